@@ -23,14 +23,15 @@ def main() -> int:
     import torch
 
     import nnc
-    from benchmarks import activations, attention, commands, harness, models, training
+    from benchmarks import activations, attention, commands, harness, memory, models, training
     from nnc.backends.base import find_backend
 
     known = (
         commands.gemm,
         commands.convolution,
-        commands.reduction,
-        commands.index_select,
+        memory.reduction,
+        memory.index_select,
+        memory.batch_norm,
         attention.attention,
         attention.lstm,
         activations.activations,

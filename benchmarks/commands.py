@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -125,63 +124,3 @@ def _convolution(
     flops = 2 * (x if transposed else dy).size * math.prod(w.shape[1:])
     yield Case(name, prepared(command, [x, w]), forward, flops)
     yield Case(f"{name}, backward", prepared(command.backward, [dy, x, w]), backward, 2 * flops)
-
-
-_REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "sum": (np.sum, torch.sum),
-    "mean": (np.mean, torch.mean),
-    "max": (np.max, torch.amax),
-    "std": (functools.partial(np.std, ddof=1), torch.std),
-    "norm2": (np.linalg.vector_norm, torch.linalg.vector_norm),
-}
-
-
-def reduction() -> Iterator[Case]:
-    matrix = random(2560, 3000)
-    for kind in _REDUCTIONS:
-        for axis in (0, 1):
-            yield _reduction(kind, matrix, (axis,))
-    yield _reduction("sum", random(128000, 512), (0,))
-    yield _reduction("sum", random(12_800_000), (0,))
-    yield _reduction("mean", random(32, 64, 56, 56), (0, 2, 3))
-    yield _reduction("sum", random(2_000_000, 4), (1,))
-    yield _reduction("sum", np.asfortranarray(matrix), (0,))
-
-
-def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Case:
-    by_numpy, by_torch = _REDUCTIONS[kind]
-    peers: dict[str, Contender] = {
-        "NumPy": functools.partial(by_numpy, x, axis=axes),
-        "PyTorch": functools.partial(by_torch, torch.from_numpy(x), dim=axes),
-    }
-    name = f"{kind} of {'×'.join(map(str, x.shape))} over {list(axes)}" + ", Fortran order" * (
-        not x.flags.c_contiguous
-    )
-    return Case(
-        name, prepared(nnc.command(f"reduce_{kind}", axis=axes), [x]), peers, nbytes=x.nbytes
-    )
-
-
-def index_select() -> Iterator[Case]:
-    yield from _index_select(50000, 512, 8192)
-    yield from _index_select(100000, 8, 500000)
-    yield from _index_select(16, 256, 32768)
-
-
-def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
-    x, dy = random(rows, width), random(count, width, seed=1)
-    indices = np.random.default_rng(0).integers(0, rows, count)
-    y, dx = np.empty_like(dy), torch.empty(rows, width)
-    tx, tdy, tindices = map(torch.from_numpy, (x, dy, indices))
-    name, command = f"{count} rows of {rows}×{width}", cmd.index_select()
-    peers: dict[str, Contender] = {
-        "NumPy": functools.partial(np.take, x, indices, 0, y, "clip"),
-        "PyTorch": functools.partial(torch.index_select, tx, 0, tindices, out=torch.from_numpy(y)),
-    }
-    yield Case(name, prepared(command, [x, indices]), peers, nbytes=2 * y.nbytes)
-    yield Case(
-        f"{name}, backward",
-        prepared(command.backward, [dy, None, indices], [x.shape]),
-        {"PyTorch": lambda: dx.zero_().index_add_(0, tindices, tdy)},
-        nbytes=x.nbytes + dy.nbytes,
-    )

@@ -1,0 +1,135 @@
+"""Commands that memory bounds: reductions, index_select and batch norm, in both directions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import nnc
+from benchmarks.commands import prepared
+from benchmarks.harness import Case, Contender, random
+from nnc import cmd
+from nnc.core.dtypes import Array
+
+TARGET = 0.95
+
+_REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "sum": (np.sum, torch.sum),
+    "mean": (np.mean, torch.mean),
+    "max": (np.max, torch.amax),
+    "std": (functools.partial(np.std, ddof=1), torch.std),
+    "norm2": (np.linalg.vector_norm, torch.linalg.vector_norm),
+}
+
+
+def reduction() -> Iterator[Case]:
+    matrix = random(2560, 3000)
+    for kind in _REDUCTIONS:
+        for axis in (0, 1):
+            yield from _reduction(kind, matrix, (axis,))
+    yield from _reduction("sum", random(128000, 512), (0,))
+    yield from _reduction("sum", random(12_800_000), (0,))
+    yield from _reduction("mean", random(32, 64, 56, 56), (0, 2, 3))
+    yield from _reduction("sum", random(2_000_000, 4), (1,))
+    yield from _reduction("sum", np.asfortranarray(matrix), (0,))
+
+
+def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
+    by_numpy, by_torch = _REDUCTIONS[kind]
+    command, tx = nnc.command(f"reduce_{kind}", axis=axes), torch.from_numpy(x)
+    peers: dict[str, Contender] = {
+        "NumPy": functools.partial(by_numpy, x, axis=axes),
+        "PyTorch": functools.partial(by_torch, tx, dim=axes),
+    }
+    name = f"{kind} of {_spelled(x.shape)} over {list(axes)}"
+    name += ", Fortran order" * (not x.flags.c_contiguous)
+    yield Case(name, prepared(command, [x]), peers, nbytes=x.nbytes, target=TARGET)
+    if not x.flags.c_contiguous:
+        return
+
+    y = command(x).numpy()
+    dy = random(*y.shape, seed=1)
+    tdy, dx = torch.from_numpy(dy), torch.empty(x.shape)
+    if kind in ("sum", "mean"):
+        # Autograd would return a broadcast view, and write nothing.
+        share = 1 if kind == "sum" else y.size / x.size
+        peers = {
+            "NumPy": lambda: (np.copyto(dx.numpy(), dy * share), dx)[1],
+            "PyTorch": lambda: dx.copy_(tdy * share),
+        }
+    else:
+        leaf = tx.detach().requires_grad_()
+        ty = by_torch(leaf, dim=axes, keepdim=True)
+        peers = {"PyTorch": lambda: torch.autograd.grad(ty, leaf, tdy, retain_graph=True)}
+    ours = prepared(command.backward, [dy, x, y], [x.shape])
+    passes = 1 if kind in ("sum", "mean") else 2
+    yield Case(f"{name}, backward", ours, peers, nbytes=passes * x.nbytes, target=TARGET)
+
+
+def index_select() -> Iterator[Case]:
+    yield from _index_select(50000, 512, 8192)
+    yield from _index_select(100000, 8, 500000)
+    yield from _index_select(16, 256, 32768)
+
+
+def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
+    x, dy = random(rows, width), random(count, width, seed=1)
+    indices = np.random.default_rng(0).integers(0, rows, count)
+    y, dx = np.empty_like(dy), torch.empty(rows, width)
+    tx, tdy, tindices = map(torch.from_numpy, (x, dy, indices))
+    name, command = f"{count} rows of {rows}×{width}", cmd.index_select()
+    peers: dict[str, Contender] = {
+        "NumPy": functools.partial(np.take, x, indices, 0, y, "clip"),
+        "PyTorch": functools.partial(torch.index_select, tx, 0, tindices, out=torch.from_numpy(y)),
+    }
+    yield Case(name, prepared(command, [x, indices]), peers, nbytes=2 * y.nbytes, target=TARGET)
+    yield Case(
+        f"{name}, backward",
+        prepared(command.backward, [dy, None, indices], [x.shape]),
+        {"PyTorch": lambda: dx.zero_().index_add_(0, tindices, tdy)},
+        nbytes=x.nbytes + dy.nbytes,
+        target=TARGET,
+    )
+
+
+def batch_norm() -> Iterator[Case]:
+    """In training, on channels-last images. PyTorch's backward is given the statistics."""
+    for shape in ((8, 64, 64, 64), (8, 32, 32, 64), (8, 8, 8, 256), (32, 56, 56, 64)):
+        yield from _batch_norm(shape)
+
+
+def _batch_norm(shape: tuple[int, ...]) -> Iterator[Case]:
+    x, dy, scale = random(*shape), random(*shape, seed=1), random(shape[-1])
+    tx, tdy = (torch.from_numpy(array).movedim(-1, 1) for array in (x, dy))
+    tscale, command = torch.from_numpy(scale), cmd.batch_norm(axis=-1, training=True)
+    forward = functools.partial(
+        torch.native_batch_norm, tx, tscale, tscale, None, None, True, 0, 1e-5
+    )
+    _, mean, inverse = forward()
+
+    def backward() -> tuple[torch.Tensor, ...]:
+        dx, *others = torch.ops.aten.native_batch_norm_backward(
+            tdy, tx, tscale, None, None, mean, inverse, True, 1e-5, [True] * 3
+        )
+        return dx.movedim(1, -1), *others
+
+    yield Case(
+        _spelled(shape),
+        prepared(command, [x, scale, scale]),
+        {"PyTorch": lambda: forward()[0].movedim(1, -1)},
+        nbytes=2 * x.nbytes,
+    )
+    yield Case(
+        f"{_spelled(shape)}, backward",
+        prepared(command.backward, [dy, x, scale], [shape, scale.shape, scale.shape]),
+        {"PyTorch": backward},
+        nbytes=3 * x.nbytes,
+    )
+
+
+def _spelled(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
