@@ -68,6 +68,10 @@ class Program:
         """One routine over its own buffers."""
         return Program([Placed(title, routine, [(i, 0) for i in range(buffers)])], hazards)
 
+    @property
+    def parts(self) -> Sequence[Placed]:
+        return self._parts
+
     def run(self, addresses: Sequence[int], queue: Queue) -> None:
         if status := queue.run(self.handle, addresses):
             raise self.failure(status)

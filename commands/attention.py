@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from nnc.commands import rules
 from nnc.commands.base import Forward
@@ -52,6 +53,10 @@ class scaled_dot_product_attention(Forward):
         if mask and not shapes.broadcasts_to(mask.shape, scores):
             raise ShapeError(f"mask must broadcast to {spell(scores)}, found {spell(mask.shape)}")
         return Spec((*q.shape[:-1], v.shape[-1]), dtype)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        """Both products, with the keys that a causal mask hides."""
+        return int(2 * (known["q"].size + known["y"].size) * known["k"].shape[-2])
 
     def factor(self, depth: int) -> float:
         """What the products of queries and keys are multiplied by."""

@@ -44,6 +44,24 @@ class Call(NamedTuple):
         read = {slot.name: given[slot.name] for slot in self.command.reads}
         return read | slots.by_name(self.output_slots, outputs)
 
+    @property
+    def flops(self) -> int:
+        """The arithmetic that the declaration counts, for operands of known sizes."""
+        forward, known = self.command.forward, self._known()
+        if not self.command.is_backward:
+            return forward.count_flops(known)
+        # A gradient stands in for a value that the backward does not read.
+        values = {name: spec or known.get(f"d{name}") for name, spec in known.items()}
+        return forward.count_flops(values) * forward.count_backward_passes(known)
+
+    @property
+    def moved_bytes(self) -> int:
+        """The bytes that must be read or written at least once, for operands of known sizes."""
+        return self.command.forward.count_bytes(self._known())
+
+    def _known(self) -> dict[str, Any]:
+        return slots.by_name(self.input_slots + self.output_slots, self.inputs + self.outputs)
+
 
 class Command:
     """An operation with its parameters, in one direction. Equal commands are the same object."""
@@ -151,6 +169,9 @@ class Forward(Command, metaclass=_Declaration):
     broadcasts: ClassVar[bool] = False
     """Whether any input, even an optional one, may be what gives the output its shape."""
 
+    flops_per_element: ClassVar[int] = 1
+    """Operations for each element of the largest operand. A function such as exp counts as one."""
+
     checks_values: ClassVar[bool] = False
     """Whether a run can refuse an input's values, and so must happen even for empty outputs."""
     fans_out: ClassVar[bool] = False
@@ -182,6 +203,18 @@ class Forward(Command, metaclass=_Declaration):
     def ignored_by_backward(self) -> tuple[str, ...]:
         """Optional slots among `backward_reads` that these parameters make needless."""
         return ()
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        """The forward's operations, a multiply-add being two. `known` has each slot's spec."""
+        return self.flops_per_element * max((spec.size for spec in _specs(known)), default=0)
+
+    def count_backward_passes(self, known: Mapping[str, Any]) -> int:
+        """How many times the forward's operations the backward takes."""
+        return 2
+
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        """What either direction reads and writes."""
+        return sum(spec.size * spec.dtype.itemsize for spec in _specs(known))
 
     @property
     def forward(self) -> Self:
@@ -346,6 +379,11 @@ class Backward(Command):
 
     def __repr__(self) -> str:
         return f"{self._forward!r}.backward"
+
+
+def _specs(known: Mapping[str, Any]) -> list[Spec]:
+    entries = (entry if isinstance(entry, list) else [entry] for entry in known.values())
+    return [spec for entry in entries for spec in entry if spec]
 
 
 def _gradient(slot: Slot) -> Slot:

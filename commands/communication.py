@@ -29,6 +29,8 @@ class Communication(Forward):
 class data_transfer(Communication):
     """Copies each input to the output at its position, on any devices."""
 
+    flops_per_element = 0
+
     def infer(self, x: list[Spec]) -> Specs:
         return x
 

@@ -56,6 +56,9 @@ class Filtering(Forward):
         windows.require_image("dy", dy)
         return Spec((windows.split(self._format()[0], dy.shape)[1],), dy.dtype)
 
+    def count_backward_passes(self, known: Mapping[str, Any]) -> int:
+        return bool(known["dx"]) + bool(known["dw"])
+
     def _format(self) -> tuple[str, int]:
         return self.params["layout"], self.params["groups"]
 
@@ -87,6 +90,9 @@ class convolution(Filtering):
     groups: Count = 1
     layout: ImageLayout = "nchw"
 
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        return int(2 * known["y"].size * dims.product(known["w"].shape[1:]))
+
     def _channels(self, leading: Size, other: Size) -> tuple[Size, Size]:
         return other, leading
 
@@ -109,6 +115,9 @@ class convolution_transpose(Filtering):
     dilation: Counts = 1
     groups: Count = 1
     layout: ImageLayout = "nchw"
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        return int(2 * known["x"].size * dims.product(known["w"].shape[1:]))
 
     def _channels(self, leading: Size, other: Size) -> tuple[Size, Size]:
         return leading, other

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from nnc.commands import rules
 from nnc.commands.base import Forward
@@ -27,3 +28,10 @@ class fused(Forward):
         assert y is not None
         rules.broadcast_shape(y=y, **{name: spec for name, spec in addends.items() if spec})
         return y
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        y: Spec = known["y"]
+        operands = zip(self.product.reads, (known["x"], known["w"], known["bias"]), strict=True)
+        product = self.product.count_flops({"y": y} | {slot.name: spec for slot, spec in operands})
+        after = bool(known["first"]) + bool(known["second"]) + bool(self.activation)
+        return product + after * y.size

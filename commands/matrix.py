@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.parameters import Flag
@@ -40,6 +43,12 @@ class gemm(Forward):
         if bias is not None and not shapes.broadcasts_to(bias.shape, shape):
             raise ShapeError(f"bias must broadcast to {spell(shape)}, found {spell(bias.shape)}")
         return Spec(shape, dtype)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        return int(2 * known["y"].size * _last_two(known["a"], self.transpose_a)[-1])
+
+    def count_backward_passes(self, known: Mapping[str, Any]) -> int:
+        return bool(known["da"]) + bool(known["db"])
 
 
 def _last_two(operand: Spec, transposed: bool) -> Shape:

@@ -40,6 +40,11 @@ class index_select(Forward):
     backward_reads = "dy, indices"
     no_gradient = "indices"
     checks_values = True
+    flops_per_element = 0
+
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        """The forward reads only the rows that it takes."""
+        return super().count_bytes({**known, "x": known["y"]})
 
     def infer(self, x: Spec, indices: Spec) -> Spec:
         if rules.common_dtype(INDICES + FLOATS, indices=indices).is_float and not x.dtype.is_float:
@@ -51,6 +56,7 @@ class index_select(Forward):
 class Rearrangement(Forward):
     """A copy with its axes in another order."""
 
+    flops_per_element = 0
     backward_reads = "dy"
 
     def axes(self, rank: int) -> tuple[int, ...]:
@@ -106,6 +112,7 @@ class pad(Forward):
     mode: Annotated[str, one_of("constant", "replicate", "reflect")] = "constant"
     value: Number = 0
     backward_reads = "dy"
+    flops_per_element = 0
 
     def infer(self, x: Spec) -> Spec:
         y = self._grown(x, 1)
@@ -144,6 +151,7 @@ class datatype_conversion(Forward):
 
     dtype: OptionalDType = None
     backward_reads = "dy"
+    flops_per_element = 0
 
     def infer(self, x: Spec) -> Specs:
         return [None if self.dtype is None else Spec(x.shape, as_dtype(self.dtype))]
@@ -170,6 +178,7 @@ class set(Forward):  # noqa: A001
     value: Number = 0
     inputs = ""
     outputs = "y..."
+    flops_per_element = 0
 
     def infer(self) -> Specs:
         return ()

@@ -23,6 +23,7 @@ class softmax(Forward):
     axis: Axis = -1
     backward_reads = "dy, y"
     in_place = "y=x, dx=dy"
+    flops_per_element = 5
 
     def infer(self, x: Spec) -> Spec:
         shapes.axis_of(self.axis, x.rank)
@@ -51,6 +52,7 @@ class batch_norm(Forward):
     backward_reads = "dy, x, scale?, mean?, var?"
     no_gradient = "mean, var, new_mean, new_var"
     in_place = "y=x, new_mean=mean, new_var=var, dx=dy"
+    flops_per_element = 3
 
     def infer(self, x: Spec, **per_channel: Spec | None) -> Specs:
         rules.common_dtype(x=x, **per_channel)
@@ -103,6 +105,7 @@ class Norm(Forward):
     inputs = "x, scale?, bias?"
     backward_reads = "dy, x, scale?"
     in_place = "y=x, dx=dy"
+    flops_per_element = 7
     centres: ClassVar[bool] = True
     """Whether the mean is taken off."""
 

@@ -31,6 +31,7 @@ class Optimizer(Forward):
     inputs = "g, x, m, v"
     outputs = "new_x, new_m, new_v"
     in_place = "new_x=x, new_m=m, new_v=v"
+    flops_per_element = 10
     decouples_decay: ClassVar[bool] = False
     """Whether `decay` acts on the weights directly. Otherwise it is added to the gradient."""
 
@@ -171,6 +172,7 @@ class scheduled(Forward):
 
     optimizer: Annotated[Optimizer, unchecked]
     in_place = adam.in_place
+    flops_per_element = Optimizer.flops_per_element
 
     @property
     def title(self) -> str:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 from nnc.commands import rules, windows
 from nnc.commands.base import Forward
 from nnc.commands.parameters import Counts, Flag, ImageLayout, OptionalCounts, Padding
@@ -28,6 +32,10 @@ class Pool(Forward):
         batch, channels, _ = windows.split_nonempty(layout, x)
         outputs = [sweep.outputs for sweep in self._sweeps(x.shape)]
         return Spec(windows.join(layout, batch, channels, outputs), dtype)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        y: Spec = known["y"]
+        return y.size * int(math.prod(windows.per_axis("kernel", self.kernel, y.rank - 2)))
 
     def _sweeps(self, x: Shape) -> list[Sweep]:
         sizes = windows.split(self.params["layout"], x)[2]

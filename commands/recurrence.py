@@ -104,6 +104,11 @@ class lstm(Forward):
             rules.require_shape("lengths", lengths, (batch,))
         return [Spec((*x.shape[:2], self.directions * width), dtype), hn, cn]
 
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        """The products, over whole sequences."""
+        first, second, _ = known["x"].shape
+        return int(2 * first * second * sum(w.size for w in known["weights"] if w.rank == 2))
+
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         """An absent first state is zeros, and has a gradient all the same."""
         _, hn, cn = self.infer(known["x"], None, None, None, known["weights"])

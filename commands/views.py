@@ -44,6 +44,7 @@ class strided_copy(Forward):
     strides: Sizes
     offset: Annotated[Size, _size] = 0
     backward_reads = "dy"
+    flops_per_element = 0
 
     def check_parameters(self) -> None:
         shapes.checked(tuple(self.shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from types import EllipsisType
@@ -34,6 +35,11 @@ class Spec(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, once no size is named."""
+        return math.prod(concrete(self.shape))
 
     def __str__(self) -> str:
         return f"{self.dtype}{spell(self.shape)}"

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnc.backends.base import find_backend, on_new_implementation
 from nnc.backends.program import ScratchPool
+from nnc.backends.queues import Queue
 from nnc.backends.streams import Stream, require_stream
 from nnc.commands import rules
 from nnc.commands.fusion import fused
+from nnc.core import dims
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.devices import as_device
+from nnc.core.dtypes import DType
 from nnc.core.errors import DeviceError, Error, GraphError, ShapeError, brief, suggestion
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
@@ -46,6 +50,14 @@ class _Specialisation:
     bound: tuple[object, list[Tensor], list[int]] = (None, [], [])
 
 
+class Rehearsal(NamedTuple):
+    """A program with all its buffers, which can be run in parts and changes nothing else."""
+
+    schedule: Schedule
+    buffers: list[Tensor]
+    queue: Queue
+
+
 class Plan:
     """Runs a graph as one native call. It may be used from several threads at once."""
 
@@ -62,9 +74,12 @@ class Plan:
         self.device = as_device(device)
         self._backend = find_backend(backend, self.device)
         self._queue = self._backend.queue(self.device)
+        self.graph = graph
         self._store = graph._store
         self._inputs, self._outputs, self._updates = dict(graph.inputs), dict(outputs), updates
         nodes = passes.in_mode(passes.prune(graph.nodes, self._results()), training=False)
+        self.replacements: dict[Symbol, Symbol] = {}
+        """For each symbol that is not computed since another has its value, that one."""
         folded, nodes = self._optimised(nodes) if optimize else ([], nodes)
         self.nodes = tuple(nodes)
         """What each run computes, after optimisation."""
@@ -101,6 +116,38 @@ class Plan:
         results = self._run(self._tensors({} if inputs is None else inputs), stream)
         return dict(zip(self._outputs, results, strict=True))
 
+    @property
+    def outputs(self) -> Mapping[str, Symbol]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def updates(self) -> Sequence[Node]:
+        """The nodes with which a trainer's step ends."""
+        return self._updates
+
+    def schedule_for(self, sizes: Mapping[str, int]) -> Schedule:
+        """The program for row-major inputs whose named dimensions have these sizes."""
+        return self._store.read(lambda: self._row_major(sizes).schedule)
+
+    def rehearsal(self, inputs: Mapping[str, Any]) -> Rehearsal:
+        """The run on `inputs`, not yet started, with copies of whatever it would update."""
+        given = self._tensors(inputs)
+        return self._store.hold(lambda: self._rehearsal(given))
+
+    def _rehearsal(self, given: dict[Symbol, Tensor]) -> Rehearsal:
+        for symbol, variable in self._afresh.items():
+            value = variable.tensor
+            given[symbol] = value.copy(self.device) if symbol.kind is Kind.UPDATED else value
+        tensors = {symbol: self._on_device(symbol, value) for symbol, value in given.items()}
+        chosen = self._specialised({symbol: value.layout for symbol, value in tensors.items()})
+        layouts = (
+            Layout.dense((chosen.schedule.arena_bytes,), DType.UINT8),
+            *chosen.schedule.outputs,
+        )
+        arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
+        buffers = [arena, *tensors.values(), *results, *self._bind(chosen)[1]]
+        return Rehearsal(chosen.schedule, buffers, self._queue)
+
     def _results(self) -> list[Symbol]:
         """What must outlast the nodes."""
         operands = (s for node in self._updates for s in (*node.inputs, *node.outputs) if s)
@@ -109,6 +156,7 @@ class Plan:
     def _optimised(self, nodes: list[Node]) -> tuple[list[Node], list[Node]]:
         """The nodes to evaluate ahead of all runs, and those that remain."""
         nodes, replacements = passes.bypass_identities(nodes)
+        self.replacements = replacements
         self._outputs = {name: replacements.get(s, s) for name, s in self._outputs.items()}
         self._updates = [node.renamed(replacements) for node in self._updates]
         results = self._results()
@@ -120,14 +168,17 @@ class Plan:
 
     def _prepare_likeliest(self) -> None:
         """Row-major inputs are the likeliest, so the first run will find its program ready."""
+        self._bind(self._row_major({}))
+
+    def _row_major(self, sizes: Mapping[str, int]) -> _Specialisation:
         layouts = {
-            s: Layout.dense(concrete(s.shape), s.dtype)
+            s: Layout.dense(concrete(tuple(dims.evaluate(n, sizes) for n in s.shape)), s.dtype)
             for s in (*self._inputs.values(), *self._afresh)
         }
         for symbol, variable in self._afresh.items():
             if symbol.kind is Kind.BOUND:
                 layouts[symbol] = self._on_device(symbol, variable.tensor).layout
-        self._bind(self._specialised(layouts))
+        return self._specialised(layouts)
 
     def _run(self, given: dict[Symbol, Tensor], stream: Stream | None) -> list[Tensor]:
         return self._store.read(lambda: self._execute(given, stream))

@@ -37,6 +37,15 @@ class Schedule:
     arena_bytes: int
     outputs: list[Layout]
     needs: list[Need]
+    tasks: list[Task]
+    """What each part of the program does."""
+
+
+class Task(NamedTuple):
+    node: Node
+    """A view's node, or one made up for an output, stands for the copy that it needs."""
+    call: Call
+    outputs: tuple[Layout | None, ...]
 
 
 class Value(NamedTuple):
@@ -87,6 +96,7 @@ class _Scheduler:
         self._last_reads = last_reads
         self._needed_until: dict[Block, int] = {}
         self._calls: list[tuple[str, Routine, list[Value | None]]] = []
+        self._tasks: list[Task] = []
 
     @property
     def call_count(self) -> int:
@@ -109,7 +119,8 @@ class _Scheduler:
             value = self._value(symbol)
             layouts.append(Layout.dense(value.layout.shape, symbol.dtype))
             if value.memory != buffer:
-                self._copy(f"output {symbol.name!r}", Value(buffer, 0, layouts[-1]), value)
+                node = Node(data_transfer(), (symbol,), (symbol,))
+                self._copy(node, f"output {symbol.name!r}", Value(buffer, 0, layouts[-1]), value)
         return layouts
 
     def finish(self, outputs: list[Layout], stoppable: int) -> Schedule:
@@ -131,7 +142,8 @@ class _Scheduler:
             for title, routine, values in self._calls
         ]
         program = Program(parts, stoppable_parts=stoppable)
-        return Schedule(program, arena_bytes, outputs, [need for _, need in needs.values()])
+        fixed = [need for _, need in needs.values()]
+        return Schedule(program, arena_bytes, outputs, fixed, self._tasks)
 
     def _value(self, symbol: Symbol) -> Value:
         return self._values.get(symbol) or Value(
@@ -151,7 +163,7 @@ class _Scheduler:
         if not (viewed := view.apply(value.layout, self._sizes)):
             layout = Layout.dense(value.layout.shape, source.dtype)
             copy = Value(self._allocate(layout.nbytes, self._last_reads[result]), 0, layout)
-            self._copy(node.title, copy, value)
+            self._copy(node, node.title, copy, value)
             value, viewed = copy, view.apply(layout, self._sizes)
         assert viewed
         self._values[result] = Value(
@@ -183,7 +195,7 @@ class _Scheduler:
             else:
                 self._values[symbol] = Value(memory, 0, layout)
             outputs.append(self._values[symbol])
-        self._emit(f"{node.title}: {command.title}", call, inputs, outputs)
+        self._emit(node, f"{node.title}: {command.title}", call, inputs, outputs)
 
     def _sized_command(self, command: Command) -> Command:
         if not isinstance(command.forward, strided_copy):
@@ -214,11 +226,13 @@ class _Scheduler:
                 return block
         return None
 
-    def _copy(self, title: str, target: Value, source: Value) -> None:
-        self._emit(title, resolve(data_transfer(), (source.layout.spec,), None), [source], [target])
+    def _copy(self, node: Node, title: str, target: Value, source: Value) -> None:
+        call = resolve(data_transfer(), (source.layout.spec,), None)
+        self._emit(node, title, call, [source], [target])
 
     def _emit(
         self,
+        node: Node,
         title: str,
         call: Call,
         inputs: Sequence[Value | None],
@@ -246,6 +260,7 @@ class _Scheduler:
             if value and isinstance(value.memory, Block):
                 value.memory.last = len(self._calls)
         self._calls.append((title, routine, values))
+        self._tasks.append(Task(node, call, tuple(value and value.layout for value in outputs)))
 
 
 _BYTES = Layout.dense((), DType.UINT8)

@@ -27,7 +27,7 @@ from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.graph import autodiff, passes
 from nnc.graph.graph import Graph, References
-from nnc.graph.plan import Options, Plan
+from nnc.graph.plan import Options, Plan, Rehearsal
 from nnc.graph.store import Variable
 from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.views import View
@@ -249,6 +249,10 @@ class _TrainingPlan(Plan):
     def _run(self, given: dict[Symbol, Tensor], stream: Stream | None) -> list[Tensor]:
         """Only a step that has ended is known to be whole, so it never goes on a stream."""
         return self._store.write(self._written, lambda: self._step(given))
+
+    def _rehearsal(self, given: dict[Symbol, Tensor]) -> Rehearsal:
+        self._trainer._supply_next_step()
+        return super()._rehearsal(given)
 
     def _step(self, given: dict[Symbol, Tensor]) -> list[Tensor]:
         self._trainer._supply_next_step()
