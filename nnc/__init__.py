@@ -1,6 +1,8 @@
 """A tensor command executor and static graph runtime."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING
 
 # In a checkout, `commands`, `backends` and `native` lie beside this folder rather than in it.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -36,6 +38,28 @@ from nnc.graph.symbols import Symbol
 from nnc.graph.training import Trainer
 from nnc.training import DivergenceError, Recipe, load_recipe, train
 
+# These are imported on first use, which keeps start-up short.
+_DEFERRED = {
+    "describe": "nnc.inspection.description",
+    "find_nan": "nnc.inspection.nans",
+    "profile": "nnc.inspection.profiling",
+}
+
+if TYPE_CHECKING:
+    from nnc.inspection.description import describe
+    from nnc.inspection.nans import find_nan
+    from nnc.inspection.profiling import profile
+else:
+
+    def __getattr__(name):
+        if name not in _DEFERRED:
+            raise AttributeError(f"module 'nnc' has no attribute {name!r}")
+        return getattr(importlib.import_module(_DEFERRED[name]), name)
+
+    def __dir__():
+        return [*globals(), *_DEFERRED]
+
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -63,8 +87,10 @@ __all__ = [
     "cmd",
     "cmd_exec",
     "command",
+    "describe",
     "devices",
     "empty",
+    "find_nan",
     "from_dlpack",
     "from_numpy",
     "full",
@@ -72,6 +98,7 @@ __all__ = [
     "initialize",
     "load",
     "load_recipe",
+    "profile",
     "release_memory",
     "schedules",
     "set_num_threads",

@@ -21,6 +21,7 @@ LAYERS = [
     "graph",
     "formats",
     "training",
+    "inspection",
     "cli",
 ]
 # The package's front door and its entry point may use every layer.

@@ -9,12 +9,14 @@ import sys
 from collections.abc import Sequence
 
 import nnc
-from nnc.cli import check, commands, cuda, info, run, train
+from nnc.cli import check, commands, cuda, info, profile, run, show, train
 
 _SUBCOMMANDS = {
     "run": run,
     "train": train,
     "check": check,
+    "show": show,
+    "profile": profile,
     "commands": commands,
     "info": info,
     "cuda": cuda,

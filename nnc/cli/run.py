@@ -25,8 +25,7 @@ class _Source(NamedTuple):
     path: Path
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    graph_file.add_arguments(parser)
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input",
         type=_source,
@@ -36,17 +35,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=FILE",
         help="an input, in an npy or npz file; FILE.npz alone gives every input that it holds",
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    graph_file.add_arguments(parser)
+    add_input_arguments(parser)
     parser.add_argument(
         "--output", type=_npz, metavar="FILE.npz", help="write the outputs instead of printing them"
+    )
+    parser.add_argument(
+        "--fetch",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="any symbols, in place of the graph's outputs",
+    )
+    parser.add_argument(
+        "--find-nan", action="store_true", help="fail at the first node that makes a NaN"
     )
     parser.add_argument("--device", default="cpu", help="where to run (default: %(default)s)")
 
 
 def execute(arguments: argparse.Namespace) -> None:
     graph = graph_file.load(arguments)
-    inputs = _read_inputs(arguments.input, graph)
+    inputs = read_inputs(arguments.input, graph)
     try:
-        results = graph.compile(device=arguments.device).run(inputs)
+        if arguments.find_nan:
+            as_written = graph.compile(arguments.device, arguments.fetch, optimize=False)
+            if found := nnc.find_nan(as_written, inputs):
+                raise nnc.Error(found)
+        results = graph.compile(arguments.device, arguments.fetch).run(inputs)
     except nnc.Error as error:
         raise error.within(arguments.file) from None
     outputs = {name: result.to("cpu").numpy() for name, result in results.items()}
@@ -73,7 +91,7 @@ def _npz(text: str) -> Path:
     return Path(text)
 
 
-def _read_inputs(sources: Sequence[_Source], graph: nnc.Graph) -> dict[str, Array]:
+def read_inputs(sources: Sequence[_Source], graph: nnc.Graph) -> dict[str, Array]:
     inputs: dict[str, Array] = {}
     for source in sources:
         for name, array in _read(source, graph.inputs):

@@ -1,0 +1,38 @@
+"""List the nodes of a graph file with their shapes and costs, or draw them."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import nnc
+from nnc.cli import subject
+from nnc.formats import files
+
+_DRAWINGS = {".dot": "dot", ".gv": "dot", ".svg": "svg"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    subject.add_arguments(parser, optimize=False)
+    parser.add_argument(
+        "--format",
+        choices=("table", "dot", "svg"),
+        help="svg needs Graphviz (default: as the name of the output says, or table)",
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write instead of printing")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    graph, inputs, sizes = subject.load(arguments)
+    try:
+        plan = graph.compile(arguments.device, optimize=arguments.optimize)
+        description = nnc.describe(plan, inputs, sizes=sizes)
+    except nnc.Error as error:
+        raise error.within(arguments.file) from None
+    path = arguments.output
+    chosen = arguments.format or _DRAWINGS.get(path and path.suffix.lower(), "table")
+    shown = {"table": description.table, "dot": description.dot, "svg": description.svg}[chosen]()
+    if path:
+        files.write_whole(path, lambda draft: draft.write_text(f"{shown.rstrip()}\n", "utf-8"))
+    else:
+        print(shown.rstrip())

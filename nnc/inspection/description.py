@@ -1,0 +1,126 @@
+"""What a graph is made of, and what it costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nnc.core.shapes import Spec
+from nnc.graph.graph import Graph
+from nnc.graph.plan import Plan
+from nnc.graph.schedule import Schedule
+from nnc.graph.symbols import Kind, Symbol
+from nnc.inspection import drawing, subjects, text
+from nnc.inspection.origins import Origin, Origins
+
+
+@dataclass(frozen=True)
+class NodeFacts(Origin):
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, Spec]
+    parameters: int
+    """The elements of its parameters. A shared one counts at its first reader."""
+    flops: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """Printing it gives a table. Figures are None where sizes are missing and 1 will not do."""
+
+    inputs: Mapping[str, Spec]
+    nodes: Sequence[NodeFacts] = field(repr=False)
+    outputs: Mapping[str, str]
+    """For each output, the name of its symbol in `nodes` or `inputs`."""
+    sizes: Mapping[str, int]
+    """The named dimensions, as the figures take them."""
+    parameters: int
+    flops: int | None
+    arena_bytes: int | None
+
+    def table(self) -> str:
+        rows = [["node", "command", "output", "parameters", "FLOPs", "weights", "covers"]]
+        rows += [[name, "input", str(spec), "", "", "", ""] for name, spec in self.inputs.items()]
+        for node in self.nodes:
+            specs = ", ".join(map(str, node.outputs.values()))
+            figures = (f"{count:,}" if count else "" for count in (node.parameters, node.flops))
+            name, command, weights, covers = node.cells()
+            rows.append([name, command, specs, *figures, weights, covers])
+        return f"{text.table(rows, ('parameters', 'FLOPs'))}\n\n{self._footer()}"
+
+    def dot(self) -> str:
+        """A drawing in the DOT language."""
+        return drawing.dot(self)
+
+    def svg(self) -> str:
+        """The same drawing, laid out by Graphviz."""
+        return drawing.svg(self.dot())
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def _footer(self) -> str:
+        counts = f"{len(self.nodes):,} nodes, {self.parameters:,} parameter elements"
+        sizes = subjects.spell_sizes(self.sizes)
+        if self.flops is None or self.arena_bytes is None:
+            return f"{counts}; FLOPs and the arena need other sizes than {sizes}"
+        flops, arena = text.quantity(self.flops, "FLOP"), text.quantity(self.arena_bytes, "B")
+        return f"{counts}; {flops} and an arena of {arena}" + (sizes and f" with {sizes}")
+
+
+def describe(
+    subject: Graph | Plan,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+) -> Description:
+    """The nodes of a plan, or those that a graph's outputs need, as they are written.
+
+    Named dimensions take their sizes from `sizes` and `inputs`. The others keep their names in
+    shapes, and count as 1 in figures.
+    """
+    plan = subjects.as_plan(subject, optimize=False)
+    graph, origins = plan.graph, Origins(plan)
+    known = subjects.known_sizes(graph, inputs, sizes)
+    counted, shown = subjects.completed(graph, known), {**subjects.dimensions(graph), **known}
+    schedule = _schedule(plan, counted, assumed=counted != known)
+    flops: Counter[tuple[Symbol | None, ...]] = Counter()
+    for node, call, _ in schedule.tasks if schedule else ():
+        flops[node.outputs] += call.flops
+
+    def specs(symbols: Sequence[Symbol | None]) -> dict[str, Spec]:
+        return {origins.name(s): subjects.sized(s.spec, shown) for s in symbols if s}
+
+    uncounted = {name: value.size for name, value in graph.parameters.items()}
+    nodes = []
+    for node in (*plan.nodes, *plan.updates):
+        origin = origins.of(node)
+        nodes.append(
+            NodeFacts(
+                **vars(origin),
+                inputs=tuple(specs(node.inputs)),
+                outputs=specs(node.outputs),
+                parameters=sum(uncounted.pop(name, 0) for name in origin.weights),
+                flops=flops[node.outputs] if schedule else None,
+            )
+        )
+    bound = [s for node in plan.nodes for s in node.inputs if s and s.kind is Kind.BOUND]
+    return Description(
+        inputs=specs([*graph.inputs.values(), *bound]),
+        nodes=nodes,
+        outputs={name: origins.name(symbol) for name, symbol in plan.outputs.items()},
+        sizes=counted,
+        parameters=sum(node.parameters for node in nodes),
+        flops=flops.total() if schedule else None,
+        arena_bytes=schedule.arena_bytes if schedule else None,
+    )
+
+
+def _schedule(plan: Plan, sizes: Mapping[str, int], assumed: bool) -> Schedule | None:
+    try:
+        return plan.schedule_for(sizes)
+    except subjects.MISFITS:
+        if assumed:
+            return None
+        raise

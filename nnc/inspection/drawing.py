@@ -1,0 +1,68 @@
+"""Graphs as pictures."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nnc.core.errors import Error
+from nnc.inspection import text
+
+if TYPE_CHECKING:
+    from nnc.inspection.description import Description
+
+_LONGEST_LINE = 120
+_STYLE = (
+    'node [shape=box, style="rounded,filled", fillcolor="#f4f4f4", fontname=Helvetica]',
+    'edge [color="#606060", fontname=Helvetica, fontsize=11]',
+)
+_INPUT, _OUTPUT = 'fillcolor="#d6e8fa"', 'fillcolor="#d9f0d3"'
+# Graphviz reads escapes such as \N, and HTML entities, even in plain labels.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+
+
+def dot(description: Description) -> str:
+    statements = (f"  {statement};\n" for statement in (*_STYLE, *_statements(description)))
+    return f"digraph nnc {{\n{''.join(statements)}}}\n"
+
+
+def svg(source: str) -> str:
+    if not (program := shutil.which("dot")):
+        raise Error("an SVG drawing needs Graphviz's `dot` on the PATH: install it, or ask for DOT")
+    try:
+        done = subprocess.run([program, "-Tsvg"], input=source.encode(), capture_output=True)
+    except OSError as error:
+        raise Error(f"cannot start Graphviz: {error}") from None
+    if done.returncode:
+        raise Error(f"Graphviz failed: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout.decode()
+
+
+def _statements(description: Description) -> Iterator[str]:
+    """Boxes go by numbers, so that users' names appear in labels alone."""
+    edges: dict[str, tuple[str, str]] = {}  # each symbol's box, and the label of its edges
+    for index, (name, spec) in enumerate(description.inputs.items()):
+        edges[name] = f"input{index}", _label(str(spec))
+        yield f"input{index} [{_label(name)}, {_INPUT}]"
+
+    def reading(name: str, box: str) -> Iterator[str]:
+        if name in edges:
+            yield f"{edges[name][0]} -> {box} [{edges[name][1]}]"
+
+    for index, node in enumerate(description.nodes):
+        name, command, _, covers = node.cells()
+        yield f"node{index} [{_label(command, covers or name, *text.abridged(node.weights))}]"
+        for source in node.inputs:
+            yield from reading(source, f"node{index}")
+        edges |= {name: (f"node{index}", _label(str(spec))) for name, spec in node.outputs.items()}
+    for index, (name, source) in enumerate(description.outputs.items()):
+        yield f"output{index} [{_label(name)}, {_OUTPUT}]"
+        yield from reading(source, f"output{index}")
+
+
+def _label(*lines: str) -> str:
+    shown = (text.printable(line) for line in lines if line)
+    cut = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in shown)
+    return 'label="{}"'.format("\\n".join(line.translate(_ESCAPES) for line in cut))

@@ -1,0 +1,102 @@
+"""Finds where the first NaN of a run comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnc import cmd
+from nnc.core.creation import tensor
+from nnc.core.dtypes import Array
+from nnc.core.shapes import spell
+from nnc.core.tensor import Tensor
+from nnc.graph import passes
+from nnc.graph.graph import Graph
+from nnc.graph.plan import Plan
+from nnc.graph.symbols import Kind, Node, Symbol
+from nnc.graph.views import View
+from nnc.inspection import subjects
+from nnc.inspection.origins import Origins
+from nnc.inspection.stepping import Stepper
+
+
+@dataclass(frozen=True)
+class FirstNaN:
+    name: str
+    """The symbol that holds it."""
+    kind: str
+    """One of node, input, parameter, constant and state."""
+    command: str | None
+    index: tuple[int, ...]
+    """Of the first in row-major order."""
+    count: int
+    infinity: str | None = None
+    """If the node read an infinity, the earliest symbol of the line that passed that on."""
+
+    def __str__(self) -> str:
+        place = f"at {spell(self.index)}" + f" and {self.count - 1:,} more" * (self.count > 1)
+        if self.command is None:
+            return f"{self.kind} {self.name!r} holds NaN {place}"
+        cause = f", from an infinity that began in {self.infinity!r}" if self.infinity else ""
+        return f"node {self.name!r}: {self.command} makes the first NaN, {place}{cause}"
+
+
+def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> FirstNaN | None:
+    """Run a plan, or a graph as it is written, node by node until something holds a NaN.
+
+    Inputs and weights are looked at first. A trainer's parameters and state stay as they are.
+    """
+    plan = subjects.as_plan(subject, optimize=False)
+    stepper, origins = Stepper(plan, {} if inputs is None else inputs), Origins(plan)
+    # What each view shows, and for each symbol with an infinity, where that began.
+    roots: dict[Symbol | None, Symbol | None] = {}
+    infinities: dict[Symbol | None, str] = {}
+    for operation, sources, results in plan.nodes:
+        if isinstance(operation, View):
+            roots[results[0]] = roots.get(sources[0], sources[0])
+
+    for node, symbol, value in _values(plan, stepper, inputs or {}):
+        if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
+            continue
+        name, read = origins.name(symbol), [roots.get(s, s) for s in (node.inputs if node else ())]
+        infinity = next((infinities[s] for s in read if s in infinities), None)
+        if not (nans := np.isnan(array)).any():
+            infinities[symbol] = infinity or name
+            continue
+        index = tuple(map(int, np.unravel_index(nans.argmax(), nans.shape)))
+        kind = "node" if node else _kind(symbol, plan.graph)
+        command = node and origins.of(node).command
+        return FirstNaN(name, kind, command, index, int(nans.sum()), infinity)
+    return None
+
+
+def _values(
+    plan: Plan, stepper: Stepper, inputs: Mapping[str, Any]
+) -> Iterator[tuple[Node | None, Symbol, Tensor]]:
+    """What the run is given, then what each node writes."""
+    results = [*plan.outputs.values(), *(s for node in plan.updates for s in node.inputs if s)]
+    read = (symbol for node in passes.prune(plan.graph.nodes, results) for symbol in node.inputs)
+    for symbol in dict.fromkeys([*read, *results]):
+        if symbol and symbol.variable:
+            yield None, symbol, symbol.variable.tensor
+        elif symbol and symbol.kind is Kind.INPUT and symbol.name in inputs:
+            yield None, symbol, tensor(inputs[symbol.name], symbol.dtype)
+    for index, task in enumerate(stepper.schedule.tasks):
+        for symbol, value in stepper.run(index).items():
+            yield task.node, symbol, value
+
+
+def _kind(symbol: Symbol, graph: Graph) -> str:
+    if symbol.kind is Kind.UPDATED:
+        return "parameter" if symbol.name in graph.parameters else "state"
+    return "input" if symbol.kind is Kind.BOUND else symbol.kind.value
+
+
+def _on_host(value: Tensor) -> Array:
+    """NumPy alone has no bfloat16."""
+    value = value.to("cpu")
+    narrow = value.dtype.itemsize < 4
+    return (cmd.datatype_conversion("float32")(value) if narrow else value).numpy()

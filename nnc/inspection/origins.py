@@ -1,0 +1,84 @@
+"""Traces the nodes of a plan back to those that the user wrote."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nnc.graph import passes
+from nnc.graph.plan import Plan
+from nnc.graph.symbols import Kind, Node, Symbol
+from nnc.graph.views import View
+from nnc.inspection import text
+
+_STORED = (Kind.PARAMETER, Kind.CONSTANT, Kind.UPDATED)
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    """That of the node's first output."""
+    commands: tuple[str, ...]
+    """Several, if it is fused."""
+    covers: tuple[str, ...]
+    """The names of the graph's nodes whose work this one does, in order."""
+    weights: tuple[str, ...]
+    """The parameters and constants that those read, as they are or through folded nodes."""
+
+    @property
+    def command(self) -> str:
+        return " + ".join(text.abridged(self.commands))
+
+    def cells(self) -> tuple[str, str, str, str]:
+        """What a table says of it. The first weight tells the layer of a node without a name."""
+        covers = ", ".join(text.abridged(self.covers)) if len(self.covers) > 1 else ""
+        return self.name, self.command, "".join(self.weights[:1]), covers
+
+
+class Origins:
+    """A node covers what lies between its inputs and its outputs, so no pass keeps records."""
+
+    def __init__(self, plan: Plan) -> None:
+        written = plan.graph.nodes
+        self._replacements = plan.replacements
+        self._producers = {s: (i, n) for i, n in enumerate(written) for s in n.outputs if s}
+        self._aliases = {symbol: name for name, symbol in reversed(list(plan.outputs.items()))}
+        self._boundary = passes.fixed_symbols(written)
+        self._boundary.update(s for node in plan.nodes for s in node.outputs if s)
+        self._weights: dict[Symbol, dict[str, None]] = {}
+        for node in written:
+            sources = [self._weights_of(symbol) for symbol in node.inputs if symbol]
+            if sources and all(sources):
+                merged = {name: None for source in sources for name in source}
+                self._weights.update(dict.fromkeys(filter(None, node.outputs), merged))
+
+    def name(self, symbol: Symbol) -> str:
+        """An output that only has a numbered name goes by that under which runs return it."""
+        return self._aliases.get(symbol, symbol.name) if "#" in symbol.name else symbol.name
+
+    def of(self, node: Node) -> Origin:
+        covered = self._covered(node)
+        working = [each for each in covered if not isinstance(each.operation, View)] or covered
+        read = (symbol for each in covered for symbol in each.inputs if symbol)
+        return Origin(
+            self._name_of(node),
+            tuple(each.operation.title for each in working),
+            tuple(map(self._name_of, working)),
+            tuple({name: None for symbol in read for name in self._weights_of(symbol)}),
+        )
+
+    def _name_of(self, node: Node) -> str:
+        return self.name(next(filter(None, node.outputs)))
+
+    def _weights_of(self, symbol: Symbol) -> dict[str, None]:
+        return {symbol.name: None} if symbol.kind in _STORED else self._weights.get(symbol, {})
+
+    def _covered(self, node: Node) -> list[Node]:
+        found: dict[int, Node] = {}
+        pending = [symbol for symbol in node.outputs if symbol and symbol not in node.inputs]
+        while pending:
+            index, producer = self._producers.get(pending.pop(), (-1, None))
+            if producer and index not in found:
+                found[index] = producer
+                sources = (self._replacements.get(s, s) for s in producer.inputs if s)
+                pending += [symbol for symbol in sources if symbol not in self._boundary]
+        return [found[index] for index in sorted(found)] or [node]

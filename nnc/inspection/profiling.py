@@ -1,0 +1,167 @@
+"""Where the time of a run goes."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from nnc.commands.parameters import count, optional
+from nnc.core.dtypes import Array
+from nnc.core.shapes import Spec
+from nnc.formats import PathLike, as_path, files
+from nnc.graph.graph import Graph
+from nnc.graph.plan import Plan
+from nnc.inspection import subjects, text
+from nnc.inspection.origins import Origin, Origins
+from nnc.inspection.stepping import Stepper
+from nnc.schedules import checked
+
+# Unless told how many runs to time, a profile takes about this long, within these counts.
+_BUDGET_NANOSECONDS, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
+_MOST_TRACED_RUNS = 10
+_FIGURES = ("nodes", "ms", "share", "GFLOP/s", "GB/s")
+
+
+@dataclass(frozen=True)
+class NodeTime(Origin):
+    output: Spec
+    seconds: float
+    """The median of the runs."""
+    flops: int
+    moved_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Printing it gives a table of the nodes, and one of the commands."""
+
+    nodes: Sequence[NodeTime] = field(repr=False)
+    """In the order in which they run."""
+    seconds: float
+    """The median time of the whole program as one call, which is how a plan runs it."""
+    sizes: Mapping[str, int]
+    arena_bytes: int
+    stamps: Array = field(repr=False)
+    """For each run, the clock in nanoseconds at its start and after each node."""
+
+    def table(self, slowest: int | None = None) -> str:
+        """Every node in order, or only the `slowest`, the slowest first."""
+        nodes = self.nodes
+        if checked("slowest", slowest, optional(count)):
+            nodes = sorted(nodes, key=lambda node: -node.seconds)[:slowest]
+        rows = [["node", "command", "output", *_FIGURES[1:], "weights", "covers"]]
+        for node in nodes:
+            name, command, weights, covers = node.cells()
+            rows.append([name, command, str(node.output), *self._figures([node]), weights, covers])
+        tables = text.table(rows, _FIGURES), text.table(self._by_command(), _FIGURES)
+        return "\n\n".join([*tables, self._footer()])
+
+    def save_trace(self, path: PathLike) -> None:
+        """Write the last runs in the JSON trace format, which Perfetto and Chrome open."""
+        stamps = self.stamps[-_MOST_TRACED_RUNS:]
+        events = []
+        for run in (stamps - stamps[0, 0]).tolist():
+            events.append(_event("run", "run", run[0], run[-1], dict(self.sizes)))
+            for node, start, end in zip(self.nodes, run, run[1:], strict=False):
+                details = {**vars(node), "output": str(node.output)}
+                events.append(_event(node.name, node.command, start, end, details))
+        trace = json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
+        files.write_whole(as_path(path), lambda draft: draft.write_text(trace, "ascii"))
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def _by_command(self) -> list[list[str]]:
+        groups = defaultdict(list)
+        for node in self.nodes:
+            groups[node.commands[0]].append(node)
+        ranked = sorted(groups.items(), key=lambda group: -sum(node.seconds for node in group[1]))
+        return [["first command", *_FIGURES]] + [
+            [command, str(len(nodes)), *self._figures(nodes)]
+            for command, nodes in [*ranked, ("total", self.nodes)]
+        ]
+
+    def _figures(self, nodes: Sequence[NodeTime]) -> list[str]:
+        seconds, total = (sum(node.seconds for node in each) for each in (nodes, self.nodes))
+        amounts = sum(node.flops for node in nodes), sum(node.moved_bytes for node in nodes)
+        rates = (
+            f"{amount / seconds / 1e9:.1f}" if amount and seconds else "" for amount in amounts
+        )
+        return [f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}", *rates]
+
+    def _footer(self) -> str:
+        sizes = f" with {subjects.spell_sizes(self.sizes)}" if self.sizes else ""
+        return (
+            f"{self.seconds * 1e3:.3f} ms as one call{sizes}, "
+            f"in an arena of {text.quantity(self.arena_bytes, 'B')}; "
+            f"medians of {len(self.stamps)} runs"
+        )
+
+
+def profile(
+    subject: Graph | Plan,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    runs: int | None = None,
+) -> Profile:
+    """Time each node of a plan, or of a graph as it compiles by default.
+
+    Inputs that are not given are made up, with named dimensions as in `sizes` or else 1.
+    A trainer's parameters and state stay as they are.
+    """
+    runs = checked("runs", runs, optional(count))
+    plan = subjects.as_plan(subject, optimize=True)
+    known = subjects.known_sizes(plan.graph, inputs, sizes)
+    chosen, feed = subjects.completed(plan.graph, known), dict(inputs or {})
+    for name in plan.graph.inputs.keys() - feed.keys():
+        feed[name] = subjects.made_up(subjects.sized(plan.graph.inputs[name].spec, chosen))
+    try:
+        stepper = Stepper(plan, feed)
+    except subjects.MISFITS as error:
+        assumed = subjects.spell_sizes({name: 1 for name in chosen if name not in known})
+        raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
+    stamps, whole = _measure(stepper, runs)
+    medians, origins = np.median(np.diff(stamps), axis=0) / 1e9, Origins(plan)
+    nodes = [
+        NodeTime(
+            **vars(origins.of(node)),
+            output=next(filter(None, call.outputs)),
+            seconds=seconds,
+            flops=call.flops,
+            moved_bytes=call.moved_bytes,
+        )
+        for (node, call, _), seconds in zip(stepper.schedule.tasks, medians.tolist(), strict=True)
+    ]
+    return Profile(nodes, whole, chosen, stepper.schedule.arena_bytes, stamps)
+
+
+def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
+    """The stamps of runs in parts, and the median seconds of the whole runs between them."""
+    program, addresses, queue = stepper.schedule.program, stepper.addresses, stepper.queue
+    program.run(addresses, queue)  # touches the arena and wakes the threads
+    stamps: list[list[int]] = []
+    wholes, deadline = [], perf_counter_ns() + _BUDGET_NANOSECONDS
+    for done in range(runs or _MOST_RUNS):
+        if not runs and done >= _FEWEST_RUNS and perf_counter_ns() > deadline:
+            break
+        run = [perf_counter_ns()]
+        for part in stepper.programs:
+            part.run(addresses, queue)
+            run.append(perf_counter_ns())
+        program.run(addresses, queue)
+        wholes.append(perf_counter_ns() - run[-1])
+        stamps.append(run)
+    return np.array(stamps), float(np.median(wholes)) / 1e9
+
+
+def _event(name: str, category: str, start: int, end: int, details: object) -> dict[str, object]:
+    """A complete event, whose times count microseconds."""
+    times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+    return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": 1, **times, "args": details}

@@ -1,0 +1,80 @@
+"""What the tools look at: a plan, the sizes of its named dimensions, and inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nnc.commands.parameters import between, integer
+from nnc.core import dims
+from nnc.core.creation import full, tensor
+from nnc.core.errors import BoundsError, GraphError, ParameterError, ShapeError, brief, suggestion
+from nnc.core.shapes import MAX_ELEMENTS, Spec, concrete
+from nnc.core.tensor import Tensor
+from nnc.graph.graph import Graph
+from nnc.graph.plan import Plan
+from nnc.schedules import checked
+
+# What sizes that do not suit a graph can raise.
+MISFITS = (ShapeError, BoundsError, ParameterError)
+
+
+def as_plan(subject: object, optimize: bool) -> Plan:
+    if not isinstance(subject, Graph | Plan):
+        raise GraphError(f"expected a graph or a plan, found {brief(subject)}")
+    return subject.compile(optimize=optimize) if isinstance(subject, Graph) else subject
+
+
+def dimensions(graph: Graph) -> dict[str, dims.Size]:
+    return {str(n): n for s in graph.inputs.values() for n in s.shape if not isinstance(n, int)}
+
+
+def known_sizes(
+    graph: Graph, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
+) -> dict[str, int]:
+    """The sizes that are stated, and those that `inputs` have."""
+    known, names = {}, dimensions(graph)
+    for name, size in _mapping("sizes", sizes).items():
+        if name not in names:
+            raise ShapeError(f"no input has a dimension {brief(name)}{suggestion(name, names)}")
+        known[name] = checked(f"the size of {name!r}", size, between(0, MAX_ELEMENTS, integer))
+    for name, value in _mapping("inputs", inputs).items():
+        if name not in graph.inputs:
+            raise GraphError(f"unknown input {brief(name)}{suggestion(name, graph.inputs)}")
+        shape = value.shape if hasattr(value, "shape") else tensor(value).shape
+        for declared, size in zip(graph.inputs[name].shape, shape, strict=False):
+            if not isinstance(declared, int) and known.setdefault(str(declared), size) != size:
+                raise ShapeError(
+                    f"dimension {str(declared)!r} is {known[str(declared)]}, "
+                    f"but {size} in input {name!r}"
+                )
+    return known
+
+
+def completed(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes`, with 1 for each dimension that it lacks."""
+    return {name: sizes.get(name, 1) for name in dimensions(graph)}
+
+
+def spell_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def sized(spec: Spec, sizes: Mapping[str, dims.Size]) -> Spec:
+    return Spec(tuple(dims.evaluate(size, sizes) for size in spec.shape), spec.dtype)
+
+
+def made_up(spec: Spec) -> Tensor:
+    """Values that most commands accept: floats between 0 and 1, and otherwise ones."""
+    ones = full(concrete(spec.shape), 1, spec.dtype)
+    if not spec.dtype.is_float:
+        return ones
+    return tensor(np.random.default_rng(0).random(ones.shape, np.float32), spec.dtype)
+
+
+def _mapping(what: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise GraphError(f"{what} must be a mapping from names, found {brief(value)}")
+    return value or {}
