@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import functools
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from nnc.commands import rules
 from nnc.commands.base import Command
-from nnc.commands.elementwise import Unary
+from nnc.commands.elementwise import Elementwise, Unary
 from nnc.commands.parameters import Finite, one_of
 from nnc.commands.registry import register
+from nnc.core.dtypes import NUMBERS
 from nnc.core.errors import ParameterError
+from nnc.core.shapes import Spec
 
-__all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "swish", "tanh"]
+__all__ = [
+    "elu",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "leaky_relu",
+    "mish",
+    "prelu",
+    "relu",
+    "sigmoid",
+    "softplus",
+    "swish",
+    "tanh",
+]
 
 
 @register
@@ -69,4 +85,56 @@ class gelu(Unary):
     """
 
     approximate: Annotated[Literal["none", "tanh"], one_of("none", "tanh")] = "none"
+    backward_reads = "dy, x"
+
+
+@register
+class prelu(Elementwise):
+    """`x` where that is above 0, else `slope·x`. `slope` broadcasts to `x`."""
+
+    inputs = "x, slope"
+    in_place = "y=x"
+    dtypes = NUMBERS
+    backward_reads = "dy, x, slope"
+
+    def infer(self, **operands: Any) -> Spec:
+        rules.require_broadcast("slope", operands["slope"], operands["x"])
+        return super().infer(**operands)
+
+
+@register
+class hard_sigmoid(Unary):
+    """`alpha·x + beta`, limited to [0, 1]."""
+
+    alpha: Finite = 1 / 6
+    beta: Finite = 0.5
+    backward_reads = "dy, x"
+
+
+@register
+class hard_swish(Unary):
+    """`y = x·hard_sigmoid(x)`."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class elu(Unary):
+    """`x` where that is above 0, else `alpha·(exp(x) - 1)`."""
+
+    alpha: Finite = 1
+    backward_reads = "dy, x"
+
+
+@register
+class softplus(Unary):
+    """`y = log(1 + exp(x))`, which is finite for any finite `x`."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class mish(Unary):
+    """`y = x·tanh(softplus(x))`."""
+
     backward_reads = "dy, x"

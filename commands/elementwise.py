@@ -12,7 +12,7 @@ from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.parameters import Number, number, optional
 from nnc.commands.registry import register
-from nnc.core import dims, shapes
+from nnc.core import dims
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Spec, spell
@@ -62,7 +62,7 @@ class Unary(Elementwise):
 class Binary(Elementwise):
     inputs = "a, b"
     in_place = "y=a, y=b"
-    backward_reads = "dy, a, b"
+    backward_reads: ClassVar[str | None] = "dy, a, b"
 
 
 class Variadic(Elementwise):
@@ -223,10 +223,8 @@ class masked_fill(Unary):
     no_gradient = "mask"
 
     def infer(self, **operands: Any) -> Spec:
-        x, mask = operands["x"], operands["mask"]
-        if shapes.differ(rules.broadcast_shape(x=x, mask=mask), x.shape):
-            raise ShapeError(f"mask {spell(mask.shape)} must broadcast to x {spell(x.shape)}")
-        return super().infer(x=x)
+        rules.require_broadcast("mask", operands["mask"], operands["x"])
+        return super().infer(x=operands["x"])
 
     def check_integer_data(self, dtype: DType) -> None:
         rules.require_representable(dtype, "value", self.value)

@@ -50,6 +50,11 @@ def broadcast_shape(**operands: Spec) -> Shape:
     return result
 
 
+def require_broadcast(name: str, operand: Spec, x: Spec) -> None:
+    if shapes.differ(broadcast_shape(x=x, **{name: operand}), x.shape):
+        raise ShapeError(f"{name} {spell(operand.shape)} must broadcast to x {spell(x.shape)}")
+
+
 def require_whole(dtype: DType, **parameters: float) -> None:
     """Integer data needs whole factors."""
     for name, value in parameters.items():

@@ -1,6 +1,8 @@
 """A typed constructor for every built-in command, such as `cmd.convolution(stride=2)`."""
 
 from nnc.commands.activations import *
+from nnc.commands.arithmetic import *
+from nnc.commands.arranging import *
 from nnc.commands.attention import *
 from nnc.commands.communication import *
 from nnc.commands.compression import *
@@ -8,6 +10,7 @@ from nnc.commands.convolution import *
 from nnc.commands.detection import *
 from nnc.commands.elementwise import *
 from nnc.commands.histogram import *
+from nnc.commands.logic import *
 from nnc.commands.losses import *
 from nnc.commands.matrix import *
 from nnc.commands.movement import *

@@ -1,6 +1,8 @@
 """Every command in terms of a few primitives. A native backend supplies only those."""
 
 from nnc.backends.lowering import (
+    arithmetic,
+    arranging,
     attention,
     clipping,
     communication,
@@ -10,6 +12,7 @@ from nnc.backends.lowering import (
     elementwise,
     histogram,
     indexing,
+    logic,
     losses,
     matrix,
     movement,
@@ -26,6 +29,8 @@ from nnc.backends.lowering.backend import NativeBackend
 
 __all__ = [
     "NativeBackend",
+    "arithmetic",
+    "arranging",
     "attention",
     "clipping",
     "communication",
@@ -35,6 +40,7 @@ __all__ = [
     "elementwise",
     "histogram",
     "indexing",
+    "logic",
     "losses",
     "matrix",
     "movement",

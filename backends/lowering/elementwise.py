@@ -17,10 +17,17 @@ from nnc.core.dtypes import DType
 _ROUTINE_UNARY = (
     *(cmd.ewexp, cmd.ewsqrt, cmd.ewlog),
     *(cmd.relu, cmd.leaky_relu, cmd.sigmoid, cmd.tanh, cmd.swish, cmd.gelu),
+    *(cmd.hard_sigmoid, cmd.hard_swish, cmd.elu, cmd.softplus, cmd.mish),
+    *(cmd.abs, cmd.reciprocal, cmd.erf, cmd.sin, cmd.cos, cmd.tan, cmd.atan),
+)
+_ROUTINE_FORWARD = (
+    *(cmd.add, cmd.sub, cmd.mul, cmd.trunc_div, cmd.mod, cmd.pow, cmd.min, cmd.max, cmd.prelu),
+    *(cmd.neg, cmd.sign, cmd.floor, cmd.ceil, cmd.round),
+    *(cmd.isinf, cmd.equal, cmd.not_equal, cmd.less, cmd.less_equal, cmd.where),
 )
 
 
-@lowerings.forward(cmd.add, cmd.mul, cmd.min, cmd.max, *_ROUTINE_UNARY)
+@lowerings.forward(*_ROUTINE_FORWARD, *_ROUTINE_UNARY)
 def _formula(builder: Primitives, command: Forward, y: Region, **inputs: Region) -> None:
     formula, scalars = formula_of(command)
     builder.map(formula, y, list(inputs.values()), *scalars)
@@ -87,15 +94,20 @@ def unbroadcast(
 
 
 def map_unbroadcast(
-    builder: Primitives, formula: str, gradient: Region | None, inputs: Sequence[Region]
+    builder: Primitives,
+    formula: str,
+    gradient: Region | None,
+    inputs: Sequence[Region],
+    *scalars: float,
 ) -> None:
     """As `unbroadcast`, of a formula whose first input is `dy`, if the gradient is wanted."""
     dy = inputs[0]
     if gradient and gradient.shape == dy.shape:
-        builder.map(formula, gradient, inputs)
+        builder.map(formula, gradient, inputs, *scalars)
     elif gradient:
         with builder.scope():
-            unbroadcast(builder, gradient, builder.mapped(formula, compute_dtype(dy.dtype), inputs))
+            terms = builder.mapped(formula, compute_dtype(dy.dtype), inputs, *scalars)
+            unbroadcast(builder, gradient, terms)
 
 
 def _multiply_pairs(builder: Primitives, y: Region, a: Region, b: Region, sign: int) -> None:

@@ -98,7 +98,7 @@ def _extreme_backward(
 def _norm1_backward(
     builder: Primitives, command: Reduction, dy: Region, x: Region, dx: Region
 ) -> None:
-    builder.map("norm1_gradient", dx, [_kept(command, x, dy), x])
+    builder.map("abs_gradient", dx, [_kept(command, x, dy), x])
 
 
 @lowerings.backward(cmd.reduce_norm2)

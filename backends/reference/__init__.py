@@ -4,6 +4,8 @@ from nnc.backends.base import Backend
 from nnc.backends.builder import Builder
 from nnc.backends.reference import (  # noqa: F401  (each registers its commands)
     activations,
+    arithmetic,
+    arranging,
     attention,
     clipping,
     communication,
@@ -13,6 +15,7 @@ from nnc.backends.reference import (  # noqa: F401  (each registers its commands
     detection,
     elementwise,
     histogram,
+    logic,
     losses,
     matrix,
     movement,

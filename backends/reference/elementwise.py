@@ -14,18 +14,36 @@ from nnc.commands.base import Forward
 from nnc.core.dtypes import Array, DType
 
 
+def formula(declaration: type[Forward], value: Callable[..., Array]) -> None:
+    """Defines `y = value(*inputs)`. The parameters follow in order."""
+
+    @forward(declaration)
+    def _value(command: Forward, y: Array, **inputs: Array) -> None:
+        y[...] = value(*inputs.values(), *command.params.values())
+
+
 def unary(
     declaration: type[Forward], value: Callable[..., Array], gradient: Callable[..., Array]
 ) -> None:
-    """Defines `y = value(x)` and `dx = gradient(dy, x or y)`. The parameters follow in order."""
-
-    @forward(declaration)
-    def _value(command: Forward, x: Array, y: Array) -> None:
-        y[...] = value(x, *command.params.values())
+    """As `formula`, with a `gradient` of what the backward reads."""
+    formula(declaration, value)
 
     @backward(declaration)
     def _gradient(command: Forward, dx: Array, **inputs: Array) -> None:
         dx[...] = gradient(*inputs.values(), *command.params.values())
+
+
+def binary(
+    declaration: type[Forward], value: Callable[..., Array], *gradients: Callable[..., Array]
+) -> None:
+    """As `unary`, with a gradient for each input, which is summed where that was broadcast."""
+    formula(declaration, value)
+
+    @backward(declaration)
+    def _gradients(command: Forward, **operands: Array) -> None:
+        *inputs, first, second = operands.values()
+        for target, gradient in zip((first, second), gradients, strict=True):
+            sum_into(target, np.asarray(gradient(*inputs, *command.params.values())))
 
 
 unary(cmd.ewexp, np.exp, lambda dy, y: dy * y)

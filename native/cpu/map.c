@@ -1,4 +1,5 @@
 // Element-wise kernels: one loop over tiles, and a function for each formula.
+#include "cpu/arithmetic.h"
 #include "cpu/tile.h"
 #include "cpu/walk.h"
 #include "runtime/run.h"

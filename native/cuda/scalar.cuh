@@ -21,6 +21,8 @@ INLINE vec minimum(vec a, vec b) { return is_nan(b) || b < a ? b : a; }
 
 INLINE mask is_tied(vec x, vec extreme) { return x == extreme || is_nan(x); }
 
+INLINE bool any_lane(mask condition) { return condition; }
+
 #ifndef NNC_REAL_I64
 INLINE vec multiply_add(vec a, vec b, vec c) { return fma(a, b, c); }
 
@@ -30,6 +32,8 @@ INLINE vec square_root(vec x) { return sqrt(x); }
 
 INLINE vec exponential(vec x) { return exp(x); }
 
+INLINE vec exponential_m1(vec x) { return expm1(x); }
+
 INLINE vec logarithm(vec x) { return log(x); }
 
 INLINE vec logarithm_1p(vec x) { return log1p(x); }
@@ -37,6 +41,20 @@ INLINE vec logarithm_1p(vec x) { return log1p(x); }
 INLINE vec hyperbolic_tangent(vec x) { return tanh(x); }
 
 INLINE vec error_function(vec x) { return erf(x); }
+
+INLINE vec with_sign_of(vec x, vec sign) { return copysign(x, sign); }
+
+INLINE vec truncated_remainder(vec a, vec b) { return fmod(a, b); }
+
+INLINE vec power(vec a, vec b) { return pow(a, b); }
+
+INLINE vec sine(vec x) { return sin(x); }
+
+INLINE vec cosine(vec x) { return cos(x); }
+
+INLINE vec tangent(vec x) { return tan(x); }
+
+INLINE vec arc_tangent(vec x) { return atan(x); }
 
 INLINE vec gaussian(vec x) { return exp(x * x / -2); }
 

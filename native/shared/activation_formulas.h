@@ -49,3 +49,42 @@ FORMULA(gelu_tanh_gradient, 2, vec dy, vec x) {
     x = formula_clamp(x, splat(-40), splat(40)); // beyond, the slope is settled and x³ may overflow
     return dy * gated_slope(gelu_cubic(x, 1), gelu_cubic(x, 3));
 }
+
+FORMULA(hard_sigmoid, 1, vec x, vec alpha, vec beta) {
+    return formula_clamp(multiply_add(alpha, x, beta), splat(0), splat(1));
+}
+
+FORMULA(hard_sigmoid_gradient, 2, vec dy, vec x, vec alpha, vec beta) {
+    vec line = multiply_add(alpha, x, beta);
+    return choose((line > 0) & (line < 1), alpha * dy, splat(0));
+}
+
+FORMULA(hard_swish, 1, vec x) { return x * (formula_clamp(x + 3, splat(0), splat(6)) / 6); }
+
+FORMULA(hard_swish_gradient, 2, vec dy, vec x) {
+    return choose(x <= -3, splat(0), choose(x >= 3, dy, dy * ((x + (real)1.5) / 3)));
+}
+
+// Within 3 units in the last place, near 0 too.
+FORMULA(elu, 1, vec x, vec alpha) { return choose(x > 0, x, alpha * exponential_m1(x)); }
+
+FORMULA(elu_gradient, 2, vec dy, vec x, vec alpha) {
+    return choose(x > 0, dy, dy * (alpha * exponential(x)));
+}
+
+// Within 4 units in the last place, however small the result.
+FORMULA(softplus, 1, vec x) { return formula_relu(x) + logarithm_1p(exponential(-magnitude(x))); }
+
+FORMULA(softplus_gradient, 2, vec dy, vec x) { return dy * formula_sigmoid(x); }
+
+// Within 6 units in the last place. tanh(softplus(x)) is n/(n + 2), where n = e^x·(e^x + 2).
+FORMULA(mish, 1, vec x) {
+    vec odds = exponential(minimum(x, splat(40))), n = odds * (odds + 2);
+    return x * (n / (n + 2));
+}
+
+FORMULA(mish_gradient, 2, vec dy, vec x) {
+    x = minimum(x, splat(40)); // beyond, the slope is 1 and n may overflow
+    vec odds = exponential(x), n = odds * (odds + 2);
+    return dy * ((n + x * (4 * odds * (odds + 1) / (n + 2))) / (n + 2));
+}

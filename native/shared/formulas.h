@@ -29,6 +29,9 @@ FORMULA(masked_fill, 2, vec x, vec selected, vec value) { return choose(selected
 
 FORMULA(next_row, 1, vec row, vec last) { return minimum(row + 1, last); }
 
+#include "shared/arithmetic_formulas.h"
+#include "shared/logic_formulas.h"
+
 #ifndef NNC_REAL_I64
 
 #include "shared/activation_formulas.h"
@@ -61,8 +64,6 @@ FORMULA(ewlog, 1, vec x) { return logarithm(x); }
 
 FORMULA(ewlog_gradient, 2, vec dy, vec x) { return dy / x; }
 
-FORMULA(erf, 1, vec x) { return error_function(x); }
-
 FORMULA(max_gradient, 3, vec dy, vec own, vec other) {
     return choose(own < other, splat(0), choose(own == other, dy / 2, dy));
 }
@@ -81,10 +82,6 @@ FORMULA(softmax_gradient, 3, vec dy, vec y, vec weighted) { return y * (dy - wei
 
 FORMULA(extreme_gradient, 3, vec share, vec x, vec y) {
     return choose(is_tied(x, y), share, splat(0));
-}
-
-FORMULA(norm1_gradient, 2, vec dy, vec x) {
-    return dy * choose(x > 0, splat(1), choose(x < 0, splat(-1), x));
 }
 
 FORMULA(norm2_gradient, 3, vec dy, vec x, vec y) { return choose(y == 0, splat(0), dy * (x / y)); }

@@ -21,7 +21,7 @@ FORMULA(smooth_l1, 2, vec x, vec target, vec beta) {
 
 FORMULA(smooth_l1_gradient, 3, vec dloss, vec x, vec target, vec share, vec beta) {
     vec d = x - target, weight = share * dloss;
-    return choose(magnitude(d) < beta, weight * (d / beta), formula_norm1_gradient(weight, d));
+    return choose(magnitude(d) < beta, weight * (d / beta), formula_abs_gradient(weight, d));
 }
 
 FORMULA(binary_crossentropy, 2, vec x, vec target, vec pos_weight) {

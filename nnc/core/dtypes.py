@@ -63,7 +63,8 @@ class DType(enum.StrEnum):
 
 FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 INDICES = (DType.INT32, DType.INT64)
-NUMBERS = (*FLOATS, DType.INT8, DType.UINT8, *INDICES)
+INTEGERS = (DType.INT8, DType.UINT8, *INDICES)
+NUMBERS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMBERS, DType.BOOL)
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}

@@ -101,6 +101,10 @@ def concrete(shape: Iterable[Size]) -> tuple[int, ...]:
     return tuple(whole(size, "a tensor's size") for size in shape)
 
 
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def differ(a: Shape, b: Shape) -> bool:
     """Whether two shapes are known to be unequal."""
     return a != b and (len(a) != len(b) or any(map(dims.differ, a, b)))

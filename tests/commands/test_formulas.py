@@ -76,7 +76,7 @@ def test_tanh_and_sigmoid(dtype, target):
 def test_error_function(dtype, target):
     x = np.append(both_signs(dtype, 6), np.array([1e30, -np.inf], dtype))
     exact, doubt = from_libm(math.erf, x)
-    assert_within(3 + doubt, target.compute(formula("erf"), x), exact)
+    assert_within(3 + doubt, target.compute(cmd.erf(), x), exact)
 
 
 def test_gelu_keeps_its_digits_far_below_zero(dtype, target):
@@ -87,7 +87,11 @@ def test_gelu_keeps_its_digits_far_below_zero(dtype, target):
     assert_within(units, target.compute(cmd.gelu(), x), exact)
 
 
-@pytest.mark.parametrize("command", [cmd.gelu(), cmd.gelu("tanh"), cmd.swish()], ids=repr)
+@pytest.mark.parametrize(
+    "command",
+    [cmd.gelu(), cmd.gelu("tanh"), cmd.swish(), cmd.mish(), cmd.hard_swish(), cmd.softplus()],
+    ids=repr,
+)
 def test_gates_settle_at_the_ends_of_the_range(command, dtype, target):
     x = np.array([np.finfo(dtype).min, -1e4, 1e4, np.finfo(dtype).max], dtype)
     np.testing.assert_array_equal(target.compute(command, x), np.maximum(x, 0))
@@ -112,6 +116,57 @@ def test_logarithm_1p(dtype, target):
     logits = np.linspace(0, 80, 50_000, dtype=dtype)
     found = target.compute(cmd.sigmoid_binary_crossentropy(reduction="none"), logits, logits**0)
     assert_within(4, found, np.log1p(np.exp(-logits.astype(np.longdouble))))
+
+
+@pytest.mark.parametrize("command", [cmd.sin(), cmd.cos()], ids=repr)
+def test_waves_at_any_size_and_near_their_zeros(command, dtype, target):
+    zeros = np.pi / 2 * np.append(np.arange(20_000), np.geomspace(2e4, 1e7, 20_000).round())
+    x = np.concatenate([both_signs(dtype, 100), positives(dtype)[:5000], zeros], dtype=dtype)
+    exact = getattr(np, command.name)(x.astype(np.longdouble))
+    assert_within(1 if target.device == "cpu" else 2, target.compute(command, x), exact)
+    assert np.isnan(target.compute(command, np.array([np.inf, -np.inf, np.nan], dtype))).all()
+
+
+def test_power(dtype, target):
+    a, rng = positives(dtype)[::4], np.random.default_rng(1)
+    a = a[a != 1]
+    b = (rng.uniform(-1, 0.99, a.size) * np.log(np.finfo(dtype).max) / np.log(a)).astype(dtype)
+    units = 1 if target.device == "cpu" else 4
+    assert_within(units, target.compute(cmd.pow(), a, b), a.astype(np.longdouble) ** b)
+    if target.device == "cpu":
+        a, b = np.arange(-60, 61, dtype=dtype), np.arange(5, dtype=dtype)[:, None]
+        np.testing.assert_array_equal(target.compute(cmd.pow(), a, b), a.astype(int) ** b)
+
+
+SPECIAL = [0, 0.5, 1, 2, 3, 2.5, 2**23 + 1, 2**40, 1e-40, np.inf, np.nan]
+
+
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [
+        *[(cmd.pow(), np.float_power), (cmd.mod(), np.mod), (cmd.mod(fmod=True), np.fmod)],
+        *[(cmd.floor(), np.floor), (cmd.ceil(), np.ceil), (cmd.round(), np.rint)],
+        *[(cmd.abs(), np.abs), (cmd.neg(), np.negative), (cmd.sin(), np.sin)],
+    ],
+    ids=lambda value: getattr(value, "title", ""),
+)
+def test_special_values_and_the_signs_of_zeros(command, function, dtype, target):
+    values = np.multiply.outer([1, -1], SPECIAL).astype(dtype).ravel()
+    inputs = [values, values[:, None]][: function.nin]
+    with np.errstate(all="ignore"):
+        expected = function(*inputs).astype(dtype)
+    found, facts = target.compute(command, *inputs), np.finfo(dtype)
+    np.testing.assert_allclose(found, expected, rtol=4 * facts.eps, atol=facts.smallest_subnormal)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_smooth_rectifiers(dtype, target):
+    x = both_signs(dtype, 80)
+    wide = x.astype(np.longdouble)
+    softplus = np.logaddexp(wide, 0)
+    assert_within(3, target.compute(cmd.elu(), x), np.where(x > 0, x, np.expm1(wide)))
+    assert_within(4, target.compute(cmd.softplus(), x), softplus)
+    assert_within(6, target.compute(cmd.mish(), x), wide * np.tanh(softplus))
 
 
 def test_normal_quantiles_out_to_the_furthest_tail(dtype, target):

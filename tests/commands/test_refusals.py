@@ -30,7 +30,7 @@ def assert_refused(target, command, inputs, outputs, pattern=None, kind=nnc.Erro
     placed = [place(spec and poison(spec), target, "sliced", rng, written=True) for spec in outputs]
     views = tensors(placed)
     if spoil:
-        views[0] = spoil(views[0])
+        views[first_of(outputs)] = spoil(views[first_of(outputs)])
     with pytest.raises(kind, match=pattern) as refusal:
         target.execute(command, [x if x is None else target.tensor(x) for x in inputs], views)
     assert command.name in str(refusal.value)
@@ -38,10 +38,15 @@ def assert_refused(target, command, inputs, outputs, pattern=None, kind=nnc.Erro
         output.assert_untouched()
 
 
+def first_of(outputs):
+    return next(position for position, spec in enumerate(outputs) if spec)
+
+
 def typical(operation):
     """The small trial with the most elements in its first output."""
-    trials = [trial for trial in small_trials(operation) if trial.outputs[0]]
-    return max(trials, key=lambda trial: poison(trial.outputs[0]).size)
+    first = min(first_of(trial.outputs) for trial in small_trials(operation))
+    trials = [trial for trial in small_trials(operation) if trial.outputs[first]]
+    return max(trials, key=lambda trial: poison(trial.outputs[first]).size)
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if SAMPLES[name].refused])
@@ -64,9 +69,11 @@ def test_unwritable_outputs(operation, target):
 @pytest.mark.parametrize("operation", [op for op in OPERATIONS if typical(op).inputs])
 def test_misfitting_operands(operation, target):
     trial = typical(operation)
-    command, inputs, (first, *others) = trial.command, trial.inputs, trial.outputs
+    command, inputs, skipped = trial.command, trial.inputs, first_of(trial.outputs)
+    first, *others = trial.outputs[skipped:]
     wider = Spec(first.shape, nnc.DType.FLOAT64)
-    assert_refused(target, command, inputs, [wider, *others], "float64", nnc.DTypeError)
+    outputs = [*[None] * skipped, wider, *others]
+    assert_refused(target, command, inputs, outputs, "float64", nnc.DTypeError)
     required = next(slot.name for slot in command.reads if not slot.optional)
     position = [slot.name for slot in trial.call.input_slots].index(required)
     lacking = trial.with_input(position, None).inputs

@@ -59,6 +59,9 @@ def draw_inputs(case, dtype, repeating=False):
 
 
 def draw(case, dtype, backward=False, repeating=False):
+    """A command that lacks `dtype`, as logic lacks floats, gets the last one that it has."""
+    dtypes = SAMPLES[case.command.name].dtypes
+    dtype = dtype if dtype in dtypes else dtypes[-1]
     inputs = draw_inputs(case, dtype, repeating)
     outputs = case.outputs and [shape_spec(shape, dtype) for shape in case.outputs]
     call = case.command.resolve(list(map(spec_of, inputs)), outputs)

@@ -2,7 +2,16 @@ import numpy as np
 
 from nnc import cmd
 from tests.samples.elementwise import routine, unary
-from tests.samples.record import Case, Operand, exact, few_values, relative, scaled
+from tests.samples.record import (
+    NUMBERS,
+    Case,
+    Operand,
+    exact,
+    few_values,
+    relative,
+    samples,
+    scaled,
+)
 
 
 def saturating(trial):
@@ -32,3 +41,32 @@ routine(
 routine(cmd.sigmoid(), *spread(cmd.sigmoid(), 100), magnitudes=saturating)
 routine(cmd.swish(), *spread(cmd.swish(), 20), magnitudes=gated)
 routine(cmd.gelu(), *spread(cmd.gelu(), 5), *spread(cmd.gelu("tanh"), 1, 20), magnitudes=gated)
+
+
+def beside_one(trial):
+    return saturating(trial) if trial.command.is_backward else [1]
+
+
+def rectified_terms(trial):
+    """The slope's gradient sums products of `dy` with the `x` below 0."""
+    return [y if y is None else abs(y) for y in trial.absolute("dy").expected]
+
+
+routine(
+    cmd.hard_sigmoid(),
+    *spread(cmd.hard_sigmoid(-0.5, 0.25), 2),
+    draw=scaled(3),
+    magnitudes=beside_one,
+)
+routine(cmd.hard_swish(), draw=scaled(3), magnitudes=relative)
+routine(cmd.elu(), *spread(cmd.elu(0.3), 30), magnitudes=relative)
+routine(cmd.softplus(), *spread(cmd.softplus(), 30), magnitudes=relative)
+routine(cmd.mish(), *spread(cmd.mish(), 30), magnitudes=saturating)
+samples(
+    cmd.prelu,
+    small=[Case(cmd.prelu(), (2, 3, 5), slope) for slope in [(3, 1), (2, 3, 5), ()]],
+    edges=[Case(cmd.prelu(), (33, 34), (34,))],
+    refused=[(Case(cmd.prelu(), (3,), (2, 3)), "slope .* must broadcast to x")],
+    dtypes=NUMBERS,
+    magnitudes=rectified_terms,
+)

@@ -9,7 +9,8 @@ import numpy as np
 from nnc.testing.arrays import noise
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-NUMBERS = (*FLOATS, "int8", "uint8", "int32", "int64")
+INTEGERS = ("int8", "uint8", "int32", "int64")
+NUMBERS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMBERS, "bool")
 
 

@@ -1,0 +1,128 @@
+"""Element-wise tests, comparisons and logic, which give bool, and the choice by such a result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnc.commands import rules
+from nnc.commands.elementwise import Elementwise
+from nnc.commands.parameters import Flag
+from nnc.commands.registry import register
+from nnc.core.dtypes import EVERY_DTYPE, DType
+from nnc.core.shapes import Spec
+
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+    "where",
+]
+
+
+class Predicate(Elementwise):
+    no_gradient = "y"
+
+    def infer(self, **operands: Spec | None) -> Spec:
+        return Spec(super().infer(**operands).shape, DType.BOOL)
+
+
+class Comparison(Predicate):
+    inputs = "a, b"
+    dtypes = EVERY_DTYPE
+
+
+class Connective(Predicate):
+    inputs = "a, b"
+    in_place = "y=a, y=b"
+    dtypes = (DType.BOOL,)
+
+
+@register
+class isnan(Predicate):
+    """Whether `x` is NaN."""
+
+
+@register
+class isinf(Predicate):
+    """Whether `x` is an infinity of a sign that counts."""
+
+    positive: Flag = True
+    negative: Flag = True
+
+
+@register
+class equal(Comparison):
+    """`a = b`. NaN equals nothing."""
+
+
+@register
+class not_equal(Comparison):
+    """`a ≠ b`, which is true of NaN."""
+
+
+@register
+class less(Comparison):
+    """`a < b`."""
+
+
+@register
+class less_equal(Comparison):
+    """`a ≤ b`."""
+
+
+@register
+class greater(Comparison):
+    """`a > b`."""
+
+
+@register
+class greater_equal(Comparison):
+    """`a ≥ b`."""
+
+
+@register
+class logical_and(Connective):
+    """Whether both are true."""
+
+
+@register
+class logical_or(Connective):
+    """Whether at least one is true."""
+
+
+@register
+class logical_xor(Connective):
+    """Whether exactly one is true."""
+
+
+@register
+class logical_not(Predicate):
+    """Whether `x` is false."""
+
+    in_place = "y=x"
+    dtypes = (DType.BOOL,)
+
+
+@register
+class where(Elementwise):
+    """`a` where the bool `condition` is true, else `b`."""
+
+    inputs = "condition, a, b"
+    in_place = "y=a, y=b"
+    dtypes = EVERY_DTYPE
+    backward_reads = "dy, condition"
+    no_gradient = "condition"
+
+    def infer(self, **operands: Any) -> Spec:
+        rules.common_dtype((DType.BOOL,), condition=operands["condition"])
+        dtype = rules.common_dtype(self.dtypes, a=operands["a"], b=operands["b"])
+        return Spec(rules.broadcast_shape(**operands), dtype)
