@@ -9,10 +9,11 @@ import argparse
 import dataclasses
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import numpy.typing as npt
-from classify import HERE, as_batch, download_weights, read_photo
+from classify import HERE, download_weights
 from PIL import Image
 
 import nnc
@@ -25,29 +26,25 @@ DIGITS, DIGIT_SIDE = 600, 64
 Samples = dict[str, npt.NDArray[np.generic]]
 
 
-def read_folder(folder: Path) -> tuple[Samples, list[str]]:
+def read_folder(folder: Path, graph: nnc.Graph) -> tuple[Samples, list[str]]:
     """The photos in each subfolder, and the subfolders' names, which are the classes."""
-    suffixes = Image.registered_extensions()
-    paths = sorted(
-        path
-        for path in folder.glob("[!.]*/[!.]*")
-        if path.suffix.lower() in suffixes and path.is_file()
-    )
-    classes = sorted({path.parent.name for path in paths})
+    classes = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
     if len(classes) < 2:
         raise OSError(f"{folder}: expected a subfolder of photos for each of two or more classes")
-    images = np.concatenate([read_photo(path) for path in paths])
-    return {
-        "image": images,
-        "label": np.array([classes.index(p.parent.name) for p in paths]),
-    }, classes
+    images = [nnc.read_input(graph, "image", path) for path in classes]
+    labels = np.repeat(np.arange(len(classes)), [len(batch) for batch in images])
+    return {"image": np.concatenate(images), "label": labels}, [path.name for path in classes]
 
 
-def read_digits() -> tuple[Samples, list[str]]:
-    with np.load(HERE / "digits" / "train.npz") as digits:
-        pixels, labels = digits["image"][:DIGITS, 0], digits["label"][:DIGITS]
-    images = [as_batch(Image.fromarray(15 * digit), DIGIT_SIDE) for digit in pixels]
-    return {"image": np.concatenate(images), "label": labels}, list("0123456789")
+def read_digits(graph: nnc.Graph) -> tuple[Samples, list[str]]:
+    """Some digits, as small pictures. The graph is told to keep all its pictures that small."""
+    stated = graph.preprocessing["image"].image
+    graph.preprocess("image", image=stated | {"resize": DIGIT_SIDE, "crop": DIGIT_SIDE})
+    with np.load(HERE / "digits" / "train.npz") as digits, TemporaryDirectory() as folder:
+        for index, digit in enumerate(digits["image"][:DIGITS, 0]):
+            Image.fromarray(15 * digit).save(Path(folder, f"{index}.png"))
+        images, labels = nnc.read_input(graph, "image", folder), digits["label"][:DIGITS]
+    return {"image": images, "label": labels}, list("0123456789")
 
 
 def with_new_head(resnet: nnc.Graph, classes: int) -> nnc.Graph:
@@ -68,8 +65,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     try:
-        data, classes = read_folder(arguments.photos) if arguments.photos else read_digits()
         resnet = nnc.load(HERE / "resnet18.yaml", weights=download_weights("resnet18"))
+        photos = arguments.photos
+        data, classes = read_folder(photos, resnet) if photos else read_digits(resnet)
         recipe = nnc.Recipe(
             with_new_head(resnet, len(classes)),
             "loss",

@@ -2,7 +2,15 @@
 # which put the stride on the 3x3 convolution. classify.py downloads the weights and runs it.
 nnc: 1
 inputs:
-  image: {shape: [batch, 3, height, width]}
+  image:
+    shape: [batch, 3, height, width]
+    # As timm's a1_in1k checkpoint expects.
+    image:
+      resize: 235
+      filter: bicubic
+      crop: 224
+      mean: [0.485, 0.456, 0.406]
+      std: [0.229, 0.224, 0.225]
 weights: resnet50.safetensors
 
 blocks:

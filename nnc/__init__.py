@@ -29,7 +29,7 @@ from nnc.core.errors import (
 )
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
-from nnc.formats import load
+from nnc.formats import load, read_input
 from nnc.graph.graph import Graph
 from nnc.graph.initializers import initialize
 from nnc.graph.plan import Plan
@@ -99,6 +99,7 @@ __all__ = [
     "load",
     "load_recipe",
     "profile",
+    "read_input",
     "release_memory",
     "schedules",
     "set_num_threads",

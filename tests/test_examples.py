@@ -88,10 +88,10 @@ def test_logits_match_pytorch(classify, model, record_property):
     from safetensors.torch import load_file
 
     weights = downloaded(classify.download_weights, model)
-    image = classify.read_photo(EXAMPLES / "china.jpg")
+    graph = nnc.load(EXAMPLES / f"{model}.yaml", weights=weights)
+    image = nnc.read_input(graph, "image", EXAMPLES / "china.jpg")
     expected = torch_resnet(load_file(weights), torch.from_numpy(image)).numpy()
-    plan = nnc.load(EXAMPLES / f"{model}.yaml", weights=weights).compile()
-    found = plan.run({"image": image})["logits"].numpy()
+    found = graph.compile().run({"image": image})["logits"].numpy()
     error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
     record_property("relative_error", error)
     assert error < 1e-4

@@ -6,7 +6,7 @@ import argparse
 from typing import Any, NamedTuple
 
 import nnc
-from nnc.cli import graph_file, run
+from nnc.cli import graph_file, input_files
 
 
 class Subject(NamedTuple):
@@ -17,7 +17,7 @@ class Subject(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser, optimize: bool) -> None:
     graph_file.add_arguments(parser)
-    run.add_input_arguments(parser)
+    input_files.add_arguments(parser)
     parser.add_argument(
         "--size",
         type=_size,
@@ -43,7 +43,7 @@ def load(arguments: argparse.Namespace) -> Subject:
     """A trainer takes its first batch, unless it is given inputs or sizes."""
     recipe = nnc.load_recipe(arguments.file, weights=arguments.weights) if arguments.train else None
     graph = recipe.prepare()[1] if recipe else graph_file.load(arguments)
-    inputs, sizes = run.read_inputs(arguments.input, graph), dict(arguments.size)
+    inputs, sizes = input_files.read(arguments, graph), dict(arguments.size)
     if recipe and not (inputs or sizes):
         inputs = recipe.training_batches.read(recipe.training_batches.rows_of(0))
     return Subject(graph, inputs, sizes)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from nnc.core.errors import FileError, brief
+from nnc.core.dtypes import Array
+from nnc.core.errors import FileError, GraphError, brief
 from nnc.graph.graph import Graph
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -21,6 +22,18 @@ def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = No
     from nnc.formats.reader import read_graph
 
     return read_graph(as_path(path), as_weights(weights))
+
+
+def read_input(graph: Graph, name: str, *paths: PathLike) -> Array:
+    """The value for an input in an npy, npz or CSV file, or in pictures and folders of them.
+
+    It has the input's dtype, and any preprocessing that the graph states.
+    """
+    from nnc.formats import inputs
+
+    if not isinstance(graph, Graph) or not isinstance(name, str) or not paths:
+        raise GraphError("expected a graph, the name of an input, and at least one file")
+    return inputs.read_input(graph, name, [as_path(path) for path in paths])
 
 
 def _save(graph: Graph, path: PathLike) -> None:

@@ -12,9 +12,7 @@ from numpy.lib import format as npy
 
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, FileError
-from nnc.formats.files import attempt
-
-_LFS_POINTER = b"version https://git-lfs"
+from nnc.formats.files import attempt, check_readable
 
 
 def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
@@ -27,7 +25,7 @@ def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
             if name not in held and len(held) != 1:
                 raise FileError(f"{path}: expected an array called {name}, found {list(held)}")
             return held[name if name in held else next(iter(held))]
-    _check_file(path)
+    check_readable(path)
     with attempt("read it as npy", path):
         if mapped:
             return npy.open_memmap(path, mode="r")
@@ -42,7 +40,7 @@ def is_npz(path: Path) -> bool:
 @contextlib.contextmanager
 def open_arrays(path: Path) -> Iterator[Mapping[str, Array]]:
     """The arrays of an npz or safetensors file by name. Each is read when it is asked for."""
-    _check_file(path)
+    check_readable(path)
     kind, opener = ("npz", _npz) if is_npz(path) else ("safetensors", _safetensors)
     with contextlib.ExitStack() as stack:
         with attempt(f"read it as {kind}", path):
@@ -63,7 +61,7 @@ def read_metadata(path: Path) -> dict[str, str]:
     """The text that a safetensors file holds beside its arrays."""
     from safetensors import safe_open
 
-    _check_file(path)
+    check_readable(path)
     with attempt("read it as safetensors", path), safe_open(path, framework="numpy") as archive:
         return archive.metadata() or {}
 
@@ -89,15 +87,19 @@ def converted(array: Array, dtype: DType) -> Array:
         return array
     if array.dtype.kind not in "biuf":
         raise DTypeError(f"expected numbers to make {dtype} of, found dtype {array.dtype}")
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype.numpy)
-        if array.dtype.kind == "f" and dtype.is_float:
-            changed = np.isinf(result) & ~np.isinf(array)
-        else:
-            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    result, changed = cast(array, dtype)
     if changed.any():
         raise DTypeError(f"{dtype} cannot hold the {array.dtype.name} value {array[changed][0]}")
     return result
+
+
+def cast(array: Array, dtype: DType) -> tuple[Array, Array]:
+    """`array` in `dtype`, and where that changes more than a float's last digits."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy)
+        if array.dtype.kind == "f" and dtype.is_float:
+            return result, np.isinf(result) & ~np.isinf(array)
+        return result, (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
 
 
 class _Archive(Mapping[str, Array]):
@@ -147,12 +149,3 @@ def _safetensors(path: Path) -> Iterator[_Archive]:
             return array
 
         yield _Archive(path, archive.keys(), read)
-
-
-def _check_file(path: Path) -> None:
-    with attempt("read it", path):
-        if path.exists() and not path.is_file():
-            raise FileError(f"{path}: cannot read it: it is not a regular file")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise FileError(f"{path}: this is a Git LFS pointer: fetch it with `git lfs pull`")

@@ -15,6 +15,7 @@ from nnc.core.errors import Error, FileError
 
 Writer: TypeAlias = Callable[[Path], object]
 _DRAFT_DIGITS = 12
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextlib.contextmanager
@@ -27,6 +28,16 @@ def attempt(action: str, path: Path) -> Iterator[None]:
     except Exception as error:  # a damaged file makes libraries raise nearly any type
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise FileError(f"{path}: cannot {action}: {cause}") from None
+
+
+def check_readable(path: Path) -> None:
+    """Refuse what would block a reader, or mislead its message."""
+    with attempt("read it", path):
+        if path.exists() and not path.is_file():
+            raise FileError(f"{path}: cannot read it: it is not a regular file")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise FileError(f"{path}: this is a Git LFS pointer: fetch it with `git lfs pull`")
 
 
 def write_whole(path: Path, write: Writer) -> None:

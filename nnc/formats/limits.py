@@ -11,3 +11,5 @@ BLOCK_DEPTH = 16
 """Blocks that use one another."""
 TEMPLATE_CHARACTERS = 1024
 """Text that a block makes of its arguments, and the name of a block's use."""
+PIXELS = 2 * 89_478_485
+"""Of a resized picture. Pillow refuses a file of more."""

@@ -109,10 +109,15 @@ class Reader:
 
     def _declare_inputs(self, section: Table) -> None:
         for key, entry in section.get("inputs").table().pairs.values():
-            fields = entry.table().only("shape", "dtype")
+            fields = entry.table().only("shape", "dtype", "image", "columns")
             name, dtype = key.name(), read_dtype(fields.get("dtype", "float32"))
             with fields["shape"].blame():
                 self.graph.input(name, fields["shape"].value, dtype)
+            if "image" in fields or "columns" in fields:
+                image = fields["image"].table().value if "image" in fields else None
+                columns = _read_columns(fields["columns"]) if "columns" in fields else None
+                with (fields.find("image") or fields).blame():
+                    self.graph.preprocess(name, image=image, columns=columns)
 
     def _run(self, body: Body, scope: _Scope) -> None:
         self._variables.declare(body.sections, scope.prefix)
@@ -234,6 +239,12 @@ def _check_version(root: Table) -> None:
     if (version := root["nnc"].count()) != VERSION:
         advice = ": upgrade nnc" if version > VERSION else ""
         raise root["nnc"].error(f"this nnc reads format version {VERSION}, not {version}{advice}")
+
+
+def _read_columns(entry: Entry) -> Any:
+    if isinstance(entry, Table):
+        return {"except": [name.name() for name in entry.only("except")["except"].listed()]}
+    return [name.name() for name in entry.listed()]
 
 
 def _read_operation(node: Table) -> Command | View:

@@ -36,7 +36,7 @@ def write_graph(graph: Graph, path: Path) -> None:
     with files.attempt("write it", path):
         weights: dict[str, Array] = {}
         sections = {
-            "inputs": {name: _spec(symbol.spec) for name, symbol in graph.inputs.items()},
+            "inputs": {name: _input(graph, name) for name in graph.inputs},
             **_variables(graph, weights),
             "nodes": [_node(node) for node in graph.nodes],
         }
@@ -88,6 +88,12 @@ def _inline(array: Array, dtype: DType) -> _Line | None:
     if literal(data, dtype).numpy().tobytes() != array.tobytes():
         return None
     return _Line(data=data, dtype=dtype.value)
+
+
+def _input(graph: Graph, name: str) -> _Line:
+    stated = graph.preprocessing[name]._asdict() if name in graph.preprocessing else {}
+    present = {key: value for key, value in stated.items() if value is not None}
+    return _Line(_spec(graph.inputs[name].spec) | present)
 
 
 def _spec(spec: Spec) -> _Line:

@@ -27,6 +27,7 @@ from nnc.schedules import Schedule
 
 if TYPE_CHECKING:
     from nnc.commands.optimizers import Optimizer
+    from nnc.graph.preprocessing import Preprocessing
     from nnc.graph.training import Trainer
 
 References: TypeAlias = "Iterable[Symbol | str] | Symbol | str"
@@ -43,6 +44,7 @@ class Graph:
     def __init__(self) -> None:
         self._symbols: dict[str, Symbol] = {}
         self._inputs: dict[str, Symbol] = {}
+        self._preprocessing: dict[str, Preprocessing] = {}
         self._outputs: dict[str, Symbol] = {}
         self._dimensions: dict[str, Dim] = {}
         self._variables: dict[Kind, dict[str, Variable]] = {kind: {} for kind in Kind}
@@ -53,6 +55,11 @@ class Graph:
     @property
     def inputs(self) -> Mapping[str, Symbol]:
         return MappingProxyType(self._inputs)
+
+    @property
+    def preprocessing(self) -> Mapping[str, Preprocessing]:
+        """The `image` and `columns` of each input for which `preprocess` has stated them."""
+        return MappingProxyType(self._preprocessing)
 
     @property
     def outputs(self) -> Mapping[str, Symbol]:
@@ -100,6 +107,26 @@ class Graph:
         self._dimensions.update(named)
         self._inputs[name] = self._enter(Symbol(self, name, spec, Kind.INPUT))
         return self._inputs[name]
+
+    def preprocess(
+        self,
+        name: str,
+        *,
+        image: Mapping[str, Any] | None = None,
+        columns: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """State how pictures, or a table's columns, become an input. Plans take arrays as they are.
+
+        `nnc.read_input` and the command line follow this, and `save` keeps it.
+        """
+        from nnc.graph.preprocessing import Preprocessing
+
+        if name not in self or name not in self._inputs:
+            raise GraphError(f"unknown input {brief(name)}{suggestion(name, self._inputs)}")
+        try:
+            self._preprocessing[name] = Preprocessing.of(self._inputs[name].spec, image, columns)
+        except Error as error:
+            raise error.within(f"input {name!r}") from None
 
     def parameter(self, name: str, value: object) -> Symbol:
         """Add a copy of `value` that `assign` and training may change."""

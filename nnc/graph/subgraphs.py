@@ -39,6 +39,8 @@ def rebuild(
     for symbol in dict.fromkeys(graph.symbols.values()):
         if symbol in read and symbol.kind is Kind.INPUT:
             copy.input(symbol.name, symbol.shape, symbol.dtype)
+            if stated := graph.preprocessing.get(symbol.name):
+                copy.preprocess(symbol.name, image=stated.image, columns=stated.columns)
         elif symbol in read and symbol.variable:
             is_trained = symbol.kind is Kind.PARAMETER and symbol not in frozen
             (copy.parameter if is_trained else copy.constant)(symbol.name, symbol.variable.tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from nnc.commands.optimizers import Optimizer
 from nnc.commands.registry import registered
 from nnc.core.dtypes import Array
 from nnc.core.errors import brief, suggestion
-from nnc.formats import arrays
+from nnc.formats import arrays, inputs
 from nnc.formats.document import Entry, Scalar, Table
 from nnc.formats.reader import PREVIOUS, Weights, open_graph, read_command, read_root
+from nnc.graph.graph import Graph
 from nnc.training.recipe import Recipe
 
 _GRAPH_KEYS = ("inputs", "parameters", "constants", "nodes")
@@ -47,10 +48,10 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
     if not (patterns := section.get("freeze")).is_null:
         options["freeze"] = [entry.name() for entry in patterns.listed()]
     with contextlib.ExitStack() as stack:
-        data = stack.enter_context(_open_data(section["data"], path.parent, graph.inputs))
+        data = stack.enter_context(_open_data(section["data"], path.parent, graph))
         held = section.get("validation")
         if isinstance(validation := held.value, str | dict):
-            validation = stack.enter_context(_open_data(held, path.parent, graph.inputs))
+            validation = stack.enter_context(_open_data(held, path.parent, graph))
         with section.blame():
             recipe = Recipe(
                 graph, loss, optimizer, data, validation=validation, seed=reader.seed, **options
@@ -76,18 +77,20 @@ def _optimizer(entry: Entry) -> Optimizer:
 
 
 @contextlib.contextmanager
-def _open_data(
-    entry: Entry, folder: Path, inputs: Collection[str]
-) -> Iterator[Mapping[str, Array]]:
-    """Arrays by input: those of one npz file, or each from a file of its own."""
+def _open_data(entry: Entry, folder: Path, graph: Graph) -> Iterator[Mapping[str, Array]]:
+    """Arrays by input: those of one npz or CSV file, or each from a file or folder of its own."""
     if isinstance(entry, Table):
-        sources = entry.only(*inputs).pairs
-        yield {name: _array(name, source, folder) for name, (_, source) in sources.items()}
+        sources = entry.only(*graph.inputs).pairs
+        yield {name: _array(graph, name, source, folder) for name, (_, source) in sources.items()}
         return
     path = folder / entry.name()
+    if inputs.is_table(path):
+        yield {name: _array(graph, name, entry, folder) for name in graph.inputs}
+        return
     if not arrays.is_npz(path):
         raise entry.error(
-            f"expected an npz file, or a mapping from inputs to files, found {entry.name()!r}"
+            "expected an npz file, a CSV file, or a mapping from inputs to files, "
+            f"found {entry.name()!r}"
         )
     with contextlib.ExitStack() as stack:
         with entry.blame():
@@ -95,13 +98,14 @@ def _open_data(
         yield held
 
 
-def _array(name: str, source: Entry, folder: Path) -> Array:
+def _array(graph: Graph, name: str, source: Entry, folder: Path) -> Array:
+    key = None
     if isinstance(source, Table):
-        name = source["from"].name() if "from" in source.only("file", "from") else name
+        key = source["from"].name() if "from" in source.only("file", "from") else None
         source = source["file"]
     path = folder / source.name()
     with source.blame():
-        return arrays.read_array(path, name, mapped=True)
+        return inputs.read_stored(graph, name, [path], key, mapped=True)
 
 
 def _schedule(fields: Table, steps: int) -> schedules.Schedule | None:

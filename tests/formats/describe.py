@@ -7,6 +7,7 @@ def describe(graph):
     stored = {s.name: s for s in graph.symbols.values() if s.variable}
     return {
         "inputs": [symbol(s) for s in graph.inputs.values()],
+        "preprocessing": dict(graph.preprocessing),
         "parameters": list(graph.parameters),
         "values": {
             name: (str(s.spec), s.variable.tensor.numpy().tobytes()) for name, s in stored.items()

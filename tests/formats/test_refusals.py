@@ -13,6 +13,10 @@ def node(text):
     return f"{HEAD}nodes:\n  - {text}\n"
 
 
+def pictured(fields, shape="[n, 3, 8, 8]"):
+    return f"nnc: 1\ninputs: {{x: {{shape: {shape}, {fields}}}}}"
+
+
 def block(definition, use="{block: b}"):
     return f"{HEAD}blocks:\n  b: {definition}\nnodes:\n  - {use}\n"
 
@@ -44,6 +48,18 @@ CASES = [
     ("nnc: 1\ninputs: {x: {shape: §[-1]}}", nnc.ShapeError, "negative"),
     ("nnc: 1\ninputs: {x: {shape: §[open('f')]}}", nnc.ShapeError, "expected a size"),
     ("nnc: 1\ninputs: {x: {shape: 1, dtype: §flot32}}", nnc.DTypeError, "'float32'?"),
+    (pictured("image: {rezise: §8}"), nnc.ParameterError, "did you mean 'resize'?"),
+    (pictured("image: §rgb"), nnc.FileError, "expected a mapping"),
+    (pictured("image: {std: §[1, 0, 1]}"), nnc.ParameterError, "above 0"),
+    (pictured("image: {mean: §[0,5, 0,5, 0,5]}"), nnc.ParameterError, "3 channels, found 6"),
+    (pictured("image: {range: §255}"), nnc.ParameterError, "[black, white]"),
+    (pictured("image: {crop: §9}"), nnc.ParameterError, "do not suit shape"),
+    (pictured("image: {color: §gray}"), nnc.ParameterError, "the input has 3"),
+    (pictured("image: {layout: §hw}"), nnc.ParameterError, "does not suit"),
+    (pictured("image: §{}", "[n, 3, 8, 3]"), nnc.ShapeError, "state the image's layout"),
+    (pictured("image: §{}, columns: a"), nnc.ParameterError, "not both"),
+    (pictured("columns: §[]"), nnc.ParameterError, "must be names"),
+    (pictured("columns: {§but: a}"), nnc.FileError, "unknown key"),
     (HEAD + "outputs: [§imag]", nnc.GraphError, "did you mean 'image'?"),
     (HEAD + "outputs: [image, §image]", nnc.FileError, "listed twice"),
     (HEAD + "parameters: {§image: {shape: 1, init: 0}}", nnc.GraphError, "taken"),

@@ -1,0 +1,132 @@
+"""Pictures as arrays. Pillow decodes and resizes them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nnc.core import shapes
+from nnc.core.dtypes import Array
+from nnc.core.errors import Error, FileError, ShapeError
+from nnc.core.shapes import Spec, spell
+from nnc.formats import limits
+from nnc.formats.arrays import converted
+from nnc.formats.files import attempt, check_readable
+from nnc.graph.preprocessing import ImageForm
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow knows more, and hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_LEVELS = {"white": 1.0, "black": 0.0}
+_CHANNELS = {"gray": [0], "rgb": [0, 1, 2], "bgr": [2, 1, 0], "rgba": [0, 1, 2, 3]}
+
+
+def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
+    """The pictures along the input's batch axis, or the only one if it has none."""
+    is_batch = form.layout.startswith("n")
+    if len(paths) > 1 and not is_batch:
+        raise ShapeError(f"{paths[1]}: shape {spell(spec.shape)} takes one image, not several")
+    batch = np.empty(0)
+    for index, path in enumerate(paths):
+        check_readable(path)
+        with attempt("read it as an image", path):
+            try:
+                sample = _sample(_open(path), spec, form)
+            except Error as error:
+                raise error.within(path) from None
+            if index == 0:
+                batch = np.empty((len(paths), *sample.shape), sample.dtype)
+        if sample.shape != batch.shape[1:]:
+            raise ShapeError(
+                f"{path}: it comes to {spell(sample.shape)}, but {paths[0]} to "
+                f"{spell(batch.shape[1:])}: state a resize or crop that gives all one size"
+            )
+        batch[index] = sample
+    return batch if is_batch else batch[0]
+
+
+def _open(path: Path) -> Image:
+    """A picture the way up that a viewer shows it."""
+    try:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+    except ImportError:
+        raise FileError("images need Pillow: pip install 'nnc-graph[images]'") from None
+
+    try:
+        # Pillow warns of damaged metadata, and of sizes at half of what it refuses.
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+            # A camera's MPO is a JPEG with a preview or a depth map behind it.
+            if file.format != "MPO" and getattr(file, "is_animated", False):
+                raise FileError("it has several frames or pages: save each as a file")
+            if file.mode == "F" or (file.mode in ("I", "I;16S") and file.format != "PPM"):
+                raise FileError("its pixels have no fixed white: save them as npy")
+            return ImageOps.exif_transpose(file)
+    except UnidentifiedImageError:
+        raise FileError(f"expected an image in one of {', '.join(_FORMATS)}") from None
+
+
+def _sample(picture: Image, spec: Spec, form: ImageForm) -> Array:
+    is_deep = picture.mode.startswith("I")
+    picture = _deep_gray(picture, form) if is_deep else _in_color(picture, form)
+    pixels = np.atleast_3d(np.asarray(_fitted(picture, form)))
+    if is_deep:
+        levels = pixels.clip(0, 65535)[..., [0] * len(_CHANNELS[form.color])] / np.float64(65535)
+        levels[..., 3:] = 1
+    else:
+        levels = pixels[..., _CHANNELS[form.color]] / 255
+    black, white = form.range
+    values = (black + levels * (white - black) - form.mean) / form.std
+    axes = form.layout.removeprefix("n")
+    values = values.transpose([*map("hwc".index, axes)]) if "c" in axes else values[..., 0]
+    if shapes.differ(values.shape, spec.shape[-len(axes) :]):
+        raise ShapeError(
+            f"it comes to {spell(values.shape)}, which does not suit shape {spell(spec.shape)}: "
+            "state a resize or crop for the input"
+        )
+    return converted(values if spec.dtype.is_float else values.round(), spec.dtype)
+
+
+def _in_color(picture: Image, form: ImageForm) -> Image:
+    from PIL import Image
+
+    if form.color == "rgba":
+        return picture.convert("RGBA")
+    if picture.has_transparency_data:
+        background = Image.new("RGBA", picture.size, form.background)
+        picture = Image.alpha_composite(background, picture.convert("RGBA"))
+    return picture.convert("L" if form.color == "gray" else "RGB")
+
+
+def _deep_gray(picture: Image, form: ImageForm) -> Image:
+    """16 bits as floats, since Pillow's own conversions would clip them at 255."""
+    from PIL import Image
+
+    pixels = np.array(picture, np.float32)
+    if "transparency" in picture.info:
+        pixels[pixels == picture.info["transparency"]] = 65535 * _LEVELS[form.background]
+    return Image.fromarray(pixels)
+
+
+def _fitted(picture: Image, form: ImageForm) -> Image:
+    """Resized and then cropped, with sizes rounded as torchvision rounds them."""
+    from PIL import Image
+
+    sides = (picture.height, picture.width)
+    if isinstance(form.resize, int):
+        height, width = (form.resize * side // min(sides) for side in sides)
+    else:
+        height, width = form.resize or sides
+    rows, columns = form.crop or (height, width)
+    if rows > height or columns > width:
+        raise ShapeError(f"cannot crop {spell((rows, columns))} from {spell((height, width))}")
+    if height * width > limits.PIXELS:
+        raise ShapeError(f"{spell((height, width))} is over the limit of {limits.PIXELS:,} pixels")
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    picture = picture.resize((width, height), Image.Resampling[form.filter.upper()])
+    return picture.crop((left, top, left + columns, top + rows)) if form.crop else picture

@@ -1,0 +1,148 @@
+"""Finds the table in a CSV file: its delimiter, its header, and the cells below that."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from nnc.core.errors import FileError, suggestion
+
+# How many rows tell the delimiter, and may hold titles and the header.
+_OPENING_ROWS = 20
+# A comma comes late, since it may be a decimal mark. numpy.savetxt writes blanks.
+_DELIMITERS = "\t;|, "
+_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\1*$', re.IGNORECASE)
+_QUOTED = re.compile(r'"[^"]*"')
+# What is meant as a value, though it may be no number, cannot name a column.
+_VALUE = re.compile(
+    r"\W*\d[\W\d]*(e[-+]?\d+)?|[-+]?(inf|infinity|nan)|true|false|#\S*[!?]|#?n/?a|null",
+    re.IGNORECASE,
+)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    """Without the empty ones at the end."""
+    width: int
+    """With them."""
+
+
+class Sheet:
+    """A place in it is a line of the file and a column of the table."""
+
+    def __init__(self, data: bytes, name: str, expected: Collection[str]) -> None:
+        """A row with one of the `expected` names is a header even if it has years, say."""
+        self._name = name
+        # Numbers are ASCII, so a legacy code page can spoil only names.
+        stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace")
+        self._lines = stream.readlines()
+        declared = _DECLARED_DELIMITER.match("".join(self._lines[:1]))
+        self.delimiter = declared[1] if declared else _likeliest_delimiter(self._lines)
+        rows = list(itertools.islice(self._rows(2 if declared else 1), _OPENING_ROWS))
+        if not rows:
+            raise self.error(1, 0, "the file is empty")
+        rows = _without_titles(rows, expected)
+        top, has_header = rows[0], _is_header(rows[0].cells, expected)
+        if has_header and len(rows) == 1:
+            raise self.error(top.line, 0, "there are no numbers below this header")
+        self.names = [name.strip().removeprefix("# ") for name in top.cells] if has_header else []
+        self.top_line, self._first_line = top.line, rows[has_header].line
+        # On the left may be an empty margin, or the row labels that pandas and R leave unnamed.
+        sized = [top] if has_header else rows
+        self.columns = range(min(_indent(row.cells) for row in sized), len(top.cells))
+
+    def column(self, name: str) -> int:
+        count = self.names.count(name)
+        if count == 1:
+            return self.names.index(name)
+        if count:
+            message = f"{count} columns are called {name!r}"
+        elif not self.names:
+            message = f"expected a header that names the column {name!r}"
+        elif "\N{REPLACEMENT CHARACTER}" in "".join(self.names):
+            message = f"there is no column {name!r}; save the file as UTF-8"
+        else:
+            message = f"there is no column {name!r}{suggestion(name, filter(None, self.names))}"
+        raise self.error(self.top_line, 0, message)
+
+    def cells(self, columns: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
+        """Each row below the header: its line, and its cells in these columns."""
+        width = self.columns.stop
+        for line, cells, _ in self._rows(self._first_line):
+            if len(cells) > width:
+                message = f"{len(cells)} cells, but line {self.top_line} has {width}"
+                raise self.error(line, width, message + self.comma_advice)
+            cells += [""] * (width - len(cells))
+            yield line, [cells[column] for column in columns]
+
+    @property
+    def comma_advice(self) -> str:
+        """For rows with too many cells."""
+        advice = "; if a comma is a decimal mark, write a point, or `sep=;` as the first line"
+        return advice if self.delimiter == "," else ""
+
+    def error(self, line: int, column: int, message: str) -> FileError:
+        return FileError(f"{self._name}:{line}:{column + 1}: {message}")
+
+    def _rows(self, first_line: int) -> Iterator[Row]:
+        """Those that hold anything."""
+        lines = itertools.islice(self._lines, first_line - 1, None)
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        line = first_line
+        try:
+            for cells in reader:
+                width = len(cells)
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                if cells and not _is_comment(cells, self.delimiter):
+                    yield Row(line, cells, width)
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            raise self.error(line, 0, f"a quote is left open or misplaced: {error}") from None
+
+
+def _likeliest_delimiter(lines: Sequence[str]) -> str:
+    """Titles and names may hold anything, so the later of the opening lines decide."""
+    opening = list(itertools.islice(filter(str.strip, lines), _OPENING_ROWS))
+    bare = [_QUOTED.sub("_", line).strip("\n ") for line in opening[len(opening) // 2 :]]
+    common = (d for d in _DELIMITERS if 2 * sum(d in line for line in bare) >= len(bare))
+    return next(common, ",")
+
+
+def _without_titles(rows: list[Row], expected: Collection[str]) -> list[Row]:
+    """A title starts with text and is narrower than the table."""
+    width = max(len(row.cells) for row in rows)
+    count = 0
+    while len(cells := rows[count].cells) < width and not _is_value(cells[_indent(cells)]):
+        count += 1
+    if count and not _is_header(rows[count].cells, expected):
+        # With numbers directly below it, this is the header of rows that have too many cells.
+        last = rows[count - 1]
+        count -= last.width < width and last.line + 1 == rows[count].line
+    return rows[count:]
+
+
+def _is_header(cells: list[str], expected: Collection[str]) -> bool:
+    if cells == ["", *map(str, range(len(cells) - 1))]:  # as pandas numbers columns
+        return True
+    values = [_is_value(cell) for cell in cells]
+    return not any(values) or (not all(values) and any(c.strip() in expected for c in cells))
+
+
+def _is_value(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell.strip()))
+
+
+def _is_comment(cells: list[str], delimiter: str) -> bool:
+    """One that blanks or commas have not made into a header."""
+    return cells[0] == "#" if delimiter == " " else len(cells) == 1 and cells[0].startswith("# ")
+
+
+def _indent(cells: list[str]) -> int:
+    return next(index for index, cell in enumerate(cells) if cell.strip())
