@@ -12,7 +12,7 @@ typedef struct {
 #include "shared/row.h"
 
 // A task takes several microseconds, which is well above the cost of handing it out.
-enum { TASK_ELEMENTS = 16384 };
+enum { TASK_ELEMENTS = 16384, BYTES_AHEAD = 2048 };
 
 INLINE vec fetch(const real *data, span at) {
     return at.count == LANES ? load(data + at.first) : load_first(data + at.first, at.count);
@@ -30,7 +30,13 @@ INLINE void put_sum(const row *r, real *to, vec sum) {
     *to = sum[0];
 }
 
-// Keeps memory busy during the passes that work in the cache. Rows mostly lie end to end, and a
+INLINE real as_number(vec sum) { return sum[0]; }
+
+INLINE void prefetch_ahead(const row *r, int operand, span at) {
+    __builtin_prefetch((const char *)(r->data[operand] + at.first) + BYTES_AHEAD);
+}
+
+// Keeps memory busy during a slow pass that works in the cache. Rows mostly lie end to end, and a
 // wrong guess is harmless. A long row would push this one out of the first level, so it skips that.
 INLINE void prefetch_next_row(const row *r, int operand, span at) {
     __builtin_prefetch(r->data[operand] + r->length + at.first, 0, 2);
@@ -49,29 +55,42 @@ INLINE void sweep(const row *r, pass *visit) {
     if (tail.count) visit(r, tail, NULL);
 }
 
+// Two vectors at a time, which halves the chain of additions.
 INLINE void sum_along(const row *r, pass *visit, int count, vec *sums) {
-    span tail = tail_of(r);
+    int64_t paired = r->length & -(2 * LANES), first = 0;
     running so_far[MOST_SUMS] = {0};
-    vec terms[MOST_SUMS];
-    for (int64_t first = 0; first < tail.first;) {
-        vec plain[MOST_SUMS] = {0};
-        for (int64_t end = lesser(first + PLAIN_TERMS * LANES, tail.first); first < end;
-             first += LANES) {
-            visit(r, (span){first, LANES}, terms);
+    vec even[MOST_SUMS], odd[MOST_SUMS], plain[MOST_SUMS] = {0};
+    for (;;) {
+        for (int64_t end = lesser(first + 2 * PLAIN_TERMS * LANES, paired); first < end;
+             first += 2 * LANES) {
+            visit(r, (span){first, LANES}, even);
+            visit(r, (span){first + LANES, LANES}, odd);
             UNROLLED
-                for (int i = 0; i < count; i++) plain[i] += terms[i];
+                for (int i = 0; i < count; i++) plain[i] += even[i] + odd[i];
         }
-        UNROLLED
-            for (int i = 0; i < count; i++) so_far[i] = plus_exactly(so_far[i], plain[i]);
-    }
-    if (tail.count) {
-        visit(r, tail, terms);
+        if (first == paired) break;
         UNROLLED
             for (int i = 0; i < count; i++)
-                so_far[i].total += choose(first_lanes(tail.count), terms[i], splat(0));
+                so_far[i] = plus_exactly(so_far[i], plain[i]), plain[i] = splat(0);
+    }
+    for (; first < r->length; first += LANES) {
+        span rest = {first, lesser(LANES, r->length - first)};
+        visit(r, rest, even);
+        UNROLLED
+            for (int i = 0; i < count; i++)
+                plain[i] += choose(first_lanes(rest.count), even[i], splat(0));
     }
     UNROLLED
-        for (int i = 0; i < count; i++) sums[i] = splat(fold_lanes(settled(so_far[i]), plus));
+        for (int i = 0; i < count; i++)
+            sums[i] = splat(fold_lanes(settled(so_far[i]) + plain[i], plus));
+}
+
+INLINE vec opening_sum(const row *r) {
+    vec sum = load(r->data[SOURCE]);
+    UNROLLED
+        for (int first = LANES; first < OPENING; first += LANES)
+            sum += load(r->data[SOURCE] + first);
+    return splat(fold_lanes(sum, plus));
 }
 
 // Unlike `maximum`, this may lose a NaN, and so takes one instruction.

@@ -26,7 +26,18 @@ INLINE vec fetch(const real *data, span at) { return data[at]; }
 INLINE void put(real *data, span at, vec value) { data[at] = value; }
 
 // Other warps hide the wait for memory.
+INLINE void prefetch_ahead(const row *, int, span) {}
+
 INLINE void prefetch_next_row(const row *, int, span) {}
+
+INLINE real as_number(vec sum) { return sum; }
+
+INLINE vec opening_sum(const row *r) {
+    vec sum = 0;
+    UNROLLED
+        for (int at = 0; at < OPENING; at++) sum += r->data[SOURCE][at];
+    return sum;
+}
 
 // Every member of the team ends with the same result.
 INLINE vec combine_members(vec value, int team, vec (*combine)(vec, vec)) {

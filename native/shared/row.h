@@ -6,6 +6,8 @@ enum { RESULT, SOURCE, DY, SCALE, BIAS, DSCALE, DBIAS, ROW_OPERANDS };
 enum { MOST_SUMS = 4 };
 // A lane adds up this many terms plainly. Adding such sums exactly keeps a long row from drifting.
 enum { PLAIN_TERMS = 16 };
+// The mean of this many first elements is a guess at the row's. No row is shorter.
+enum { OPENING = 16 };
 
 typedef struct {
     const nnc_rows *arguments;
@@ -13,7 +15,8 @@ typedef struct {
     int64_t length;
     bool opens_part;
     vec scale, bias; // stand in for operands that are absent
-    vec centre, residue, factor, drift, tilt;
+    vec zoom;        // a power of two that multiplies the source, and so is in the statistics below
+    vec centre, factor, offset, drift, tilt;
 } row;
 
 // Does a pass's work at one place, and there sets the terms of the sums that the pass takes.
@@ -26,8 +29,8 @@ INLINE row row_at(const nnc_rows *arguments, char *const *operands, const int64_
     r.arguments = arguments;
     r.opens_part = index == 0;
     r.length = arguments->length;
-    r.scale = splat(1);
-    r.bias = r.centre = r.residue = r.factor = r.drift = r.tilt = splat(0);
+    r.scale = r.zoom = splat(1);
+    r.bias = r.centre = r.factor = r.offset = r.drift = r.tilt = splat(0);
     UNROLLED
         for (int i = 0; i < ROW_OPERANDS; i++) {
             int64_t offset = offsets[i] + (i < DSCALE ? 0 : part * arguments->part_stride);

@@ -1,8 +1,8 @@
 // Softmax and the norms, as a few passes over a row, of which only the first leaves the cache.
 //
 // The includer supplies ROW_KERNEL(name), whose body sees a row `r`; a `span` of a row, with
-// `fetch`, `put` and `prefetch_next_row`; the loops `sweep`, `sum_along` and `peak_of`; and
-// `put_sum`, which stores one of their results.
+// `fetch`, `put`, `prefetch_ahead` and `prefetch_next_row`; the loops `sweep`, `sum_along`,
+// `peak_of` and `opening_sum`; and for their results, `put_sum` and `as_number`.
 
 INLINE vec fetch_or(const real *data, span at, vec absent) {
     return data ? fetch(data, at) : absent;
@@ -30,14 +30,14 @@ ROW_KERNEL(softmax_rows) {
 
 // The source of softmax's gradient is y.
 INLINE void weigh_gradients(const row *r, span at, vec *terms) {
-    prefetch_next_row(r, RESULT, at);
+    prefetch_ahead(r, SOURCE, at);
+    prefetch_ahead(r, DY, at);
     terms[0] = fetch(r->data[DY], at) * fetch(r->data[SOURCE], at);
 }
 
 INLINE void put_softmax_gradient(const row *r, span at, vec *terms) {
     (void)terms;
-    prefetch_next_row(r, SOURCE, at);
-    prefetch_next_row(r, DY, at);
+    prefetch_ahead(r, RESULT, at);
     put(r->data[RESULT], at, fetch(r->data[SOURCE], at) * (fetch(r->data[DY], at) - r->drift));
 }
 
@@ -50,46 +50,63 @@ ROW_KERNEL(softmax_gradient_rows) {
 
 enum { DEVIATIONS, SQUARES, GRADIENTS, PRODUCTS };
 
-INLINE void take_values(const row *r, span at, vec *terms) {
-    terms[0] = fetch(r->data[SOURCE], at);
+INLINE vec deviation(const row *r, span at) {
+    return multiply_add(fetch(r->data[SOURCE], at), r->zoom, -r->centre);
 }
 
 INLINE void take_moments(const row *r, span at, vec *terms) {
-    prefetch_next_row(r, SOURCE, at);
-    terms[DEVIATIONS] = fetch(r->data[SOURCE], at) - r->centre;
+    prefetch_ahead(r, SOURCE, at);
+    terms[DEVIATIONS] = deviation(r, at);
     terms[SQUARES] = terms[DEVIATIONS] * terms[DEVIATIONS];
 }
 
 INLINE void take_moments_and_gradients(const row *r, span at, vec *terms) {
     take_moments(r, at, terms);
-    prefetch_next_row(r, DY, at);
+    prefetch_ahead(r, DY, at);
     terms[GRADIENTS] = fetch(r->data[DY], at) * fetch_or(r->data[SCALE], at, r->scale);
     terms[PRODUCTS] = terms[GRADIENTS] * terms[DEVIATIONS];
 }
 
 // Finds the row's statistics, and the means of the `count` terms that `moments` takes about its
-// centre. The centre is the mean, rounded, and the residue what that rounding lost.
+// centre. One pass does, unless the squares leave the range of `real` or the centre was a bad
+// guess.
 INLINE void measure(row *r, pass *moments, int count, vec *means) {
-    real length = (real)r->length;
-    if (r->arguments->centres) {
-        sum_along(r, take_values, 1, means);
-        r->centre = means[0] / length;
+    const real far = (real)(REAL_BYTES == 4 ? 0x1p90 : 0x1p700);
+    bool centres = r->arguments->centres, has_moved = false;
+    real share = 1 / (real)r->length, zoom = 1, epsilon = (real)r->arguments->epsilon;
+    real centre = centres ? as_number(opening_sum(r)) / OPENING : 0, residue, variance;
+    for (;;) {
+        r->centre = splat(centre), r->zoom = splat(zoom);
+        sum_along(r, moments, count, means);
+        UNROLLED
+            for (int i = 0; i < count; i++) means[i] *= share;
+        real square = as_number(means[SQUARES]);
+        residue = centres ? as_number(means[DEVIATIONS]) : 0;
+        variance = square - residue * residue;
+        bool overflows = !(square < (real)INFINITY), underflows = square + epsilon < 1 / far;
+        if (zoom == 1 && (overflows || underflows)) {
+            zoom = overflows ? 1 / far : far, has_moved = false;
+            centre = centres ? r->data[SOURCE][0] * zoom : 0;
+        } else if (!has_moved && 2 * residue * residue > variance) {
+            centre += residue, has_moved = true;
+        } else {
+            break;
+        }
     }
-    sum_along(r, moments, count, means);
-    UNROLLED
-        for (int i = 0; i < count; i++) means[i] /= length;
-    if (r->arguments->centres) r->residue = means[DEVIATIONS];
-    vec variance = maximum(means[SQUARES] - r->residue * r->residue, splat(0));
-    r->factor = 1 / square_root(variance + (real)r->arguments->epsilon);
+    // Zoomed out, epsilon itself would vanish.
+    real spread =
+        variance <= 0 ? (real)sqrt(epsilon) * zoom : (real)sqrt(variance + epsilon * zoom * zoom);
+    r->factor = splat(1 / spread);
+    r->offset = -residue * r->factor;
 }
 
 INLINE vec normalised(const row *r, span at) {
-    return (fetch(r->data[SOURCE], at) - r->centre - r->residue) * r->factor;
+    return multiply_add(deviation(r, at), r->factor, r->offset);
 }
 
 INLINE void put_normalised(const row *r, span at, vec *terms) {
     (void)terms;
-    prefetch_next_row(r, RESULT, at);
+    prefetch_ahead(r, RESULT, at);
     vec scale = fetch_or(r->data[SCALE], at, r->scale), bias = fetch_or(r->data[BIAS], at, r->bias);
     put(r->data[RESULT], at, multiply_add(normalised(r, at), scale, bias));
 }
@@ -111,16 +128,16 @@ INLINE void put_norm_gradients(const row *r, span at, vec *terms) {
     add_to_part(r, DSCALE, at, dy * unit);
     add_to_part(r, DBIAS, at, dy);
     if (!r->data[RESULT]) return;
-    prefetch_next_row(r, RESULT, at);
+    prefetch_ahead(r, RESULT, at);
     vec gradient = dy * fetch_or(r->data[SCALE], at, r->scale);
-    put(r->data[RESULT], at, r->factor * (gradient - r->drift - unit * r->tilt));
+    put(r->data[RESULT], at, r->factor * r->zoom * (gradient - r->drift - unit * r->tilt));
 }
 
 ROW_KERNEL(norm_gradient_rows) {
     vec means[MOST_SUMS];
     measure(r, take_moments_and_gradients, 4, means);
     if (r->arguments->centres) r->drift = means[GRADIENTS];
-    r->tilt = (means[PRODUCTS] - r->residue * r->drift) * r->factor;
+    r->tilt = means[PRODUCTS] * r->factor + r->drift * r->offset;
     sweep(r, put_norm_gradients);
 }
 
@@ -134,7 +151,7 @@ ROW_KERNEL(channel_norm_rows) {
 }
 
 INLINE void take_affine_gradients(const row *r, span at, vec *terms) {
-    prefetch_next_row(r, DY, at);
+    prefetch_ahead(r, DY, at);
     terms[1] = fetch(r->data[DY], at);
     terms[0] = terms[1] * normalised(r, at);
 }
