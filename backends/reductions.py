@@ -33,11 +33,12 @@ def in_parts(builder: Primitives, job: Reduction, kept: list[Axis], parts: int) 
     """The first stage of `job`, for the caller to emit. A second one joins its parts."""
     first, part_stride = job, 0
     out = region_over(job.out, kept[::-1], OUTPUT)
+    out = out.strided((job.results, *out.shape), (out.size, *out.strides))
     if parts > 1:
         partial = builder.scratch((parts, *out.shape), job.wide)
         first = job._replace(out=partial.along(0, 0, 1), divisor=1, root=False)
         part_stride = partial.strides[0] * job.wide.itemsize
-        kept = restrided(kept, OUTPUT, partial.strides[:0:-1], job.wide)
+        kept = restrided(kept, OUTPUT, partial.strides[:1:-1], job.wide)
     operands = (first.out, job.x, job.y, job.centre)
     fields = {
         "part_count": parts,

@@ -125,7 +125,7 @@ def _batch_norm(shape: tuple[int, ...]) -> Iterator[Case]:
     )
     yield Case(
         f"{_spelled(shape)}, backward",
-        prepared(command.backward, [dy, x, scale], [shape, scale.shape, scale.shape]),
+        prepared(command.backward, [dy, None, None, x, scale], [shape, scale.shape, scale.shape]),
         {"PyTorch": backward},
         nbytes=3 * x.nbytes,
     )

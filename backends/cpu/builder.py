@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from nnc.backends.axes import axes_of, even_step, map_fields, merged, scatter_fields, single, walk
-from nnc.backends.cpu import attention, contraction, reduction, tiling
+from nnc.backends.axes import map_fields
+from nnc.backends.cpu import attention, contraction, indexing, reduction, tiling
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
@@ -51,6 +51,9 @@ class CpuBuilder(Primitives):
     def emit_reduce(self, job: Reduction) -> None:
         reduction.emit(self, job)
 
+    def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
+        reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
+
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         contraction.emit(self, c, a, b, epilogue)
 
@@ -67,25 +70,7 @@ class CpuBuilder(Primitives):
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int
     ) -> None:
-        columns, lines, *outer = tiling.loops(y.shape, [y, x, indices])
-        fields = {
-            "tiling": tiling.tiled(
-                columns, lines, outer, tiling.TASK_ELEMENTS, tiling.TASK_ELEMENTS
-            ),
-            "row_count": rows,
-            "row_stride": row_stride * x.dtype.itemsize,
-            "element_bytes": x.dtype.itemsize,
-        }
-        self.launch("gather", DType.INT64, "nnc_gather", fields, y, x, indices)
+        indexing.gather(self, y, x, indices, rows, row_stride)
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
-        columns, *outer = merged(axes_of(dx.shape[1:], [dx[0], dy[0]]), by=0) or [single(2)]
-        step = even_step(columns.size, tiling.STAGED_ELEMENTS)
-        fields = {
-            "columns": (columns, step),
-            "tiles": walk([columns.pieces(step), *outer]),
-            "indices_per_task": tiling.TASK_ELEMENTS // max(step, 16),
-            **scatter_fields(dx, dy, indices),
-        }
-        hits = self.scratch((4, indices.size), DType.INT64)
-        self.launch("scatter", DType.FLOAT64, "nnc_scatter", fields, dx, dy, indices, weights, hits)
+        indexing.scatter(self, dx, dy, indices, weights)

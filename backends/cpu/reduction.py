@@ -21,10 +21,13 @@ from nnc.native import lib
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
 
-TASK_ELEMENTS = 32768
+# In elements. The longer a task, the less of it goes to getting the prefetchers started.
+SMALLEST_TASK, LARGEST_TASK = 1 << 15, 1 << 18
 # Long reductions with few outputs are split until there are this many tasks. That also keeps each
 # chain of additions short.
 WANTED_TASKS = 128
+# The most rows of a tile that the kernel reads at once.
+STRANDS = 8
 
 
 def emit(builder: CpuBuilder, job: Reduction) -> None:
@@ -33,6 +36,8 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
     streams = {index: region for index, region in ((X, job.x), (Y, job.y)) if region}
     narrow = compute_dtype(*(region.dtype for region in streams.values())) is DType.FLOAT32
     loaded = DType.FLOAT32 if narrow else job.wide
+    real = loaded if job.reducer in ("max", "min") else job.wide
+    task_elements = min(max(job.x.size // WANTED_TASKS, SMALLEST_TASK), LARGEST_TASK)
     columns, rows = (kept[0], reduced[0]) if across else (reduced[0], kept[0])
     staged = [False] * 4
     for index, region in streams.items():
@@ -47,16 +52,16 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
             WIDEST_VECTOR,
         )
     else:
-        elements = TASK_ELEMENTS
+        elements = task_elements
         width = even_step(columns.size, 2 * STAGED_ELEMENTS if across else elements, WIDEST_VECTOR)
-    height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), 4)
+    height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), STRANDS)
     kept_step, reduced_step = (width, height) if across else (height, width)
 
     kept_tiles = count(kept[1:]) * kept[0].pieces(kept_step).size
     reduced_tiles = [reduced[0].pieces(reduced_step), *reduced[1:]]
     tile_cost = width * height + 64
     # Partial results cost a store and a load, so each must stand for many terms.
-    most_parts = min(count(reduced_tiles) * tile_cost // TASK_ELEMENTS, count(reduced) // 128)
+    most_parts = min(count(reduced_tiles) * tile_cost // SMALLEST_TASK, count(reduced) // 128)
     parts = max(min(WANTED_TASKS // kept_tiles, most_parts), 1)
     tiles_per_part = ceil_div(count(reduced_tiles), parts)
     parts = ceil_div(count(reduced_tiles), tiles_per_part)
@@ -69,14 +74,15 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
             "kept_tiles": walk([inner.pieces(kept_step), *outer]),
             "reduced_tiles": walk(reduced_tiles),
             "tiles_per_part": tiles_per_part,
-            "units_per_task": max(TASK_ELEMENTS // (tiles_per_part * tile_cost), 1),
-            "reducer": builder.library.symbol(f"reducer_{job.reducer}", job.wide),
+            "units_per_task": max(task_elements // (tiles_per_part * tile_cost), 1),
+            "result_stride": job.out.size * job.wide.itemsize,
+            "reducer": builder.library.symbol(f"reducer_{job.reducer}", real),
             "load_stream": builder.library.symbol("load_tile", loaded),
             "narrow": narrow,
             "across": across,
             "staged": staged,
         }
-        builder.launch("reduce", job.wide, "nnc_reduce", fields, *stage.operands)
+        builder.launch("reduce", real, "nnc_reduce", fields, *stage.operands)
 
 
 def _runs_across(kept: Axis, reduced: Axis) -> bool:

@@ -121,6 +121,7 @@ class CudaBuilder(Primitives):
         self.launch("gather", DType.INT64, "nnc_cuda_gather", fields, y, x, indices)
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
+        self.fill(dx, 0)
         columns = merged(axes_of(dx.shape[1:], [dx[0], dy[0]]), by=0)
         fields = scatter_fields(dx, dy, indices) | {"columns": walk(columns)}
         hits = self.scratch((4, indices.size), DType.INT64)

@@ -103,7 +103,7 @@ def _nms_backward(
         if dx and dy:
             source = builder.dense_input(_as_lists(dy, indices), dy.dtype)
             fields = source.shape[-1]
-            padded = builder.filled((lists, length + 1, fields), dx.dtype, 0)
+            padded = builder.scratch((lists, length + 1, fields), dx.dtype)
             flat = (r.reshape((r.size // fields, fields)) for r in (padded, source))
             builder.emit_scatter(next(flat), next(flat), rows, None)
             builder.copy(_as_lists(dx, indices), padded[:, 1:])

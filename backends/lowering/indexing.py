@@ -60,14 +60,14 @@ def _index_select_backward(
 ) -> None:
     axis = command.axis % dx.rank
     _check(builder, indices, dx.shape[axis])
-    builder.fill(dx, 0)
-    if not dy.size:
+    if not (dy.size and dx.size):
+        builder.fill(dx, 0)
         return
     flat = (*dx.shape[:axis], indices.size, *dx.shape[axis + 1 :])
     dy = (dy if dy.layout.reshape(flat) else builder.copied(dy, dy.dtype)).reshape(flat)
     if indices.dtype.is_float:
         rows, weights = _neighbours(builder, indices, dx.shape[axis])
     else:
-        rows, weights = builder.copied(indices, DType.INT64), None
+        rows, weights = builder.dense_input(indices, DType.INT64), None
     rows_first = (axis, *range(axis), *range(axis + 1, dx.rank))
     builder.emit_scatter(dx.permute(rows_first), dy.permute(rows_first), rows, weights)

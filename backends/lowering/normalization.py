@@ -9,6 +9,7 @@ from typing import Any
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.elementwise import unbroadcast
+from nnc.backends.lowering.moments import Moments
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.lowering.rows import Rows
 from nnc.backends.region import Region
@@ -43,7 +44,10 @@ def _softmax_backward(
 
 
 class _Statistics:
-    """What `x` is normalised by, shaped to broadcast against it. They are measured unless given."""
+    """What `x` is normalised by, shaped to broadcast against it. They are measured unless given.
+
+    A `dy` is summed in the same pass, for `sums` to return.
+    """
 
     def __init__(
         self,
@@ -53,10 +57,15 @@ class _Statistics:
         epsilon: float,
         mean: Region | None = None,
         var: Region | None = None,
+        dy: Region | None = None,
     ) -> None:
         self._builder, self._x, self.shape = builder, x, shape
         self.real, self.count = compute_dtype(x.dtype), x.size // math.prod(shape)
-        self.mean = mean or builder.reduced("sum", shape, WIDE, x, divisor=self.count)
+        self._dy, self._moments = dy, None
+        if not mean:
+            self._moments = Moments(builder, x, shape, self.count, dy)
+            mean, var = self._moments.mean, self._moments.variance
+        self.mean = mean
         self.var = var or builder.reduced(
             "squares", shape, WIDE, x, centre=self.mean, divisor=self.count
         )
@@ -69,14 +78,15 @@ class _Statistics:
             return self._builder.copied(self.inverse, self.real)
         return self._builder.mapped("mul", self.real, [self.inverse, scale], 1)
 
-    def total(self, dy: Region) -> Region:
-        return self._builder.reduced("sum", self.shape, WIDE, dy)
-
-    def weighted(self, dy: Region) -> Region:
-        """The total of `dy` times the normalised `x`."""
-        sums = self._builder.reduced("products", self.shape, WIDE, self._x, y=dy, centre=self.mean)
-        self._builder.map("mul", sums, [sums, self.inverse], 1)
-        return sums
+    def sums(self) -> tuple[Region, Region]:
+        """The totals of `dy`, and of `dy` times the normalised `x`."""
+        builder = self._builder
+        if self._moments:
+            total, products = self._moments.weights_and_products()
+        else:
+            sums = builder.moments(self._x, self.mean.broadcast_to(self.shape), self._dy)
+            total, products = sums[2], sums[3]
+        return total, builder.mapped("mul", WIDE, [products, self.inverse], 1)
 
     def differentiate(
         self, dx: Region, dy: Region, factor: Region, total: Region, weighted: Region
@@ -97,12 +107,13 @@ class _Channels(_Statistics):
         x: Region,
         mean: Region | None,
         var: Region | None,
+        dy: Region | None = None,
     ) -> None:
         shape = [
             size if index == command.axis % x.rank else 1 for index, size in enumerate(x.shape)
         ]
-        given = [] if command.training else [r and r.reshape(shape) for r in (mean, var)]
-        super().__init__(builder, x, shape, command.epsilon, *given)
+        mean, var = (None if command.training else r and r.reshape(shape) for r in (mean, var))
+        super().__init__(builder, x, shape, command.epsilon, mean, var, dy)
 
     def of(self, per_channel: Region) -> Region:
         return per_channel.reshape(self.shape)
@@ -149,17 +160,13 @@ def _batch_norm_backward(
     dbias: Region | None,
     **no_gradient: None,
 ) -> None:
-    channels = _Channels(builder, command, x, mean, var)
+    channels = _Channels(builder, command, x, mean, var, dy)
     factor = channels.factor(scale and channels.of(scale))
-    through_statistics = dx and command.training
-    if dbias or through_statistics:
-        total = channels.total(dy)
-        if dbias:
-            builder.copy(channels.of(dbias), total)
-    if dscale or through_statistics:
-        weighted = channels.weighted(dy)
-        if dscale:
-            builder.copy(channels.of(dscale), weighted)
+    if dscale or dbias or command.training:
+        total, weighted = channels.sums()
+        for gradient, value in ((dbias, total), (dscale, weighted)):
+            if gradient:
+                builder.copy(channels.of(gradient), value)
     if dx and command.training:
         channels.differentiate(dx, dy, factor, total, weighted)
     elif dx:
@@ -170,9 +177,11 @@ def _row_fields(command: Norm) -> dict[str, Any]:
     return {"epsilon": command.params["epsilon"], "centres": command.centres}
 
 
-def _measured(builder: Primitives, command: Norm, x: Region, shape: Sequence[int]) -> _Statistics:
+def _measured(
+    builder: Primitives, command: Norm, x: Region, shape: Sequence[int], dy: Region | None = None
+) -> _Statistics:
     mean = None if command.centres else builder.filled((), WIDE, 0)
-    return _Statistics(builder, x, shape, command.params["epsilon"], mean)
+    return _Statistics(builder, x, shape, command.params["epsilon"], mean, dy=dy)
 
 
 @lowerings.forward(cmd.layer_norm, cmd.rmsnorm, cmd.group_norm)
@@ -227,13 +236,15 @@ def _norm_backward(
         unbroadcast(builder, dbias, dy)
     if not (dx or dscale):
         return
-    statistics = _measured(builder, command, x, grouping.statistics_shape)
-    factor, real = statistics.factor(), statistics.real
+    real = compute_dtype(x.dtype)
+    scaled = dx and (builder.mapped("mul", real, [dy, scale], 1) if scale else dy)
+    statistics = _measured(builder, command, x, grouping.statistics_shape, scaled)
+    factor = statistics.factor()
     if dscale:
         with builder.scope():
             normalised = builder.mapped("centred_product", real, [x, statistics.centre, factor])
             unbroadcast(builder, dscale, dy, other=normalised)
-    if dx:
-        dy = builder.mapped("mul", real, [dy, scale], 1) if scale else dy
-        total = statistics.total(dy) if command.centres else statistics.mean
-        statistics.differentiate(dx, dy, factor, total, statistics.weighted(dy))
+    if dx and scaled:
+        total, weighted = statistics.sums()
+        total = total if command.centres else statistics.mean
+        statistics.differentiate(dx, scaled, factor, total, weighted)

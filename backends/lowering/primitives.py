@@ -42,6 +42,8 @@ class Reduction(NamedTuple):
     """Broadcasts to `out`."""
     divisor: float = 1
     root: bool = False
+    results: int = 1
+    """Those after the first follow `out` in memory, which is then dense."""
 
     @property
     def combiner(self) -> str:
@@ -147,6 +149,21 @@ class Primitives(Builder):
                 self.emit_reduce(reduction)
         else:
             self.fill(out, int(reduction.combiner == "prod") if reduction.divisor else math.nan)
+
+    def moments(self, x: Region, centre: Region, y: Region | None = None) -> Region:
+        """Σ(x - centre) and Σ(x - centre)², then Σy and Σ(x - centre)·y, along a new first axis.
+
+        The sums run over the axes on which `centre` has size 1.
+        """
+        reducers = ("deviations", "squares", "weights", "products")[: 4 if y else 2]
+        order = (0, *(axis + 1 for axis in x.layout.order))
+        sums = self.scratch((len(reducers), *centre.shape), WIDE, order)
+        if x.size:
+            with self.scope():
+                self.emit_sums(reducers, Reduction("sum", sums[0], x, y, centre))
+        else:
+            self.fill(sums, 0)
+        return sums
 
     def contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue = NO_EPILOGUE) -> None:
         """`c = epilogue(Σ a·b)`, summed over the axes on which `c` has size 1.
@@ -261,6 +278,12 @@ class Primitives(Builder):
     def emit_reduce(self, job: Reduction) -> None:
         raise NotImplementedError
 
+    def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
+        """`job` for each reducer, into outputs that lie end to end. A device may fuse them."""
+        for index, reducer in enumerate(reducers):
+            out = job.out.viewed(job.out.layout, index * job.out.size)
+            self.reduce(reducer, out, job.x, y=job.y, centre=job.centre)
+
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         raise NotImplementedError
 
@@ -275,7 +298,7 @@ class Primitives(Builder):
         raise NotImplementedError
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
-        """Sets each row of `dx` that an index names to the weighted sum of those rows of `dy`.
+        """Sets each row of `dx` to the weighted sum of the rows of `dy` whose indices name it.
 
         Rows lie along the first axis. `indices` and `weights` are dense, int64 and float64, and
         run through the rows of `dy` once or several times.

@@ -6,10 +6,13 @@ import math
 
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.moments import Moments
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.reduction import Reduction, Spread
 
+# With fewer terms than this, the extra sums of `Moments` cost more than a second pass.
+_ONE_PASS_TERMS = 64
 _REDUCERS = {
     cmd.reduce_sum: "sum",
     cmd.reduce_prod: "prod",
@@ -63,8 +66,14 @@ def _reduce_norm2(builder: Primitives, command: Reduction, x: Region, y: Region)
 @lowerings.forward(cmd.reduce_var, cmd.reduce_std)
 def _reduce_spread(builder: Primitives, command: Spread, x: Region, y: Region) -> None:
     y, root = _kept(command, x, y), isinstance(command, cmd.reduce_std)
-    mean = _mean(builder, command, x, y)
-    builder.reduce("squares", y, x, centre=mean, divisor=_freedom(command, x), root=root)
+    freedom = _freedom(command, x)
+    if _terms(command, x) < _ONE_PASS_TERMS:
+        mean = _mean(builder, command, x, y)
+        builder.reduce("squares", y, x, centre=mean, divisor=freedom, root=root)
+    elif root:
+        builder.map("ewsqrt", y, [Moments(builder, x, y.shape, freedom).variance])
+    else:
+        builder.copy(y, Moments(builder, x, y.shape, freedom).variance)
 
 
 @lowerings.forward(cmd.argmax, cmd.argmin)
@@ -81,7 +90,9 @@ def _sum_backward(builder: Primitives, command: Reduction, dy: Region, dx: Regio
 
 @lowerings.backward(cmd.reduce_mean)
 def _mean_backward(builder: Primitives, command: Reduction, dy: Region, dx: Region) -> None:
-    builder.map("divide_by", dx, [_kept(command, dx, dy)], _terms(command, dx))
+    builder.copy(
+        dx, builder.mapped("divide_by", dx.dtype, [_kept(command, dx, dy)], _terms(command, dx))
+    )
 
 
 @lowerings.backward(cmd.reduce_max, cmd.reduce_min)

@@ -31,6 +31,7 @@ typedef struct {
     nnc_dtype dtypes[NNC_WALK_OPERANDS];
     bool staged[NNC_WALK_OPERANDS]; // passes through a dense buffer of the compute type
     bool flat;                      // the rows of a tile are adjacent in every operand or buffer
+    bool streams;                   // the outputs are staged, and go past the caches
     nnc_scalar scalars[NNC_MAX_SCALARS];
 } nnc_map;
 
@@ -42,6 +43,7 @@ typedef struct {
     // The reduced tiles may be dealt into parts, each with an output of its own.
     int64_t part_count, tiles_per_part, part_stride;
     int64_t units_per_task; // a unit is one kept tile of one part
+    int64_t result_stride;  // between the outputs of a reducer that has several
     void *reducer;
     void *load_stream; // the load_tile of float32 if `narrow`, else of the compute type
     bool narrow;
@@ -82,13 +84,22 @@ typedef struct {
 typedef struct {
     nnc_tiling tiling;
     int64_t row_count, row_stride, element_bytes;
+    bool streams; // y goes past the caches
 } nnc_gather;
 
-// Operands: dx, dy, dense int64 indices, optional float64 weights, and scratch for 4 int64 per
-// index. Index e adds row e % source_count of dy. `row_strides` are those of dx and dy.
+enum { NNC_MAX_BUCKET_ELEMENTS = 65536, NNC_HIT_ROW_BITS = 16 };
+
+// Operands: dx, dy, dense int64 indices, optional float64 weights, and int64 scratch: one for each
+// index, and `bucket_count` + 1 for each chunk. Index e adds row e % source_count of dy.
 typedef struct {
     nnc_cut columns;
     nnc_walk tiles;
-    int64_t index_count, indices_per_task, row_count, source_count, row_strides[2];
-    nnc_dtype dtype;
+    int64_t index_count, row_count, source_count;
+    int64_t row_strides[2];             // of dx and dy
+    int64_t bucket_shift, bucket_count; // a bucket is 2^shift neighbouring rows of dx
+    int64_t chunk_length;               // a chunk is a run of indices
+    // The chunks may be dealt into parts, each with a dx of its own.
+    int64_t part_count, chunks_per_part, part_stride;
+    nnc_dtype dtype, dx_dtype;
+    bool streams; // dx goes past the caches
 } nnc_scatter;

@@ -1,6 +1,7 @@
 // Checks indices, and gathers rows of any dtype by them.
 #include <stdio.h>
 
+#include "cpu/streaming.h"
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
@@ -18,7 +19,7 @@ EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *o
 
 enum { Y, X, INDICES, GATHER_OPERANDS };
 // Rows are scattered, so no hardware prefetcher sees the next ones coming.
-enum { ROWS_AHEAD = 8, BYTES_AHEAD = 256 };
+enum { MOST_ROWS_AHEAD = 24, BYTES_AHEAD = 4096 };
 
 INLINE int64_t row_at(const char *index, int64_t row_count) {
     int64_t row = *(const int64_t *)index;
@@ -44,33 +45,54 @@ INLINE void gather_elements(const nnc_gather *gather, char *const *row, int64_t 
                row[X] + c * x + row_at(row[INDICES] + c * index, row_count) * row_stride, bytes);
 }
 
+// The tile's rows are `bytes` adjacent bytes each, and their axis has `reach` left.
+INLINE void gather_rows(const nnc_gather *gather, char *const *corner, int64_t rows, int64_t reach,
+                        int64_t bytes) {
+    const int64_t *down = gather->tiling.rows.axis.strides;
+    int64_t y = down[Y], x = down[X], index = down[INDICES];
+    int64_t row_count = gather->row_count, row_stride = gather->row_stride;
+    int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_ROWS_AHEAD);
+    char *to = corner[Y];
+    const char *from = corner[X], *indices = corner[INDICES];
+    bool streams = gather->streams;
+    for (int64_t r = 0; r < rows; r++, to += y, from += x, indices += index) {
+        if (r + ahead < reach)
+            prefetch_bytes(from + ahead * x +
+                               row_at(indices + ahead * index, row_count) * row_stride,
+                           lesser(bytes, BYTES_AHEAD));
+        const char *row = from + row_at(indices, row_count) * row_stride;
+        streams ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
+    }
+}
+
 static void gather_tile(const nnc_gather *gather, char *const *operands, const cursor *at) {
     const nnc_tiling *tiling = &gather->tiling;
     const int64_t *across = tiling->columns.axis.strides, *down = tiling->rows.axis.strides;
     int64_t columns = piece_length(&tiling->columns, at->index[0]),
             rows = piece_length(&tiling->rows, at->index[1]);
     int64_t bytes = gather->element_bytes;
-    bool whole_rows = across[INDICES] == 0 && across[Y] == bytes && across[X] == bytes;
-    for (int64_t r = 0; r < rows; r++) {
-        char *row[GATHER_OPERANDS];
-        for (int i = 0; i < GATHER_OPERANDS; i++)
-            row[i] = operands[i] + at->offset[i] + r * down[i];
-        if (whole_rows) {
-            int64_t skip = lesser(ROWS_AHEAD, rows - 1 - r);
-            int64_t ahead = row_at(row[INDICES] + skip * down[INDICES], gather->row_count);
-            for (int64_t line = 0; line < lesser(BYTES_AHEAD, columns * bytes); line += 64)
-                __builtin_prefetch(row[X] + skip * down[X] + ahead * gather->row_stride + line);
-            copy_bytes(row[Y],
-                       row[X] + row_at(row[INDICES], gather->row_count) * gather->row_stride,
-                       columns * bytes);
-            continue;
+    char *row[GATHER_OPERANDS];
+    for (int i = 0; i < GATHER_OPERANDS; i++) row[i] = operands[i] + at->offset[i];
+
+    if (across[INDICES] == 0 && across[Y] == bytes && across[X] == bytes) {
+        int64_t reach = tiling->rows.axis.size - at->index[1] * tiling->rows.step;
+        switch (columns * bytes) { // a short row would be all loop
+        case 8: gather_rows(gather, row, rows, reach, 8); break;
+        case 16: gather_rows(gather, row, rows, reach, 16); break;
+        case 32: gather_rows(gather, row, rows, reach, 32); break;
+        case 64: gather_rows(gather, row, rows, reach, 64); break;
+        default: gather_rows(gather, row, rows, reach, columns * bytes);
         }
+        return;
+    }
+    for (int64_t r = 0; r < rows; r++) {
         switch (bytes) {
         case 1: gather_elements(gather, row, columns, 1); break;
         case 2: gather_elements(gather, row, columns, 2); break;
         case 4: gather_elements(gather, row, columns, 4); break;
         default: gather_elements(gather, row, columns, 8);
         }
+        for (int i = 0; i < GATHER_OPERANDS; i++) row[i] += down[i];
     }
 }
 
@@ -86,6 +108,7 @@ static void gather_task(const void *job, int64_t task) {
         gather_tile(gather, call->operands, &at);
         advance(&at, &tiling->tiles, GATHER_OPERANDS);
     }
+    if (gather->streams) finish_streaming();
 }
 
 EXPORTED int VARIANT(gather)(const nnc_gather *gather, char *const *operands) {

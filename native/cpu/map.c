@@ -1,5 +1,6 @@
 // Element-wise kernels: one loop over tiles, and a function for each formula.
 #include "cpu/arithmetic.h"
+#include "cpu/streaming.h"
 #include "cpu/tile.h"
 #include "cpu/walk.h"
 #include "runtime/run.h"
@@ -88,7 +89,8 @@ static void map_tile(const nnc_map *map, char *const *operands, const cursor *at
         ((formula *)map->formula)(tiles, map->flat ? 1 : rows, map->flat ? rows * columns : columns,
                                   map->scalars);
     for (int64_t i = 0; i < map->output_count; i++)
-        if (map->staged[i]) store_tile(&places[i], tiles[i], rows, columns);
+        if (map->staged[i])
+            (map->streams ? stream_tile : store_tile)(&places[i], tiles[i], rows, columns);
 }
 
 static void map_task(const void *job, int64_t task) {
@@ -104,6 +106,7 @@ static void map_task(const void *job, int64_t task) {
         map_tile(map, call->operands, &at, buffers);
         if (left > 1) advance(&at, &tiling->tiles, map->operand_count);
     }
+    if (map->streams) finish_streaming();
 }
 
 EXPORTED int VARIANT(map)(const nnc_map *map, char *const *operands) {

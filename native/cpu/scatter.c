@@ -1,96 +1,158 @@
-// Adds rows of dy to the rows of dx that indices name. Sorting the indices first gives each row
-// of dx to one task, which sums it in double, in a fixed order, and writes it once.
+// Adds rows of dy to the rows of dx that indices name. The rows of dx are dealt into buckets that
+// fit the cache. A task sums one in double, in the order of the indices, and writes it once.
+#include "cpu/streaming.h"
 #include "cpu/tile.h"
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
 
-enum { DX, DY, INDICES, WEIGHTS, SCRATCH };
-enum { DIGIT_BITS = 9, DIGITS = 1 << DIGIT_BITS, HITS_AHEAD = 4 };
+enum { DX, DY, INDICES, WEIGHTS, HITS, BOUNDS };
+enum { MOST_HITS_AHEAD = 16, BYTES_AHEAD = 3072, BUCKET_ROWS = 1 << NNC_HIT_ROW_BITS };
+
+// The position of an index, and in the low bits its row within its bucket.
+typedef int64_t hit;
+
+INLINE int64_t position_of(hit hit) { return hit >> NNC_HIT_ROW_BITS; }
+
+INLINE int64_t row_of(hit hit) { return hit & (BUCKET_ROWS - 1); }
+
+// Bucket b has the hits from bounds[b] to bounds[b + 1].
+INLINE int64_t *bounds_of(const kernel_call *call, int64_t chunk) {
+    const nnc_scatter *scatter = call->arguments;
+    return (int64_t *)call->operands[BOUNDS] + chunk * (scatter->bucket_count + 1);
+}
+
+// A stable counting sort of one chunk of the indices, by bucket.
+static void sort_task(const void *job, int64_t chunk) {
+    const kernel_call *call = job;
+    const nnc_scatter *scatter = call->arguments;
+    const int64_t *indices = (const int64_t *)call->operands[INDICES];
+    hit *hits = (hit *)call->operands[HITS];
+    int64_t rows = scatter->row_count, shift = scatter->bucket_shift,
+            *bounds = bounds_of(call, chunk);
+    int64_t first = chunk * scatter->chunk_length,
+            end = lesser(first + scatter->chunk_length, scatter->index_count);
+
+    memset(bounds, 0, (scatter->bucket_count + 1) * sizeof *bounds);
+    for (int64_t i = first; i < end; i++)
+        bounds[(indices[i] + (indices[i] < 0 ? rows : 0)) >> shift]++;
+    bounds[0] += first;
+    for (int64_t b = 0; b < scatter->bucket_count; b++) bounds[b + 1] += bounds[b];
+    for (int64_t i = end - 1; i >= first; i--) {
+        int64_t row = indices[i] + (indices[i] < 0 ? rows : 0);
+        hits[--bounds[row >> shift]] = i << NNC_HIT_ROW_BITS | (row & ((1 << shift) - 1));
+    }
+}
 
 typedef struct {
-    int64_t row, index;
-} hit;
+    real totals[NNC_MAX_BUCKET_ELEMENTS + LANES], staged[NNC_TILE_CAPACITY + LANES];
+    bool is_hit[BUCKET_ROWS]; // other rows have no totals, and are 0
+} workspace;
 
+// One tile of columns of one bucket.
 typedef struct {
     const nnc_scatter *scatter;
-    char *const *operands;
-    const hit *hits;
-} sorted_call;
+    char *dx, *dy;
+    const double *weights;
+    int64_t columns;
+    workspace *memory;
+} bucket;
 
-// A stable radix sort by row.
-static const hit *sort_hits(const nnc_scatter *scatter, const int64_t *indices, hit *scratch) {
-    int64_t count = scatter->index_count;
-    hit *hits = scratch, *spare = scratch + count;
-    for (int64_t i = 0; i < count; i++)
-        hits[i] = (hit){indices[i] < 0 ? indices[i] + scatter->row_count : indices[i], i};
-    for (int shift = 0; (scatter->row_count - 1) >> shift; shift += DIGIT_BITS) {
-        int64_t starts[DIGITS + 1] = {0};
-        for (int64_t i = 0; i < count; i++) starts[1 + (hits[i].row >> shift) % DIGITS]++;
-        for (int digit = 0; digit < DIGITS; digit++) starts[digit + 1] += starts[digit];
-        for (int64_t i = 0; i < count; i++)
-            spare[starts[(hits[i].row >> shift) % DIGITS]++] = hits[i];
-        hit *sorted = spare;
-        spare = hits, hits = sorted;
-    }
-    return hits;
+INLINE char *source_of(bucket bucket, hit hit, int64_t sources, int64_t stride) {
+    int64_t source = position_of(hit);
+    return bucket.dy + (__builtin_expect(source < sources, 1) ? source : source % sources) * stride;
 }
 
-INLINE char *source_row(const nnc_scatter *scatter, char *dy, hit hit) {
-    int64_t source =
-        hit.index < scatter->source_count ? hit.index : hit.index % scatter->source_count;
-    return dy + source * scatter->row_strides[DY];
+INLINE void add_terms(real *totals, const char *row, int64_t c, int64_t count, bool narrow,
+                      real weight, mask keeps) {
+    vec term = narrow ? load_widened((float *)row + c, count) : load_first((real *)row + c, count);
+    vec so_far = (vec)((mask)load_first(totals + c, count) & keeps);
+    store_first(totals + c, so_far + weight * term, count);
 }
 
-INLINE void add_row(real *totals, const strided_tile *row, real weight, int64_t columns,
-                    real *buffer) {
-    bool direct = row->dtype == NNC_FLOAT32 && row->column_stride == sizeof(float);
-    if (!direct) load_tile((plain_tile){(char *)buffer, 0}, row, 1, columns);
-    for (int64_t c = 0; c < columns; c += LANES) {
-        int64_t count = lesser(LANES, columns - c);
-        vec term =
-            direct ? load_widened((float *)row->data + c, count) : load_first(buffer + c, count);
-        store(totals + c, load(totals + c) + weight * term);
-    }
-}
-
-static void scatter_task(const void *job, int64_t task) {
-    const sorted_call *call = job;
-    const nnc_scatter *scatter = call->scatter;
-    const hit *hits = call->hits;
-    const double *weights = (const double *)call->operands[WEIGHTS];
-    real *totals = nnc_workspace(), *buffer = totals + NNC_TILE_CAPACITY + LANES;
-    int64_t count = scatter->index_count, chunks = pieces(count, scatter->indices_per_task);
-    cursor at;
-    seek(&at, &scatter->tiles, INDICES, task / chunks);
-    char *dx = call->operands[DX] + at.offset[DX], *dy = call->operands[DY] + at.offset[DY];
-    const int64_t *across = scatter->columns.axis.strides;
-    int64_t columns = piece_length(&scatter->columns, at.index[0]);
-
-    // A row belongs to the task in whose chunk its hits begin.
-    int64_t i = task % chunks * scatter->indices_per_task,
-            end = lesser(i + scatter->indices_per_task, count);
-    while (i > 0 && i < end && hits[i].row == hits[i - 1].row) i++;
-    while (i < end) {
-        int64_t row = hits[i].row;
-        for (int64_t c = 0; c < columns; c += LANES) store(totals + c, splat(0));
-        for (; i < count && hits[i].row == row; i++) {
-            hit ahead = hits[lesser(i + HITS_AHEAD, count - 1)];
-            __builtin_prefetch(source_row(scatter, dy, ahead));
-            __builtin_prefetch(dx + ahead.row * scatter->row_strides[DX], 1);
-            strided_tile source = {source_row(scatter, dy, hits[i]), 0, across[DY], scatter->dtype};
-            add_row(totals, &source, weights ? weights[hits[i].index] : 1, columns, buffer);
+// `narrow` rows of dy are adjacent floats.
+INLINE void add_hits(bucket bucket, const hit *hits, const hit *end, bool narrow) {
+    const nnc_scatter *scatter = bucket.scatter;
+    int64_t columns = bucket.columns, across = scatter->columns.axis.strides[DY];
+    int64_t sources = scatter->source_count, stride = scatter->row_strides[DY];
+    int64_t bytes = narrow ? columns * 4 : across > 0 && across <= 8 ? columns * across : 1;
+    int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_HITS_AHEAD);
+    for (const hit *at = hits; at < end; at++) {
+        if (ahead < end - at) {
+            prefetch_bytes(source_of(bucket, at[ahead], sources, stride), bytes);
+            __builtin_prefetch(bucket.memory->totals + row_of(at[ahead]) * columns);
         }
-        strided_tile target = {dx + row * scatter->row_strides[DX], 0, across[DX], scatter->dtype};
-        store_tile(&target, (plain_tile){(char *)totals, 0}, 1, columns);
+        char *row = source_of(bucket, *at, sources, stride);
+        if (!narrow) {
+            strided_tile source = {row, 0, across, scatter->dtype};
+            load_tile((plain_tile){row = (char *)bucket.memory->staged, 0}, &source, 1, columns);
+        }
+        real *totals = bucket.memory->totals + row_of(*at) * columns;
+        real weight = bucket.weights ? bucket.weights[position_of(*at)] : 1;
+        mask keeps = (mask){0} - (real_bits)bucket.memory->is_hit[row_of(*at)];
+        bucket.memory->is_hit[row_of(*at)] = true;
+        int64_t c = 0;
+        for (; c + LANES <= columns; c += LANES)
+            add_terms(totals, row, c, LANES, narrow, weight, keeps);
+        if (c < columns) add_terms(totals, row, c, columns - c, narrow, weight, keeps);
     }
 }
 
-// Leaves the rows that no index names as they are.
+// A run of rows at a time, which have all been hit or all not.
+static void write_bucket(bucket bucket, int64_t rows) {
+    static const real zeros[NNC_TILE_CAPACITY];
+    const nnc_scatter *scatter = bucket.scatter;
+    const bool *is_hit = bucket.memory->is_hit;
+    int64_t columns = bucket.columns;
+    for (int64_t first = 0, end; first < rows; first = end) {
+        int64_t most = is_hit[first] ? rows : lesser(rows, first + NNC_TILE_CAPACITY / columns);
+        for (end = first + 1; end < most && is_hit[end] == is_hit[first];) end++;
+        strided_tile to = {bucket.dx + first * scatter->row_strides[DX], scatter->row_strides[DX],
+                           scatter->columns.axis.strides[DX], scatter->dx_dtype};
+        const real *from = is_hit[first] ? bucket.memory->totals + first * columns : zeros;
+        (scatter->streams ? stream_tile : store_tile)(
+            &to, (plain_tile){(char *)from, columns * REAL_BYTES}, end - first, columns);
+    }
+    if (scatter->streams) finish_streaming();
+}
+
+static void bucket_task(const void *job, int64_t task) {
+    const kernel_call *call = job;
+    const nnc_scatter *scatter = call->arguments;
+    int64_t tile = task % scatter->tiles.count, rest = task / scatter->tiles.count;
+    int64_t number = rest % scatter->bucket_count, part = rest / scatter->bucket_count;
+    int64_t first_row = number << scatter->bucket_shift;
+    int64_t rows = lesser(1 << scatter->bucket_shift, scatter->row_count - first_row);
+    cursor at;
+    seek(&at, &scatter->tiles, INDICES, tile);
+    bucket bucket = {
+        .scatter = scatter,
+        .dx = call->operands[DX] + at.offset[DX] + part * scatter->part_stride +
+              first_row * scatter->row_strides[DX],
+        .dy = call->operands[DY] + at.offset[DY],
+        .weights = (const double *)call->operands[WEIGHTS],
+        .columns = piece_length(&scatter->columns, at.index[0]),
+        .memory = nnc_workspace(),
+    };
+    memset(bucket.memory->is_hit, 0, rows);
+
+    const hit *hits = (const hit *)call->operands[HITS];
+    bool narrow = scatter->dtype == NNC_FLOAT32 &&
+                  (bucket.columns == 1 || scatter->columns.axis.strides[DY] == sizeof(float));
+    int64_t chunks = pieces(scatter->index_count, scatter->chunk_length);
+    for (int64_t chunk = part * scatter->chunks_per_part;
+         chunk < lesser((part + 1) * scatter->chunks_per_part, chunks); chunk++) {
+        const int64_t *bounds = bounds_of(call, chunk) + number;
+        narrow ? add_hits(bucket, hits + bounds[0], hits + bounds[1], true)
+               : add_hits(bucket, hits + bounds[0], hits + bounds[1], false);
+    }
+    write_bucket(bucket, rows);
+}
+
 EXPORTED int VARIANT(scatter)(const nnc_scatter *scatter, char *const *operands) {
-    const hit *hits =
-        sort_hits(scatter, (const int64_t *)operands[INDICES], (hit *)operands[SCRATCH]);
-    int64_t tasks = scatter->tiles.count * pieces(scatter->index_count, scatter->indices_per_task);
-    nnc_parallel_for(tasks, scatter_task, &(sorted_call){scatter, operands, hits});
+    kernel_call call = {scatter, operands};
+    nnc_parallel_for(pieces(scatter->index_count, scatter->chunk_length), sort_task, &call);
+    nnc_parallel_for(scatter->part_count * scatter->bucket_count * scatter->tiles.count,
+                     bucket_task, &call);
     return NNC_OK;
 }

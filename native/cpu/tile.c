@@ -1,5 +1,6 @@
 #include "cpu/tile.h"
 
+#include "cpu/streaming.h"
 #include "shared/elements.h"
 
 INLINE void copy_rows(plain_tile to, plain_tile from, int64_t rows, int64_t columns) {
@@ -95,8 +96,37 @@ static void copy_by_columns(plain_tile to, strided_tile from, int64_t rows, int6
                 *(real *)(from.data + r * from.row_stride + c * from.column_stride);
 }
 
+// With a constant `few`, the compiler does these two with shuffles.
+INLINE void interleave(real *restrict to, plain_tile from, int few, int64_t many) {
+    for (int64_t i = 0; i < many; i++)
+        for (int j = 0; j < few; j++)
+            to[i * few + j] = ((real *)(from.data + j * from.row_stride))[i];
+}
+
+INLINE void deinterleave(plain_tile to, const real *restrict from, int few, int64_t many) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < many; i++)
+        for (int j = 0; j < few; j++)
+            ((real *)(to.data + j * to.row_stride))[i] = from[i * few + j];
+}
+
+// As copy_transposed, if one side is dense and has rows of two to four elements.
+static bool shuffled(plain_tile to, plain_tile from, int64_t rows, int64_t columns) {
+    UNROLLED
+        for (int few = 2; few <= 4; few++) {
+            if (columns == few && to.row_stride == few * REAL_BYTES)
+                return interleave((real *)to.data, from, few, rows), true;
+            if (rows == few && from.row_stride == few * REAL_BYTES)
+                return deinterleave(to, (real *)from.data, few, columns), true;
+        }
+    return false;
+}
+
 void load_tile(plain_tile to, const strided_tile *from, int64_t rows, int64_t columns) {
     bool native = from->dtype == REAL_DTYPE;
+    if (native && from->row_stride == REAL_BYTES &&
+        shuffled(to, (plain_tile){from->data, from->column_stride}, rows, columns))
+        return;
     if (native && from->column_stride == REAL_BYTES)
         copy_rows(to, (plain_tile){from->data, from->row_stride}, rows, columns);
     else if (native && from->row_stride == REAL_BYTES && from->column_stride != 0 &&
@@ -113,4 +143,26 @@ void store_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t c
         copy_rows((plain_tile){to->data, to->row_stride}, from, rows, columns);
     else
         convert(*to, from, rows, columns, false);
+}
+
+void stream_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns) {
+    int64_t size = size_of_dtype(to->dtype);
+    if (to->column_stride != size) return store_tile(to, from, rows, columns);
+    if (to->row_stride == columns * size && from.row_stride == columns * REAL_BYTES)
+        columns *= rows, rows = 1;
+    for (int64_t r = 0; r < rows; r++) {
+        char *target = to->data + r * to->row_stride, *source = from.data + r * from.row_stride;
+        if (to->dtype == REAL_DTYPE) {
+            stream_bytes(target, source, columns * size);
+            continue;
+        }
+        enum { RUN = 128 };
+        int64_t converted[RUN];
+        for (int64_t c = 0; c < columns; c += RUN) {
+            int64_t count = lesser(RUN, columns - c);
+            store_tile(&(strided_tile){(char *)converted, 0, size, to->dtype},
+                       (plain_tile){source + c * REAL_BYTES, 0}, 1, count);
+            stream_bytes(target + c * size, (char *)converted, count * size);
+        }
+    }
 }

@@ -22,6 +22,9 @@ typedef void formula(const plain_tile *operands, int64_t rows, int64_t columns,
 
 #define load_tile VARIANT(load_tile)
 #define store_tile VARIANT(store_tile)
+#define stream_tile VARIANT(stream_tile)
 
 EXPORTED tile_loader load_tile;
 void store_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns);
+// As store_tile, but past the caches where it can. See streaming.h.
+void stream_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns);

@@ -98,6 +98,22 @@ FORMULA(std_factor, 2, vec dy, vec y, vec divisor) {
     return choose(y == 0, splat(0), dy / (y * divisor));
 }
 
+FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
+
+// From the sums of `count` deviations from `centre`, and of their squares.
+FORMULA_OF_MANY(mean_and_variance, 2, 3, vec centre, vec deviations, vec squares, vec count,
+                vec freedom) {
+    vec shift = deviations / count, spread = maximum(squares - shift * deviations, splat(0));
+    mask overflows = (squares == (real)INFINITY) & (magnitude(shift) < (real)INFINITY);
+    results[0] = centre + shift;
+    results[1] = choose(overflows, squares, spread) / freedom;
+}
+
+// Moves Σ(x - centre)·y to the mean of x.
+FORMULA(recentred_products, 3, vec products, vec deviations, vec weights, vec count) {
+    return choose(count == 0, products, products - deviations / count * weights);
+}
+
 FORMULA(inverse_deviation, 1, vec variance, vec epsilon) {
     return 1 / square_root(variance + epsilon);
 }

@@ -1,22 +1,26 @@
-// Reductions, written once for every device. They accumulate in double or in int64_t.
+// Reductions, written once for every device. They accumulate in double or in int64_t, but
+// for the extremes, which lose nothing in float.
 //
 // The includer supplies `vec`, its helpers, and REDUCER(name, streams, combine, identity), whose
 // body gives one term from `at.x`, `at.y` (if there are two streams), the output's `at.centre`,
 // and `at.position` along the reduced axis.
 
-REDUCER(sum, 1, plus, 0) { return at.x; }
-
-REDUCER(prod, 1, times, 1) { return at.x; }
-
 REDUCER(max, 1, maximum, REAL_LOWEST) { return at.x; }
 
 REDUCER(min, 1, minimum, REAL_HIGHEST) { return at.x; }
+
+#if REAL_BYTES == 8
+
+REDUCER(sum, 1, plus, 0) { return at.x; }
+
+REDUCER(prod, 1, times, 1) { return at.x; }
 
 REDUCER(first_tie, 1, minimum, REAL_HIGHEST) {
     return choose(is_tied(at.x, at.centre), at.position, splat(REAL_HIGHEST));
 }
 
-#ifndef NNC_REAL_I64
+#endif
+#ifdef NNC_REAL_F64
 
 REDUCER(ties, 1, plus, 0) { return choose(is_tied(at.x, at.centre), splat(1), splat(0)); }
 
@@ -27,11 +31,15 @@ REDUCER(magnitudes, 1, plus, 0) { return magnitude(at.x); }
 // Stays finite and above 0, so that it can divide any value.
 REDUCER(unit, 1, maximum, 1e-300) { return minimum(magnitude(at.x), splat(1e300)); }
 
+REDUCER(deviations, 1, plus, 0) { return at.x - at.centre; }
+
 REDUCER(squares, 1, plus, 0) { return (at.x - at.centre) * (at.x - at.centre); }
 
 REDUCER(squares_in_units, 1, plus, 0) { return (at.x / at.centre) * (at.x / at.centre); }
 
 REDUCER(squared_errors, 2, plus, 0) { return (at.x - at.y) * (at.x - at.y); }
+
+REDUCER(weights, 2, plus, 0) { return at.y; }
 
 REDUCER(products, 2, plus, 0) { return (at.x - at.centre) * at.y; }
 

@@ -163,3 +163,18 @@ def test_a_long_sum_counts_terms_along_which_no_factor_varies(target):
     operands = [dy, x.permute(0, 2, 1), dw.copy()]
     target.execute(cmd.gemm().backward, operands, [None, dw])
     assert dw.item() == 27000
+
+
+@pytest.mark.parametrize("shape", [(2, 200_000), (200_000, 16)])
+def test_variance_of_data_that_opens_with_an_outlier(shape, target):
+    x, axis = np.random.default_rng(0).standard_normal(shape, np.float32) + 1000, np.argmax(shape)
+    np.moveaxis(x, axis, 0)[0] = 1e9
+    found = target.compute(cmd.reduce_var(int(axis), keepdims=False), x)
+    np.testing.assert_allclose(found, x.var(axis, np.float64, ddof=1), rtol=2**-23)
+
+
+def test_running_mean_of_a_batch_that_opens_with_infinity(target):
+    x, mean = target.tensor([[np.inf], [1], [2]], "float32"), target.tensor([0], "float32")
+    command = cmd.batch_norm(training=True)
+    target.execute(command, [x, None, None, mean], [x.copy(), new_mean := mean.copy()])
+    assert read(new_mean).tolist() == [np.inf]

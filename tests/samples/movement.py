@@ -61,6 +61,8 @@ samples(
         *(selection((3, 50), 1, (count,), "int32") for count in around(8, 16, 1024)),
         selection((1000,), 0, (70001,)),
         selection((3, 33), 0, (2003,)),
+        selection((5, 67), 0, (3001,)),
+        selection((3001, 37), 0, (9001,)),
         selection((67, 29, 5), 1, (17, 13), "float64"),
     ],
     large=[selection((5003, 259), 0, (64, 67)), selection((259, 1031), 1, (4099,), "float32")],

@@ -1,0 +1,89 @@
+"""Plans the gathering and scattering of rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nnc.backends.axes import (
+    DTYPE_CODES,
+    axes_of,
+    ceil_div,
+    even_step,
+    merged,
+    scatter_fields,
+    single,
+    walk,
+)
+from nnc.backends.cpu import tiling
+from nnc.backends.cpu.reduction import WANTED_TASKS
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+from nnc.native import lib
+
+if TYPE_CHECKING:
+    from nnc.backends.cpu.builder import CpuBuilder
+
+# A part's own copy of dx costs a store and a load in float64, so each row must stand for many hits.
+HITS_PER_PARTIAL_ROW = 64
+# Shorter runs of hits on one bucket would be over before the prefetches arrive.
+SHORTEST_RUN = 256
+
+
+def gather(
+    builder: CpuBuilder, y: Region, x: Region, indices: Region, rows: int, row_stride: int
+) -> None:
+    columns, lines, *outer = tiling.loops(y.shape, [y, x, indices])
+    fields = {
+        "tiling": tiling.tiled(columns, lines, outer, tiling.TASK_ELEMENTS, tiling.TASK_ELEMENTS),
+        "row_count": rows,
+        "row_stride": row_stride * x.dtype.itemsize,
+        "element_bytes": x.dtype.itemsize,
+        "streams": tiling.streams(y),
+    }
+    builder.launch("gather", DType.INT64, "nnc_gather", fields, y, x, indices)
+
+
+def scatter(
+    builder: CpuBuilder, dx: Region, dy: Region, indices: Region, weights: Region | None
+) -> None:
+    rows, width = dx.shape[0], dx[0].size
+    step = min(width, tiling.STAGED_ELEMENTS)
+    # Tasks come from parts of the indices if those are many for each row, and else from buckets.
+    worthwhile_tasks = min(max(dx.size, dy.size) // tiling.TASK_ELEMENTS, WANTED_TASKS) or 1
+    parts = max(min(indices.size // (rows * HITS_PER_PARTIAL_ROW), worthwhile_tasks), 1)
+    wanted_buckets = ceil_div(worthwhile_tasks, parts * ceil_div(width, step))
+    wanted_rows = 1 << (ceil_div(rows, wanted_buckets) - 1).bit_length()
+    shift = min(wanted_rows, lib.NNC_MAX_BUCKET_ELEMENTS // step).bit_length() - 1
+    buckets = ceil_div(rows, 1 << shift)
+    part_length = ceil_div(indices.size, parts)
+    chunk_length = even_step(part_length, max(buckets * SHORTEST_RUN, part_length // WANTED_TASKS))
+    chunks, chunks_per_part = (
+        ceil_div(indices.size, chunk_length),
+        ceil_div(part_length, chunk_length),
+    )
+    parts = ceil_div(chunks, chunks_per_part)
+
+    order = (0, 1, *(axis + 1 for axis in dx.layout.order if axis))
+    partial = builder.scratch((parts, *dx.shape), DType.FLOAT64, order) if parts > 1 else dx[None]
+    target = partial[0]
+    columns, *outer = merged(axes_of(dx.shape[1:], [target[0], dy[0]]), by=0) or [single(2)]
+    step = even_step(columns.size, step, tiling.WIDEST_VECTOR)
+    fields = scatter_fields(target, dy, indices) | {
+        "columns": (columns, step),
+        "tiles": walk([columns.pieces(step), *outer]),
+        "bucket_shift": shift,
+        "bucket_count": buckets,
+        "chunk_length": chunk_length,
+        "part_count": parts,
+        "chunks_per_part": chunks_per_part,
+        "part_stride": partial.strides[0] * partial.dtype.itemsize,
+        "dtype": DTYPE_CODES[dy.dtype],
+        "dx_dtype": DTYPE_CODES[target.dtype],
+        "streams": tiling.streams(target),
+    }
+    hits = builder.scratch((indices.size,), DType.INT64)
+    bounds = builder.scratch((chunks, buckets + 1), DType.INT64)
+    operands = (target, dy, indices, weights, hits, bounds)
+    builder.launch("scatter", DType.FLOAT64, "nnc_scatter", fields, *operands)
+    if parts > 1:
+        builder.reduce("sum", dx[None], partial)
