@@ -313,6 +313,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> FileError:
     for blank, name in (("\t", "tabs"), ("\N{NO-BREAK SPACE}", "no-break spaces")):
         if blank.encode() in lines:
             message += f"; use plain spaces, not {name}"
+    if b"```" in lines:
+        message += "; remove the Markdown fence"
     return FileError(message)
 
 

@@ -17,6 +17,7 @@ _OPENING_ROWS = 20
 # A comma comes late, since it may be a decimal mark. numpy.savetxt writes blanks.
 _DELIMITERS = "\t;|, "
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\1*$', re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 # What is meant as a value, though it may be no number, cannot name a column.
 _VALUE = re.compile(
@@ -57,12 +58,17 @@ class Sheet:
         sized = [top] if has_header else rows
         self.columns = range(min(_indent(row.cells) for row in sized), len(top.cells))
 
+    def called(self, name: str) -> list[int]:
+        """The columns of exactly this name, or else of this name in any case."""
+        exact = [index for index, own in enumerate(self.names) if own == name]
+        return exact or [i for i, own in enumerate(self.names) if own.lower() == name.lower()]
+
     def column(self, name: str) -> int:
-        count = self.names.count(name)
-        if count == 1:
-            return self.names.index(name)
-        if count:
-            message = f"{count} columns are called {name!r}"
+        found = self.called(name)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            message = f"{len(found)} columns are called {name!r}"
         elif not self.names:
             message = f"expected a header that names the column {name!r}"
         elif "\N{REPLACEMENT CHARACTER}" in "".join(self.names):
@@ -80,6 +86,9 @@ class Sheet:
                 raise self.error(line, width, message + self.comma_advice)
             cells += [""] * (width - len(cells))
             yield line, [cells[column] for column in columns]
+        if _TOTAL.fullmatch(label := cells[_indent(cells)].strip()):
+            message = f"a last row called {label!r} would count as a sample: delete it"
+            raise self.error(line, _indent(cells), message)
 
     @property
     def comma_advice(self) -> str:

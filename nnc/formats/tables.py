@@ -43,9 +43,8 @@ def read_table(path: Path, name: str, spec: Spec, columns: Columns | None) -> Ar
     with attempt("read it as CSV", path):
         names = columns["except"] if isinstance(columns, dict) else columns or (name,)
         sheet = Sheet(path.read_bytes(), str(path), names)
-        if columns is None and name in sheet.names and all(n == 1 for n in spec.shape[1:]):
-            columns = (name,)
-        values = _Numbers(sheet, _chosen(sheet, columns), spec.dtype).read()
+        chosen = _chosen(sheet, columns or _own_column(sheet, name, spec.shape))
+        values = _Numbers(sheet, chosen, spec.dtype).read()
     rows, width = values.shape
     if (shape := _arrangement(rows, width, spec.shape)) is None:
         advice = "; the input's `columns` can choose" if sheet.names else sheet.comma_advice
@@ -56,10 +55,17 @@ def read_table(path: Path, name: str, spec: Spec, columns: Columns | None) -> Ar
     return values.reshape(shape)
 
 
+def _own_column(sheet: Sheet, name: str, shape: Shape) -> Columns | None:
+    """An input with one value for each row needs one column, unless a row can be all of it."""
+    needs_one = all(size == 1 for size in shape[1:]) and len(sheet.columns) > 1
+    may_be_a_row = shape == (len(sheet.columns),) and not sheet.called(name)
+    return (name,) if sheet.names and needs_one and not may_be_a_row else None
+
+
 def _chosen(sheet: Sheet, columns: Columns | None) -> list[int]:
     if isinstance(columns, tuple):
         return [sheet.column(name) for name in columns]
-    unwanted = {i for i, name in enumerate(sheet.names) if columns and name in columns["except"]}
+    unwanted = {i for name in columns["except"] for i in sheet.called(name)} if columns else ()
     if not (chosen := [column for column in sheet.columns if column not in unwanted]):
         raise sheet.error(sheet.top_line, 0, "no column is left to read")
     return chosen

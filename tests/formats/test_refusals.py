@@ -39,6 +39,7 @@ CASES = [
     ("nnc: 1\ninputs:\n§\tx: 1", nnc.FileError, "not tabs"),
     ("nnc: 1\ninputs:\n  x: a:\xa0{b§: 1}", nnc.FileError, "not no-break spaces"),
     ("nnc:\xa01\ninputs§: {}", nnc.FileError, "not no-break spaces"),
+    ("§```yaml\nnnc: 1\n```", nnc.FileError, "remove the Markdown fence"),
     ("nnc: 1\nseed: §\0", nnc.FileError, "expected text in UTF-8"),
     ("nnc: 1\nseed: §!!python/name:os.getcwd", nnc.FileError, "tags are not allowed"),
     ("nnc: 1\nnodes: &a [§*a]", nnc.FileError, "no anchor 'a'"),

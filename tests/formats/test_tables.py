@@ -95,6 +95,7 @@ def test_integers_are_exact(read):
         ("1,2,3,4", ("n", 1, 2, 2), [[[[1, 2], [3, 4]]]]),
         ("1,2\n3,4", ("n", 1, 2, 2), [[[[1, 2], [3, 4]]]]),
         ("1,2\n3,4", (1, "h", "w"), [[[1, 2], [3, 4]]]),
+        ("a,b\n1,2", (2,), [1, 2]),
         ("y,x\n1,2\n3,4", ("n",), [2, 4]),
         ("y,x\n1,2\n3,4", ("n", 2), [[1, 2], [3, 4]]),
     ],
@@ -107,6 +108,7 @@ def test_columns_are_chosen_by_name(read):
     text = "id;größe;note;b\nA-1;1,5;;2\nA-2;3;v1.5, late;4\n"
     assert read(text, columns=["b", "größe"]) == [[2, 1.5], [4, 3]]
     assert read(text, columns={"except": ["id", "note", "absent"]}) == [[1.5, 2], [3, 4]]
+    assert read("A,B,b\n1,2,3", columns=["a", "b"]) == [[1, 3]]
     assert read("land,2023,2024\nPeru,1,2", columns=["2024"]) == [[2]]
 
 
@@ -133,6 +135,8 @@ def test_columns_are_chosen_by_name(read):
         (f"{2**63}", {"dtype": "int64"}, "1:1: int64 cannot hold"),
         ("1,1e300", {"dtype": "float32"}, "1:2: float32 cannot hold 1e.300"),
         ("width,b\n1,2", {"columns": "widht"}, "1:1: .*did you mean 'width'"),
+        ("id,a\nu,1\nv,2\nTotal,3", {"columns": "a"}, "4:1: a last row called 'Total'"),
+        ("a,b\n1,2\n3,4", {"shape": ("n",)}, "1:1: there is no column 'x'"),
         ("a,a\n1,2", {"columns": "a"}, "1:1: 2 columns are called 'a'"),
         ("1,2", {"columns": "a"}, "1:1: expected a header"),
         ("a\n1", {"columns": {"except": "a"}}, "1:1: no column is left"),
