@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nnc.core.errors import Error, suggestion
 from nnc.formats import limits
-from nnc.formats.document import Entry, List, Scalar, Table, check_extent
+from nnc.formats.document import Entry, List, Scalar, Table, check_extent, collector_paused
 
 _BLOCK_KEYS = ("arguments", "inputs", "parameters", "constants", "nodes", "outputs")
 _USE_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
@@ -53,7 +53,8 @@ def inside(use: Table) -> Iterator[None]:
 
 def expand(root: Table, section: Table | None = None) -> Body:
     """The nodes of a file's top level, or of one section of it."""
-    return _Expander(root.get("blocks").table()).body(section or root, ())
+    with collector_paused():
+        return _Expander(root.get("blocks").table()).body(section or root, ())
 
 
 class _Expander:
@@ -61,6 +62,7 @@ class _Expander:
         self._blocks = {key.name(): _definition(entry) for key, entry in blocks.pairs.values()}
         # Entries compare by identity, so uses share a body only if errors would read the same.
         self._bodies: dict[tuple[object, ...], Body] = {}
+        self._filled_values = 0
 
     def body(self, sections: Table, callers: tuple[str, ...]) -> Body:
         body = Body(sections, values=sections.size)
@@ -101,6 +103,9 @@ class _Expander:
         if body is None:
             with inside(node):
                 sections = _filled(definition, arguments).table()
+                # A block that is skipped adds nothing to its caller's size, but takes as long.
+                self._filled_values += sections.size
+                check_extent(node.mark, self._filled_values)
                 body = self._bodies[key] = self.body(sections, (*callers, name))
         return Use(node, body, _rounds(node))
 
@@ -136,13 +141,17 @@ def _rounds(node: Table) -> range:
 
 def _filled(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
     """`entry` with each `$name` replaced. One that stands alone becomes the argument itself."""
+    if isinstance(entry, Scalar):
+        return _substituted(entry, arguments) if "$" in entry.text else entry
     if isinstance(entry, List):
         return List(entry.mark, [_filled(child, arguments) for child in entry.entries])
-    if isinstance(entry, Table):
-        pairs = entry.pairs.values()
-        return Table(entry.mark, [(_filled(k, arguments), _filled(v, arguments)) for k, v in pairs])
-    if not isinstance(entry, Scalar) or "$" not in entry.text:
-        return entry
+    pairs = entry.table().pairs.values()
+    return Table(entry.mark, [(_filled(k, arguments), _filled(v, arguments)) for k, v in pairs])
+
+
+def _substituted(entry: Scalar, arguments: Mapping[str, Entry]) -> Entry:
+    if entry.text[0] == "$" and (argument := arguments.get(entry.text[1:])):
+        return argument
     template = string.Template(entry.text)
     if not template.is_valid():
         raise entry.error("expected an argument's name after $; write $$ for the sign itself")
@@ -150,7 +159,7 @@ def _filled(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
     for name in names:
         if name not in arguments:
             raise entry.error(f"unknown argument {name!r}{suggestion(name, arguments)}")
-        if entry.text in (f"${name}", f"${{{name}}}"):
+        if entry.text == f"${{{name}}}":
             return arguments[name]
     texts = {name: arguments[name].name() for name in names}
     for text in (entry.text, *texts.values()):

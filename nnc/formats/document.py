@@ -7,7 +7,9 @@ ever constructed. Scalars keep their text: a name is taken as written, whatever 
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -137,9 +139,12 @@ class Scalar(Entry):
 class _Nest(Entry):
     __slots__ = ("depth", "size")
 
-    def _measure(self, children: Collection[Entry]) -> None:
-        self.size = 1 + sum(child.size for child in children)
-        self.depth = 1 + max((child.depth for child in children), default=0)
+    def _measure(self, children: Iterable[Entry]) -> None:
+        size, depth = 0, 0
+        for child in children:
+            size += child.size
+            depth = depth if depth > child.depth else child.depth
+        self.size, self.depth = size + 1, depth + 1
         check_extent(self.mark, self.size, self.depth)
 
 
@@ -186,7 +191,7 @@ class Table(_Nest):
         for other in merged:
             for text, pair in other.table().pairs.items():
                 self.pairs.setdefault(text, pair)
-        self._measure([entry for pair in self.pairs.values() for entry in pair])
+        self._measure(itertools.chain.from_iterable(self.pairs.values()))
 
     @property
     def value(self) -> dict[str, Any]:
@@ -236,6 +241,18 @@ def check_extent(mark: Mark, size: int, depth: int = 0) -> None:
         )
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Entries form no cycles, and looking for some would take most of a large file's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def parse(data: bytes, name: str) -> Entry:
     """The one document in the file called `name`."""
     start = yaml.Mark(name, 0, 0, 0, None, 0)
@@ -244,7 +261,9 @@ def parse(data: bytes, name: str) -> Entry:
     stream = io.BytesIO(data)
     stream.name = name
     try:
-        documents = _compose(yaml.parse(stream, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        with collector_paused():
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(stream)
+            documents = _compose(iter(loader.get_event, None))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, data) from None
     except yaml.reader.ReaderError as error:
@@ -262,41 +281,43 @@ def parse(data: bytes, name: str) -> Entry:
 
 
 def _compose(events: Iterable[Any]) -> list[Entry]:
+    """Written flat, since a file at the limits has millions of events."""
     anchors: dict[str, Entry] = {}
     unfinished: list[tuple[Any, list[Entry]]] = []
     siblings: list[Entry] = []
-    total = 0
+    total, most = 0, limits.VALUES
     for event in events:
         entry: Entry
-        if getattr(event, "tag", None):
+        kind = type(event)
+        if kind is yaml.ScalarEvent and not event.tag:
+            entry = Scalar(event.start_mark, event.value, bool(event.style))
+            total += 1
+        elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+            children, (event, siblings) = siblings, unfinished.pop()
+            if kind is yaml.SequenceEndEvent:
+                entry = List(event.start_mark, children)
+            else:
+                entry = Table(event.start_mark, zip(children[::2], children[1::2], strict=True))
+            total += 1
+        elif getattr(event, "tag", None):
             raise FileError(f"{_place(event.start_mark)}: tags are not allowed: {brief(event.tag)}")
-        match event:
-            case yaml.ScalarEvent():
-                entry = Scalar(event.start_mark, event.value, bool(event.style))
-                total += 1
-            case yaml.CollectionStartEvent():
-                unfinished.append((event, siblings))
-                siblings = []
-                check_extent(event.start_mark, total, len(unfinished))
-                continue
-            case yaml.CollectionEndEvent():
-                children, (event, siblings) = siblings, unfinished.pop()
-                if isinstance(event, yaml.SequenceStartEvent):
-                    entry = List(event.start_mark, children)
-                else:
-                    entry = Table(event.start_mark, zip(children[::2], children[1::2], strict=True))
-                total += 1
-            case yaml.AliasEvent(anchor=str(anchor)):
-                if anchor not in anchors:
-                    raise FileError(
-                        f"{_place(event.start_mark)}: no anchor {anchor!r} is complete before "
-                        f"this alias{suggestion(anchor, anchors)}"
-                    )
-                entry = anchors[anchor]
-                total += entry.size
-            case _:
-                continue
-        check_extent(event.start_mark, total)
+        elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+            unfinished.append((event, siblings))
+            siblings = []
+            check_extent(event.start_mark, total, len(unfinished))
+            continue
+        elif kind is yaml.AliasEvent:
+            if event.anchor not in anchors:
+                raise FileError(
+                    f"{_place(event.start_mark)}: no anchor {event.anchor!r} is complete before "
+                    f"this alias{suggestion(event.anchor, anchors)}"
+                )
+            entry = anchors[event.anchor]
+            total += entry.size
+        else:
+            continue
+        if total > most:
+            check_extent(event.start_mark, total)
         if event.anchor:
             anchors[event.anchor] = entry
         siblings.append(entry)

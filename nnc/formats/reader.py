@@ -11,7 +11,15 @@ from typing import Any, TypeAlias
 from nnc.commands.base import Command, Forward
 from nnc.commands.registry import declaration_of
 from nnc.core import shapes
-from nnc.core.errors import GraphError, OperandError, ParameterError, brief, suggestion
+from nnc.core.errors import (
+    Error,
+    GraphError,
+    OperandError,
+    OutOfMemoryError,
+    ParameterError,
+    brief,
+    suggestion,
+)
 from nnc.formats import blocks, document, limits
 from nnc.formats.arrays import open_arrays
 from nnc.formats.blocks import Body, Use
@@ -42,8 +50,13 @@ Weights: TypeAlias = Path | Mapping[str, object] | None
 
 
 def read_graph(path: Path, weights: Weights) -> Graph:
-    with open_graph(read_root(path), path.parent, weights) as reader:
-        return reader.graph
+    try:
+        with open_graph(read_root(path), path.parent, weights) as reader:
+            return reader.graph
+    except Error:
+        raise
+    except MemoryError:
+        raise OutOfMemoryError(f"{path}: the graph does not fit in memory") from None
 
 
 def read_root(path: Path) -> Table:

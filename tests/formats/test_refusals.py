@@ -177,6 +177,13 @@ def test_a_short_file_cannot_ask_for_endless_work(load, name):
         load(text)
 
 
+def test_blocks_that_are_skipped_count_as_work(load, monkeypatch):
+    monkeypatch.setattr(limits, "VALUES", 1000)
+    nodes, uses = "{cmd: softmax, axis: $a}," * 30, "{block: b, a: 0, if: false}," * 30
+    with pytest.raises(nnc.FileError, match="limited to 1,000 values"):
+        load(f"{HEAD}blocks: {{b: {{arguments: a, nodes: [{nodes}]}}}}\nnodes: [{uses}]")
+
+
 def test_the_size_of_a_file_is_limited(load, monkeypatch):
     monkeypatch.setattr(limits, "FILE_BYTES", 20)
     with pytest.raises(nnc.FileError, match=r"^g.yaml:1:1: .*20 bytes"):
