@@ -5,6 +5,7 @@ A schedule is any function from the step, counted from 1, to a factor on the opt
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,29 +23,36 @@ def warmup(steps: int, then: Schedule | None = None) -> Schedule:
     steps = int(checked("warmup: steps", steps, between(0, math.inf, integer)))
     if then is not None and not callable(then):
         raise ParameterError(f"warmup: then must be a schedule, found {brief(then)}", "then")
-
-    def factor(step: int) -> float:
-        if step <= steps:
-            return step / steps
-        return 1.0 if then is None else then(step - steps)
-
-    return factor
+    return functools.partial(_warmup, steps, then)
 
 
 def step(every: int, factor: float = 0.1) -> Schedule:
     """Starts at 1, and is multiplied by `factor` after each `every` steps."""
     every = checked("step: every", every, between(1, math.inf, integer))
     factor = float(checked("step: factor", factor, between(0, math.inf)))
-    return lambda step: factor ** ((step - 1) // every)
+    return functools.partial(_step, every, factor)
 
 
 def cosine(steps: int, floor: float = 0.0) -> Schedule:
     """Falls along half a cosine from 1 at the first step, and is `floor` after `steps` steps."""
     steps = checked("cosine: steps", steps, between(1, math.inf, integer))
     floor = checked("cosine: floor", floor, between(0, 1))
-    return lambda step: (
-        floor + (1 - floor) * (1 + math.cos(math.pi * min((step - 1) / steps, 1))) / 2
-    )
+    return functools.partial(_cosine, steps, floor)
+
+
+# Not closures, so that a trainer pickles with its schedule.
+def _warmup(steps: int, then: Schedule | None, step: int) -> float:
+    if step <= steps:
+        return step / steps
+    return 1.0 if then is None else then(step - steps)
+
+
+def _step(every: int, factor: float, step: int) -> float:
+    return factor ** ((step - 1) // every)
+
+
+def _cosine(steps: int, floor: float, step: int) -> float:
+    return floor + (1 - floor) * (1 + math.cos(math.pi * min((step - 1) / steps, 1))) / 2
 
 
 def checked(name: str, value: object, convert: Converter) -> Any:

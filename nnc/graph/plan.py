@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nnc.backends.base import find_backend, on_new_implementation
 from nnc.backends.program import ScratchPool
@@ -209,6 +209,9 @@ class Plan:
                 f"{symbol.name!r} is on {value.device}, but the plan is on {self.device}"
             )
         return value if value.device == self.device else value.copy(self.device)
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError("a plan belongs to its process: pickle its graph, and compile that")
 
     def __repr__(self) -> str:
         return f"<plan of {len(self.nodes)} nodes on {self.device}: {', '.join(self._outputs)}>"

@@ -25,6 +25,14 @@ class Variable:
         self.written = 0
         """The version of its store that last changed it."""
 
+    def __reduce__(self) -> tuple[Callable[[Tensor, bool], Variable], tuple[Tensor, bool]]:
+        """A copy belongs to a new store, whose versions start again."""
+        return _unpickle, (self.tensor, self.tensor.writable)
+
+
+def _unpickle(tensor: Tensor, writable: bool) -> Variable:
+    return Variable(tensor if writable else tensor.read_only())
+
 
 class Store:
     """Guards the variables that a graph shares with its plans and trainers.
