@@ -13,7 +13,7 @@ from nnc.backends.region import Region
 from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
 from nnc.core.devices import as_device
-from nnc.core.errors import OperandError, brief
+from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete, spell
 from nnc.core.tensor import Tensor
@@ -53,6 +53,8 @@ class Site(NamedTuple):
     ) -> Site:
         if not isinstance(command, Command):
             raise OperandError(f"expected a command, such as cmd.relu(), found {brief(command)}")
+        if command.names_sizes:
+            raise ParameterError(f"{command!r}: only a graph can give a named dimension its size")
         layouts = [None if tensor is None else tensor.layout for tensor in operands]
         specs = [layout and layout.spec for layout in layouts]
         call = command.resolve(specs[:input_count], None if allocates else specs[input_count:])

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, da
 from nnc.commands import rules, slots
 from nnc.commands.parameters import Converter, Expected
 from nnc.commands.slots import Slot
-from nnc.core import shapes
+from nnc.core import dims, shapes
+from nnc.core.dims import Size
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 
@@ -94,6 +95,18 @@ class Command:
     def reads(self) -> tuple[Slot, ...]:
         """The input slots whose values an implementation may use."""
         raise NotImplementedError
+
+    @functools.cached_property
+    def names_sizes(self) -> bool:
+        """Whether a parameter uses a named dimension, as some may in a graph."""
+        return dims.mentioned(tuple(self.params.values()))
+
+    def sized(self, sizes: Mapping[str, Size]) -> Command:
+        """This command with its named dimensions replaced."""
+        if not self.names_sizes:
+            return self
+        forward = type(self.forward)(*dims.substitute(tuple(self.params.values()), sizes))
+        return forward.backward if self.is_backward else forward
 
     def resolve(self, inputs: Specs, outputs: Wanted | None = None) -> Call:
         """Check operands, and infer the outputs: the required ones, unless told which."""

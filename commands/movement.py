@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 
 from nnc.commands import rules
 from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Axis, MarginPairs, Number, OptionalDType, one_of
+from nnc.commands.parameters import Axis, MarginPairs, Number, NumberOrSize, OptionalDType, one_of
 from nnc.commands.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import FLOATS, INDICES, as_dtype
@@ -173,9 +173,9 @@ class noop(Forward):
 
 @register
 class set(Forward):  # noqa: A001
-    """Fills every output with `value`."""
+    """Fills every output with `value`, which in a graph may use named dimensions."""
 
-    value: Number = 0
+    value: NumberOrSize = 0
     inputs = ""
     outputs = "y..."
     flops_per_element = 0
@@ -184,5 +184,5 @@ class set(Forward):  # noqa: A001
         return ()
 
     def check_outputs(self, known: Mapping[str, Any]) -> None:
-        for y in known["y"]:
+        for y in () if self.names_sizes else known["y"]:
             rules.require_representable(y.dtype, "value", self.value)

@@ -13,9 +13,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
+from nnc.core.dims import Dim
 from nnc.core.dtypes import as_dtype
-from nnc.core.errors import DTypeError
-from nnc.core.shapes import is_list, listed
+from nnc.core.errors import DTypeError, ShapeError
+from nnc.core.shapes import as_size, is_list, listed
 
 Converter: TypeAlias = Callable[[Any], Any]
 # Window arithmetic multiplies two such numbers in 64 bits.
@@ -96,6 +97,21 @@ def optional(kind: Converter) -> Converter:
     return lambda value: None if value is None else kind(value)
 
 
+def or_size(kind: Converter) -> Converter:
+    """In a graph, arithmetic on named dimensions may stand for such a number."""
+
+    def convert(value: object) -> object:
+        if not isinstance(value, str | Dim):
+            return kind(value)
+        try:
+            size = as_size(value)
+        except ShapeError:
+            raise Expected("a number, or arithmetic on named dimensions") from None
+        return size if isinstance(size, Dim) else kind(size)
+
+    return convert
+
+
 def one_or_list(kind: Converter, entry: Converter | None = None) -> Converter:
     def convert(value: Any) -> object:
         if is_list(value):
@@ -137,6 +153,7 @@ def _padding(value: object) -> object:
 
 Flag: TypeAlias = Annotated[bool, flag]
 Number: TypeAlias = Annotated[float, number]
+NumberOrSize: TypeAlias = Annotated[Any, or_size(number)]
 NonNegative: TypeAlias = Annotated[float, between(0, float("inf"))]
 Fraction: TypeAlias = Annotated[float, between(0, 1)]
 Finite: TypeAlias = Annotated[float, finite]

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from nnc.cli import graph_file
-from nnc.formats import as_weights
+from nnc.formats import as_weights, is_onnx
 
 add_arguments = graph_file.add_arguments
 
@@ -15,7 +15,8 @@ def execute(arguments: argparse.Namespace) -> None:
     from nnc.training.section import read_recipe
 
     graph = graph_file.load(arguments)
-    recipe = read_recipe(Path(arguments.file), as_weights(arguments.weights))
+    path = Path(arguments.file)
+    recipe = None if is_onnx(path) else read_recipe(path, as_weights(arguments.weights))
     elements = sum(value.size for value in graph.parameters.values())
     print(f"{arguments.file}: ok (nodes: {len(graph.nodes):,}, parameter elements: {elements:,})")
     for role, symbols in (("input", graph.inputs), ("output", graph.outputs)):

@@ -8,7 +8,7 @@ import nnc
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a graph file")
+    parser.add_argument("file", metavar="FILE", help="a graph file, or an ONNX model")
     parser.add_argument(
         "--weights", metavar="FILE", help="a safetensors or npz file, in place of the graph's own"
     )

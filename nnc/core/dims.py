@@ -2,7 +2,7 @@
 
 A `Dim` is a polynomial over named dimensions, so shape rules compute with it as with an int.
 Comparing one is never true: a rule written as `if size < 1: raise` lets it pass, and runs again
-on real numbers when the plan is specialised.
+on real numbers when the plan is specialised. `at_most` tells what holds for all sizes.
 """
 
 from __future__ import annotations
@@ -13,13 +13,23 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from nnc.core.errors import ShapeError, brief, suggestion
 
 Size: TypeAlias = "int | Dim"
-# Each factor is the text of a name or of an operation that polynomials cannot express.
-_Terms: TypeAlias = dict[tuple[str, ...], int]
+
+
+class _Factor(str):
+    """The text of a name, or of an operation on two sizes that polynomials cannot express."""
+
+    operation = ""
+    operands: tuple[Size, ...] = ()
+    bounds: _Bounds = (0, math.inf)
+
+
+_Terms: TypeAlias = dict[tuple[_Factor, ...], int]
+_Bounds: TypeAlias = tuple[float, float]
 
 
 class Dim:
@@ -77,6 +87,9 @@ class Dim:
     def __repr__(self) -> str:
         return repr(self._text)
 
+    def __reduce__(self) -> tuple[Callable[[str], Size], tuple[str]]:
+        return parse, (self._text,)
+
 
 def differ(a: Size, b: Size) -> bool:
     """Whether two sizes are known to be unequal."""
@@ -90,39 +103,58 @@ def product(sizes: Iterable[Size]) -> Size:
     return total
 
 
+def at_most(a: Size, b: Size) -> bool:
+    """Whether `a ≤ b` is known to hold, whatever sizes the names stand for."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    return (
+        _bounds(b - a)[0] >= 0
+        or any(_bounds(b - part)[0] >= 0 for part in _operands(a, "min"))
+        or any(_bounds(part - a)[0] >= 0 for part in _operands(b, "max"))
+    )
+
+
 def smaller(a: Size, b: Size) -> Size:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else _call("min", a, b)
+    return a if at_most(a, b) else b if at_most(b, a) else _call("min", a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else _call("max", a, b)
+    return b if at_most(a, b) else a if at_most(b, a) else _call("max", a, b)
+
+
+def below(a: Size, b: Size) -> Size:
+    """1 if `a < b`, and else 0."""
+    return smaller(larger(b - a, 0), 1)
 
 
 def broadcast(a: Size, b: Size) -> Size:
     """The size that two compatible sizes broadcast to."""
-    if a == 1 or b == 1:
+    if a == 1 or b == 1 or a == b:
         return b if a == 1 else a
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
-    # Broadcasting against the same size again changes nothing, and must not grow the text.
-    for joined, part in ((a, b), (b, a)):
-        text = str(joined)
-        if _is_call(joined, "broadcast") and part in map(parse, _arguments(text)):
-            return joined
+    for whole, part in ((a, b), (b, a)):
+        # Broadcasting against the same size again changes nothing, and must not grow the text.
+        if part in _operands(whole, "broadcast"):
+            return whole
+        # A table cut to length, as in `positions[:n]`, fits only while it is long enough.
+        limits = _operands(part, "min")
+        if whole in limits and all(limit == whole or at_most(2, limit) for limit in limits):
+            return whole
     return _call("broadcast", a, b)
 
 
 def scaled(size: Size, scale: float) -> Size:
     """`floor(size·scale)` with the product rounded to a float, which makes 100 times 0.29 be 28."""
-    above, below = float(scale).as_integer_ratio()
-    is_exact = below <= 2**16  # for any size that fits in memory
-    return size * above // below if is_exact else _float_floor(size * above, below)
+    top, bottom = float(scale).as_integer_ratio()
+    is_exact = bottom <= 2**16  # for any size that fits in memory
+    return size * top // bottom if is_exact else _float_floor(size * top, bottom)
 
 
 def _float_floor(dividend: Size, divisor: Size) -> Size:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return math.floor(dividend / divisor)
-    return _factor(f"float_floor({dividend}, {divisor})")
+    return _factor(f"float_floor({dividend}, {divisor})", "float_floor", dividend, divisor)
 
 
 def is_name(text: str) -> bool:
@@ -140,9 +172,7 @@ def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
             case ast.Name(id=name) if sizes is None:
                 return _factor(name)
             case ast.Name(id=name) if sizes is not None:
-                if name not in sizes:
-                    raise ShapeError(f"unknown dimension {name!r}{suggestion(name, sizes)}")
-                return sizes[name]
+                return _look_up(name, sizes)
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -value(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
@@ -165,7 +195,46 @@ def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
     """`size` with its names replaced. A name that `sizes` lacks is an error."""
     if isinstance(size, int):
         return size
-    return sizes[str(size)] if str(size) in sizes else parse(str(size), sizes)
+    total: Size = 0
+    for factors, coefficient in size._terms.items():
+        term: Size = coefficient
+        for factor in factors:
+            term = term * (_compute(factor, sizes) if factor.operation else _look_up(factor, sizes))
+        total = total + term
+    return total
+
+
+def substitute(value: Any, sizes: Mapping[str, Size]) -> Any:
+    """`evaluate` for every size in a parameter, which may hold tuples and slices."""
+    if isinstance(value, tuple):
+        return tuple([substitute(entry, sizes) for entry in value])
+    if isinstance(value, slice):
+        return slice(substitute(value.start, sizes), substitute(value.stop, sizes), value.step)
+    return evaluate(value, sizes) if isinstance(value, Dim) else value
+
+
+def mentioned(value: object) -> bool:
+    """Whether `substitute` would find a named size in `value`."""
+    if isinstance(value, slice):
+        return mentioned((value.start, value.stop))
+    return any(map(mentioned, value)) if isinstance(value, tuple) else isinstance(value, Dim)
+
+
+def _look_up(name: str, sizes: Mapping[str, Size]) -> Size:
+    try:
+        return sizes[name]
+    except KeyError:
+        raise ShapeError(f"unknown dimension {name!r}{suggestion(name, sizes)}") from None
+
+
+def _compute(factor: _Factor, sizes: Mapping[str, Size]) -> Size:
+    a, b = factor.operands
+    try:
+        return _FUNCTIONS.get(factor.operation, operator.floordiv)(
+            evaluate(a, sizes), evaluate(b, sizes)
+        )
+    except ArithmeticError as error:
+        raise ShapeError(f"cannot compute the size {factor}: {error}") from None
 
 
 _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
@@ -174,29 +243,62 @@ _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
-_FUNCTIONS = {"min": smaller, "max": larger, "broadcast": broadcast, "float_floor": _float_floor}
+_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "min": smaller,
+    "max": larger,
+    "broadcast": broadcast,
+    "float_floor": _float_floor,
+}
 # Multiplying sums doubles their terms, so a short expression could ask for billions.
 _MOST_TERMS = 256
+_LONGEST_FACTOR = 2**16
 
 
-def _factor(text: str) -> Dim:
-    return Dim({(text,): 1})
+def _factor(text: str, operation: str = "", *operands: Size) -> Dim:
+    if len(text) > _LONGEST_FACTOR:
+        raise ShapeError(f"the size {brief(text)} is too long")
+    factor = _Factor(text)
+    if operation:
+        factor.operation, factor.operands = operation, operands
+        factor.bounds = _bounds_of_operation(operation, *map(_bounds, operands))
+    return Dim({(factor,): 1})
 
 
 def _call(function: str, a: Size, b: Size) -> Size:
-    return a if a == b else _factor(f"{function}({', '.join(sorted([str(a), str(b)]))})")
+    return _factor(f"{function}({', '.join(sorted([str(a), str(b)]))})", function, a, b)
 
 
-def _is_call(size: Dim, function: str) -> bool:
-    return str(size).startswith(f"{function}(") and size._terms == {(str(size),): 1}
+def _operands(size: Size, function: str) -> list[Size]:
+    """The innermost operands of `size`, if it is nothing but nested calls of `function`."""
+    match list(_terms_of(size).items()):
+        case [((factor,), 1)] if factor.operation == function:
+            return [
+                leaf for part in factor.operands for leaf in _operands(part, function) or [part]
+            ]
+    return []
 
 
-def _arguments(call: str) -> list[str]:
-    """The innermost arguments of nested calls of one function."""
-    match ast.parse(call, mode="eval").body:
-        case ast.Call(func=ast.Name(id="broadcast"), args=arguments):
-            return [text for argument in arguments for text in _arguments(ast.unparse(argument))]
-    return [call]
+def _bounds(size: Size) -> _Bounds:
+    """The least and the most that a size can be, by interval arithmetic."""
+    low: float = 0
+    high: float = 0
+    for factors, coefficient in _terms_of(size).items():
+        ends: list[float] = [coefficient]
+        for factor in factors:
+            ends = [a and b and a * b for a in (min(ends), max(ends)) for b in factor.bounds]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _bounds_of_operation(operation: str, a: _Bounds, b: _Bounds) -> _Bounds:
+    match operation:
+        case "min":
+            return min(a[0], b[0]), min(a[1], b[1])
+        case "max":
+            return max(a[0], b[0]), max(a[1], b[1])
+        case "broadcast":
+            return min(a[0], b[0]), max(a[1], b[1])
+    return 0 if a[0] >= 0 and b[0] >= 0 else -math.inf, math.inf
 
 
 def _spell(factors: tuple[str, ...], coefficient: int) -> str:
@@ -207,8 +309,8 @@ def _terms_of(size: Size) -> _Terms:
     return size._terms if isinstance(size, Dim) else {(): operator.index(size)}
 
 
-def _collect(terms: Iterable[tuple[tuple[str, ...], int]]) -> Size:
-    totals: Counter[tuple[str, ...]] = Counter()
+def _collect(terms: Iterable[tuple[tuple[_Factor, ...], int]]) -> Size:
+    totals: Counter[tuple[_Factor, ...]] = Counter()
     for factors, coefficient in terms:
         totals[factors] += coefficient
     kept = {factors: coefficient for factors, coefficient in totals.items() if coefficient}
@@ -221,11 +323,10 @@ def _divide(dividend: Size, divisor: Size) -> Size:
     """Floor division, simplified where one term of the divisor's explains the whole quotient."""
     if divisor == 0:
         raise ZeroDivisionError
-    above, below = _terms_of(dividend), _terms_of(divisor)
-    lead, scale = max(below.items(), key=lambda term: (len(term[0]), term[0]))
+    lead, scale = max(_terms_of(divisor).items(), key=lambda term: (len(term[0]), term[0]))
     quotient = _collect(
         (tuple((Counter(factors) - Counter(lead)).elements()), coefficient // scale)
-        for factors, coefficient in above.items()
+        for factors, coefficient in _terms_of(dividend).items()
         if Counter(lead) <= Counter(factors) and math.gcd(coefficient, scale) == abs(scale)
     )
     rest = dividend - quotient * divisor
@@ -233,7 +334,7 @@ def _divide(dividend: Size, divisor: Size) -> Size:
         return quotient
     if isinstance(rest, int) and isinstance(divisor, int):
         return quotient + rest // divisor
-    return _factor(f"({_bracketed(dividend)}//{_bracketed(divisor)})")
+    return _factor(f"({_bracketed(dividend)}//{_bracketed(divisor)})", "//", dividend, divisor)
 
 
 def _bracketed(size: Size) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from nnc.core import shapes
+from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell
@@ -85,7 +86,10 @@ class Layout(NamedTuple):
                 shapes.position_in(entry, size)
                 offset += entry % size * stride
                 continue
-            chosen = range(size)[entry or slice(None)]
+            part = entry or slice(None)
+            if isinstance(part.start, Dim) or isinstance(part.stop, Dim):
+                raise ShapeError(f"only a symbol can be sliced by a named size, found {part}")
+            chosen = range(size)[part]
             offset += chosen.start * stride if chosen else 0
             shape.append(len(chosen))
             strides.append(stride * chosen.step if len(chosen) > 1 else stride)

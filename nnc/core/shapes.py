@@ -182,21 +182,24 @@ def position_in(index: int, size: Size) -> Size:
     return index + size if index < 0 else index
 
 
+def slice_ends(part: slice, size: Size) -> tuple[Size, Size]:
+    """The start and stop of `part.indices(size)`, where any number but the step may be named."""
+    is_rising = (part.step or 1) > 0
+    low, high = (0, size) if is_rising else (-1, size - 1)
+
+    def end(index: Size | None, default: Size) -> Size:
+        if index is None:
+            return default
+        return dims.smaller(dims.larger(index + size * dims.below(index, 0), low), high)
+
+    first, last = (low, high) if is_rising else (high, low)
+    return end(part.start, first), end(part.stop, last)
+
+
 def slice_length(part: slice, size: Size) -> Size:
-    if isinstance(size, int):
-        return len(range(*part.indices(size)))
     step: int = part.step or 1
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def bound(index: int | None, default: Size) -> Size:
-        if index is None or (index == 0 and step > 0):
-            return default if index is None else 0
-        return dims.larger(size + index, low) if index < 0 else dims.smaller(index, high)
-
-    if step > 0:
-        span = bound(part.stop, high) - bound(part.start, low)
-    else:
-        span = bound(part.start, high) - bound(part.stop, low)
+    start, stop = slice_ends(part, size)
+    span = stop - start if step > 0 else start - stop
     if part.start is not None and part.stop is not None:
         span = dims.larger(span, 0)
     return (span + abs(step) - 1) // abs(step)
@@ -207,8 +210,11 @@ def _index_entry(entry: object) -> int | slice | None:
         return None
     if not isinstance(entry, slice):
         return whole(entry, "an index that is no slice (index_select takes lists)")
-    parts = (entry.start, entry.stop, entry.step)
-    start, stop, step = (None if part is None else whole(part, "a slice's bound") for part in parts)
+    start, stop = (
+        end if end is None or isinstance(end, Dim) else whole(end, "a slice's bound")
+        for end in (entry.start, entry.stop)
+    )
+    step = None if entry.step is None else whole(entry.step, "a slice's bound")
     if step == 0:
         raise ShapeError("a slice's step must not be 0")
     return slice(start, stop, step)

@@ -15,10 +15,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = None) -> Graph:
-    """The graph in a YAML file.
+    """The graph in a YAML file, or in an ONNX model if the name ends in .onnx.
 
     `weights` replaces the file's own: a safetensors or npz file, or arrays by name.
     """
+    if is_onnx(as_path(path)):
+        from nnc.formats.onnx import read_model
+
+        return read_model(as_path(path), as_weights(weights))
     from nnc.formats.reader import read_graph
 
     return read_graph(as_path(path), as_weights(weights))
@@ -40,6 +44,10 @@ def _save(graph: Graph, path: PathLike) -> None:
     from nnc.formats.writer import write_graph
 
     write_graph(graph, as_path(path))
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
 
 
 def as_weights(value: object) -> Path | Mapping[str, object] | None:

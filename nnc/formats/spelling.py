@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nnc.core import shapes
+from nnc.core import dims, shapes
+from nnc.core.dims import Size
 from nnc.core.dtypes import DType, as_dtype
-from nnc.core.errors import ParameterError, brief, suggestion
+from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import IndexEntry
 from nnc.formats.document import Entry, Table
-from nnc.graph.views import Permute, Reshape, Slice, Strided, View
+from nnc.graph.views import Expand, Permute, Reshape, Slice, Strided, View
 
 VERSION = 1
 
@@ -31,12 +33,12 @@ _DTYPES = {short: dtype for dtype, shorts in _ABBREVIATIONS.items() for short in
 _VIEWS: Mapping[str, type[View]] = {
     "reshape": Reshape,
     "permute": Permute,
+    "expand": Expand,
     "slice": Slice,
     "strided": Strided,
 }
 _VIEW_NAMES = {view: name for name, view in _VIEWS.items()}
-_BOUND = r"\s*([-+]?[0-9]{1,100})?\s*"
-_RANGE = re.compile(f"{_BOUND}:{_BOUND}(?::{_BOUND})?")
+_INTEGER = re.compile("[-+]?[0-9]{1,100}")
 _WORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
 
 
@@ -74,25 +76,41 @@ def spell_view(view: View) -> tuple[str, dict[str, Any]]:
 def _parse_index(index: object) -> tuple[IndexEntry, ...]:
     if type(index) not in (int, str):
         raise ParameterError(f'index must be text like ":, 1:3", found {brief(index)}', "index")
-    parts = str(index).split(",") if str(index).strip() else ()
+    parts = _split_entries(str(index)) if str(index).strip() else ()
     return tuple(_parse_index_entry(part.strip()) for part in parts)
+
+
+def _split_entries(index: str) -> Iterator[str]:
+    """Commas within brackets belong to a size, such as "min(n, 8)"."""
+    start = depth = 0
+    for mark in re.finditer("[(),]", index):
+        depth += {"(": 1, ")": -1, ",": 0}[mark[0]]
+        if mark[0] == "," and not depth:
+            yield index[start : mark.start()]
+            start = mark.end()
+    yield index[start:]
 
 
 def _parse_index_entry(text: str) -> IndexEntry:
     if text in _WORDS:
         return _WORDS[text]
-    if text and re.fullmatch(_BOUND, text):
+    if _INTEGER.fullmatch(text):
         return int(text)
-    if match := _RANGE.fullmatch(" ".join(text.split())):
-        return slice(*(bound and int(bound) for bound in match.groups()))
+    if text.count(":") in (1, 2):
+        with contextlib.suppress(ShapeError):
+            return slice(*(_parse_bound(bound.strip()) for bound in text.split(":")))
     raise ParameterError(
         f"an index holds numbers, start:stop:step, ... and None, found {brief(text)}", "index"
     )
+
+
+def _parse_bound(text: str) -> Size | None:
+    return int(text) if _INTEGER.fullmatch(text) else dims.parse(text) if text else None
 
 
 def _spell_index_entry(entry: IndexEntry) -> str:
     if entry is None or entry is ...:
         return "None" if entry is None else "..."
     bounds = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else (entry,)
-    texts = ("" if bound is None else str(shapes.whole(bound, "an index")) for bound in bounds)
+    texts = ("" if bound is None else str(shapes.as_size(bound, "an index")) for bound in bounds)
     return ":".join(texts).removesuffix(":")

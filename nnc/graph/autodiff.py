@@ -10,7 +10,7 @@ from nnc.commands.base import Command
 from nnc.core import shapes
 from nnc.core.errors import DTypeError, Error, GraphError
 from nnc.graph.symbols import Node, Symbol
-from nnc.graph.views import WHOLE, Permute, Reshape, Slice, Strided, View
+from nnc.graph.views import WHOLE, Expand, Permute, Reshape, Slice, Strided, View
 
 
 def differentiate(
@@ -168,6 +168,11 @@ class _Tape:
             return self._emit(Permute(list(map(order.index, range(source.ndim)))), [dy], source)
         if isinstance(view, Reshape):
             return self._emit(Reshape(source.shape), [dy], source)
+        if isinstance(view, Expand):
+            # The backward of a sum adds up over the axes along which a term was broadcast.
+            gradient = self._gradient(source)
+            self.nodes.append(Node(cmd.add().backward, (dy, None, None, None), (gradient, None)))
+            return gradient
         assert isinstance(view, Slice | Strided)
         scatter = cmd.strided_copy(dy.shape, *view.placement(source.shape)).backward
         return self._emit(scatter, [dy, None, None], source)

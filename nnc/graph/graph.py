@@ -18,7 +18,7 @@ from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import Error, GraphError, OperandError, ShapeError, brief, suggestion
 from nnc.core.shapes import ShapeLike, Spec
 from nnc.core.tensor import Tensor
-from nnc.graph import autodiff
+from nnc.graph import autodiff, passes
 from nnc.graph.plan import Options, Plan
 from nnc.graph.store import Store, Variable
 from nnc.graph.symbols import Kind, Node, Symbol
@@ -73,6 +73,11 @@ class Graph:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return tuple(self._nodes)
+
+    def producer(self, symbol: Symbol) -> Node | None:
+        """The node that computes `symbol`. The search starts from the latest."""
+        nodes = reversed(self._nodes) if symbol.kind is Kind.COMPUTED else ()
+        return next((node for node in nodes if symbol in node.outputs), None)
 
     @property
     def parameters(self) -> Mapping[str, Tensor]:
@@ -203,6 +208,23 @@ class Graph:
         self._symbols[name] = self._outputs[name] = found
         return found
 
+    def rename(self, symbol: Symbol | str, name: str) -> None:
+        """Give a computed symbol another name."""
+        found = self.symbol(symbol)
+        if found.kind is not Kind.COMPUTED or found.name in self._outputs:
+            raise GraphError(f"{found.name!r} is an input, output or variable, and keeps its name")
+        self._require_unused(name)
+        self._symbols[name] = self._symbols.pop(found.name)
+        found.name = name
+
+    def prune(self) -> None:
+        """Forget the nodes, parameters and constants that no output depends on."""
+        self._nodes = passes.prune(self._nodes, self._outputs.values())
+        kept = {s for node in self._nodes for s in (*node.inputs, *node.outputs)}
+        kept.update(self._inputs.values(), self._outputs.values())
+        for name in [name for name, symbol in self._symbols.items() if symbol not in kept]:
+            self._variables[self._symbols.pop(name).kind].pop(name, None)
+
     def symbol(self, reference: Symbol | str) -> Symbol:
         """A symbol of this graph, given itself or its name."""
         if not isinstance(reference, Symbol):
@@ -297,6 +319,7 @@ class Graph:
         if isinstance(operation, View):
             specs = [self._view_spec(operation, sources, wanted)]
         elif isinstance(operation, Command):
+            operation.sized(self._dimensions)  # refuses a name that no input has
             call = operation.resolve([symbol and symbol.spec for symbol in sources], wanted)
             sources = [sources[index] if spec else None for index, spec in enumerate(call.inputs)]
             specs = call.outputs

@@ -86,7 +86,7 @@ def fixed_symbols(nodes: Iterable[Node]) -> set[Symbol]:
 def _varies(node: Node) -> bool:
     """Whether the same inputs can give different results."""
     operation = node.operation if isinstance(node.operation, View) else node.operation.forward
-    if isinstance(operation, View | cmd.strided_copy):
+    if isinstance(operation, View) or operation.names_sizes:
         return operation.names_sizes
     return node.operation is operation and operation.is_random
 

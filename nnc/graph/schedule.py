@@ -12,7 +12,6 @@ from nnc.backends.builder import SCRATCH, Routine
 from nnc.backends.program import Placed, Program
 from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
-from nnc.commands.views import strided_copy
 from nnc.core import dims
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error
@@ -108,7 +107,7 @@ class _Scheduler:
                 if isinstance(node.operation, View):
                     self._add_view(node, node.operation)
                 else:
-                    self._add_command(node, self._sized_command(node.operation), index)
+                    self._add_command(node, node.operation.sized(self._sizes), index)
             except Error as error:
                 raise error.within(node.title) from None
 
@@ -196,12 +195,6 @@ class _Scheduler:
                 self._values[symbol] = Value(memory, 0, layout)
             outputs.append(self._values[symbol])
         self._emit(node, f"{node.title}: {command.title}", call, inputs, outputs)
-
-    def _sized_command(self, command: Command) -> Command:
-        if not isinstance(command.forward, strided_copy):
-            return command
-        forward = command.forward.sized(self._sizes)
-        return forward.backward if command.is_backward else forward
 
     def _sized(self, spec: Spec) -> Spec:
         return Spec(tuple(dims.evaluate(size, self._sizes) for size in spec.shape), spec.dtype)

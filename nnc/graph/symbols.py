@@ -12,7 +12,7 @@ from nnc.core import shapes
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Index, Shape, ShapeLike, Spec
 from nnc.graph.store import Variable
-from nnc.graph.views import Permute, Reshape, Slice, Strided, View
+from nnc.graph.views import Expand, Permute, Reshape, Slice, Strided, View
 
 if TYPE_CHECKING:
     from nnc.graph.graph import Graph
@@ -73,6 +73,10 @@ class Symbol:
 
     def permute(self, *axes: ShapeLike) -> Symbol:
         return self._viewed(Permute(shapes.unpacked(axes)))
+
+    def expand(self, *shape: ShapeLike) -> Symbol:
+        """This symbol broadcast with `shape`, without a copy."""
+        return self._viewed(Expand(shapes.unpacked(shape)))
 
     def __getitem__(self, key: Index) -> Symbol:
         return self._viewed(Slice(key))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 from nnc.core import dims, shapes
-from nnc.core.dims import Dim, Size
+from nnc.core.dims import Size
 from nnc.core.errors import ShapeError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Shape, Spec, spell
@@ -27,9 +27,7 @@ class View:
 
     @property
     def names_sizes(self) -> bool:
-        return any(
-            isinstance(n, Dim) for value in vars(self).values() for n in shapes.listed(value)
-        )
+        return dims.mentioned(tuple(vars(self).values()))
 
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
         """Check this view of `source`, and give its shape. `sizes` has the named dimensions."""
@@ -57,7 +55,7 @@ class Reshape(View):
         self._normalise("shape", _sizes)
 
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
-        return shapes.reshaped(source.shape, _evaluated(self.shape, sizes))
+        return shapes.reshaped(source.shape, dims.substitute(self.shape, sizes))
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int] | None:
         layout = source.reshape(shapes.concrete(self.shape_of(source.spec, sizes)))
@@ -85,10 +83,33 @@ class Permute(View):
 
 
 @dataclasses.dataclass(frozen=True)
+class Expand(View):
+    name = "expand"
+    shape: Any
+    """What the source is broadcast with, as in NumPy."""
+
+    def __post_init__(self) -> None:
+        self._normalise("shape", shapes.as_shape)
+
+    def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
+        wanted = shapes.checked(dims.substitute(self.shape, sizes))
+        shape = shapes.broadcast(source.shape, wanted)
+        if shape is None:
+            raise ShapeError(f"cannot expand {spell(source.shape)} to {spell(wanted)}")
+        return shapes.checked(shape)
+
+    def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
+        return source.broadcast_to(shapes.concrete(self.shape_of(source.spec, sizes))), 0
+
+    def keeps_all(self, source: Spec) -> bool:
+        return not self.names_sizes and shapes.broadcast(source.shape, self.shape) == source.shape
+
+
+@dataclasses.dataclass(frozen=True)
 class Slice(View):
     name = "slice"
     index: Any
-    """A tuple of integers, slices, `...` and None, as in NumPy."""
+    """A tuple of integers, slices, `...` and None, as in NumPy. A slice's ends may be named."""
 
     def __post_init__(self) -> None:
         self._normalise("index", lambda index: index if isinstance(index, tuple) else (index,))
@@ -96,7 +117,7 @@ class Slice(View):
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
         remaining = iter(source.shape)
         shape: list[Size] = []
-        for entry in shapes.index_entries(self.index, source.rank):
+        for entry in shapes.index_entries(dims.substitute(self.index, sizes), source.rank):
             if isinstance(entry, int):
                 shapes.position_in(entry, next(remaining))
             else:
@@ -104,7 +125,7 @@ class Slice(View):
         return shapes.checked(tuple(shape))
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
-        return source.select(self.index)
+        return source.select(dims.substitute(self.index, sizes))
 
     def keeps_all(self, source: Spec) -> bool:
         return all(entry == slice(None) for entry in shapes.index_entries(self.index, source.rank))
@@ -120,7 +141,7 @@ class Slice(View):
                 offset += shapes.position_in(entry, size) * stride
             else:
                 part = entry or slice(None)
-                offset += _first_position(part, size) * stride
+                offset += shapes.slice_ends(part, size)[0] * stride
                 strides.append(_bounded_step(part, size) * stride)
         return tuple(strides), offset
 
@@ -166,7 +187,7 @@ class Strided(View):
         return _row_major(self.shape) if strides is None else strides, offset
 
     def _arguments(self, sizes: Sizes) -> tuple[Any, ...]:
-        return tuple(_evaluated(value, sizes) for value in (self.shape, self.offset, self.strides))
+        return tuple(dims.substitute((self.shape, self.offset, self.strides), sizes))
 
 
 WHOLE = Slice(...)
@@ -183,21 +204,5 @@ def _bounded_step(part: slice, size: Size) -> Size:
     return step if abs(step) == 1 else dims.smaller(abs(step), size) * (1 if step > 0 else -1)
 
 
-def _first_position(part: slice, size: Size) -> Size:
-    """Where a slice starts, unless it is empty."""
-    start: int | None = part.start
-    if (part.step or 1) > 0:
-        return dims.larger(size + start, 0) if start and start < 0 else start or 0
-    if start is None:
-        return size - 1
-    return size + start if start < 0 else dims.smaller(start, size - 1)
-
-
 def _sizes(value: object) -> Shape:
     return tuple(map(shapes.as_size, shapes.listed(value)))
-
-
-def _evaluated(value: Any, sizes: Sizes) -> Any:
-    if isinstance(value, tuple):
-        return tuple(dims.evaluate(size, sizes) for size in value)
-    return None if value is None else dims.evaluate(value, sizes)

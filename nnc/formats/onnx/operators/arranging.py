@@ -1,0 +1,133 @@
+"""Operators that rearrange a tensor. All but Concat are views."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from nnc import cmd
+from nnc.core import dims, shapes
+from nnc.core.dims import Size
+from nnc.core.errors import ParameterError, ShapeError
+from nnc.core.shapes import Shape, spell
+from nnc.formats.onnx.operator import Op, operator
+from nnc.graph.symbols import Symbol
+
+# Exporters write "to the end" as the largest int32 or int64, or as a number close to one.
+_ENDLESS = 2**31 - 2
+
+
+@operator("Identity")
+def _identity(op: Op, x: Symbol) -> Symbol:
+    return x
+
+
+@operator("Reshape", since=5)
+def _reshape(op: Op, x: Symbol, shape: Symbol) -> Symbol:
+    sizes = op.sizes(shape, "the shape")
+    if not op.attribute("allowzero"):
+        if 0 in sizes[x.ndim :]:
+            raise ShapeError(f"a 0 in {spell(sizes)} has no axis of {spell(x.shape)} to copy")
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return reshaped(x, tuple(sizes))
+
+
+def reshaped(x: Symbol, shape: Shape) -> Symbol:
+    """With a -1 worked out now, which a run could not do if another size were 0."""
+    shape = shapes.reshaped(x.shape, shape)
+    return x if shape == x.shape else x.reshape(shape)
+
+
+@operator("Flatten")
+def _flatten(op: Op, x: Symbol) -> Symbol:
+    axis = op.attribute("axis")
+    axis = axis if axis == x.ndim else shapes.axis_of(axis, x.ndim)
+    return reshaped(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def _squeeze(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    chosen = op.integers_of("axes", axes)
+    if chosen is None and dims.mentioned(x.shape):
+        raise ShapeError(f"leaving out the axes is not supported for a shape like {spell(x.shape)}")
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = shapes.axes_of(ones if chosen is None else chosen, x.ndim)
+    return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@operator("Unsqueeze")
+def _unsqueeze(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    chosen = op.integers_of("axes", axes) or []
+    rank, sizes = x.ndim + len(chosen), iter(x.shape)
+    added = shapes.axes_of(chosen, rank)
+    return reshaped(x, tuple(1 if axis in added else next(sizes) for axis in range(rank)))
+
+
+@operator("Transpose")
+def _transpose(op: Op, x: Symbol) -> Symbol:
+    return x.permute(op.attribute("perm", range(x.ndim)[::-1]))
+
+
+@operator("Expand")
+def _expand(op: Op, x: Symbol, shape: Symbol) -> Symbol:
+    sizes = tuple(op.sizes(shape, "the shape"))
+    return x if sizes == x.shape else x.expand(sizes)
+
+
+@operator("Slice")
+def _slice(
+    op: Op,
+    x: Symbol,
+    starts: Symbol | None = None,
+    ends: Symbol | None = None,
+    axes: Symbol | None = None,
+    steps: Symbol | None = None,
+) -> Symbol:
+    firsts = op.sizes(starts, "starts") if starts else op.attribute("starts")
+    lasts = op.sizes(ends, "ends") if ends else op.attribute("ends")
+    chosen = op.integers_of("axes", axes)
+    chosen = list(range(len(firsts))) if chosen is None else chosen
+    strides = op.integers(steps, "steps") if steps else [1] * len(firsts)
+    if not len(firsts) == len(lasts) == len(chosen) == len(strides):
+        raise ShapeError("starts, ends, axes and steps must be equally long")
+    index = [slice(None)] * x.ndim
+    for entry, axis in enumerate(shapes.axes_of(chosen, x.ndim)):
+        index[axis] = _python_slice(x.shape[axis], firsts[entry], lasts[entry], strides[entry])
+    return x if index.count(slice(None)) == x.ndim else x[tuple(index)]
+
+
+def _python_slice(size: Size, start: Size, stop: Size, step: int) -> slice:
+    if step >= 0:
+        is_open = stop >= _ENDLESS or dims.at_most(size, stop)
+        return slice(start or None, None if is_open else stop, None if step == 1 else step)
+    # A falling slice from before the axis takes its first element in ONNX, and none in Python.
+    if start != -1 and not dims.at_most(0, start):
+        start = dims.larger(start + size * dims.below(start, 0), 0)
+    return slice(start, None if stop <= -_ENDLESS else stop, step)
+
+
+def sliced(x: Symbol, axis: int, part: slice | int) -> Symbol:
+    return x[(*[slice(None)] * axis, part)]
+
+
+@operator("Split", since=2)
+def _split(op: Op, x: Symbol, split: Symbol | None = None) -> Sequence[Symbol]:
+    axis, count = shapes.axis_of(op.attribute("axis"), x.ndim), len(op.outputs)
+    size = x.shape[axis]
+    lengths = op.sizes(split, "the lengths") if split else op.attribute("split")
+    if op.attribute("num_outputs", count) != count:
+        raise ParameterError(f"num_outputs must be the number of outputs, {count}")
+    if lengths is None:
+        share = (size + count - 1) // count
+        ends = [dims.smaller(share * part, size) for part in range(count)] + [size]
+    else:
+        ends = list(itertools.accumulate(lengths, initial=0))
+        if len(lengths) != count or dims.differ(ends[-1], size) or any(n < 0 for n in lengths):
+            raise ShapeError(f"cannot split {size} into {count} parts of {spell(lengths)}")
+    return [sliced(x, axis, _python_slice(size, a, b, 1)) for a, b in itertools.pairwise(ends)]
+
+
+@operator("Concat", since=4)
+def _concat(op: Op, *parts: Symbol) -> Symbol:
+    axis = op.attribute("axis")
+    return parts[0] if len(parts) == 1 else op.apply(cmd.concat(axis), *parts)

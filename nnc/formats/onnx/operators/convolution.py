@@ -1,0 +1,57 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+from nnc import cmd
+from nnc.core import shapes
+from nnc.core.errors import ParameterError, ShapeError
+from nnc.core.shapes import Shape, spell
+from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.operators import windows
+from nnc.formats.onnx.operators.windows import compact, per_axis
+from nnc.graph.symbols import Symbol
+
+
+@operator("Conv")
+def _conv(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) -> Symbol:
+    strides, dilations = per_axis(op, "strides", x), per_axis(op, "dilations", x)
+    padding = windows.padding(op, x, _kernel(op, x, w), strides, dilations)
+    command = cmd.convolution(compact(strides), padding, compact(dilations), op.attribute("group"))
+    return op.apply(command, x, w, bias)
+
+
+@operator("ConvTranspose")
+def _conv_transpose(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) -> Symbol:
+    strides, dilations = per_axis(op, "strides", x), per_axis(op, "dilations", x)
+    extras = per_axis(op, "output_padding", x, default=0)
+    pads, mode, sizes = windows.explicit_pads(op, x), windows.auto_pad(op), x.shape[2:]
+    unpadded = [
+        (size - 1) * stride + (k - 1) * step + 1 + extra
+        for size, k, stride, step, extra in zip(
+            sizes, _kernel(op, x, w), strides, dilations, extras, strict=True
+        )
+    ]
+    wanted = op.attribute("output_shape")
+    if wanted is None and mode.startswith("SAME"):
+        wanted = [size * stride for size, stride in zip(sizes, strides, strict=True)]
+    if wanted is not None:
+        if len(wanted) < len(sizes):
+            raise ParameterError(f"output_shape must have {len(sizes)} sizes, found {wanted}")
+        totals = [full - size for full, size in zip(unpadded, wanted[-len(sizes) :], strict=True)]
+        # An output longer than the filter reaches is lengthened at its far end.
+        extras = [
+            e - t if isinstance(t, int) and t < 0 else e
+            for e, t in zip(extras, totals, strict=True)
+        ]
+        pads = [windows.halves(0 if total < 0 else total, mode != "SAME_UPPER") for total in totals]
+    command = cmd.convolution_transpose(
+        compact(strides), compact(pads), compact(extras), compact(dilations), op.attribute("group")
+    )
+    return op.apply(command, x, w, bias)
+
+
+def _kernel(op: Op, x: Symbol, w: Symbol) -> Shape:
+    kernel = tuple(op.attribute("kernel_shape", w.shape[2:]))
+    if w.ndim != x.ndim or shapes.differ(kernel, w.shape[2:]):
+        raise ShapeError(f"W {spell(w.shape)} does not fit X {spell(x.shape)} and {spell(kernel)}")
+    return kernel

@@ -1,0 +1,67 @@
+"""Operators that make tensors from attributes and shapes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from nnc.commands.registry import command
+from nnc.core import dims
+from nnc.core.dtypes import DType
+from nnc.core.errors import ParameterError, ShapeError
+from nnc.formats.onnx.operator import Op, operator
+from nnc.graph.symbols import Symbol
+
+_CONSTANT_DTYPES = {
+    "value": None,
+    "value_float": DType.FLOAT32,
+    "value_floats": DType.FLOAT32,
+    "value_int": DType.INT64,
+    "value_ints": DType.INT64,
+}
+
+
+@operator("Constant")
+def _constant(op: Op) -> Symbol:
+    for name, dtype in _CONSTANT_DTYPES.items():
+        if (value := op.attribute(name)) is not None:
+            return op.constant(value, dtype, op.outputs[0])
+    raise ParameterError("a value other than numbers in a dense tensor is not supported")
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(op: Op, shape: Symbol) -> Symbol:
+    value = op.attribute("value", np.zeros(1, np.float32))
+    if value.size != 1:
+        raise ParameterError(f"value must be one number, found {value.size}")
+    return op.constant(value.reshape(())).expand(op.sizes(shape, "the shape"))
+
+
+@operator("Shape")
+def _shape(op: Op, x: Symbol) -> Symbol:
+    return op.constant(x.shape[op.attribute("start") : op.attribute("end")], DType.INT64)
+
+
+@operator("Size")
+def _size(op: Op, x: Symbol) -> Symbol:
+    return op.constant(dims.product(x.shape), DType.INT64)
+
+
+@operator("Range")
+def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
+    op.attribute("stash_type")  # arange rounds each value once, whatever its dtype
+    step = op.number(delta, "the step")
+    if not step or not math.isfinite(step):
+        raise ParameterError(f"the step must be finite and not 0, found {step}")
+    first, last = op.bound(start, "the start"), op.bound(limit, "the limit")
+    if not isinstance(span := last - first, dims.Dim) and start.dtype.is_float:
+        if not math.isfinite(span / step):
+            raise ParameterError(f"a range from {first} to {last} has no end")
+        count = math.ceil(span / step)
+    elif float(step).is_integer():
+        stride = abs(int(step))
+        count = ((span if step > 0 else -span) + stride - 1) // stride
+    else:
+        raise ShapeError(f"a step of {step} over a named size is not supported")
+    return op.make(command("arange", start=first, step=step), (dims.larger(count, 0),), start.dtype)
