@@ -59,6 +59,7 @@ INTERFACE = [
     "shared/row_arguments.h",
     "cpu/arguments.h",
     "cpu/attention_arguments.h",
+    "cpu/winograd_arguments.h",
     "cuda/cublas.h",
     "cuda/interface.h",
 ]

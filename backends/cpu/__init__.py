@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from nnc.backends.cpu.builder import CpuBuilder
+from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
 from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
@@ -14,9 +14,10 @@ __all__ = ["available_isas", "backend_for"]
 
 
 class CpuBackend(NativeBackend):
-    def __init__(self, isa: str) -> None:
+    def __init__(self, isa: str, direct: bool) -> None:
         get_num_threads()  # sizes the pool
-        super().__init__("cpu", "cpu", functools.partial(CpuBuilder, Library(isa)))
+        builder = DirectBuilder if direct else CpuBuilder
+        super().__init__("cpu", "cpu", functools.partial(builder, Library(isa)))
         self.isa = isa
 
     def describe(self) -> dict[str, object]:
@@ -24,10 +25,12 @@ class CpuBackend(NativeBackend):
 
 
 @functools.cache
-def backend_for(isa: str = "") -> CpuBackend:
-    """The backend held to one instruction set, or by default to the best that `NNC_ISA` allows."""
+def backend_for(variant: str = "") -> CpuBackend:
+    """The variant is "avx2", "direct" or "avx2:direct". `NNC_ISA` caps the default."""
+    direct = variant.rpartition(":")[2] == "direct"
+    isa = variant.rpartition(":")[0] if direct else variant
     if not isa:
-        return backend_for(chosen_isa())
+        return backend_for(chosen_isa() + ":direct" * direct)
     if isa not in available_isas():
         raise DeviceError(f"this processor offers {', '.join(available_isas())}, not {isa!r}")
-    return CpuBackend(isa)
+    return CpuBackend(isa, direct)

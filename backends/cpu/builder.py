@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Self
 
 from nnc.backends.axes import map_fields
-from nnc.backends.cpu import attention, contraction, indexing, reduction, tiling
+from nnc.backends.cpu import attention, contraction, indexing, reduction, tiling, winograd
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
-from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
+from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction, Sliding
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import ffi
@@ -56,6 +56,15 @@ class CpuBuilder(Primitives):
 
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         contraction.emit(self, c, a, b, epilogue)
+
+    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
+        return winograd.pays(self, job, gradient)
+
+    def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:
+        winograd.emit(self, job, epilogue)
+
+    def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
+        winograd.emit_gradient(self, job, accumulates)
 
     def emit_attention(self, y: Region, job: Attention) -> bool:
         if suited := attention.suits(self, job):

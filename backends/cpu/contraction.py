@@ -158,7 +158,6 @@ def _launch(
     columns = max(block_bytes // (depth * real.itemsize) // panel, 1) * panel
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, way.columns.size) * real.itemsize)
-    formula = epilogue.activation not in (None, "relu") and f"formula_{epilogue.activation}"
     fields = {
         "batch": walk(joined(way.batch)),
         "rows": walk(joined(way.rows)),
@@ -169,12 +168,19 @@ def _launch(
         "block_rows": min(max(rows, 96), lib.NNC_MAX_BLOCK_ROWS - registers.tile_rows),
         "block_columns": columns,
         "block_depth": depth,
-        "rectifies": epilogue.activation == "relu",
-        "activation": builder.library.symbol(formula, real) if formula else ffi.NULL,
+        **activation_fields(builder, epilogue, real),
     }
     builder.launch(
         "contract", real, "nnc_contract", fields, c, a, b, *[*epilogue.addends, None, None][:2]
     )
+
+
+def activation_fields(builder: CpuBuilder, epilogue: Epilogue, real: DType) -> dict[str, object]:
+    formula = epilogue.activation not in (None, "relu") and f"formula_{epilogue.activation}"
+    return {
+        "rectifies": epilogue.activation == "relu",
+        "activation": builder.library.symbol(formula, real) if formula else ffi.NULL,
+    }
 
 
 def _ordered_depth(way: Arrangement, real: DType) -> list[Axis]:
@@ -233,14 +239,9 @@ def _b_source(way: Arrangement, real: DType, panel: int, is_constant: bool) -> i
 
 
 def _packed(builder: CpuBuilder, b: Region, way: Arrangement) -> tuple[Region, Arrangement]:
-    lanes = builder.library.registers(b.dtype).lanes
     loops = [*way.batch[::-1], *way.depth[::-1], way.columns]
-    sizes = [axis.size for axis in loops]
-    view = region_over(b, loops, B).broadcast_to(sizes)
-    length = count(way.depth) * ceil_div(way.columns.size, lanes) * lanes
-    packed = builder.packed(
-        view, Layout.dense((*sizes[: len(way.batch)], length), b.dtype), _pack_panels
-    )
+    view = region_over(b, loops, B).broadcast_to([axis.size for axis in loops])
+    packed = packed_panels(builder, view, len(way.batch), b.dtype)
     batch = restrided(way.batch, B, packed.strides[-2::-1], b.dtype)
     # The kernel now reads B straight through, so only A decides which axes join.
     return packed, way._replace(
@@ -248,8 +249,14 @@ def _packed(builder: CpuBuilder, b: Region, way: Arrangement) -> tuple[Region, A
     )
 
 
-def _pack_panels(builder: CpuBuilder, source: Region, target: Region) -> None:
+def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, real: DType) -> Region:
     """[*batch, *depth, columns] becomes [*batch, panels of [*depth, whole vectors]]."""
+    lanes = builder.library.registers(real).lanes
+    length = math.prod(b.shape[batch_rank:-1]) * ceil_div(b.shape[-1], lanes) * lanes
+    return builder.packed(b, Layout.dense((*b.shape[:batch_rank], length), real), _pack_panels)
+
+
+def _pack_panels(builder: CpuBuilder, source: Region, target: Region) -> None:
     registers = builder.library.registers(target.dtype)
     panel, batch = registers.lanes * registers.tile_vectors, target.shape[:-1]
     depth, columns = source.shape[len(batch) : -1], source.shape[-1]

@@ -16,7 +16,13 @@ from typing import NamedTuple, TypeAlias
 from nnc import cmd
 from nnc.backends.axes import even_step
 from nnc.backends.lowering.backend import as_image, channels_last, lowerings
-from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Primitives, compute_dtype
+from nnc.backends.lowering.primitives import (
+    NO_EPILOGUE,
+    Epilogue,
+    Primitives,
+    Sliding,
+    compute_dtype,
+)
 from nnc.backends.region import Region
 from nnc.commands.convolution import Filtering
 from nnc.commands.windows import Slide
@@ -85,9 +91,12 @@ def _part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
 
 
 def _padded(
-    builder: Primitives, x: Region, phases: Sequence[list[Phase]]
+    builder: Primitives, x: Region, phases: Sequence[list[Phase]], zeros: bool
 ) -> tuple[Region, list[int]]:
-    """All that `phases` read of `x`, zeros included, and where that starts on each spatial axis."""
+    """All that `phases` read of `x`, and where that starts on each spatial axis.
+
+    What they read outside it is left out, unless `zeros` are asked for.
+    """
     reads = [[phase for phase in axis if phase.taps] for axis in phases]
     if not all(reads):
         return x, [0] * len(phases)
@@ -96,6 +105,7 @@ def _padded(
         range(max(span.start, 0), min(span.stop, size))
         for span, size in zip(spans, x.shape[2:], strict=True)
     ]
+    spans = spans if zeros else inside
     real, starts = compute_dtype(x.dtype), [span.start for span in spans]
     pointwise = all(len(p.taps) == p.stride == 1 for axis in reads for p in axis)
     if spans == inside and x.dtype is real and (pointwise or x.shape[1] == 1 or x.strides[1] == 1):
@@ -131,8 +141,12 @@ def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups:
     return padded.strided(shape, strides, start)
 
 
+def _outputs(y: Region, phases: Sequence[Phase]) -> Region:
+    return _part(y, *(phase.outputs for phase in phases), first_axis=2)
+
+
 def _results(y: Region, phases: Sequence[Phase], groups: int) -> Region:
-    y = _part(y, *(phase.outputs for phase in phases), first_axis=2)
+    y = _outputs(y, phases)
     return y.reshape((y.shape[0], groups, y.shape[1] // groups, *y.shape[2:], *[1] * (y.rank - 1)))
 
 
@@ -141,6 +155,28 @@ def _filters(w: Region, phases: Sequence[Phase]) -> Region:
     w = _part(w, *(phase.taps for phase in phases), first_axis=3)
     w = w.permute((0, 1, *range(3, w.rank), 2))
     return w.reshape((1, *w.shape[:2], *[1] * len(phases), *w.shape[2:]))
+
+
+def _sliding(
+    y: Region, x: Region, w: Region, phases: Sequence[Phase], starts: list[int]
+) -> Sliding:
+    return Sliding(
+        _outputs(y, phases),
+        x,
+        _part(w[0], *(phase.taps for phase in phases), first_axis=2),
+        tuple(phase.first - start for phase, start in zip(phases, starts, strict=True)),
+    )
+
+
+def _has_shortcut(
+    builder: Primitives, y: Region, x: Region, w: Region, phases: list[list[Phase]], gradient: bool
+) -> bool:
+    """Whether the device has something better than a contraction, for every phase."""
+    plain = all(p.stride == p.dilation == 1 for axis in phases for p in axis)
+    return (plain and w.shape[0] == 1) and all(
+        builder.has_shortcut(_sliding(y, x, w, phase, [0] * len(phase)), gradient)
+        for phase in itertools.product(*phases)
+    )
 
 
 def _slab_phases(
@@ -168,20 +204,28 @@ def convolve(
         target, last = slab(y), epilogue.viewed(y.shape, slab)
         phases = _slab_phases(phases_of, slides, y, lines)
         with builder.scope():
-            padded, starts = _padded(builder, _part(x, images), phases)
+            shortcut = _has_shortcut(builder, target, x, w, phases, gradient=False)
+            padded, starts = _padded(builder, _part(x, images), phases, zeros=not shortcut)
             # Phases interleave, so they are gathered channels-last and then moved in one pass.
             direct = all(len(axis) == 1 for axis in phases) or y.strides[1] == 1
             real = compute_dtype(y.dtype)
             product = (
                 target if direct else builder.scratch(target.shape, real, channels_last(y.rank))
             )
+            fused = last if direct else NO_EPILOGUE
             for phase in itertools.product(*phases):
+                if shortcut:
+                    outputs = functools.partial(_outputs, phases=phase)
+                    with builder.scope():
+                        job = _sliding(product, padded, w, phase, starts)
+                        builder.emit_sliding(job, fused.viewed(target.shape, outputs))
+                    continue
                 results = functools.partial(_results, phases=phase, groups=groups)
                 builder.contract(
                     results(product),
                     _windows(padded, starts, phase, groups),
                     _filters(w, phase),
-                    last.viewed(target.shape, results) if direct else NO_EPILOGUE,
+                    fused.viewed(target.shape, results),
                 )
             if not direct:
                 builder.finish_product(target, product, last)
@@ -201,12 +245,18 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
     for index, (images, lines) in enumerate(slabs):
         phases = _slab_phases(gathering, slides, dy, lines)
         phase = [only for (only,) in phases]
+        source = _slab(dy, images, lines)
         with builder.scope():
-            padded, starts = _padded(builder, _part(x, images), phases)
+            shortcut = _has_shortcut(builder, source, x, total, phases, gradient=True)
+            padded, starts = _padded(builder, _part(x, images), phases, zeros=not shortcut)
+            if shortcut:
+                job = _sliding(source, padded, total, phase, starts)
+                builder.emit_sliding_gradient(job, accumulates=index > 0)
+                continue
             builder.contract(
                 _filters(total, phase),
                 _windows(padded, starts, phase, groups),
-                _results(_slab(dy, images, lines), phase, groups),
+                _results(source, phase, groups),
                 NO_EPILOGUE.plus(_filters(total, phase) if index else None),
             )
     if total is not dw:

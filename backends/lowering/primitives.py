@@ -31,6 +31,18 @@ class Epilogue(NamedTuple):
         return self._replace(addends=tuple(view(a.broadcast_to(shape)) for a in self.addends))
 
 
+class Sliding(NamedTuple):
+    """A convolution with one group, no stride and no dilation.
+
+    `y[n, k, *o] = Σ w[k, c, *t]·x[n, c, *(firsts + o + t)]`, with zeros outside `x`.
+    """
+
+    y: Region
+    x: Region
+    w: Region
+    firsts: tuple[int, ...]
+
+
 class Reduction(NamedTuple):
     """`out = root(combined terms / divisor)`. `out` has size 1 on the axes that are reduced."""
 
@@ -285,6 +297,17 @@ class Primitives(Builder):
             self.reduce(reducer, out, job.x, y=job.y, centre=job.centre)
 
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
+        raise NotImplementedError
+
+    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
+        """Whether the next two methods beat a contraction. They get a channels-last `x`."""
+        return False
+
+    def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:
+        raise NotImplementedError
+
+    def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
+        """Writes the gradient of `w`, or adds to it, given that of `y`."""
         raise NotImplementedError
 
     def emit_gather(

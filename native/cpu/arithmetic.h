@@ -3,17 +3,6 @@
 #pragma once
 #include "cpu/vector.h"
 
-INLINE bool any_lane(mask condition) {
-#if VECTOR_BYTES == 64
-    return _mm512_test_epi32_mask((__m512i)condition, (__m512i)condition);
-#else
-    real_bits found = 0;
-    UNROLLED
-        for (int lane = 0; lane < LANES; lane++) found |= condition[lane];
-    return found;
-#endif
-}
-
 #ifndef NNC_REAL_I64
 #include "cpu/transcendental.h"
 

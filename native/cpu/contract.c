@@ -42,8 +42,6 @@ INLINE int64_t columns_of(const division *work, int64_t panel) {
     return lesser(work->panel_columns, work->contract->columns.size - panel * work->panel_columns);
 }
 
-INLINE int64_t packed_row_bytes(int64_t columns) { return pieces(columns, LANES) * VECTOR_BYTES; }
-
 // Whole vectors can be read in place, but not a ragged last one.
 INLINE bool packs_panel(const division *work, int64_t panel) {
     const nnc_contract *contract = work->contract;
@@ -184,11 +182,6 @@ static void multiply_block(const division *work, const block *block, workspace *
             activate(contract, &tile, block->first_panel * work->panel_columns,
                      tile.first_column + tile.column_count);
     }
-}
-
-// Where the share of `index` starts, when `total` is dealt evenly into `count`.
-INLINE int64_t share_start(int64_t total, int64_t count, int64_t index) {
-    return index * (total / count) + lesser(index, total % count);
 }
 
 static void contract_task(const void *job, int64_t task) {

@@ -33,7 +33,7 @@ INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
     }
     if (tile->rectifies) {
         EACH_ROW
-            EACH_VECTOR sum[r][v] = choose(sum[r][v] < 0, splat(0), sum[r][v]);
+            EACH_VECTOR sum[r][v] = rectified(sum[r][v]);
     }
     int64_t stored = tile->row_count;
     EACH_ROW
@@ -73,7 +73,7 @@ INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, b
     int64_t tail = tile->column_count - (vectors - 1) * LANES;
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         if (tile->b_follows_runs) b = tile->b + run->b_offset;
-        int64_t k = run->a_offset, left = run->length;
+        int64_t k = tile->a_offset + run->a_offset, left = run->length;
         do {
             vec b_row[TILE_VECTORS];
             EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
@@ -85,6 +85,7 @@ INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, b
                     sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
                 }
             k += a_step, b += b_step, ahead += ahead_step;
+            __asm__("" : "+r"(k)); // or the compiler steps a pointer for each row
         } while (--left);
     }
     finish(tile, sum, rows, vectors);

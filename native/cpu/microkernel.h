@@ -23,6 +23,7 @@ typedef struct {
     int64_t row_count, first_column, column_count;
 
     const depth_run *runs, *runs_end;
+    int64_t a_offset;       // from the rows' pointers
     int64_t a_step, b_step; // in bytes, along a run
     const char *b;
     bool b_follows_runs;     // else it is packed, and one run continues where the last ended
@@ -34,6 +35,16 @@ typedef struct {
     bool rectifies;
     int64_t addend_count, addend_strides[2];
 } register_tile;
+
+INLINE int64_t packed_row_bytes(int64_t columns) { return pieces(columns, LANES) * VECTOR_BYTES; }
+
+// Where the share of `index` starts, when `total` is dealt evenly into `count`.
+INLINE int64_t share_start(int64_t total, int64_t count, int64_t index) {
+    return index * (total / count) + lesser(index, total % count);
+}
+
+// NaN stays NaN.
+INLINE vec rectified(vec x) { return choose(x < 0, splat(0), x); }
 
 typedef void microkernel(const register_tile *tile);
 

@@ -179,6 +179,18 @@ INLINE real fold_lanes(vec value, vec (*combine)(vec, vec)) {
     return value[0];
 }
 
+INLINE bool any_lane(mask condition) {
+#if VECTOR_BYTES == 64
+    return _mm512_test_epi32_mask((__m512i)condition, (__m512i)condition);
+#elif VECTOR_BYTES == 32
+    return _mm256_movemask_epi8((__m256i)condition);
+#else
+    uint64_t halves[2];
+    memcpy(halves, &condition, sizeof(halves));
+    return halves[0] | halves[1];
+#endif
+}
+
 INLINE mask is_nan(vec x) {
     vec same = x;
     return x != same;

@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 // Waking a thread costs some 50 µs, so workers spin across the gaps between steps and calls.
@@ -44,7 +45,11 @@ static _Thread_local void *workspace;
 
 void *nnc_workspace(void) {
     if (!workspace) {
-        workspace = aligned_alloc(64, NNC_WORKSPACE_BYTES);
+        workspace = aligned_alloc(NNC_WORKSPACE_BYTES, NNC_WORKSPACE_BYTES);
+#ifdef MADV_HUGEPAGE
+        // One huge page fills the cache's sets evenly, and takes one entry of the TLB.
+        if (workspace) madvise(workspace, NNC_WORKSPACE_BYTES, MADV_HUGEPAGE);
+#endif
         pthread_setspecific(workspace_key, workspace);
     }
     return workspace;

@@ -1,0 +1,239 @@
+"""Plans Winograd's convolution, where a model of its cost in cycles says that it pays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nnc.backends.axes import ceil_div, even_step
+from nnc.backends.cpu.contraction import activation_fields, packed_panels
+from nnc.backends.lowering.backend import channels_last
+from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Sliding
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+from nnc.native import lib
+
+if TYPE_CHECKING:
+    from nnc.backends.cpu.builder import CpuBuilder
+
+# Whoever asks for float64 wants every digit, so there are no such kernels.
+REAL = DType.FLOAT32
+POINTS, LINE_BYTES = lib.NNC_POINTS, 64
+# With fewer channels, the transforms' roundings are not averaged over a long enough sum.
+FEWEST_CHANNELS = 16
+# A transform that is handed to other cores costs as much as making it this often.
+SHARING_PASSES = 3
+# The gradient's sum is split into parts of at least this many tiles, to make about so many tasks.
+PART_TILES, WANTED_TASKS = 192, 32
+# Winograd's results are less exact, so it must win clearly.
+MARGIN = 1.1
+
+
+class _Shape(NamedTuple):
+    channels: int
+    filters: int
+    planes: int
+    plane_taps: int
+    tiles: int
+    lanes: int
+    panel: int
+    """The filters of one register tile, in whole vectors."""
+    budget: int
+    """The elements that a task may keep for each point."""
+
+    @staticmethod
+    def of(builder: CpuBuilder, job: Sliding) -> _Shape:
+        (images, filters, planes, *sides), (_, channels, plane_taps, *taps) = (
+            _volume(region).shape for region in (job.y, job.w)
+        )
+        per_plane = (ceil_div(n, lib.NNC_SIDE + 1 - r) for n, r in zip(sides, taps, strict=True))
+        registers = builder.library.registers(REAL)
+        lanes = registers.lanes
+        # Caches that are smaller than this have a fast one behind them.
+        cache = min(max(builder.library.cache_bytes, 5 << 18), lib.NNC_WORKSPACE_BYTES * 7 // 8)
+        return _Shape(
+            channels,
+            filters,
+            planes,
+            plane_taps,
+            images * planes * math.prod(per_plane),
+            lanes,
+            min(ceil_div(filters, lanes), registers.tile_vectors) * lanes,
+            cache // (POINTS * REAL.itemsize),
+        )
+
+    def whole_vectors(self, count: int) -> int:
+        return ceil_div(count, self.lanes) * self.lanes
+
+    def slots(self, tiles: int) -> int:
+        """The most transformed patches that so many consecutive tiles read."""
+        stacks = min(ceil_div(tiles - 1, self.planes) + 1, self.tiles // self.planes)
+        return tiles + stacks * (self.plane_taps - 1)
+
+    def channel_block(self, most: int) -> int:
+        most = max(most // self.lanes, 1) * self.lanes
+        return self.whole_vectors(even_step(self.channels, most, self.lanes))
+
+    def tile_block(self, room: int, per_tile: int, per_slot: int) -> int:
+        """How many tiles fit into `room` elements, or 0."""
+        fitting = (
+            tiles
+            for tiles in range(min(lib.NNC_MAX_BLOCK_TILES, room // per_tile) // 6 * 6, 0, -6)
+            if tiles * per_tile + self.slots(tiles) * per_slot <= room
+        )
+        return next(fitting, 0)
+
+
+class _Blocks(NamedTuple):
+    cycles: float
+    tiles: int
+    channels: int
+    panels: int = 1
+    shares_filters: bool = False
+
+
+def pays(builder: CpuBuilder, job: Sliding, gradient: bool) -> bool:
+    taps = job.w.shape[2:]
+    if (
+        DType.FLOAT64 in (job.x.dtype, job.y.dtype)
+        or len(taps) < 2
+        or not all(2 <= count < lib.NNC_SIDE for count in taps[-2:])
+        or not 1 <= taps[0] <= lib.NNC_MAX_PLANE_TAPS
+        or min(job.w.shape[:2]) < FEWEST_CHANNELS
+    ):
+        return False
+    shape = _Shape.of(builder, job)
+    blocks = _gradient_blocks(shape) if gradient else _forward_blocks(shape)
+    vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
+    return MARGIN * blocks.cycles < vectors * shape.channels * math.prod(taps) / 2 / 0.85
+
+
+def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) -> float:
+    """Each pass transforms one operand whole, and is bound by the second-level cache."""
+    channels, filters = (ceil_div(n, shape.lanes) for n in (shape.channels, shape.filters))
+    filter_vectors = shape.channels * shape.plane_taps * filters
+    transformed = (
+        shape.slots(shape.tiles) * channels * x_passes
+        + filter_vectors * w_passes
+        + shape.tiles * filters * y_passes
+    )
+    # A product of fewer rows or columns would wait for its own results.
+    in_flight = min(shape.tiles, 6) * shape.panel // shape.lanes
+    products = POINTS * shape.tiles * filter_vectors * max(0.55, 4.4 / in_flight)
+    return float(products + transformed * (60 + 9 * shape.lanes))
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_blocks(shape: _Shape) -> _Blocks:
+    all_panels = ceil_div(shape.filters, shape.panel)
+    choices = [_Blocks(math.inf, 0, 0)]
+    for channels, filter_blocks, shares in itertools.product(
+        set(map(shape.channel_block, (32, 64, 128))),
+        (1 << power for power in range(all_panels.bit_length() + 1)),
+        (False, True),
+    ):
+        panels, blocks = ceil_div(all_panels, filter_blocks), ceil_div(shape.channels, channels)
+        filters = channels * shape.plane_taps * shape.panel
+        room = shape.budget - (min(filters, shape.budget // 2) if shares else filters)
+        if tiles := shape.tile_block(room, shape.panel * (panels if blocks > 1 else 1), channels):
+            passes: float = ceil_div(shape.tiles, tiles)
+            passes = SHARING_PASSES + passes / 4 if shares else passes
+            # Each further block of channels loads and stores the sums.
+            cycles = _cycles(shape, ceil_div(all_panels, panels), passes, (1 + blocks) / 2)
+            choices.append(_Blocks(cycles, tiles, channels, panels, shares))
+    return min(choices)
+
+
+def _gradient_blocks(shape: _Shape) -> _Blocks:
+    most = min(shape.budget // 2 // shape.panel, lib.NNC_MAX_BLOCK_TILES) // shape.plane_taps
+    channels = shape.channel_block(most)
+    room = shape.budget - channels * shape.plane_taps * shape.panel
+    tiles = shape.tile_block(room, shape.panel, channels)
+    passes = ceil_div(shape.filters, shape.panel), 2, ceil_div(shape.channels, channels)
+    return _Blocks(1.1 * _cycles(shape, *passes) if tiles else math.inf, tiles, channels)
+
+
+def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
+    y = job.y
+    if not all(x.dtype is REAL and x.strides[1] == 1 for x in (y, *epilogue.addends)):
+        product = builder.scratch(y.shape, REAL, channels_last(job.y.rank))
+        emit(builder, job._replace(y=product), NO_EPILOGUE)
+        builder.finish_product(y, product, epilogue)
+        return
+    shape = _Shape.of(builder, job)
+    blocks = _forward_blocks(shape)
+    fields, shared = _fields(job, shape, blocks, epilogue.addends), None
+    if blocks.shares_filters:
+        count = ceil_div(shape.channels, blocks.channels) * ceil_div(shape.filters, shape.panel)
+        shared = builder.scratch((count, POINTS, fields["w_spacing"]), DType.UINT8)
+    w = packed_panels(builder, job.w.permute((*range(1, y.rank), 0)), 0, REAL)
+    operands = y, job.x, *[*epilogue.addends, None, None][:2], w, shared
+    fields |= activation_fields(builder, epilogue, REAL)
+    builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
+
+
+def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
+    shape = _Shape.of(builder, job)
+    blocks = _gradient_blocks(shape)
+    tasks = ceil_div(shape.channels, blocks.channels) * ceil_div(shape.filters, shape.panel)
+    parts = max(min(WANTED_TASKS // tasks, shape.tiles // PART_TILES), 1)
+    # A power of two of tasks keeps most numbers of cores equally busy.
+    parts = max(1 << parts.bit_length() - 1, min(2 // tasks, shape.tiles))
+    dy = job.y
+    if dy.dtype is not REAL or dy.strides[1] != 1:
+        dy = builder.copied(dy, REAL, channels_last(job.y.rank))
+    dw = job.w.permute((*range(1, dy.rank), 0))
+    partial = builder.scratch((parts, *dw.shape), REAL)
+    fields = _fields(job._replace(y=dy), shape, blocks, ()) | {"part_count": parts}
+    operands = dy, job.x, None, None, partial
+    builder.launch("winograd_gradient", REAL, "nnc_winograd", fields, *operands)
+    total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if parts > 1 else partial
+    builder.finish_product(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
+
+
+def _fields(
+    job: Sliding, shape: _Shape, blocks: _Blocks, addends: tuple[Region, ...]
+) -> dict[str, Any]:
+    """The fields of an `nnc_winograd`."""
+    _, tiles, channels, panels, _ = blocks
+    kept_panels = panels if channels < shape.channels else 1
+    y, x, w = _volume(job.y), _volume(job.x), _volume(job.w)
+    images = [y, x, *map(_volume, addends)]
+    axes = zip(
+        ("images", "planes", "height", "width"),
+        (0, 2, 3, 4),
+        (1, *w.shape[2:]),
+        (0, 0, *job.firsts)[-4:],
+        strict=True,
+    )
+    return {
+        **{
+            name: (
+                x.shape[a],
+                y.shape[a],
+                taps,
+                first,
+                [r.strides[a] * REAL.itemsize for r in images],
+            )
+            for name, a, taps, first in axes
+        },
+        "channels": shape.channels,
+        "filters": shape.filters,
+        "block_tiles": tiles,
+        "block_channels": channels,
+        "block_panels": panels,
+        "x_spacing": _spacing(shape.slots(tiles) * channels),
+        "w_spacing": _spacing(channels * shape.plane_taps * shape.panel),
+        "y_spacing": _spacing(tiles * kept_panels * shape.panel),
+    }
+
+
+def _spacing(elements: int) -> int:
+    """An odd number of cache lines, so that the points of a patch fall into different sets."""
+    return (ceil_div(elements * REAL.itemsize, LINE_BYTES) | 1) * LINE_BYTES
+
+
+def _volume(region: Region) -> Region:
+    return region if region.rank == 5 else region[:, :, None]

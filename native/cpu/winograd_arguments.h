@@ -1,0 +1,25 @@
+// The argument block of Winograd's convolution and of its filter gradient.
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+// A patch of NNC_SIDE² inputs is transformed into as many points.
+enum { NNC_SIDE = 6, NNC_POINTS = 36, NNC_MAX_BLOCK_TILES = 192, NNC_MAX_PLANE_TAPS = 7 };
+
+// Output o reads `taps` inputs from `first + o` on. Those outside the image are zeros.
+typedef struct {
+    int64_t inputs, outputs, taps, first;
+    int64_t strides[4]; // of y, x and the two addends, in bytes
+} nnc_window_axis;
+
+// Images are channels-last. Height and width are transformed, and the taps of the planes summed.
+typedef struct {
+    nnc_window_axis images, planes, height, width;
+    int64_t channels, filters;
+    int64_t block_tiles, block_channels, block_panels;
+    // Bytes from one point to the next, in the transforms of x, w and y.
+    int64_t x_spacing, w_spacing, y_spacing;
+    int64_t part_count; // of the gradient: each part sums a share of the tiles
+    bool rectifies;
+    void *activation; // a formula, or null
+} nnc_winograd;
