@@ -11,7 +11,8 @@ from nnc.commands.parameters import Expected, between, integer
 from nnc.core.errors import ParameterError, brief
 from nnc.native import lib
 
-_chosen = False
+_chosen = _is_default = False
+_sharers = 1
 
 
 def set_num_threads(count: int) -> None:
@@ -21,10 +22,20 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """The number of threads: as set, or `NNC_NUM_THREADS`, or the cores this process may use."""
+    global _is_default
     if not _chosen:
-        text = os.environ.get("NNC_NUM_THREADS", "").strip() or str(usable_cores())
+        text = os.environ.get("NNC_NUM_THREADS", "").strip()
+        text = text or str(max(usable_cores() // _sharers, 1))
         _choose(int(text) if text.isdecimal() else text, "NNC_NUM_THREADS")
+        _is_default = True
     return int(lib.nnc_thread_count())
+
+
+def share_cores(processes: int) -> None:
+    """Unless a number of threads has been asked for, leave the other processes their cores."""
+    global _chosen, _sharers
+    _chosen, _sharers = _chosen and not _is_default, processes
+    get_num_threads()
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -34,12 +45,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _choose(count: object, what: str) -> None:
-    global _chosen
+    global _chosen, _is_default
     try:
         lib.nnc_set_thread_count(between(1, lib.NNC_MAX_THREADS, integer)(count))
     except Expected as expected:
         raise ParameterError(f"{what} must be {expected}, found {brief(count)}") from None
-    _chosen = True
+    _chosen, _is_default = True, False
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -1,16 +1,19 @@
-"""The commands whose operands may lie on several devices of one process."""
+"""The commands whose operands may lie on several devices, and in several ranks of an MPI job."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from nnc.commands import rules
 from nnc.commands.base import Forward, Specs
+from nnc.commands.parameters import margin
 from nnc.commands.registry import register
 from nnc.core.shapes import Spec
 
 __all__ = ["comm_allreduce", "comm_broadcast", "comm_reduce", "data_transfer"]
+
+Rank: TypeAlias = Annotated[int, margin]
 
 
 class Communication(Forward):
@@ -38,6 +41,14 @@ class data_transfer(Communication):
 class Collective(Communication):
     """In both directions, every output is the sum of all inputs, taken in their order."""
 
+    @property
+    def route(self) -> tuple[int | None, int | None]:
+        """The rank whose inputs count, and the rank that gets their sum. None means all.
+
+        The backward goes the other way.
+        """
+        return None, None
+
 
 def _common_spec(x: list[Spec]) -> Spec:
     named = {f"x[{position}]": spec for position, spec in enumerate(x)}
@@ -49,7 +60,10 @@ def _common_spec(x: list[Spec]) -> Spec:
 
 @register
 class comm_allreduce(Collective):
-    """Each output is the sum of the inputs, which have one shape and may lie on any devices."""
+    """Each output is the sum of the inputs, which have one shape and may lie on any devices.
+
+    In an MPI job it is the sum of all ranks' inputs.
+    """
 
     def infer(self, x: list[Spec]) -> Specs:
         return [_common_spec(x)] * len(x)
@@ -59,11 +73,18 @@ class comm_allreduce(Collective):
 class comm_broadcast(Collective):
     """Copies `x` to every output, on any devices.
 
-    The backward sums its inputs up to the first empty slot, so leave that of `x` empty.
+    The backward sums its inputs up to the first empty slot, so leave that of `x` empty. In an
+    MPI job every rank gets the `x` of rank `root`. That rank's backward gets the sum over all
+    ranks, and the others get zeros.
     """
 
+    root: Rank = 0
     inputs = "x"
     fans_out = True
+
+    @property
+    def route(self) -> tuple[int | None, int | None]:
+        return self.root, None
 
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape, rules.common_dtype(x=x))
@@ -71,10 +92,19 @@ class comm_broadcast(Collective):
 
 @register
 class comm_reduce(Collective):
-    """The sum of the inputs, which have one shape and may lie on any devices."""
+    """The sum of the inputs, which have one shape and may lie on any devices.
 
+    In an MPI job, rank `root` gets the sum of all ranks' inputs, and the others get zeros. The
+    backward gives every rank the `dy` of `root`.
+    """
+
+    root: Rank = 0
     outputs = "y"
     backward_reads = "dy"
+
+    @property
+    def route(self) -> tuple[int | None, int | None]:
+        return None, self.root
 
     def infer(self, x: list[Spec]) -> Spec:
         return _common_spec(x)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from nnc import cmd, schedules
+from nnc.backends.ranks import rank, rank_count
 from nnc.backends.streams import Signal, Stream
 from nnc.backends.threads import get_num_threads, set_num_threads
 from nnc.commands.base import Command
@@ -25,6 +26,7 @@ from nnc.core.errors import (
     OperandError,
     OutOfMemoryError,
     ParameterError,
+    RankError,
     ShapeError,
 )
 from nnc.core.tensor import Tensor
@@ -77,6 +79,7 @@ __all__ = [
     "OutOfMemoryError",
     "ParameterError",
     "Plan",
+    "RankError",
     "Recipe",
     "ShapeError",
     "Signal",
@@ -99,6 +102,8 @@ __all__ = [
     "load",
     "load_recipe",
     "profile",
+    "rank",
+    "rank_count",
     "read_input",
     "release_memory",
     "schedules",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
+
+import numpy as np
 
 from nnc.backends import reductions
 from nnc.backends.axes import (
@@ -20,15 +22,18 @@ from nnc.backends.axes import (
 from nnc.backends.cuda import contraction, runtime
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
+from nnc.backends.program import emit_python
 from nnc.backends.reductions import X
 from nnc.backends.region import Region
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import Array, DType
+from nnc.core.storage import address_of
 from nnc.native import lib
 
 BLOCK, WARP = lib.NNC_CUDA_BLOCK, 32
 # Reductions are split until they have this many blocks: two loads of the largest cards. It is not
 # read from the card, so that every card gives the same bits.
 WANTED_BLOCKS = 2048
+_CURRENT_DEVICE = -1
 
 
 class CudaBuilder(Primitives):
@@ -47,6 +52,16 @@ class CudaBuilder(Primitives):
 
     def fresh(self, operand_count: int) -> Self:
         return type(self)(self.tf32, operand_count)
+
+    def on_host(self, dense: Region, function: Callable[[Array], None]) -> None:
+        def step(addresses: list[int]) -> None:
+            # These copies are ordered with every stream of the device that the program runs on.
+            array, copy = np.empty(dense.shape, dense.dtype.numpy), runtime.api().copy
+            runtime.check(copy(_CURRENT_DEVICE, address_of(array), addresses[0], array.nbytes))
+            function(array)
+            runtime.check(copy(_CURRENT_DEVICE, addresses[0], address_of(array), array.nbytes))
+
+        emit_python(self, step, [dense])
 
     def emit_map(
         self,

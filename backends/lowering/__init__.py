@@ -22,6 +22,7 @@ from nnc.backends.lowering import (
     random,
     recurrence,
     reduction,
+    replication,
     resampling,
     views,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "random",
     "recurrence",
     "reduction",
+    "replication",
     "resampling",
     "views",
 ]

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 from nnc import cmd
+from nnc.backends import ranks
 from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.communication import Collective
+from nnc.commands.base import Command
 
 
 @lowerings.forward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
 def _share_sum(
     builder: Primitives,
-    command: Collective,
+    command: Command,
     x: list[Region] | Region,
     y: list[Region | None] | Region,
 ) -> None:
-    first, *others = filter(None, y if isinstance(y, list) else [y])
-    lowerings[cmd.ewsum, False](builder, cmd.ewsum(), x if isinstance(x, list) else [x], first)
-    for target in others:
-        builder.copy(target, first)
+    targets = list(filter(None, y if isinstance(y, list) else [y]))
+    exchange, first = ranks.exchange_of(command), targets[0]
+    total = builder.scratch(first.shape, compute_dtype(first.dtype)) if exchange else targets.pop(0)
+    lowerings[cmd.ewsum, False](builder, cmd.ewsum(), x if isinstance(x, list) else [x], total)
+    if exchange:
+        builder.on_host(total, exchange)
+    for target in targets:
+        builder.copy(target, total)
 
 
 @lowerings.backward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
 def _share_sum_backward(
     builder: Primitives,
-    command: Collective,
+    command: Command,
     dy: list[Region] | Region,
     dx: list[Region | None] | Region,
 ) -> None:
-    _share_sum(builder, command, dy, dx)
+    _share_sum(builder, command.backward, dy, dx)

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from nnc.backends.builder import Builder
 from nnc.backends.libraries import SharedLibrary
+from nnc.backends.program import emit_python
 from nnc.backends.region import Region
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
+from nnc.core.storage import host_array
 from nnc.native import ffi
 
 
@@ -141,6 +143,14 @@ class Primitives(Builder):
         key = self.scratch((2,), DType.INT64)
         self.launch("entropy", DType.FLOAT32, "nnc_items", {}, key)
         return key
+
+    def on_host(self, dense: Region, function: Callable[[Array], None]) -> None:
+        """Have Python change a region in place, as an array, once the earlier steps are done."""
+
+        def step(addresses: list[int]) -> None:
+            function(host_array(addresses[0], dense.layout, writable=True))
+
+        emit_python(self, step, [dense])
 
     def copy(self, y: Region, x: Region) -> None:
         """Broadcast and convert `x` into `y`."""

@@ -25,6 +25,7 @@ from nnc.backends.reference import (  # noqa: F401  (each registers its commands
     random,
     recurrence,
     reduction,
+    replication,
     resampling,
     views,
 )

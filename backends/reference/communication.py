@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc.backends import ranks
 from nnc.backends.reference.adapter import backward, forward
 from nnc.commands import communication
+from nnc.commands.base import Command
 from nnc.commands.communication import Collective, data_transfer
 from nnc.core.dtypes import Array
 
@@ -31,8 +33,10 @@ def _data_transfer_backward(
 
 
 @forward(*_COLLECTIVES)
-def _share_sum(command: Collective, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
-    total = np.sum(x, 0) if isinstance(x, list) else x
+def _share_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
+    total = np.array(np.sum(x, 0) if isinstance(x, list) else x)
+    if exchange := ranks.exchange_of(command):
+        exchange(total)
     for target in y if isinstance(y, list) else [y]:
         if target is not None:
             target[...] = total
@@ -42,4 +46,4 @@ def _share_sum(command: Collective, x: list[Array] | Array, y: list[Array | None
 def _share_sum_backward(
     command: Collective, dy: list[Array] | Array, dx: list[Array | None] | Array
 ) -> None:
-    _share_sum(command, dy, dx)
+    _share_sum(command.backward, dy, dx)

@@ -38,12 +38,14 @@ int status_of(cudaError_t error) {
 }
 
 // The current device belongs to the thread, which other libraries use too, so it is put back.
+// A negative `device` means that one.
 template <class Work> static int on_device(int device, Work work) {
     if (forked)
         return fail(NNC_DEVICE_FAILED, "CUDA cannot be used after fork: start processes with "
                                        "multiprocessing's 'spawn' method");
     int previous = device;
     if (int status = status_of(cudaGetDevice(&previous))) return status;
+    if (device < 0) device = previous;
     if (int status = status_of(cudaSetDevice(device))) return status;
     int status = work();
     if (previous != device) cudaSetDevice(previous);

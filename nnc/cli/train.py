@@ -6,6 +6,8 @@ import argparse
 from pathlib import Path
 
 import nnc
+from nnc.backends import ranks
+from nnc.backends.ranks.world import World
 from nnc.cli import graph_file
 from nnc.training.folder import Folder
 from nnc.training.loop import CHECKPOINT_SECONDS
@@ -32,9 +34,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--plot", action="store_true", help="draw the curves, with matplotlib")
     parser.add_argument("--quiet", action="store_true", help="print nothing but errors")
+    parser.add_argument(
+        "--separate",
+        action="store_true",
+        help="under mpiexec or srun, train in each process by itself instead of together",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
+    world = World() if arguments.separate else ranks.joined()
+    try:
+        with world.sharing_failures():
+            _train(arguments, world)
+    except nnc.Error as error:
+        if world.rank and world.has_shared(error):
+            raise SystemExit(1) from None  # rank 0 says why
+        raise
+
+
+def _train(arguments: argparse.Namespace, world: World) -> None:
     source = Path(arguments.file)
     recipe = nnc.load_recipe(source, weights=arguments.weights)
     folder = Folder(arguments.output or Path(f"{source.stem}-trained"))
@@ -49,10 +67,11 @@ def execute(arguments: argparse.Namespace) -> None:
             checkpoint_seconds=arguments.checkpoint_seconds,
             plot=arguments.plot,
             quiet=arguments.quiet,
+            data_parallel=world.size > 1,
         )
     except nnc.FileError:
         raise
     except nnc.Error as error:
         raise error.within(source) from None
-    if not arguments.quiet:
+    if not arguments.quiet and world.rank == 0:
         print(f"saved {folder.model}")

@@ -52,6 +52,14 @@ class GraphError(Error, ValueError):
     """A name or symbol that a graph or plan cannot take."""
 
 
+class RankError(Error, RuntimeError):
+    """Another rank of an MPI job has failed, has exited or disagrees, or MPI cannot start."""
+
+    def within(self, place: object) -> Self:
+        """Where this rank happened to be when it heard is beside the point."""
+        return self
+
+
 class FileError(Error):
     """A file that cannot be read, understood or written."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, 
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+from nnc.backends import ranks
 from nnc.commands import rules
 from nnc.commands.base import Command
 from nnc.core import dims, shapes
@@ -260,14 +261,18 @@ class Graph:
 
         Of `wrt`, or else of all parameters, those that have a gradient are trained. `schedule`
         gives a factor on the rate for each step, counted from 1, and `clip_norm` limits the norm
-        of all gradients together. `seed` decides what random nodes draw.
+        of all gradients together. `seed` decides what random nodes draw. With `data_parallel`,
+        the ranks of an MPI job take each step together, as one process would on all their samples.
         """
         from nnc.graph.training import Trainer
 
-        if data_parallel:
-            raise GraphError("minimize: data_parallel is not supported: train in one process")
+        kind: type[Trainer] = Trainer
+        if data_parallel and ranks.launched() > 1:
+            from nnc.graph.replicas import ReplicaTrainer
+
+            kind = ReplicaTrainer
         try:
-            return Trainer(self, loss, optimizer, wrt, schedule, clip_norm, seed)
+            return kind(self, loss, optimizer, wrt, schedule, clip_norm, seed)
         except Error as error:
             raise error.within("minimize") from None
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from nnc import cmd
 from nnc.commands.base import Forward
+from nnc.commands.communication import Collective
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Unary
 from nnc.commands.fusion import fused
@@ -88,6 +89,8 @@ def _varies(node: Node) -> bool:
     operation = node.operation if isinstance(node.operation, View) else node.operation.forward
     if isinstance(operation, View) or operation.names_sizes:
         return operation.names_sizes
+    if isinstance(operation, Collective):  # other ranks have a part in it
+        return True
     return node.operation is operation and operation.is_random
 
 

@@ -44,6 +44,8 @@ class Store:
     def __init__(self) -> None:
         self.version = 0
         """How many writes have ended."""
+        self.replacements = 0
+        """How many of them came from outside a training step."""
         self._begun = 0
         self._writer: int | None = None
         self._make_locks()
@@ -82,12 +84,16 @@ class Store:
             # `finally`. So wherever Ctrl-C lands, nobody goes on using what is out of date.
             try:
                 self._writer, self._begun = thread, version
-                for variable in variables:
-                    variable.written = version
+                self.mark(variables)
                 return action()
             finally:
                 self._writer = None
                 self._begun = self.version = version
+
+    def mark(self, variables: Iterable[Variable]) -> None:
+        """Count `variables` among those that the write in progress changes."""
+        for variable in variables:
+            variable.written = self._begun
 
     def replace(self, tensors: dict[Variable, Tensor]) -> None:
         """Give variables new tensors, all or none."""
@@ -95,6 +101,7 @@ class Store:
         # A loop that runs in C cannot be interrupted.
         stores = map(setattr, variables, ["tensor"] * len(variables), values)
         self.write(variables, lambda: list(stores))
+        self.replacements += 1
 
     def __reduce__(self) -> tuple[type[Store], tuple[()]]:
         """A copy of a graph has variables of its own, and so locks of its own."""

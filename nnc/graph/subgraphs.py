@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from nnc.core import shapes
-from nnc.core.errors import GraphError, brief
+from nnc.core.errors import GraphError, ShapeError, brief
 from nnc.graph.graph import Graph
 from nnc.graph.passes import prune
 from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.graph.views import Reshape, View
 
 
 def subgraph(graph: Graph, outputs: Sequence[Symbol | str] | str) -> Graph:
@@ -48,6 +48,38 @@ def rebuild(
         out = [s and _declaration(s, isinstance(operation, View)) for s in results]
         copy.add(operation, [symbol and symbol.name for symbol in inputs], out)
     for name, symbol in outputs.items():
+        copy.output(name, symbol.name)
+    return copy
+
+
+def with_any_batch(graph: Graph) -> Graph:
+    """`graph`, or a copy in which the fixed first size of its inputs has a name."""
+    fixed = {s.shape[0] for s in graph.inputs.values() if isinstance(s.shape[0], int)}
+    if not fixed:
+        return graph
+    copy, (samples,) = Graph(), fixed
+    for name, symbol in graph.inputs.items():
+        batch = copy.input(name, ("batch", *symbol.shape[1:]), symbol.dtype).shape[0]
+    for add, values in ((copy.parameter, graph.parameters), (copy.constant, graph.constants)):
+        for name, value in values.items():
+            add(name, value)
+
+    def declared(symbol: Symbol) -> Mapping[str, object]:
+        shape = (batch, *symbol.shape[1:]) if symbol.shape[:1] == (samples,) else symbol.shape
+        return {"name": symbol.name, "shape": shape, "dtype": symbol.dtype}
+
+    for operation, inputs, results in graph.nodes:
+        names = [symbol and symbol.name for symbol in inputs]
+        if isinstance(operation, Reshape) and operation.shape:
+            first, *others = operation.shape
+            is_batched = not all(isinstance(size, int) for size in copy[str(names[0])].shape[:1])
+            if is_batched and isinstance(first, int) and first % samples == 0:
+                operation = Reshape((first // samples * batch, *others))
+        try:
+            copy.add(operation, names, [symbol and symbol.name for symbol in results])
+        except ShapeError:  # nothing implies the shape of an output
+            copy.add(operation, names, [s and declared(s) for s in results])
+    for name, symbol in graph.outputs.items():
         copy.output(name, symbol.name)
     return copy
 

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnc import cmd
 from nnc.backends.lowering import NativeBackend
@@ -37,8 +37,20 @@ _STEP = "step"
 _finite = between(0, sys.float_info.max)
 
 
+class Descent(NamedTuple):
+    """What the updates of a step read."""
+
+    controls: Symbol
+    gradients: Sequence[Symbol]
+    statistics: Mapping[Symbol, Symbol]
+    """The new value of each running statistic."""
+
+
 class Trainer(Graph):
     """What `Graph.minimize` returns. It shares the parameters of the graph that it came from."""
+
+    # Random nodes number their streams from this.
+    _first_stream = 0
 
     def __init__(
         self,
@@ -70,9 +82,9 @@ class Trainer(Graph):
         loss = self.symbol(loss)
         running = self._track_statistics([loss, *self._outputs.values()])
         trained = self._trained(loss, wrt, running)
-        gradients = self.backward(loss, trained)
+        controls, gradients, statistics = self._descent(loss, trained, running)
         self._key_random_nodes()
-        controls = self._clipped(gradients, clip_norm)
+        controls = self._clipped(controls, gradients, clip_norm)
         for parameter, gradient in zip(trained, gradients, strict=True):
             state = [
                 self._slot(f"{parameter.name}/{s}", parameter.spec) for s in optimizer.state_slots
@@ -80,7 +92,7 @@ class Trainer(Graph):
             self._update(
                 scheduled(optimizer), (controls, gradient, parameter, *state), (parameter, *state)
             )
-        for statistic, value in running.items():
+        for statistic, value in statistics.items():
             self._update(cmd.data_transfer(), (value,), (statistic,))
         # The count is an update like the others, so that it cannot disagree with them.
         count = self._slot(_STEP, Spec((), DType.INT64))
@@ -89,7 +101,7 @@ class Trainer(Graph):
     @property
     def step(self) -> int:
         """How many steps have been taken."""
-        return int(self._store.read(lambda: _variable(self._state[_STEP]).tensor.item()))
+        return int(self._store.read(lambda: variable_of(self._state[_STEP]).tensor.item()))
 
     @property
     def rate(self) -> float:
@@ -99,7 +111,7 @@ class Trainer(Graph):
     def state(self) -> dict[str, Tensor]:
         """Host copies of the step count, "step", and the optimiser's slots, such as "fc.bias/m"."""
         return self._store.hold(
-            lambda: {name: _variable(s).tensor.copy("cpu") for name, s in self._state.items()}
+            lambda: {name: variable_of(s).tensor.copy("cpu") for name, s in self._state.items()}
         )
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -119,7 +131,10 @@ class Trainer(Graph):
                 raise error.within(f"state {name!r}") from None
             rules.require_spec(f"state {name!r}", copies[name].layout.spec, symbol.spec)
         checked(f"state {_STEP!r}", copies[_STEP].item(), between(0, 2**53))
-        self._store.replace({_variable(self._state[name]): copies[name] for name in copies})
+        self._store.replace({variable_of(self._state[name]): copies[name] for name in copies})
+
+    def follow_first_rank(self) -> None:
+        """If data-parallel, give every rank the parameters and optimiser state of rank 0."""
 
     def symbol(self, reference: Symbol | str) -> Symbol:
         """The model's symbols stand for the trainer's of the same names."""
@@ -134,7 +149,7 @@ class Trainer(Graph):
         raise GraphError("a trainer is no graph file: save its model, and what state() returns")
 
     def _plan(self, outputs: dict[str, Symbol], options: Options) -> Plan:
-        return _TrainingPlan(self, outputs, options)
+        return TrainingPlan(self, outputs, options)
 
     def _copy_model(self) -> None:
         model = self._model
@@ -193,22 +208,30 @@ class Trainer(Graph):
             )
         return trained
 
+    def _descent(
+        self, loss: Symbol, trained: Sequence[Symbol], running: Mapping[Symbol, Symbol]
+    ) -> Descent:
+        return Descent(self._controls, self.backward(loss, trained), running)
+
     def _key_random_nodes(self) -> None:
         for index, (command, inputs, outputs) in enumerate(self._nodes):
             if isinstance(command, Forward) and command.is_random:
-                self._nodes[index] = Node(keyed(command, index), (self._key, *inputs), outputs)
+                draw = keyed(command, self._first_stream + index)
+                self._nodes[index] = Node(draw, (self._key, *inputs), outputs)
 
-    def _clipped(self, gradients: Sequence[Symbol], clip_norm: float | None) -> Symbol:
+    def _clipped(
+        self, controls: Symbol, gradients: Sequence[Symbol], clip_norm: float | None
+    ) -> Symbol:
         if clip_norm is None:
-            return self._controls
+            return controls
         if not checked("clip_norm", clip_norm, between(0, float("inf"))):
             raise ParameterError("clip_norm must be above 0, or None", "clip_norm")
         # The limit is on the gradients as the optimiser will scale them.
         scale = abs(self._optimizer.params["scale"])
         limit = min(clip_norm / scale if scale else clip_norm, sys.float_info.max)
-        controls = self._made("controls", self._controls.spec)
-        self._nodes.append(Node(clipped(limit), (self._controls, *gradients), (controls,)))
-        return controls
+        limited = self._made("controls", controls.spec)
+        self._nodes.append(Node(clipped(limit), (controls, *gradients), (limited,)))
+        return limited
 
     def _update(
         self, command: Forward, inputs: Sequence[Symbol], written: Sequence[Symbol]
@@ -236,14 +259,14 @@ class Trainer(Graph):
     def _supply_next_step(self) -> None:
         step = self.step + 1
         seed = self._seed - 2**64 * (self._seed >= 2**63)
-        _variable(self._controls).tensor = tensor([step, self._rate_at(step), 1], DType.FLOAT64)
-        _variable(self._key).tensor = tensor([seed, step], DType.INT64)
+        variable_of(self._controls).tensor = tensor([step, self._rate_at(step), 1], DType.FLOAT64)
+        variable_of(self._key).tensor = tensor([seed, step], DType.INT64)
 
 
-class _TrainingPlan(Plan):
+class TrainingPlan(Plan):
     def __init__(self, trainer: Trainer, outputs: dict[str, Symbol], options: Options) -> None:
         self._trainer = trainer
-        self._written = [_variable(s) for node in trainer._updates for s in node.outputs if s]
+        self._written = [variable_of(s) for node in trainer._updates for s in node.outputs if s]
         super().__init__(trainer, outputs, options, trainer._updates)
 
     def _run(self, given: dict[Symbol, Tensor], stream: Stream | None) -> list[Tensor]:
@@ -261,13 +284,13 @@ class _TrainingPlan(Plan):
                 variable.tensor = variable.tensor.to(self.device).read_only()
         if isinstance(self._backend, NativeBackend):
             return self._execute(given, None)
-        with _ctrl_c_deferred():
+        with ctrl_c_deferred():
             return self._execute(given, None)
 
 
 @contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """For backends whose updates are Python code, which Ctrl-C could stop anywhere."""
+def ctrl_c_deferred() -> Iterator[None]:
+    """For steps that are partly Python code, which Ctrl-C could stop anywhere."""
     previous, caught = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield
@@ -281,7 +304,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
             previous(*caught[0])
 
 
-def _variable(symbol: Symbol) -> Variable:
+def variable_of(symbol: Symbol) -> Variable:
     assert symbol.variable
     return symbol.variable
 

@@ -46,6 +46,12 @@ class Batches:
         stop = None if batch == len(self) - 1 else (batch + 1) * self.size
         return self.rows[batch * self.size : stop]
 
+    def share_of(self, batch: int, rank: int, ranks: int) -> Array:
+        """A rank's part of a batch. Rather than fall below `smallest`, some parts are empty."""
+        rows = self.rows_of(batch)
+        parts = np.array_split(rows, max(min(ranks, len(rows) // self.smallest), 1))
+        return parts[rank] if rank < len(parts) else rows[:0]
+
     def read(self, rows: Array) -> dict[str, Array]:
         """These samples, in the dtypes of the inputs."""
         batch = {}

@@ -32,6 +32,11 @@ class Checkpoint:
         self._recipe = recipe
         self._identity = identify(recipe)
 
+    def facts(self) -> list[str]:
+        """What the ranks of a run must agree on. Their weights are rank 0's in any case."""
+        settings = {**self._identity, "starting weights": None, "epochs": self._recipe.epochs}
+        return [f"{what} {value}" for what, value in settings.items()]
+
     def save(self, run: Run) -> None:
         snapshot = run.snapshot()
         record = {

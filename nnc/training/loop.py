@@ -7,9 +7,11 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from nnc.backends import ranks
+from nnc.backends.ranks.world import World
 from nnc.commands.parameters import between
 from nnc.core.errors import ParameterError, brief
 from nnc.formats import PathLike, as_path
@@ -40,33 +42,54 @@ def train(
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     plot: bool = False,
     quiet: bool = False,
+    data_parallel: bool = False,
 ) -> Trained:
     """Train a copy of the recipe's graph, and write the model, a log and a checkpoint to `folder`.
 
     It resumes from a checkpoint that is there, unless told to `restart`. Checkpoints are saved
-    after each epoch, every `checkpoint_seconds` within one, and on Ctrl-C or SIGTERM.
+    after each epoch, every `checkpoint_seconds` within one, and on Ctrl-C or SIGTERM. With
+    `data_parallel`, the ranks of an MPI job share each batch, and only rank 0 uses the folder.
     """
     if not isinstance(recipe, Recipe):
         raise ParameterError(f"expected an nnc.Recipe, found {brief(recipe)}", "recipe")
     checked("checkpoint_seconds", checkpoint_seconds, between(0, math.inf))
     out = Folder(as_path(folder))
-    if plot:
-        report.require_plotting(out.plot)
-    run, checkpoint = Run(recipe, device), Checkpoint(out.checkpoint, recipe)
-    with out.claimed():
-        if checkpoint.path.exists() and not restart:
-            checkpoint.restore(run)
-            if not quiet:
-                print(f"resuming from {checkpoint.path} after step {run.step} of {recipe.steps}")
+    world = ranks.joined() if data_parallel else World()
+    with world.sharing_failures():
+        if plot and world.rank == 0:
+            report.require_plotting(out.plot)
+        run, checkpoint = Run(recipe, device, world), Checkpoint(out.checkpoint, recipe)
+        world.meet("the start of a run", *checkpoint.facts())
+        if world.rank:
+            model = _follow(run)
         else:
-            checkpoint.save(run)
-        report.write_log(out.log, run.history)
-        _finish(run, checkpoint, out, checkpoint_seconds, quiet)
-        model = run.model()
-        out.save_model(model)
-        if plot:
-            report.write_plot(out.plot, run.history)
+            with out.claimed():
+                _begin(run, checkpoint, out, restart, quiet)
+                _finish(run, checkpoint, out, checkpoint_seconds, quiet)
+                out.save_model(model := run.model())
+                if plot:
+                    report.write_plot(out.plot, run.history)
+        world.meet("the end of the run")
     return Trained(model, run.history)
+
+
+def _begin(run: Run, checkpoint: Checkpoint, out: Folder, restart: bool, quiet: bool) -> None:
+    if checkpoint.path.exists() and not restart:
+        checkpoint.restore(run)
+        if not quiet:
+            print(f"resuming from {checkpoint.path} after step {run.step} of {run.recipe.steps}")
+    else:
+        checkpoint.save(run)
+    report.write_log(out.log, run.history)
+    run.follow_first_rank()
+
+
+def _follow(run: Run) -> Graph:
+    """The part of every rank but 0."""
+    run.follow_first_rank()
+    with _stop_requests(run.world) as is_stopping:
+        any(is_stopping() for _ in run.advance())
+    return run.model()
 
 
 def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet: bool) -> None:
@@ -75,10 +98,10 @@ def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet
     steps, saved_step, saved_at = run.recipe.steps, run.step, time.monotonic()
     # None shows the bar on a terminal only.
     bar = tqdm(total=steps, initial=run.step, unit="step", leave=False, disable=quiet or None)
-    with _stop_requests() as requests, bar:
+    with _stop_requests(run.world) as is_asked_to_stop, bar:
         try:
             for epoch in run.advance():
-                is_stopping = bool(requests)
+                is_stopping = is_asked_to_stop()
                 is_due = run.step > saved_step and time.monotonic() - saved_at >= seconds
                 if epoch or is_due or is_stopping:
                     checkpoint.save(run)
@@ -92,18 +115,22 @@ def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet
                     bar.set_postfix(loss=run.tally.loss, refresh=False)
                     bar.update(run.step - bar.n)
                 if is_stopping:
+                    if not quiet:
+                        with bar.external_write_mode():
+                            held = f"{checkpoint.path} holds step {saved_step} of {steps}"
+                            print(f"stopped: {held}", flush=True)
                     break
         except DivergenceError as error:
             error.args = (f"{error}; {checkpoint.path} still holds step {saved_step}",)
             raise
-        if requests and not quiet:
-            with bar.external_write_mode():
-                print(f"stopped: {checkpoint.path} holds step {saved_step} of {steps}", flush=True)
 
 
 @contextlib.contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Note the first Ctrl-C or SIGTERM, and deliver it at the end. A second one acts at once."""
+def _stop_requests(world: World) -> Iterator[Callable[[], bool]]:
+    """Note the first Ctrl-C or SIGTERM, and deliver it at the end. A second one acts at once.
+
+    It gives a function with which all ranks ask whether any of them has had one.
+    """
     requests: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {
@@ -120,10 +147,17 @@ def _stop_requests() -> Iterator[list[int]]:
         requests.append(number)
         restore()
 
+    def is_stopping() -> bool:
+        found = [n for asked in world.gather("a look for signals", requests[:1]) for n in asked]
+        requests.extend(found)
+        return bool(found)
+
     try:
         for number in handlers:
             signal.signal(number, note)
-        yield requests
+        yield is_stopping
+        # A rank that dies ends the job, so none may until the checkpoint is saved.
+        is_stopping()
     finally:
         restore()
     if requests:

@@ -44,6 +44,10 @@ class Tally:
     answers: int = 0
     right: int = 0
 
+    def add(self, other: Tally) -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] += value
+
     @property
     def loss(self) -> float:
         return self.weighted_loss / self.samples
@@ -62,16 +66,14 @@ class Meter:
         self._symbols = [loss, *filter(None, self._entropy.inputs if self._entropy else ())]
         self.outputs = {symbol.name: symbol for symbol in self._symbols}
 
-    def count(self, results: Mapping[str, Tensor], samples: int, tally: Tally) -> float:
-        """Add a batch to `tally`, and return its loss."""
+    def count(self, results: Mapping[str, Tensor], samples: int) -> Tally:
+        """The sums over one batch."""
         loss, *judged = (widened(results[s.name].to("cpu").numpy()) for s in self._symbols)
-        tally.samples += samples
-        tally.weighted_loss += samples * loss.item()
+        tally = Tally(samples, samples * loss.item())
         if judged:
             verdicts = self._verdicts(*judged)
-            tally.answers += verdicts.size
-            tally.right += int(np.count_nonzero(verdicts))
-        return float(loss.item())
+            tally.answers, tally.right = verdicts.size, int(np.count_nonzero(verdicts))
+        return tally
 
     def _verdicts(self, scores: Array, labels: Array) -> Array:
         assert self._entropy

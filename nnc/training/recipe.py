@@ -18,7 +18,7 @@ from nnc.core.errors import Error, GraphError, ParameterError, brief
 from nnc.graph.graph import Graph
 from nnc.graph.initializers import random_stream
 from nnc.graph.passes import prune
-from nnc.graph.subgraphs import rebuild
+from nnc.graph.subgraphs import rebuild, with_any_batch
 from nnc.graph.symbols import Node, Symbol
 from nnc.graph.training import Trainer
 from nnc.schedules import Schedule, checked
@@ -93,18 +93,21 @@ class Recipe:
                 dropped.update(filter(None, node.outputs))
         return [name for name, symbol in self.graph.outputs.items() if symbol not in dropped]
 
-    def prepare(self) -> tuple[Graph, Trainer, Meter]:
+    def prepare(self, data_parallel: bool = False) -> tuple[Graph, Trainer, Meter]:
         """A copy of what the loss needs of the graph, its trainer, and a meter for both."""
         loss, frozen = self.graph.symbol(self.loss), self.frozen()
         nodes = [_held_still(node, frozen) for node in self.nodes()]
         meter = Meter(nodes, loss)
         graph = rebuild(self.graph, nodes, meter.outputs, frozen)
+        if data_parallel:
+            graph = with_any_batch(graph)
         trainer = graph.minimize(
             graph[loss.name],
             self.optimizer,
             schedule=self.schedule,
             clip_norm=self.clip_norm,
             seed=self.seed,
+            data_parallel=data_parallel,
         )
         return graph, trainer, meter
 

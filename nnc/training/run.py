@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnc.backends.ranks.world import World
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.tensor import Tensor
@@ -36,10 +37,11 @@ class Snapshot(NamedTuple):
 
 
 class Run:
-    def __init__(self, recipe: Recipe, device: str) -> None:
-        self.recipe = recipe
-        self._graph, self._trainer, self._meter = recipe.prepare()
+    def __init__(self, recipe: Recipe, device: str, world: World) -> None:
+        self.recipe, self.world = recipe, world
+        self._graph, self._trainer, self._meter = recipe.prepare(data_parallel=world.size > 1)
         self._learn = self._trainer.compile(device=device)
+        device = self._learn.device
         self._evaluate = self._graph.compile(device=device) if recipe.validation_batches else None
         self.tally = Tally()
         self.history: list[Epoch] = []
@@ -51,19 +53,23 @@ class Run:
 
     def advance(self) -> Iterator[Epoch | None]:
         """Do the rest of the run. It pauses after each batch, and each epoch, for snapshots."""
-        recipe = self.recipe
+        recipe, rank, ranks = self.recipe, self.world.rank, self.world.size
         for done in range(len(self.history), recipe.epochs):
             batches = recipe.training_batches
             if recipe.shuffle:
                 batches = batches.shuffled(random_stream(f"epoch {done + 1}", recipe.seed))
             for index in range(self.step - done * len(batches), len(batches)):
-                self._feed(self._learn, batches, index, self.tally, f"step {self.step + 1}")
+                rows = batches.share_of(index, rank, ranks)
+                self._feed(self._learn, batches, rows, self.tally, f"step {self.step + 1}")
                 yield None
             held = Tally()
-            if self._evaluate and recipe.validation_batches:
+            if self._evaluate and (validation := recipe.validation_batches):
                 place = f"validation after step {self.step}"
-                for index in range(len(recipe.validation_batches)):
-                    self._feed(self._evaluate, recipe.validation_batches, index, held, place)
+                # Ranks take whole batches, whose losses are then those of one process.
+                for first in range(0, len(validation), ranks):
+                    is_spare = first + rank >= len(validation)
+                    own = None if is_spare else validation.rows_of(first + rank)
+                    self._feed(self._evaluate, validation, own, held, place)
                     yield None
             yield self._end_epoch(held)
 
@@ -84,6 +90,13 @@ class Run:
         self._trainer.restore(snapshot.optimizer)
         self.tally, self.history = snapshot.tally, snapshot.history
 
+    def follow_first_rank(self) -> None:
+        """Bring every rank to where rank 0 is."""
+        self._trainer.follow_first_rank()
+        self.tally, self.history = self.world.gather("the log so far", (self.tally, self.history))[
+            0
+        ]
+
     def model(self) -> Graph:
         """The graph for inference, with the present weights."""
         model = subgraph(self.recipe.graph, self.recipe.model_outputs())
@@ -91,14 +104,20 @@ class Run:
             model.assign(name, self._graph.parameters[name])
         return model
 
-    def _feed(self, plan: Plan, batches: Batches, index: int, tally: Tally, place: str) -> None:
-        rows = batches.rows_of(index)
+    def _feed(
+        self, plan: Plan, batches: Batches, rows: Array | None, tally: Tally, place: str
+    ) -> None:
+        """Run `plan` on this rank's `rows`, if it has any part, and count those of all ranks."""
+        own = Tally()
         try:
-            loss = self._meter.count(plan.run(batches.read(rows)), len(rows), tally)
+            if rows is not None:
+                own = self._meter.count(plan.run(batches.read(rows)), len(rows))
         except Error as error:
             raise error.within(place) from None
-        if not math.isfinite(loss):
-            raise DivergenceError(f"{place}: the loss is {loss}")
+        for part in self.world.gather(f"the metrics of {place}", own):
+            if not math.isfinite(part.weighted_loss):
+                raise DivergenceError(f"{place}: the loss is {part.weighted_loss}")
+            tally.add(part)
 
     def _end_epoch(self, held: Tally) -> Epoch:
         epoch = Epoch(

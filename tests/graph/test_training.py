@@ -200,7 +200,6 @@ def test_a_refused_state_changes_nothing(change, message):
         ({"clip_norm": 0}, "clip_norm must be above 0"),
         ({"clip_norm": float("nan")}, "clip_norm must be"),
         ({"seed": 0.5}, "seed must be a whole number"),
-        ({"data_parallel": True}, "data_parallel is not supported"),
     ],
 )
 def test_refusals(options, message):

@@ -1,0 +1,129 @@
+"""One step's exchange between ranks, which goes on while the backward pass computes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from nnc.backends.ranks.job import Job, pieces
+from nnc.core import shapes
+from nnc.core.creation import empty
+from nnc.core.devices import driver_of
+from nnc.core.dtypes import Array, DType
+from nnc.core.shapes import Spec
+from nnc.core.storage import ALIGNMENT, address_of
+from nnc.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+# MPI only moves data while it is asked, so a thread asks this often during the backward pass.
+_NUDGE_SECONDS = 0.002
+
+
+class _Bucket(NamedTuple):
+    last: int
+    """The last slot that it holds a part of."""
+    host: Array
+    address: int
+    """On the device."""
+
+
+class Buckets:
+    """Slots that lie end to end, cut into messages that are summed as soon as they are full."""
+
+    current: ClassVar[Buckets | None] = None
+    """Those of the step in progress, for its program to find."""
+
+    def __init__(self, job: Job, specs: Sequence[Spec], device: str) -> None:
+        self._job, self._device = job, device
+        self._buckets: list[_Bucket] = []
+        self._memory: list[Tensor] = []
+        self.slots: dict[int, Tensor] = {}
+        """Dense tensors on the device, by position."""
+        for dtype in dict.fromkeys(spec.dtype for spec in specs):
+            self._lay_out({i: spec for i, spec in enumerate(specs) if spec.dtype is dtype}, dtype)
+        self._buckets.sort(key=lambda bucket: bucket.last)
+        self._filled: set[int] = set()
+        self._requests: list[MPI.Request] = []
+        self._is_over = threading.Event()
+        self._nudger: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def step(self, is_idle: bool) -> Iterator[None]:
+        """If the step fails on any rank it fails on all, and leaves no sum half done."""
+        Buckets.current, self._filled, self._requests = self, set(), []
+        self._job.is_idle = is_idle
+        try:
+            with self._job.sharing_failures():
+                yield
+        finally:
+            Buckets.current, self._job.is_idle = None, False
+            for bucket in self._buckets[len(self._requests) :]:
+                self._requests.append(self._job.start_sum(bucket.host))
+            self._wait()
+
+    def fill(self, position: int) -> None:
+        """Note that a slot has been written."""
+        self._filled.add(position)
+        unfilled = next(i for i in itertools.count() if i not in self._filled)
+        for bucket in self._buckets[len(self._requests) :]:
+            if bucket.last >= unfilled:
+                break
+            if self._job.is_idle:
+                bucket.host[...] = 0
+            else:
+                self._copy(address_of(bucket.host), bucket.address, bucket.host.nbytes)
+            self._requests.append(self._job.start_sum(bucket.host))
+            if not self._nudger and self._job.has_threads and bucket is not self._buckets[-1]:
+                self._is_over.clear()
+                self._nudger = threading.Thread(target=self._nudge, daemon=True)
+                self._nudger.start()
+
+    def finish(self) -> None:
+        """Once this returns, every rank has come this far, and the slots hold their sums."""
+        self._stop_nudging()
+        self._job.meet("the end of a backward pass")
+        self._wait()
+        for bucket in self._buckets:
+            self._copy(bucket.address, address_of(bucket.host), bucket.host.nbytes)
+
+    def _lay_out(self, specs: dict[int, Spec], dtype: DType) -> None:
+        line = ALIGNMENT // dtype.itemsize
+        dense = [shapes.concrete(spec.shape) for spec in specs.values()]
+        starts = [0, *itertools.accumulate(-(-math.prod(shape) // line) * line for shape in dense)]
+        memory = empty((starts[-1],), dtype, self._device)
+        host = memory if self._device == "cpu" else empty((starts[-1],), dtype)
+        self._memory += [memory, host]
+        host.numpy()[...] = 0
+        self._copy(memory.address, host.address, host.layout.nbytes)
+        for position, shape, start in zip(specs, dense, starts, strict=False):
+            self.slots[position] = memory[start : start + math.prod(shape)].reshape(shape)
+        end = 0
+        for piece in pieces(host.numpy()):
+            address, end = memory.address + end * dtype.itemsize, end + piece.size
+            last = max(position for position, at in zip(specs, starts, strict=False) if at < end)
+            self._buckets.append(_Bucket(last, piece, address))
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        if self._device != "cpu":
+            driver_of(self._device).copy(target, source, nbytes, self._device)
+
+    def _nudge(self) -> None:
+        while not self._is_over.wait(_NUDGE_SECONDS):
+            all(request.Test() for request in self._requests[:])
+
+    def _stop_nudging(self) -> None:
+        if self._nudger:
+            self._is_over.set()
+            self._nudger.join()
+            self._nudger = None
+
+    def _wait(self) -> None:
+        self._stop_nudging()
+        for request in self._requests:
+            self._job.wait(request)

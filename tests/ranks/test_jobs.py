@@ -1,0 +1,130 @@
+"""Users' own scripts, under mpiexec."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import nnc
+from nnc import cmd
+from nnc.backends import ranks
+from nnc.cli import main
+from tests.promises.process import run_python
+from tests.ranks.launch import launch, run_checks
+
+SCRIPT = """
+import os, signal, sys, time
+import nnc
+
+def spoil(when):
+    if when == {when!r} and os.environ["PMI_RANK"] == "1":
+        {fault}
+
+spoil("before MPI starts")
+g = nnc.Graph()
+y = g.add(nnc.cmd.mul(), [g.input("x", ("batch",)), g.parameter("w", [1.0])])
+loss = g.output("loss", g.add(nnc.cmd.reduce_mean(), [y]))
+plan = g.minimize(loss, nnc.cmd.sgd(0.1), data_parallel=True).compile()
+for step in range(3):
+    spoil(step)
+    plan.run({{"x": [1.0, 2.0]}})
+print("finished")
+"""
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_ranks_train_as_one_process_and_exchange_tensors(count):
+    run_checks(count, "tests.ranks.checks", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("when", "fault", "cause"),
+    [
+        ("before MPI starts", "raise OSError('no data')", "OSError: no data"),
+        (1, "raise OSError('no data')", "OSError: no data"),
+        (1, "sys.exit(3)", "rank 1 has exited, but others wait for it to join a step"),
+        (1, "sys.exit(0)", "rank 1 has exited"),
+        (1, "os.kill(os.getpid(), signal.SIGKILL)", "Killed"),
+    ],
+)
+def test_one_rank_ends_the_whole_job(when, fault, cause):
+    status, printed, errors = launch(2, "-c", SCRIPT.format(when=when, fault=fault))
+    assert status != 0
+    assert cause in printed + errors
+    assert "finished" not in printed
+
+
+@pytest.mark.parametrize(
+    ("when", "fault", "cause"),
+    [
+        (1, "time.sleep(1000)", "rank 0 has waited for the others for 1 s"),
+        ("before MPI starts", "sys.exit(0)", "Timeout"),
+    ],
+)
+def test_no_rank_waits_past_the_limit(when, fault, cause):
+    # A loaded machine may well take longer than the limit to start MPI.
+    start = "from mpi4py import MPI\nimport nnc\nMPI.COMM_WORLD.Barrier()\n" * (when == 1)
+    script = start + SCRIPT.format(when=when, fault=fault)
+    status, _, errors = launch(2, "-c", script, NNC_MPI_TIMEOUT="1")
+    assert status != 0
+    assert cause in errors or (when == 1 and "rank 1 has waited" in errors)
+
+
+@pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_a_launch_without_the_extra_is_refused(variable, monkeypatch, capsys):
+    monkeypatch.setenv(variable, "4")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    assert main(["train", "unread.yaml"]) == 1
+    assert "one of 4 processes" in (errors := capsys.readouterr().err)
+    assert "pip install 'nnc-graph[mpi]'" in errors
+    g = nnc.Graph()
+    with pytest.raises(nnc.RankError, match=r"nnc-graph\[mpi\]"):
+        g.minimize(g.parameter("w", 1.0), cmd.sgd(0.1), data_parallel=True)
+
+
+def test_a_launcher_that_the_library_does_not_know_is_refused():
+    pytest.importorskip("mpi4py")
+    code = """
+        import nnc
+        try:
+            nnc.rank()
+        except nnc.RankError as error:
+            print(error)
+    """
+    assert "started 4 processes, but MPI counts 1" in run_python(code, SLURM_STEP_NUM_TASKS="4")
+
+
+def test_a_batch_script_is_a_lone_process(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert (ranks.launched(), nnc.rank(), nnc.rank_count()) == (1, 0, 1)
+
+
+def test_a_lone_process_trains_without_mpi():
+    printed = run_python("""
+        import sys
+        import nnc
+
+        g = nnc.Graph()
+        loss = g.output("loss", g.add(nnc.cmd.comm_allreduce(), [g.parameter("w", 1.0)]))
+        g.minimize(loss, nnc.cmd.sgd(rate=0.25), data_parallel=True).compile().run()
+        print(g.parameters["w"].item(), {"mpi4py", "nnc.backends.ranks.job"} & set(sys.modules))
+    """)
+    assert printed == "0.75 set()"
+    with pytest.raises(nnc.ParameterError, match="root must be below the number of ranks, 1"):
+        cmd.comm_broadcast(root=1)(np.ones(2))
+
+
+def test_threads_that_were_asked_for_are_not_divided():
+    printed = run_python("""
+        import nnc
+        from nnc.backends import threads
+
+        threads.usable_cores = lambda: 8
+        counts = [nnc.get_num_threads()]
+        threads.share_cores(3)
+        counts.append(nnc.get_num_threads())
+        nnc.set_num_threads(5)
+        threads.share_cores(3)
+        print(*counts, nnc.get_num_threads())
+    """)
+    assert printed == "8 2 5"
