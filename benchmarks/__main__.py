@@ -23,7 +23,16 @@ def main() -> int:
     import torch
 
     import nnc
-    from benchmarks import activations, attention, commands, harness, memory, models, training
+    from benchmarks import (
+        activations,
+        attention,
+        commands,
+        harness,
+        memory,
+        models,
+        ranks,
+        training,
+    )
     from nnc.backends.base import find_backend
 
     known = (
@@ -38,6 +47,7 @@ def main() -> int:
         models.overhead,
         models.models,
         training.training,
+        ranks.ranks,
     )
     families = {family.__name__: family for family in known}
     for name in set(arguments.families) - families.keys():

@@ -31,6 +31,8 @@ class Case:
     """The least ratio that we accept."""
     weighs: bool = False
     """Whether contenders return their peak memory in bytes, which then stands in for time."""
+    timed: bool = False
+    """Whether contenders return their own time in seconds."""
     tolerance: float | None = 1e-4
     """In relative norm. None if the peer is only a yardstick, and does other work."""
 
@@ -75,7 +77,7 @@ def random(*shape: int, seed: int = 0) -> np.typing.NDArray[np.float32]:
 def measure(case: Case) -> Result:
     """Each contender's best round, where a round's figure is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
-    if case.weighs:
+    if case.weighs or case.timed:
         return Result(case, {name: contender() for name, contender in contenders.items()})
     if case.tolerance is not None:
         _require_agreement(case, case.tolerance)

@@ -27,8 +27,8 @@ def training() -> Iterator[Case]:
     with tempfile.TemporaryDirectory() as folder:
         model = str(Path(folder, "model.yaml"))
         networks.graph_of(networks.resnet(18), "resnet18").save(model)
-        peers = {name: _their_step(order) for name, order in PEERS.items()}
-        yield Case(NAME, _our_step(model), peers, target=1)
+        peers = {name: their_step(order) for name, order in PEERS.items()}
+        yield Case(NAME, our_step(model), peers, target=1)
         if sys.platform == "linux":
             ours = functools.partial(_peak_bytes, "nnc", model)
             peers = {
@@ -37,21 +37,24 @@ def training() -> Iterator[Case]:
             yield Case(f"{NAME}: peak memory beyond imports", ours, peers, target=1, weighs=True)
 
 
-def _our_step(model: str) -> Contender:
+def our_step(model: str, data_parallel: bool = False) -> Contender:
     graph = nnc.load(model)
     labels = graph.input("labels", ("batch",), "int64")
     loss = graph.add(cmd.softmax_crossentropy(), ["logits", labels])
-    plan = graph.minimize(loss, cmd.sgd(RATE, momentum=MOMENTUM)).compile(outputs=loss)
+    optimizer = cmd.sgd(RATE, momentum=MOMENTUM)
+    plan = graph.minimize(loss, optimizer, data_parallel=data_parallel).compile(outputs=loss)
     feed = {"image": random(BATCH, 3, SIDE, SIDE), "labels": np.arange(BATCH)}
     return functools.partial(plan.run, feed)
 
 
-def _their_step(order: str) -> Contender:
+def their_step(order: str, data_parallel: bool = False) -> Contender:
     import torch
 
     from benchmarks import networks
 
     network = networks.resnet(18).train().to(memory_format=getattr(torch, order))  # type: ignore[call-overload]
+    if data_parallel:
+        network = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
     image = torch.from_numpy(random(BATCH, 3, SIDE, SIDE))
     image = image.contiguous(memory_format=getattr(torch, order))
     optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM)
@@ -78,7 +81,7 @@ def _resident_bytes(field: str) -> int:
 
 def _weigh(library: str, argument: str, threads: str) -> int:
     """From before the model is made. PyTorch's own code would otherwise outweigh the step."""
-    make: Callable[[str], Contender] = _our_step
+    make: Callable[[str], Contender] = our_step
     nnc.set_num_threads(int(threads))
     if library == "torch":
         import torch
@@ -87,7 +90,7 @@ def _weigh(library: str, argument: str, threads: str) -> int:
 
         torch.set_num_threads(int(threads))
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more
-        make = _their_step
+        make = their_step
     before = _resident_bytes("VmRSS")
     step = make(argument)
     for _ in range(3):
