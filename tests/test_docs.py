@@ -14,7 +14,9 @@ def run_examples(page):
     exec(compile("\n".join(blocks), page, "exec"), {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tensors.md", "docs/input-files.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/mpi.md", "docs/tensors.md", "docs/input-files.md"]
+)
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     run_examples(page)
