@@ -102,12 +102,13 @@ def crossing(inner: Axis, outer: Sequence[Axis], regions: Sequence[Region]) -> A
     return None
 
 
-def map_fields(operands: Sequence[Region], real: DType, scalars: Sequence[float]) -> dict[str, Any]:
-    """The fields that every device's element-wise kernel takes."""
-    return {
-        "dtypes": [DTYPE_CODES[region.dtype] for region in operands],
-        "scalars": [{"real": s} if real.is_float else {"integer": int(s)} for s in scalars],
-    }
+def dtype_codes(regions: Sequence[Region]) -> list[int]:
+    return [DTYPE_CODES[region.dtype] for region in regions]
+
+
+def scalar_fields(scalars: Sequence[float], real: DType) -> list[dict[str, float]]:
+    """An `nnc_scalar` for each, as a formula of that compute type reads it."""
+    return [{"real": s} if real.is_float else {"integer": int(s)} for s in scalars]
 
 
 def scatter_fields(dx: Region, dy: Region, indices: Region) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from nnc.backends.builder import Builder, Routine
 from nnc.backends.queues import Queue
 from nnc.backends.region import Region
 from nnc.commands.base import Call, Command, Forward
-from nnc.commands.fusion import fused
+from nnc.commands.fusion import Fusion
 from nnc.commands.registry import is_built_in
 from nnc.core import plugins
 from nnc.core.errors import DeviceError, Error, brief, suggestion
@@ -131,7 +131,7 @@ class _Overlay(Backend):
 
     def supports(self, declaration: type[Forward], backward: bool = False) -> bool:
         """Fusion would hide calls from it."""
-        return declaration is not fused and super().supports(declaration, backward)
+        return not issubclass(declaration, Fusion) and super().supports(declaration, backward)
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         own = _added_to(self.name, declaration, backward)

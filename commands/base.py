@@ -35,9 +35,7 @@ class Call(NamedTuple):
 
     def may_share(self, output: int, source: int) -> bool:
         """Whether an output may be the very same view as an input."""
-        written, read = self.output_slots[output], self.input_slots[source]
-        paired = output == source or not (written.variadic and read.variadic)
-        return paired and f"{written.name}={read.name}" in self.command.forward.in_place.split(", ")
+        return self.command.forward.may_share(self, output, source)
 
     def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
         """The keyword arguments of an implementation: the inputs it reads, and all outputs."""
@@ -216,6 +214,12 @@ class Forward(Command, metaclass=_Declaration):
     def ignored_by_backward(self) -> tuple[str, ...]:
         """Optional slots among `backward_reads` that these parameters make needless."""
         return ()
+
+    def may_share(self, call: Call, output: int, source: int) -> bool:
+        """What `in_place` says of two positions, in a call of either direction."""
+        written, read = call.output_slots[output], call.input_slots[source]
+        paired = output == source or not (written.variadic and read.variadic)
+        return paired and f"{written.name}={read.name}" in self.in_place.split(", ")
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
         """The forward's operations, a multiply-add being two. `known` has each slot's spec."""

@@ -1,17 +1,23 @@
-"""The command that the graph compiler makes of a product and what follows it."""
+"""The commands that the graph compiler makes of several others."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from nnc.commands import rules
-from nnc.commands.base import Forward
+from nnc.commands.base import Call, Command, Forward, Specs
 from nnc.commands.parameters import unchecked
+from nnc.core.dtypes import DType
 from nnc.core.shapes import Spec
 
 
-class fused(Forward):
+class Fusion(Forward):
+    """A graph is given one only if its backend supports that."""
+
+
+class fused(Fusion):
     """`activation(product(x, w, bias) + first + second)`, with at most two things to add."""
 
     product: Annotated[Forward, unchecked]
@@ -35,3 +41,63 @@ class fused(Forward):
         product = self.product.count_flops({"y": y} | {slot.name: spec for slot, spec in operands})
         after = bool(known["first"]) + bool(known["second"]) + bool(self.activation)
         return product + after * y.size
+
+
+class Link(NamedTuple):
+    """One command of a chain. Values are numbered: the chain's inputs, then what links make."""
+
+    command: Command
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    dtypes: tuple[DType | None, ...]
+    """Of the outputs."""
+
+
+class chained(Fusion):
+    """Element-wise commands, forward or backward, whose outputs all have one shape."""
+
+    links: Annotated[tuple[Link, ...], unchecked]
+    results: Annotated[tuple[int, ...], unchecked]
+    """The values that are outputs."""
+    inputs = "x..."
+    outputs = "y..."
+
+    @property
+    def title(self) -> str:
+        return " + ".join(link.command.title for link in self.links)
+
+    def calls(self, x: tuple[Spec, ...]) -> tuple[Call, ...]:
+        """One for each link."""
+        return _calls(self, x)
+
+    def infer(self, x: list[Spec]) -> Specs:
+        made = {
+            value: spec
+            for link, call in zip(self.links, self.calls(tuple(x)), strict=True)
+            for value, spec in zip(link.outputs, call.outputs, strict=True)
+        }
+        return [made[value] for value in self.results]
+
+    def may_share(self, call: Call, output: int, source: int) -> bool:
+        """If no later link reads the input, and the link that writes the output allows it."""
+        result, calls = self.results[output], self.calls(tuple(filter(None, call.inputs)))
+        last = max(index for index, link in enumerate(self.links) if source in link.inputs)
+        if result not in (link := self.links[last]).outputs:
+            return any(result in later.outputs for later in self.links[last:])
+        positions = (position for position, value in enumerate(link.inputs) if value == source)
+        return all(calls[last].may_share(link.outputs.index(result), p) for p in positions)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        return sum(call.flops for call in self.calls(tuple(known["x"])))
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls(chain: chained, x: tuple[Spec, ...]) -> tuple[Call, ...]:
+    shape = rules.broadcast_shape(**{f"x[{index}]": spec for index, spec in enumerate(x)})
+    specs: dict[int | None, Spec | None] = dict(enumerate(x))
+    calls = []
+    for command, inputs, outputs, dtypes in chain.links:
+        wanted = [Spec(shape, dtype) if dtype else None for dtype in dtypes]
+        calls.append(command.resolve([specs.get(value) for value in inputs], wanted))
+        specs.update(zip(outputs, wanted, strict=True))
+    return tuple(calls)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 
+from nnc.backends.base import Implementation
+from nnc.backends.cpu import chains
 from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
 from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
+from nnc.commands.base import Forward
+from nnc.commands.fusion import chained
 from nnc.core.errors import DeviceError
 
 __all__ = ["available_isas", "backend_for"]
@@ -19,6 +23,11 @@ class CpuBackend(NativeBackend):
         builder = DirectBuilder if direct else CpuBuilder
         super().__init__("cpu", "cpu", functools.partial(builder, Library(isa)))
         self.isa = isa
+
+    def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
+        if declaration is chained:
+            return [functools.partial(chains.emit, self)]
+        return super().candidates(declaration, backward)
 
     def describe(self) -> dict[str, object]:
         return {"instruction set": self.isa}

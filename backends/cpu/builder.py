@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from nnc.backends.axes import map_fields
-from nnc.backends.cpu import attention, contraction, indexing, reduction, tiling, winograd
+from nnc.backends.cpu import attention, contraction, indexing, maps, reduction, winograd
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction, Sliding
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
-from nnc.native import ffi
 
 
 class CpuBuilder(Primitives):
@@ -37,16 +35,7 @@ class CpuBuilder(Primitives):
         inputs: Sequence[Region],
         scalars: Sequence[float],
     ) -> None:
-        operands = [*outputs, *inputs]
-        tiles = tiling.for_map(operands, real, copies=formula is None)
-        fields = {
-            **tiles,
-            "formula": self.library.symbol(f"formula_{formula}", real) if formula else ffi.NULL,
-            "output_count": len(outputs),
-            "operand_count": len(operands),
-            **map_fields(operands, real, scalars),
-        }
-        self.launch("map", real, "nnc_map", fields, *operands)
+        maps.emit(self, [maps.Map(formula, real, outputs, inputs, scalars)])
 
     def emit_reduce(self, job: Reduction) -> None:
         reduction.emit(self, job)

@@ -50,8 +50,9 @@ def tiled(
     }
 
 
-def for_map(operands: Sequence[Region], real: DType, copies: bool) -> dict[str, Any]:
-    """The fields of an `nnc_map` that say how its operands are walked."""
+def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, Any]:
+    """The fields of an `nnc_map` that say how its operands are walked. No steps make a copy."""
+    copies = not steps
     columns, *others = loops(operands[0].shape, operands)
     sizes = [region.dtype.itemsize for region in operands]
     across = crossing(columns, others, operands)
@@ -72,7 +73,7 @@ def for_map(operands: Sequence[Region], real: DType, copies: bool) -> dict[str, 
         elements = lib.NNC_TILE_CAPACITY
         widest = max(TRANSPOSED_SIDE, elements // rows.size)
     else:
-        elements = widest = STAGED_ELEMENTS if any(staged) else TASK_ELEMENTS
+        elements = widest = STAGED_ELEMENTS if any(staged) or steps > 1 else TASK_ELEMENTS
     # A copy is just the loading of its input, straight into the output if that is not staged.
     staged[-1] |= copies
     return {

@@ -13,8 +13,9 @@ from nnc.backends.axes import (
     ceil_div,
     count,
     crossing,
-    map_fields,
+    dtype_codes,
     merged,
+    scalar_fields,
     scatter_fields,
     single,
     walk,
@@ -73,20 +74,19 @@ class CudaBuilder(Primitives):
     ) -> None:
         operands = [*outputs, *inputs]
         inner, *outer = merged(axes_of(outputs[0].shape, operands), by=0) or [single(len(operands))]
-        fields = map_fields(operands, real, scalars)
+        fields: dict[str, object] = {"dtypes": dtype_codes(operands)}
         rows = crossing(inner, outer, operands)
         if formula is None and rows and min(inner.size, rows.size) >= 8:
             outer.remove(rows)
             tiles = [inner.pieces(lib.NNC_CUDA_TILE), rows.pieces(lib.NNC_CUDA_TILE), *outer]
-            fields = {
-                "columns": inner,
-                "rows": rows,
-                "tiles": walk(tiles),
-                "dtypes": fields["dtypes"],
-            }
+            fields |= {"columns": inner, "rows": rows, "tiles": walk(tiles)}
             self.launch("transpose", real, "nnc_cuda_transpose", fields, *operands)
         else:
-            fields |= {"inner": inner, "outer": walk(outer)}
+            fields |= {
+                "inner": inner,
+                "outer": walk(outer),
+                "scalars": scalar_fields(scalars, real),
+            }
             self.launch(f"formula_{formula or 'copy'}", real, "nnc_cuda_map", fields, *operands)
 
     def emit_reduce(self, job: Reduction) -> None:

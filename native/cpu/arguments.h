@@ -23,16 +23,26 @@ typedef struct {
     int64_t tiles_per_task;
 } nnc_tiling;
 
-// Operands: the outputs, then the inputs.
+// A map's tiles are one for each operand, and then temporaries, which never leave the cache.
+enum { NNC_MAP_TILES = 48 };
+
+typedef struct {
+    void *formula; // null rounds the first tile to `dtype`, by way of the second
+    nnc_dtype dtype;
+    int64_t tile_count;
+    uint8_t tiles[NNC_WALK_OPERANDS]; // the formula's outputs, then its inputs
+    nnc_scalar scalars[NNC_MAX_SCALARS];
+} nnc_map_step;
+
+// Takes each tile through all steps; with none, it copies. Operands: the outputs, then the inputs.
 typedef struct {
     nnc_tiling tiling;
-    void *formula; // null copies the input
-    int64_t output_count, operand_count;
+    int64_t output_count, operand_count, tile_count, step_count;
     nnc_dtype dtypes[NNC_WALK_OPERANDS];
     bool staged[NNC_WALK_OPERANDS]; // passes through a dense buffer of the compute type
     bool flat;                      // the rows of a tile are adjacent in every operand or buffer
     bool streams;                   // the outputs are staged, and go past the caches
-    nnc_scalar scalars[NNC_MAX_SCALARS];
+    nnc_map_step steps[];
 } nnc_map;
 
 // Operands: the output, the streams x and y, and the centre. Only the first two are required.

@@ -5,6 +5,7 @@
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
+#include "shared/elements.h"
 
 #ifndef NNC_REAL_I64
 #include "cpu/transcendental.h"
@@ -66,28 +67,62 @@ INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
 
 #include "shared/formulas.h"
 
-static void map_tile(const nnc_map *map, char *const *operands, const cursor *at, real *buffers) {
+// The extra vectors keep the buffers out of each other's cache sets.
+typedef real tile_buffer[NNC_TILE_CAPACITY + 5 * LANES];
+_Static_assert(NNC_MAP_TILES * sizeof(tile_buffer) <= NNC_WORKSPACE_BYTES,
+               "a map's tiles must fit a thread's workspace");
+
+static void round_tile(plain_tile values, char *spare, nnc_dtype dtype, int64_t count) {
+    strided_tile rounded = {spare, 0, size_of_dtype(dtype), dtype};
+    store_tile(&rounded, values, 1, count);
+    load_tile(values, &rounded, 1, count);
+}
+
+static void take_step(const nnc_map_step *step, const plain_tile *tiles, int64_t rows,
+                      int64_t columns) {
+    plain_tile operands[NNC_WALK_OPERANDS];
+    bool adjacent = true;
+    for (int64_t i = 0; i < step->tile_count; i++) {
+        operands[i] = tiles[step->tiles[i]];
+        adjacent &= operands[i].row_stride == columns * REAL_BYTES;
+    }
+    // One long row has one partial vector, where short rows have one each.
+    if (adjacent) columns *= rows, rows = 1;
+    if (step->formula)
+        ((formula *)step->formula)(operands, rows, columns, step->scalars);
+    else
+        round_tile(operands[0], operands[1].data, step->dtype, columns);
+}
+
+typedef struct {
+    int64_t rows, columns;
+} extent;
+
+// `places` and `last` are those of the task's previous tile, and become this one's.
+static void map_tile(const nnc_map *map, char *const *operands, const cursor *at,
+                     tile_buffer *buffers, strided_tile *places, extent *last) {
     const nnc_tiling *tiling = &map->tiling;
     int64_t columns = piece_length(&tiling->columns, at->index[0]);
     int64_t rows = piece_length(&tiling->rows, at->index[1]);
-    strided_tile places[NNC_WALK_OPERANDS];
-    plain_tile tiles[NNC_WALK_OPERANDS];
+    bool alike = map->step_count && rows == last->rows && columns == last->columns;
+    plain_tile tiles[NNC_MAP_TILES];
+    for (int64_t i = 0; i < map->tile_count; i++)
+        tiles[i] = (plain_tile){(char *)buffers[i], columns * REAL_BYTES};
     for (int64_t i = 0; i < map->operand_count; i++) {
+        // A broadcast input, such as a scalar, is often in its buffer already.
+        bool loaded = alike && places[i].data == operands[i] + at->offset[i];
         places[i] = (strided_tile){operands[i] + at->offset[i], tiling->rows.axis.strides[i],
                                    tiling->columns.axis.strides[i], map->dtypes[i]};
-        tiles[i] = (plain_tile){places[i].data, places[i].row_stride};
-        if (!map->staged[i]) continue;
-        // The extra vectors keep the buffers out of each other's cache sets.
-        tiles[i] = (plain_tile){(char *)(buffers + i * (NNC_TILE_CAPACITY + 5 * LANES)),
-                                columns * REAL_BYTES};
-        if (i < map->output_count) continue;
-        bool repeats = places[i].row_stride == 0 && !map->flat && map->formula;
-        load_tile(map->formula ? tiles[i] : tiles[0], &places[i], repeats ? 1 : rows, columns);
+        if (!map->staged[i]) tiles[i] = (plain_tile){places[i].data, places[i].row_stride};
+        if (!map->staged[i] || i < map->output_count) continue;
+        bool repeats = places[i].row_stride == 0 && !map->flat && map->step_count;
+        if (!loaded)
+            load_tile(map->step_count ? tiles[i] : tiles[0], &places[i], repeats ? 1 : rows,
+                      columns);
         if (repeats) tiles[i].row_stride = 0;
     }
-    if (map->formula)
-        ((formula *)map->formula)(tiles, map->flat ? 1 : rows, map->flat ? rows * columns : columns,
-                                  map->scalars);
+    for (int64_t s = 0; s < map->step_count; s++) take_step(&map->steps[s], tiles, rows, columns);
+    *last = (extent){rows, columns};
     for (int64_t i = 0; i < map->output_count; i++)
         if (map->staged[i])
             (map->streams ? stream_tile : store_tile)(&places[i], tiles[i], rows, columns);
@@ -97,13 +132,15 @@ static void map_task(const void *job, int64_t task) {
     const kernel_call *call = job;
     const nnc_map *map = call->arguments;
     const nnc_tiling *tiling = &map->tiling;
-    real *buffers = nnc_workspace();
+    tile_buffer *buffers = nnc_workspace();
     int64_t first = task * tiling->tiles_per_task;
+    strided_tile places[NNC_WALK_OPERANDS];
+    extent last = {0, 0};
     cursor at;
     seek(&at, &tiling->tiles, map->operand_count, first);
     for (int64_t left = lesser(tiling->tiles_per_task, tiling->tiles.count - first); left > 0;
          left--) {
-        map_tile(map, call->operands, &at, buffers);
+        map_tile(map, call->operands, &at, buffers, places, &last);
         if (left > 1) advance(&at, &tiling->tiles, map->operand_count);
     }
     if (map->streams) finish_streaming();

@@ -141,6 +141,9 @@ void load_tile(plain_tile to, const strided_tile *from, int64_t rows, int64_t co
 void store_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns) {
     if (to->dtype == REAL_DTYPE && to->column_stride == REAL_BYTES)
         copy_rows((plain_tile){to->data, to->row_stride}, from, rows, columns);
+    else if (to->dtype == REAL_DTYPE && to->row_stride == REAL_BYTES &&
+             worth_transposing(rows, columns))
+        copy_transposed((plain_tile){to->data, to->column_stride}, from, columns, rows);
     else
         convert(*to, from, rows, columns, false);
 }

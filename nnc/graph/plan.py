@@ -13,7 +13,6 @@ from nnc.backends.program import ScratchPool
 from nnc.backends.queues import Queue
 from nnc.backends.streams import Stream, require_stream
 from nnc.commands import rules
-from nnc.commands.fusion import fused
 from nnc.core import dims
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.devices import as_device
@@ -155,13 +154,10 @@ class Plan:
 
     def _optimised(self, nodes: list[Node]) -> tuple[list[Node], list[Node]]:
         """The nodes to evaluate ahead of all runs, and those that remain."""
-        nodes, replacements = passes.bypass_identities(nodes)
-        self.replacements = replacements
-        self._outputs = {name: replacements.get(s, s) for name, s in self._outputs.items()}
-        self._updates = [node.renamed(replacements) for node in self._updates]
-        results = self._results()
-        folded, nodes = passes.fold_constants(passes.fold_batch_norm(nodes, results), results)
-        return folded, passes.fuse(nodes, results) if self._backend.supports(fused) else nodes
+        folded, nodes, self.replacements = passes.optimise(nodes, self._results(), self._backend)
+        self._outputs = {name: self.replacements.get(s, s) for name, s in self._outputs.items()}
+        self._updates = [node.renamed(self.replacements) for node in self._updates]
+        return folded, nodes
 
     def _forget_programs(self) -> None:
         self._specialisations, self._latest = {}, None

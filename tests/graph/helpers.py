@@ -23,15 +23,29 @@ def same(first, second):
     )
 
 
+def assert_same_bits(found, expected):
+    """But for those of a NaN."""
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_array_equal(found[name], values, name, strict=True)
+        if values.dtype.kind == "f":
+            zeros = values == 0
+            assert np.array_equal(np.signbit(found[name][zeros]), np.signbit(values[zeros])), name
+
+
 def total(x):
     return x.graph.add(cmd.reduce_sum(keepdims=False), [x])
 
 
 def operations(plan):
-    return [
-        node.operation.name + "'" * getattr(node.operation, "is_backward", False)
-        for node in plan.nodes
-    ]
+    """A backward has a prime, and the links of a chain are joined by plus signs."""
+
+    def spelled(operation):
+        if operation.name == "chained":
+            return "+".join(spelled(link.command) for link in operation.links)
+        return operation.name + "'" * getattr(operation, "is_backward", False)
+
+    return [spelled(node.operation) for node in plan.nodes]
 
 
 def normalised(x, name, channels, **options):

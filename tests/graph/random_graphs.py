@@ -1,22 +1,70 @@
-"""Seeded graphs of products, norms, views and fan-out, in float64 and without kinks."""
+"""Seeded graphs."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
 import nnc
 from nnc import cmd
+from nnc.commands.elementwise import Elementwise
+from nnc.testing.arrays import noise
+from tests.samples import SAMPLES
+
+ELEMENTWISE = [
+    case.command
+    for record in SAMPLES.values()
+    for case in record.small[:3]
+    if isinstance(case.command, Elementwise)
+]
 
 
 class Sample(NamedTuple):
     graph: nnc.Graph
-    """Its outputs are "loss" and a few intermediates."""
     feed: dict[str, np.ndarray]
 
 
 def random_graph(seed, length=14):
-    """Half of the seeds name the input's sizes."""
+    """Products, norms, views, chains, repeats and fan-out, in float64 and without kinks.
+
+    Its outputs are "loss" and a few intermediates. Half of the seeds name the input's sizes.
+    """
     return _Grower(seed).grown(length)
+
+
+def random_elementwise_graph(seed, dtype, length=30):
+    """Any element-wise commands, in both directions, on broadcast and rearranged inputs."""
+    rng, graph, feed = np.random.default_rng(seed), nnc.Graph(), {}
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    rows, columns = pick([(3, 5), (70, 18), (40, 66), (2, 1100)])
+    for shape in [(rows, columns)] * 3 + [(columns, rows), (columns,), (rows, 1), ()]:
+        feed[f"x{len(feed)}"] = np.asarray(noise(rng, shape, dtype)).astype(nnc.DType(dtype).numpy)
+    pool = [graph.input(name, array.shape, dtype) for name, array in feed.items()]
+    pool[3] = pool[3].permute(1, 0)
+    sources = len(pool)
+    while len(pool) < sources + length:
+        command = pick(ELEMENTWISE)
+        inputs = [pick(pool[-3:] if rng.random() < 0.6 else pool) for _ in command.reads]
+        if command.reads[-1].variadic:
+            inputs += [pick(pool) for _ in range(rng.integers(4))]
+        with contextlib.suppress(nnc.Error):  # of dtypes or shapes that the command refuses
+            pool.append(y := graph.add(command, inputs))
+            if rng.random() < 0.3:
+                out = [{"like": x} if x.dtype.is_float else None for x in inputs]
+                made = graph.add(command.backward, [pick([y, pool[0]]), *inputs, y], out)
+                pool += filter(None, made if isinstance(made, tuple) else [made])
+            if rng.random() < 0.2:
+                pool.append(graph.add(command, inputs))
+    read = {symbol for node in graph.nodes for symbol in node.inputs}
+    for symbol in pool[sources:]:
+        if symbol not in read or rng.random() < 0.1:
+            # Through a view, a result lies in the arena, where it can replace an input.
+            whole = symbol[None] if rng.random() < 0.5 else symbol
+            graph.output(f"y{len(graph.outputs)}", whole)
+    return Sample(graph, feed)
 
 
 class _Grower:
@@ -32,6 +80,7 @@ class _Grower:
             *(self.convolve, self.multiply, self.normalise, self.activate, self.activate),
             *(self.combine, self.combine, self.combine, self.reduce),
             *(self.slice, self.permute, self.reshape, self.window),
+            *(self.chain, self.repeat, self.join),
         ]
         while len(self.pool) <= length:
             recent = self.pool[-3:] if self.rng.random() < 0.8 else self.pool
@@ -99,6 +148,26 @@ class _Grower:
         others.append(self.parameter(*[self.pick([1, size]) for size in shape[1:]]))
         command = self.pick([cmd.add(), cmd.add(), cmd.add(0.5, 1), cmd.mul()])
         return self.add(command, *[x, self.pick(others)][:: self.pick([1, -1])])
+
+    def chain(self, x):
+        smooth = [cmd.sigmoid(), cmd.swish(), cmd.gelu(), cmd.sin(), cmd.erf(), cmd.softplus()]
+        y = x
+        for _ in range(self.rng.integers(2, 5)):
+            y = self.add(self.pick([*smooth, cmd.neg(), cmd.atan()]), y)
+            if self.rng.random() < 0.4:
+                y = self.add(self.pick([cmd.sub(), cmd.mul(), cmd.ewsum()]), y, x)
+        return y
+
+    def repeat(self, x):
+        """The node that made `x`, once more, and something that tells the two apart."""
+        for operation, inputs, outputs in self.graph.nodes:
+            if x in outputs:
+                return self.add(cmd.add(0.5, 0.25), x, self.graph.add(operation, inputs))
+        return None
+
+    def join(self, x):
+        fits = x.ndim and np.prod(self.shape(x)) < 200 and isinstance(x.shape[-1], int)
+        return fits and self.add(cmd.concat(-1), x, self.add(cmd.cos(), x))
 
     def reduce(self, x):
         return x.ndim > 2 and self.add(cmd.reduce_mean(self.pick(range(x.ndim)), False), x)

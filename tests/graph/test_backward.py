@@ -130,12 +130,7 @@ def test_a_residual_sum_copies_no_gradient():
     graph = nnc.Graph()
     x = graph.input("x", (5,))
     y = graph.add(cmd.add(), [graph.add(cmd.tanh(), [x]), x])
-    assert operations(graph.compile(outputs=graph.backward(y, x))) == [
-        "tanh",
-        "set",
-        "tanh'",
-        "add",
-    ]
+    assert operations(graph.compile(outputs=graph.backward(y, x))) == ["set", "tanh+tanh'+add"]
 
 
 def test_dropout_gets_the_mask_that_its_backward_needs(tmp_path):

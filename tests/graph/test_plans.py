@@ -83,7 +83,7 @@ def test_what_follows_from_parameters_is_computed_ahead():
     graph, bound = nnc.Graph(), noise(3)
     w = graph.add(cmd.tanh(), [graph.parameter("w", noise(3))[::-1]])
     graph.output("y", graph.add(cmd.add(), [w, graph.add(cmd.relu(), [bound])]))
-    assert_optimised_to(graph, ["relu", "add"])
+    assert_optimised_to(graph, ["relu+add"])
 
 
 def test_random_nodes_draw_in_every_run():
@@ -138,7 +138,7 @@ def test_a_chain_runs_in_place():
     y = graph.input("x", (1024,))
     for _ in range(20):
         y = graph.add(cmd.tanh(), [y])
-    assert graph.compile(outputs=y).arena_bytes == 4096
+    assert graph.compile(outputs=y, optimize=False).arena_bytes == 4096
 
 
 def test_nothing_is_overwritten_that_a_view_still_reads():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nnc
-from tests.graph.helpers import results
-from tests.graph.random_graphs import random_graph
+from tests.graph.helpers import assert_same_bits, results
+from tests.graph.random_graphs import random_elementwise_graph, random_graph
 from tests.targets import REFERENCE
 
 
@@ -37,6 +37,15 @@ def test_optimising_changes_no_answer(seed):
         expected = results(REFERENCE.compile(graph, optimize=False), **feed)
         for optimize in (False, True):
             assert_agree(results(graph.compile(optimize=optimize), **feed), expected)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16", "int32"])
+def test_optimising_changes_no_bit_of_elementwise_work(dtype, target):
+    for seed in range(6):
+        graph, feed = random_elementwise_graph(seed + 10 * len(target.backend), dtype)
+        plain, optimised = (target.compile(graph, optimize=flag) for flag in (False, True))
+        assert_same_bits(results(optimised, **feed), results(plain, **feed))
 
 
 @pytest.mark.parametrize("seed", range(100, 140))

@@ -1,0 +1,135 @@
+"""Lowers each link of a chain as usual, and then joins the maps that come of that into passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from nnc.backends.base import Backend
+from nnc.backends.builder import Step
+from nnc.backends.cpu import maps
+from nnc.backends.cpu.builder import CpuBuilder
+from nnc.backends.cpu.library import Library
+from nnc.backends.cpu.maps import Map
+from nnc.backends.region import Region
+from nnc.commands.fusion import chained
+from nnc.core.dtypes import DType
+from nnc.core.layout import Layout
+from nnc.native import CData, lib
+
+Job: TypeAlias = Map | Step
+
+
+def emit(
+    backend: Backend, builder: CpuBuilder, chain: chained, x: list[Region], y: list[Region]
+) -> None:
+    recorder = _Recorder(builder.library)
+    values = dict(enumerate(x)) | dict(zip(chain.results, y, strict=True))
+    calls = chain.calls(tuple(region.layout.spec for region in x))
+    for link, call in zip(chain.links, calls, strict=True):
+        for value, spec in zip(link.outputs, call.outputs, strict=True):
+            if spec and value is not None and value not in values:
+                values[value] = recorder.like(y[0], spec.dtype)
+        inputs, outputs = (
+            [None if value is None else values[value] for value in side]
+            for side in (link.inputs, link.outputs)
+        )
+        backend.lower(recorder, call, inputs, outputs)
+    recorder.replay(builder)
+
+
+class _Recorder(CpuBuilder):
+    """Emits nothing yet. Scratch regions get buffers of their own, numbered from -1 downwards."""
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(library, 0)
+        self._jobs: list[Job] = []
+        self._temporaries: dict[int, Layout] = {}
+
+    def scratch(
+        self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None
+    ) -> Region:
+        buffer = -1 - len(self._temporaries)
+        self._temporaries[buffer] = Layout.dense(shape, dtype, order)
+        return Region(buffer, 0, self._temporaries[buffer])
+
+    def emit(self, kernel: CData, arguments: CData, *operands: Region | None) -> None:
+        self._jobs.append(Step(kernel, arguments, operands))
+
+    def emit_map(
+        self,
+        formula: str | None,
+        real: DType,
+        outputs: Sequence[Region],
+        inputs: Sequence[Region],
+        scalars: Sequence[float],
+    ) -> None:
+        # Broadcasting clears the strides of lone axes, so that equal views compare equal.
+        written, read = ([r.broadcast_to(r.shape) for r in side] for side in (outputs, inputs))
+        self._jobs.append(Map(formula, real, written, read, scalars))
+
+    def replay(self, builder: CpuBuilder) -> None:
+        """Only a temporary that outlasts a pass gets memory."""
+        places: dict[int, Region] = {}
+
+        def placed(region: Region) -> Region:
+            if region.buffer >= 0:
+                return region
+            if region.buffer not in places:
+                layout = self._temporaries[region.buffer]
+                places[region.buffer] = builder.scratch(layout.shape, layout.dtype, layout.order)
+            place = places[region.buffer]
+            return Region(place.buffer, place.offset + region.offset, region.layout)
+
+        for jobs, passing in self._passes():
+            joined = []
+            for job in jobs:
+                if isinstance(job, Step):
+                    builder.emit(
+                        job.kernel, job.arguments, *(r and placed(r) for r in job.operands)
+                    )
+                    continue
+                written, read = (
+                    [region if region.buffer in passing else placed(region) for region in side]
+                    for side in (job.outputs, job.inputs)
+                )
+                joined.append(job._replace(outputs=written, inputs=read))
+            if joined:
+                maps.emit(builder, joined, passing)
+
+    def _passes(self) -> Iterator[tuple[list[Job], set[int]]]:
+        """The longest runs of jobs that one pass can do, and the temporaries private to each."""
+        jobs, start = self._jobs, 0
+        spans: dict[int, tuple[int, int]] = {}
+        for index, job in enumerate(jobs):
+            for buffer in {region.buffer for region in _regions(job)} & self._temporaries.keys():
+                spans[buffer] = spans.get(buffer, (index,))[0], index
+
+        def private(stop: int) -> set[int]:
+            return {b for b, (first, last) in spans.items() if start <= first < last < stop}
+
+        while start < len(jobs):
+            stops = range(min(start + lib.NNC_MAP_TILES, len(jobs)), start + 1, -1)
+            stop = next((n for n in stops if _joinable(jobs[start:n], private(n))), start + 1)
+            yield jobs[start:stop], private(stop)
+            start = stop
+
+
+def _regions(job: Job) -> list[Region]:
+    return list(
+        filter(None, job.operands if isinstance(job, Step) else (*job.outputs, *job.inputs))
+    )
+
+
+def _joinable(jobs: Sequence[Job], passing: set[int]) -> bool:
+    joined = [job for job in jobs if isinstance(job, Map) and job.formula]
+    if len(joined) < len(jobs) or len({(job.real, job.outputs[0].shape) for job in joined}) > 1:
+        return False
+    regions = {region for job in joined for region in _regions(job)}
+    written = {region.buffer for job in joined for region in job.outputs}
+    return bool(
+        # What is written must be seen in one way only, or a tile would need another's results.
+        sum(region.buffer in written for region in regions) == len(written)
+        and sum(map(len, maps.operands(joined, passing))) <= lib.NNC_WALK_OPERANDS
+        and len(passing) < lib.NNC_MAP_TILES - lib.NNC_WALK_OPERANDS
+    )

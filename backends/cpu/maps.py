@@ -1,0 +1,88 @@
+"""Element-wise work: one or several formulas in one pass over memory."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from nnc.backends.axes import DTYPE_CODES, dtype_codes, scalar_fields
+from nnc.backends.cpu import tiling
+from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+
+
+class Map(NamedTuple):
+    """The arguments of `Primitives.emit_map`."""
+
+    formula: str | None
+    real: DType
+    outputs: Sequence[Region]
+    inputs: Sequence[Region]
+    scalars: Sequence[float]
+
+
+def operands(maps: Sequence[Map], passing: Container[int]) -> tuple[list[Region], list[Region]]:
+    """What a pass writes to memory and reads from it. `passing` buffers stay in its tiles."""
+    written: dict[Region, None] = {}
+    read: dict[Region, None] = {}
+    for each in maps:
+        read.update(dict.fromkeys(region for region in each.inputs if region not in written))
+        written.update(dict.fromkeys(each.outputs))
+    return [region for region in written if region.buffer not in passing], list(read)
+
+
+def emit(builder: Primitives, maps: Sequence[Map], passing: Container[int] = ()) -> None:
+    """Several `maps` must have formulas, and one shape and compute type."""
+    (outputs, inputs), real = operands(maps, passing), maps[0].real
+    regions = [*outputs, *inputs]
+    steps, tile_count = _steps(builder, maps, outputs, inputs)
+    fields = {
+        **tiling.for_map(regions, real, len(steps)),
+        "output_count": len(outputs),
+        "operand_count": len(regions),
+        "tile_count": tile_count,
+        "dtypes": dtype_codes(regions),
+        "step_count": len(steps),
+        "steps": steps,
+    }
+    builder.launch("map", real, "nnc_map", fields, *regions)
+
+
+def _steps(
+    builder: Primitives, maps: Sequence[Map], outputs: list[Region], inputs: list[Region]
+) -> tuple[list[dict[str, Any]], int]:
+    """The `nnc_map_step`s, and how many tiles they use. Reusing those keeps them in the cache."""
+    stored = {region: tile for tile, region in enumerate(outputs)}
+    tiles = {region: tile for tile, region in enumerate(inputs, len(outputs))}
+    last_reads = {region: index for index, each in enumerate(maps) for region in each.inputs}
+    first_spare = count = len(outputs) + len(inputs)
+    spare: list[int] = []
+
+    def take() -> int:
+        nonlocal count
+        count += not spare
+        return spare.pop() if spare else count - 1
+
+    steps: list[dict[str, Any]] = []
+    for index, (formula, real, written, read, scalars) in enumerate(maps):
+        if formula is None:
+            continue
+        sources = [tiles[region] for region in read]
+        dead = {tiles[r] for r in read if last_reads[r] == index or r in written}
+        spare += sorted(tile for tile in dead if tile >= first_spare)
+        tiles.update({region: stored[region] if region in stored else take() for region in written})
+        step = {
+            "formula": builder.library.symbol(f"formula_{formula}", real),
+            "tiles": [*(tiles[region] for region in written), *sources],
+            "tile_count": len(written) + len(read),
+            "scalars": scalar_fields(scalars, real),
+        }
+        steps.append(step)
+        # Memory would have rounded these, and so the pass does: fusing changes no bit.
+        for region in written:
+            if region.dtype is not real and last_reads.get(region, index) > index:
+                spare.append(take())
+                rounding = {"tiles": [tiles[region], spare[-1]], "tile_count": 2}
+                steps.append({**rounding, "dtype": DTYPE_CODES[region.dtype]})
+    return steps, count
