@@ -72,3 +72,10 @@ class CpuBuilder(Primitives):
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
         indexing.scatter(self, dx, dy, indices, weights)
+
+
+class DirectBuilder(CpuBuilder):
+    """Sums every convolution's products as they are defined."""
+
+    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
+        return False
