@@ -17,7 +17,7 @@ from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete, spell
 from nnc.core.tensor import Tensor
-from nnc.native import CData
+from nnc.native import CData, ffi, lib
 
 
 @dataclass(slots=True)
@@ -29,6 +29,8 @@ class PreparedCall:
     program: Program
     allocated: tuple[Layout | None, ...]
     """The outputs to make, for a call that brings none."""
+    direct: int
+    """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
 
 
 class Site(NamedTuple):
@@ -131,7 +133,15 @@ class Site(NamedTuple):
         program = Program.of(self.call.command.title, routine, self.buffer_count, hazards)
         allocated = tuple(region and region.layout for region in self.outputs)
         run = backend.queue(device).run
-        return PreparedCall(run, program.handle, routine.scratch_bytes, device, program, allocated)
+        is_direct = (
+            run is lib.nnc_run
+            and not routine.scratch_bytes
+            and self.buffer_count <= 1 + lib.NNC_MAX_OPERANDS
+        )
+        direct = int(ffi.cast("uintptr_t", program.handle)) if is_direct else 0
+        return PreparedCall(
+            run, program.handle, routine.scratch_bytes, device, program, allocated, direct
+        )
 
     def _hazards(self) -> Iterator[Hazard]:
         written = [(index, out) for index, out in enumerate(self.outputs) if out and out.size]

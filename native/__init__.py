@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from typing import Any, TypeAlias
 
 from nnc.native import sources
 
-__all__ = ["EXTENSION_PATH", "CData", "ffi", "lib"]
+__all__ = ["EXTENSION_PATH", "CData", "calls", "ffi", "lib"]
 
 CData: TypeAlias = Any
 _REBUILD = "run `make build` in the checkout, or install nnc again"
@@ -23,3 +24,7 @@ lib: Any = _extension.lib
 
 if sources.checksum(sources.extension_files()) != lib.NNC_SOURCE_CHECKSUM:
     raise ImportError(f"nnc's C extension was built from other sources than these: {_REBUILD}")
+
+# runtime/calls.c, which lies in the same file.
+_loader = ExtensionFileLoader("nnc._calls", EXTENSION_PATH)
+calls: Any = _loader.create_module(ModuleSpec(_loader.name, _loader, origin=EXTENSION_PATH))

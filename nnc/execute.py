@@ -16,12 +16,12 @@ from nnc.commands.elementwise import ewsum
 from nnc.core.creation import TensorLike, as_tensor
 from nnc.core.errors import DeviceError, Error, OperandError
 from nnc.core.tensor import Tensor
-from nnc.native import lib
+from nnc.native import calls, lib
 
 Operands: TypeAlias = "Sequence[TensorLike | None]"
 
 _MOST_PLANS = 4096
-_OVERLAP = lib.NNC_OVERLAP
+_key_of, _run_on = calls.key_of, calls.run_on
 _scratch = ScratchPool(largest_kept=256 << 20)
 _plans: dict[tuple[Any, ...], PreparedCall] = {}
 on_new_implementation(_plans.clear)
@@ -46,56 +46,60 @@ def cmd_exec(
         outputs = None if outputs is None else _listed(outputs, "outputs")
     # Small calls spend most of their time here, so this part is written flat.
     operands: list[Any] = inputs + outputs if outputs else inputs[:]
-    key: list[object] = [command, backend, len(inputs), outputs is None]
-    addresses = [0]
-    for operand in operands:
-        if type(operand) is not Tensor:
-            if operand is None:
-                key.append(None)
-                addresses.append(0)
-                continue
-            position = len(addresses) - 1
-            operand = operands[position] = _converted(command, operand, position, len(inputs))
-        key.append(operand._signature)
-        addresses.append(operand._address)
+    count = len(inputs)
+    key = _key_of(Tensor, operands, command, backend, count, outputs is None)
+    if key is None:
+        operands = [_converted(command, *placed, count) for placed in enumerate(operands)]
+        key = _key_of(Tensor, operands, command, backend, count, outputs is None)
     try:
-        plan = _plans[tuple(key)]
+        plan = _plans[key]
     except (KeyError, TypeError):
         plan = None
     if plan is None:
-        site = Site.of(command, operands, len(inputs), outputs is None, backend)
+        site = Site.of(command, operands, count, outputs is None, backend)
         if len(site.devices) > 1:
-            return _between_devices(site, operands, len(inputs), stream)
-        plan = _remember(tuple(key), site.plan())
+            return _between_devices(site, operands, count, stream)
+        plan = _remember(key, site.plan())
 
     if outputs is None:
-        made = [layout and Tensor.allocate(layout, plan.device) for layout in plan.allocated]
-        addresses += [0 if tensor is None else tensor._address for tensor in made]
-        results = tuple([tensor for tensor in made if tensor is not None])
+        operands += [layout and Tensor.allocate(layout, plan.device) for layout in plan.allocated]
+        results = tuple([tensor for tensor in operands[count:] if tensor is not None])
     else:
-        results = tuple(operands[len(inputs) :])
-    if plan.scratch_bytes or stream is not None:
-        status = _run(plan, addresses, stream, (operands, results))
+        results = tuple(operands[count:])
+    if plan.direct and stream is None:
+        status = _run_on(plan.direct, operands)
     else:
-        status = plan.run(plan.handle, addresses)
-    if status == _OVERLAP:
+        status = _run(plan, operands, stream)
+    if not status:
+        return results
+
+    if status == lib.NNC_OVERLAP:
         # How operands overlap follows from their distances, wherever they lie.
-        start = next(filter(None, addresses[1:]))
-        key += [address and address - start for address in addresses[1:]]
-        plan = _plans.get(tuple(key))
+        addresses = _addresses(operands)
+        start = next(filter(None, addresses))
+        key += tuple(address and address - start for address in addresses[1:])
+        plan = _plans.get(key)
         if plan is None:
-            site = Site.of(command, operands, len(inputs), False, backend)
-            plan = _remember(tuple(key), site.overlapping_plan(addresses))
-        status = _run(plan, addresses, stream, operands)
+            site = Site.of(command, operands, count, False, backend)
+            plan = _remember(key, site.overlapping_plan(addresses))
+        status = _run(plan, operands, stream)
     if status:
         raise plan.program.failure(status)
     return results
 
 
-def _run(plan: PreparedCall, addresses: list[int], stream: Stream | None, uses: object) -> int:
+def _addresses(operands: list[Tensor | None]) -> list[int]:
+    """The first is left for scratch."""
+    return [0] + [0 if tensor is None else tensor._address for tensor in operands]
+
+
+def _run(plan: PreparedCall, operands: list[Tensor | None], stream: Stream | None) -> int:
+    addresses = _addresses(operands)
     if stream is not None:
         require_stream(stream, plan.device)
-        return stream.submit(plan.handle, addresses, plan.scratch_bytes, uses)
+        return stream.submit(plan.handle, addresses, plan.scratch_bytes, operands)
+    if not plan.scratch_bytes:
+        return plan.run(plan.handle, addresses)
     block = _scratch.take(plan.scratch_bytes, plan.device)
     addresses[0] = block.address
     status = plan.run(plan.handle, addresses)
@@ -147,10 +151,10 @@ def _listed(operands: object, what: str) -> list[Any]:
     return list(operands)
 
 
-def _converted(command: Command, operand: object, position: int, input_count: int) -> Tensor:
+def _converted(command: Command, position: int, operand: object, input_count: int) -> Tensor | None:
     written = position >= input_count
     try:
-        return as_tensor(operand, written=written)
+        return None if operand is None else as_tensor(operand, written=written)
     except Error as error:
         place = f"output {position - input_count}" if written else f"input {position}"
         raise error.within(f"{getattr(command, 'title', command)}: {place}") from None
