@@ -31,6 +31,9 @@ ENTRY_POINTS = "nnc.backends"
 class Implementations(dict[tuple[type[Forward], bool], Implementation]):
     """A table from command and direction to the function that emits its steps."""
 
+    def find(self, declaration: type[Forward], backward: bool) -> Implementation | None:
+        return self.get((declaration, backward))
+
     def forward(self, *declarations: type[Forward]) -> Callable[[F], F]:
         return self._decorator(declarations, False)
 
@@ -64,7 +67,7 @@ class Backend:
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         """The implementations that a call is offered to, in turn."""
-        if own := self.implementations.get((declaration, backward)):
+        if own := self.implementations.find(declaration, backward):
             return [own]
         # Another package's NumPy definition serves wherever NumPy can reach the operands.
         names = dict.fromkeys([self.name, "reference"] if self.device == "cpu" else [])

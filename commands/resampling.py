@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fractions
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -50,6 +49,8 @@ class Sampling(NamedTuple):
 
 def _as_ratio(scale: float) -> tuple[int, int]:
     """The fraction that a scale such as 0.7 stands for."""
+    import fractions  # it brings in `decimal`, which takes 2 ms
+
     simple = fractions.Fraction(scale).limit_denominator(10**6)
     return simple.as_integer_ratio() if float(simple) == scale else float(scale).as_integer_ratio()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,12 +90,15 @@ def sides(padding: Any, total_if_same: Size) -> tuple[Size, Size]:
     return padding if isinstance(padding, tuple) else (padding, padding)
 
 
+@functools.lru_cache(maxsize=256)  # named sizes make this slow, and layers repeat
 def sweep(
     size: Size, kernel: Size, stride: int, dilation: int, padding: Any, ceil_mode: bool = False
 ) -> Sweep:
     span = dilation * (kernel - 1) + 1
-    covering = (size + stride - 1) // stride
-    before, after = sides(padding, dims.larger((covering - 1) * stride + span - size, 0))
+    covering = (size + stride - 1) // stride if padding == "same" else 0
+    before, after = sides(
+        padding, covering and dims.larger((covering - 1) * stride + span - size, 0)
+    )
     room = size + before + after - span
     if padding == "same":
         outputs = covering

@@ -31,29 +31,43 @@ from nnc.core.errors import (
 )
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
-from nnc.formats import load, read_input
-from nnc.graph.graph import Graph
-from nnc.graph.initializers import initialize
-from nnc.graph.plan import Plan
-from nnc.graph.subgraphs import subgraph
-from nnc.graph.symbols import Symbol
-from nnc.graph.training import Trainer
-from nnc.training import DivergenceError, Recipe, load_recipe, train
 
 # These are imported on first use, which keeps start-up short.
 _DEFERRED = {
+    "DivergenceError": "nnc.training",
+    "Graph": "nnc.graph.graph",
+    "Plan": "nnc.graph.plan",
+    "Recipe": "nnc.training",
+    "Symbol": "nnc.graph.symbols",
+    "Trainer": "nnc.graph.training",
     "describe": "nnc.inspection.description",
     "find_nan": "nnc.inspection.nans",
+    "initialize": "nnc.graph.initializers",
+    "load": "nnc.formats",
+    "load_recipe": "nnc.training",
     "profile": "nnc.inspection.profiling",
+    "read_input": "nnc.formats",
+    "subgraph": "nnc.graph.subgraphs",
+    "train": "nnc.training",
 }
 
 if TYPE_CHECKING:
+    from nnc.formats import load, read_input
+    from nnc.graph.graph import Graph
+    from nnc.graph.initializers import initialize
+    from nnc.graph.plan import Plan
+    from nnc.graph.subgraphs import subgraph
+    from nnc.graph.symbols import Symbol
+    from nnc.graph.training import Trainer
     from nnc.inspection.description import describe
     from nnc.inspection.nans import find_nan
     from nnc.inspection.profiling import profile
+    from nnc.training import DivergenceError, Recipe, load_recipe, train
 else:
 
     def __getattr__(name):
+        if name in ("formats", "graph", "training"):
+            return importlib.import_module(f"nnc.{name}")
         if name not in _DEFERRED:
             raise AttributeError(f"module 'nnc' has no attribute {name!r}")
         return getattr(importlib.import_module(_DEFERRED[name]), name)

@@ -78,6 +78,23 @@ def test_pytorch_is_only_a_peer():
     assert not offenders([path for layer in LAYERS for path in sources(layer)], "torch")
 
 
+def test_running_a_graph_file_imports_only_what_it_uses():
+    printed = run_python(f"""
+        import sys
+        import nnc
+
+        graph = nnc.load({str(ROOT / "tests/training/fixtures/version-1/model.yaml")!r})
+        feed = {{
+            name: nnc.zeros([size if type(size) is int else 2 for size in x.shape], x.dtype)
+            for name, x in graph.inputs.items()
+        }}
+        graph.compile().run(feed)
+        unused = {{"nnc.graph.training", "nnc.training", "nnc.backends.cuda", "numpy.random"}}
+        print(sorted((unused | {{"nnc.backends.lowering.recurrence"}}) & set(sys.modules)))
+    """)
+    assert printed == "[]"
+
+
 def test_running_a_command_imports_nothing_optional():
     printed = run_python("""
         import sys

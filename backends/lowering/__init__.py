@@ -1,57 +1,8 @@
-"""Every command in terms of a few primitives. A native backend supplies only those."""
+"""Every command in terms of a few primitives. A native backend supplies only those.
 
-from nnc.backends.lowering import (
-    arithmetic,
-    arranging,
-    attention,
-    clipping,
-    communication,
-    compression,
-    convolution,
-    detection,
-    elementwise,
-    histogram,
-    indexing,
-    logic,
-    losses,
-    matrix,
-    movement,
-    normalization,
-    optimizers,
-    pooling,
-    random,
-    recurrence,
-    reduction,
-    replication,
-    resampling,
-    views,
-)
+Each module enters its lowerings in `backend.lowerings`, which imports it when one is asked for.
+"""
+
 from nnc.backends.lowering.backend import NativeBackend
 
-__all__ = [
-    "NativeBackend",
-    "arithmetic",
-    "arranging",
-    "attention",
-    "clipping",
-    "communication",
-    "compression",
-    "convolution",
-    "detection",
-    "elementwise",
-    "histogram",
-    "indexing",
-    "logic",
-    "losses",
-    "matrix",
-    "movement",
-    "normalization",
-    "optimizers",
-    "pooling",
-    "random",
-    "recurrence",
-    "reduction",
-    "replication",
-    "resampling",
-    "views",
-]
+__all__ = ["NativeBackend"]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import pkgutil
 from collections.abc import Callable, Sequence
 
-from nnc.backends.base import Backend, Implementations, Layouts
+from nnc.backends.base import Backend, Implementation, Implementations, Layouts
 from nnc.backends.lowering.primitives import Epilogue, Primitives
 from nnc.backends.region import Region
 from nnc.commands.base import Command, Forward
@@ -19,7 +22,32 @@ from nnc.commands.windows import channels_first
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 
-lowerings = Implementations()
+
+class _Lowerings(Implementations):
+    """Imports the modules of this package one by one, until it holds what is asked for."""
+
+    def find(self, declaration: type[Forward], backward: bool) -> Implementation | None:
+        for module in _likeliest_modules(declaration):
+            if (declaration, backward) in self:
+                break
+            importlib.import_module(f"{__package__}.{module}")
+        if found := self.get((declaration, backward)):
+            importlib.import_module(found.__module__)  # waits, if another thread is still at it
+        return found
+
+    def __missing__(self, key: tuple[type[Forward], bool]) -> Implementation:
+        if found := self.find(*key):
+            return found
+        raise KeyError(key)
+
+
+def _likeliest_modules(declaration: type[Forward]) -> list[str]:
+    family = declaration.__module__.rpartition(".")[2]
+    return sorted(_MODULES, key=lambda module: (module != family, module != "elementwise"))
+
+
+_MODULES = [module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)])]
+lowerings = _Lowerings()
 
 
 class NativeBackend(Backend):

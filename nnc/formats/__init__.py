@@ -40,7 +40,8 @@ def read_input(graph: Graph, name: str, *paths: PathLike) -> Array:
     return inputs.read_input(graph, name, [as_path(path) for path in paths])
 
 
-def _save(graph: Graph, path: PathLike) -> None:
+def save(graph: Graph, path: PathLike) -> None:
+    """What `Graph.save` does, once the parameters are held still."""
     from nnc.formats.writer import write_graph
 
     write_graph(graph, as_path(path))
@@ -58,6 +59,3 @@ def as_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise FileError(f"expected the path of a file, found {brief(value)}")
     return Path(os.fsdecode(value))
-
-
-Graph.writer = _save

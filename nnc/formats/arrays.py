@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -50,6 +49,8 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Array]]:
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     """bfloat16, which npy cannot hold, is widened to float32."""
+    import zipfile
+
     # numpy.savez takes names as keywords, and mistakes some for its own.
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
@@ -102,7 +103,9 @@ def cast(array: Array, dtype: DType) -> tuple[Array, Array]:
         return result, (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
 
 
-class _Archive(Mapping[str, Array]):
+class Archive(Mapping[str, Array]):
+    """Each look-up reads a fresh array."""
+
     def __init__(self, path: Path, names: Iterable[str], read: Callable[[str], Array]) -> None:
         self._path = path
         self._names = dict.fromkeys(names)
@@ -125,7 +128,9 @@ class _Archive(Mapping[str, Array]):
 
 
 @contextlib.contextmanager
-def _npz(path: Path) -> Iterator[_Archive]:
+def _npz(path: Path) -> Iterator[Archive]:
+    import zipfile
+
     with zipfile.ZipFile(path) as archive:
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
 
@@ -133,11 +138,11 @@ def _npz(path: Path) -> Iterator[_Archive]:
             with archive.open(members[name]) as member:
                 return npy.read_array(member, allow_pickle=False)
 
-        yield _Archive(path, members, read)
+        yield Archive(path, members, read)
 
 
 @contextlib.contextmanager
-def _safetensors(path: Path) -> Iterator[_Archive]:
+def _safetensors(path: Path) -> Iterator[Archive]:
     from safetensors import safe_open
 
     with safe_open(path, framework="numpy") as archive:
@@ -148,4 +153,4 @@ def _safetensors(path: Path) -> Iterator[_Archive]:
             array: Array = archive.get_tensor(name)
             return array
 
-        yield _Archive(path, archive.keys(), read)
+        yield Archive(path, archive.keys(), read)

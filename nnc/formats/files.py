@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import secrets
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -98,7 +96,7 @@ def _draft(target: Path, write: Writer) -> Iterator[Path]:
 
 
 def _unused_name(target: Path) -> Path:
-    return target.with_name(_draft_name(target, secrets.token_hex(_DRAFT_DIGITS // 2)))
+    return target.with_name(_draft_name(target, os.urandom(_DRAFT_DIGITS // 2).hex()))
 
 
 def _draft_name(target: Path, digits: str, quote: Callable[[str], str] = str) -> str:
@@ -109,6 +107,8 @@ def _link(source: Path, name: Path) -> None:
     try:
         os.link(source, name)
     except OSError:  # FAT and some network file systems have no hard links
+        import shutil
+
         shutil.copy(source, name)
         _flush(name)
 

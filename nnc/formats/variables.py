@@ -8,16 +8,15 @@ import numpy as np
 
 from nnc.commands import rules
 from nnc.core import shapes
-from nnc.core.creation import tensor
+from nnc.core.creation import as_tensor, tensor
 from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.arrays import converted
+from nnc.formats.arrays import Archive, converted
 from nnc.formats.document import Entry, Table
 from nnc.formats.spelling import read_dtype
 from nnc.graph.graph import Graph
-from nnc.graph.initializers import initialize
 from nnc.graph.symbols import Symbol
 
 _STORED_KEYS = ("shape", "dtype", "from")
@@ -47,14 +46,14 @@ class Variables:
                     if (name, key.mark) in self._declared:
                         rules.require_spec(repr(name), value.layout.spec, self._graph[name].spec)
                     else:
-                        add(name, value)
+                        add(name, value, copy=False)
                 self._declared.add((name, key.mark))
 
     def adopt(self, name: str, mention: Entry) -> Symbol:
         """Add a tensor of the weights that nothing declares."""
         value = self._weight(name, mention)
         return (self._graph.parameter if value.dtype.is_float else self._graph.constant)(
-            name, value
+            name, value, copy=False
         )
 
     def _parameter(self, name: str, fields: Table, prefix: str) -> Tensor:
@@ -67,6 +66,8 @@ class Variables:
         return self._initial(name, fields, _read_shape(fields["shape"]))
 
     def _initial(self, name: str, fields: Table, shape: tuple[int, ...]) -> Tensor:
+        from nnc.graph.initializers import initialize  # NumPy's generators take 10 ms to load
+
         dtype = read_dtype(fields.get("dtype", "float32"))
         options = {key: fields[key].value for key in _INIT_OPTIONS if key in fields}
         with fields.blame():
@@ -105,7 +106,9 @@ class Variables:
 
     def _weight(self, name: str, mention: Entry) -> Tensor:
         with mention.blame():
-            return tensor(self.weights[name])
+            value = self.weights[name]
+            # What comes from a file is ours alone, but a mapping of the user's may change later.
+            return as_tensor(value) if isinstance(self.weights, Archive) else tensor(value)
 
 
 def literal(data: object, dtype: DType | None) -> Tensor:

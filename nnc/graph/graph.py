@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from nnc.backends import ranks
 from nnc.commands import rules
@@ -38,9 +39,6 @@ Out: TypeAlias = "str | Mapping[str, Any] | None"
 
 class Graph:
     """Inputs, parameters and nodes, which `compile` turns into a plan that runs."""
-
-    # The file formats install this, so that graphs need not import the layer above them.
-    writer: ClassVar[Callable[[Graph, str | os.PathLike[str]], None]]
 
     def __init__(self) -> None:
         self._symbols: dict[str, Symbol] = {}
@@ -134,13 +132,16 @@ class Graph:
         except Error as error:
             raise error.within(f"input {name!r}") from None
 
-    def parameter(self, name: str, value: object) -> Symbol:
-        """Add a copy of `value` that `assign` and training may change."""
-        return self._stored(name, value, Kind.PARAMETER)
+    def parameter(self, name: str, value: object, *, copy: bool = True) -> Symbol:
+        """Add a copy of `value` that `assign` and training may change.
 
-    def constant(self, name: str, value: object) -> Symbol:
-        """Add a copy of `value` that is never trained."""
-        return self._stored(name, value, Kind.CONSTANT)
+        Without `copy`, the graph may take a tensor's memory over, which nothing else may use again.
+        """
+        return self._stored(name, value, Kind.PARAMETER, copy)
+
+    def constant(self, name: str, value: object, *, copy: bool = True) -> Symbol:
+        """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
+        return self._stored(name, value, Kind.CONSTANT, copy)
 
     def assign(self, name: str, value: object) -> None:
         """Give a parameter a copy of `value`. Every plan sees it from its next run on."""
@@ -298,6 +299,11 @@ class Graph:
         """Write this graph as YAML, with its weights in a safetensors file beside it."""
         self._store.hold(lambda: Graph.writer(self, path))
 
+    @staticmethod
+    def writer(graph: Graph, path: str | os.PathLike[str]) -> None:
+        """Finds the file formats by name, since their layer lies above this one."""
+        importlib.import_module("nnc.formats").save(graph, path)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {symbol.spec}" for name, symbol in self._inputs.items())
         outputs = ", ".join(f"{name}: {symbol.spec}" for name, symbol in self._outputs.items())
@@ -374,13 +380,13 @@ class Graph:
         sizes = tuple(dims.evaluate(size, self._dimensions) for size in sizes)
         return fields.get("name"), Spec(sizes, as_dtype(fields.get("dtype", dtype)))
 
-    def _stored(self, name: str, value: object, kind: Kind) -> Symbol:
+    def _stored(self, name: str, value: object, kind: Kind, copy: bool = True) -> Symbol:
         self._require_unused(name)
         try:
-            copy = tensor(value).read_only()
+            own = (value if not copy and _is_storable(value) else tensor(value)).read_only()
         except Error as error:
             raise error.within(f"{kind} {name!r}") from None
-        return self._enter(Symbol(self, name, copy.layout.spec, kind, Variable(copy)))
+        return self._enter(Symbol(self, name, own.layout.spec, kind, Variable(own)))
 
     def _enter(self, symbol: Symbol) -> Symbol:
         self._symbols[symbol.name] = symbol
@@ -433,3 +439,10 @@ class _Values(Mapping[str, Tensor]):
 
 class _UnknownNameError(GraphError, KeyError):
     __str__ = GraphError.__str__
+
+
+def _is_storable(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` lies as a variable does."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.device == "cpu" and value.writable and value.layout.is_contiguous
