@@ -1,7 +1,8 @@
 """The types of command parameters.
 
 Each annotation carries a function that checks a user's value and gives it one canonical,
-hashable form. It raises `Expected` with a description of what would do.
+hashable form. It raises `Expected` with a description of what would do. `accepts` tells the same
+to editors, as a JSON Schema.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from nnc.core.dims import Dim
-from nnc.core.dtypes import as_dtype
+from nnc.core.dtypes import DType, as_dtype
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import as_size, is_list, listed
 
 Converter: TypeAlias = Callable[[Any], Any]
+Schema: TypeAlias = dict[str, Any]
+C = TypeVar("C", bound=Converter)
 # Window arithmetic multiplies two such numbers in 64 bits.
 _LARGEST_COUNT = 2**31 - 1
 
@@ -27,12 +30,33 @@ class Expected(Exception):  # noqa: N818
     """What a parameter should have been."""
 
 
+def accepts(**schema: Any) -> Callable[[C], C]:
+    """Marks a converter with a schema that admits at least what it does."""
+
+    def mark(convert: C) -> C:
+        vars(convert)["_accepted"] = schema
+        return convert
+
+    return mark
+
+
+def schema_of(convert: Converter) -> Schema:
+    """That of an unmarked converter admits anything."""
+    return getattr(convert, "_accepted", {})
+
+
+def list_schema(entry: Schema, **limits: int) -> Schema:
+    return {"type": "array", "items": entry, **limits}
+
+
+@accepts(type="boolean")
 def flag(value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise Expected("true or false")
     return bool(value)
 
 
+@accepts(type="integer")
 def integer(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise Expected("a whole number")
@@ -41,6 +65,7 @@ def integer(value: object) -> int:
     return int(value)
 
 
+@accepts(type=["number", "boolean"])
 def number(value: object) -> float:
     """Whole numbers stay ints, since a float cannot hold every int64."""
     if isinstance(value, numbers.Integral | np.bool_) and abs(int(value)) <= 2**63:
@@ -50,18 +75,21 @@ def number(value: object) -> float:
     return float(value)
 
 
+@accepts(**schema_of(number))
 def finite(value: object) -> float:
     if not math.isfinite(result := number(value)):
         raise Expected("finite")
     return result
 
 
+@accepts(**schema_of(number), exclusiveMinimum=0)
 def positive(value: object) -> float:
     if (result := finite(value)) <= 0:
         raise Expected("above 0")
     return result
 
 
+@accepts(enum=[dtype.value for dtype in DType])
 def dtype_name(value: object) -> str:
     try:
         return as_dtype(value).value
@@ -75,6 +103,9 @@ def unchecked(value: object) -> object:
 
 
 def between(low: float, high: float, kind: Converter = number) -> Converter:
+    limits = {key: end for key, end in (("minimum", low), ("maximum", high)) if abs(end) < 2**53}
+
+    @accepts(**schema_of(kind) | limits)
     def convert(value: object) -> object:
         result = kind(value)
         if not low <= result <= high:
@@ -85,6 +116,7 @@ def between(low: float, high: float, kind: Converter = number) -> Converter:
 
 
 def one_of(*choices: str) -> Converter:
+    @accepts(enum=list(choices))
     def convert(value: object) -> str:
         if not isinstance(value, str) or value not in choices:
             raise Expected(" or ".join(map(repr, choices)))
@@ -94,12 +126,17 @@ def one_of(*choices: str) -> Converter:
 
 
 def optional(kind: Converter) -> Converter:
-    return lambda value: None if value is None else kind(value)
+    @accepts(anyOf=[schema_of(kind), {"type": "null"}])
+    def convert(value: object) -> object:
+        return None if value is None else kind(value)
+
+    return convert
 
 
 def or_size(kind: Converter) -> Converter:
     """In a graph, arithmetic on named dimensions may stand for such a number."""
 
+    @accepts(anyOf=[schema_of(kind), {"type": "string"}])
     def convert(value: object) -> object:
         if not isinstance(value, str | Dim):
             return kind(value)
@@ -113,6 +150,7 @@ def or_size(kind: Converter) -> Converter:
 
 
 def one_or_list(kind: Converter, entry: Converter | None = None) -> Converter:
+    @accepts(anyOf=[schema_of(kind), list_schema(schema_of(entry or kind))])
     def convert(value: Any) -> object:
         if is_list(value):
             return tuple(map(entry or kind, listed(value)))
@@ -123,14 +161,17 @@ def one_or_list(kind: Converter, entry: Converter | None = None) -> Converter:
 
 count = between(1, _LARGEST_COUNT, integer)
 margin = between(0, _LARGEST_COUNT, integer)
+_SIDES = list_schema(schema_of(margin), minItems=2, maxItems=2)
 
 
+@accepts(**schema_of(number), minimum=0, exclusiveMaximum=1)
 def _forgetting(value: object) -> object:
     if not 0 <= (result := number(value)) < 1:
         raise Expected("at least 0 and below 1")
     return result
 
 
+@accepts(anyOf=[schema_of(margin), _SIDES])
 def _margins(value: object) -> object:
     sides = tuple(map(margin, listed(value)))
     if not isinstance(value, numbers.Integral) and len(sides) != 2:
@@ -138,6 +179,7 @@ def _margins(value: object) -> object:
     return sides if len(sides) == 2 else sides[0]
 
 
+@accepts(**list_schema(_SIDES))
 def _pairs(value: object) -> object:
     pairs = listed(value)
     if not all(is_list(pair) and len(pair) == 2 for pair in pairs):
@@ -145,6 +187,7 @@ def _pairs(value: object) -> object:
     return tuple(tuple(map(margin, pair)) for pair in pairs)
 
 
+@accepts(anyOf=[{"const": "same"}, schema_of(one_or_list(margin, _margins))])
 def _padding(value: object) -> object:
     if isinstance(value, str):
         return one_of("same")(value)

@@ -47,6 +47,7 @@ _DEFERRED = {
     "load_recipe": "nnc.training",
     "profile": "nnc.inspection.profiling",
     "read_input": "nnc.formats",
+    "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
     "train": "nnc.training",
 }
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from nnc.inspection.description import describe
     from nnc.inspection.nans import find_nan
     from nnc.inspection.profiling import profile
+    from nnc.inspection.schemas import schema
     from nnc.training import DivergenceError, Recipe, load_recipe, train
 else:
 
@@ -121,6 +123,7 @@ __all__ = [
     "read_input",
     "release_memory",
     "schedules",
+    "schema",
     "set_num_threads",
     "subgraph",
     "tensor",

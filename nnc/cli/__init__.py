@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import nnc
-from nnc.cli import check, commands, cuda, info, profile, run, show, train
+from nnc.cli import check, commands, cuda, info, profile, run, schema, show, train
 
 _SUBCOMMANDS = {
     "run": run,
@@ -17,6 +17,7 @@ _SUBCOMMANDS = {
     "check": check,
     "show": show,
     "profile": profile,
+    "schema": schema,
     "commands": commands,
     "info": info,
     "cuda": cuda,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from nnc.backends.base import backend_names, named_backend
 from nnc.commands import registry, slots
@@ -14,6 +14,7 @@ from nnc.commands.probing import accepted_dtypes
 from nnc.commands.slots import Slot
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS
 from nnc.core.errors import Error
+from nnc.inspection import text
 
 _GROUPS = {FLOATS: "floats", NUMBERS: "floats, integers", EVERY_DTYPE: "all"}
 
@@ -24,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.name is None:
-        _print_aligned(support_table(_loadable()))
+        print(text.table(support_table(loadable())))
         return
     declaration = registry.declaration_of(arguments.name)
     print(signature(declaration), description(declaration), sep="\n\n", end="\n\n")
     header, row = support_table([declaration])
-    _print_aligned([*slot_layouts(declaration).items(), *zip(header[1:], row[1:], strict=True)])
+    print(text.table([*slot_layouts(declaration).items(), *zip(header[1:], row[1:], strict=True)]))
 
 
 def signature(declaration: type[Forward]) -> str:
@@ -77,7 +78,7 @@ def support_table(declarations: Collection[type[Forward]]) -> list[list[str]]:
     return rows
 
 
-def _loadable() -> list[type[Forward]]:
+def loadable() -> list[type[Forward]]:
     """One broken package must not hide the other commands."""
     declarations = []
     for name in registry.known_names():
@@ -95,9 +96,3 @@ def _arrow(*sides: Iterable[Slot | None]) -> str:
             side.pop()
         texts.append(", ".join(str(slot or "_") for slot in side))
     return " -> ".join(texts).strip()
-
-
-def _print_aligned(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

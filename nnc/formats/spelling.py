@@ -29,15 +29,15 @@ _ABBREVIATIONS = {
     DType.INT32: ("i32", "32s"),
     DType.INT64: ("i64", "64s"),
 }
-_DTYPES = {short: dtype for dtype, shorts in _ABBREVIATIONS.items() for short in shorts}
-_VIEWS: Mapping[str, type[View]] = {
+SHORT_DTYPES = {short: dtype for dtype, shorts in _ABBREVIATIONS.items() for short in shorts}
+VIEWS: Mapping[str, type[View]] = {
     "reshape": Reshape,
     "permute": Permute,
     "expand": Expand,
     "slice": Slice,
     "strided": Strided,
 }
-_VIEW_NAMES = {view: name for name, view in _VIEWS.items()}
+_VIEW_NAMES = {view: name for name, view in VIEWS.items()}
 _INTEGER = re.compile("[-+]?[0-9]{1,100}")
 _WORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
 
@@ -45,14 +45,14 @@ _WORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
 def read_dtype(entry: Entry) -> DType:
     name = entry.name().lower()
     with entry.blame():
-        return as_dtype(_DTYPES.get(name, name))
+        return as_dtype(SHORT_DTYPES.get(name, name))
 
 
 def read_view(node: Table) -> View:
     name = node["view"].name()
-    if name not in _VIEWS:
-        raise node["view"].error(f"unknown view {brief(name)}{suggestion(name, _VIEWS)}")
-    fields = dataclasses.fields(_VIEWS[name])
+    if name not in VIEWS:
+        raise node["view"].error(f"unknown view {brief(name)}{suggestion(name, VIEWS)}")
+    fields = dataclasses.fields(VIEWS[name])
     node.only("view", "in", "out", *(field.name for field in fields))
     arguments = {
         field.name: node[field.name].value
@@ -62,7 +62,7 @@ def read_view(node: Table) -> View:
     with node.blame():
         if "index" in arguments:
             arguments["index"] = _parse_index(arguments["index"])
-        return _VIEWS[name](**arguments)
+        return VIEWS[name](**arguments)
 
 
 def spell_view(view: View) -> tuple[str, dict[str, Any]]:

@@ -40,8 +40,7 @@ def initialize(
         rules.require_representable(element, "init", value)
         return full(sizes, value, element)
     if init not in _DISTRIBUTIONS:
-        known = [*_DISTRIBUTIONS, *_FILLS]
-        raise ParameterError(f"unknown init {brief(init)}{suggestion(init, known)}", "init")
+        raise ParameterError(f"unknown init {brief(init)}{suggestion(init, INITS)}", "init")
     if not element.is_float:
         raise DTypeError(f"init {init!r} needs a float dtype, found {element}")
     draw = _DISTRIBUTIONS[init]
@@ -87,6 +86,7 @@ _DISTRIBUTIONS: dict[str, Callable[..., Array]] = {
     "normal": _normal,
     "uniform": _uniform,
 }
+INITS = (*_DISTRIBUTIONS, *_FILLS)
 _LARGEST_OPTION = float(np.finfo(np.float32).max)
 
 

@@ -35,10 +35,10 @@ class Preprocessing(NamedTuple):
         if not isinstance(image, Mapping):
             raise ParameterError(f"image must be a mapping, found {brief(image)}", "image")
         for key in image:
-            if key not in _IMAGE_KEYS:
-                message = f"unknown key {brief(key)} in image{suggestion(key, _IMAGE_KEYS)}"
+            if key not in IMAGE_KEYS:
+                message = f"unknown key {brief(key)} in image{suggestion(key, IMAGE_KEYS)}"
                 raise ParameterError(message, key)
-        stated = {key: checked(key, value, _IMAGE_KEYS[key]) for key, value in image.items()}
+        stated = {key: checked(key, value, IMAGE_KEYS[key]) for key, value in image.items()}
         ImageForm.of(spec, stated)
         return Preprocessing(image=stated)
 
@@ -136,7 +136,7 @@ _sides = _pair(
     "one size, or [height, width]",
     or_one=True,
 )
-_IMAGE_KEYS: Mapping[str, Converter] = {
+IMAGE_KEYS: Mapping[str, Converter] = {
     "layout": parameters.one_of("nchw", "nhwc", "nhw", "chw", "hwc", "hw"),
     "color": parameters.one_of(*_CHANNEL_COUNTS),
     "background": parameters.one_of("white", "black"),

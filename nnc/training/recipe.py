@@ -25,7 +25,7 @@ from nnc.schedules import Schedule, checked
 from nnc.training.batches import Batches
 from nnc.training.metrics import Meter
 
-_CONVERTERS: Mapping[str, Converter] = {
+SETTINGS: Mapping[str, Converter] = {
     "epochs": parameters.count,
     "batch_size": parameters.count,
     "shuffle": parameters.flag,
@@ -59,7 +59,7 @@ class Recipe:
     validation_batches: Batches | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        for field, convert in _CONVERTERS.items():
+        for field, convert in SETTINGS.items():
             self._set(**{field: checked(field, getattr(self, field), convert)})
         if not isinstance(self.graph, Graph):
             raise GraphError(f"expected a graph, found {brief(self.graph)}")

@@ -31,7 +31,7 @@ _KEYS = (
     "schedule",
     "freeze",
 )
-_DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
+DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
 
 def read_recipe(path: Path, weights: Weights) -> Recipe | None:
@@ -110,9 +110,9 @@ def _array(graph: Graph, name: str, source: Entry, folder: Path) -> Array:
 
 def _schedule(fields: Table, steps: int) -> schedules.Schedule | None:
     decay = fields["decay"].name() if "decay" in fields else None
-    if decay and decay not in _DECAYS:
-        raise fields["decay"].error(f"unknown decay {brief(decay)}{suggestion(decay, _DECAYS)}")
-    fields.only("warmup", "decay", *(_DECAYS[decay] if decay else ()))
+    if decay and decay not in DECAYS:
+        raise fields["decay"].error(f"unknown decay {brief(decay)}{suggestion(decay, DECAYS)}")
+    fields.only("warmup", "decay", *(DECAYS[decay] if decay else ()))
     warmup, options = fields.get("warmup", "0").count(), fields.values_except(("warmup", "decay"))
     schedule = None
     if decay == "step":

@@ -1,0 +1,239 @@
+"""The JSON Schema of graph files. It admits whatever loads, and leaves shapes to `nnc check`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nnc.commands import parameters, registry, slots
+from nnc.commands.base import Forward, Parameter
+from nnc.commands.optimizers import Optimizer
+from nnc.commands.parameters import Schema, list_schema, schema_of
+from nnc.core import shapes
+from nnc.core.dtypes import DType
+from nnc.formats.spelling import SHORT_DTYPES, VERSION, VIEWS
+from nnc.graph.initializers import INITS
+from nnc.graph.preprocessing import IMAGE_KEYS
+from nnc.training.recipe import SETTINGS
+from nnc.training.section import DECAYS
+
+
+def _one_or_list(entry: Schema) -> Schema:
+    return {"anyOf": [entry, list_schema(entry)]}
+
+
+def _either(*choices: Schema) -> Schema:
+    return {"anyOf": list(choices)}
+
+
+def _record(fields: Mapping[str, Schema], *required: str) -> Schema:
+    closed = {"type": "object", "properties": dict(fields), "additionalProperties": False}
+    return closed | ({"required": list(required)} if required else {})
+
+
+def _table(entry: Schema) -> Schema:
+    return {"type": ["object", "null"], "additionalProperties": entry}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _any_case(word: str) -> str:
+    return "".join(f"[{each}{each.upper()}]" if each.isalpha() else each for each in word)
+
+
+_ANY: Schema = {}
+_NULL, _FLAG, _NUMBER = {"type": "null"}, {"type": "boolean"}, {"type": "number"}
+_WHOLE = {"type": "integer", "minimum": 0}
+# A name is taken as written, even if it spells a number or a flag.
+_NAME = {"type": ["string", "number", "boolean"]}
+_SLOT = {"type": ["string", "number", "boolean", "null"]}
+_SIZES = _one_or_list({"type": ["integer", "string"]})
+_SHAPE = _one_or_list({"type": ["integer", "string"], "minimum": 0})
+_DTYPE_NAMES = [dtype.value for dtype in DType]
+_DTYPE_PATTERN = f"^({'|'.join(map(_any_case, [*_DTYPE_NAMES, *SHORT_DTYPES]))})$"
+_DTYPE = _either({"enum": _DTYPE_NAMES}, {"type": "string", "pattern": _DTYPE_PATTERN})
+_SIGNATURE = _either(_NULL, _one_or_list(_either(_NAME, {"type": "object"})))
+_STORED = {"shape": _one_or_list(_WHOLE), "dtype": _DTYPE, "from": _NAME}
+_INIT = {"init": _either({"enum": list(INITS)}, schema_of(parameters.number))}
+_INIT |= dict.fromkeys(("mean", "std", "low", "high"), _NUMBER)
+_OUT = _record({"name": _SLOT, "shape": _SHAPE, "dtype": _DTYPE, "like": _NAME})
+_ARGUMENT = {"type": "string", "pattern": r"\$"}
+# Other parsers take some of our numbers for text, such as 1e-5, 1_000 and inf.
+_NUMERALS = (r"[0-9][0-9a-fA-Fxo_.+-]*", _any_case("inf"), _any_case("nan"))
+_NUMERAL = {"type": "string", "pattern": rf"^[-+]?\.?({'|'.join(_NUMERALS)})$"}
+
+
+def schema(commands: Iterable[type[Forward]] | None = None) -> Schema:
+    """A draft-07 schema for files that use these commands, by default all that are known."""
+    if commands is None:
+        commands = map(registry.declaration_of, registry.known_names())
+    declarations = list(commands)
+    top, inner = _Scope(declarations, in_block=False), _Scope(declarations, in_block=True)
+    block = {"arguments": _SIGNATURE, "inputs": _one_or_list(_NAME), "outputs": _one_or_list(_NAME)}
+    sections = {
+        "nnc": {"const": VERSION, "description": "The format's version."},
+        "inputs": _inputs(),
+        "weights": _SLOT,
+        "seed": _WHOLE,
+        **top.sections(),
+        "blocks": _table(_either(_NULL, _record(block | inner.sections()))),
+        "outputs": _SIGNATURE,
+        "train": _training(top, declarations),
+    }
+    definitions = top.definitions() | inner.definitions()
+    whole = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "nnc graph file",
+        **_lenient(_record(sections, "nnc", "outputs"), in_block=False),
+        "definitions": {"numeral": _NUMERAL, "argument": _ARGUMENT, **definitions},
+    }
+    copy: Schema = json.loads(json.dumps(whole))  # its parts are this module's constants
+    return copy
+
+
+@dataclasses.dataclass
+class _Scope:
+    """The top level, or the inside of a block, where `$name` may stand for anything."""
+
+    declarations: Sequence[type[Forward]]
+    in_block: bool
+
+    @property
+    def _prefix(self) -> str:
+        return "block_" if self.in_block else ""
+
+    def sections(self) -> dict[str, Schema]:
+        return {name: _reference(self._prefix + name) for name in self._sections()}
+
+    def definitions(self) -> dict[str, Schema]:
+        parts = {**self._sections(), "node": self._node()}
+        return {self._prefix + name: _lenient(part, self.in_block) for name, part in parts.items()}
+
+    def _sections(self) -> dict[str, Schema]:
+        return {
+            "parameters": _table(_either(_NULL, _record(_STORED | _INIT))),
+            "constants": _table(_either(_NULL, _record(_STORED | {"data": _ANY}))),
+            "nodes": _either(_NULL, _one_or_list(_reference(f"{self._prefix}node"))),
+        }
+
+    def _node(self) -> Schema:
+        commands = _switch("cmd", {each.name: _command(each) for each in self.declarations})
+        views = _switch("view", {name: _view(view) for name, view in VIEWS.items()})
+        use = {"block": _NAME, "name": _NAME, "repeat": _WHOLE, "from": _WHOLE, "if": _FLAG}
+        wiring = {"in": _one_or_list(_SLOT), "out": _one_or_list(_either(_SLOT, _OUT))}
+        uses = {"properties": use, "required": ["block"], "dependencies": {"from": ["repeat"]}}
+        is_view = {"required": ["view"], "not": {"required": ["block"]}}
+        return {
+            "type": "object",
+            "properties": wiring,
+            "if": {"required": ["cmd"]},
+            "then": commands,
+            "else": {"if": is_view, "then": views, "else": uses},
+        }
+
+
+def _switch(key: str, cases: Mapping[str, Schema]) -> Schema:
+    """A mapping whose other keys depend on the value of `key`."""
+    return {
+        "properties": {key: {"enum": list(cases)}},
+        "allOf": [
+            {"if": {"properties": {key: {"const": name}}, "required": [key]}, "then": case}
+            for name, case in cases.items()
+        ],
+    }
+
+
+def _command(declaration: type[Forward]) -> Schema:
+    backward = _FLAG if declaration.backward_reads is not None else {"const": False}
+    node = _with_parameters(declaration, {"in": _ANY, "out": _ANY, "backward": backward})
+    inputs = slots.parse(declaration.inputs)
+    fewest = max((count for count, slot in enumerate(inputs, 1) if not slot.optional), default=0)
+    listed: Schema = {"description": declaration.inputs}
+    if inputs and not slots.is_variadic(inputs):
+        listed |= {"items": [_ANY] * len(inputs), "additionalItems": _NULL}
+    forward: Schema = {"properties": {"in": listed}}
+    if fewest > 1:
+        listed |= {"type": "array", "minItems": fewest}
+        forward |= {"required": ["in"]}
+    return node | {"if": {"properties": {"backward": {"const": False}}}, "then": forward}
+
+
+def _with_parameters(declaration: type[Forward], others: Mapping[str, Schema]) -> Schema:
+    declared = declaration.parameters
+    required = (name for name, each in declared.items() if each.default is inspect.Parameter.empty)
+    described = {"cmd": {"description": inspect.cleandoc(declaration.__doc__ or "")}}
+    fields = {name: _parameter(each) for name, each in declared.items()}
+    return _record({**described, **others, **fields}, *required)
+
+
+def _parameter(parameter: Parameter) -> Schema:
+    try:
+        default = {"default": json.loads(json.dumps(parameter.default, allow_nan=False))}
+    except (TypeError, ValueError):  # there is none, or JSON cannot spell it
+        default = {}
+    return schema_of(parameter.convert) | default
+
+
+def _view(view: Any) -> Schema:
+    fields = dataclasses.fields(view)
+    values = {f.name: _either(_NULL, _SIZES) if f.default is None else _SIZES for f in fields}
+    required = (field.name for field in fields if field.default is dataclasses.MISSING)
+    return _record({"view": _ANY, "in": _ANY, "out": _ANY, **values}, *required)
+
+
+def _inputs() -> Schema:
+    image = _record({key: schema_of(convert) for key, convert in IMAGE_KEYS.items()})
+    names = _one_or_list(_NAME)
+    columns = _either(names, _record({"except": names}, "except"))
+    fields = {"shape": _SHAPE, "dtype": _DTYPE, "image": _either(_NULL, image), "columns": columns}
+    return _table(_record(fields, "shape"))
+
+
+def _training(top: _Scope, declarations: Sequence[type[Forward]]) -> Schema:
+    optimizers = {
+        each.name: _with_parameters(each, {})
+        for each in declarations
+        if issubclass(each, Optimizer)
+    }
+    optimizer = {"type": "object", "required": ["cmd"], **_switch("cmd", optimizers)}
+    source = _either(_NAME, _record({"file": _NAME, "from": _NAME}, "file"))
+    data = _either(_NAME, {"type": "object", "additionalProperties": source})
+    options = {key: _NUMBER for keys in DECAYS.values() for key in keys}
+    schedule = _record({"warmup": _WHOLE, "decay": {"enum": list(DECAYS)}, **options})
+    fields = {
+        "inputs": _inputs(),
+        **top.sections(),
+        **{key: schema_of(convert) for key, convert in SETTINGS.items() if key != "seed"},
+        "loss": _NAME,
+        "optimizer": _either({"enum": list(optimizers)}, optimizer),
+        "data": data,
+        "validation": _either(_NULL, data),
+        "schedule": _either(_NULL, schedule),
+        "freeze": _either(_NULL, _one_or_list(_NAME)),
+    }
+    return _record(fields, "optimizer", "data")
+
+
+def _lenient(strict: Any, in_block: bool, is_value: bool = True) -> Any:
+    """`strict`, also admitting numerals for numbers, and in a block arguments for any value."""
+    if isinstance(strict, list):
+        return [_lenient(each, in_block, is_value) for each in strict]
+    if not isinstance(strict, dict):
+        return strict
+    loose = dict(strict)
+    for key in strict.keys() & {"items", "additionalProperties", "anyOf", "allOf", "then", "else"}:
+        loose[key] = _lenient(strict[key], in_block, key in ("items", "additionalProperties"))
+    if "properties" in strict:
+        loose["properties"] = {k: _lenient(v, in_block) for k, v in strict["properties"].items()}
+    if in_block and strict.get("additionalProperties") is False:
+        loose["patternProperties"] = {_ARGUMENT["pattern"]: _ANY}
+    kinds = set(shapes.listed(strict.get("type", ())))
+    others = [_reference("numeral")] * bool(kinds & {"number", "integer"} and "string" not in kinds)
+    others += [_reference("argument")] * (in_block and is_value and bool(strict))
+    notes = {key: loose.pop(key) for key in ("description", "default") if key in loose}
+    return notes | (_either(loose, *others) if others and loose else loose)
