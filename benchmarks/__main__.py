@@ -26,6 +26,7 @@ def main() -> int:
     from benchmarks import (
         activations,
         attention,
+        chains,
         commands,
         harness,
         memory,
@@ -44,6 +45,7 @@ def main() -> int:
         attention.attention,
         attention.lstm,
         activations.activations,
+        chains.chains,
         models.overhead,
         models.models,
         training.training,

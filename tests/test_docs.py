@@ -15,7 +15,8 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/mpi.md", "docs/tensors.md", "docs/input-files.md"]
+    "page",
+    ["README.md", "docs/mpi.md", "docs/tensors.md", "docs/inspecting.md", "docs/input-files.md"],
 )
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -20,13 +20,13 @@ from nnc.core.creation import empty, tensor, zeros
 from nnc.core.devices import driver_of
 from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import ShapeError
+from nnc.core.errors import GraphError, ShapeError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
 from nnc.core.storage import host_array
 from nnc.core.tensor import Tensor
 from nnc.graph.combined_batch import Batch, combine
-from nnc.graph.plan import Options, Plan
+from nnc.graph.plan import Options, Plan, Rehearsal
 from nnc.graph.store import Variable
 from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.training import Descent, Trainer, TrainingPlan, ctrl_c_deferred, variable_of
@@ -144,6 +144,9 @@ class _ReplicaPlan(TrainingPlan):
         # Ctrl-C must not let one rank miss a step that the others take.
         with ctrl_c_deferred(), job().sharing_failures():
             return super().run(inputs, stream=stream)
+
+    def _rehearsal(self, given: dict[Symbol, Tensor]) -> Rehearsal:
+        raise GraphError("all ranks take a step together: look at a trainer without data_parallel")
 
     def _step(self, given: dict[Symbol, Tensor]) -> list[Tensor]:
         trainer, batch = self._trainer, self._trainer._batch

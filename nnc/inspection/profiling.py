@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nnc.commands.communication import Collective
 from nnc.commands.parameters import count, optional
 from nnc.core.dtypes import Array
 from nnc.core.shapes import Spec
@@ -127,6 +128,8 @@ def profile(
     except subjects.MISFITS as error:
         assumed = subjects.spell_sizes({name: 1 for name in chosen if name not in known})
         raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
+    if any(isinstance(task.call.command.forward, Collective) for task in stepper.schedule.tasks):
+        runs = runs or _FEWEST_RUNS  # every rank must take as many, whatever its clock says
     stamps, whole = _measure(stepper, runs)
     medians, origins = np.median(np.diff(stamps), axis=0) / 1e9, Origins(plan)
     nodes = [
