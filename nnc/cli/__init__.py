@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 
 import nnc
-from nnc.cli import check, commands, cuda, info, profile, run, schema, show, train
+from nnc.cli import check, commands, convert, cuda, info, profile, run, schema, show, train
 
 _SUBCOMMANDS = {
     "run": run,
     "train": train,
     "check": check,
+    "convert": convert,
     "show": show,
     "profile": profile,
     "schema": schema,

@@ -17,8 +17,7 @@ def execute(arguments: argparse.Namespace) -> None:
     graph = graph_file.load(arguments)
     path = Path(arguments.file)
     recipe = None if is_onnx(path) else read_recipe(path, as_weights(arguments.weights))
-    elements = sum(value.size for value in graph.parameters.values())
-    print(f"{arguments.file}: ok (nodes: {len(graph.nodes):,}, parameter elements: {elements:,})")
+    print(f"{arguments.file}: ok ({graph_file.summary(graph)})")
     for role, symbols in (("input", graph.inputs), ("output", graph.outputs)):
         for name, symbol in symbols.items():
             print(f"  {role:6} {name}: {symbol.spec}")

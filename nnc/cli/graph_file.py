@@ -16,3 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load(arguments: argparse.Namespace) -> nnc.Graph:
     return nnc.load(arguments.file, weights=arguments.weights)
+
+
+def summary(graph: nnc.Graph) -> str:
+    elements = sum(value.size for value in graph.parameters.values())
+    return f"nodes: {len(graph.nodes):,}, parameter elements: {elements:,}"

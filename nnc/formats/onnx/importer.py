@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from nnc.core.creation import as_tensor
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.formats.files import attempt
-from nnc.formats.onnx import operators, protos  # noqa: F401
+from nnc.formats.onnx import idioms, operators, protos  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.dimensions import Dimensions
+from nnc.formats.onnx.idioms.matching import Matcher
 from nnc.formats.onnx.operator import OPERATORS, DataDependentError, Op
 from nnc.formats.onnx.refusal import Problems
 from nnc.graph.graph import Graph
@@ -47,6 +49,8 @@ class _Importer:
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
         self._builder = Builder({name for node in source.node for name in node.output})
         self._graph = self._builder.graph
+        readers = Counter(name for node in source.node for name in node.input)
+        self._matcher = Matcher(self._builder, readers + Counter(v.name for v in source.output))
         self._symbols: dict[str, Symbol | None] = {}
         """By the model's names. None stands for what a refused node would have made."""
         self._named: set[Symbol] = set()
@@ -181,7 +185,9 @@ class _Importer:
                 slot = schema.outputs[min(position, len(schema.outputs) - 1)]
                 raise ParameterError(f"output {slot.name} is not supported")
             if name and result:
-                results[position] = self._builder.simplest(result, name)
+                result = self._builder.simplest(result, name)
+                is_new = result not in self._named
+                results[position] = idioms.recognised(self._matcher, result) if is_new else result
         return results
 
     def _under_name(self, symbol: Symbol, name: str) -> Symbol:

@@ -13,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, FileError, brief
-from nnc.formats.files import attempt
+from nnc.formats.files import attempt, check_readable
 
 _DTYPES: dict[int, DType] = {
     TensorProto.FLOAT16: DType.FLOAT16,
@@ -30,6 +30,7 @@ _DTYPES: dict[int, DType] = {
 
 def read_file(path: Path) -> onnx.ModelProto:
     """The model, without its external data, and with its own functions written out."""
+    check_readable(path)
     with attempt("read it", path):
         data = path.read_bytes()
     with attempt("read it as an ONNX model", path):

@@ -1,0 +1,27 @@
+"""Recognises the fused commands that exporters spell out.
+
+An idiom looks back from a symbol that has just been made, and may add a node that computes the
+same in one go. It removes nothing: the pieces stay for as long as something else reads them.
+"""
+
+from __future__ import annotations
+
+from nnc.formats.onnx.idioms import activations, attention, norms
+from nnc.formats.onnx.idioms.matching import Matcher
+from nnc.graph.symbols import Symbol
+
+_IDIOMS = (
+    activations.gelu,
+    activations.swish,
+    norms.normalised,
+    norms.absorbed_operand,
+    attention.attention,
+)
+
+
+def recognised(matcher: Matcher, symbol: Symbol) -> Symbol:
+    if symbol.dtype.is_float:
+        for idiom in _IDIOMS:
+            if found := idiom(matcher, symbol):
+                return found
+    return symbol

@@ -1,0 +1,84 @@
+"""Questions about how a symbol was computed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nnc.commands.base import Command
+from nnc.formats.onnx.builder import Builder
+from nnc.graph.symbols import Node, Symbol
+from nnc.graph.views import View
+
+
+class Matcher:
+    def __init__(self, builder: Builder, readers: Counter[str]) -> None:
+        """`readers` counts the uses of each of the model's names."""
+        self.builder = builder
+        self._readers = readers
+        self._producers: dict[Symbol, Node | None] = {}
+
+    def producer(self, symbol: Symbol) -> Node | None:
+        if symbol not in self._producers:
+            self._producers[symbol] = self.builder.graph.producer(symbol)
+        return self._producers[symbol]
+
+    def operation(self, symbol: Symbol) -> Any:
+        node = self.producer(symbol)
+        return node and node.operation
+
+    def inputs(self, symbol: Symbol, operation: Command | type[View | Command]) -> Sequence[Symbol]:
+        """What `operation`, or one of that class, made `symbol` of. Empty if another did."""
+        node = self.producer(symbol)
+        if node and (node.operation is operation or type(node.operation) is operation):
+            return list(filter(None, node.inputs))
+        return ()
+
+    def either_way(self, symbol: Symbol, command: Command) -> Iterator[tuple[Symbol, Symbol]]:
+        """The two inputs of a commutative command, in both orders."""
+        if pair := self.inputs(symbol, command):
+            yield pair[0], pair[1]
+            yield pair[1], pair[0]
+
+    def scalar(self, symbol: Symbol) -> float | None:
+        """The value of a lone number. Tools store literals as initialisers, so those count."""
+        value = self.builder.known(symbol) if is_single(symbol) else None
+        return float(value.array.flat[0]) if value and not value.names_sizes else None
+
+    def literal(self, symbol: Symbol) -> float | None:
+        """`scalar`, but not where training could change it."""
+        value = self.builder.known(symbol) if is_single(symbol) else None
+        return self.scalar(symbol) if value and not value.is_trained else None
+
+    def has_one_reader(self, symbol: Symbol) -> bool:
+        return self._readers[symbol.name] <= 1
+
+    def same(self, a: Symbol | None, b: Symbol | None, depth: int = 2) -> bool:
+        """Whether two symbols are equal, though the model may have computed that twice."""
+        if a is b or not (a and b and depth):
+            return a is b
+        first, second = self.producer(a), self.producer(b)
+        if not first or not second or first.operation != second.operation:
+            return False
+        is_repeatable = isinstance(first.operation, View) or not first.operation.forward.is_random
+        return (
+            is_repeatable
+            and (a.spec, first.outputs.index(a)) == (b.spec, second.outputs.index(b))
+            and len(first.inputs) == len(second.inputs)
+            and all(self.same(p, q, depth - 1) for p, q in zip(*(first[1], second[1]), strict=True))
+        )
+
+    def ancestors(self, symbol: Symbol, depth: int = -1) -> Iterator[Symbol]:
+        """`symbol` and what it was computed from, the nearest first, down to `depth` if given."""
+        seen, level = {symbol}, [symbol]
+        while level:
+            yield from level
+            nodes = filter(None, map(self.producer, level if depth else ()))
+            level = list({s: s for node in nodes for s in node.inputs if s and s not in seen})
+            seen.update(level)
+            depth -= 1
+
+
+def is_single(symbol: Symbol) -> bool:
+    return all(size == 1 for size in symbol.shape)

@@ -1,0 +1,165 @@
+"""Spelled-out commands are recognised, and what only resembles one is left alone."""
+
+import numpy as np
+import pytest
+
+from tests.onnx.models import check, commands, noise, write
+
+NUMBERS = {
+    "zero": 0,
+    "half": 0.5,
+    "minus_half": -0.5,
+    "one": 1,
+    "two": 2,
+    "three": 3,
+    "root2": 2**0.5,
+    "slope": (2 / np.pi) ** 0.5,
+    "cubic": 0.044715,
+    "tiny": 1e-3,
+    "lowest": np.finfo(np.float32).min,
+    "large": -1e4,
+}
+LITERALS = " ".join(f"{k} = Constant<value_float={float(v):.9e}>()" for k, v in NUMBERS.items())
+ERF = "u = Div(x, root2) g = Erf(u) p = Add(g, one)"
+CENTRED = "m = ReduceMean<axes=[-1]>(x) d = Sub(x, m)"
+ROOT = "s = Pow(d, two) v = ReduceMean<axes=[-1]>(s) e = Add(v, tiny) r = Sqrt(e)"
+
+
+def rows_model(folder, body, outputs="float[] y"):
+    text = f"(float[n, 6, 6] x) => ({outputs}) {{ {LITERALS} {body} }}"
+    weights = {"w": noise(6), "b": noise(6, seed=1), "column": noise(6, 1), "square": noise(6, 6)}
+    return check(write(folder, text, **weights), {"x": noise(3, 6, 6)}, {"x": noise(1, 6, 6)})
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (f"{ERF} t = Mul(x, p) y = Mul(t, half)", ["gelu"]),
+        (f"{ERF} t = Mul(half, p) y = Mul(x, t)", ["gelu"]),
+        (f"{ERF} t = Div(x, two) y = Mul(p, t)", ["gelu"]),
+        (
+            """c = Pow(x, three) k = Mul(c, cubic) s = Add(x, k) u = Mul(s, slope) g = Tanh(u)
+               p = Add(g, one) h = Mul(x, half) y = Mul(h, p)""",
+            ["gelu"],
+        ),
+        (
+            """k = Mul(x, cubic) c = Mul(k, x) s = Add(one, c) l = Mul(x, slope) u = Mul(l, s)
+               g = Tanh(u) p = Add(g, one) h = Mul(x, half) y = Mul(h, p)""",
+            ["gelu"],
+        ),
+        ("g = Sigmoid(x) y = Mul(g, x)", ["swish"]),
+        (f"{CENTRED} {ROOT} q = Div(d, r) t = Mul(q, w) y = Add(b, t)", ["layer_norm"]),
+        (f"{CENTRED} {ROOT} again = Sub(x, m) q = Div(again, r) y = Add(q, b)", ["layer_norm"]),
+        (f"{CENTRED} {ROOT} q = Div(d, r) t = Add(q, b) y = Mul(t, w)", ["layer_norm", "mul"]),
+        (f"{CENTRED} {ROOT} q = Div(d, r) y = Mul(q, column)", ["layer_norm", "mul"]),
+        (f"d = Identity(x) {ROOT} i = Div(one, r) q = Mul(x, i) y = Mul(w, q)", ["rmsnorm"]),
+        (
+            f"d = Identity(x) {ROOT} i = Pow(e, minus_half) q = Mul(i, x) y = Add(q, b)",
+            ["rmsnorm", "add"],
+        ),
+        (
+            f"m = ReduceMean<axes=[1]>(x) d = Sub(x, m) {ROOT} y = Div(d, r)",
+            ["reduce_mean", "sub", "rmsnorm"],
+        ),
+        (
+            f"{CENTRED} {ROOT} q = Div(d, r) y = Mul(q, w)".replace("[-1]", "[1]"),
+            ["layer_norm", "mul"],
+        ),
+        ("p = MatMul(x, square) y = Add(b, p)", ["gemm"]),
+        ("p = MatMul(x, square) t = Add(p, b) y = Add(t, p)", ["gemm", "add", "add"]),
+    ],
+)
+def test_recognised(body, expected, tmp_path):
+    assert commands(rows_model(tmp_path, body)) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{ERF} y = Mul(x, p)",
+        f"{ERF} t = Mul(x, p) y = Mul(t, half)".replace("root2", "two"),
+        f"{ERF} o = Neg(x) t = Mul(o, p) y = Mul(t, half)",
+        f"{CENTRED} {ROOT} y = Div(x, r)",
+        f"{CENTRED} {ROOT} o = Add(r, tiny) y = Div(d, o)",
+        f"{CENTRED} {ROOT} i = Div(two, r) y = Mul(d, i)",
+        f"{CENTRED} {ROOT} y = Div(d, r)".replace("Pow(d, two)", "Pow(d, zero)"),
+    ],
+)
+def test_lookalikes(body, tmp_path):
+    assert not {"gelu", "layer_norm", "rmsnorm"} & set(commands(rows_model(tmp_path, body)))
+
+
+def test_a_piece_that_is_an_output_stays(tmp_path):
+    graph = rows_model(tmp_path, f"{CENTRED} {ROOT} y = Div(d, r)", "float[] y, float[] d")
+    assert commands(graph) == ["reduce_mean", "sub", "layer_norm"]
+
+
+ATTENTION = "scaled_dot_product_attention"
+
+
+def attention_model(folder, scores, mix="y = MatMul(p, v)", key_heads=2):
+    text = f"""(float[b, 2, l, 8] q, float[b, {key_heads}, s, 8] k, float[b, 2, s, 4] v,
+                bool[b, 1, l, s] keep, float[b, 1, l, s] bias) => (float[] y) {{
+        {LITERALS} never = Div(minus_half, zero)
+        kt = Transpose<perm=[0, 1, 3, 2]>(k) qk = MatMul(q, kt)
+        {scores} p = Softmax<axis=3>(z) {mix} }}"""
+    feeds = []
+    for batch, queries, keys in ((2, 40, 37), (1, 1, 5)):
+        keep = noise(batch, 1, queries, keys) > 0
+        keep[0, 0, 0] = False  # a query that sees no key
+        feeds.append(
+            {
+                "q": noise(batch, 2, queries, 8),
+                "k": noise(batch, key_heads, keys, 8, seed=1),
+                "v": noise(batch, 2, keys, 4),
+                "keep": keep,
+                "bias": np.where(keep, noise(*keep.shape, seed=2), np.float32("-inf")),
+            }
+        )
+    weights = {"heat": np.float32(0.7), "learned": noise(2, 1, 1)}
+    return check(write(folder, text, **weights), *feeds), feeds[0]
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "z = Identity(qk)",
+        "z = Div(qk, three)",
+        "hq = Mul(q, half) hk = Mul(kt, half) z = MatMul(hq, hk)",
+        "z = Mul(qk, heat)",
+        "t = Div(qk, two) z = Add(bias, t)",
+        "z = Where(keep, qk, lowest)",
+        "t = Mul(qk, half) z = Where(keep, t, never)",
+        "hide = Not(keep) t = Where(hide, lowest, qk) m = Where(keep, zero, large) z = Add(t, m)",
+        "f = Cast<to=1>(keep) o = Sub(one, f) m = Mul(o, lowest) z = Add(qk, m)",
+    ],
+)
+def test_attention_with_every_kind_of_mask(scores, tmp_path):
+    found = commands(attention_model(tmp_path, scores)[0])
+    assert ATTENTION in found
+    assert "softmax" not in found
+
+
+@pytest.mark.parametrize(
+    ("scores", "key_heads"),
+    [
+        ("z = Where(keep, qk, large)", 2),
+        ("t = Add(qk, bias) z = Mul(t, half)", 2),
+        ("z = Add(qk, learned)", 2),
+        ("z = Identity(qk)", 1),
+    ],
+)
+def test_attention_that_the_command_cannot_express(scores, key_heads, tmp_path):
+    assert ATTENTION not in commands(attention_model(tmp_path, scores, key_heads=key_heads)[0])
+
+
+def test_a_learned_temperature_keeps_its_gradient(tmp_path):
+    graph, feed = attention_model(tmp_path, "z = Div(qk, heat)")
+    (gradient,) = graph.backward("y", ["heat"])
+    found = graph.compile(outputs=[gradient]).run(feed)[gradient.name].numpy()
+
+    def total(heat):
+        powers = np.exp(feed["q"].astype(float) @ feed["k"].swapaxes(2, 3) / heat)
+        return np.sum(powers / powers.sum(-1, keepdims=True) @ feed["v"])
+
+    assert found == pytest.approx((total(0.7001) - total(0.6999)) / 2e-4, rel=1e-3)
