@@ -43,7 +43,10 @@ class Description:
         rows = [["node", "command", "output", "parameters", "FLOPs", "weights", "covers"]]
         rows += [[name, "input", str(spec), "", "", "", ""] for name, spec in self.inputs.items()]
         for node in self.nodes:
-            specs = ", ".join(map(str, node.outputs.values()))
+            counts = Counter(map(str, node.outputs.values())).items()
+            specs = ", ".join(
+                spec if count == 1 else f"{count} of {spec}" for spec, count in counts
+            )
             figures = (f"{count:,}" if count else "" for count in (node.parameters, node.flops))
             name, command, weights, covers = node.cells()
             rows.append([name, command, specs, *figures, weights, covers])

@@ -52,8 +52,8 @@ def _statements(description: Description) -> Iterator[str]:
             yield f"{edges[name][0]} -> {box} [{edges[name][1]}]"
 
     for index, node in enumerate(description.nodes):
-        name, command, _, covers = node.cells()
-        yield f"node{index} [{_label(command, covers or name, *text.abridged(node.weights))}]"
+        lines = (node.command, *text.abridged(node.covers), *text.abridged(node.weights))
+        yield f"node{index} [{_label(*lines)}]"
         for source in node.inputs:
             yield from reading(source, f"node{index}")
         edges |= {name: (f"node{index}", _label(str(spec))) for name, spec in node.outputs.items()}

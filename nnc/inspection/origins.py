@@ -22,7 +22,7 @@ class Origin:
     covers: tuple[str, ...]
     """The names of the graph's nodes whose work this one does, in order."""
     weights: tuple[str, ...]
-    """The parameters and constants that those read, as they are or through folded nodes."""
+    """The parameters and constants that those read, folded or not, the largest first."""
 
     @property
     def command(self) -> str:
@@ -30,7 +30,7 @@ class Origin:
 
     def cells(self) -> tuple[str, str, str, str]:
         """What a table says of it. The first weight tells the layer of a node without a name."""
-        covers = ", ".join(text.abridged(self.covers)) if len(self.covers) > 1 else ""
+        covers = ", ".join(self.covers) if len(self.covers) > 1 else ""
         return self.name, self.command, "".join(self.weights[:1]), covers
 
 
@@ -44,11 +44,11 @@ class Origins:
         self._aliases = {symbol: name for name, symbol in reversed(list(plan.outputs.items()))}
         self._boundary = passes.fixed_symbols(written)
         self._boundary.update(s for node in plan.nodes for s in node.outputs if s)
-        self._weights: dict[Symbol, dict[str, None]] = {}
+        self._weights: dict[Symbol, dict[Symbol, None]] = {}
         for node in written:
             sources = [self._weights_of(symbol) for symbol in node.inputs if symbol]
             if sources and all(sources):
-                merged = {name: None for source in sources for name in source}
+                merged = {weight: None for source in sources for weight in source}
                 self._weights.update(dict.fromkeys(filter(None, node.outputs), merged))
 
     def name(self, symbol: Symbol) -> str:
@@ -59,18 +59,21 @@ class Origins:
         covered = self._covered(node)
         working = [each for each in covered if not isinstance(each.operation, View)] or covered
         read = (symbol for each in covered for symbol in each.inputs if symbol)
+        weights = {weight: weight.spec.size for s in read for weight in self._weights_of(s)}
+        # A lone constant number tells nothing of the layer.
+        named = (w for w, size in weights.items() if size > 1 or w.kind is not Kind.CONSTANT)
         return Origin(
             self._name_of(node),
             tuple(each.operation.title for each in working),
             tuple(map(self._name_of, working)),
-            tuple({name: None for symbol in read for name in self._weights_of(symbol)}),
+            tuple(weight.name for weight in sorted(named, key=lambda w: -weights[w])),
         )
 
     def _name_of(self, node: Node) -> str:
         return self.name(next(filter(None, node.outputs)))
 
-    def _weights_of(self, symbol: Symbol) -> dict[str, None]:
-        return {symbol.name: None} if symbol.kind in _STORED else self._weights.get(symbol, {})
+    def _weights_of(self, symbol: Symbol) -> dict[Symbol, None]:
+        return {symbol: None} if symbol.kind in _STORED else self._weights.get(symbol, {})
 
     def _covered(self, node: Node) -> list[Node]:
         found: dict[int, Node] = {}
