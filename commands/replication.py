@@ -33,26 +33,21 @@ class pooled(Forward):
         return dy if slot == "x" else None
 
 
-class contributed(Forward):
-    """Writes `weight·x` to the step's slot at `position`, which is then summed over the ranks."""
+class Milestone(Forward):
+    """Tells the other ranks how far a step has come. Passing `controls` on keeps these in order."""
 
-    position: Annotated[int, integer]
-    inputs = "x, weight"
-
-    def infer(self, x: Spec, weight: Spec) -> Spec:
-        return Spec(x.shape, summing_dtype(x.dtype))
-
-
-class collected(Forward):
-    """Passes `controls` on once every rank has made all of `after`, and the slots hold sums."""
-
-    inputs = "controls, after..."
+    inputs = "controls, x"
     outputs = "new_controls"
 
-    def infer(self, controls: Spec, after: list[Spec]) -> Spec:
+    def infer(self, controls: Spec, x: Spec) -> Spec:
         return controls
 
 
-def summing_dtype(dtype: DType) -> DType:
-    """MPI's sums overflow in float16, and are wrong in bfloat16."""
-    return DType.FLOAT64 if dtype is DType.FLOAT64 else DType.FLOAT32
+class contributed(Milestone):
+    """`x`, the step's slot at `position`, is ready to be summed over the ranks in place."""
+
+    position: Annotated[int, integer]
+
+
+class collected(Milestone):
+    """Waits until the slots hold their sums. `x` is the loss, which all ranks must compute."""

@@ -8,7 +8,7 @@ from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.program import emit_python
 from nnc.backends.region import Region
-from nnc.commands.replication import collected, contributed, pooled
+from nnc.commands.replication import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import DType
 
 
@@ -48,25 +48,11 @@ def _pooled_backward(
     builder.map("mul", dx, [total, share], 1)
 
 
-@lowerings.forward(contributed)
-def _contributed(
-    builder: Primitives, command: contributed, x: Region, weight: Region, y: Region
+@lowerings.forward(contributed, collected)
+def _milestone(
+    builder: Primitives, command: Milestone, controls: Region, x: Region, new_controls: Region
 ) -> None:
     from nnc.backends.ranks import exchanges
 
-    builder.map("mul", y, [x, builder.dense_input(weight, y.dtype)], 1)
-    emit_python(builder, lambda _: exchanges.contribute(command), [y])
-
-
-@lowerings.forward(collected)
-def _collected(
-    builder: Primitives,
-    command: collected,
-    controls: Region,
-    after: list[Region],
-    new_controls: Region,
-) -> None:
-    from nnc.backends.ranks import exchanges
-
-    emit_python(builder, lambda _: exchanges.collect(), [controls])
+    emit_python(builder, lambda _: exchanges.reach(command), [controls])
     builder.copy(new_controls, controls)

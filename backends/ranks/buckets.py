@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from nnc.backends.ranks.job import Job, pieces
-from nnc.core import shapes
 from nnc.core.creation import empty
 from nnc.core.devices import driver_of
 from nnc.core.dtypes import Array, DType
-from nnc.core.shapes import Spec
+from nnc.core.layout import Layout
 from nnc.core.storage import ALIGNMENT, address_of
 from nnc.core.tensor import Tensor
 
@@ -39,14 +37,14 @@ class Buckets:
     current: ClassVar[Buckets | None] = None
     """Those of the step in progress, for its program to find."""
 
-    def __init__(self, job: Job, specs: Sequence[Spec], device: str) -> None:
+    def __init__(self, job: Job, layouts: Sequence[Layout], device: str) -> None:
         self._job, self._device = job, device
         self._buckets: list[_Bucket] = []
         self._memory: list[Tensor] = []
         self.slots: dict[int, Tensor] = {}
         """Dense tensors on the device, by position."""
-        for dtype in dict.fromkeys(spec.dtype for spec in specs):
-            self._lay_out({i: spec for i, spec in enumerate(specs) if spec.dtype is dtype}, dtype)
+        for dtype in dict.fromkeys(layout.dtype for layout in layouts):
+            self._lay_out({i: each for i, each in enumerate(layouts) if each.dtype is dtype}, dtype)
         self._buckets.sort(key=lambda bucket: bucket.last)
         self._filled: set[int] = set()
         self._requests: list[MPI.Request] = []
@@ -92,21 +90,20 @@ class Buckets:
         for bucket in self._buckets:
             self._copy(bucket.address, address_of(bucket.host), bucket.host.nbytes)
 
-    def _lay_out(self, specs: dict[int, Spec], dtype: DType) -> None:
+    def _lay_out(self, layouts: dict[int, Layout], dtype: DType) -> None:
         line = ALIGNMENT // dtype.itemsize
-        dense = [shapes.concrete(spec.shape) for spec in specs.values()]
-        starts = [0, *itertools.accumulate(-(-math.prod(shape) // line) * line for shape in dense)]
+        starts = [0, *itertools.accumulate(-(-s.size // line) * line for s in layouts.values())]
         memory = empty((starts[-1],), dtype, self._device)
         host = memory if self._device == "cpu" else empty((starts[-1],), dtype)
         self._memory += [memory, host]
         host.numpy()[...] = 0
         self._copy(memory.address, host.address, host.layout.nbytes)
-        for position, shape, start in zip(specs, dense, starts, strict=False):
-            self.slots[position] = memory[start : start + math.prod(shape)].reshape(shape)
+        for (position, layout), start in zip(layouts.items(), starts, strict=False):
+            self.slots[position] = memory.view(layout.shape, start, layout.strides)
         end = 0
         for piece in pieces(host.numpy()):
             address, end = memory.address + end * dtype.itemsize, end + piece.size
-            last = max(position for position, at in zip(specs, starts, strict=False) if at < end)
+            last = max(position for position, at in zip(layouts, starts, strict=False) if at < end)
             self._buckets.append(_Bucket(last, piece, address))
 
     def _copy(self, target: int, source: int, nbytes: int) -> None:

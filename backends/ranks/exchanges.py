@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc.backends.ranks.buckets import Buckets
 from nnc.backends.ranks.job import job
-from nnc.commands.replication import contributed, pooled
+from nnc.commands.replication import Milestone, contributed, pooled
 from nnc.core.dtypes import Array
 from nnc.core.errors import GraphError
 
@@ -30,15 +30,10 @@ def pool_gradient(dy: Array) -> None:
     job().sum("the gradient of a sum or mean", dy)
 
 
-def contribute(command: contributed) -> None:
-    _buckets().fill(command.position)
-
-
-def collect() -> None:
-    _buckets().finish()
-
-
-def _buckets() -> Buckets:
+def reach(milestone: Milestone) -> None:
     if Buckets.current is None:
         raise GraphError("only a whole step of a data-parallel trainer can run this")
-    return Buckets.current
+    if isinstance(milestone, contributed):
+        Buckets.current.fill(milestone.position)
+    else:
+        Buckets.current.finish()

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnc.backends.builder import Builder
-from nnc.backends.program import emit_python
 from nnc.backends.ranks import exchanges
-from nnc.backends.reference.adapter import backward, emit_numpy, forward, implementations
-from nnc.backends.region import Region
-from nnc.commands.replication import collected, contributed, pooled
+from nnc.backends.reference.adapter import backward, forward
+from nnc.commands.replication import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import Array
 
 
@@ -26,19 +23,7 @@ def _pooled_backward(command: pooled, dy: Array, share: Array, dx: Array, dterms
     dx[...] = dy * share
 
 
-def _weighted(command: contributed, x: Array, weight: Array, y: Array) -> None:
-    y[...] = weight * x
-
-
-@implementations.forward(contributed)
-def _contributed(builder: Builder, command: contributed, **operands: Region) -> None:
-    emit_numpy(builder, _weighted, command, operands, ("x", "weight"))
-    emit_python(builder, lambda _: exchanges.contribute(command), [operands["y"]])
-
-
-@forward(collected)
-def _collected(
-    command: collected, controls: Array, after: list[Array], new_controls: Array
-) -> None:
-    exchanges.collect()
+@forward(contributed, collected)
+def _milestone(command: Milestone, controls: Array, x: Array, new_controls: Array) -> None:
+    exchanges.reach(command)
     new_controls[...] = controls

@@ -13,11 +13,12 @@ from nnc.backends.ranks.buckets import Buckets
 from nnc.backends.ranks.job import job
 from nnc.backends.streams import Stream
 from nnc.commands import rules
+from nnc.commands.convolution import Filtering
 from nnc.commands.random import keyed
-from nnc.commands.replication import collected, contributed, summing_dtype
+from nnc.commands.replication import collected, contributed
 from nnc.core import dims, shapes
-from nnc.core.creation import empty, tensor, zeros
-from nnc.core.devices import driver_of
+from nnc.core.creation import tensor, zeros
+from nnc.core.devices import as_device, driver_of
 from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import GraphError, ShapeError
@@ -30,7 +31,7 @@ from nnc.graph.plan import Options, Plan, Rehearsal
 from nnc.graph.store import Variable
 from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.training import Descent, Trainer, TrainingPlan, ctrl_c_deferred, variable_of
-from nnc.graph.views import Reshape
+from nnc.graph.views import Reshape, View
 
 # A rank without samples runs on this many rows of zeros, which count for nothing. Some commands,
 # such as batch norm, refuse fewer.
@@ -73,37 +74,58 @@ class ReplicaTrainer(Trainer):
             loss = self.add(cmd.reduce_sum(keepdims=False), [loss])
         self._batch = Batch(self._nodes, loss, self._dimensions)
         self._nodes = combine(self._nodes, loss, self._batch, self._made)
-        _, gradients, _ = super()._descent(loss, trained, running)
         self._shares = self._supplied("shares", Spec((2,), DType.FLOAT64))
-        nodes, self._nodes = self._nodes, []
-        weights = dict.fromkeys(gradients, self._shares[0])
-        weights |= dict.fromkeys(running.values(), self._shares[1])
+        statistics = {s: self._weighted(new, self._shares[1]) for s, new in running.items()}
+        gradients = self.backward(self._weighted(loss, self._shares[0]), trained)
+        # What each slot's sum is for.
+        targets = dict(zip((*statistics.values(), *gradients), (*running, *trained), strict=True))
         self._slots: dict[Symbol, Symbol] = {}
-        self._nodes += self._contributing(nodes, weights)
-        controls = self.add(collected(), [self._controls, loss, *self._slots.values()])
+        controls = self.add(collected(), [self._fill_slots(targets), loss])
         sums = {
-            s: self.add(cmd.datatype_conversion(s.dtype), [slot])
+            targets[s]: slot
+            if slot.dtype is targets[s].dtype
+            else self.add(cmd.datatype_conversion(targets[s].dtype), [slot])
             for s, slot in self._slots.items()
-            if slot.dtype is not s.dtype
         }
-        sums = self._slots | sums
-        return Descent(
-            controls, [sums[g] for g in gradients], {s: sums[new] for s, new in running.items()}
-        )
+        return Descent(controls, [sums[s] for s in trained], {s: sums[s] for s in running})
 
-    def _contributing(
-        self, nodes: Sequence[Node], weights: Mapping[Symbol, Symbol]
-    ) -> Iterator[Node]:
-        """The nodes, with each of `weights` put into its slot as soon as it is made."""
+    def _weighted(self, x: Symbol, share: Symbol) -> Symbol:
+        wide = self.add(cmd.datatype_conversion(share.dtype), [x])
+        product: Symbol = self.add(cmd.mul(), [wide, share])
+        return product
+
+    def _fill_slots(self, targets: Mapping[Symbol, Symbol]) -> Symbol:
+        """Contributes each of `targets` as soon as it is made. Returns the controls after that."""
+        read = {symbol for node in self._nodes for symbol in node.inputs}
+        nodes, self._nodes, controls = self._nodes, [], self._controls
         for node in nodes:
-            yield node
-            for made in (s for s in node.outputs if s and s in weights):
-                spec = Spec(made.shape, summing_dtype(made.dtype))
-                # A plan binds these to its buckets.
-                unbound = Variable(empty(shapes.concrete(spec.shape), spec.dtype))
-                slot = Symbol(self, self._fresh_name(made.name), spec, Kind.UPDATED, unbound)
-                yield Node(contributed(len(self._slots)), (made, weights[made]), (slot,))
-                self._slots[made] = self._enter(slot)
+            position = len(self._nodes)
+            self._nodes.append(node)
+            for made in (s for s in node.outputs if s and s in targets):
+                slot = self._slots[made] = self._slot_for(made, targets[made].dtype, node)
+                # Written straight into its slot, a gradient costs no pass over memory of its own.
+                if (
+                    slot.dtype is made.dtype
+                    and made not in read
+                    and not isinstance(node.operation, View)
+                ):
+                    self._nodes[position] = self._nodes[position].renamed({made: slot})
+                else:
+                    self._nodes.append(Node(cmd.datatype_conversion(slot.dtype), (made,), (slot,)))
+                controls = self.add(contributed(len(self._slots) - 1), [controls, slot])
+        return controls
+
+    def _slot_for(self, made: Symbol, dtype: DType, maker: Node) -> Symbol:
+        """A symbol that plans bind to their buckets. Its first tensor only shows the layout."""
+        # MPI's sums overflow in float16, and are wrong in bfloat16.
+        spec = Spec(made.shape, DType.FLOAT64 if dtype is DType.FLOAT64 else DType.FLOAT32)
+        # The graph alone decides the order in memory, since all ranks must agree on it.
+        forward = None if isinstance(maker.operation, View) else maker.operation.forward
+        is_filter = isinstance(forward, Filtering) and forward.layout == "nchw" and made.ndim > 2
+        order = (0, *range(2, made.ndim), 1) if is_filter else None
+        model = Tensor.allocate(Layout.dense(shapes.concrete(made.shape), spec.dtype, order), "cpu")
+        name = self._fresh_name(made.name)
+        return self._enter(Symbol(self, name, spec, Kind.BOUND, Variable(model)))
 
     def _facts(self) -> Iterator[str]:
         """What ranks must agree on. Batches may differ in size, also where that has no name."""
@@ -135,8 +157,15 @@ class _ReplicaPlan(TrainingPlan):
     def __init__(
         self, trainer: ReplicaTrainer, outputs: dict[str, Symbol], options: Options
     ) -> None:
+        self._slots = list(map(variable_of, trainer._slots.values()))
+        layouts = [slot.tensor.layout for slot in self._slots]
+        self._buckets = Buckets(job(), layouts, as_device(options.device))
+        trainer._store.hold(self._bind_slots)
         super().__init__(trainer, outputs, options)
-        self._buckets = Buckets(job(), [slot.spec for slot in trainer._slots.values()], self.device)
+
+    def _bind_slots(self) -> None:
+        for position, slot in enumerate(self._slots):
+            slot.tensor = self._buckets.slots[position]
 
     def run(
         self, inputs: Mapping[str, Any] | None = None, *, stream: Stream | None = None
@@ -158,8 +187,7 @@ class _ReplicaPlan(TrainingPlan):
             rows = given[batch.input].shape[batch.axis]
         with job().lock:
             variable_of(trainer._shares).tensor = self._open_step(rows)
-            for position, slot in enumerate(trainer._slots.values()):
-                variable_of(slot).tensor = self._buckets.slots[position]
+            self._bind_slots()
             with self._buckets.step(is_idle=not rows):
                 job().meet(f"step {trainer.step + 1} at rate {trainer.rate:.6g}")
                 if rows or not isinstance(batch.size, Dim):

@@ -162,6 +162,31 @@ def clipping_schedules_and_backends():
 
 
 @check
+def filters_and_gradients_that_are_shared_or_views():
+    def middle(g, x):
+        random = np.random.default_rng(0)
+        for name, shape in {
+            "f": (4, 2, 2, 2),
+            "p": (9,),
+            "q": (9,),
+            "r": (9,),
+            "t": (4, 9),
+        }.items():
+            g.parameter(name, random.standard_normal(shape).astype(np.float32) / 3)
+        image = g.add(cmd.gemm(), [x, g.constant("lift", np.eye(9, 8, dtype=np.float32))])
+        features = g.add(cmd.convolution(), [image.reshape("batch", 2, 2, 2), "f"])
+        # `p` has the very gradient of the sum, and `r` one that repeats the square's.
+        square = g.add(cmd.mul(), ["q", "q"])
+        halves = [g.add(cmd.scalar_mul(0.5), [term]) for term in ("r", square)]
+        bias = g.add(cmd.add(), ["p", g.add(cmd.add(), halves)])
+        return g.add(
+            cmd.gemm(), [features.reshape("batch", 4), g["t"].reshape(9, 4).permute(1, 0), bias]
+        )
+
+    compare(lambda seed, _: network(entropy, seed, middle=middle), cmd.sgd(0.5, momentum=0.9))
+
+
+@check
 def batches_of_fixed_and_unequal_sizes():
     counts = SHARES[1][:COUNT]
     for head in (entropy, HEADS["sum with a penalty"], HEADS["each sample"], centred):

@@ -49,6 +49,8 @@ def _is_repeatable(node: Node) -> bool:
     """Another package's command may do more than compute. A fill is cheaper to redo than keep."""
     if isinstance(node.operation, View):
         return True
+    if any(s and s.kind is Kind.BOUND for s in node.outputs):  # others read that very memory
+        return False
     forward = node.operation.forward
     has_effects = isinstance(forward, Collective) or not is_built_in(type(forward))
     return any(node.inputs) and not (forward.is_random or has_effects)
