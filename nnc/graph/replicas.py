@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnc import cmd
+from nnc.backends.lowering.backend import channels_last
 from nnc.backends.ranks.buckets import Buckets
 from nnc.backends.ranks.job import job
 from nnc.backends.streams import Stream
@@ -104,11 +105,8 @@ class ReplicaTrainer(Trainer):
             for made in (s for s in node.outputs if s and s in targets):
                 slot = self._slots[made] = self._slot_for(made, targets[made].dtype, node)
                 # Written straight into its slot, a gradient costs no pass over memory of its own.
-                if (
-                    slot.dtype is made.dtype
-                    and made not in read
-                    and not isinstance(node.operation, View)
-                ):
+                is_own_memory = made not in read and not isinstance(node.operation, View)
+                if is_own_memory and slot.dtype is made.dtype:
                     self._nodes[position] = self._nodes[position].renamed({made: slot})
                 else:
                     self._nodes.append(Node(cmd.datatype_conversion(slot.dtype), (made,), (slot,)))
@@ -121,8 +119,8 @@ class ReplicaTrainer(Trainer):
         spec = Spec(made.shape, DType.FLOAT64 if dtype is DType.FLOAT64 else DType.FLOAT32)
         # The graph alone decides the order in memory, since all ranks must agree on it.
         forward = None if isinstance(maker.operation, View) else maker.operation.forward
-        is_filter = isinstance(forward, Filtering) and forward.layout == "nchw" and made.ndim > 2
-        order = (0, *range(2, made.ndim), 1) if is_filter else None
+        is_filter = isinstance(forward, Filtering) and forward.params["layout"] == "nchw"
+        order = channels_last(made.ndim) if is_filter and made.ndim > 2 else None
         model = Tensor.allocate(Layout.dense(shapes.concrete(made.shape), spec.dtype, order), "cpu")
         name = self._fresh_name(made.name)
         return self._enter(Symbol(self, name, spec, Kind.BOUND, Variable(model)))
