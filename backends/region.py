@@ -55,6 +55,9 @@ class Region:
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         return self.strided(shape, self.strides, start * self.strides[axis])
 
+    def flipped(self, *axes: int) -> Region:
+        return self[tuple(slice(None, None, -1 if a in axes else 1) for a in range(self.rank))]
+
     def permute(self, axes: Sequence[int]) -> Region:
         return self.viewed(self.layout.permute(axes))
 

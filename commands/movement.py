@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from nnc.commands import rules
 from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Axis, MarginPairs, Number, NumberOrSize, OptionalDType, one_of
+from nnc.commands.parameters import (
+    Axis,
+    MarginPairs,
+    Number,
+    NumberOrSize,
+    OptionalDType,
+    integer,
+    list_of,
+    one_of,
+)
 from nnc.commands.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import FLOATS, INDICES, as_dtype
@@ -20,6 +29,7 @@ __all__ = [
     "index_select",
     "noop",
     "pad",
+    "permute",
     "set",
     "transpose",
 ]
@@ -59,16 +69,16 @@ class Rearrangement(Forward):
     flops_per_element = 0
     backward_reads = "dy"
 
-    def axes(self, rank: int) -> tuple[int, ...]:
+    def order(self, rank: int) -> tuple[int, ...]:
         """The axis of `x` that each axis of `y` is."""
         raise NotImplementedError
 
     def infer(self, x: Spec) -> Spec:
-        return Spec(tuple(x.shape[axis] for axis in self.axes(x.rank)), x.dtype)
+        return Spec(tuple(x.shape[axis] for axis in self.order(x.rank)), x.dtype)
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         dy: Spec = known["dy"]
-        axes = self.axes(dy.rank)
+        axes = self.order(dy.rank)
         return Spec(tuple(dy.shape[axes.index(axis)] for axis in range(dy.rank)), dy.dtype)
 
 
@@ -79,9 +89,22 @@ class transpose(Rearrangement):
     axis_a: Axis = -2
     axis_b: Axis = -1
 
-    def axes(self, rank: int) -> tuple[int, ...]:
+    def order(self, rank: int) -> tuple[int, ...]:
         a, b = shapes.axis_of(self.axis_a, rank), shapes.axis_of(self.axis_b, rank)
         return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
+
+
+@register
+class permute(Rearrangement):
+    """A copy whose axes are those of `x` that `axes` lists."""
+
+    axes: Annotated[Sequence[int], list_of(integer)]
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        order = shapes.axes_of(self.axes, rank)
+        if len(order) != rank:
+            raise ShapeError(f"axes must list all {rank} axes, found {shapes.spell(self.axes)}")
+        return order
 
 
 @register
@@ -91,7 +114,7 @@ class format_transform(Rearrangement):
     source: Format = "nchw"
     target: Format = "nhwc"
 
-    def axes(self, rank: int) -> tuple[int, ...]:
+    def order(self, rank: int) -> tuple[int, ...]:
         if not 3 <= rank <= 5:
             raise ShapeError(f"an image must have rank 3 to 5, found rank {rank}")
         source, target = (
@@ -104,12 +127,12 @@ class format_transform(Rearrangement):
 class pad(Forward):
     """Adds `[before, after]` elements to each axis.
 
-    They hold `value`, repeat the edge ("replicate"), or mirror `x` about the edge ("reflect").
-    Copies send their gradient back to their source.
+    They hold `value`, repeat the edge ("replicate"), mirror `x` about the edge ("reflect"), or
+    continue from its other end ("wrap"). Copies send their gradient back to their source.
     """
 
     padding: MarginPairs
-    mode: Annotated[str, one_of("constant", "replicate", "reflect")] = "constant"
+    mode: Annotated[str, one_of("constant", "replicate", "reflect", "wrap")] = "constant"
     value: Number = 0
     backward_reads = "dy"
     flops_per_element = 0

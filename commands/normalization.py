@@ -7,19 +7,25 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from nnc.commands import rules
 from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Axis, Count, Fraction, Mode, NonNegative, integer, one_or_list
+from nnc.commands.parameters import (
+    Axis,
+    Count,
+    Finite,
+    Fraction,
+    Mode,
+    NonNegative,
+    integer,
+    one_or_list,
+)
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
 from nnc.core.errors import OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Shape, Spec, spell
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "rmsnorm", "softmax"]
+__all__ = ["batch_norm", "group_norm", "layer_norm", "log_softmax", "lrn", "rmsnorm", "softmax"]
 
 
-@register
-class softmax(Forward):
-    """`exp(x) / Σexp(x)` along one axis. It does not overflow, and `-inf` gives 0."""
-
+class Shares(Forward):
     axis: Axis = -1
     backward_reads = "dy, y"
     in_place = "y=x, dx=dy"
@@ -32,6 +38,37 @@ class softmax(Forward):
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         y: Spec = known["y"]
         return y
+
+
+@register
+class softmax(Shares):
+    """`exp(x) / Σexp(x)` along one axis. It does not overflow, and `-inf` gives 0."""
+
+
+@register
+class log_softmax(Shares):
+    """`x - log Σexp(x)` along one axis. It stays finite where `softmax` would round to 0."""
+
+
+@register
+class lrn(Forward):
+    """`x / (bias + alpha/size · Σx²)^beta`, with the sum over `size` channels along axis 1.
+
+    Those reach `(size - 1) // 2` channels back and `size // 2` on, as far as there are any.
+    """
+
+    size: Count
+    alpha: Finite = 1e-4
+    beta: Finite = 0.75
+    bias: Finite = 1
+    backward_reads = "dy, x"
+
+    def reach(self, channels: int) -> tuple[int, int]:
+        return min((self.size - 1) // 2, channels), min(self.size // 2, channels)
+
+    def infer(self, x: Spec) -> Spec:
+        shapes.axis_of(1, x.rank)
+        return Spec(x.shape, rules.common_dtype(x=x))
 
 
 @register

@@ -149,6 +149,10 @@ def or_size(kind: Converter) -> Converter:
     return convert
 
 
+def list_of(kind: Converter) -> Converter:
+    return lambda value: tuple(map(kind, listed(value)))
+
+
 def one_or_list(kind: Converter, entry: Converter | None = None) -> Converter:
     @accepts(anyOf=[schema_of(kind), list_schema(schema_of(entry or kind))])
     def convert(value: Any) -> object:
@@ -184,7 +188,7 @@ def _pairs(value: object) -> object:
     pairs = listed(value)
     if not all(is_list(pair) and len(pair) == 2 for pair in pairs):
         raise Expected("one [before, after] pair for each axis")
-    return tuple(tuple(map(margin, pair)) for pair in pairs)
+    return tuple(map(list_of(or_size(margin)), pairs))
 
 
 @accepts(anyOf=[{"const": "same"}, schema_of(one_or_list(margin, _margins))])
@@ -205,6 +209,7 @@ Forgetting: TypeAlias = Annotated[float, _forgetting]
 Step: TypeAlias = Annotated[int | None, optional(between(1, math.inf, integer))]
 Seed: TypeAlias = Annotated[int | None, optional(integer)]
 Count: TypeAlias = Annotated[int, count]
+Extent: TypeAlias = Annotated[Any, or_size(margin)]
 Axis: TypeAlias = Annotated[int, integer]
 Axes: TypeAlias = Annotated[int | Sequence[int] | None, optional(one_or_list(integer))]
 Mode: TypeAlias = Annotated[bool | None, optional(flag)]

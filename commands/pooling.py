@@ -1,4 +1,4 @@
-"""Pools over 1 to 3 spatial axes, with `padding` and `layout` as for convolution."""
+"""Pools over 1 to 3 spatial axes, with `padding`, `dilation` and `layout` as for convolution."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from nnc.commands.base import Forward
 from nnc.commands.parameters import Counts, Flag, ImageLayout, OptionalCounts, Padding
 from nnc.commands.registry import register
 from nnc.commands.windows import Slide, Sweep
+from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.core.shapes import Shape, Spec
 
-__all__ = ["average_pool", "max_pool"]
+__all__ = ["argmax_pool", "average_pool", "max_pool"]
 
 
 class Pool(Forward):
@@ -43,15 +44,16 @@ class Pool(Forward):
         stride = self.kernel if self.stride is None else self.stride
         strides = windows.per_axis("stride", stride, len(sizes))
         paddings = windows.per_axis("padding", self.padding, len(sizes))
-        for kernel, padding in zip(kernels, paddings, strict=True):
-            if any(side >= kernel for side in windows.sides(padding, 0)):
+        dilations = windows.per_axis("dilation", self.params["dilation"], len(sizes))
+        for kernel, dilation, padding in zip(kernels, dilations, paddings, strict=True):
+            span = dilation * (kernel - 1) + 1
+            if any(side >= span for side in windows.sides(padding, 0)):
                 raise ParameterError(
-                    f"padding must be smaller than the kernel {kernel}, found {padding}", "padding"
+                    f"padding must be smaller than the kernel's span {span}, found {padding}",
+                    "padding",
                 )
-        return [
-            windows.sweep(size, kernel, step, 1, padding, self.ceil_mode)
-            for size, kernel, step, padding in zip(sizes, kernels, strides, paddings, strict=True)
-        ]
+        axes = zip(sizes, kernels, strides, dilations, paddings, strict=True)
+        return [windows.sweep(*axis, self.ceil_mode) for axis in axes]
 
 
 @register
@@ -62,7 +64,23 @@ class max_pool(Pool):
     """
 
     layout: ImageLayout = "nchw"
+    dilation: Counts = 1
     backward_reads = "dy, x, y"
+
+
+@register
+class argmax_pool(Pool):
+    """int64: where in its channel's flattened image `max_pool` finds each window's first maximum.
+
+    A window whose dilation takes it past every pixel gives -1.
+    """
+
+    layout: ImageLayout = "nchw"
+    dilation: Counts = 1
+    no_gradient = "y"
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(super().infer(x).shape, DType.INT64)
 
 
 @register
@@ -75,4 +93,5 @@ class average_pool(Pool):
 
     count_include_pad: Flag = True
     layout: ImageLayout = "nchw"
+    dilation: Counts = 1
     backward_reads = "dy"

@@ -34,9 +34,9 @@ def _commands(declaration: type[Forward]) -> Iterator[Forward]:
     declared = declaration.parameters
     required = [name for name in declared if declared[name].default is inspect.Parameter.empty]
     unset = [name for name in declared if declared[name].default is None]
-    for count in range(3):
+    for least, count in itertools.product((1, 0), range(3)):
         for chosen in itertools.combinations(unset, count):
-            guesses = {name: _guess(declared[name], 1) for name in required}
+            guesses = {name: _guess(declared[name], least) for name in required}
             guesses |= {name: _guess(declared[name], n) for n, name in enumerate(chosen, 1)}
             with contextlib.suppress(Error):
                 yield declaration(**guesses)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from nnc.commands import rules
 from nnc.commands.base import Forward
@@ -16,7 +17,9 @@ from nnc.core.shapes import Spec, spell
 __all__ = [
     "argmax",
     "argmin",
+    "cumsum",
     "reduce_isnan",
+    "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
@@ -133,6 +136,14 @@ class reduce_std(Spread):
 
 
 @register
+class reduce_logsumexp(Reduction):
+    """`log Σexp(x)`, even where the exponentials would overflow. That of nothing is `-inf`."""
+
+    backward_reads = "dy, x"
+    flops_per_element = 4
+
+
+@register
 class reduce_isnan(Reduction):
     """int32: 1 if any reduced value is NaN, else 0."""
 
@@ -147,3 +158,25 @@ class argmax(ExtremePosition):
 @register
 class argmin(ExtremePosition):
     """int64: the first position of the smallest value along one axis. NaN beats any number."""
+
+
+@register
+class cumsum(Forward):
+    """Running sums along `axis`, from its end if `reverse`. They are kept in 64 bits.
+
+    With `exclusive`, each leaves out its own element.
+    """
+
+    axis: Axis
+    exclusive: Flag = False
+    reverse: Flag = False
+    in_place = "y=x, dx=dy"
+    backward_reads = "dy"
+
+    def infer(self, x: Spec) -> Spec:
+        shapes.axis_of(self.axis, x.rank)
+        return Spec(x.shape, rules.common_dtype(NUMBERS, x=x))
+
+    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
+        dy: Spec = known["dy"]
+        return dy

@@ -2,57 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 from nnc.commands import rules, windows
 from nnc.commands.base import Forward
 from nnc.commands.parameters import (
     Counts,
+    Expected,
     Flag,
     ImageLayout,
-    OptionalCounts,
+    Number,
     Positive,
     between,
+    count,
     integer,
+    list_of,
     one_of,
     one_or_list,
     optional,
+    or_size,
     positive,
 )
 from nnc.commands.registry import register
-from nnc.core import dims
+from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import MAX_ELEMENTS, Spec, spell
+from nnc.core.shapes import MAX_ELEMENTS, Spec, listed, spell
 
 __all__ = ["roi_align", "upsample"]
 
+COORDINATES = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("asymmetric", "align_corners"),
+)
+ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 # A cell takes the square of this in samples, so more would only look like a hang.
 _MOST_SAMPLES = 4096
-
-
-class Sampling(NamedTuple):
-    """One axis, whose output `i` reads position `(i·step + shift) / divisor`, clamped.
-
-    These are whole numbers where they can be, so that no position just misses a pixel.
-    """
-
-    inputs: int
-    outputs: int
-    step: float
-    shift: float
-    divisor: float
-    blends: bool
-    """Whether a position between two inputs reads both, and not only the lower."""
-
-
-def _as_ratio(scale: float) -> tuple[int, int]:
-    """The fraction that a scale such as 0.7 stands for."""
-    import fractions  # it brings in `decimal`, which takes 2 ms
-
-    simple = fractions.Fraction(scale).limit_denominator(10**6)
-    return simple.as_integer_ratio() if float(simple) == scale else float(scale).as_integer_ratio()
+# A region of interest reaches at most this many image widths away, which keeps positions finite.
+_FURTHEST = 2**20
 
 
 def _scaled(size: Size, scale: float) -> Size:
@@ -61,55 +49,84 @@ def _scaled(size: Size, scale: float) -> Size:
     return dims.scaled(size, scale)
 
 
+def _extents(value: object) -> object:
+    pairs = tuple(map(list_of(between(-_FURTHEST, _FURTHEST)), listed(value)))
+    if not all(len(pair) == 2 and pair[0] <= pair[1] for pair in pairs):
+        raise Expected("a rising [start, end] pair for each spatial axis")
+    return pairs
+
+
 @register
 class upsample(Forward):
-    """Resizes 1 to 3 spatial axes to `size`, or by `scale`, with PyTorch's coordinates.
+    """Resizes 1 to 3 spatial axes to `size`, or by `scale`.
 
-    `mode` is "nearest", "nearest_exact" or "linear". An axis that keeps its size is copied.
+    `mode` is "nearest", "nearest_exact", "linear" or "cubic". Positions are PyTorch's, and an axis
+    that keeps its size is copied, unless `coordinates` names another rule of ONNX's Resize:
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric"
+    or "align_corners". Or the outputs span `roi`, a [start, end] pair for each axis in which 0 and
+    1 are the outermost pixels, and those that fall outside hold `extrapolation`.
+
+    "nearest" goes to a pixel by `rounding`: "floor", "ceil", "round_prefer_floor" or
+    "round_prefer_ceil". `cubic_a` is the cubic filter's slope at 1. `antialias` widens a filter by
+    as much as its axis shrinks. Taps beyond the image read its edge, or with `exclude_outside` are
+    dropped. `aspect` may scale all axes alike, to be "not_larger" or "not_smaller" than `size`.
     """
 
-    size: OptionalCounts = None
+    size: Annotated[int | Sequence[Any] | None, optional(one_or_list(or_size(count)))] = None
     scale: Annotated[float | Sequence[float] | None, optional(one_or_list(positive))] = None
-    mode: Annotated[str, one_of("nearest", "nearest_exact", "linear")] = "nearest"
+    mode: Annotated[str, one_of("nearest", "nearest_exact", "linear", "cubic")] = "nearest"
     align_corners: Flag = False
     layout: ImageLayout = "nchw"
+    coordinates: Annotated[str | None, optional(one_of(*COORDINATES))] = None
+    rounding: Annotated[str, one_of(*ROUNDINGS)] = "floor"
+    cubic_a: Annotated[float, between(-2, 0)] = -0.75
+    antialias: Flag = False
+    exclude_outside: Flag = False
+    aspect: Annotated[str, one_of("stretch", "not_larger", "not_smaller")] = "stretch"
+    roi: Annotated[Sequence[Sequence[float]] | None, optional(_extents)] = None
+    extrapolation: Number = 0
     backward_reads = "dy"
+
+    @property
+    def blends(self) -> bool:
+        return self.mode in ("linear", "cubic")
 
     def check_parameters(self) -> None:
         if (self.size is None) == (self.scale is None):
             raise ParameterError("give exactly one of size and scale")
-        if self.align_corners and self.mode != "linear":
-            message = f"align_corners needs mode 'linear', found {self.mode!r}"
-            raise ParameterError(message, "align_corners")
+        for name in ("align_corners", "antialias"):
+            if self.params[name] and not self.blends:
+                message = f"{name} needs mode 'linear' or 'cubic', found {self.mode!r}"
+                raise ParameterError(message, name)
+        if self.align_corners + (self.coordinates is not None) + (self.roi is not None) > 1:
+            raise ParameterError("give at most one of align_corners, coordinates and roi")
+        if self.rounding != "floor" and self.mode != "nearest":
+            raise ParameterError(f"rounding needs mode 'nearest', found {self.mode!r}", "rounding")
+        if self.aspect != "stretch" and self.size is None:
+            raise ParameterError(f"aspect {self.aspect!r} needs a size", "aspect")
 
     def infer(self, x: Spec) -> Spec:
         dtype = rules.common_dtype(x=x)
         batch, channels, spatial = windows.split_nonempty(self.layout, x)
+        windows.per_axis("roi", self.roi, len(spatial))
+        sizes: Iterable[Size]
         if self.size is None:
-            sizes = tuple(
-                map(_scaled, spatial, windows.per_axis("scale", self.scale, len(spatial)))
-            )
-        else:
+            sizes = map(_scaled, spatial, windows.per_axis("scale", self.scale, len(spatial)))
+        elif self.aspect == "stretch":
             sizes = windows.per_axis("size", self.size, len(spatial))
-        return Spec(windows.join(self.layout, batch, channels, sizes), dtype)
+        else:
+            pairs = zip(shapes.concrete(spatial), self.ratios(spatial), strict=True)
+            sizes = (max((2 * n * top + bottom) // (2 * bottom), 1) for n, (top, bottom) in pairs)
+        return Spec(windows.join(self.layout, batch, channels, tuple(sizes)), dtype)
 
-    def samplings(self, x: Sequence[int], y: Sequence[int]) -> dict[int, Sampling]:
-        """The axes that change their size between these shapes."""
-        axes = windows.channels_first(self.layout, len(x))[2:]
-        scales = windows.per_axis("scale", self.scale, len(axes))
-        return {
-            axis: self._sampling(x[axis], y[axis], scale)
-            for axis, scale in zip(axes, scales, strict=True)
-            if x[axis] != y[axis]
-        }
-
-    def _sampling(self, inputs: int, outputs: int, scale: float | None) -> Sampling:
-        if self.align_corners:
-            return Sampling(inputs, outputs, inputs - 1, 0, max(outputs - 1, 1), True)
-        above, below = (outputs, inputs) if scale is None else _as_ratio(scale)
-        shift = {"nearest": 0, "nearest_exact": below, "linear": below - above}[self.mode]
-        terms = (2.0 * below, float(shift), 2.0 * above)
-        return Sampling(inputs, outputs, *terms, self.mode == "linear")
+    def ratios(self, spatial: Sequence[Size]) -> list[tuple[int, int]]:
+        """The scales that `size` and `aspect` stand for, each as a numerator and a denominator."""
+        sizes = shapes.concrete(windows.per_axis("size", self.size, len(spatial)))
+        ratios = list(zip(sizes, shapes.concrete(spatial), strict=True))
+        if self.aspect == "stretch":
+            return ratios
+        rising = sorted(ratios, key=lambda ratio: ratio[0] / ratio[1])
+        return [rising[0 if self.aspect == "not_larger" else -1]] * len(ratios)
 
 
 @register
@@ -135,7 +152,7 @@ class roi_align(Forward):
         if x.rank != 4:
             raise ShapeError(f"x must have 2 spatial axes, found shape {spell(x.shape)}")
         _, channels, _ = windows.split_nonempty(self.layout, x)
-        count = rois.shape[0] if rois.rank else 1
-        rules.require_shape("rois", rois, (count, 5))
+        regions = rois.shape[0] if rois.rank else 1
+        rules.require_shape("rois", rois, (regions, 5))
         cells = windows.per_axis("size", self.size, 2)
-        return Spec(windows.join(self.layout, count, channels, cells), dtype)
+        return Spec(windows.join(self.layout, regions, channels, cells), dtype)

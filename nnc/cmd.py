@@ -10,6 +10,7 @@ from nnc.commands.convolution import *
 from nnc.commands.detection import *
 from nnc.commands.elementwise import *
 from nnc.commands.histogram import *
+from nnc.commands.indexing import *
 from nnc.commands.logic import *
 from nnc.commands.losses import *
 from nnc.commands.matrix import *

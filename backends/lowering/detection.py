@@ -5,6 +5,7 @@ from __future__ import annotations
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.ranking import ranking
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
@@ -17,19 +18,6 @@ def _as_lists(region: Region, indices: Region) -> Region:
     """As [lists, boxes, fields]."""
     region = region[..., None] if region.rank == indices.rank else region
     return region[None] if indices.rank == 1 else region
-
-
-def _ranking(builder: Primitives, scores: Region) -> Region:
-    """The indices of each list, from the best score down."""
-    length = scores.shape[1]
-    scores = builder.dense_input(scores, WIDE)
-    order, spare = (builder.scratch(scores.shape, INDEX) for _ in range(2))
-    builder.copy(order, builder.numbered(length, WIDE)[:, None])
-    for level in range((length - 1).bit_length()):
-        fields = {"length": length, "sorted_run": 1 << level}
-        builder.each("merge_ranks", WIDE, "nnc_merge", fields, order.size, 32, spare, order, scores)
-        order, spare = spare, order
-    return order
 
 
 def _pick(builder: Primitives, rows: Region, source: Region, indices: Region) -> None:
@@ -73,7 +61,8 @@ def _nms(
     if not indices.size:
         return
     boxes, scores = _as_lists(boxes, indices), _as_lists(scores, indices)
-    chosen = _suppress(builder, boxes, _ranking(builder, scores), command.iou_threshold)
+    order = ranking(builder, scores[..., 0], scores.shape[1])[..., None]
+    chosen = _suppress(builder, boxes, order, command.iou_threshold)
     builder.copy(_as_lists(indices, indices), chosen)
     for rows, source in ((kept_boxes, boxes), (kept_scores, scores)):
         if rows:

@@ -11,16 +11,16 @@ from nnc.backends.region import Region
 from nnc.commands.movement import Rearrangement
 
 
-@lowerings.forward(cmd.transpose, cmd.format_transform)
+@lowerings.forward(cmd.transpose, cmd.format_transform, cmd.permute)
 def _rearrange(builder: Primitives, command: Rearrangement, x: Region, y: Region) -> None:
-    builder.copy(y, x.permute(command.axes(x.rank)))
+    builder.copy(y, x.permute(command.order(x.rank)))
 
 
-@lowerings.backward(cmd.transpose, cmd.format_transform)
+@lowerings.backward(cmd.transpose, cmd.format_transform, cmd.permute)
 def _rearrange_backward(
     builder: Primitives, command: Rearrangement, dy: Region, dx: Region
 ) -> None:
-    builder.copy(dx.permute(command.axes(dx.rank)), dy)
+    builder.copy(dx.permute(command.order(dx.rank)), dy)
 
 
 @lowerings.forward(cmd.datatype_conversion)
@@ -47,16 +47,28 @@ def _cropped(command: cmd.pad, padded: Region, axes: int) -> Region:
     return padded
 
 
+def _periods(region: Region, axis: int, period: int) -> Iterator[tuple[Region, Region]]:
+    """As `_borders`, to repeat the first `period` elements. Each copy doubles what there is."""
+    size = region.shape[axis]
+    for doubling in reversed(range(((size - 1) // period).bit_length() if region.size else 0)):
+        start = period << doubling
+        count = min(start, size - start)
+        yield region.along(axis, start, start + count), region.along(axis, 0, count)
+
+
 def _borders(command: cmd.pad, padded: Region) -> Iterator[tuple[Region, Region]]:
     """Each slab of padding, and the view that it copies. Earlier slabs copy from later ones."""
     for axis, (before, after) in enumerate(command.padding):
         part = _cropped(command, padded, axis)
         end = part.shape[axis] - after
+        if command.mode == "wrap":
+            yield from _periods(part.along(axis, before, end + after), axis, end - before)
+            yield from _periods(part.along(axis, 0, end).flipped(axis), axis, end - before)
+            continue
         for start, stop, edge in ((0, before, before), (end, end + after, end - 1)):
             border, source = part.along(axis, start, stop), part.along(axis, edge, edge + 1)
             if command.mode == "reflect":
-                mirrored = part.along(axis, 2 * edge - stop + 1, 2 * edge - start + 1)
-                source = mirrored[(*[slice(None)] * axis, slice(None, None, -1))]
+                source = part.along(axis, 2 * edge - stop + 1, 2 * edge - start + 1).flipped(axis)
             if border.size:
                 yield border, source
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from nnc import cmd
@@ -36,7 +37,7 @@ def _move(builder: Primitives, target: Region, source: Region) -> None:
 def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
     """The fields of an `nnc_pool`."""
     missing = (slice(None), slice(None), *[None] * (3 - len(slides)))
-    x, y, itemsize = x[missing], y[missing], x.dtype.itemsize
+    x, y = x[missing], y[missing]
     fields: dict[str, Any] = {
         "channels": x.shape[1],
         "is_max": isinstance(command, cmd.max_pool),
@@ -48,9 +49,9 @@ def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict
         ([_WHOLE] * 3 + slides)[-4:],
         strict=True,
     )
-    for name, axis, (kernel, stride, _, before, after) in axes:
-        strides = (x.strides[axis] * itemsize, y.strides[axis] * itemsize)
-        fields[name] = (x.shape[axis], y.shape[axis], kernel, stride, before, after, *strides)
+    for name, axis, slide in axes:
+        strides = (region.strides[axis] * region.dtype.itemsize for region in (x, y))
+        fields[name] = (x.shape[axis], y.shape[axis], *slide, *strides)
     return fields
 
 
@@ -68,6 +69,18 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
         source,
     )
     _move(builder, y, target)
+
+
+@lowerings.forward(cmd.argmax_pool)
+def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
+    slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
+    (source,), cost = _stages(builder, x), math.prod(slide.kernel for slide in slides)
+    _move(builder, source, x)
+    with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
+        fields, operands = {"pool": _arguments(command, slides, source, target)}, (target, source)
+        builder.each(
+            "locate_maxima", source.dtype, "nnc_pool_positions", fields, y.size, cost, *operands
+        )
 
 
 @lowerings.backward(cmd.max_pool, cmd.average_pool)

@@ -224,7 +224,7 @@ class Primitives(Builder):
         return region
 
     def numbered(self, count: int, real: DType) -> Region:
-        """0, 1, 2 and so on, as float32 or float64."""
+        """0, 1, 2 and so on, as float32, float64 or int64."""
         region = self.scratch((count,), real)
         self.each("number_columns", real, "nnc_bare_items", {}, count, 1, region)
         return region

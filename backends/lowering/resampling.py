@@ -11,7 +11,7 @@ from nnc.backends.axes import ceil_div, even_step
 from nnc.backends.lowering.backend import channels_last, lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.resampling import Sampling
+from nnc.commands.sampling import Sampling, samplings_of
 from nnc.commands.windows import channels_first
 from nnc.core.dtypes import DType
 
@@ -24,12 +24,36 @@ def _bands(
     builder: Primitives, sampling: Sampling, real: DType, transposed: bool = False
 ) -> tuple[Region, Region]:
     """The bands and weights of an axis's matrix."""
-    rows = sampling.inputs if transposed else sampling.outputs
-    bands = builder.scratch((rows, _BAND_FIELDS), DType.INT64)
-    weights = builder.scratch((2, sampling.outputs), real)
-    kernel = "bands_of_inputs" if transposed else "bands_of_outputs"
-    builder.each(kernel, real, "nnc_axis_sampling", sampling._asdict(), rows, 16, bands, weights)
-    return bands, weights
+    inputs, outputs, taps = sampling.inputs, len(sampling.outputs), _taps(sampling)
+    fields = {
+        "inputs": inputs,
+        "outputs": outputs,
+        "taps": taps,
+        "step": sampling.step,
+        "shift": sampling.shift,
+        "divisor": sampling.divisor,
+    }
+    if sampling.filter:
+        fields |= {**sampling.filter._asdict(), "radius": sampling.filter.radius}
+    tables: list[Region] = []
+    for kernel, rows in [("bands_of_outputs", outputs), ("bands_of_inputs", inputs)][
+        : 1 + transposed
+    ]:
+        tables.append(builder.scratch((rows, _BAND_FIELDS), DType.INT64))
+        tables.append(builder.scratch((taps, outputs), real))
+        builder.each(kernel, real, "nnc_axis_sampling", fields, rows, 8 * taps, *tables)
+    return tables[-2], tables[-1]
+
+
+def _taps(sampling: Sampling) -> int:
+    """The most inputs that one output reads, with one to spare for a position's rounding."""
+    return min(math.ceil(2 * sampling.filter.radius) + 1, sampling.inputs) if sampling.filter else 1
+
+
+def _written(y: Region, samplings: dict[int, Sampling]) -> Region:
+    for axis, sampling in samplings.items():
+        y = y.along(axis, sampling.outputs.start, sampling.outputs.start + len(sampling.outputs))
+    return y
 
 
 def _resample_axis(
@@ -66,16 +90,20 @@ def _resample(
         builder.copy(y, x)
         return
     order = max(y, x, key=lambda region: region.size).layout.order
-    long = transposed and any(x.shape[a] > _LONGEST_NARROW_SUM * y.shape[a] for a in samplings)
+    long = any(
+        _taps(sampling)
+        > _LONGEST_NARROW_SUM * (sampling.step / sampling.divisor if transposed else 1)
+        for axis, sampling in samplings.items()
+    )
     real = WIDE if long else compute_dtype(x.dtype)
     # Inner axes vectorise worst, so their turn comes while the image is at its smallest.
-    axes = [axis for axis in order if y.shape[axis] < x.shape[axis]]
+    axes = [axis for axis in order if axis in samplings and y.shape[axis] <= x.shape[axis]]
     axes += [axis for axis in reversed(order) if y.shape[axis] > x.shape[axis]]
     source = builder.dense_input(x, real, order)
     with builder.dense_output(y, real, order) as result:
         for axis in axes:
             shape = (*source.shape[:axis], y.shape[axis], *source.shape[axis + 1 :])
-            target = result if shape == y.shape else builder.scratch(shape, real, order)
+            target = result if axis == axes[-1] else builder.scratch(shape, real, order)
             matrix = _bands(builder, samplings[axis], real, transposed)
             _resample_axis(builder, target, source, axis, order, matrix)
             source = target
@@ -83,8 +111,12 @@ def _resample(
 
 @lowerings.forward(cmd.upsample)
 def _upsample(builder: Primitives, command: cmd.upsample, x: Region, y: Region) -> None:
-    samplings = command.samplings(x.shape, y.shape)
-    if command.mode == "linear" or not samplings:
+    samplings = samplings_of(command, x.shape, y.shape)
+    if (inside := _written(y, samplings)).size < y.size:
+        builder.fill(y, command.extrapolation)
+    if not (y := inside).size:
+        return
+    if command.blends or not samplings:
         _resample(builder, y, x, samplings, transposed=False)
         return
     # Each pixel's distance from the corner of its image, so that one gather serves all axes.
@@ -101,7 +133,11 @@ def _upsample(builder: Primitives, command: cmd.upsample, x: Region, y: Region) 
 
 @lowerings.backward(cmd.upsample)
 def _upsample_backward(builder: Primitives, command: cmd.upsample, dy: Region, dx: Region) -> None:
-    _resample(builder, dx, dy, command.samplings(dx.shape, dy.shape), transposed=True)
+    samplings = samplings_of(command, dx.shape, dy.shape)
+    if (dy := _written(dy, samplings)).size:
+        _resample(builder, dx, dy, samplings, transposed=True)
+    else:
+        builder.fill(dx, 0)
 
 
 class _Rois:

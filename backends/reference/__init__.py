@@ -15,6 +15,7 @@ from nnc.backends.reference import (  # noqa: F401  (each registers its commands
     detection,
     elementwise,
     histogram,
+    indexing,
     logic,
     losses,
     matrix,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
@@ -9,6 +11,8 @@ from nnc.commands import movement
 from nnc.commands.movement import Rearrangement, index_select, pad
 from nnc.core.dtypes import Array
 from nnc.core.errors import BoundsError
+
+_NUMPY_MODES: dict[str, Any] = {"replicate": "edge", "reflect": "reflect", "wrap": "wrap"}
 
 
 def _sources(indices: Array, size: int) -> list[tuple[Array, Array | None]]:
@@ -58,14 +62,14 @@ def _set(command: movement.set, y: list[Array]) -> None:
         target[...] = command.value
 
 
-@forward(movement.transpose, movement.format_transform)
+@forward(movement.transpose, movement.format_transform, movement.permute)
 def _rearrange(command: Rearrangement, x: Array, y: Array) -> None:
-    y[...] = x.transpose(command.axes(x.ndim))
+    y[...] = x.transpose(command.order(x.ndim))
 
 
-@backward(movement.transpose, movement.format_transform)
+@backward(movement.transpose, movement.format_transform, movement.permute)
 def _rearrange_backward(command: Rearrangement, dy: Array, dx: Array) -> None:
-    dx.transpose(command.axes(dx.ndim))[...] = dy
+    dx.transpose(command.order(dx.ndim))[...] = dy
 
 
 def _origins(command: pad, x: Array) -> Array:
@@ -75,7 +79,7 @@ def _origins(command: pad, x: Array) -> Array:
         return origins
     if command.mode == "constant":
         return np.pad(origins, command.padding, constant_values=x.size)
-    return np.pad(origins, command.padding, "edge" if command.mode == "replicate" else "reflect")
+    return np.pad(origins, command.padding, _NUMPY_MODES[command.mode])
 
 
 @forward(pad)

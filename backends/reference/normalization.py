@@ -5,8 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import average, sum_into, total
-from nnc.commands.normalization import Norm, batch_norm, group_norm, layer_norm, rmsnorm, softmax
+from nnc.backends.reference.elementwise import unary
+from nnc.backends.reference.sums import average, log_shares, sum_into, total
+from nnc.commands.normalization import (
+    Norm,
+    batch_norm,
+    group_norm,
+    layer_norm,
+    log_softmax,
+    lrn,
+    rmsnorm,
+    softmax,
+)
 from nnc.core.dtypes import Array
 
 
@@ -19,6 +29,34 @@ def _softmax(command: softmax, x: Array, y: Array) -> None:
 @backward(softmax)
 def _softmax_backward(command: softmax, dy: Array, y: Array, dx: Array) -> None:
     dx[...] = y * (dy - total(dy * y, [command.axis]))
+
+
+unary(log_softmax, log_shares, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
+
+
+def _over_neighbours(x: Array, before: int, after: int) -> Array:
+    sums = np.empty_like(x)
+    for channel in range(x.shape[1]):
+        sums[:, channel] = x[:, max(channel - before, 0) : channel + after + 1].sum(1)
+    return sums
+
+
+def _bases(command: lrn, x: Array) -> Array:
+    squares = _over_neighbours(x * x, *command.reach(x.shape[1]))
+    return command.bias + command.alpha / command.size * squares
+
+
+@forward(lrn)
+def _lrn(command: lrn, x: Array, y: Array) -> None:
+    y[...] = x / _bases(command, x) ** command.beta
+
+
+@backward(lrn)
+def _lrn_backward(command: lrn, dy: Array, x: Array, dx: Array) -> None:
+    bases, rate = _bases(command, x), 2 * command.alpha * command.beta / command.size
+    direct = dy / bases**command.beta
+    readers = _over_neighbours(direct * x / bases, *command.reach(x.shape[1])[::-1])
+    dx[...] = direct - rate * x * readers
 
 
 def _statistics(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.windows import Canvas, nchw
-from nnc.commands.pooling import average_pool, max_pool
+from nnc.commands.pooling import argmax_pool, average_pool, max_pool
 from nnc.commands.windows import Slide
 from nnc.core.dtypes import Array
 
@@ -23,6 +24,17 @@ def _max_pool(command: max_pool, x: Array, y: Array) -> None:
     slides = command.slides(x.shape)
     x, y = nchw(command.layout, x), nchw(command.layout, y)
     y[...] = _cells(Canvas(x, slides, y.shape[2:], border=-np.inf)).max(-1)
+
+
+@forward(argmax_pool)
+def _argmax_pool(command: argmax_pool, x: Array, y: Array) -> None:
+    slides = command.slides(x.shape)
+    x, y = nchw(command.layout, x), nchw(command.layout, y)
+    numbers = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
+    places = _cells(Canvas(numbers, slides, y.shape[2:], border=-1))
+    cells = _cells(Canvas(x, slides, y.shape[2:], border=-np.inf))
+    wins = (places >= 0) & ((cells == cells.max(-1, keepdims=True)) | np.isnan(cells))
+    y[...] = np.take_along_axis(places, wins.argmax(-1, keepdims=True), -1)[..., 0]
 
 
 @backward(max_pool)
@@ -63,6 +75,7 @@ def _divisors(command: average_pool, slides: Sequence[Slide], x: Array, y: Array
     counts = np.ones(())
     for slide, size, windows in zip(slides, x.shape[2:], y.shape[2:], strict=True):
         low, high = (-slide.before, size + slide.after) if command.count_include_pad else (0, size)
-        first = np.arange(windows) * slide.stride - slide.before
-        counts = counts[..., None] * (np.minimum(first + slide.kernel, high) - first.clip(low))
+        firsts = np.arange(windows) * slide.stride - slide.before
+        cells = firsts[:, None] + np.arange(slide.kernel) * slide.dilation
+        counts = counts[..., None] * ((low <= cells) & (cells < high)).sum(1)
     return counts

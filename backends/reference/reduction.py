@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import average, rows
+from nnc.backends.reference.elementwise import unary
+from nnc.backends.reference.sums import average, log_shares, log_total, rows
 from nnc.commands import reduction
 from nnc.commands.reduction import Reduction, Spread
 from nnc.core.dtypes import Array
@@ -95,6 +96,25 @@ _define(
     lambda command, x: np.sqrt(_variance(command, x)),
     lambda command, dy, x, y: np.where(y == 0, 0, dy * _deviations(x) / (_freedom(command, x) * y)),
 )
+_define(
+    reduction.reduce_logsumexp,
+    lambda _, x: sum(log_total(x, [x.ndim - 1])),
+    lambda _, dy, x, y: dy * np.exp(log_shares(x, x.ndim - 1)),
+)
 _define(reduction.reduce_isnan, lambda _, x: np.isnan(x).any(-1))
 _define(reduction.argmax, lambda _, x: x.argmax(-1))
 _define(reduction.argmin, lambda _, x: x.argmin(-1))
+
+
+def _running_sums(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    order = slice(None, None, -1 if reverse else 1)
+    terms = np.insert(np.moveaxis(x, axis, 0)[order], 0, 0, axis=0)
+    sums = terms.cumsum(0, x.dtype)
+    return np.moveaxis((sums[:-1] if exclusive else sums[1:])[order], 0, axis)
+
+
+unary(
+    reduction.cumsum,
+    _running_sums,
+    lambda dy, axis, exclusive, reverse: _running_sums(dy, axis, exclusive, not reverse),
+)

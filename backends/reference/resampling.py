@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands.resampling import Sampling, roi_align, upsample
+from nnc.commands.resampling import roi_align, upsample
+from nnc.commands.sampling import Filter, Sampling, samplings_of
 from nnc.commands.windows import channels_first
 from nnc.core.dtypes import Array
 from nnc.core.errors import BoundsError
@@ -42,22 +44,44 @@ class _Taps(NamedTuple):
         return np.moveaxis(total, -1, axis)
 
 
+def _weights(taps: Filter, distances: Array) -> Array:
+    d, a = abs(distances) * taps.squeeze, taps.cubic_a
+    if not taps.is_cubic:
+        return np.asarray(1 - d)
+    near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2
+    return np.asarray(np.where(d <= 1, near, far))
+
+
 def _taps(sampling: Sampling) -> _Taps:
-    outputs = np.arange(sampling.outputs)
-    positions = (outputs * sampling.step + sampling.shift) / sampling.divisor
-    return _Taps.at(outputs, positions if sampling.blends else np.floor(positions), sampling.inputs)
+    outputs, last, taps = np.array(sampling.outputs, int), sampling.inputs - 1, sampling.filter
+    positions = (np.arange(outputs.size) * sampling.step + sampling.shift) / sampling.divisor
+    if not taps:
+        return _Taps.at(outputs, np.floor(positions), sampling.inputs)
+    reach = math.ceil(taps.radius)
+    sources = np.floor(positions).astype(int)[:, None] + np.arange(-reach, reach + 1)
+    distances = sources - positions[:, None]
+    is_read = abs(distances) < taps.radius
+    if taps.excludes_outside:  # where that would leave nothing, the edge stays
+        is_inside = is_read & (sources >= 0) & (sources <= last)
+        is_read = np.where(is_inside.any(1, keepdims=True), is_inside, is_read)
+    weights = np.where(is_read, _weights(taps, distances), 0)
+    weights /= weights.sum(1, keepdims=True)
+    return _Taps(outputs[is_read.nonzero()[0]], sources[is_read].clip(0, last), weights[is_read])
 
 
 @forward(upsample)
 def _upsample(command: upsample, x: Array, y: Array) -> None:
-    for axis, sampling in command.samplings(x.shape, y.shape).items():
-        x = _taps(sampling).apply(x, axis, sampling.outputs)
-    y[...] = x
+    inside = [slice(None)] * y.ndim
+    for axis, sampling in samplings_of(command, x.shape, y.shape).items():
+        x = _taps(sampling).apply(x, axis, y.shape[axis])
+        inside[axis] = slice(sampling.outputs.start, sampling.outputs.stop)
+    y[...] = command.extrapolation
+    y[*inside] = x[*inside]
 
 
 @backward(upsample)
 def _upsample_backward(command: upsample, dy: Array, dx: Array) -> None:
-    for axis, sampling in command.samplings(dx.shape, dy.shape).items():
+    for axis, sampling in samplings_of(command, dx.shape, dy.shape).items():
         dy = _taps(sampling).transposed().apply(dy, axis, sampling.inputs)
     dx[...] = dy
 

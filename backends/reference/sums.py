@@ -26,6 +26,17 @@ def average(x: Array, axes: Sequence[int]) -> Array:
     return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
+def log_total(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """`log Σexp(x)` as two terms, of which the first keeps the exponentials in range."""
+    shift = np.nan_to_num(x.max(tuple(axes), keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+    return shift, np.log(total(np.exp(x - shift), axes))
+
+
+def log_shares(x: Array, axis: int) -> Array:
+    shift, excess = log_total(x, [axis])
+    return np.asarray(x - shift - excess)
+
+
 def sum_into(gradient: Array | None, terms: Array) -> None:
     """Write the gradient, if it is wanted, of an operand that was broadcast to `terms`' shape."""
     if gradient is not None:

@@ -15,12 +15,13 @@ typedef struct {
 } window;
 
 #define EACH_CELL(cell, pool, at)                                                                  \
-    for (int64_t d = (at).depth.first; d < (at).depth.end; d++)                                    \
-        for (int64_t h = (at).height.first; h < (at).height.end; h++)                              \
+    for (int64_t d = (at).depth.first; d < (at).depth.end; d += (pool)->depth.dilation)            \
+        for (int64_t h = (at).height.first; h < (at).height.end; h += (pool)->height.dilation)     \
             for (int64_t w = (at).width.first,                                                     \
                          cell = (at).input + d * (pool)->depth.input_stride +                      \
                                 h * (pool)->height.input_stride + w * (pool)->width.input_stride;  \
-                 w < (at).width.end; w++, cell += (pool)->width.input_stride)
+                 w < (at).width.end; w += (pool)->width.dilation,                                  \
+                         cell += (pool)->width.dilation * (pool)->width.input_stride)
 
 // The first window of a line of outputs. Lines are counted over batch, depth and height.
 INLINE window line_start(const nnc_pool *pool, int64_t line) {

@@ -16,10 +16,11 @@ struct window {
     window_span depth, height, width;
 };
 
-#define EACH_CELL(cell, at)                                                                        \
-    for (cell.depth = at.depth.first; cell.depth < at.depth.end; cell.depth++)                     \
-        for (cell.height = at.height.first; cell.height < at.height.end; cell.height++)            \
-            for (cell.width = at.width.first; cell.width < at.width.end; cell.width++)
+#define EACH_CELL(cell, at, steps)                                                                 \
+    for (cell.depth = at.depth.first; cell.depth < at.depth.end; cell.depth += steps.depth)        \
+        for (cell.height = at.height.first; cell.height < at.height.end;                           \
+             cell.height += steps.height)                                                          \
+            for (cell.width = at.width.first; cell.width < at.width.end; cell.width += steps.width)
 
 static __host__ __device__ inline int64_t size_of(const nnc_pool_axis &axis, bool input) {
     return input ? axis.inputs : axis.outputs;
@@ -58,6 +59,10 @@ INLINE window window_of(const nnc_pool &pool, place output) {
             window_at(&pool.width, output.width, pool.counts_padding)};
 }
 
+INLINE place dilations(const nnc_pool &pool) {
+    return {1, pool.width.dilation, pool.height.dilation, pool.depth.dilation, 1};
+}
+
 INLINE double divisor_of(window at) {
     return (double)at.depth.counted * (double)at.height.counted * (double)at.width.counted;
 }
@@ -69,7 +74,7 @@ KERNEL forward_kernel(JOB(nnc_pool) job) {
         window at = window_of(pool, output);
         real largest = REAL_LOWEST;
         double total = 0;
-        EACH_CELL (cell, at) {
+        EACH_CELL (cell, at, dilations(pool)) {
             real x = input_at(job.operands[X], pool, cell);
             if (pool.is_max)
                 largest = maximum(largest, x);
@@ -83,9 +88,14 @@ KERNEL forward_kernel(JOB(nnc_pool) job) {
 
 // The outputs whose windows cover an input.
 INLINE window_span covering(const nnc_pool_axis &axis, int64_t input) {
-    int64_t reach = input + axis.before;
-    return {reach < axis.kernel ? 0 : (reach - axis.kernel) / axis.stride + 1,
+    int64_t reach = input + axis.before, span = (axis.kernel - 1) * axis.dilation + 1;
+    return {reach < span ? 0 : (reach - span) / axis.stride + 1,
             lesser(reach / axis.stride + 1, axis.outputs), 0};
+}
+
+// Whether a window that covers an input has a cell on it.
+INLINE bool is_tapped(const nnc_pool_axis &axis, int64_t input, int64_t output) {
+    return axis.dilation == 1 || (input + axis.before - output * axis.stride) % axis.dilation == 0;
 }
 
 INLINE bool is_first_maximum(const job<nnc_pool> &job, place input, place output) {
@@ -94,7 +104,7 @@ INLINE bool is_first_maximum(const job<nnc_pool> &job, place input, place output
     if (!is_tied(input_at(job.operands[SAVED_X], pool, input), y)) return false;
     window at = window_of(pool, output);
     place cell = input;
-    EACH_CELL (cell, at) {
+    EACH_CELL (cell, at, dilations(pool)) {
         if (is_tied(input_at(job.operands[SAVED_X], pool, cell), y))
             return cell.depth == input.depth && cell.height == input.height &&
                    cell.width == input.width;
@@ -109,7 +119,12 @@ KERNEL backward_kernel(JOB(nnc_pool) job) {
         window readers = {covering(pool.depth, input.depth), covering(pool.height, input.height),
                           covering(pool.width, input.width)};
         real total = 0;
-        EACH_CELL (output, readers) {
+        const place every = {1, 1, 1, 1, 1};
+        EACH_CELL (output, readers, every) {
+            if (!(is_tapped(pool.depth, input.depth, output.depth) &&
+                  is_tapped(pool.height, input.height, output.height) &&
+                  is_tapped(pool.width, input.width, output.width)))
+                continue;
             real dy = output_at(job.operands[DY], pool, output);
             if (!pool.is_max)
                 total += dy / (real)divisor_of(window_of(pool, output));

@@ -38,7 +38,7 @@ typedef struct {
 // One spatial axis of a pool. Strides are in bytes.
 typedef struct {
     int64_t inputs, outputs;
-    int64_t kernel, stride, before, after;
+    int64_t kernel, stride, dilation, before, after;
     int64_t input_stride, output_stride;
 } nnc_pool_axis;
 

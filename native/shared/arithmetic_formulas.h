@@ -21,6 +21,10 @@ FORMULA(trunc_div, 2, vec a, vec b) {
     return choose((b == 0) | (b == -1), a * b, a / harmless_divisor(b));
 }
 
+FORMULA(offset_by_index, 2, vec index, vec offset, vec size, vec stride) {
+    return offset + choose(index < 0, index + size, index) * stride;
+}
+
 FORMULA(pow, 2, vec a, vec b) {
     // A negative power is a fraction, which is cut to 0, unless a is 1 or -1.
     vec result = choose((b < 0) & (a != 1) & (a != -1), splat(0), splat(1));

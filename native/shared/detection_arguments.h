@@ -2,12 +2,6 @@
 #pragma once
 #include "shared/item_arguments.h"
 
-// Operands: the order to write, one whose runs of `sorted_run` are sorted, and the scores.
-typedef struct {
-    nnc_items items;
-    int64_t length, sorted_run; // `length` scores make one list
-} nnc_merge;
-
 // Boxes are settled in groups that one word has a bit for.
 enum { NNC_NMS_GROUP = 64 };
 

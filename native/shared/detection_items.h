@@ -1,29 +1,5 @@
-// Non-maximum suppression: a merge sort, then a sweep in which only a few steps are serial.
+// Non-maximum suppression: a sweep over ranked boxes, in which only a few steps are serial.
 #include "shared/detection_arguments.h"
-
-// NaN comes first, and the lower index at a tie.
-INLINE bool ranks_before(const real *scores, int64_t a, int64_t b) {
-    bool a_is_nan = isnan(scores[a]), b_is_nan = isnan(scores[b]);
-    if (a_is_nan != b_is_nan) return a_is_nan;
-    return a_is_nan || scores[a] == scores[b] ? a < b : scores[a] > scores[b];
-}
-
-// An entry finds by bisection how many of the neighbouring run's come before it.
-ITEM_KERNEL(merge_ranks, nnc_merge) {
-    int64_t length = arguments->length, run = arguments->sorted_run;
-    int64_t place = item % length, list = item - place;
-    const int64_t *order = (int64_t *)operands[1] + list;
-    int64_t own = place & -run, other = own ^ run;
-    int64_t low = 0, high = other < length ? lesser(run, length - other) : 0;
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if (ranks_before((real *)operands[2] + list, order[other + middle], order[place]))
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    ((int64_t *)operands[0])[list + lesser(own, other) + place - own + low] = order[place];
-}
 
 typedef struct {
     real left, top, right, bottom;

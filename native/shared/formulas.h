@@ -11,6 +11,8 @@ FORMULA(mul, 2, vec a, vec b, vec alpha) { return alpha * a * b; }
 
 FORMULA(scale, 1, vec x, vec alpha) { return alpha * x; }
 
+FORMULA(affine, 1, vec x, vec alpha, vec beta) { return alpha * x + beta; }
+
 FORMULA(ewsum, 2, vec a, vec b) { return a + b; }
 
 FORMULA(ewprod, 2, vec a, vec b) { return a * b; }
@@ -80,6 +82,19 @@ FORMULA(shifted_exp, 2, vec x, vec shift) { return exponential(x - shift); }
 
 FORMULA(softmax_gradient, 3, vec dy, vec y, vec weighted) { return y * (dy - weighted); }
 
+FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
+
+// Within 3 units in the last place of the greater of 1 and the result.
+FORMULA(log_share, 3, vec x, vec shift, vec excess) { return x - shift - excess; }
+
+FORMULA(log_softmax_gradient, 3, vec dy, vec y, vec total) { return dy - exponential(y) * total; }
+
+FORMULA(logsumexp_gradient, 4, vec dy, vec x, vec shift, vec excess) {
+    return dy * exponential(formula_log_share(x, shift, excess));
+}
+
+FORMULA(times_power, 2, vec x, vec base, vec exponent) { return x * power(base, exponent); }
+
 FORMULA(extreme_gradient, 3, vec share, vec x, vec y) {
     return choose(is_tied(x, y), share, splat(0));
 }
@@ -97,8 +112,6 @@ FORMULA(centred_product, 3, vec x, vec mean, vec factor) { return (x - mean) * f
 FORMULA(std_factor, 2, vec dy, vec y, vec divisor) {
     return choose(y == 0, splat(0), dy / (y * divisor));
 }
-
-FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
 
 // From the sums of `count` deviations from `centre`, and of their squares.
 FORMULA_OF_MANY(mean_and_variance, 2, 3, vec centre, vec deviations, vec squares, vec count,

@@ -2,13 +2,15 @@
 #pragma once
 #include "shared/item_arguments.h"
 
-// Output i of an axis reads position (i · step + shift) / divisor, clamped to the inputs.
-// Operands: the bands and the 2 · outputs weights to write.
+// Output i of an axis reads at position (i · step + shift) / divisor: the input at or below it, or
+// with a `radius` those nearer than that. Operands: a band and `taps` weights for each output, then
+// for the transposed matrix a band for each input and as many weights.
 typedef struct {
     nnc_items items;
-    int64_t inputs, outputs;
+    int64_t inputs, outputs, taps;
     double step, shift, divisor;
-    bool blends;
+    double radius, squeeze, cubic_a;
+    bool is_cubic, excludes_outside;
 } nnc_axis_sampling;
 
 // Operands: a dense target [planes, rows, columns], a source like it with `source_rows`, a band

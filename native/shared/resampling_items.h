@@ -10,40 +10,60 @@ INLINE double clamped_position(double position, int64_t size) {
     return position<0 ? 0 : position>(double)(size - 1) ? (double)(size - 1) : position;
 }
 
-INLINE double position_of(const nnc_axis_sampling *axis, int64_t output) {
-    double position = ((double)output * axis->step + axis->shift) / axis->divisor;
-    return clamped_position(axis->blends ? position : floor(position), axis->inputs);
+// A triangle, or Keys's cubic.
+INLINE double filter_at(const nnc_axis_sampling *axis, double distance) {
+    double d = fabs(distance) * axis->squeeze, a = axis->cubic_a;
+    if (!axis->is_cubic) return 1 - d;
+    return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : a * (d - 1) * (d - 2) * (d - 2);
 }
 
-// An input with weight 0 is left out, so that it cannot spread a NaN.
+// The weight of one input. An outermost one also has those of the taps beyond it.
+INLINE double weight_of(const nnc_axis_sampling *axis, double position, int64_t input, int64_t low,
+                        int64_t high) {
+    if (axis->excludes_outside || input > 0) low = input;
+    if (axis->excludes_outside || input < axis->inputs - 1) high = input;
+    double weight = 0;
+    for (int64_t tap = low; tap <= high; tap++) weight += filter_at(axis, (double)tap - position);
+    return weight;
+}
+
+// An input at the very radius is left out, so that it cannot spread a NaN.
 ITEM_KERNEL(bands_of_outputs, nnc_axis_sampling) {
-    double position = position_of(arguments, item), fraction = position - floor(position);
-    band row = {(int64_t)position, fraction > 0 ? 2 : 1, 2 * item};
+    double position = ((double)item * arguments->step + arguments->shift) / arguments->divisor;
+    int64_t low = (int64_t)floor(position - arguments->radius) + (arguments->radius > 0);
+    int64_t high = arguments->radius > 0 ? (int64_t)ceil(position + arguments->radius) - 1 : low;
+    int64_t first = (int64_t)clamped_position((double)low, arguments->inputs);
+    int64_t last = (int64_t)clamped_position((double)high, arguments->inputs);
+    band row = {first, last - first + 1, item * arguments->taps};
     ((band *)operands[0])[item] = row;
-    ((real *)operands[1])[row.offset] = (real)(1 - fraction);
-    ((real *)operands[1])[row.offset + 1] = (real)fraction;
+    real *weights = (real *)operands[1] + row.offset;
+    weights[0] = 1;
+    if (row.count == 1) return;
+    double total = 0;
+    for (int64_t i = first; i <= last; i++) total += weight_of(arguments, position, i, low, high);
+    for (int64_t i = first; i <= last; i++)
+        weights[i - first] = (real)(weight_of(arguments, position, i, low, high) / total);
 }
 
-// The transposed matrix. An output reads one even and one odd input at most, so even inputs keep
-// their weights in the first half of the array and odd ones in the second.
+// The transposed matrix. Inputs that are `taps` apart share no output, and so share a row of
+// weights.
 ITEM_KERNEL(bands_of_inputs, nnc_axis_sampling) {
+    const band *readers = (band *)operands[0];
     int64_t first = 0, outputs = arguments->outputs;
     for (int64_t high = outputs; first < high;) {
         int64_t middle = (first + high) / 2;
-        if (position_of(arguments, middle) > (double)(item - 1))
+        if (readers[middle].first + readers[middle].count > item)
             high = middle;
         else
             first = middle + 1;
     }
-    band row = {first, 0, item % 2 * outputs + first};
-    for (; first + row.count < outputs; row.count++) {
-        double position = position_of(arguments, first + row.count);
-        if (position >= (double)(item + 1)) break;
-        double fraction = position - floor(position);
-        ((real *)operands[1])[row.offset + row.count] =
-            (real)(position < (double)item ? fraction : 1 - fraction);
+    band row = {first, 0, item % arguments->taps * outputs + first};
+    for (; first + row.count < outputs && readers[first + row.count].first <= item; row.count++) {
+        band reader = readers[first + row.count];
+        ((real *)operands[3])[row.offset + row.count] =
+            ((real *)operands[1])[reader.offset + item - reader.first];
     }
-    ((band *)operands[0])[item] = row;
+    ((band *)operands[2])[item] = row;
 }
 
 INLINE void add_scaled(real *__restrict__ to, const real *from, real weight, int64_t length) {

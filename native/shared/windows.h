@@ -3,15 +3,22 @@
 #include "shared/arguments.h"
 
 typedef struct {
-    int64_t first, end; // inside the input
+    int64_t first, end; // inside the input, a dilation apart
     int64_t counted;    // what an average divides by
 } window_span;
 
+// How many cells lie within `distance` of a first one.
+INLINE int64_t cells_within(const nnc_pool_axis *axis, int64_t distance) {
+    if (distance <= 0) return 0;
+    return lesser(axis->kernel, axis->dilation == 1 ? distance : pieces(distance, axis->dilation));
+}
+
 INLINE window_span window_at(const nnc_pool_axis *axis, int64_t output, bool counts_padding) {
-    int64_t start = output * axis->stride - axis->before, stop = start + axis->kernel;
-    int64_t padded_end = axis->inputs + axis->after;
-    window_span span = {start > 0 ? start : 0, stop < axis->inputs ? stop : axis->inputs, 0};
-    span.counted =
-        counts_padding ? (stop < padded_end ? stop : padded_end) - start : span.end - span.first;
+    int64_t start = output * axis->stride - axis->before;
+    int64_t skipped = cells_within(axis, -start),
+            reached = cells_within(axis, axis->inputs - start);
+    window_span span = {start + skipped * axis->dilation, start + reached * axis->dilation,
+                        counts_padding ? cells_within(axis, axis->inputs + axis->after - start)
+                                       : reached - skipped};
     return span;
 }

@@ -127,10 +127,11 @@ samples(
         Case(cmd.pad([[2, 1], [3, 4], [0, 1]], "replicate"), (2, 1, 3)),
         Case(cmd.pad([[2, 2], [0, 0], [1, 3]], "reflect"), (3, 1, 4)),
         Case(cmd.pad([[0, 0], [1, 1]], "reflect"), (0, 2)),
+        Case(cmd.pad([[1, 0], [7, 11]], "wrap"), (3, 2)),
     ],
     edges=[
         Case(cmd.pad([[0, 0], [3, 17], [16, 1]], mode), (2, 19, 65))
-        for mode in ("constant", "replicate", "reflect")
+        for mode in ("constant", "replicate", "reflect", "wrap")
     ],
     refused=[
         (Case(cmd.pad([[1, 1]]), (2, 2)), "a pair for each of 2 axes"),

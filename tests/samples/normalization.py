@@ -188,3 +188,26 @@ samples(
     ],
     magnitudes=norm_terms,
 )
+
+
+def response_terms(trial):
+    """The gradient is a direct term less those through the bases, whose sizes add."""
+    if not trial.command.is_backward:
+        return [abs(trial.expected[0])]
+    command, dy, x = trial.command.forward, abs(trial.named["dy"]), abs(trial.named["x"])
+    direct = dy * command(x, backend="reference").numpy() / x
+    return [2 * direct - trial.absolute().expected[0]]
+
+
+samples(
+    cmd.lrn,
+    small=[
+        Case(cmd.lrn(3), (2, 5, 3)),
+        Case(cmd.lrn(1), (2, 0, 3)),
+        Case(cmd.lrn(4, 2, 0.6, 0.5), (2, 6, 2, 2)),
+        Case(cmd.lrn(99, 30), (3, 4)),
+    ],
+    edges=[Case(cmd.lrn(5, 1), (2, 17, 5, 7))],
+    refused=[(Case(cmd.lrn(3), (4,)), "axis 1 is out of range")],
+    magnitudes=response_terms,
+)

@@ -21,6 +21,18 @@ SMALL = [
     (1, 2, (8, 7), {"kernel": 2, "stride": 3, "ceil_mode": True}),
     (1, 2, (2, 3), {"kernel": 5, "stride": 1, "padding": 4}),
     (2, 2, (4, 5, 3), {"kernel": [2, 3, 2], "stride": [1, 2, 1], "padding": [1, 0, [0, 1]]}),
+    (
+        1,
+        2,
+        (7, 8),
+        {
+            "kernel": [2, 3],
+            "stride": [2, 1],
+            "dilation": [3, 2],
+            "padding": [2, 1],
+            "ceil_mode": True,
+        },
+    ),
     (0, 2, (4, 4), {"kernel": 2}),
     (2, 0, (4,), {"kernel": 2}),
 ]
@@ -28,6 +40,7 @@ EDGES = [
     *((1, c, (7, 9), {"kernel": 3, "stride": 2, "padding": 1}) for c in [*around(8, 16), 67, 1031]),
     (2, 3, (37, 67), {"kernel": 2, "ceil_mode": True}),
     (1, 2, (2053,), {"kernel": 5, "stride": 1, "padding": 2}),
+    (1, 17, (9, 8, 11), {"kernel": 2, "stride": 1, "dilation": 2, "padding": "same"}),
     (3, 35, (7, 7), {"kernel": 7}),
     (2, 17, (9, 10, 11), {"kernel": 3, "stride": 2, "padding": 1}),
 ]
@@ -75,7 +88,16 @@ family(
 )
 family(
     cmd.average_pool,
-    small=cases(cmd.average_pool, SMALL[3:8], count_include_pad=False),
+    small=cases(cmd.average_pool, SMALL[3:9], count_include_pad=False),
     edges=cases(cmd.average_pool, EDGES[-1:], count_include_pad=False),
     magnitudes=sum_of_terms,
+)
+samples(
+    cmd.argmax_pool,
+    small=[
+        *cases(cmd.argmax_pool, SMALL[6:], few_values),
+        Case(cmd.argmax_pool(2, padding=[[1, 2]], dilation=3), (1, 2, 1)),
+    ],
+    edges=cases(cmd.argmax_pool, EDGES[-1:]),
+    magnitudes=exact,
 )

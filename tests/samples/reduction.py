@@ -118,3 +118,18 @@ for spread in (cmd.reduce_var, cmd.reduce_std):
     family(spread, about_the_mean, *corrected)
 for extreme in (cmd.reduce_max, cmd.reduce_min, cmd.argmax, cmd.argmin):
     family(extreme, picked_then_shared, dtypes=EVERY_DTYPE, picks=True)
+
+samples(
+    cmd.cumsum,
+    small=[
+        Case(cmd.cumsum(0), (7,)),
+        Case(cmd.cumsum(1), (2, 0)),
+        Case(cmd.cumsum(-1, exclusive=True), (3, 5)),
+        Case(cmd.cumsum(1, reverse=True), (2, 3, 4)),
+        Case(cmd.cumsum(0, True, True), (4, 3)),
+    ],
+    edges=[Case(cmd.cumsum(0), (20001,)), Case(cmd.cumsum(1), (5, 67, 35))],
+    refused=[(Case(cmd.cumsum(0), ()), "out of range")],
+    dtypes=NUMBERS,
+    magnitudes=sum_of_terms,
+)

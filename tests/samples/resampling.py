@@ -3,6 +3,16 @@ import numpy as np
 from nnc import cmd
 from tests.samples.record import Case, Operand, samples, sum_of_terms
 
+
+def filtered_terms(trial):
+    """Cubic weights have both signs, and their sizes sum to under 2 on each axis."""
+    if trial.command.forward.mode != "cubic":
+        return sum_of_terms(trial)
+    source, (result,) = abs(next(iter(trial.named.values()))), trial.expected
+    readers = np.prod(np.maximum(np.divide(source.shape, result.shape), 1))
+    return [2 * np.nanmax(source) * (readers if trial.command.is_backward else 1)]
+
+
 samples(
     cmd.upsample,
     small=[
@@ -14,12 +24,22 @@ samples(
         Case(cmd.upsample(scale=0.4), (2, 2, 9)),
         Case(cmd.upsample(size=3), (2, 2, 3)),
         Case(cmd.upsample(scale=2, mode="linear"), (0, 2, 3)),
+        Case(cmd.upsample(scale=[1.1, 2.4], mode="cubic", coordinates="asymmetric"), (1, 2, 4, 3)),
+        Case(cmd.upsample(2, mode="cubic", antialias=True, exclude_outside=True), (1, 2, 9)),
+        Case(cmd.upsample(4, mode="linear", antialias=True, aspect="not_larger"), (1, 1, 5, 9)),
+        Case(cmd.upsample(5, coordinates="half_pixel", rounding="round_prefer_floor"), (1, 2, 4)),
+        Case(
+            cmd.upsample(5, mode="linear", roi=[[-0.3, 0.8], [0, 1.5]], extrapolation=7),
+            (1, 2, 5, 3),
+        ),
+        Case(cmd.upsample(3, roi=[[2, 3]]), (1, 2, 3)),
     ],
     edges=[
         Case(cmd.upsample(scale=2, mode="linear"), (2, 3, 33, 17)),
         Case(cmd.upsample(scale=1.5, mode="linear", layout="nhwc"), (1, 5, 7, 129)),
         Case(cmd.upsample(size=1025, mode="linear"), (1, 2, 3)),
         Case(cmd.upsample(size=[5, 70]), (2, 17, 19, 9)),
+        Case(cmd.upsample([37, 3], mode="cubic", antialias=True), (1, 3, 17, 131)),
     ],
     large=[Case(cmd.upsample(scale=2, mode="linear"), (1, 9, 67, 131))],
     refused=[
@@ -28,7 +48,7 @@ samples(
         (Case(cmd.upsample(size=[2, 2]), (1, 1, 3)), "one entry for each of 1 spatial"),
         (Case(cmd.upsample(size=2), (1, 1, 0)), "empty spatial axis"),
     ],
-    magnitudes=sum_of_terms,
+    magnitudes=filtered_terms,
 )
 
 

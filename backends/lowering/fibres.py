@@ -1,0 +1,51 @@
+"""Work that is serial along one axis, and running sums."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnc import cmd
+from nnc.backends.axes import DTYPE_CODES, axes_of, count, merged, single, walk
+from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.primitives import WIDE, Primitives
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+from nnc.native import lib
+
+
+def along_fibres(
+    builder: Primitives, kernel: str, axis: int, *operands: Region, **fields: Any
+) -> None:
+    """Run a kernel of shared/fibre_items.h. The other operands broadcast to the source."""
+    source = operands[1]
+    if not source.size:
+        return
+    whole = [region.broadcast_to(source.shape) for region in operands]
+    firsts = [region.along(axis, 0, 1) for region in whole]
+    across, *outer = merged(axes_of(firsts[1].shape, firsts), by=1) or [single(len(operands))]
+    along = [region.strides[axis] * region.dtype.itemsize for region in whole]
+    are_neighbours = source.shape[axis] == 1 or abs(across.strides[1]) < abs(along[1])
+    run = min(builder.run_length, lib.NNC_FIBRE_RUN) if are_neighbours else 1
+    starts = [across.pieces(run), *outer]
+    fields |= {
+        "along": (source.shape[axis], along),
+        "across": across,
+        "run": run,
+        "starts": walk(starts),
+        "dtype": DTYPE_CODES[source.dtype],
+    }
+    real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]
+    builder.each(kernel, real, "nnc_fibres", fields, count(starts), cost, *operands)
+
+
+@lowerings.forward(cmd.cumsum)
+def _cumsum(builder: Primitives, command: cmd.cumsum, x: Region, y: Region) -> None:
+    axis = command.axis % x.rank
+    if command.reverse:
+        x, y = x.flipped(axis), y.flipped(axis)
+    along_fibres(builder, "accumulate_fibres", axis, y, x, exclusive=command.exclusive)
+
+
+@lowerings.backward(cmd.cumsum)
+def _cumsum_backward(builder: Primitives, command: cmd.cumsum, dy: Region, dx: Region) -> None:
+    _cumsum(builder, command.replace(reverse=not command.reverse), dy, dx)

@@ -1,0 +1,50 @@
+"""The commands that take the logarithm of a sum of exponentials."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnc import cmd
+from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.region import Region
+
+
+def _shift_and_excess(builder: Primitives, x: Region, axes: Sequence[int]) -> tuple[Region, Region]:
+    """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
+    shape, real = _kept(x, axes), compute_dtype(x.dtype)
+    shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
+    total = builder.reduced("sum", shape, WIDE, builder.mapped("shifted_exp", real, [x, shift]))
+    return shift, builder.mapped("ewlog", real, [total])
+
+
+def _kept(x: Region, axes: Sequence[int]) -> list[int]:
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+
+
+@lowerings.forward(cmd.log_softmax)
+def _log_softmax(builder: Primitives, command: cmd.log_softmax, x: Region, y: Region) -> None:
+    builder.map("log_share", y, [x, *_shift_and_excess(builder, x, [command.axis % x.rank])])
+
+
+@lowerings.backward(cmd.log_softmax)
+def _log_softmax_backward(
+    builder: Primitives, command: cmd.log_softmax, dy: Region, y: Region, dx: Region
+) -> None:
+    total = builder.reduced("sum", _kept(y, [command.axis % y.rank]), compute_dtype(y.dtype), dy)
+    builder.map("log_softmax_gradient", dx, [dy, y, total])
+
+
+@lowerings.forward(cmd.reduce_logsumexp)
+def _logsumexp(builder: Primitives, command: cmd.reduce_logsumexp, x: Region, y: Region) -> None:
+    axes = command.axes(x.rank)
+    builder.map("ewsum", y.reshape(_kept(x, axes)), _shift_and_excess(builder, x, axes))
+
+
+@lowerings.backward(cmd.reduce_logsumexp)
+def _logsumexp_backward(
+    builder: Primitives, command: cmd.reduce_logsumexp, dy: Region, x: Region, dx: Region
+) -> None:
+    axes = command.axes(x.rank)
+    terms = _shift_and_excess(builder, x, axes)
+    builder.map("logsumexp_gradient", dx, [dy.reshape(_kept(x, axes)), x, *terms])

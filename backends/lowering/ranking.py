@@ -1,0 +1,56 @@
+"""Sorting, and the commands that pick the best."""
+
+from __future__ import annotations
+
+import math
+
+from nnc import cmd
+from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.places import Places
+from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+
+# A part of a list has this many scores for each that it keeps, so that most cost one comparison.
+_SCORES_PER_KEPT = 64
+
+
+def ranking(builder: Primitives, scores: Region, count: int, ascending: bool = False) -> Region:
+    """The indices of the best `count` scores along the last axis, from the best on."""
+    *outer, score_count = scores.shape
+    real, lists = compute_dtype(scores.dtype), math.prod(outer)
+    scores = builder.dense_input(scores, real)
+    parts = max(score_count // max(_SCORES_PER_KEPT * count, builder.run_length), 1)
+    length = parts * count
+    order, spare = (builder.scratch((*outer, length), DType.INT64) for _ in range(2))
+
+    def launch(kernel: str, run: int, items: int, cost: int, *operands: Region) -> None:
+        fields = {"length": length, "score_count": score_count, "run": run, "ascending": ascending}
+        builder.each(kernel, real, "nnc_ranking", fields, items, cost, *operands)
+
+    if count < score_count:
+        launch("keep_best", count, lists * parts, score_count // parts, order, scores)
+    else:
+        builder.copy(order, builder.numbered(length, DType.INT64))
+    for level in range((length - 1).bit_length()):
+        launch("merge_ranks", 1 << level, order.size, 32, spare, scores, order)
+        order, spare = spare, order
+    return order[..., :count]
+
+
+@lowerings.forward(cmd.top_k)
+def _top_k(builder: Primitives, command: cmd.top_k, x: Region, y: Region, indices: Region) -> None:
+    if not y.size:
+        return
+    axis = command.axis % x.rank
+    last = (*range(axis), *range(axis + 1, x.rank), axis)
+    best = ranking(builder, x.permute(last), y.shape[axis], ascending=not command.largest)
+    builder.copy(indices.permute(last), best)
+    Places.along(builder, axis, indices).gather(y, x)
+
+
+@lowerings.backward(cmd.top_k)
+def _top_k_backward(
+    builder: Primitives, command: cmd.top_k, dy: Region, indices: Region, dx: Region
+) -> None:
+    Places.along(builder, command.axis, indices).checked(dx).spread(dx, dy)

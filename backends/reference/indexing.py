@@ -1,0 +1,105 @@
+"""Commands that read or write the places that a tensor of indices names."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nnc import cmd
+from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.sums import sum_into
+from nnc.commands.indexing import ByElements, Gather, Indexed, Scatter
+from nnc.core.dtypes import Array
+from nnc.core.errors import BoundsError
+
+_UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def _checked(indices: Array, size: int) -> Array:
+    for index in indices[(indices < -size) | (indices >= size)]:
+        raise BoundsError(f"indices must lie in [{-size}, {size}), found {index}")
+    return indices
+
+
+def _places(command: Indexed, x: Array, indices: Array) -> Array:
+    """Where each pick lies in the flattened `x`."""
+    numbers = np.arange(x.size).reshape(x.shape)
+    if isinstance(command, ByElements):
+        key: list[Array] = list(np.indices(indices.shape, sparse=True))
+        key[command.axis] = _checked(indices, x.shape[command.axis])
+        return numbers[tuple(key)]
+    batch = command.params.get("batch_dims", 0)
+    key = list(np.indices(indices.shape[:-1], sparse=True)[:batch])
+    key += map(_checked, (indices[..., i] for i in range(indices.shape[-1])), x.shape[batch:])
+    return np.broadcast_to(numbers[tuple(key)], (*indices.shape[:-1], *x.shape[len(key) :]))
+
+
+def _combined(x: Array, places: Array, updates: Array | float, reduction: str) -> Array:
+    y = x.copy()
+    if reduction == "none":
+        y.put(places, updates)
+    else:
+        _UFUNCS[reduction].at(y.reshape(-1), places.ravel(), np.ravel(updates))
+    return y
+
+
+@forward(cmd.gather_elements, cmd.gather_nd)
+def _gather(command: Gather, x: Array, indices: Array, y: Array) -> None:
+    y[...] = x.ravel()[_places(command, x, indices)]
+
+
+@backward(cmd.gather_elements, cmd.gather_nd)
+def _gather_backward(command: Gather, dy: Array, indices: Array, dx: Array, dindices: None) -> None:
+    dx[...] = _combined(np.zeros_like(dx), _places(command, dx, indices), dy, "add")
+
+
+@forward(cmd.scatter_elements, cmd.scatter_nd)
+def _scatter(command: Scatter, x: Array, indices: Array, updates: Array, y: Array) -> None:
+    y[...] = _combined(x, _places(command, x, indices), updates, command.params["reduction"])
+
+
+@backward(cmd.scatter_elements, cmd.scatter_nd)
+def _scatter_backward(
+    command: Scatter,
+    dy: Array,
+    x: Array,
+    indices: Array,
+    updates: Array,
+    dx: Array | None,
+    dindices: None,
+    dupdates: Array | None,
+) -> None:
+    """Each element of `x` and its updates are the terms of one reduction."""
+    reduction, picks = command.params["reduction"], _places(command, dy, indices)
+    places = np.append(np.arange(dy.size), picks)
+    slopes = dy.ravel()[places]
+
+    def over_terms(values: Array, reduction: str) -> Array:
+        return _combined(values[: dy.size], picks, values[dy.size :], reduction)[places]
+
+    if reduction == "none":
+        turns = np.arange(places.size)
+        slopes = np.where(turns == over_terms(turns, "max"), slopes, 0)
+    elif reduction == "mul":
+        is_zero = (terms := np.append(x, updates)) == 0
+        factors = np.where(is_zero, 1, terms)
+        other_zeros = over_terms(is_zero * 1, "add") - is_zero
+        slopes = slopes * over_terms(factors, "mul") / factors * (other_zeros == 0)
+    elif reduction != "add":
+        terms = np.append(x, updates)
+        ties = (terms == over_terms(terms, reduction)) | np.isnan(terms)
+        slopes = np.where(ties, slopes / over_terms(ties * 1, "add"), 0)
+    sum_into(dx, slopes[: dy.size].reshape(dy.shape))
+    sum_into(dupdates, slopes[dy.size :].reshape(picks.shape))
+
+
+@forward(cmd.top_k)
+def _top_k(command: cmd.top_k, x: Array, y: Array, indices: Array) -> None:
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    order = np.argsort(-ranks if command.largest else ranks, command.axis, kind="stable")
+    indices[...] = order.take(np.arange(command.k), command.axis)
+    y[...] = np.take_along_axis(x, indices, command.axis)
+
+
+@backward(cmd.top_k)
+def _top_k_backward(command: cmd.top_k, dy: Array, indices: Array, dx: Array) -> None:
+    _gather_backward(cmd.gather_elements(command.axis), dy, indices, dx, None)

@@ -1,0 +1,148 @@
+"""Commands that read or write the places that a tensor of indices names.
+
+An index lies in [-n, n), and a negative one counts from the end. Any other is an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeAlias
+
+from nnc.commands import rules
+from nnc.commands.base import Forward, Specs
+from nnc.commands.parameters import Axis, Extent, Flag, margin, one_of
+from nnc.commands.registry import register
+from nnc.core import shapes
+from nnc.core.dtypes import EVERY_DTYPE, INDICES, DType
+from nnc.core.errors import ShapeError
+from nnc.core.shapes import Shape, Spec, spell
+
+__all__ = ["gather_elements", "gather_nd", "scatter_elements", "scatter_nd", "top_k"]
+
+Update: TypeAlias = Annotated[str, one_of("none", "add", "mul", "min", "max")]
+
+
+class Indexed(Forward):
+    no_gradient = "indices"
+    checks_values = True
+
+    def picked_shape(self, x: Shape, indices: Shape) -> Shape:
+        raise NotImplementedError
+
+    def picked(self, x: Spec, indices: Spec) -> Spec:
+        """What `indices` picks from `x`."""
+        rules.common_dtype(INDICES, indices=indices)
+        return Spec(self.picked_shape(x.shape, indices.shape), x.dtype)
+
+
+class ByElements(Indexed):
+    axis: Axis = 0
+
+    def picked_shape(self, x: Shape, indices: Shape) -> Shape:
+        axis = shapes.axis_of(self.axis, len(x))
+        if len(indices) != len(x) or any(indices[a] > x[a] for a in range(len(x)) if a != axis):
+            raise ShapeError(
+                f"indices must fit within x {spell(x)} but on axis {axis}, found {spell(indices)}"
+            )
+        return indices
+
+
+class ByTuples(Indexed):
+    def picked_shape(self, x: Shape, indices: Shape) -> Shape:
+        batch = self.params.get("batch_dims", 0)
+        if batch >= min(len(x), len(indices)) or shapes.differ(indices[:batch], x[:batch]):
+            raise ShapeError(
+                f"x {spell(x)} and indices {spell(indices)} must share {batch} batch axes, "
+                "and each have another"
+            )
+        if not isinstance(depth := indices[-1], int) or batch + depth > len(x):
+            raise ShapeError(
+                f"the last axis of indices must have a fixed size of at most {len(x) - batch}, "
+                f"found {depth}"
+            )
+        return (*indices[:-1], *x[batch + depth :])
+
+
+class Gather(Indexed):
+    inputs = "x, indices"
+    backward_reads = "dy, indices"
+    flops_per_element = 0
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        return self.picked(x, indices)
+
+
+class Scatter(Indexed):
+    inputs = "x, indices, updates"
+    in_place = "y=x"
+    backward_reads = "dy, x, indices, updates"
+
+    def infer(self, x: Spec, indices: Spec, updates: Spec) -> Spec:
+        rules.require_spec("updates", updates, self.picked(x, indices))
+        return x
+
+    def ignored_by_backward(self) -> tuple[str, ...]:
+        return ("x", "updates") if self.params["reduction"] in ("none", "add") else ()
+
+    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
+        dy: Spec = known["dy"]
+        return dy if slot == "x" else self.picked(dy, known["indices"])
+
+
+@register
+class gather_elements(ByElements, Gather):
+    """`y[i, j] = x[indices[i, j], j]` for axis 0, and so on. `indices` has the rank of `x`.
+
+    The backward adds up the gradients of repeated indices.
+    """
+
+
+@register
+class gather_nd(ByTuples, Gather):
+    """Each tuple along the last axis of `indices` picks an element or a slice of `x`.
+
+    Both share their first `batch_dims` axes, and the tuples index those that follow. The backward
+    adds up the gradients of repeated tuples.
+    """
+
+    batch_dims: Annotated[int, margin] = 0
+
+
+@register
+class scatter_elements(ByElements, Scatter):
+    """`x` with `updates` at the places that `gather_elements` would read.
+
+    `reduction` may "add" them, multiply by them ("mul"), or keep the "min" or "max". With "none",
+    the last update to a place stays. Tied extremes share the gradient equally.
+    """
+
+    reduction: Update = "none"
+
+
+@register
+class scatter_nd(ByTuples, Scatter):
+    """As `scatter_elements`, at the places that `gather_nd` would read."""
+
+    reduction: Update = "none"
+
+
+@register
+class top_k(Forward):
+    """The `k` largest or smallest values along `axis`, in order, and their int64 `indices`.
+
+    NaN is the largest, and the lower index comes first at a tie.
+    """
+
+    k: Extent
+    axis: Axis = -1
+    largest: Flag = True
+    outputs = "y, indices"
+    backward_reads = "dy, indices"
+    no_gradient = "indices"
+
+    def infer(self, x: Spec) -> Specs:
+        dtype, axis = rules.common_dtype(EVERY_DTYPE, x=x), shapes.axis_of(self.axis, x.rank)
+        if self.k > x.shape[axis]:
+            raise ShapeError(f"x {spell(x.shape)} has fewer than {self.k} values on axis {axis}")
+        shape = shapes.with_size(x.shape, axis, self.k)
+        return Spec(shape, dtype), Spec(shape, DType.INT64)

@@ -1,0 +1,128 @@
+"""Where the outputs of a resized axis read it. Fractions keep them from just missing a pixel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from nnc.commands import windows
+from nnc.commands.resampling import upsample
+
+HALF = Fraction(1, 2)
+
+
+class Filter(NamedTuple):
+    """Weighs the inputs around a position by their distance times `squeeze`."""
+
+    is_cubic: bool
+    cubic_a: float
+    squeeze: float
+    excludes_outside: bool
+
+    @property
+    def radius(self) -> float:
+        return (1 + self.is_cubic) / self.squeeze
+
+
+class Sampling(NamedTuple):
+    """One axis. The `i`-th of its `outputs` reads at position `(i·step + shift) / divisor`."""
+
+    inputs: int
+    outputs: range
+    step: float
+    shift: float
+    divisor: float
+    filter: Filter | None = None
+    """Without one, it reads the input at or below that position."""
+
+
+class Line(NamedTuple):
+    """Output `i` lies at position `i·step + shift` among the inputs."""
+
+    step: Fraction
+    shift: Fraction
+
+    @staticmethod
+    def by_rule(rule: str, inputs: int, outputs: int, scale: Fraction) -> Line:
+        step, origin = 1 / scale, Fraction(0)
+        if rule == "align_corners":
+            return Line(Fraction(inputs - 1, max(outputs - 1, 1)), origin)
+        if rule == "asymmetric" or (rule == "pytorch_half_pixel" and outputs == 1):
+            return Line(step, origin)
+        if rule == "half_pixel_symmetric":
+            origin = (inputs - outputs * step) / 2
+        return Line(step, origin + step / 2 - (rule != "tf_half_pixel_for_nn") * HALF)
+
+    @staticmethod
+    def spanning(inputs: int, outputs: int, start: Fraction, end: Fraction) -> Line:
+        if outputs == 1:
+            start = end = (start + end) / 2
+        return Line((end - start) * (inputs - 1) / max(outputs - 1, 1), start * (inputs - 1))
+
+    def within(self, inputs: int, outputs: int) -> range:
+        """The outputs that lie between the first input and the last."""
+        if not self.step:
+            return range(outputs if 0 <= self.shift <= inputs - 1 else 0)
+        first, last = -self.shift / self.step, (inputs - 1 - self.shift) / self.step
+        return range(outputs)[max(math.ceil(first), 0) : max(math.floor(last) + 1, 0)]
+
+    def starting_at(self, output: int) -> Line:
+        return Line(self.step, self.shift + output * self.step)
+
+    def terms(self) -> tuple[float, float, float]:
+        """A step, shift and divisor: whole numbers, unless floats cannot hold those."""
+        divisor = math.lcm(self.step.denominator, self.shift.denominator)
+        divisor = divisor if divisor < 2**53 else 1
+        return float(self.step * divisor), float(self.shift * divisor), float(divisor)
+
+    def rounded(self, rounding: str) -> tuple[float, float, float]:
+        """The terms whose floor is this line's position rounded."""
+        shift = self.shift + {"round_prefer_ceil": HALF, "round_prefer_floor": -HALF}.get(
+            rounding, 0
+        )
+        if rounding in ("ceil", "round_prefer_floor"):
+            shift += 1 - Fraction(1, math.lcm(self.step.denominator, shift.denominator))
+        return Line(self.step, shift).terms()
+
+
+def _as_fraction(number: float) -> Fraction:
+    """The fraction that a number such as 0.7 stands for."""
+    simple = Fraction(number).limit_denominator(10**6)
+    return simple if float(simple) == number else Fraction(number)
+
+
+def samplings_of(command: upsample, x: Sequence[int], y: Sequence[int]) -> dict[int, Sampling]:
+    """The axes that are not just copied between these shapes."""
+    axes = windows.channels_first(command.layout, len(x))[2:]
+    if command.size is None:
+        scales = list(map(_as_fraction, windows.per_axis("scale", command.scale, len(axes))))
+    else:
+        scales = [Fraction(*ratio) for ratio in command.ratios([x[axis] for axis in axes])]
+    extents = windows.per_axis("roi", command.roi, len(axes))
+    return {
+        axis: _sampling(command, x[axis], y[axis], scale, extent)
+        for axis, scale, extent in zip(axes, scales, extents, strict=True)
+        if x[axis] != y[axis] or extent or (command.coordinates and scale != 1)
+    }
+
+
+def _sampling(
+    command: upsample, inputs: int, outputs: int, scale: Fraction, extent: Sequence[float] | None
+) -> Sampling:
+    rounding = "round_prefer_ceil" if command.mode == "nearest_exact" else command.rounding
+    if extent:
+        line = Line.spanning(inputs, outputs, *map(_as_fraction, extent))
+    elif command.align_corners:
+        line = Line.by_rule("align_corners", inputs, outputs, scale)
+    else:
+        usual = "asymmetric" if command.mode == "nearest" else "half_pixel"
+        line = Line.by_rule(command.coordinates or usual, inputs, outputs, scale)
+    written = line.within(inputs, outputs) if extent else range(outputs)
+    line = line.starting_at(written.start)
+    if not command.blends:
+        return Sampling(inputs, written, *line.rounded(rounding))
+    squeeze = min(float(scale), 1) if command.antialias else 1
+    taps = Filter(command.mode == "cubic", command.cubic_a, squeeze, command.exclude_outside)
+    return Sampling(inputs, written, *line.terms(), taps)

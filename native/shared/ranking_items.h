@@ -1,0 +1,56 @@
+// Ranking: heaps keep the best of each part of a list, and a merge sort orders them.
+#include "shared/ranking_arguments.h"
+
+// NaN is the greatest, and the lower index comes first at a tie.
+INLINE bool ranks_before(const real *scores, int64_t a, int64_t b, bool ascending) {
+    bool a_is_nan = is_not_a_number(scores[a]), b_is_nan = is_not_a_number(scores[b]);
+    if (a_is_nan != b_is_nan) return a_is_nan != ascending;
+    return a_is_nan || scores[a] == scores[b] ? a < b : (scores[a] > scores[b]) != ascending;
+}
+
+// Puts `entry` at or below `place`, in a heap whose root is the worst.
+INLINE void sift_down(int64_t *heap, int64_t size, int64_t place, int64_t entry, const real *scores,
+                      bool ascending) {
+    for (int64_t child; (child = 2 * place + 1) < size; place = child) {
+        child += child + 1 < size && ranks_before(scores, heap[child], heap[child + 1], ascending);
+        if (ranks_before(scores, heap[child], entry, ascending)) break;
+        heap[place] = heap[child];
+    }
+    heap[place] = entry;
+}
+
+// An item is a part of a list. The last part takes what is left over.
+ITEM_KERNEL(keep_best, nnc_ranking) {
+    int64_t kept = arguments->run, parts = arguments->length / kept, count = arguments->score_count;
+    int64_t first = item % parts * (count / parts);
+    int64_t end = (item + 1) % parts ? first + count / parts : count;
+    int64_t *heap = (int64_t *)operands[0] + item * kept;
+    const real *scores = (real *)operands[1] + item / parts * count;
+    for (int64_t place = kept - 1; place >= 0; place--)
+        sift_down(heap, kept, place, first + place, scores, arguments->ascending);
+    real worst = scores[heap[0]];
+    for (int64_t entry = first + kept; entry < end; entry++) {
+        if (arguments->ascending ? scores[entry] >= worst : scores[entry] <= worst) continue;
+        if (ranks_before(scores, entry, heap[0], arguments->ascending))
+            sift_down(heap, kept, 0, entry, scores, arguments->ascending);
+        worst = scores[heap[0]];
+    }
+}
+
+// An entry finds by bisection how many of the neighbouring run's come before it.
+ITEM_KERNEL(merge_ranks, nnc_ranking) {
+    int64_t length = arguments->length, run = arguments->run;
+    int64_t place = item % length, list = item - place;
+    const real *scores = (real *)operands[1] + item / length * arguments->score_count;
+    const int64_t *order = (int64_t *)operands[2] + list;
+    int64_t own = place & -run, other = own ^ run;
+    int64_t low = 0, high = other < length ? lesser(run, length - other) : 0;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (ranks_before(scores, order[other + middle], order[place], arguments->ascending))
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    ((int64_t *)operands[0])[list + lesser(own, other) + place - own + low] = order[place];
+}
