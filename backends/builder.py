@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Self
@@ -33,8 +34,11 @@ class Pack(NamedTuple):
     key: Hashable
     """Packs of one operand with equal keys have the same content."""
     layout: Layout
-    routine: Routine
-    """Reads the operand as buffer 1 and writes the pack as buffer 2."""
+    plan: Callable[[], Routine]
+    """Its routine reads the operand as buffer 1 and writes the pack as buffer 2.
+
+    It is planned on demand, since most specialisations find their packs already made.
+    """
 
 
 class Routine(NamedTuple):
@@ -98,9 +102,14 @@ class Builder:
             return target
         key = (fill, source.offset, source.layout, layout)
         if (source.buffer, key) not in self._packs:
-            setup = self.fresh(2)
-            fill(setup, Region(1, source.offset, source.layout), Region(2, 0, layout))
-            pack = Pack(source.buffer, key, layout, setup.finish())
+
+            @functools.cache
+            def plan() -> Routine:
+                setup = self.fresh(2)
+                fill(setup, Region(1, source.offset, source.layout), Region(2, 0, layout))
+                return setup.finish()
+
+            pack = Pack(source.buffer, key, layout, plan)
             self._packs[source.buffer, key] = (self._first_pack + len(self._packs), pack)
         return Region(self._packs[source.buffer, key][0], 0, layout)
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from nnc.backends.base import Backend, Implementation, Implementations, Layouts
 from nnc.backends.lowering.primitives import Epilogue, Primitives
 from nnc.backends.region import Region
+from nnc.commands.arranging import concat
+from nnc.commands.attention import scaled_dot_product_attention
 from nnc.commands.base import Command, Forward
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Elementwise
@@ -60,12 +62,16 @@ class NativeBackend(Backend):
         forward = command.product if isinstance(command, fused) else command.forward
         if isinstance(forward, Filtering | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
-        if isinstance(forward, Elementwise | Norm | batch_norm | dropout | keyed | upsample):
-            peers = [layout for layout in inputs if layout and len(layout.shape) == rank]
-            # A gradient goes back to the order of the forward's values, which come last.
-            peers = peers[::-1] if command.is_backward else peers
-            return max(peers, key=lambda layout: layout.size).order if peers else None
-        return None
+        if command is forward and isinstance(forward, scaled_dot_product_attention):
+            inputs = inputs[:1]  # heads that were split off by a view are then joined by one
+        elif not isinstance(
+            forward, Elementwise | Norm | batch_norm | concat | dropout | keyed | upsample
+        ):
+            return None
+        peers = [x for x in inputs if x and len(x.shape) == rank and not x.is_broadcast]
+        # A gradient goes back to the order of the forward's values, which come last.
+        peers = peers[::-1] if command.is_backward else peers
+        return max(peers, key=lambda layout: layout.size).order if peers else None
 
     def _order_of_chain(self, chain: chained, inputs: Layouts, rank: int) -> Sequence[int] | None:
         """That which its links would hand on, one after the other."""

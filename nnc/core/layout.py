@@ -61,6 +61,10 @@ class Layout(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.size == 0 or self.same_places(Layout.dense(self.shape, self.dtype))
 
+    @property
+    def is_broadcast(self) -> bool:
+        return any(size > 1 and not stride for size, stride in zip(*self[:2], strict=True))
+
     def same_places(self, other: Layout) -> bool:
         """Whether each element lies at the same offset in both."""
         return (self.shape, self.dtype) == (other.shape, other.dtype) and all(

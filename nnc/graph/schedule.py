@@ -7,19 +7,20 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from nnc.backends.base import Backend, on_new_implementation
+from nnc.backends.base import Backend
 from nnc.backends.builder import SCRATCH, Routine
 from nnc.backends.program import Placed, Program
 from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
-from nnc.core import dims
+from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
 from nnc.graph import arena
 from nnc.graph.arena import Block
-from nnc.graph.symbols import Node, Symbol, resolve
+from nnc.graph.preparation import Prepared, prepare
+from nnc.graph.symbols import Node, Symbol
 from nnc.graph.views import View
 from nnc.graph.weights import Need
 
@@ -93,6 +94,8 @@ class _Scheduler:
         self._first_need = 1 + len(given) + len(outputs)
         self._destinations = {symbol: buffer for buffer, symbol in self._outputs.items()}
         self._last_reads = last_reads
+        self._specs: dict[Spec, Spec] = {}
+        self._views: dict[tuple[str, Layout], tuple[Layout, int] | None] = {}
         self._needed_until: dict[Block, int] = {}
         self._calls: list[tuple[str, Routine, list[Value | None]]] = []
         self._tasks: list[Task] = []
@@ -116,9 +119,9 @@ class _Scheduler:
         layouts = []
         for buffer, symbol in self._outputs.items():
             value = self._value(symbol)
-            layouts.append(Layout.dense(value.layout.shape, symbol.dtype))
+            layouts.append(_row_major(value.layout.spec))
             if value.memory != buffer:
-                node = Node(data_transfer(), (symbol,), (symbol,))
+                node = Node(_COPY, (symbol,), (symbol,))
                 self._copy(node, f"output {symbol.name!r}", Value(buffer, 0, layouts[-1]), value)
         return layouts
 
@@ -145,9 +148,7 @@ class _Scheduler:
         return Schedule(program, arena_bytes, outputs, fixed, self._tasks)
 
     def _value(self, symbol: Symbol) -> Value:
-        return self._values.get(symbol) or Value(
-            Need(symbol), 0, Layout.dense(concrete(symbol.shape), symbol.dtype)
-        )
+        return self._values.get(symbol) or Value(Need(symbol), 0, _row_major(symbol.spec))
 
     def _allocate(self, nbytes: int, needed_until: int) -> Block:
         block = Block(nbytes, len(self._calls), len(self._calls))
@@ -159,60 +160,68 @@ class _Scheduler:
         assert source
         assert result
         value = self._value(source)
-        if not (viewed := view.apply(value.layout, self._sizes)):
-            layout = Layout.dense(value.layout.shape, source.dtype)
+        if not (viewed := self._viewed(view, value.layout)):
+            layout = _row_major(value.layout.spec)
             copy = Value(self._allocate(layout.nbytes, self._last_reads[result]), 0, layout)
             self._copy(node, node.title, copy, value)
-            value, viewed = copy, view.apply(layout, self._sizes)
+            value, viewed = copy, self._viewed(view, layout)
         assert viewed
         self._values[result] = Value(
             value.memory, value.offset + viewed[1] * source.dtype.itemsize, viewed[0]
         )
 
+    def _viewed(self, view: View, layout: Layout) -> tuple[Layout, int] | None:
+        if (key := (view.text, layout)) not in self._views:
+            self._views[key] = view.apply(layout, self._sizes)
+        return self._views[key]
+
     def _add_command(self, node: Node, command: Command, index: int) -> None:
         inputs = [symbol and self._value(symbol) for symbol in node.inputs]
-        layouts = [value and value.layout for value in inputs]
-        wanted = tuple(symbol and self._sized(symbol.spec) for symbol in node.outputs)
-        call = resolve(command, tuple(layout and layout.spec for layout in layouts), wanted)
-        outputs: list[Value | None] = []
-        for position, (symbol, spec) in enumerate(zip(node.outputs, call.outputs, strict=True)):
-            if symbol is None or spec is None:
-                outputs.append(None)
+        wanted = tuple([symbol and self._wanted(symbol) for symbol in node.outputs])
+        prepared = self._prepared(command, inputs, wanted)
+        for symbol, layout, replaceable in zip(
+            node.outputs, prepared.outputs, prepared.replaceable, strict=True
+        ):
+            if not (symbol and layout) or symbol in self._values:  # left out, or an update
                 continue
-            if symbol in self._values:  # an update, in place
-                outputs.append(self._values[symbol])
-                continue
-            shape, memory = concrete(spec.shape), self._destinations.get(symbol)
-            order = None if memory else self._backend.preferred_order(command, layouts, len(shape))
-            layout = Layout.dense(shape, spec.dtype, order)
+            memory: Memory | None = self._destinations.get(symbol)
             if memory is None:
-                block = self._reusable(call, position, layout, inputs, index) or self._allocate(
-                    layout.nbytes, index
-                )
-                self._needed_until[block] = self._last_reads.get(symbol, -1)
-                self._values[symbol] = Value(block, 0, layout)
-            else:
-                self._values[symbol] = Value(memory, 0, layout)
-            outputs.append(self._values[symbol])
-        self._emit(node, f"{node.title}: {command.title}", call, inputs, outputs)
+                memory = self._reusable(inputs, replaceable, layout.nbytes, index)
+                memory = memory or self._allocate(layout.nbytes, index)
+                self._needed_until[memory] = self._last_reads.get(symbol, -1)
+            self._values[symbol] = Value(memory, 0, layout)
+        outputs = [symbol and self._values[symbol] for symbol in node.outputs]
+        self._emit(node, f"{node.title}: {command.title}", prepared, inputs, outputs)
 
-    def _sized(self, spec: Spec) -> Spec:
-        return Spec(tuple(dims.evaluate(size, self._sizes) for size in spec.shape), spec.dtype)
+    def _wanted(self, symbol: Symbol) -> Layout | Spec:
+        """An output's layout if that is settled, and else its spec."""
+        if symbol in self._values:
+            return self._values[symbol].layout
+        if not (spec := self._specs.get(symbol.spec)):
+            spec = Spec(dims.substitute(symbol.shape, self._sizes), symbol.dtype)
+            self._specs[symbol.spec] = spec
+        return _row_major(spec) if symbol in self._destinations else spec
+
+    def _prepared(
+        self,
+        command: Command,
+        inputs: Sequence[Value | None],
+        outputs: tuple[Layout | Spec | None, ...],
+    ) -> Prepared:
+        layouts = tuple([value and value.layout for value in inputs])
+        fixed = tuple([i for i, value in enumerate(inputs) if value and type(value.memory) is Need])
+        return prepare(self._backend, command, layouts, fixed, outputs)
 
     def _reusable(
-        self, call: Call, output: int, layout: Layout, inputs: list[Value | None], index: int
+        self, inputs: list[Value | None], replaceable: Collection[int], nbytes: int, index: int
     ) -> Block | None:
-        """A block that is read for the last time here, in a way that lets `output` replace it."""
-        for block in (value.memory for value in inputs if value):
-            if not isinstance(block, Block) or (self._needed_until[block], block.nbytes) != (
-                index,
-                layout.nbytes,
-            ):
+        """A block that is read for the last time here, and only as `replaceable` inputs."""
+        for candidate in (inputs[position] for position in sorted(replaceable)):
+            block = candidate and candidate.memory
+            if not isinstance(block, Block) or self._needed_until[block] != index:
                 continue
-            if all(
-                call.may_share(output, position)
-                and value.offset == 0
-                and layout.same_places(value.layout)
+            if block.nbytes == nbytes and all(
+                position in replaceable and value.offset == 0
                 for position, value in enumerate(inputs)
                 if value and value.memory is block
             ):
@@ -220,25 +229,18 @@ class _Scheduler:
         return None
 
     def _copy(self, node: Node, title: str, target: Value, source: Value) -> None:
-        call = resolve(data_transfer(), (source.layout.spec,), None)
-        self._emit(node, title, call, [source], [target])
+        prepared = self._prepared(_COPY, [source], (target.layout,))
+        self._emit(node, title, prepared, [source], [target])
 
     def _emit(
         self,
         node: Node,
         title: str,
-        call: Call,
+        prepared: Prepared,
         inputs: Sequence[Value | None],
         outputs: Sequence[Value | None],
     ) -> None:
-        constants = tuple(
-            index for index, value in enumerate(inputs) if value and isinstance(value.memory, Need)
-        )
-        layouts = (
-            tuple(value and value.layout for value in values) for values in (inputs, outputs)
-        )
-        routine, used = _prepare(self._backend, call, *layouts, constants)
-        values = [None, *inputs, *outputs]
+        routine, values = prepared.routine, [None, *inputs, *outputs]
         if routine.scratch_bytes:
             values[SCRATCH] = Value(self._allocate(routine.scratch_bytes, -1), 0, _BYTES)
         for pack in routine.packs:
@@ -248,15 +250,22 @@ class _Scheduler:
             values.append(Value(Need(source.memory.symbol, source.offset, pack), 0, pack.layout))
         # What no step touches need not be kept: weights that are only read as packs, or the input
         # of a frozen layer, of which its backward needs only the shape.
-        values = [value if buffer in used else None for buffer, value in enumerate(values)]
+        for buffer in prepared.idle:
+            values[buffer] = None
         for value in values:
-            if value and isinstance(value.memory, Block):
+            if value and type(value.memory) is Block:
                 value.memory.last = len(self._calls)
         self._calls.append((title, routine, values))
-        self._tasks.append(Task(node, call, tuple(value and value.layout for value in outputs)))
+        self._tasks.append(Task(node, prepared.call, prepared.outputs))
 
 
+_COPY = data_transfer()
 _BYTES = Layout.dense((), DType.UINT8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major(spec: Spec) -> Layout:
+    return Layout.dense(concrete(shapes.checked(spec.shape)), spec.dtype)
 
 
 def _last_reads(nodes: Sequence[Node], outputs: Collection[Symbol]) -> dict[Symbol, int]:
@@ -268,19 +277,3 @@ def _last_reads(nodes: Sequence[Node], outputs: Collection[Symbol]) -> dict[Symb
         for symbol in filter(None, node.inputs):
             last[symbol] = max(last.get(symbol, read), read)
     return last
-
-
-@functools.lru_cache(maxsize=4096)
-def _prepare(
-    backend: Backend,
-    call: Call,
-    inputs: tuple[Layout | None, ...],
-    outputs: tuple[Layout | None, ...],
-    constants: tuple[int, ...],
-) -> tuple[Routine, set[int]]:
-    """A routine, and the buffers that its steps touch."""
-    routine = backend.prepare(call, inputs, outputs, constants)
-    return routine, {region.buffer for step in routine.steps for region in step.operands if region}
-
-
-on_new_implementation(_prepare.cache_clear)

@@ -109,7 +109,7 @@ class Node(NamedTuple):
         inputs, outputs = (
             tuple(s and s.spec for s in side) for side in (self.inputs, self.outputs)
         )
-        return resolve(self.operation, inputs, outputs)
+        return _resolve(self.operation, inputs, outputs)
 
     def renamed(self, replacements: Mapping[Symbol, Symbol]) -> Node:
         inputs, outputs = (
@@ -119,5 +119,5 @@ class Node(NamedTuple):
         return Node(self.operation, inputs, outputs)
 
 
-# Networks repeat their layers, and a plan's specialisations repeat each other.
-resolve = functools.lru_cache(maxsize=4096)(Command.resolve)
+# Networks repeat their layers.
+_resolve = functools.lru_cache(maxsize=4096)(Command.resolve)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -24,6 +25,11 @@ class View:
     @property
     def title(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Equal for equal views, and hashable, which a slice is not."""
+        return repr(self)
 
     @property
     def names_sizes(self) -> bool:

@@ -130,9 +130,9 @@ class Weights:
 
 
 def _packed(source: Tensor, offset: int, pack: Pack) -> Tensor:
-    target = Tensor.allocate(pack.layout, source.device)
-    scratch = Storage.allocate(pack.routine.scratch_bytes, source.device)
+    routine, target = pack.plan(), Tensor.allocate(pack.layout, source.device)
+    scratch = Storage.allocate(routine.scratch_bytes, source.device)
     addresses = [scratch.address, source.address + offset, target.address]
     queue = find_backend(None, source.device).queue(source.device)
-    Program.of("packing", pack.routine, 3).run(addresses, queue)
+    Program.of("packing", routine, 3).run(addresses, queue)
     return target

@@ -58,7 +58,7 @@ def _is_repeatable(node: Node) -> bool:
 
 def _expression(node: Node) -> Hashable:
     """Equal for nodes that compute the same. Commands are interned, but slices have no hash."""
-    operation = repr(node.operation) if isinstance(node.operation, View) else node.operation
+    operation = node.operation.text if isinstance(node.operation, View) else node.operation
     return operation, tuple(map(_value, node.inputs)), tuple(s and s.spec for s in node.outputs)
 
 

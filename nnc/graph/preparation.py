@@ -1,0 +1,62 @@
+"""All that can be decided about a command from its operands' layouts, decided once.
+
+Networks repeat their layers, and a new sequence length leaves many nodes as they were. So most
+nodes of a new specialisation cost one look-up here.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple, TypeAlias
+
+from nnc.backends.base import Backend, on_new_implementation
+from nnc.backends.builder import Routine
+from nnc.commands.base import Call, Command
+from nnc.core.layout import Layout
+from nnc.core.shapes import Spec, concrete
+
+Layouts: TypeAlias = tuple[Layout | None, ...]
+
+
+class Prepared(NamedTuple):
+    call: Call
+    outputs: Layouts
+    routine: Routine
+    idle: frozenset[int]
+    """The routine's buffers that no step touches."""
+    replaceable: tuple[frozenset[int], ...]
+    """For each output, the inputs that it may overwrite."""
+
+
+@functools.lru_cache(maxsize=4096)
+def prepare(
+    backend: Backend,
+    command: Command,
+    inputs: Layouts,
+    constants: tuple[int, ...],
+    outputs: tuple[Layout | Spec | None, ...],
+) -> Prepared:
+    """`constants` lists the fixed inputs. For an output's spec, the backend chooses the layout."""
+    wanted = [output.spec if isinstance(output, Layout) else output for output in outputs]
+    call = command.resolve([layout and layout.spec for layout in inputs], wanted)
+
+    def chosen(spec: Spec) -> Layout:
+        order = backend.preferred_order(command, inputs, spec.rank)
+        return Layout.dense(concrete(spec.shape), spec.dtype, order)
+
+    layouts = tuple(chosen(output) if isinstance(output, Spec) else output for output in outputs)
+    routine = backend.prepare(call, inputs, layouts, constants)
+    buffers = frozenset(range(1 + len(inputs) + len(outputs) + len(routine.packs)))
+    touched = {region.buffer for step in routine.steps for region in step.operands if region}
+    replaceable = tuple(
+        frozenset(
+            position
+            for position, source in enumerate(inputs)
+            if layout and source and layout.same_places(source) and call.may_share(index, position)
+        )
+        for index, layout in enumerate(layouts)
+    )
+    return Prepared(call, layouts, routine, buffers - touched, replaceable)
+
+
+on_new_implementation(prepare.cache_clear)
