@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nnc.backends.axes import DTYPE_CODES, axes_of, joined, walk
+from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, joined, walk
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.region import Region
 from nnc.native import lib
@@ -14,19 +14,42 @@ if TYPE_CHECKING:
 
 # Below this many multiplications, a task costs less than handing it to another core.
 SMALLEST_TASK = 1 << 17
+# Each of these takes a pass of its own over the keys, while they are in the cache.
+MOST_LONE_QUERIES = 3
 
 
-def suits(builder: CpuBuilder, job: Attention) -> bool:
-    """The kernel spends a lane on each query, so a few queries are better served by products."""
-    lanes = builder.library.registers(job.k.dtype).lanes
-    features = (job.k.shape[-1], job.v.shape[-1])
-    fits = all(0 < count <= lib.NNC_MAX_ATTENTION_FEATURES for count in features)
-    return bool(fits and 2 * job.q.shape[-2] >= lanes)
+def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
+    """Whether a kernel suits. Between the two, products serve better."""
+    (group, queries), real = job.q.shape[2:4], job.k.dtype
+    if not all(0 < x.shape[-1] <= lib.NNC_MAX_ATTENTION_FEATURES for x in (job.k, job.v)):
+        return False
+    is_dense = job.k.strides[-1] == job.v.strides[-1] == 1
+    if group == 1 and queries <= MOST_LONE_QUERIES and job.k.size and is_dense:
+        _emit_in_parts(builder, y, job)
+    elif 2 * queries >= builder.library.registers(real).lanes:  # it spends a lane on each query
+        _launch(builder, "attention", y, job)
+    else:
+        return False
+    return True
 
 
-def emit(builder: CpuBuilder, y: Region, job: Attention) -> None:
+def _emit_in_parts(builder: CpuBuilder, y: Region, job: Attention) -> None:
+    """Each part of the keys gets a softmax of its own, and these are brought to one peak."""
+    parts, features = ceil_div(job.k.shape[-2], lib.NNC_KEYS_PER_PART), y.shape[-1]
+    rows, real = y.shape[:-1], job.k.dtype
+    results = builder.scratch((*rows, parts, features + 2), real)
+    _launch(builder, "lone_queries", results.reshape((*rows, parts * (features + 2))), job)
+    sums, peaks = results[..., :-1], results[..., -1:]
+    if parts > 1:
+        top = builder.reduced("max", (*rows, 1, 1), real, peaks)
+        shares = builder.mapped("attention_power", real, [peaks, top])
+        sums = builder.reduced("products", (*rows, 1, features + 1), real, sums, y=shares)
+    builder.map("attention_share", y, [sums[..., 0, :-1], sums[..., 0, -1:]])
+
+
+def _launch(builder: CpuBuilder, kernel: str, y: Region, job: Attention) -> None:
     real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.mask)
-    (keys, key_features), (queries, value_features) = job.k.shape[-2:], y.shape[-2:]
+    (keys, key_features), queries, value_features = job.k.shape[-2:], y.shape[-2], job.v.shape[-1]
     registers = builder.library.registers(real)
     panel = min(queries, registers.lanes * registers.tile_vectors)
     multiplications = panel * max(keys, 1) * (key_features + value_features)
@@ -45,4 +68,4 @@ def emit(builder: CpuBuilder, y: Region, job: Attention) -> None:
         "panels_per_task": max(SMALLEST_TASK // multiplications, 1),
         "factor": job.factor,
     }
-    builder.launch("attention", real, "nnc_attention", fields, *operands)
+    builder.launch(kernel, real, "nnc_attention", fields, *operands)

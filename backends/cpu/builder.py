@@ -56,14 +56,7 @@ class CpuBuilder(Primitives):
         winograd.emit_gradient(self, job, accumulates)
 
     def emit_attention(self, y: Region, job: Attention) -> bool:
-        if suited := attention.suits(self, job):
-            attention.emit(self, y, job)
-        return suited
-
-    def panel_width(self, rows: int, real: DType) -> int | None:
-        registers = self.library.registers(real)
-        is_short = rows <= 2 * registers.tile_rows
-        return None if is_short else int(registers.lanes * registers.tile_vectors)
+        return attention.emit(self, y, job)
 
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int

@@ -138,8 +138,12 @@ static void exponentiate(const panel *panel, int64_t keys, bool follows_others) 
     panel_row *scores = memory->scores;
     for (int64_t v = 0; v < panel->vectors; v++) {
         // A NaN never becomes the peak, but reaches the result through its own power.
-        vec peak = memory->peaks[v], total = splat(0);
-        for (int64_t j = 0; j < keys; j++) peak = choose(scores[j][v] > peak, scores[j][v], peak);
+        vec peak = memory->peaks[v], other = peak, total = splat(0);
+        for (int64_t j = 0; 2 * j < keys; j++) {
+            peak = greater(scores[j][v], peak);
+            other = greater(scores[keys - 1 - j][v], other);
+        }
+        peak = greater(peak, other);
         for (int64_t j = 0; j < keys; j++) {
             scores[j][v] = formula_attention_power(scores[j][v], peak);
             total += scores[j][v];

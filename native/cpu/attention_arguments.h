@@ -1,9 +1,11 @@
-// The argument block of the fused attention kernel.
+// The argument block of the fused attention kernels.
 #pragma once
 #include "shared/arguments.h"
 
 // The most features of a query or a value that fit a thread's workspace.
 enum { NNC_MAX_ATTENTION_FEATURES = 1024 };
+// The keys of one task of lone_queries.c.
+enum { NNC_KEYS_PER_PART = 1024 };
 
 // One operand of one head. Strides are in bytes.
 typedef struct {

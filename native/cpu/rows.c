@@ -93,15 +93,6 @@ INLINE vec opening_sum(const row *r) {
     return splat(fold_lanes(sum, plus));
 }
 
-// Unlike `maximum`, this may lose a NaN, and so takes one instruction.
-INLINE vec greater(vec a, vec b) {
-#if VECTOR_BYTES > 16
-    return X86(max)(a, b);
-#else
-    return choose(a > b, a, b);
-#endif
-}
-
 // The source's greatest element, if it has no NaN.
 INLINE vec peak_of(const row *r) {
     const real *x = r->data[SOURCE];

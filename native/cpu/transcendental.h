@@ -2,6 +2,15 @@
 #pragma once
 #include "cpu/vector.h"
 
+// Unlike `maximum`, this gives b if either is NaN, and so takes one instruction.
+INLINE vec greater(vec a, vec b) {
+#if VECTOR_BYTES > 16
+    return X86(max)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
 #if REAL_BYTES == 4
 // Taylor's series of this degree is within 6e-9 of e^r for |r| <= ln(2)/2.
 enum { MANTISSA_BITS = 23, EXPONENT_BIAS = 127, EXP_DEGREE = 7 };
@@ -85,6 +94,26 @@ INLINE vec exponential(vec x) {
 #endif
 }
 
+// As `exponential` for x <= 0, in fewer steps. It is 0 below `least`.
+INLINE vec decay_to(vec x, real least) {
+    mask n;
+#if VECTOR_BYTES == 64
+    __auto_type survives = JOIN(X86(cmp), _mask)(x, splat(least), _CMP_NLT_UQ);
+    x = X86(maskz_mov)(survives, x);
+    return X86(maskz_scalef)(survives, 1 + split_exponential(x, &n), shifted_exponent(x) - SHIFTER);
+#else
+    // 2^n alone may be subnormal.
+    const int boost = least < -EXPONENT_BIAS / 2 ? MANTISSA_BITS + 8 : 0;
+    mask vanishes = x < least;
+    vec fraction = split_exponential((vec)((mask)x & ~vanishes), &n),
+        scale = power_of_two(n + boost);
+    return (vec)((mask)(multiply_add(fraction, scale, scale) * (1 / (real)(1ll << boost))) &
+                 ~vanishes);
+#endif
+}
+
+INLINE vec decay(vec x) { return decay_to(x, EXP_IS_ZERO_BELOW); }
+
 // Within 4 units in the last place, near 0 too.
 INLINE vec hyperbolic_tangent(vec x) {
     vec size = magnitude(x);
@@ -140,7 +169,7 @@ INLINE vec gaussian(vec x) {
         }
     return X86(scalef)(series, exponent - fraction);
 #else
-    return exponential(x * x * (real)-0.5);
+    return decay(x * x * (real)-0.5);
 #endif
 }
 

@@ -34,6 +34,10 @@ INLINE vec exponential(vec x) { return exp(x); }
 
 INLINE vec exponential_m1(vec x) { return expm1(x); }
 
+INLINE vec decay(vec x) { return exp(x); }
+
+INLINE vec decay_to(vec x, real least) { return x < least ? 0 : exp(x); }
+
 INLINE vec logarithm(vec x) { return log(x); }
 
 INLINE vec logarithm_1p(vec x) { return log1p(x); }

@@ -13,7 +13,7 @@ FORMULA(causal_score, 3, vec score, vec query, vec key, vec reach) {
 FORMULA(attention_power, 2, vec score, vec peak) {
     const real negligible = REAL_BYTES == 4 ? -60 : -600;
     vec exponent = score - choose(peak == REAL_LOWEST, splat(0), peak);
-    return exponential(choose(exponent < negligible, splat(REAL_LOWEST), exponent));
+    return decay_to(exponent, negligible);
 }
 
 FORMULA(attention_share, 2, vec part, vec total) {

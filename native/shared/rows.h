@@ -11,7 +11,7 @@ INLINE vec fetch_or(const real *data, span at, vec absent) {
 INLINE void take_powers(const row *r, span at, vec *terms) {
     prefetch_next_row(r, SOURCE, at);
     prefetch_next_row(r, RESULT, at);
-    terms[0] = exponential(fetch(r->data[SOURCE], at) - r->centre);
+    terms[0] = decay(fetch(r->data[SOURCE], at) - r->centre);
     put(r->data[RESULT], at, terms[0]);
 }
 

@@ -86,6 +86,11 @@ samples(
         attending((2, 2), 37, 260, mask=kept(2, 1, 1, 260), scale=4),
         attending((1, 4), 1, 1031, (32, 17), key_heads=2),
         attending((67, 3), 9, 9),
+        # Lone queries, in parts of 1024 keys.
+        *(attending((2,), 1, keys, (19, 35)) for keys in around(1024)),
+        attending((1, 2), 3, 2050, (5, 17), mask=Operand((3, 2050), hiding), **BOTTOM_RIGHT),
+        attending((2,), 2, 1030, mask=kept(2, 1, 1030), scale=4),
+        attending((1,), 3, 1100, **TOP_LEFT),
         # The widest heads that the fused kernel takes, and wider ones.
         *(attending((1,), 9, 5, (size, size)) for size in (1024, 1025)),
     ],
