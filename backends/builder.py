@@ -55,7 +55,9 @@ class Builder:
         self._constants = constants
         self._steps: list[Step] = []
         self._packs: dict[Hashable, tuple[int, Pack]] = {}
-        self._scratch_used = 0
+        self._steady: set[tuple[int, int]] = set()
+        self._steady_packs: dict[Hashable, Region] = {}
+        self._scratch_used = self._scratch_kept = 0
         self._scratch_peak = 0
 
     def fresh(self, operand_count: int) -> Self:
@@ -80,11 +82,32 @@ class Builder:
     def scope(self) -> Iterator[None]:
         used = self._scratch_used
         yield
-        self._scratch_used = used
+        self._scratch_used = max(used, self._scratch_kept)
+
+    def repeat(self, times: range, body: Callable[[int], None], steady: Sequence[Region]) -> None:
+        """`body(time)` for each of `times`, of which only the first three are planned.
+
+        Its regions must move evenly with time. `steady` ones do not change, and are packed once.
+        """
+        used = self._scratch_used
+        self._steady = {(region.buffer, region.offset) for region in steady if len(times) > 1}
+        turns = []
+        for time in times[:3]:
+            first = len(self._steps)
+            with self.scope():
+                body(time)
+            turns.append(self._steps[first:])
+        if len(times) > 3:
+            pairs = list(zip(*turns[1:], strict=True))
+            self._steps += [
+                _continued(*pair, n) for n in range(1, len(times) - 2) for pair in pairs
+            ]
+        self._steady, self._steady_packs = set(), {}
+        self._scratch_used, self._scratch_kept = used, 0
 
     def is_constant(self, region: Region) -> bool:
-        """Whether `region` keeps its values from run to run."""
-        return region.buffer in self._constants
+        """Whether `region` keeps its values from run to run, or throughout a `repeat`."""
+        return region.buffer in self._constants or (region.buffer, region.offset) in self._steady
 
     def packed(
         self,
@@ -96,11 +119,16 @@ class Builder:
 
         What `fill` writes must follow from its regions alone.
         """
-        if not self.is_constant(source):
+        key = (fill, source.offset, source.layout, layout)
+        if source.buffer not in self._constants:
+            if target := self._steady_packs.get((source.buffer, key)):
+                return target
             target = self.scratch(layout.shape, layout.dtype, layout.order)
+            if self.is_constant(source):
+                self._steady_packs[source.buffer, key] = target
+                self._scratch_kept = self._scratch_used
             fill(self, source, target)
             return target
-        key = (fill, source.offset, source.layout, layout)
         if (source.buffer, key) not in self._packs:
 
             @functools.cache
@@ -116,3 +144,14 @@ class Builder:
     def finish(self) -> Routine:
         packs = tuple(pack for _, pack in self._packs.values())
         return Routine(tuple(self._steps), self._scratch_peak, packs)
+
+
+def _continued(earlier: Step, later: Step, turns: int) -> Step:
+    """The step that comes `turns` after `later`, which came one after `earlier`."""
+    operands = [
+        Region(new.buffer, new.offset + turns * (new.offset - old.offset), new.layout)
+        if old and new and old.offset != new.offset
+        else new
+        for old, new in zip(earlier.operands, later.operands, strict=True)
+    ]
+    return Step(later.kernel, later.arguments, tuple(operands))

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol, runtime_checkable
-
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Epilogue, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.recurrence import CellWeights
-from nnc.core.dtypes import DType
-
-
-@runtime_checkable
-class ReadsPanels(Protocol):
-    def panel_width(self, rows: int, real: DType) -> int | None:
-        """The columns of the widest `b` that a product reads in place, or None for any number."""
 
 
 def _multiply(builder: Primitives, c: Region, a: Region, b: Region, *addends: Region) -> None:
@@ -48,6 +39,10 @@ class _Timeline:
             builder.map("add", self._left, [lengths[:, None], times], 1, -1)
             self._zero = builder.filled((), self.real, 0)
 
+    @property
+    def has_lengths(self) -> bool:
+        return self._left is not None
+
     def time_first(self, x: Region) -> Region:
         return x.permute((1, 0, 2)) if self._batch_first else x
 
@@ -78,34 +73,6 @@ class _Timeline:
         return y
 
 
-class _StepWeights:
-    """A matrix that every step multiplies by, arranged once so that no product has to do it."""
-
-    def __init__(self, timeline: _Timeline, matrix: Region) -> None:
-        self._builder = builder = timeline.builder
-        (depth, columns), real = matrix.shape, timeline.real
-        # A constant is packed ahead of all runs.
-        arranges = timeline.steps > 1 and not builder.is_constant(matrix)
-        width = None
-        if arranges and isinstance(builder, ReadsPanels):
-            width = builder.panel_width(timeline.batch, real)
-        width = width or max(columns, 1)
-        whole, rest = divmod(columns, width)
-        self._parts: list[tuple[slice, Region]] = []
-        for first, count, size in ((0, whole, width), (whole * width, 1, rest)):
-            if count * size:
-                part = slice(first, first + count * size)
-                panels = matrix[:, part].reshape((depth, count, size)).permute((1, 2, 0))
-                order = (0, 2, 1) if arranges else None
-                self._parts.append((part, builder.converted(panels, real, order)))
-
-    def multiply(self, c: Region, a: Region, accumulates: bool = False) -> None:
-        for part, panels in self._parts:
-            result = c[:, part].reshape((c.shape[0], *panels.shape[:2], 1))
-            epilogue = Epilogue((result,) * accumulates)
-            self._builder.contract(result, a[:, None, None], panels[None], epilogue)
-
-
 class _Pass:
     """One layer in one direction, with the gates and states of all its steps."""
 
@@ -128,39 +95,47 @@ class _Pass:
         builder, cell, gates = self._builder, self._cell, self._gates
         biases = [builder.converted(b, gates.dtype) for b in (cell.b_ih, cell.b_hh) if b]
         _multiply(builder, gates, self._x, cell.w_ih.permute((1, 0)), *biases)
-        w_hh = _StepWeights(self._timeline, cell.w_hh.permute((1, 0)))
-        w_hr = cell.w_hr and _StepWeights(self._timeline, cell.w_hr.permute((1, 0)))
-        for t in self._times:
-            w_hh.multiply(gates[t], self._old_h[t], accumulates=True)
+        w_hh, w_hr = self._step_weights()
+
+        def step(t: int) -> None:
+            _multiply(builder, gates[t], self._old_h[t], w_hh.permute((1, 0)), gates[t])
             inputs = [*_split(gates[t], 4), self._old_c[t]]
             builder.map("lstm_cell", [self._unprojected[t], self._c[t]], inputs)
             if w_hr:
-                w_hr.multiply(self.h[t], self._unprojected[t])
+                _multiply(builder, self.h[t], self._unprojected[t], w_hr.permute((1, 0)))
             self._timeline.hold(t, self.h[t], self._old_h[t])
             self._timeline.hold(t, self._c[t], self._old_c[t])
+
+        builder.repeat(self._times, step, steady=[w_hh, w_hr or w_hh])
+
+    def _step_weights(self) -> tuple[Region, Region | None]:
+        builder, cell, real = self._builder, self._cell, self._gates.dtype
+        return builder.converted(cell.w_hh, real), cell.w_hr and builder.converted(cell.w_hr, real)
 
     def unwind(self, dy: Region, dh: Region, dc: Region) -> None:
         """Takes `dh` and `dc` from the last states to the first.
 
         The gates become their own gradients, and `dy` the whole gradient of `h`.
         """
-        builder, cell, timeline = self._builder, self._cell, self._timeline
-        w_hh = _StepWeights(self._timeline, cell.w_hh)
-        w_hr = cell.w_hr and _StepWeights(self._timeline, cell.w_hr)
-        dunprojected, (dc_after, dc_before) = builder.like(dc), (dc, builder.like(dc))
-        for t in reversed(self._times):
+        builder, timeline = self._builder, self._timeline
+        w_hh, w_hr = self._step_weights()
+        dunprojected = builder.like(dc)
+        dc_before = builder.like(dc) if timeline.has_lengths else dc
+
+        def step(t: int) -> None:
             builder.map("add", dy[t], [dy[t], dh], 1, 1)
             if w_hr:
-                w_hr.multiply(dunprojected, dy[t])
+                _multiply(builder, dunprojected, dy[t], w_hr)
             gates = _split(self._gates[t], 4)
-            inputs = [*gates, self._old_c[t], dunprojected if w_hr else dy[t], dc_after]
+            inputs = [*gates, self._old_c[t], dunprojected if w_hr else dy[t], dc]
             builder.map("lstm_cell_gradient", [*gates, dc_before], inputs)
-            w_hh.multiply(dh, self._gates[t])
+            _multiply(builder, dh, self._gates[t], w_hh)
             timeline.hold(t, dh, dy[t])
-            timeline.hold(t, dc_before, dc_after)
-            dc_after, dc_before = dc_before, dc_after
-        if dc_after is not dc:
-            builder.copy(dc, dc_after)
+            timeline.hold(t, dc_before, dc)
+            if dc_before is not dc:
+                builder.copy(dc, dc_before)
+
+        builder.repeat(self._times[::-1], step, steady=[w_hh, w_hr or w_hh])
         timeline.trim(self._gates, self._gates)
         timeline.trim(dy, dy)
 
