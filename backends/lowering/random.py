@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from nnc import cmd
@@ -33,35 +35,30 @@ def _state(
     return state
 
 
-def _dense(builder: Primitives, region: Region, dtype: DType) -> Region:
-    """`region` if a kernel can draw straight into it, or else scratch memory of its shape."""
-    fits = region.dtype is dtype and region.layout.is_contiguous
-    return region if fits else builder.scratch(region.shape, dtype)
-
-
-def _offsets(builder: Primitives, command: Forward, y: Region, **source: Any) -> Region:
-    """Numbers spread evenly over (-1/2, 1/2)."""
+@contextlib.contextmanager
+def _offsets(builder: Primitives, command: Forward, y: Region, **source: Any) -> Iterator[Region]:
+    """Numbers spread evenly over (-1/2, 1/2), which become `y` once they have been shaped."""
     real, each = compute_dtype(y.dtype), lib.NNC_RANDOM_WORDS // 2
-    offsets, state = _dense(builder, y, real), _state(builder, command, **source)
+    state = _state(builder, command, **source)
     fields, items = {"count": y.size}, ceil_div(y.size, each)
-    builder.each("draw_offsets", real, "nnc_random_draw", fields, items, each, offsets, state)
-    return offsets
+    with builder.dense_output(y, real) as offsets:
+        builder.each("draw_offsets", real, "nnc_random_draw", fields, items, each, offsets, state)
+        yield offsets
 
 
 @lowerings.forward(cmd.random_uniform)
 def _uniform(builder: Primitives, command: cmd.random_uniform, y: Region, **source: Any) -> None:
     # In halves, since the width of the range may overflow.
     low, high = command.low / 2, command.high / 2
-    offsets = _offsets(builder, command, y, **source)
-    builder.map(
-        "uniform_of_offset", y, [offsets], low + high, high - low, *command.extremes(y.dtype)
-    )
+    with _offsets(builder, command, y, **source) as offsets:
+        extremes = command.extremes(y.dtype)
+        builder.map("uniform_of_offset", offsets, [offsets], low + high, high - low, *extremes)
 
 
 @lowerings.forward(cmd.random_normal)
 def _normal(builder: Primitives, command: cmd.random_normal, y: Region, **source: Any) -> None:
-    offsets = _offsets(builder, command, y, **source)
-    builder.map("normal_of_offset", y, [offsets], command.mean, command.std)
+    with _offsets(builder, command, y, **source) as offsets:
+        builder.map("normal_of_offset", offsets, [offsets], command.mean, command.std)
 
 
 @lowerings.forward(cmd.dropout)
@@ -73,22 +70,23 @@ def _dropout(
     mask: Region | None,
     **source: Any,
 ) -> None:
-    if not command.is_random:
-        kept = builder.filled((), DType.UINT8, 1)
-    else:
-        if mask and not command.entirety:
-            kept = _dense(builder, mask, DType.UINT8)
+    is_alike = command.entirety or not command.is_random
+    target = (
+        mask if mask and not is_alike else builder.scratch(() if is_alike else x.shape, DType.UINT8)
+    )
+    with builder.dense_output(target, DType.UINT8) as kept:
+        if command.is_random:
+            fields = {"count": kept.size, "threshold": math.ceil(command.p * 2**32)}
+            each, state = lib.NNC_RANDOM_WORDS, _state(builder, command, **source)
+            items = ceil_div(kept.size, each)
+            builder.each(
+                "draw_mask", DType.FLOAT32, "nnc_random_draw", fields, items, each, kept, state
+            )
         else:
-            kept = builder.scratch(() if command.entirety else x.shape, DType.UINT8)
-        fields = {"count": kept.size, "threshold": math.ceil(command.p * 2**32)}
-        each, state = lib.NNC_RANDOM_WORDS, _state(builder, command, **source)
-        items = ceil_div(kept.size, each)
-        builder.each(
-            "draw_mask", DType.FLOAT32, "nnc_random_draw", fields, items, each, kept, state
-        )
-    _apply_mask(builder, command, x, kept, y)
-    if mask and mask is not kept:
-        builder.copy(mask, kept)
+            builder.fill(kept, 1)
+        _apply_mask(builder, command, x, kept, y)
+    if mask and mask is not target:
+        builder.copy(mask, target)
 
 
 @lowerings.backward(cmd.dropout)
