@@ -15,6 +15,7 @@ from nnc.commands import slots
 from nnc.commands.base import Call, Command
 from nnc.core import creation
 from nnc.core.dtypes import Array, DTypeLike
+from nnc.core.errors import DTypeError
 from nnc.core.shapes import Spec, concrete
 from nnc.core.tensor import Tensor
 from nnc.execute import Operands, cmd_exec
@@ -53,9 +54,15 @@ class Trial:
 
     @functools.cached_property
     def expected(self) -> list[Any]:
-        """The reference's outputs, in float64 so that they are not rounded."""
+        """The reference's outputs, in float64 so that they are not rounded.
+
+        A command that insists on its dtypes, as a conversion does, keeps them.
+        """
         outputs = [y and np.empty(concrete(y.shape), wide(y.dtype)) for y in self.outputs]
-        cmd_exec(self.command, list(map(widened, self.inputs)), outputs, backend="reference")
+        try:
+            cmd_exec(self.command, list(map(widened, self.inputs)), outputs, backend="reference")
+        except DTypeError:
+            return self.run(Target("reference", "cpu"))
         return outputs
 
     def magnitude(self, output: int) -> ArrayLike:

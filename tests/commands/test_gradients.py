@@ -13,7 +13,7 @@ from tests.samples import SAMPLES
 pytestmark = pytest.mark.one_isa
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [n for n in DIFFERENTIABLE if "float64" in SAMPLES[n].dtypes])
 def test_finite_differences(name, target):
     compared = 0
     for case, trial in zip(SAMPLES[name].small, small_trials(name, "float64"), strict=True):

@@ -4,7 +4,7 @@ import pytest
 
 import nnc
 from tests.commands.placement import STYLES, place
-from tests.commands.trial import OPERATIONS, edge_trials, generator, small_trials
+from tests.commands.trial import WRITERS, edge_trials, generator, small_trials
 from tests.targets import read
 
 
@@ -35,7 +35,7 @@ def check_as_node(trial, target, fed, optimize=True):
 
 
 @pytest.mark.one_isa
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", WRITERS)
 def test_node(operation, target):
     for index, trial in enumerate(small_trials(operation)):
         positions = range(len(trial.inputs))

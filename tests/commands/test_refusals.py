@@ -8,7 +8,7 @@ from nnc import cmd
 from nnc.core.shapes import Spec
 from tests.commands.placement import place, tensors
 from tests.commands.trial import (
-    OPERATIONS,
+    WRITERS,
     draw_inputs,
     dtypes_of,
     generator,
@@ -56,7 +56,7 @@ def test_sample_refusals(name, target):
         assert_refused(target, case.command, draw_inputs(case, "float32"), outputs, pattern)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", WRITERS)
 def test_unwritable_outputs(operation, target):
     trial = typical(operation)
     call = (target, trial.command, trial.inputs, trial.outputs)
@@ -66,14 +66,15 @@ def test_unwritable_outputs(operation, target):
     )
 
 
-@pytest.mark.parametrize("operation", [op for op in OPERATIONS if typical(op).inputs])
+@pytest.mark.parametrize("operation", [op for op in WRITERS if typical(op).inputs])
 def test_misfitting_operands(operation, target):
     trial = typical(operation)
     command, inputs, skipped = trial.command, trial.inputs, first_of(trial.outputs)
     first, *others = trial.outputs[skipped:]
     wider = Spec(first.shape, nnc.DType.FLOAT64)
     outputs = [*[None] * skipped, wider, *others]
-    assert_refused(target, command, inputs, outputs, "float64", nnc.DTypeError)
+    if command.name != "datatype_conversion":  # whose outputs may have any dtype
+        assert_refused(target, command, inputs, outputs, "float64", nnc.DTypeError)
     required = next(slot.name for slot in command.reads if not slot.optional)
     position = [slot.name for slot in trial.call.input_slots].index(required)
     lacking = trial.with_input(position, None).inputs
@@ -89,7 +90,7 @@ def test_misfitting_operands(operation, target):
         assert_refused(target, command, inputs, [longer, *others], "shape", nnc.ShapeError)
 
 
-@pytest.mark.parametrize("operation", [op for op in OPERATIONS if dtypes_of(op) != EVERY_DTYPE])
+@pytest.mark.parametrize("operation", [op for op in WRITERS if dtypes_of(op) != EVERY_DTYPE])
 def test_other_dtypes(operation, target):
     trial = typical(operation)
     for dtype in sorted(set(EVERY_DTYPE) - set(dtypes_of(operation))):

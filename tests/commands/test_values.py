@@ -33,9 +33,7 @@ LARGE = [
 
 
 def test_every_command_has_samples():
-    # Samples vary one dtype that inputs and outputs share. These have none, and tests of their own.
-    untyped = {"compression_lssc", "datatype_conversion", "noop"}
-    assert set(SAMPLES) == set(registered) - untyped
+    assert set(SAMPLES) == set(registered)
     for name, record in SAMPLES.items():
         assert {case.command.name for case in record.small} == {name}
         assert {case.command.name for case in record.edges} == {name}

@@ -87,10 +87,14 @@ def edge_trials(operation):
 DIFFERENTIABLE = [name for name in SAMPLES if getattr(nnc.cmd, name).backward_reads]
 BACKWARDS = [f"{name}.backward" for name in DIFFERENTIABLE]
 OPERATIONS = sorted([*SAMPLES, *BACKWARDS])
+WRITERS = [operation for operation in OPERATIONS if any(small_trials(operation)[0].outputs)]
 
 
 def dtypes_of(operation):
-    return SAMPLES[operation].dtypes if operation in SAMPLES else FLOATS
+    if operation in SAMPLES:
+        return SAMPLES[operation].dtypes
+    record = SAMPLES[operation.partition(".")[0]]
+    return [dtype for dtype in FLOATS if dtype in record.dtypes or not record.converts]
 
 
 def shape_spec(shape, dtype):

@@ -70,6 +70,8 @@ class Samples:
     refused: Sequence[tuple[Case, str]] = ()
     """Bad calls, each with a pattern for its message."""
     dtypes: Sequence[str] = FLOATS
+    converts: bool = False
+    """Set if outputs have a dtype of their own."""
 
 
 SAMPLES = {}
