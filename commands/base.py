@@ -335,6 +335,10 @@ class Backward(Command):
     def _resolve(self, inputs: Specs, outputs: Wanted | None) -> Call:
         forward = self._forward
         count = len(inputs if outputs is None else outputs)
+        if outputs is None and not any(slot.variadic for slot in forward.writes):
+            # Nothing else tells where a variadic slot ends, so the last input does.
+            given_count = max((i + 1 for i, spec in enumerate(inputs) if spec), default=0)
+            count = given_count - len(forward.writes)
         sources = forward.input_slots(count)
         results = slots.expand(forward.writes, count)
         if forward.fans_out:

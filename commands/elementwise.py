@@ -116,14 +116,20 @@ class cmul(Binary):
 
 @register
 class ewsum(Variadic):
-    """The sum of one or more tensors."""
+    """The sum of one or more tensors.
+
+    A backward that is given no outputs takes every input after `dy` for a term: leave `y` out.
+    """
 
     backward_reads = "dy"
 
 
 @register
 class ewprod(Variadic):
-    """The product of one or more tensors. Its gradient is right at zeros too."""
+    """The product of one or more tensors. Its gradient is right at zeros too.
+
+    A backward that is given no outputs takes every input after `dy` for a factor: leave `y` out.
+    """
 
     backward_reads = "dy, x..."
 
@@ -210,9 +216,9 @@ def _range_of(dtype: DType) -> tuple[float, float]:
 
 @register
 class masked_fill(Unary):
-    """`value` where `mask` is nonzero, or, given `equals`, where it is exactly that; else `x`.
+    """`value` where `mask` is nonzero, or, given `equals`, where it is that; else `x`.
 
-    `mask` has any dtype, and broadcasts to `x`.
+    `mask` has any dtype, and broadcasts to `x`. If that is a float, `equals` is rounded to it.
     """
 
     value: Number = 0
@@ -225,6 +231,18 @@ class masked_fill(Unary):
     def infer(self, **operands: Any) -> Spec:
         rules.require_broadcast("mask", operands["mask"], operands["x"])
         return super().infer(x=operands["x"])
+
+    def sought(self, dtype: DType) -> float | None:
+        """`equals` as a mask of `dtype` would hold it, or None if that has nothing near it."""
+        value = self.equals
+        if value is None or math.isnan(value):
+            return None
+        if not dtype.is_float:
+            return int(value) if -(2**63) <= value < 2**63 and value == int(value) else None
+        with np.errstate(over="ignore"):
+            rounded = float(np.array(float(value)).astype(dtype.numpy))
+        is_lost = math.isinf(rounded) != math.isinf(value) or (rounded == 0) != (value == 0)
+        return None if is_lost else rounded
 
     def check_integer_data(self, dtype: DType) -> None:
         rules.require_representable(dtype, "value", self.value)

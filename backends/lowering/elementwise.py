@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from nnc import cmd
 from nnc.backends.lowering.backend import formula_of, lowerings
@@ -226,28 +223,21 @@ def _clamp_backward(
     builder.map("clamp_gradient", dx, [dy, x], *command.bounds(x.dtype))
 
 
-def _selection(builder: Primitives, mask: Region, equals: float | None, real: DType) -> Region:
+def _selection(builder: Primitives, command: cmd.masked_fill, mask: Region, real: DType) -> Region:
     """What is nonzero where `masked_fill` fills, in a dtype that leaves the data in `real`."""
-    if equals is None:
+    if command.equals is None:
         fits = compute_dtype(real, mask.dtype) is real
         return mask if fits else builder.converted(mask, DType.BOOL)
-    if not _holds(compute_dtype(mask.dtype), equals):
+    if (sought := command.sought(mask.dtype)) is None:
         return builder.filled((), DType.BOOL, False)
-    return builder.mapped("equals_scalar", DType.BOOL, [mask], equals)
-
-
-def _holds(real: DType, value: float) -> bool:
-    if not real.is_float:
-        return math.isfinite(value) and value == int(value) and -(2**63) <= value < 2**63
-    with np.errstate(over="ignore"):
-        return float(np.array(value, real.numpy)) == value
+    return builder.mapped("equals_scalar", DType.BOOL, [mask], sought)
 
 
 @lowerings.forward(cmd.masked_fill)
 def _masked_fill(
     builder: Primitives, command: cmd.masked_fill, x: Region, mask: Region, y: Region
 ) -> None:
-    selection = _selection(builder, mask, command.equals, compute_dtype(x.dtype))
+    selection = _selection(builder, command, mask, compute_dtype(x.dtype))
     value = bool(command.value) if x.dtype is DType.BOOL else command.value
     builder.map("masked_fill", y, [x, selection], value)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,28 +18,34 @@ from nnc.core.errors import OutOfMemoryError
 from nnc.core.storage import host_array
 
 F = TypeVar("F", bound=Callable[..., None])
+# Adjusts a command to its operands' own dtypes, which their copies no longer show.
+Settle: TypeAlias = Callable[[Any, Mapping[str, Any]], Forward]
 
 implementations = Implementations()
 
 
-def forward(*declarations: type[Forward]) -> Callable[[F], F]:
+def forward(*declarations: type[Forward], settle: Settle | None = None) -> Callable[[F], F]:
     """Registers `function(command, **arrays)`, which assigns to the arrays of its outputs.
 
     Float operands arrive as float64 copies, and outputs are rounded and stored after it returns.
     """
-    return _decorator(declarations, backward=False)
+    return _decorator(declarations, False, settle)
 
 
-def backward(*declarations: type[Forward]) -> Callable[[F], F]:
+def backward(*declarations: type[Forward], settle: Settle | None = None) -> Callable[[F], F]:
     """As `forward`, with the slots that the backward reads. A gradient may be None."""
-    return _decorator(declarations, backward=True)
+    return _decorator(declarations, True, settle)
 
 
-def _decorator(declarations: tuple[type[Forward], ...], backward: bool) -> Callable[[F], F]:
+def _decorator(
+    declarations: tuple[type[Forward], ...], backward: bool, settle: Settle | None
+) -> Callable[[F], F]:
     def enter(function: F) -> F:
         def emit(builder: Builder, command: Forward, **operands: Any) -> None:
             read = {slot.name for slot in (command.backward if backward else command).reads}
-            emit_numpy(builder, function, command, operands, read)
+            emit_numpy(
+                builder, function, settle(command, operands) if settle else command, operands, read
+            )
 
         implementations.update({(declaration, backward): emit for declaration in declarations})
         return function

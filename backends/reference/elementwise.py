@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -169,12 +170,19 @@ def _selected(command: cmd.masked_fill, mask: Array) -> Array:
     )
 
 
-@forward(cmd.masked_fill)
+def _seeking(command: cmd.masked_fill, operands: Mapping[str, Any]) -> Forward:
+    if command.equals is None:
+        return command
+    sought = command.sought(operands["mask"].dtype)
+    return command.replace(equals=np.nan if sought is None else sought)
+
+
+@forward(cmd.masked_fill, settle=_seeking)
 def _masked_fill(command: cmd.masked_fill, x: Array, mask: Array, y: Array) -> None:
     y[...] = np.where(_selected(command, mask), np.array(command.value, x.dtype), x)
 
 
-@backward(cmd.masked_fill)
+@backward(cmd.masked_fill, settle=_seeking)
 def _masked_fill_backward(
     command: cmd.masked_fill, dy: Array, mask: Array, dx: Array, dmask: None
 ) -> None:

@@ -85,3 +85,25 @@ def test_messages(call, kind, message):
     with pytest.raises(kind) as refusal:
         call()
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_masked_fill_rounds_what_it_seeks_to_the_mask(dtype, target):
+    x, mask = target.tensor([1.0] * 4), target.tensor([0.1, 0.2, 0, np.inf], dtype)
+    for equals, expected in [
+        (0.1, [7, 1, 1, 1]),
+        (np.inf, [1, 1, 1, 7]),
+        (1e300, [1] * 4),
+        (1e-300, [1] * 4),
+    ]:
+        (y,) = target.execute(cmd.masked_fill(7, equals), [x, mask])
+        assert y.tolist() == expected
+
+
+def test_variadic_backwards_infer_their_outputs(target):
+    dy, *terms = (target.tensor(values) for values in ([1.0, 10.0], [2.0, 3.0], [5.0], [0.0, 1.0]))
+    for tail in ([], [None]):
+        gradients = target.execute(cmd.ewsum().backward, [dy, *terms, *tail])
+        assert [dx.tolist() for dx in gradients] == [[1, 10], [11], [1, 10]]
+        gradients = target.execute(cmd.ewprod().backward, [dy, *terms, *tail])
+        assert [dx.tolist() for dx in gradients] == [[0, 50], [30], [10, 150]]
