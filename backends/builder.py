@@ -99,9 +99,7 @@ class Builder:
             turns.append(self._steps[first:])
         if len(times) > 3:
             pairs = list(zip(*turns[1:], strict=True))
-            self._steps += [
-                _continued(*pair, n) for n in range(1, len(times) - 2) for pair in pairs
-            ]
+            self._steps += [_continued(a, b, n) for n in range(1, len(times) - 2) for a, b in pairs]
         self._steady, self._steady_packs = set(), {}
         self._scratch_used, self._scratch_kept = used, 0
 

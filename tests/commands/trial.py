@@ -87,7 +87,6 @@ def edge_trials(operation):
 DIFFERENTIABLE = [name for name in SAMPLES if getattr(nnc.cmd, name).backward_reads]
 BACKWARDS = [f"{name}.backward" for name in DIFFERENTIABLE]
 OPERATIONS = sorted([*SAMPLES, *BACKWARDS])
-WRITERS = [operation for operation in OPERATIONS if any(small_trials(operation)[0].outputs)]
 
 
 def dtypes_of(operation):
@@ -101,3 +100,6 @@ def shape_spec(shape, dtype):
     if isinstance(shape, Operand):
         shape, dtype = shape.shape, shape.dtype
     return None if shape is None else Spec(shape, nnc.DType(dtype))
+
+
+WRITERS = [operation for operation in OPERATIONS if any(small_trials(operation)[0].outputs)]
