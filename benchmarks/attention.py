@@ -20,6 +20,8 @@ def attention() -> Iterator[Case]:
     yield _attention(1, 16, 512, 512, 128, causal=True, key_heads=4)
     yield _attention(1, 12, 1, 4096, 64)
     yield _attention(1, 32, 1, 4096, 128, key_heads=8)
+    for batch, tokens, causal in ((8, 128, False), (1, 1024, False), (1, 1024, True)):
+        yield _attention_backward(batch, 12, tokens, 64, causal)
 
 
 def _attention(
@@ -43,6 +45,21 @@ def _attention(
     name += ", causal" * causal + f", {key_heads} key heads" * bool(key_heads)
     ours = prepared(cmd.scaled_dot_product_attention(is_causal=causal), [q, k, v])
     return Case(name, ours, {"PyTorch": peer}, (2 if causal else 4) * q.size * keys, target=1.0)
+
+
+def _attention_backward(batch: int, heads: int, tokens: int, features: int, causal: bool) -> Case:
+    """PyTorch's is given the forward's result and statistics, which ours finds again."""
+    dy, *operands = (random(batch, heads, tokens, features, seed=seed) for seed in range(4))
+    leaves = [torch.from_numpy(x).requires_grad_() for x in operands]
+    y = torch.nn.functional.scaled_dot_product_attention(
+        leaves[0], leaves[1], leaves[2], is_causal=causal
+    )
+    peer = functools.partial(
+        torch.autograd.grad, y, leaves, torch.from_numpy(dy), retain_graph=True
+    )
+    name = f"{batch}×{heads} heads of {features}, {tokens} tokens{', causal' * causal}, backward"
+    ours = prepared(cmd.scaled_dot_product_attention(is_causal=causal).backward, [dy, *operands])
+    return Case(name, ours, {"PyTorch": peer}, (5 if causal else 10) * dy.size * tokens)
 
 
 def lstm() -> Iterator[Case]:
