@@ -26,3 +26,14 @@ def test_live_blocks_never_overlap_and_the_arena_is_near_their_peak(seed):
 
 def test_no_blocks_need_no_memory():
     assert place([]) == place([Block(0, 0, 5)]) == 0
+
+
+def test_a_crowd_of_blocks_never_overlaps():
+    rng = np.random.default_rng(0)
+    lives = np.sort(rng.integers(0, 40, (1500, 2)))
+    blocks = [Block(int(rng.integers(1, 2000)), *life) for life in lives.tolist()]
+    size = place(blocks)
+    for step in range(40):
+        live = sorted((b.offset, b.nbytes) for b in blocks if b.first <= step <= b.last)
+        starts, sizes = np.transpose([*live, (size, 0)])
+        assert (starts[:-1] + sizes[:-1] <= starts[1:]).all()
