@@ -8,11 +8,11 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 
-from nnc.core.errors import Error, FileError
+from nnc.core.errors import Error, FileError, brief
 from nnc.formats import arrays, files
 from nnc.training.identity import identify, schedule_so_far
 from nnc.training.metrics import Epoch, Tally
@@ -63,8 +63,15 @@ class Checkpoint:
                 for name in held
                 if name.startswith(_OPTIMIZER)
             }
-            history = [Epoch(**epoch) for epoch in record["history"]]
-            tally = Tally(**record["tally"])
+            history = [Epoch(**_figures(epoch, Epoch)) for epoch in record["history"]]
+            tally = Tally(**_figures(record["tally"], Tally))
+            into_epoch = record["step"] - len(history) * len(self._recipe.training_batches)
+            if (
+                not 0 <= into_epoch <= len(self._recipe.training_batches)
+                or (into_epoch > 0) != (tally.samples > 0)
+                or record["step"] != optimizer.get("step", record["step"])
+            ):
+                raise ValueError("its counts of steps, samples and epochs disagree")
             try:
                 run.restore(Snapshot(held, optimizer, record["step"], tally, history))
             except Error as error:
@@ -95,3 +102,13 @@ class Checkpoint:
         if not np.allclose(record["schedule"], schedule_so_far(self._recipe, step), 1e-12, 1e-15):
             return f"its schedule gave other rates up to step {step}"
         return None
+
+
+def _figures(stored: Any, kind: type) -> Any:
+    """`stored`, if it has a number of the declared type for each of `kind`'s fields."""
+    for name, declared in get_type_hints(kind).items():
+        value = stored[name]
+        is_count = type(value) is int and 0 <= value < 2**63
+        if not is_count and (isinstance(value, int) or not isinstance(value, declared)):
+            raise ValueError(f"its {name} is {brief(value)}")
+    return stored

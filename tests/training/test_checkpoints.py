@@ -173,6 +173,8 @@ def test_the_checkpoint_of_another_run_is_refused(cli, project, data, old, new, 
         (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "not 2: upgrade nnc"),
         (lambda data: data.replace(b"history", b"mystery"), "cannot resume from it"),
         (lambda data: data.replace(b"optimizer/step", b"optimizer/stop"), "cannot resume from it"),
+        (lambda data: data.replace(b'loss\\": 0.0,', b'loss\\": [0],'), "weighted_loss is [0]"),
+        (lambda data: data.replace(b'samples\\": 0', b'samples\\": 9'), "epochs disagree"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(cli, damage, message):
