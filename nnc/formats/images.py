@@ -72,9 +72,16 @@ def _open(path: Path) -> Image:
 
 
 def _sample(picture: Image, spec: Spec, form: ImageForm) -> Array:
+    axes, size = form.layout.removeprefix("n"), _resized(picture, form)
+    sizes = dict(zip("hwc", (*(form.crop or size), len(_CHANNELS[form.color])), strict=True))
+    if shapes.differ(shape := tuple(sizes[axis] for axis in axes), spec.shape[-len(axes) :]):
+        raise ShapeError(
+            f"it comes to {spell(shape)}, which does not suit shape {spell(spec.shape)}: "
+            "state a resize or crop for the input"
+        )
     is_deep = picture.mode.startswith("I")
     picture = _deep_gray(picture, form) if is_deep else _in_color(picture, form)
-    pixels = np.atleast_3d(np.asarray(_fitted(picture, form)))
+    pixels = np.atleast_3d(np.asarray(_fitted(picture, size, form)))
     if is_deep:
         levels = pixels.clip(0, 65535)[..., [0] * len(_CHANNELS[form.color])] / np.float64(65535)
         levels[..., 3:] = 1
@@ -82,13 +89,7 @@ def _sample(picture: Image, spec: Spec, form: ImageForm) -> Array:
         levels = pixels[..., _CHANNELS[form.color]] / 255
     black, white = form.range
     values = (black + levels * (white - black) - form.mean) / form.std
-    axes = form.layout.removeprefix("n")
     values = values.transpose([*map("hwc".index, axes)]) if "c" in axes else values[..., 0]
-    if shapes.differ(values.shape, spec.shape[-len(axes) :]):
-        raise ShapeError(
-            f"it comes to {spell(values.shape)}, which does not suit shape {spell(spec.shape)}: "
-            "state a resize or crop for the input"
-        )
     return converted(values if spec.dtype.is_float else values.round(), spec.dtype)
 
 
@@ -113,20 +114,24 @@ def _deep_gray(picture: Image, form: ImageForm) -> Image:
     return Image.fromarray(pixels)
 
 
-def _fitted(picture: Image, form: ImageForm) -> Image:
-    """Resized and then cropped, with sizes rounded as torchvision rounds them."""
-    from PIL import Image
-
+def _resized(picture: Image, form: ImageForm) -> tuple[int, int]:
+    """The height and width before the crop, rounded down as torchvision rounds them."""
     sides = (picture.height, picture.width)
     if isinstance(form.resize, int):
         height, width = (form.resize * side // min(sides) for side in sides)
     else:
         height, width = form.resize or sides
-    rows, columns = form.crop or (height, width)
-    if rows > height or columns > width:
-        raise ShapeError(f"cannot crop {spell((rows, columns))} from {spell((height, width))}")
     if height * width > limits.PIXELS:
         raise ShapeError(f"{spell((height, width))} is over the limit of {limits.PIXELS:,} pixels")
+    if form.crop and (form.crop[0] > height or form.crop[1] > width):
+        raise ShapeError(f"cannot crop {spell(form.crop)} from {spell((height, width))}")
+    return height, width
+
+
+def _fitted(picture: Image, size: tuple[int, int], form: ImageForm) -> Image:
+    from PIL import Image
+
+    (height, width), (rows, columns) = size, form.crop or size
     top, left = round((height - rows) / 2), round((width - columns) / 2)
     picture = picture.resize((width, height), Image.Resampling[form.filter.upper()])
     return picture.crop((left, top, left + columns, top + rows)) if form.crop else picture

@@ -99,7 +99,9 @@ def _layout_of(spec: Spec) -> str:
     if spec.rank == 2:
         return "hw"
     candidates = {3: ("chw", "hwc"), 4: ("nchw", "nhwc")}.get(spec.rank, ())
-    fitting = [name for name in candidates if spec.shape[name.index("c")] in _COLORS_BY_COUNT]
+    channels = {name: spec.shape[name.index("c")] for name in candidates}
+    fitting = [name for name, count in channels.items() if count in (1, 3)]
+    fitting = fitting or [name for name, count in channels.items() if count == 4]
     if len(fitting) == 1:
         return fitting[0]
     if spec.rank == 3 and not fitting:

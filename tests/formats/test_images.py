@@ -1,6 +1,7 @@
 """Pictures, as cameras and editors save them."""
 
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,17 @@ def test_a_refusal_names_the_file_and_the_cause(read, paths, options, message):
     Image.new("L", (2, 2)).save("film.gif", append_images=[Image.new("L", (2, 2), 9)])
     with pytest.raises(nnc.Error, match=f"^{message}"):
         read(*paths.split(), **options)
+
+
+def test_a_picture_of_the_wrong_size_is_refused_before_it_becomes_floats(read):
+    Image.new("1", (2000, 2000)).save("a.png")
+    tracemalloc.start()
+    try:
+        with pytest.raises(nnc.ShapeError, match="does not suit"):
+            read("a.png", shape=(8, 8, 3))
+        assert tracemalloc.get_traced_memory()[1] < 3 * 2000 * 2000
+    finally:
+        tracemalloc.stop()
 
 
 def test_preprocessing_is_never_guessed(read):
