@@ -6,7 +6,7 @@ export NNC_BUILD_DIR := $(CURDIR)/build/objects
 C_SOURCES := $(wildcard native/*/*.[ch] native/cuda/*.cu*)
 EXTENSION := nnc/_native.abi3.so
 
-.PHONY: demo classify test test-cuda gpu-wheels gpu-check lint benchmark build clean
+.PHONY: demo classify test test-cuda gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
@@ -33,6 +33,13 @@ gpu-wheels:
 
 gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu
+
+# These two take minutes, so CI leaves them out.
+soak: build .venv/.test
+	$(BIN)/python -m pytest -s tests/stress/soak.py tests/stress/huge.py $(ARGS)
+
+fuzz: build .venv/.test
+	$(BIN)/python -m tests.stress.fuzz $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""How the time to load, compile and save a graph grows with its nodes. Linear is a ratio of 1."""
+"""How the time to load and compile a graph grows with its nodes. Linear is a ratio of 1."""
 
 from __future__ import annotations
 
@@ -64,7 +64,6 @@ def measure(form: Callable[[int], Iterator[str]], count: int, folder: Path) -> d
     path.write_text("\n".join(["nnc: 1", "inputs: {x: {shape: [4, 8]}}", *form(count)]))
     graph = timed("load", lambda: nnc.load(path))
     plan = timed("compile", graph.compile)
-    timed("save", lambda: graph.save(folder / "saved.yaml"))
     (result,) = plan.run({"x": np.ones((4, 8), np.float32)}).values()
     assert np.isfinite(result.numpy()).all()
     return times
@@ -76,8 +75,8 @@ def main() -> int:
     parser.add_argument("--nodes", nargs="+", type=int, default=[2_000, 20_000, 200_000])
     arguments = parser.parse_args()
 
-    print("| Graph | Nodes | Load, µs a node | Compile | Save | Peak MiB so far |")
-    print("| --- " * 6 + "|")
+    print("| Graph | Nodes | Load, µs a node | Compile | Peak MiB so far |")
+    print("| --- " * 5 + "|")
     growth = 0.0
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.forms:
