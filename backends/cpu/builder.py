@@ -8,7 +8,7 @@ from typing import Self
 from nnc.backends.cpu import attention, contraction, indexing, maps, reduction, winograd
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
-from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction, Sliding
+from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction, Sliding
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 
@@ -27,15 +27,8 @@ class CpuBuilder(Primitives):
     def fresh(self, operand_count: int) -> Self:
         return type(self)(self.library, operand_count)
 
-    def emit_map(
-        self,
-        formula: str | None,
-        real: DType,
-        outputs: Sequence[Region],
-        inputs: Sequence[Region],
-        scalars: Sequence[float],
-    ) -> None:
-        maps.emit(self, [maps.Map(formula, real, outputs, inputs, scalars)])
+    def emit_map(self, job: Map) -> None:
+        maps.emit(self, [job])
 
     def emit_reduce(self, job: Reduction) -> None:
         reduction.emit(self, job)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from nnc.backends.base import Backend
@@ -10,7 +10,7 @@ from nnc.backends.builder import Step
 from nnc.backends.cpu import maps
 from nnc.backends.cpu.builder import CpuBuilder
 from nnc.backends.cpu.library import Library
-from nnc.backends.cpu.maps import Map
+from nnc.backends.lowering.primitives import Map
 from nnc.backends.region import Region
 from nnc.commands.fusion import chained
 from nnc.core.dtypes import DType
@@ -56,24 +56,16 @@ class _Recorder(CpuBuilder):
     def emit(self, kernel: CData, arguments: CData, *operands: Region | None) -> None:
         self._jobs.append(Step(kernel, arguments, operands))
 
-    def emit_map(
-        self,
-        formula: str | None,
-        real: DType,
-        outputs: Sequence[Region],
-        inputs: Sequence[Region],
-        scalars: Sequence[float],
-    ) -> None:
+    def emit_map(self, job: Map) -> None:
         # Broadcasting clears the strides of lone axes, so that equal views compare equal.
-        written, read = ([r.broadcast_to(r.shape) for r in side] for side in (outputs, inputs))
-        self._jobs.append(Map(formula, real, written, read, scalars))
+        self._jobs.append(_changed(job, lambda region: region.broadcast_to(region.shape)))
 
     def replay(self, builder: CpuBuilder) -> None:
         """Only a temporary that outlasts a pass gets memory."""
         places: dict[int, Region] = {}
 
         def placed(region: Region) -> Region:
-            if region.buffer >= 0:
+            if region.buffer >= 0 or region.buffer in passing:
                 return region
             if region.buffer not in places:
                 layout = self._temporaries[region.buffer]
@@ -82,19 +74,10 @@ class _Recorder(CpuBuilder):
             return Region(place.buffer, place.offset + region.offset, region.layout)
 
         for jobs, passing in self._passes():
-            joined = []
-            for job in jobs:
-                if isinstance(job, Step):
-                    builder.emit(
-                        job.kernel, job.arguments, *(r and placed(r) for r in job.operands)
-                    )
-                    continue
-                written, read = (
-                    [region if region.buffer in passing else placed(region) for region in side]
-                    for side in (job.outputs, job.inputs)
-                )
-                joined.append(job._replace(outputs=written, inputs=read))
-            if joined:
+            if isinstance(step := jobs[0], Step):
+                builder.emit(step.kernel, step.arguments, *(r and placed(r) for r in step.operands))
+            else:
+                joined = [_changed(job, placed) for job in jobs if isinstance(job, Map)]
                 maps.emit(builder, joined, passing)
 
     def _passes(self) -> Iterator[tuple[list[Job], set[int]]]:
@@ -113,6 +96,11 @@ class _Recorder(CpuBuilder):
             stop = next((n for n in stops if _joinable(jobs[start:n], private(n))), start + 1)
             yield jobs[start:stop], private(stop)
             start = stop
+
+
+def _changed(job: Map, change: Callable[[Region], Region]) -> Map:
+    written, read = (list(map(change, side)) for side in (job.outputs, job.inputs))
+    return job._replace(outputs=written, inputs=read)
 
 
 def _regions(job: Job) -> list[Region]:

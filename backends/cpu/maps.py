@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from nnc.backends.axes import DTYPE_CODES, dtype_codes, scalar_fields
 from nnc.backends.cpu import tiling
-from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.primitives import Map, Primitives
 from nnc.backends.region import Region
-from nnc.core.dtypes import DType
-
-
-class Map(NamedTuple):
-    """The arguments of `Primitives.emit_map`."""
-
-    formula: str | None
-    real: DType
-    outputs: Sequence[Region]
-    inputs: Sequence[Region]
-    scalars: Sequence[float]
 
 
 def operands(maps: Sequence[Map], passing: Container[int]) -> tuple[list[Region], list[Region]]:

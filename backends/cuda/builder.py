@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from nnc.backends.axes import (
 )
 from nnc.backends.cuda import contraction, runtime
 from nnc.backends.libraries import SharedLibrary
-from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
+from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction
 from nnc.backends.program import emit_python
 from nnc.backends.reductions import X
 from nnc.backends.region import Region
@@ -64,14 +64,8 @@ class CudaBuilder(Primitives):
 
         emit_python(self, step, [dense])
 
-    def emit_map(
-        self,
-        formula: str | None,
-        real: DType,
-        outputs: Sequence[Region],
-        inputs: Sequence[Region],
-        scalars: Sequence[float],
-    ) -> None:
+    def emit_map(self, job: Map) -> None:
+        formula, real, outputs, inputs, scalars = job
         operands = [*outputs, *inputs]
         inner, *outer = merged(axes_of(outputs[0].shape, operands), by=0) or [single(len(operands))]
         fields: dict[str, object] = {"dtypes": dtype_codes(operands)}

@@ -45,6 +45,16 @@ class Sliding(NamedTuple):
     firsts: tuple[int, ...]
 
 
+class Map(NamedTuple):
+    """`outputs = formula(*inputs, *scalars)`, computed in `real`. No formula means a copy."""
+
+    formula: str | None
+    real: DType
+    outputs: Sequence[Region]
+    inputs: Sequence[Region]
+    scalars: Sequence[float]
+
+
 class Reduction(NamedTuple):
     """`out = root(combined terms / divisor)`. `out` has size 1 on the axes that are reduced."""
 
@@ -105,7 +115,7 @@ class Primitives(Builder):
         outputs = [y] if isinstance(y, Region) else y
         if outputs[0].size:
             real = compute_dtype(*(region.dtype for region in (*outputs, *inputs)))
-            self.emit_map(formula, real, outputs, inputs, scalars)
+            self.emit_map(Map(formula, real, outputs, inputs, scalars))
 
     def each(
         self,
@@ -158,7 +168,7 @@ class Primitives(Builder):
             carrier = DType.FLOAT32 if x.dtype.itemsize == 4 else DType.FLOAT64
             x, y = x.reinterpreted(carrier), y.reinterpreted(carrier)
         if y.size:
-            self.emit_map(None, compute_dtype(x.dtype), [y], [x], ())
+            self.emit_map(Map(None, compute_dtype(x.dtype), [y], [x], ()))
 
     def fill(self, y: Region, value: float) -> None:
         self.map("fill", y, [], bool(value) if y.dtype is DType.BOOL else value)
@@ -286,15 +296,7 @@ class Primitives(Builder):
     def library(self) -> SharedLibrary:
         raise NotImplementedError
 
-    def emit_map(
-        self,
-        formula: str | None,
-        real: DType,
-        outputs: Sequence[Region],
-        inputs: Sequence[Region],
-        scalars: Sequence[float],
-    ) -> None:
-        """Computes in `real`. No formula means a copy."""
+    def emit_map(self, job: Map) -> None:
         raise NotImplementedError
 
     def emit_reduce(self, job: Reduction) -> None:
