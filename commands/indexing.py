@@ -71,6 +71,10 @@ class Gather(Indexed):
     def infer(self, x: Spec, indices: Spec) -> Spec:
         return self.picked(x, indices)
 
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        """The forward reads only what it picks."""
+        return super().count_bytes({**known, "x": known["y"]})
+
 
 class Scatter(Indexed):
     inputs = "x, indices, updates"

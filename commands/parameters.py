@@ -149,16 +149,20 @@ def or_size(kind: Converter) -> Converter:
     return convert
 
 
-def list_of(kind: Converter) -> Converter:
-    return lambda value: tuple(map(kind, listed(value)))
-
-
 def one_or_list(kind: Converter, entry: Converter | None = None) -> Converter:
     @accepts(anyOf=[schema_of(kind), list_schema(schema_of(entry or kind))])
     def convert(value: Any) -> object:
         if is_list(value):
             return tuple(map(entry or kind, listed(value)))
         return kind(value)
+
+    return convert
+
+
+def list_of(kind: Converter) -> Converter:
+    @accepts(**schema_of(one_or_list(kind)))
+    def convert(value: object) -> object:
+        return tuple(map(kind, listed(value)))
 
     return convert
 

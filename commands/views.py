@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
 from nnc.commands.base import Forward
-from nnc.commands.parameters import integer, or_size
+from nnc.commands.parameters import integer, list_of, or_size
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
-from nnc.core.dims import Dim, Size
+from nnc.core.dims import Dim
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.core.layout import Layout
@@ -18,11 +18,7 @@ from nnc.core.shapes import Spec, spell
 __all__ = ["strided_copy"]
 
 
-def _sizes(value: object) -> tuple[Size, ...]:
-    return tuple(map(or_size(integer), shapes.listed(value)))
-
-
-Sizes: TypeAlias = Annotated[Sequence[int | Dim], _sizes]
+Sizes: TypeAlias = Annotated[Sequence[int | Dim], list_of(or_size(integer))]
 
 
 @register

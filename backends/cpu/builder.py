@@ -10,7 +10,6 @@ from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction, Sliding
 from nnc.backends.region import Region
-from nnc.core.dtypes import DType
 
 
 class CpuBuilder(Primitives):

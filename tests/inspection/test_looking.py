@@ -12,6 +12,7 @@ import nnc
 from nnc import cmd
 from nnc.cli import main
 from nnc.core.shapes import Spec
+from tests.commands.trial import OPERATIONS, small_trials
 from tests.graph.helpers import batch, classifier, copies, noise, results, same
 
 DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.yaml")
@@ -39,6 +40,16 @@ def call(command, *shapes, outputs=None):
 )
 def test_declarations_count_their_arithmetic(command, shapes, outputs, flops):
     assert call(command, *shapes, outputs=outputs).flops == flops
+
+
+def test_every_command_counts_in_both_directions():
+    for operation in OPERATIONS:
+        trial = next(iter(small_trials(operation)))
+        inputs = [None if x is None else nnc.tensor(x).layout.spec for x in trial.inputs]
+        counted = trial.command.resolve(inputs, trial.outputs)
+        assert type(counted.flops) is int, operation
+        written = sum(spec.size * spec.dtype.itemsize for spec in trial.outputs if spec)
+        assert counted.moved_bytes >= written, operation
 
 
 def test_a_look_up_moves_only_the_rows_that_it_takes():
