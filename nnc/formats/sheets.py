@@ -126,7 +126,8 @@ def _likeliest_delimiter(lines: Sequence[str]) -> str:
 
 def _without_titles(rows: list[Row], expected: Collection[str]) -> list[Row]:
     """A title starts with text and is narrower than the table."""
-    width = max(len(row.cells) for row in rows)
+    widths = [len(row.cells) for row in rows[len(rows) // 2 :]]
+    width = min(widths, key=lambda each: (-widths.count(each), each))  # the usual one
     count = 0
     while len(cells := rows[count].cells) < width and not _is_value(cells[_indent(cells)]):
         count += 1
