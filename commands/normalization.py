@@ -47,7 +47,7 @@ class softmax(Shares):
 
 @register
 class log_softmax(Shares):
-    """`x - log Σexp(x)` along one axis. It stays finite where `softmax` would round to 0."""
+    """`x - log Σexp(x)` along one axis. It keeps its digits where `softmax` would give 0 or 1."""
 
 
 @register

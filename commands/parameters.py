@@ -222,5 +222,5 @@ OptionalCounts: TypeAlias = Annotated[int | Sequence[int] | None, optional(one_o
 Margins: TypeAlias = Annotated[int | Sequence[int], one_or_list(margin)]
 Padding: TypeAlias = Annotated[int | Literal["same"] | Sequence[int | Sequence[int]], _padding]
 ImageLayout: TypeAlias = Annotated[Literal["nchw", "nhwc"], one_of("nchw", "nhwc")]
-MarginPairs: TypeAlias = Annotated[Sequence[Sequence[int]], _pairs]
+MarginPairs: TypeAlias = Annotated[Sequence[Sequence[Any]], _pairs]
 OptionalDType: TypeAlias = Annotated[str | type | np.dtype[Any] | None, optional(dtype_name)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.rows import Rows
 from nnc.backends.region import Region
 
 
@@ -14,8 +15,9 @@ def _shift_and_excess(builder: Primitives, x: Region, axes: Sequence[int]) -> tu
     """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
     shape, real = _kept(x, axes), compute_dtype(x.dtype)
     shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
-    total = builder.reduced("sum", shape, WIDE, builder.mapped("shifted_exp", real, [x, shift]))
-    return shift, builder.mapped("ewlog", real, [total])
+    rest = builder.reduced("sum", shape, WIDE, builder.mapped("power_below_peak", real, [x, shift]))
+    peaks = builder.reduced("ties", shape, WIDE, x, centre=shift)
+    return shift, builder.mapped("log_of_powers", real, [rest, peaks])
 
 
 def _kept(x: Region, axes: Sequence[int]) -> list[int]:
@@ -24,7 +26,10 @@ def _kept(x: Region, axes: Sequence[int]) -> list[int]:
 
 @lowerings.forward(cmd.log_softmax)
 def _log_softmax(builder: Primitives, command: cmd.log_softmax, x: Region, y: Region) -> None:
-    builder.map("log_share", y, [x, *_shift_and_excess(builder, x, [command.axis % x.rank])])
+    if (rows := Rows(builder, x, axes := [command.axis % x.rank])).pay:
+        rows.run("log_softmax_rows", y)
+    else:
+        builder.map("log_share", y, [x, *_shift_and_excess(builder, x, axes)])
 
 
 @lowerings.backward(cmd.log_softmax)

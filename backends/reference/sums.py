@@ -29,7 +29,8 @@ def average(x: Array, axes: Sequence[int]) -> Array:
 def log_total(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
     """`log Σexp(x)` as two terms, of which the first keeps the exponentials in range."""
     shift = np.nan_to_num(x.max(tuple(axes), keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-    return shift, np.log(total(np.exp(x - shift), axes))
+    rest, peaks = total(np.where(x == shift, 0, np.exp(x - shift)), axes), total(x == shift, axes)
+    return shift, np.log1p(rest + (peaks - 1))
 
 
 def log_shares(x: Array, axis: int) -> Array:

@@ -84,7 +84,14 @@ FORMULA(softmax_gradient, 3, vec dy, vec y, vec weighted) { return y * (dy - wei
 
 FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
 
-// Within 3 units in the last place of the greater of 1 and the result.
+// The powers of a peak are left out of a sum and counted, since 1 would swamp a small rest.
+FORMULA(power_below_peak, 2, vec x, vec peak) {
+    return choose(x == peak, splat(0), exponential(x - peak));
+}
+
+FORMULA(log_of_powers, 2, vec rest, vec peaks) { return logarithm_1p(rest + (peaks - 1)); }
+
+// Both terms have one sign, so even a result near 0 is as accurate as the exponentials.
 FORMULA(log_share, 3, vec x, vec shift, vec excess) { return x - shift - excess; }
 
 FORMULA(log_softmax_gradient, 3, vec dy, vec y, vec total) { return dy - exponential(y) * total; }

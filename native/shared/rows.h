@@ -28,6 +28,28 @@ ROW_KERNEL(softmax_rows) {
     sweep(r, scale_powers);
 }
 
+// The powers of the peak are counted apart, since 1 would swamp a small rest.
+INLINE void take_lesser_powers(const row *r, span at, vec *terms) {
+    prefetch_next_row(r, SOURCE, at);
+    vec x = fetch(r->data[SOURCE], at);
+    terms[0] = choose(x == r->centre, splat(0), exponential(x - r->centre));
+    terms[1] = choose(x == r->centre, splat(1), splat(0));
+}
+
+INLINE void put_log_shares(const row *r, span at, vec *terms) {
+    (void)terms;
+    prefetch_ahead(r, RESULT, at);
+    put(r->data[RESULT], at, fetch(r->data[SOURCE], at) - r->centre - r->offset);
+}
+
+ROW_KERNEL(log_softmax_rows) {
+    vec sums[2];
+    r->centre = peak_of(r);
+    sum_along(r, take_lesser_powers, 2, sums);
+    r->offset = logarithm_1p(sums[0] + (sums[1] - 1));
+    sweep(r, put_log_shares);
+}
+
 // The source of softmax's gradient is y.
 INLINE void weigh_gradients(const row *r, span at, vec *terms) {
     prefetch_ahead(r, SOURCE, at);

@@ -7,7 +7,9 @@ from tests.samples.record import Case, Operand, samples, scaled
 
 def log_softmax_terms(trial):
     if not trial.command.is_backward:
-        return [1 + abs(trial.expected[0])]
+        (y,) = trial.expected
+        # Near 0, y is the sum of the other powers, whose exponents are about log |y|.
+        return [abs(y) * (2 + np.clip(-np.log(abs(y)), 0, 1000))]
     dy, y = abs(trial.named["dy"]), trial.named["y"]
     return [dy + np.exp(y) * dy.sum(trial.command.forward.axis, keepdims=True)]
 
