@@ -20,7 +20,7 @@ from onnx import AttributeProto
 
 from nnc.commands.base import Command
 from nnc.core.dims import Dim, Size
-from nnc.core.dtypes import INDICES, Array
+from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import spell
 from nnc.formats.onnx.builder import Builder
@@ -118,6 +118,16 @@ class Op:
         if (array := self.array(symbol, what)).size != 1:
             raise ShapeError(f"{what} must be one number, found shape {spell(array.shape)}")
         return float(array.flat[0]) if symbol.dtype.is_float else array.item()
+
+    def setting(self, symbol: Symbol, what: str) -> Any:
+        """`number`, for an input such as a bound, or None if it has to be computed by each run."""
+        is_settled = symbol.variable or self.fixed(symbol) is not None
+        return self.number(symbol, what) if is_settled else None
+
+    def widened(self, x: Symbol) -> Symbol:
+        """In a float that can carry it through several commands, to be rounded once after them."""
+        is_narrow = x.dtype.itemsize < 4 or x.dtype is DType.FLOAT32
+        return self.cast(x, DType.FLOAT32 if is_narrow else DType.FLOAT64)
 
     def bound(self, symbol: Symbol, what: str) -> Any:
         """`number`, which may be a named size."""

@@ -68,12 +68,23 @@ def attention(matcher: Matcher, y: Symbol) -> Symbol | None:
 
 
 def _unguarded(matcher: Matcher, weights: Symbol) -> Symbol:
-    """Without the `where(isnan(p), 0, p)` by which a query that sees no key gets zeros."""
+    """Without the `where(is_blind, 0, p)` by which a query that sees no key gets zeros."""
     if choice := matcher.inputs(weights, cmd.where()):
         condition, zero, plain = choice
-        if plain in matcher.inputs(condition, cmd.isnan()) and matcher.scalar(zero) == 0:
+        if _tells_blindness(matcher, condition, plain) and matcher.scalar(zero) == 0:
             return plain if plain.spec == weights.spec else weights
     return weights
+
+
+def _tells_blindness(matcher: Matcher, condition: Symbol, weights: Symbol) -> bool:
+    """PyTorch asks `isnan(weights)`, and ONNX's own function `max(mask) == -inf`."""
+    for peak, floor in matcher.either_way(condition, cmd.equal()):
+        masks = matcher.inputs(peak, cmd.reduce_max([-1]))
+        for scores in matcher.inputs(weights, cmd.softmax()):
+            for product, mask in matcher.either_way(scores, cmd.add()):
+                if mask in masks and matcher.inputs(product, cmd.gemm()):
+                    return matcher.literal(floor) == -math.inf
+    return weights in matcher.inputs(condition, cmd.isnan())
 
 
 def _unmasked(matcher: Matcher, scores: Symbol, parts: _Parts) -> Symbol:

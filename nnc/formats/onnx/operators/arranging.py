@@ -131,3 +131,30 @@ def _split(op: Op, x: Symbol, split: Symbol | None = None) -> Sequence[Symbol]:
 def _concat(op: Op, *parts: Symbol) -> Symbol:
     axis = op.attribute("axis")
     return parts[0] if len(parts) == 1 else op.apply(cmd.concat(axis), *parts)
+
+
+@operator("DepthToSpace")
+def _depth_to_space(op: Op, x: Symbol) -> Symbol:
+    block, is_depth_first, (batch, channels, height, width) = _blocks(op, x)
+    if dims.differ(channels, channels // block**2 * block**2):
+        raise ShapeError(f"cannot take blocks of {block} by {block} from {channels} channels")
+    channels //= block * block
+    depth = (block, block, channels) if is_depth_first else (channels, block, block)
+    order = (0, 3, 4, 1, 5, 2) if is_depth_first else (0, 1, 4, 2, 5, 3)
+    blocks = reshaped(x, (batch, *depth, height, width)).permute(order)
+    return reshaped(blocks, (batch, channels, height * block, width * block))
+
+
+@operator("SpaceToDepth")
+def _space_to_depth(op: Op, x: Symbol) -> Symbol:
+    block, is_depth_first, (batch, channels, height, width) = _blocks(op, x)
+    rows, columns = height // block, width // block
+    order = (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4)
+    blocks = reshaped(x, (batch, channels, rows, block, columns, block)).permute(order)
+    return reshaped(blocks, (batch, channels * block * block, rows, columns))
+
+
+def _blocks(op: Op, x: Symbol) -> tuple[int, bool, Shape]:
+    if (block := op.attribute("blocksize")) < 1 or x.ndim != 4:
+        raise ShapeError(f"cannot take blocks of {block} by {block} in {x.spec}")
+    return block, op.choice("mode", "DCR", "CRD", default="DCR") == "DCR", x.shape

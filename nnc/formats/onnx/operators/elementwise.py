@@ -19,9 +19,19 @@ _ONE_COMMAND = {
     "Neg": cmd.neg(),
     "Sqrt": cmd.ewsqrt(),
     "Erf": cmd.erf(),
-    "Tanh": cmd.tanh(),
-    "Relu": cmd.relu(),
-    "Sigmoid": cmd.sigmoid(),
+    "Abs": cmd.abs(),
+    "Sign": cmd.sign(),
+    "Reciprocal": cmd.reciprocal(),
+    "Floor": cmd.floor(),
+    "Ceil": cmd.ceil(),
+    "Round": cmd.round(),
+    "Exp": cmd.ewexp(),
+    "Log": cmd.ewlog(),
+    "Sin": cmd.sin(),
+    "Cos": cmd.cos(),
+    "Tan": cmd.tan(),
+    "Atan": cmd.atan(),
+    "IsNaN": cmd.isnan(),
     "Equal": cmd.equal(),
     "Less": cmd.less(),
     "LessOrEqual": cmd.less_equal(),
@@ -29,12 +39,11 @@ _ONE_COMMAND = {
     "GreaterOrEqual": cmd.greater_equal(),
     "And": cmd.logical_and(),
     "Or": cmd.logical_or(),
+    "Xor": cmd.logical_xor(),
     "Not": cmd.logical_not(),
-    "Where": cmd.where(),
 }
 for _name, _command in _ONE_COMMAND.items():
     same_as(_name, _command)
-same_as("PRelu", cmd.prelu(), since=7)
 
 
 @operator("Div")
@@ -57,9 +66,36 @@ def _extreme(op: Op, *inputs: Symbol) -> Symbol:
     return functools.reduce(lambda a, b: op.apply(command, a, b), inputs)
 
 
-@operator("Gelu")
-def _gelu(op: Op, x: Symbol) -> Symbol:
-    return op.apply(cmd.gelu(op.attribute("approximate")), x)
+@operator("Where")
+def _where(op: Op, condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
+    y, choices = op.apply(cmd.where(), condition, a, b), op.fixed(condition)
+    if choices is not None and choices.all() == choices.any():  # such as a guard that never acts
+        chosen = a if choices.all() else b
+        return chosen if chosen.spec == y.spec else y
+    return y
+
+
+@operator("Sum")
+def _sum(op: Op, *inputs: Symbol) -> Symbol:
+    return op.apply(cmd.add() if len(inputs) == 2 else cmd.ewsum(), *inputs)
+
+
+@operator("Mean")
+def _mean(op: Op, *inputs: Symbol) -> Symbol:
+    total = _sum(op, *map(op.widened, inputs))
+    mean = op.apply(cmd.ewdiv(), total, op.constant(len(inputs), total.dtype))
+    return op.cast(mean, inputs[0].dtype)
+
+
+@operator("Mod")
+def _mod(op: Op, a: Symbol, b: Symbol) -> Symbol:
+    return op.apply(cmd.mod(bool(op.choice("fmod", 0, 1))), a, b)
+
+
+@operator("IsInf")
+def _is_inf(op: Op, x: Symbol) -> Symbol:
+    positive, negative = (bool(op.attribute(f"detect_{sign}")) for sign in ("positive", "negative"))
+    return op.apply(cmd.isinf(positive, negative), x)
 
 
 @operator("Cast", "CastLike", since=6)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from nnc import cmd
 from nnc.commands import rules
 from nnc.core import shapes
-from nnc.core.dtypes import INDICES
+from nnc.core.dtypes import INDICES, DType
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import sliced
 from nnc.graph.symbols import Symbol
@@ -18,3 +20,53 @@ def _gather(op: Op, x: Symbol, indices: Symbol) -> Symbol:
     if indices.ndim == 0 and (index := op.fixed(indices)) is not None:
         return sliced(x, axis, int(index))
     return op.apply(cmd.index_select(axis), x, indices)
+
+
+@operator("GatherElements")
+def _gather_elements(op: Op, x: Symbol, indices: Symbol) -> Symbol:
+    return op.apply(cmd.gather_elements(op.attribute("axis")), x, indices)
+
+
+@operator("GatherND")
+def _gather_nd(op: Op, x: Symbol, indices: Symbol) -> Symbol:
+    return op.apply(cmd.gather_nd(op.attribute("batch_dims", 0)), x, indices)
+
+
+@operator("ScatterElements", "ScatterND")
+def _scatter(op: Op, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
+    is_nd = op.type == "ScatterND"
+    command = cmd.scatter_nd() if is_nd else cmd.scatter_elements(op.attribute("axis"))
+    reduction = op.choice("reduction", "none", "add", "mul", "min", "max", "mean", default="none")
+    if reduction != "mean":
+        return op.apply(command.replace(reduction=reduction), x, indices, updates)
+    add, wide = command.replace(reduction="add"), DType.FLOAT64 if x.dtype.is_float else DType.INT64
+    total = op.apply(add, op.cast(x, wide), indices, op.cast(updates, wide))
+    one = op.constant(1, wide)
+    counts = op.apply(add, one.expand(x.shape), indices, one.expand(updates.shape))
+    if x.dtype.is_float:
+        return op.cast(op.apply(cmd.ewdiv(), total, counts), x.dtype)
+    floored = op.apply(cmd.sub(), total, op.apply(cmd.mod(), total, counts))
+    return op.cast(op.apply(cmd.trunc_div(), floored, counts), x.dtype)
+
+
+@operator("TopK")
+def _top_k(op: Op, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
+    op.attribute("sorted")  # unsorted results may come in any order, so also in order
+    count = op.bound(k, "k") if k else op.attribute("k")
+    command = cmd.top_k(count, op.attribute("axis"), bool(op.attribute("largest", 1)))
+    values, indices = op.graph.add(command, [x], [{}, {}])
+    return values, indices
+
+
+@operator("OneHot", since=11)
+def _one_hot(op: Op, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
+    classes = op.bound(op.cast(depth, DType.INT64), "the depth")
+    indices = indices if indices.dtype in INDICES else op.cast(indices, DType.INT64)
+    if (pair := values.variable and op.array(values, "values")) is not None:
+        values = op.constant(pair)  # one_hot gives them no gradient, so they are no parameter
+    return op.apply(cmd.one_hot(classes, op.attribute("axis")), indices, values)
+
+
+@operator("NonZero")
+def _non_zero(op: Op, x: Symbol) -> Symbol:
+    return op.constant(np.argwhere(op.array(x, "the number of nonzero elements")).T, DType.INT64)

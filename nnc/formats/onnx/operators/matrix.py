@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 from nnc import cmd
+from nnc.commands import rules
+from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.formats.onnx.operator import Op, operator, same_as
+from nnc.formats.onnx.operator import Op, operator
 from nnc.graph.symbols import Symbol
 
-same_as("MatMul", cmd.gemm())
+
+@operator("MatMul")
+def product(op: Op, a: Symbol, b: Symbol) -> Symbol:
+    if a.dtype.is_float:
+        return op.apply(cmd.gemm(), a, b)
+    cmd.gemm().resolve([each.spec._replace(dtype=DType.FLOAT32) for each in (a, b)])
+    if b.ndim == 1:
+        return op.apply(cmd.reduce_sum(-1, keepdims=False), op.apply(cmd.mul(), a, b))
+    terms = op.apply(cmd.mul(), a[..., None], b[..., None, :, :] if a.ndim > 1 else b)
+    return op.apply(cmd.reduce_sum(-2, keepdims=False), terms)
 
 
 @operator("Gemm", since=7)
 def _gemm(op: Op, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
-    if (a.ndim, b.ndim) != (2, 2):
+    if b.ndim != 2 or (a.ndim != 2 and op.version < 29):
         raise ShapeError(f"A and B must be matrices, found {a.spec} and {b.spec}")
-    product = cmd.gemm(bool(op.attribute("transA")), bool(op.attribute("transB")))
+    command = cmd.gemm(bool(op.attribute("transA") and a.ndim > 1), bool(op.attribute("transB")))
     alpha, beta = op.attribute("alpha"), op.attribute("beta")
     c = c if beta else None  # as in BLAS, not even its NaNs count then
-    if c and (alpha, beta) != (1, 1):
-        return op.apply(cmd.add(alpha, beta), op.apply(product, a, b), c)
-    y = op.apply(product, a, b, c)
+    if a.dtype.is_float and (alpha, beta) == (1, 1):
+        return op.apply(command, a, b, c)
+    if a.dtype.is_float:
+        y = op.apply(command, a, b)
+    else:
+        a = a.permute(*range(a.ndim - 2), -1, -2) if command.transpose_a else a
+        y = product(op, a, b.permute(1, 0) if command.transpose_b else b)
+    if c:
+        rules.require_broadcast("C", c.spec, y.spec)
+        return op.apply(cmd.add(alpha, beta), y, c)
     return y if alpha == 1 else op.apply(cmd.scalar_mul(alpha), y)

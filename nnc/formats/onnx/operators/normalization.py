@@ -2,32 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from onnx import TensorProto
+
 from nnc import cmd
+from nnc.commands.base import Command
 from nnc.core import dims, shapes
+from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import reshaped
+from nnc.formats.onnx.protos import dtype_of
 from nnc.graph.symbols import Symbol
 
 
-@operator("Softmax")
+@operator("Softmax", "LogSoftmax")
 def _softmax(op: Op, x: Symbol) -> Symbol:
     axis = shapes.axis_of(op.attribute("axis"), x.ndim)
+    declaration = cmd.softmax if op.type == "Softmax" else cmd.log_softmax
     if axis == x.ndim - 1 or op.version >= 13:
-        return op.apply(cmd.softmax(-1 if axis == x.ndim - 1 else axis), x)
+        return op.apply(declaration(-1 if axis == x.ndim - 1 else axis), x)
     # Until opset 13 it ran over all the axes from this one on.
     rows = reshaped(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
-    return reshaped(op.apply(cmd.softmax(), rows), x.shape)
+    return reshaped(op.apply(declaration(), rows), x.shape)
 
 
 @operator("BatchNormalization", since=7)
-def _batch_normalization(op: Op, x: Symbol, *per_channel: Symbol) -> Symbol:
-    op.choice("training_mode", 0, default=0)
+def _batch_normalization(op: Op, x: Symbol, *per_channel: Symbol) -> list[Symbol]:
     op.choice("spatial", 1, default=1)
     # ONNX's momentum weighs the old value.
     momentum = round(1 - op.attribute("momentum"), 7)
     command = cmd.batch_norm(None, momentum, 1 if x.ndim > 1 else 0, op.attribute("epsilon"))
-    return op.apply(command, x, *(op.cast(each, x.dtype) for each in per_channel))
+    operands = [op.cast(each, x.dtype) for each in per_channel]
+    if not op.attribute("training_mode"):
+        return [op.apply(command, x, *operands)]
+    results = [op.apply(command.replace(training=True), x, *operands[:2])]
+    # Unlike batch_norm's, ONNX's running variance takes the biased one.
+    axes = [axis for axis in range(x.ndim) if axis != command.axis]
+    statistics = cmd.reduce_mean(axes, False), cmd.reduce_var(axes, False, correction=0)
+    for old, statistic in zip(per_channel[2:], statistics, strict=True):
+        new = op.cast(op.apply(statistic, op.widened(x)), old.dtype)
+        results.append(op.apply(cmd.add(1 - momentum, momentum), old, new))
+    return results
 
 
 @operator("InstanceNormalization")
@@ -37,12 +54,63 @@ def _instance_normalization(op: Op, x: Symbol, scale: Symbol, bias: Symbol) -> S
     return op.apply(cmd.group_norm(channels, epsilon=op.attribute("epsilon")), x, scale, bias)
 
 
+@operator("GroupNormalization")
+def _group_normalization(op: Op, x: Symbol, scale: Symbol, bias: Symbol) -> Symbol:
+    command = cmd.group_norm(op.attribute("num_groups"), epsilon=op.attribute("epsilon"))
+    if op.version < 21:  # they had an entry for each group
+        channels = x.shape[shapes.axis_of(1, x.ndim)]
+        spread = (command.groups, channels // command.groups)
+        scale, bias = (each[..., None].expand(spread).reshape(channels) for each in (scale, bias))
+    return _stashed(op, command, x, scale, bias)
+
+
 @operator("LayerNormalization")
-def _layer_normalization(op: Op, x: Symbol, scale: Symbol, bias: Symbol | None = None) -> Symbol:
-    op.attribute("stash_type")  # statistics are never narrower than float32
-    axes = range(shapes.axis_of(op.attribute("axis"), x.ndim) - x.ndim, 0)
-    command = cmd.layer_norm(-1 if len(axes) == 1 else axes, op.attribute("epsilon"))
+def _layer_normalization(
+    op: Op, x: Symbol, scale: Symbol, bias: Symbol | None = None
+) -> tuple[Symbol, ...]:
+    y = _over_last_axes(op, cmd.layer_norm, x, scale, bias)
+    if not (op.wants(1) or op.wants(2)):
+        return (y,)
+    axes, wide, stash = _last_axes(op, x), op.widened(x), dtype_of(op.attribute("stash_type"))
+    variance = op.apply(cmd.reduce_var(axes, correction=0), wide)
+    variance = op.apply(cmd.add(), variance, op.constant(op.attribute("epsilon"), wide.dtype))
+    inverse = op.apply(cmd.reciprocal(), op.apply(cmd.ewsqrt(), variance))
+    return y, op.cast(op.apply(cmd.reduce_mean(axes), wide), stash), op.cast(inverse, stash)
+
+
+@operator("RMSNormalization")
+def _rms_normalization(op: Op, x: Symbol, scale: Symbol) -> Symbol:
+    wide = x if x.dtype is scale.dtype else op.widened(x)
+    return op.cast(_over_last_axes(op, cmd.rmsnorm, wide, op.cast(scale, wide.dtype)), scale.dtype)
+
+
+@operator("LRN")
+def _lrn(op: Op, x: Symbol) -> Symbol:
+    return op.apply(cmd.lrn(*map(op.attribute, ("size", "alpha", "beta", "bias"))), x)
+
+
+def _last_axes(op: Op, x: Symbol) -> range:
+    return range(shapes.axis_of(op.attribute("axis"), x.ndim) - x.ndim, 0)
+
+
+def _over_last_axes(
+    op: Op,
+    declaration: Callable[..., Command],
+    x: Symbol,
+    scale: Symbol,
+    bias: Symbol | None = None,
+) -> Symbol:
+    axes = _last_axes(op, x)
+    command = declaration(-1 if len(axes) == 1 else axes, op.attribute("epsilon"))
     if all(each.shape == x.shape[axes[0] :] for each in (scale, bias) if each):
-        return op.apply(command, x, scale, bias)
-    y = op.apply(cmd.mul(), op.apply(command, x), scale)
+        return _stashed(op, command, x, scale, bias)
+    y = op.apply(cmd.mul(), _stashed(op, command, x), scale)
     return op.apply(cmd.add(), y, bias) if bias else y
+
+
+def _stashed(op: Op, norm: Command, x: Symbol, *affine: Symbol | None) -> Symbol:
+    """Our statistics are never narrower than float32, so only a wider `stash_type` matters."""
+    dtype = DType.FLOAT64 if op.attribute("stash_type") == TensorProto.DOUBLE else x.dtype
+    return op.cast(
+        op.apply(norm, *(op.cast(each, dtype) for each in (x, *affine) if each)), x.dtype
+    )

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nnc import cmd
+from nnc.core import dims
+from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators import windows
@@ -10,17 +14,57 @@ from nnc.formats.onnx.operators.windows import compact, per_axis
 from nnc.graph.symbols import Symbol
 
 
-@operator("MaxPool")
-def _max_pool(op: Op, x: Symbol) -> Symbol:
+def _window(op: Op, x: Symbol) -> dict[str, Any]:
     kernel, strides = per_axis(op, "kernel_shape", x), per_axis(op, "strides", x)
-    if max(dilations := per_axis(op, "dilations", x)) > 1:
-        raise ParameterError("attribute dilations is not supported")
-    op.attribute("storage_order")  # it concerns the indices alone
-    padding = windows.padding(op, x, kernel, strides, dilations)
-    ceil_mode = bool(op.attribute("ceil_mode"))
-    return op.apply(cmd.max_pool(compact(kernel), compact(strides), padding, ceil_mode), x)
+    dilations = per_axis(op, "dilations", x)
+    return {
+        "kernel": compact(kernel),
+        "stride": compact(strides),
+        "dilation": compact(dilations),
+        "padding": windows.padding(op, x, kernel, strides, dilations),
+        # With auto_pad, ONNX's formulas give the same sizes either way.
+        "ceil_mode": bool(op.attribute("ceil_mode")) and windows.auto_pad(op) in ("NOTSET", ""),
+    }
 
 
-@operator("GlobalAveragePool")
-def _global_average_pool(op: Op, x: Symbol) -> Symbol:
-    return op.apply(cmd.reduce_mean(range(2, x.ndim)), x)
+@operator("AveragePool")
+def _average_pool(op: Op, x: Symbol) -> Symbol:
+    counts_padding = bool(op.attribute("count_include_pad"))
+    command = cmd.average_pool(count_include_pad=counts_padding, **_window(op, x))
+    # ONNX's reference counts what overhangs the padding, and ONNX Runtime does not. PyTorch, whose
+    # exports rely on this, settles it for the pools that it has, which are the undilated ones.
+    is_disputed = counts_padding and command.dilation != 1
+    if is_disputed and command.infer(x.spec) != command.replace(ceil_mode=False).infer(x.spec):
+        raise ParameterError("count_include_pad is not supported for dilated windows that overhang")
+    return op.apply(command, x)
+
+
+@operator("MaxPool")
+def _max_pool(op: Op, x: Symbol) -> tuple[Symbol, Symbol | None]:
+    window, is_column_major = _window(op, x), op.attribute("storage_order")
+    floats = op.cast(x, DType.FLOAT32) if x.dtype.itemsize == 1 else x
+    y = op.cast(op.apply(cmd.max_pool(**window), floats), x.dtype)
+    if not op.wants(1):
+        return y, None
+    places = op.apply(cmd.argmax_pool(**window), floats)
+    places = _column_major(op, places, x) if is_column_major else places
+    images = (dims.product(x.shape[:2]),)
+    starts = op.make(cmd.arange(0, dims.product(x.shape[2:])), images, DType.INT64)
+    return y, op.apply(cmd.add(), places, starts.reshape(*x.shape[:2], *[1] * (x.ndim - 2)))
+
+
+def _column_major(op: Op, places: Symbol, x: Symbol) -> Symbol:
+    """The digits of row-major `places` in the opposite order."""
+    total = op.constant(0, DType.INT64)
+    for length in reversed(x.shape[2:]):
+        size = op.constant(length, DType.INT64)
+        digit = op.apply(cmd.mod(), places, size)
+        total = op.apply(cmd.add(), op.apply(cmd.mul(), total, size), digit)
+        places = op.apply(cmd.trunc_div(), places, size)
+    return total
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(op: Op, x: Symbol) -> Symbol:
+    declaration = cmd.reduce_max if op.type == "GlobalMaxPool" else cmd.reduce_mean
+    return op.apply(declaration(range(2, x.ndim)), x)

@@ -1,14 +1,99 @@
-"""Reductions."""
+"""Reductions, and running sums."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
+import numpy as np
+
 from nnc import cmd
+from nnc.commands.reduction import Reduction
+from nnc.core import dims, shapes
+from nnc.core.dtypes import DType
 from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.operators.arranging import sliced
 from nnc.graph.symbols import Symbol
+
+
+def _command(op: Op, declaration: Callable[..., Reduction], axes: Symbol | None) -> Reduction:
+    default: list[int] | None = [] if op.attribute("noop_with_empty_axes") else None
+    return declaration(op.integers_of("axes", axes) or default, bool(op.attribute("keepdims")))
+
+
+@operator("ReduceSum", "ReduceProd")
+def _reduce(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    declaration = cmd.reduce_sum if op.type == "ReduceSum" else cmd.reduce_prod
+    return op.apply(_command(op, declaration, axes), x)
 
 
 @operator("ReduceMean")
 def _reduce_mean(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
-    default: list[int] | None = [] if op.attribute("noop_with_empty_axes") else None
-    chosen = op.integers_of("axes", axes) or default
-    return op.apply(cmd.reduce_mean(chosen, bool(op.attribute("keepdims"))), x)
+    if x.dtype.is_float:
+        return op.apply(_command(op, cmd.reduce_mean, axes), x)
+    command = _command(op, cmd.reduce_sum, axes)
+    count = op.constant(dims.product(x.shape[axis] for axis in command.axes(x.ndim)), DType.INT64)
+    total = op.apply(command, op.cast(x, DType.INT64))
+    return op.cast(op.apply(cmd.trunc_div(), total, count), x.dtype)
+
+
+@operator("ReduceMax", "ReduceMin")
+def _reduce_extreme(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    is_max = op.type == "ReduceMax"
+    command = _command(op, cmd.reduce_max if is_max else cmd.reduce_min, axes)
+    if all(x.shape[axis] != 0 for axis in command.axes(x.ndim)):
+        return op.apply(command, x)
+    # ONNX defines the extreme of nothing, as the far end of the dtype's range.
+    shape = cmd.reduce_sum(**command.params).infer(x.spec._replace(dtype=DType.INT64)).shape
+    return op.constant(_ends(x.dtype)[not is_max], x.dtype).expand(shape)
+
+
+def _ends(dtype: DType) -> tuple[float, float]:
+    if dtype.is_float:
+        return -math.inf, math.inf
+    return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+
+
+@operator("ReduceL1")
+def _reduce_l1(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    if x.dtype.is_float:
+        return op.apply(_command(op, cmd.reduce_norm1, axes), x)
+    return op.apply(_command(op, cmd.reduce_sum, axes), op.apply(cmd.abs(), x))
+
+
+@operator("ReduceL2", "ReduceLogSumExp")
+def _reduce_in_floats(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    command = _command(
+        op, cmd.reduce_norm2 if op.type == "ReduceL2" else cmd.reduce_logsumexp, axes
+    )
+    return op.cast(op.apply(command, x if x.dtype.is_float else op.widened(x)), x.dtype)
+
+
+@operator("ReduceLogSum")
+def _reduce_log_sum(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    total = op.apply(_command(op, cmd.reduce_sum, axes), op.widened(x))
+    return op.cast(op.apply(cmd.ewlog(), total), x.dtype)
+
+
+@operator("ReduceSumSquare")
+def _reduce_sum_square(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    wide = op.widened(x) if x.dtype.is_float else x
+    total = op.apply(_command(op, cmd.reduce_sum, axes), op.apply(cmd.mul(), wide, wide))
+    return op.cast(total, x.dtype)
+
+
+@operator("ArgMax", "ArgMin")
+def _extreme_position(op: Op, x: Symbol) -> Symbol:
+    axis = shapes.axis_of(op.attribute("axis"), x.ndim)
+    declaration = cmd.argmax if op.type == "ArgMax" else cmd.argmin
+    command = declaration(axis=axis, keepdims=bool(op.attribute("keepdims")))
+    if not op.attribute("select_last_index"):
+        return op.apply(command, x)
+    from_the_end = op.apply(command, sliced(x, axis, slice(None, None, -1)))
+    return op.apply(cmd.sub(), op.constant(x.shape[axis] - 1, DType.INT64), from_the_end)
+
+
+@operator("CumSum")
+def _cumsum(op: Op, x: Symbol, axis: Symbol) -> Symbol:
+    exclusive, reverse = bool(op.attribute("exclusive")), bool(op.attribute("reverse"))
+    return op.apply(cmd.cumsum(op.number(axis, "the axis"), exclusive, reverse), x)

@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from nnc.commands.registry import command
+from nnc import cmd
 from nnc.core import dims
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.protos import dtype_of
 from nnc.graph.symbols import Symbol
 
 _CONSTANT_DTYPES = {
@@ -64,4 +65,12 @@ def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
         count = ((span if step > 0 else -span) + stride - 1) // stride
     else:
         raise ShapeError(f"a step of {step} over a named size is not supported")
-    return op.make(command("arange", start=first, step=step), (dims.larger(count, 0),), start.dtype)
+    return op.make(cmd.arange(first, step), (dims.larger(count, 0),), start.dtype)
+
+
+@operator("RandomNormalLike")
+def _random_normal_like(op: Op, like: Symbol) -> Symbol:
+    code, seed = op.attribute("dtype"), op.attribute("seed")
+    bits = None if seed is None else int(np.float32(seed).view(np.int32))
+    command = cmd.random_normal(op.attribute("mean"), op.attribute("scale"), bits)
+    return op.make(command, like.shape, dtype_of(code) if code else like.dtype)

@@ -1,0 +1,192 @@
+"""Attention, and rotary position embeddings. Both work on [batch, heads, positions, depth]."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from onnx import TensorProto
+
+from nnc import cmd
+from nnc.commands import rules
+from nnc.core import dims
+from nnc.core.dims import Size
+from nnc.core.dtypes import DType
+from nnc.core.errors import OperandError, ParameterError, ShapeError
+from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.operators.activations import scaled
+from nnc.formats.onnx.operators.arranging import reshaped
+from nnc.graph.symbols import Symbol
+
+
+def _split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:
+    heads = op.attribute(attribute, 0)
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or heads < 1:
+        raise ShapeError(f"an input must have rank 4, or rank 3 and {attribute}, found {x.spec}")
+    return reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)).permute(0, 2, 1, 3)
+
+
+def _join_heads(y: Symbol, rank: int) -> Symbol:
+    batch, heads, positions, depth = y.shape
+    return y if rank == 4 else reshaped(y.permute(0, 2, 1, 3), (batch, positions, heads * depth))
+
+
+@operator("Attention")
+def _attention(
+    op: Op,
+    query: Symbol,
+    key: Symbol,
+    value: Symbol,
+    mask: Symbol | None = None,
+    past_key: Symbol | None = None,
+    past_value: Symbol | None = None,
+    lengths: Symbol | None = None,
+) -> tuple[Symbol | None, ...]:
+    q = _split_heads(op, query, "q_num_heads")
+    k, v = (_split_heads(op, each, "kv_num_heads") for each in (key, value))
+    if bool(past_key) != bool(past_value) or (past_key and lengths):
+        raise OperandError("past_key and past_value go together, and without nonpad_kv_seqlen")
+    if past_key and past_value:
+        k, v = op.apply(cmd.concat(2), past_key, k), op.apply(cmd.concat(2), past_value, v)
+    queries, keys, past = q.shape[2], k.shape[2], past_key.shape[2] if past_key else 0
+
+    stage, cap = op.choice("qk_matmul_output_mode", 0, 1, 2, 3), op.attribute("softcap")
+    is_fused = cap <= 0 and not op.wants(3)
+    # No softmax of ours is narrower than float32, so only a wider one changes anything.
+    dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
+    dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32
+    operands = [op.cast(each, dtype) for each in (q, k, v)]
+    command = cmd.scaled_dot_product_attention(op.attribute("scale"))
+
+    left, right = (op.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
+    if min(left, right) < -1:
+        raise ParameterError(f"a window's size must be at least -1, found {min(left, right)}")
+    right = 0 if op.attribute("is_causal") else right
+    if is_fused and right == 0 and not lengths and past in (0, keys - queries):
+        align = "top_left" if past == 0 else "bottom_right"
+        command, right = command.replace(is_causal=True, causal_align=align), -1
+    limits = _limits(op, queries, keys, past, lengths, left, right)
+    mask = _mask(op, mask, limits, keys, dtype)
+
+    if is_fused:
+        return _join_heads(op.cast(op.apply(command, *operands, mask), q.dtype), query.ndim), k, v
+    y, stages = _spelled_out(op, command, cap, mask, *operands)
+    return _join_heads(op.cast(y, q.dtype), query.ndim), k, v, op.cast(stages[stage], q.dtype)
+
+
+def _limits(
+    op: Op, queries: Size, keys: Size, past: Size, lengths: Symbol | None, left: int, right: int
+) -> list[Symbol]:
+    """Whether each query may see each key: by the number of keys, and by each window."""
+    limits, index = [], DType.INT64
+    if not lengths and max(left, right) < 0:
+        return []
+    columns = op.make(cmd.arange(), (keys,), index)
+    rows = op.make(cmd.arange(-queries if lengths else past), (queries,), index)[:, None]
+    if lengths:
+        lengths = op.cast(lengths, index).reshape(dims.product(lengths.shape), 1, 1, 1)
+        limits.append(op.apply(cmd.less(), columns, lengths))
+        rows = op.apply(cmd.add(), rows, lengths)
+    for reach, sign in ((left, -1), (right, 1)):
+        if reach >= 0:
+            distances = op.apply(cmd.add(sign, -sign), columns, rows)
+            limits.append(op.apply(cmd.less_equal(), distances, op.constant(reach, index)))
+    return limits
+
+
+def _mask(
+    op: Op, mask: Symbol | None, limits: list[Symbol], keys: Size, dtype: DType
+) -> Symbol | None:
+    """One mask for all: bool, or to be added."""
+    is_added = mask and mask.dtype is not DType.BOOL
+    mask = op.cast(mask, dtype) if mask and is_added else mask
+    # Since opset 24, keys beyond the end of a mask are hidden.
+    if mask and mask.ndim and op.version >= 24 and mask.shape[-1] != keys:
+        padding: list[list[Size]] = [[0, 0] for _ in mask.shape]
+        padding[-1][1] = dims.larger(keys - mask.shape[-1], 0)
+        mask = op.apply(cmd.pad(padding, value=-math.inf if is_added else 0), mask)
+    conditions = [*limits, mask] if mask and not is_added else limits
+    if not conditions:
+        return mask
+    is_seen = functools.reduce(functools.partial(op.apply, cmd.logical_and()), conditions)
+    return _hidden_unless(op, is_seen, mask) if mask and is_added else is_seen
+
+
+def _hidden_unless(op: Op, is_seen: Symbol, scores: Symbol) -> Symbol:
+    return op.apply(cmd.where(), is_seen, scores, op.constant(-math.inf, scores.dtype))
+
+
+def _spelled_out(
+    op: Op,
+    command: cmd.scaled_dot_product_attention,
+    cap: float,
+    mask: Symbol | None,
+    *operands: Symbol,
+) -> tuple[Symbol, list[Symbol]]:
+    """The result, and the scores as multiplied, capped, masked and normalised."""
+    q, k, v = operands
+    command.resolve([each and each.spec for each in (*operands, mask)])
+    if not isinstance(depth := q.shape[-1], int) and command.scale is None:
+        raise ShapeError("a default scale for heads of a named size is not supported")
+
+    def by_groups(rows: Symbol, other: Symbol, transposed: bool) -> Symbol:
+        """The queries of all heads that share a key head are the rows of one product."""
+        (batch, heads, queries, width), groups = rows.shape, other.shape[1]
+        stacked = reshaped(rows, (batch, groups, heads // (groups or 1) * queries, width))
+        y = op.apply(cmd.gemm(transpose_b=transposed), stacked, other)
+        return reshaped(y, (batch, heads, queries, y.shape[-1]))
+
+    raw = scaled(op, by_groups(q, k, True), command.factor(depth if isinstance(depth, int) else 0))
+    capped = scaled(op, op.apply(cmd.tanh(), scaled(op, raw, 1 / cap)), cap) if cap > 0 else raw
+    if not mask:
+        weights = op.apply(cmd.softmax(), masked := capped)
+    else:
+        is_bool = mask.dtype is DType.BOOL
+        masked = _hidden_unless(op, mask, capped) if is_bool else op.apply(cmd.add(), capped, mask)
+        # A query that sees no key gives zeros. Its softmax must not make NaN, even in a gradient.
+        best = op.apply(cmd.reduce_max(-1), masked)
+        is_blind = op.apply(cmd.isinf(positive=False), best)
+        weights = op.apply(cmd.softmax(), op.apply(cmd.masked_fill(), masked, is_blind))
+        weights = op.apply(cmd.masked_fill(), weights, is_blind)
+    return by_groups(weights, v, False), [raw, capped, masked, weights]
+
+
+@operator("RotaryEmbedding")
+def _rotary_embedding(
+    op: Op, x: Symbol, cosines: Symbol, sines: Symbol, positions: Symbol | None = None
+) -> Symbol:
+    heads = op.widened(_split_heads(op, x, "num_heads"))
+    turned = op.attribute("rotary_embedding_dim") or heads.shape[-1]
+    if turned < 0 or turned > heads.shape[-1] or dims.differ(turned, turned // 2 * 2):
+        raise ShapeError(
+            f"cannot rotate {turned} of the {heads.shape[-1]} numbers of a head in pairs"
+        )
+
+    def per_position(table: Symbol) -> Symbol:
+        table = op.apply(cmd.index_select(), table, positions) if positions else table
+        rules.require_shape("a cache", table.spec, (*(1, 1, *table.shape)[-3:-1], turned // 2))
+        return op.widened(table)[:, None]
+
+    def sum_of_products(sign: int, *factors: Symbol) -> Symbol:
+        terms = op.apply(cmd.mul(), *factors[:2]), op.apply(cmd.mul(), *factors[2:])
+        return op.apply(cmd.add(beta=sign), *terms)
+
+    cos, sin, is_interleaved = (
+        per_position(cosines),
+        per_position(sines),
+        op.attribute("interleaved"),
+    )
+    if is_interleaved:
+        a, b = heads[..., 0:turned:2], heads[..., 1:turned:2]
+    else:
+        a, b = heads[..., : turned // 2], heads[..., turned // 2 : turned]
+    parts = [sum_of_products(-1, a, cos, b, sin), sum_of_products(1, a, sin, b, cos)]
+    if is_interleaved:
+        pairs = op.apply(cmd.concat(-1), *(part[..., None] for part in parts))
+        parts = [reshaped(pairs, (*heads.shape[:3], turned))]
+    if turned != heads.shape[-1]:
+        parts.append(heads[..., turned:])
+    y = op.apply(cmd.concat(-1), *parts) if len(parts) > 1 else parts[0]
+    return _join_heads(op.cast(y, x.dtype), x.ndim)

@@ -1,0 +1,47 @@
+"""Losses over classes, which lie along axis 1."""
+
+from __future__ import annotations
+
+from nnc import cmd
+from nnc.commands import rules
+from nnc.core import shapes
+from nnc.core.dtypes import DType
+from nnc.formats.onnx.operator import Op, operator
+from nnc.graph.symbols import Symbol
+
+
+@operator("NegativeLogLikelihoodLoss")
+def _likelihood_loss(op: Op, x: Symbol, labels: Symbol, weights: Symbol | None = None) -> Symbol:
+    reduction, ignored = op.choice("reduction", "none", "sum", "mean"), op.attribute("ignore_index")
+    rules.require_shape("the labels", labels.spec, (*x.shape[:1], *x.shape[2:]))
+    rules.require_shape(
+        "the weights", weights and weights.spec, (x.shape[shapes.axis_of(1, x.ndim)],)
+    )
+    is_ignored = None
+    if ignored is not None:
+        labels = op.cast(labels, DType.INT64)
+        is_ignored = op.apply(cmd.equal(), labels, op.constant(ignored, DType.INT64))
+
+    def counted(terms: Symbol) -> Symbol:
+        return op.apply(cmd.masked_fill(), terms, is_ignored) if is_ignored else terms
+
+    labels = counted(labels)
+    picked = op.widened(op.apply(cmd.gather_elements(1), x, labels[:, None]))[:, 0]
+    shares = op.constant(1, picked.dtype).expand(labels.shape)
+    if weights:
+        shares = op.apply(cmd.index_select(), op.cast(weights, picked.dtype), labels)
+    loss, total = counted(op.apply(cmd.mul(-1), picked, shares)), cmd.reduce_sum(keepdims=False)
+    if reduction != "none":
+        loss = op.apply(total, loss)
+    if reduction == "mean":
+        loss = op.apply(cmd.ewdiv(), loss, op.apply(total, counted(shares)))
+    return op.cast(loss, x.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def _crossentropy(
+    op: Op, scores: Symbol, labels: Symbol, weights: Symbol | None = None
+) -> tuple[Symbol, Symbol]:
+    logarithms = op.apply(cmd.log_softmax(1), op.widened(scores))
+    loss = _likelihood_loss(op, logarithms, labels, weights)
+    return op.cast(loss, scores.dtype), op.cast(logarithms, scores.dtype)

@@ -1,0 +1,115 @@
+"""Resize."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnc import cmd
+from nnc.commands.resampling import COORDINATES, ROUNDINGS
+from nnc.core import dims, shapes
+from nnc.core.dtypes import DType
+from nnc.core.errors import DTypeError, ParameterError, ShapeError
+from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.operators.arranging import reshaped, sliced
+from nnc.formats.onnx.operators.windows import compact
+from nnc.graph.symbols import Symbol
+
+_WHOLE = (0, 1)
+_MOST_AXES = 3
+
+
+class _Change(NamedTuple):
+    """Of one axis."""
+
+    amount: Any
+    """A size or a scale."""
+    extent: tuple[float, float] = _WHOLE
+
+
+@operator("Resize", since=11)
+def _resize(
+    op: Op,
+    x: Symbol,
+    roi: Symbol | None = None,
+    scales: Symbol | None = None,
+    sizes: Symbol | None = None,
+) -> Symbol:
+    # Opset 11 leaves an input out by making it empty.
+    roi, scales, sizes = (s if s and 0 not in s.shape else None for s in (roi, scales, sizes))
+    if (scales is None) == (sizes is None):
+        raise ParameterError("give exactly one of scales and sizes")
+    if x.dtype is DType.INT64:
+        raise DTypeError("int64 is not supported")
+    options, kind = _options(op, has_sizes=bool(sizes)), "size" if sizes else "scale"
+    axes = shapes.axes_of(op.attribute("axes", range(x.ndim)), x.ndim)
+    amounts = op.sizes(sizes, "sizes") if sizes else _decimals(op, scales, "scales")
+    is_cropped = "extrapolation" in options
+    ends = _decimals(op, roi, "roi") if is_cropped else [0.0] * len(axes) + [1.0] * len(axes)
+    if len(amounts) != len(axes) or len(ends) != 2 * len(axes):
+        raise ShapeError(f"{kind}s and roi must describe {len(axes)} axes")
+    changes = {a: _Change(amounts[i], (ends[i], ends[i + len(axes)])) for i, a in enumerate(axes)}
+    kept = [_Change(size if sizes else 1) for size in x.shape]
+    if options["aspect"] == "stretch":
+        changes = {axis: change for axis, change in changes.items() if change != kept[axis]}
+        if changes and min(changes) >= 2 and x.ndim <= 2 + _MOST_AXES:  # an image as it is
+            changes = {axis: changes.get(axis, kept[axis]) for axis in range(2, x.ndim)}
+    elif len(changes) > _MOST_AXES:
+        raise ParameterError(f"keeping the aspect of more than {_MOST_AXES} axes is not supported")
+
+    y, order = x if x.dtype.is_float else op.widened(x), sorted(changes)
+    for first in range(0, len(order), _MOST_AXES):
+        group = {axis: changes[axis] for axis in order[first : first + _MOST_AXES]}
+        options["roi"] = (
+            [sorted(change.extent) for change in group.values()] if is_cropped else None
+        )
+        options[kind] = compact([change.amount for change in group.values()])
+        y = _along(op, cmd.upsample(**options), y, list(group))
+    for axis, (_, (start, end)) in changes.items():
+        y = sliced(y, axis, slice(None, None, -1)) if start > end else y
+    if not x.dtype.is_float and x.dtype is not DType.BOOL:
+        limits = np.iinfo(x.dtype.numpy)
+        y = op.apply(cmd.clamp(limits.min, limits.max), op.apply(cmd.round(), y))
+    return op.cast(y, x.dtype)
+
+
+def _options(op: Op, has_sizes: bool) -> dict[str, Any]:
+    """The parameters of `upsample`. ONNX ignores the attributes that a mode has no use for."""
+    mode = op.choice("mode", "nearest", "linear", "cubic")
+    rule = op.choice("coordinate_transformation_mode", *COORDINATES, "tf_crop_and_resize")
+    rounding, cubic_a = op.choice("nearest_mode", *ROUNDINGS), op.attribute("cubic_coeff_a")
+    edges = {name: bool(op.attribute(name)) for name in ("antialias", "exclude_outside")}
+    aspect, value = op.attribute("keep_aspect_ratio_policy"), op.attribute("extrapolation_value")
+    return {
+        "mode": mode,
+        "aspect": aspect if aspect and has_sizes else "stretch",
+        **({"rounding": rounding} if mode == "nearest" else edges),
+        **({"cubic_a": cubic_a} if mode == "cubic" else {}),
+        **({"coordinates": rule} if rule in COORDINATES else {"extrapolation": value}),
+    }
+
+
+def _decimals(op: Op, numbers: Symbol | None, what: str) -> list[Any]:
+    """What was meant before rounding: in float32, 0.7 would scale 10 pixels to just under 7."""
+    if not numbers:
+        raise ParameterError(f"{what} is required")
+    stored = op.array(numbers, what).ravel()
+    if not np.isfinite(stored).all():
+        raise ParameterError(f"{what} must be finite, found {shapes.spell(stored)}")
+    simple = [float(Fraction(float(number)).limit_denominator(1000)) for number in stored]
+    return list(np.where(np.array(simple, stored.dtype) == stored, simple, stored).tolist())
+
+
+def _along(op: Op, command: cmd.upsample, x: Symbol, axes: list[int]) -> Symbol:
+    """`command` with these as the spatial axes."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    if others == [0, 1]:
+        return op.apply(command, x)
+    if others == [0, x.ndim - 1]:
+        return op.apply(command.replace(layout="nhwc"), x)
+    order = [*others, *axes]
+    outer, inner = [x.shape[axis] for axis in others], [x.shape[axis] for axis in axes]
+    y = op.apply(command, reshaped(x.permute(order), (1, dims.product(outer), *inner)))
+    return reshaped(y, (*outer, *y.shape[2:])).permute(list(map(order.index, range(x.ndim))))
