@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
+from nnc.core.collector import collector_paused
 from nnc.core.dtypes import Array
 from nnc.core.errors import FileError, GraphError, brief
 from nnc.graph.graph import Graph
@@ -23,9 +24,10 @@ def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = No
         from nnc.formats.onnx import read_model
 
         return read_model(as_path(path), as_weights(weights))
-    from nnc.formats.reader import read_graph
+    with collector_paused():
+        from nnc.formats.reader import read_graph
 
-    return read_graph(as_path(path), as_weights(weights))
+        return read_graph(as_path(path), as_weights(weights))
 
 
 def read_input(graph: Graph, name: str, *paths: PathLike) -> Array:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
+from nnc.core.creation import empty
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, FileError
+from nnc.core.shapes import MAX_RANK
 from nnc.formats.files import attempt, check_readable
+
+_SAFETENSORS_FLOATS = {
+    "F16": DType.FLOAT16,
+    "BF16": DType.BFLOAT16,
+    "F32": DType.FLOAT32,
+    "F64": DType.FLOAT64,
+}
 
 
 def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
@@ -143,14 +153,25 @@ def _npz(path: Path) -> Iterator[Archive]:
 
 @contextlib.contextmanager
 def _safetensors(path: Path) -> Iterator[Archive]:
+    """The library checks the file. Reading straight into a tensor's memory then takes half as
+    long as its own reading, and a mapping would not survive the file's being overwritten.
+    """
     from safetensors import safe_open
 
-    with safe_open(path, framework="numpy") as archive:
+    with path.open("rb") as file, safe_open(path, framework="numpy") as archive:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
 
         def read(name: str) -> Array:
-            if archive.get_slice(name).get_dtype() == "BF16":
-                _ = DType.BFLOAT16.numpy  # teaches NumPy the name
-            array: Array = archive.get_tensor(name)
+            entry = header[name]
+            dtype = _SAFETENSORS_FLOATS.get(entry["dtype"])
+            if dtype is None or len(entry["shape"]) > MAX_RANK:
+                array: Array = archive.get_tensor(name)
+                return array
+            array = empty(entry["shape"], dtype).numpy()
+            file.seek(start + entry["data_offsets"][0])
+            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise EOFError("the file ends too soon")
             return array
 
         yield Archive(path, archive.keys(), read)

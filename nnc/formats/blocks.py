@@ -8,9 +8,10 @@ import string
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from nnc.core.collector import collector_paused
 from nnc.core.errors import Error, suggestion
 from nnc.formats import limits
-from nnc.formats.document import Entry, List, Scalar, Table, check_extent, collector_paused
+from nnc.formats.document import Entry, List, Scalar, Table, check_extent
 
 _BLOCK_KEYS = ("arguments", "inputs", "parameters", "constants", "nodes", "outputs")
 _USE_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")

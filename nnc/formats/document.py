@@ -7,7 +7,6 @@ ever constructed. Scalars keep their text: a name is taken as written, whatever 
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import itertools
 import re
@@ -16,6 +15,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import yaml
 
+from nnc.core.collector import collector_paused
 from nnc.core.errors import Error, FileError, ParameterError, brief, suggestion
 from nnc.formats import limits
 
@@ -239,18 +239,6 @@ def check_extent(mark: Mark, size: int, depth: int = 0) -> None:
             f"{_place(mark)}: a file is limited to {limits.VALUES:,} values, "
             "counting every use of an alias or a block"
         )
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Entries form no cycles, and looking for some would take most of a large file's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def parse(data: bytes, name: str) -> Entry:

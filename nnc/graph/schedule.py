@@ -13,6 +13,7 @@ from nnc.backends.program import Placed, Program
 from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
 from nnc.core import dims, shapes
+from nnc.core.collector import collector_paused
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
@@ -55,6 +56,7 @@ class Value(NamedTuple):
     layout: Layout
 
 
+@collector_paused()
 def schedule(
     nodes: Sequence[Node],
     given: Mapping[Symbol, Layout],
