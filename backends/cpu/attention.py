@@ -1,7 +1,8 @@
-"""Plans the fused forward of attention."""
+"""Plans the fused kernels of attention."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, joined, walk
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 SMALLEST_TASK = 1 << 17
 # Each of these takes a pass of its own over the keys, while they are in the cache.
 MOST_LONE_QUERIES = 3
+# The gradients split a key head into parts until there are this many tasks. A part has sums of its
+# own for dk and dv, which must stand for many queries.
+WANTED_TASKS, QUERIES_PER_PART = 64, 256
 
 
 def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
@@ -47,18 +51,67 @@ def _emit_in_parts(builder: CpuBuilder, y: Region, job: Attention) -> None:
     builder.map("attention_share", y, [sums[..., 0, :-1], sums[..., 0, -1:]])
 
 
-def _launch(builder: CpuBuilder, kernel: str, y: Region, job: Attention) -> None:
-    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.mask)
-    (keys, key_features), queries, value_features = job.k.shape[-2:], y.shape[-2], job.v.shape[-1]
+def emit_gradients(
+    builder: CpuBuilder, job: Attention, dy: Region, gradients: Sequence[Region | None]
+) -> bool:
+    """Whether the kernel suits. `gradients` are those of q, k and v."""
+    (batch, key_heads, group, queries, _), keys, real = job.q.shape, job.k.shape[-2], job.k.dtype
+    registers = builder.library.registers(real)
+    panel = registers.lanes * registers.tile_vectors
+    if not (
+        all(x.size and x.shape[-1] <= lib.NNC_MAX_GRADIENT_FEATURES for x in (job.q, job.v))
+        and keys * panel * real.itemsize <= lib.NNC_ATTENTION_WEIGHT_BYTES
+        and 2 * queries >= registers.lanes
+    ):
+        return False
+    parts = max(min(WANTED_TASKS // (batch * key_heads), group * queries // QUERIES_PER_PART), 1)
+    dq, *summed = gradients
+    sums = [
+        x
+        and builder.scratch(
+            (batch, key_heads, parts, ceil_div(x.shape[-1], panel), keys, panel), real
+        )
+        for x in summed
+    ]
+    _launch(builder, "attention_gradient", dq, job, dy, sums, parts)
+    for gradient, runs in zip(summed, sums, strict=True):
+        if gradient and runs:
+            for run, first in enumerate(range(0, gradient.shape[-1], panel)):
+                target = gradient[..., first : first + panel]
+                terms = runs[:, :, :, run, :, : target.shape[-1]]
+                if parts > 1:
+                    builder.reduce("sum", target, terms)
+                else:
+                    builder.copy(target, terms)
+    return True
+
+
+def _launch(
+    builder: CpuBuilder,
+    kernel: str,
+    y: Region | None,
+    job: Attention,
+    dy: Region | None = None,
+    sums: Sequence[Region | None] = (),
+    parts: int = 1,
+) -> None:
+    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.mask, dy)
+    (keys, key_features), queries, value_features = (
+        job.k.shape[-2:],
+        job.q.shape[-2],
+        job.v.shape[-1],
+    )
     registers = builder.library.registers(real)
     panel = min(queries, registers.lanes * registers.tile_vectors)
     multiplications = panel * max(keys, 1) * (key_features + value_features)
     corners = [x and x.strided(x.shape[:3], x.strides[:3]) for x in operands]
     fields = {
-        "heads": walk(joined(axes_of(y.shape[:3], corners)[::-1])),
+        "heads": walk(joined(axes_of(job.q.shape[:3], corners)[::-1])),
         "operands": [
             (*(stride * x.dtype.itemsize for stride in x.strides[-2:]), DTYPE_CODES[x.dtype])
-            for x in filter(None, operands)
+            if x
+            else ()
+            for x in operands
         ],
         "queries": queries,
         "keys": keys,
@@ -66,6 +119,8 @@ def _launch(builder: CpuBuilder, kernel: str, y: Region, job: Attention) -> None
         "value_features": value_features,
         "reach": job.reach,
         "panels_per_task": max(SMALLEST_TASK // multiplications, 1),
+        "group": job.q.shape[2],
+        "parts": parts,
         "factor": job.factor,
     }
-    builder.launch(kernel, real, "nnc_attention", fields, *operands)
+    builder.launch(kernel, real, "nnc_attention", fields, *operands, *sums)

@@ -50,6 +50,11 @@ class CpuBuilder(Primitives):
     def emit_attention(self, y: Region, job: Attention) -> bool:
         return attention.emit(self, y, job)
 
+    def emit_attention_gradients(
+        self, job: Attention, dy: Region, gradients: Sequence[Region | None]
+    ) -> bool:
+        return attention.emit_gradients(self, job, dy, gradients)
+
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int
     ) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from nnc import cmd
@@ -54,6 +54,11 @@ class Attention(NamedTuple):
 class FusesAttention(Protocol):
     def emit_attention(self, y: Region, job: Attention) -> bool:
         """Emit the forward as one kernel, or decline."""
+
+    def emit_attention_gradients(
+        self, job: Attention, dy: Region, gradients: Sequence[Region | None]
+    ) -> bool:
+        """The same for the gradients of q, k and v."""
 
 
 def _grouped(x: Region, k: Region) -> Region:
@@ -162,6 +167,11 @@ def _attention_backward(
     dmask: None,
 ) -> None:
     job, real = Attention.of(builder, command, q, k, v, mask), compute_dtype(q.dtype)
+    gradients = [x and _grouped(x, k) for x in (dq, dk, dv)]
+    if isinstance(builder, FusesAttention) and builder.emit_attention_gradients(
+        job, _grouped(dy, k), gradients
+    ):
+        return
     # The blocks add up their shares of these two, which must be rounded only once.
     k_sum, v_sum = (x and (x if x.dtype is real else builder.like(x, real)) for x in (dk, dv))
     for total in filter(None, (k_sum, v_sum)):

@@ -4,6 +4,8 @@
 
 // The most features of a query or a value that fit a thread's workspace.
 enum { NNC_MAX_ATTENTION_FEATURES = 1024 };
+// The same for the gradients, and the most that a panel's weights for all keys may take there.
+enum { NNC_MAX_GRADIENT_FEATURES = 256, NNC_ATTENTION_WEIGHT_BYTES = 655360 };
 // The keys of one task of lone_queries.c.
 enum { NNC_KEYS_PER_PART = 1024 };
 
@@ -14,11 +16,14 @@ typedef struct {
 } nnc_head;
 
 // Operands: y, q, k, v and an optional mask. k and v have the compute type.
+// The gradients take an optional dq in place of y, and go on with dy and optional sums for dk and
+// dv.
 typedef struct {
     nnc_walk heads;
-    nnc_head operands[5];
+    nnc_head operands[6];
     int64_t queries, keys, key_features, value_features;
     int64_t reach; // query i sees no key beyond i + reach
     int64_t panels_per_task;
+    int64_t group, parts; // of the gradients: the heads and the tasks of each key head
     double factor;
 } nnc_attention;

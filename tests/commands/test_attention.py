@@ -19,17 +19,18 @@ def normal(*shapes):
 @pytest.mark.native
 @pytest.mark.one_isa
 @pytest.mark.parametrize("backward", [False, True])
-def test_memory_is_linear_in_the_length(backward, target):
+@pytest.mark.parametrize(("shortest", "features"), [(512, 64), (1024, 320)], ids=["fused", "wide"])
+def test_memory_is_linear_in_the_length(backward, shortest, features, target):
     command, backend = attention(is_causal=True), find_backend(target.backend, target.device)
 
     def scratch_bytes(length):
-        x = Layout.dense((16, 16, length, 64), nnc.DType.FLOAT16)
+        x = Layout.dense((16, 16, length, features), nnc.DType.FLOAT16)
         call = (command.backward if backward else command).resolve([x.spec] * (3 + backward))
         layouts = ([spec and x for spec in side] for side in (call.inputs, call.outputs))
         return backend.prepare(call, *layouts).scratch_bytes
 
     # Keeping all the scores would take 16 times as much.
-    assert scratch_bytes(4096) <= 4 * scratch_bytes(1024)
+    assert scratch_bytes(4 * shortest) <= 4 * scratch_bytes(shortest)
 
 
 @pytest.mark.parametrize("queries", [2, 20])

@@ -91,8 +91,11 @@ samples(
         attending((1, 2), 3, 2050, (5, 17), mask=Operand((3, 2050), hiding), **BOTTOM_RIGHT),
         attending((2,), 2, 1030, mask=kept(2, 1, 1030), scale=4),
         attending((1,), 3, 1100, **TOP_LEFT),
-        # The widest heads that the fused kernel takes, and wider ones.
-        *(attending((1,), 9, 5, (size, size)) for size in (1024, 1025)),
+        # Gradients in several parts, and with more keys than their kernel takes.
+        attending((1, 2), 270, 20, (65, 17), key_heads=1, **BOTTOM_RIGHT),
+        *(attending((1,), 9, keys) for keys in (2560, 2561)),
+        # The widest heads that the fused kernels take, and wider ones.
+        *(attending((1,), 9, 5, (size, size)) for size in (256, 257, 1024, 1025)),
     ],
     large=[attending((1, 2), 600, 700, (32, 24), key_heads=1, **BOTTOM_RIGHT)],
     refused=[
