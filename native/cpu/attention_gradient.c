@@ -79,8 +79,9 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
     untranspose(panel, memory->dy_rows, memory->dy, value_features);
 
     // A weight of 0 does not stop a NaN in dy, wherever the panels happen to end.
-    int64_t end =
-        is_finite(panel, memory->dy, value_features) ? keys_in_reach(panel) : attention->keys;
+    int64_t end = is_finite(panel, memory->dy, value_features)
+                      ? keys_in_reach(panel)
+                      : lesser(attention->keys, attention->queries + attention->reach);
     for (int64_t first = 0; first < end; first += KEY_BLOCK) {
         int64_t keys = lesser(KEY_BLOCK, end - first);
         score(panel, memory->weights + first, memory->q, first, keys);
