@@ -2,7 +2,7 @@
 
 The largest block goes first, into the lowest gap that is free throughout its life. If that wastes
 space, nearby orders are tried. A segment tree over time knows which addresses are taken when, and
-keeps the whole near linear.
+keeps the whole near linear. Many blocks first get a quick try, in the order of time.
 """
 
 from __future__ import annotations
@@ -31,12 +31,16 @@ _GOOD_ENOUGH, _MOST_ATTEMPTS, _MOST_PLACEMENTS = 1.02, 32, 10_000
 _NEGLIGIBLE_BYTES = 16 << 10
 # Past this many occupied ranges a block goes on top of all, or wide graphs would be quadratic.
 _MOST_HOPS = 100
+# The quick try takes a fifth of the time, which tells where each run has a new sequence length.
+_MANY_BLOCKS = 64
 
 
 def place(blocks: Sequence[Block]) -> int:
     """Set each block's offset, and return the size of the arena."""
     blocks = [block for block in blocks if block.nbytes]
     enough = _peak(blocks) * _GOOD_ENOUGH + _NEGLIGIBLE_BYTES
+    if len(blocks) >= _MANY_BLOCKS and (size := _place_as_they_come(blocks, enough)):
+        return size
     attempts, chance = [], random.Random(0)
     order = sorted(blocks, key=lambda block: -block.nbytes)
     for _ in range(min(1 + _MOST_PLACEMENTS // max(len(blocks), 1), _MOST_ATTEMPTS)):
@@ -59,6 +63,24 @@ def _peak(blocks: Sequence[Block]) -> int:
         changes[block.first] += aligned(block.nbytes)
         changes[block.last + 1] -= aligned(block.nbytes)
     return max(itertools.accumulate(changes[step] for step in sorted(changes)), default=0)
+
+
+def _place_as_they_come(blocks: Sequence[Block], most_bytes: float) -> int | None:
+    """Each into the lowest gap at its first step. None if that is too wasteful or too slow."""
+    live: list[tuple[int, int, int]] = []
+    size = 0
+    for block in sorted(blocks, key=lambda block: block.first):
+        live = [entry for entry in live if entry[2] >= block.first]
+        block.offset, nbytes = 0, aligned(block.nbytes)
+        for start, end, _ in live:
+            if block.offset + nbytes <= start:
+                break
+            block.offset = end
+        bisect.insort(live, (block.offset, block.offset + nbytes, block.last))
+        size = max(size, block.offset + nbytes)
+        if size > most_bytes or len(live) > _MOST_HOPS:
+            return None
+    return size
 
 
 def _place_in_order(blocks: Sequence[Block]) -> int:

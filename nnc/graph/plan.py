@@ -22,7 +22,7 @@ from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.graph import passes
-from nnc.graph.schedule import Schedule, schedule
+from nnc.graph.schedule import Agenda, Schedule
 from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.weights import Weights
 
@@ -90,6 +90,7 @@ class Plan:
             s: s.variable for s in read if s.variable and s.kind in (Kind.BOUND, Kind.UPDATED)
         }
         self._weights = Weights(folded, read.keys() - self._afresh.keys(), self.device, backend)
+        self._agenda = Agenda(self.nodes, list(self._outputs.values()), self._updates)
         self._arenas = ScratchPool()
         self._specialisations: dict[Hashable, _Specialisation] = {}
         self._uses = itertools.count()
@@ -231,10 +232,8 @@ class Plan:
         key = tuple(layouts.items())
         found = self._specialisations.get(key)
         if found is None:
-            outputs, sizes = list(self._outputs.values()), _Sizes(self._inputs.values(), layouts)
-            found = _Specialisation(
-                schedule(self.nodes, layouts, outputs, sizes, self._backend, self._updates)
-            )
+            sizes = _Sizes(self._inputs.values(), layouts)
+            found = _Specialisation(self._agenda.schedule(layouts, sizes, self._backend))
             by_age = sorted(self._specialisations.copy().items(), key=lambda item: item[1].used)
             for oldest, _ in by_age[: 1 - MOST_SPECIALISATIONS]:
                 self._specialisations.pop(oldest, None)

@@ -21,7 +21,7 @@ from nnc.core.shapes import Spec, concrete
 from nnc.graph import arena
 from nnc.graph.arena import Block
 from nnc.graph.preparation import Prepared, prepare
-from nnc.graph.symbols import Node, Symbol
+from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.views import View
 from nnc.graph.weights import Need
 
@@ -56,31 +56,42 @@ class Value(NamedTuple):
     layout: Layout
 
 
-@collector_paused()
-def schedule(
-    nodes: Sequence[Node],
-    given: Mapping[Symbol, Layout],
-    outputs: Sequence[Symbol],
-    sizes: Mapping[str, int],
-    backend: Backend,
-    updates: Sequence[Node] = (),
-) -> Schedule:
-    """`given` has what each run brings. Any other symbol that no node writes is fixed.
+class Agenda:
+    """What a plan computes, whatever the sizes.
 
     `updates` overwrite given symbols. They come last, and once they begin a run cannot be stopped.
     """
-    scheduler = _Scheduler(given, outputs, sizes, backend, _last_reads([*nodes, *updates], outputs))
-    scheduler.add(nodes, 0)
-    layouts = scheduler.deliver_outputs()
-    stoppable = scheduler.call_count
-    scheduler.add(updates, len(nodes))
-    return scheduler.finish(layouts, stoppable)
+
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Symbol], updates: Sequence[Node]
+    ) -> None:
+        self._nodes, self._outputs, self._updates = nodes, outputs, updates
+        self._last_reads = _last_reads([*nodes, *updates], outputs)
+        written = {symbol for node in nodes for symbol in node.outputs}
+        self._fixed = {
+            symbol: Value(Need(symbol), 0, _row_major(symbol.spec))
+            for symbol in self._last_reads
+            if symbol not in written and symbol.kind is not Kind.INPUT
+        }
+
+    @collector_paused()
+    def schedule(
+        self, given: Mapping[Symbol, Layout], sizes: Mapping[str, int], backend: Backend
+    ) -> Schedule:
+        """`given` has what each run brings. Any other symbol that no node writes is fixed."""
+        scheduler = _Scheduler(given, self._fixed, self._outputs, sizes, backend, self._last_reads)
+        scheduler.add(self._nodes, 0)
+        layouts = scheduler.deliver_outputs()
+        stoppable = scheduler.call_count
+        scheduler.add(self._updates, len(self._nodes))
+        return scheduler.finish(layouts, stoppable)
 
 
 class _Scheduler:
     def __init__(
         self,
         given: Mapping[Symbol, Layout],
+        fixed: dict[Symbol, Value],
         outputs: Sequence[Symbol],
         sizes: Mapping[str, int],
         backend: Backend,
@@ -88,7 +99,7 @@ class _Scheduler:
     ) -> None:
         self._backend = backend
         self._sizes = sizes
-        self._values = {
+        self._values = fixed | {
             symbol: Value(buffer, 0, layout)
             for buffer, (symbol, layout) in enumerate(given.items(), 1)
         }
@@ -120,7 +131,7 @@ class _Scheduler:
         """Copies those that no node has written straight into their buffers."""
         layouts = []
         for buffer, symbol in self._outputs.items():
-            value = self._value(symbol)
+            value = self._values[symbol]
             layouts.append(_row_major(value.layout.spec))
             if value.memory != buffer:
                 node = Node(_COPY, (symbol,), (symbol,))
@@ -149,9 +160,6 @@ class _Scheduler:
         fixed = [need for _, need in needs.values()]
         return Schedule(program, arena_bytes, outputs, fixed, self._tasks)
 
-    def _value(self, symbol: Symbol) -> Value:
-        return self._values.get(symbol) or Value(Need(symbol), 0, _row_major(symbol.spec))
-
     def _allocate(self, nbytes: int, needed_until: int) -> Block:
         block = Block(nbytes, len(self._calls), len(self._calls))
         self._needed_until[block] = needed_until
@@ -161,7 +169,7 @@ class _Scheduler:
         (source,), (result,) = node.inputs, node.outputs
         assert source
         assert result
-        value = self._value(source)
+        value = self._values[source]
         if not (viewed := self._viewed(view, value.layout)):
             layout = _row_major(value.layout.spec)
             copy = Value(self._allocate(layout.nbytes, self._last_reads[result]), 0, layout)
@@ -178,7 +186,7 @@ class _Scheduler:
         return self._views[key]
 
     def _add_command(self, node: Node, command: Command, index: int) -> None:
-        inputs = [symbol and self._value(symbol) for symbol in node.inputs]
+        inputs = [symbol and self._values[symbol] for symbol in node.inputs]
         wanted = tuple([symbol and self._wanted(symbol) for symbol in node.outputs])
         prepared = self._prepared(command, inputs, wanted)
         for symbol, layout, replaceable in zip(
