@@ -65,6 +65,11 @@ def rows_model(folder, body, outputs="float[] y"):
             f"{CENTRED} {ROOT} q = Div(d, r) y = Mul(q, w)".replace("[-1]", "[1]"),
             ["layer_norm", "mul"],
         ),
+        (
+            """r = Flatten<axis=2>(x) p = Gemm<transB=1>(r, square, b) s = Shape(x)
+               y = Reshape(p, s)""",
+            ["gemm"],
+        ),
         ("p = MatMul(x, square) y = Add(b, p)", ["gemm"]),
         ("p = MatMul(x, square) t = Add(p, b) y = Add(t, p)", ["gemm", "add", "add"]),
     ],
@@ -163,3 +168,8 @@ def test_a_learned_temperature_keeps_its_gradient(tmp_path):
         return np.sum(powers / powers.sum(-1, keepdims=True) @ feed["v"])
 
     assert found == pytest.approx((total(0.7001) - total(0.6999)) / 2e-4, rel=1e-3)
+
+
+def test_attention_that_guards_against_empty_rows(tmp_path):
+    mix = "bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, v)"
+    assert commands(attention_model(tmp_path, "z = Add(qk, bias)", mix)[0]) == [ATTENTION]

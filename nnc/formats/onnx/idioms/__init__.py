@@ -6,7 +6,7 @@ same in one go. It removes nothing: the pieces stay for as long as something els
 
 from __future__ import annotations
 
-from nnc.formats.onnx.idioms import activations, attention, norms, softmax
+from nnc.formats.onnx.idioms import activations, attention, norms, reshapes, softmax
 from nnc.formats.onnx.idioms.matching import Matcher
 from nnc.graph.symbols import Symbol
 
@@ -17,6 +17,7 @@ _IDIOMS = (
     norms.absorbed_operand,
     softmax.softmax,
     attention.attention,
+    reshapes.flattened_product,
 )
 
 
