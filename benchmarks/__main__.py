@@ -29,6 +29,7 @@ def main() -> int:
         chains,
         commands,
         harness,
+        imported,
         memory,
         models,
         ranks,
@@ -48,6 +49,7 @@ def main() -> int:
         chains.chains,
         models.overhead,
         models.models,
+        imported.imported,
         training.training,
         ranks.ranks,
     )

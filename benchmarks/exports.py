@@ -1,0 +1,186 @@
+"""Well-known architectures with random weights, as PyTorch's two exporters write them."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from benchmarks import networks
+
+CACHE = Path(__file__).parent.parent / "build" / "exports"
+EXPORTERS = ("dynamo", "script")
+
+
+class Subject(NamedTuple):
+    network: nn.Module
+    example: dict[str, torch.Tensor]
+    named: dict[str, dict[int, str]]
+    """For each input, the names of its dynamic axes."""
+    outputs: list[str]
+
+
+class _Positional(nn.Module):
+    """Gives a model of the transformers library flat inputs and outputs."""
+
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self._call = model, call
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self._call(*inputs)
+
+
+def _transformer(family: str, kind: str, attention: str, **settings: Any) -> Any:
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(attn_implementation=attention, **settings)
+    model = getattr(transformers, family + kind)(config)
+    # Exporters drop biases of 0 and merge equal tensors, which a trained model would not have.
+    for weight in model.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    return model
+
+
+_SMALL_ENCODER = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
+
+
+def resnet50(small: bool, attention: str) -> Subject:
+    network = networks.resnet(50)
+    if small:
+        stages = [networks.Residual(3, 2, 2, True), networks.Residual(8, 2, 1, True)]
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)]
+        network = nn.Sequential(nn.MaxPool2d(3, 2, 1), *stages, *head)
+    image = torch.randn(2, 3, *[32 if small else 224] * 2)
+    return Subject(network, {"image": image}, {"image": {0: "batch"}}, ["logits"])
+
+
+def bert(small: bool, attention: str) -> Subject:
+    settings = _SMALL_ENCODER | {"vocab_size": 50, "max_position_embeddings": 32} if small else {}
+    model = _transformer("Bert", "Model", attention, **settings)
+    network = _Positional(model, lambda ids, mask: model(ids, mask).last_hidden_state)
+    example = {
+        "input_ids": torch.arange(10).view(2, 5),
+        "attention_mask": torch.ones(2, 5, dtype=torch.int64).tril(2),
+    }
+    named = {name: {0: "batch", 1: "sequence"} for name in example}
+    return Subject(network, example, named, ["last_hidden_state"])
+
+
+def vit(small: bool, attention: str) -> Subject:
+    settings = _SMALL_ENCODER | {"image_size": 16, "patch_size": 4} if small else {}
+    model = _transformer("ViT", "ForImageClassification", attention, num_labels=10, **settings)
+    image = torch.randn(2, 3, *[model.config.image_size] * 2)
+    network = _Positional(model, lambda image: model(image).logits)
+    return Subject(network, {"image": image}, {"image": {0: "batch"}}, ["logits"])
+
+
+def gpt2(small: bool, attention: str) -> Subject:
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": 50}
+    model = _transformer("GPT2", "LMHeadModel", attention, **sizes if small else {})
+    config = model.config
+    return _decoder(model, config.n_layer, config.n_head, config.n_embd // config.n_head)
+
+
+def llama(small: bool, attention: str) -> Subject:
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 50}
+    return _decoder(
+        _transformer("Llama", "ForCausalLM", attention, **_SMALL_ENCODER | sizes), 2, 2, 4
+    )
+
+
+def _decoder(model: Any, layers: int, heads: int, depth: int) -> Subject:
+    from transformers import DynamicCache
+
+    def step(ids: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> Any:
+        cache = DynamicCache()
+        for layer in range(layers):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(ids, attention_mask=mask, past_key_values=cache).logits
+        return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+    parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
+    example = {
+        "input_ids": torch.arange(6).view(2, 3),
+        "attention_mask": torch.ones(2, 8, dtype=torch.int64),
+        **{f"past.{part}": torch.randn(2, heads, 5, depth) for part in parts},
+    }
+    named = {
+        "input_ids": {0: "batch", 1: "sequence"},
+        "attention_mask": {0: "batch", 1: "total"},
+        **{f"past.{part}": {0: "batch", 2: "past"} for part in parts},
+    }
+    outputs = ["logits", *(f"present.{part}" for part in parts)]
+    return Subject(_Positional(model, step), example, named, outputs)
+
+
+class _UNet(nn.Module):
+    """One level around `inner`. It rises by a transposed convolution, or by interpolating."""
+
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.encode = nn.Sequential(*_unit(inputs, width), *_unit(width, width))
+        self.inner = None
+        if depth:
+            rise: nn.Module = nn.ConvTranspose3d(2 * width, width, 2, 2)
+            if depth == 1:
+                larger = nn.Upsample(scale_factor=2, mode="trilinear")
+                rise = nn.Sequential(nn.Conv3d(2 * width, width, 1), larger)
+            self.inner = nn.Sequential(nn.MaxPool3d(2), _UNet(width, 2 * width, depth - 1), rise)
+            self.decode = nn.Sequential(*_unit(2 * width, width), *_unit(width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = self.encode(x)
+        return y if self.inner is None else self.decode(torch.cat([y, self.inner(y)], 1))
+
+
+def _unit(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv3d(inputs, outputs, 3, padding=1), nn.InstanceNorm3d(outputs), nn.PReLU()]
+
+
+def unet(small: bool, attention: str) -> Subject:
+    width, depth = (2, 2) if small else (16, 3)
+    network = nn.Sequential(_UNet(1, width, depth), nn.Conv3d(width, 3, 1))
+    named = {"volume": {0: "batch", 2: "depth", 3: "height", 4: "width"}}
+    return Subject(network, {"volume": torch.randn(2, 1, 16, 24, 32)}, named, ["logits"])
+
+
+def export(subject: Subject, exporter: str, path: Path) -> None:
+    network, example, named, outputs = subject
+    options: dict[str, Any] = {"dynamo": False, "dynamic_axes": named, "opset_version": 17}
+    if exporter == "dynamo":
+        axes = tuple(named.values())
+        options = {"dynamic_shapes": (axes,) if isinstance(network, _Positional) else axes}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            network.eval(),
+            tuple(example.values()),
+            path,
+            input_names=list(example),
+            output_names=outputs,
+            verbose=False,
+            **options,
+        )
+
+
+def cached(architecture: Callable[[bool, str], Subject], exporter: str) -> Path:
+    """A full-sized export, which is made once."""
+    folder = CACHE / f"{architecture.__name__}-{exporter}"
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as draft:
+            torch.manual_seed(0)
+            (made := Path(draft, "model")).mkdir()
+            export(architecture(False, "sdpa"), exporter, made / "model.onnx")
+            made.rename(folder)
+    return folder / "model.onnx"
