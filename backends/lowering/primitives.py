@@ -103,7 +103,7 @@ class Primitives(Builder):
     slab_bytes = 16 << 20
     """Bounds working memory: larger images are padded and convolved a slab at a time."""
     run_length = 1024
-    """How many neighbouring elements one item of `each` should take."""
+    """How many neighbouring elements one item of `each` should take: a power of 2."""
 
     def map(
         self, formula: str, y: Region | Sequence[Region], inputs: Sequence[Region], *scalars: float

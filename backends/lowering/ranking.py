@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nnc import cmd
+from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.places import Places
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
@@ -20,20 +21,21 @@ def ranking(builder: Primitives, scores: Region, count: int, ascending: bool = F
     *outer, score_count = scores.shape
     real, lists = compute_dtype(scores.dtype), math.prod(outer)
     scores = builder.dense_input(scores, real)
-    parts = max(score_count // max(_SCORES_PER_KEPT * count, builder.run_length), 1)
+    parts = max(score_count // max(_SCORES_PER_KEPT * count, 16 * builder.run_length), 1)
     length = parts * count
     order, spare = (builder.scratch((*outer, length), DType.INT64) for _ in range(2))
-
-    def launch(kernel: str, run: int, items: int, cost: int, *operands: Region) -> None:
-        fields = {"length": length, "score_count": score_count, "run": run, "ascending": ascending}
-        builder.each(kernel, real, "nnc_ranking", fields, items, cost, *operands)
-
+    fields = {"length": length, "score_count": score_count, "ascending": ascending}
     if count < score_count:
-        launch("keep_best", count, lists * parts, score_count // parts, order, scores)
+        heaps, cost = fields | {"run": count}, score_count // parts
+        builder.each("keep_best", real, "nnc_ranking", heaps, lists * parts, cost, order, scores)
     else:
         builder.copy(order, builder.numbered(length, DType.INT64))
     for level in range((length - 1).bit_length()):
-        launch("merge_ranks", 1 << level, order.size, 32, spare, scores, order)
+        piece = min(2 << level, builder.run_length)
+        merge, items = fields | {"run": 1 << level, "piece": piece}, lists * ceil_div(length, piece)
+        builder.each(
+            "merge_ranks", real, "nnc_ranking", merge, items, 8 * piece, spare, scores, order
+        )
         order, spare = spare, order
     return order[..., :count]
 

@@ -71,7 +71,10 @@ FORMULA(modulus_gradient, 3, vec dy, vec a, vec b, vec truncates) {
     return -dy * formula_round((a - formula_mod(a, b, truncates)) / b);
 }
 
-FORMULA(pow, 2, vec a, vec b) { return power(a, b); }
+// Exporters write a square as a power.
+FORMULA(pow, 2, vec a, vec b) {
+    return any_lane(b != 2) ? choose(b == 2, a * a, power(a, b)) : a * a;
+}
 
 FORMULA(base_gradient, 3, vec dy, vec a, vec b) {
     return choose(b == 0, splat(0), dy * (b * power(a, b - 1)));

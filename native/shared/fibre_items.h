@@ -15,26 +15,6 @@ INLINE int64_t locate_fibres(const nnc_fibres *fibres, int64_t item, int64_t *st
     return lesser(fibres->run, fibres->across.size - first);
 }
 
-INLINE char *fibre_element(const nnc_fibres *fibres, char *const *operands, const int64_t *starts,
-                           int operand, int64_t step, int64_t fibre) {
-    return operands[operand] + starts[operand] + step * fibres->along.strides[operand] +
-           fibre * fibres->across.strides[operand];
-}
-
-ITEM_KERNEL(accumulate_fibres, nnc_fibres) {
-    int64_t starts[FIBRE_OPERANDS], width = locate_fibres(arguments, item, starts);
-    real totals[NNC_FIBRE_RUN] = {0};
-    for (int64_t step = 0; step < arguments->along.size; step++) {
-        for (int64_t f = 0; f < width; f++) {
-            const char *from = fibre_element(arguments, operands, starts, FIBRE_SOURCE, step, f);
-            real before = totals[f];
-            totals[f] += read_element(from, arguments->dtype);
-            write_element(fibre_element(arguments, operands, starts, FIBRE_TARGET, step, f),
-                          arguments->dtype, arguments->exclusive ? before : totals[f]);
-        }
-    }
-}
-
 // NaN wins an extreme.
 INLINE real updated(real old, real value, nnc_update update) {
     switch (update) {
@@ -46,17 +26,48 @@ INLINE real updated(real old, real value, nnc_update update) {
     }
 }
 
-ITEM_KERNEL(update_fibres, nnc_fibres) {
-    int64_t starts[FIBRE_OPERANDS], width = locate_fibres(arguments, item, starts);
-    nnc_dtype dtype = arguments->dtype;
-    for (int64_t step = 0; step < arguments->along.size; step++) {
+// Takes the steps along `width` fibres. `totals` keeps running sums, and without it the source
+// updates the target at the offsets.
+INLINE void follow_fibres(const nnc_fibres *fibres, char *const *operands, const int64_t *starts,
+                          int64_t width, nnc_dtype dtype, real *totals) {
+    const int64_t *along = fibres->along.strides, *across = fibres->across.strides;
+    char *const target = operands[FIBRE_TARGET], *const source = operands[FIBRE_SOURCE];
+    const char *offsets = totals ? source : operands[FIBRE_OFFSETS];
+    for (int64_t step = 0; step < fibres->along.size; step++) {
         for (int64_t f = 0; f < width; f++) {
-            const char *from = fibre_element(arguments, operands, starts, FIBRE_SOURCE, step, f);
-            const char *offset = fibre_element(arguments, operands, starts, FIBRE_OFFSETS, step, f);
-            char *to = fibre_element(arguments, operands, starts, FIBRE_TARGET, step, f) +
-                       *(const int64_t *)offset * size_of_dtype(dtype);
-            real old = read_element(to, dtype), value = read_element(from, dtype);
-            write_element(to, dtype, updated(old, value, arguments->update));
+            int64_t at[FIBRE_OPERANDS];
+            for (int i = 0; i < FIBRE_OPERANDS; i++)
+                at[i] = starts[i] + step * along[i] + f * across[i];
+            char *to = target + at[FIBRE_TARGET];
+            real value = read_element(source + at[FIBRE_SOURCE], dtype);
+            if (totals) {
+                write_element(to, dtype, fibres->exclusive ? totals[f] : totals[f] + value);
+                totals[f] += value;
+            } else {
+                to += *(const int64_t *)(offsets + at[FIBRE_OFFSETS]) * size_of_dtype(dtype);
+                write_element(to, dtype, updated(read_element(to, dtype), value, fibres->update));
+            }
         }
     }
 }
+
+// With the common cases as constants, which takes their branches and a loop out of each step.
+INLINE void run_fibres(const nnc_fibres *fibres, char *const *operands, int64_t item,
+                       real *totals) {
+    int64_t starts[FIBRE_OPERANDS], width = locate_fibres(fibres, item, starts);
+    if (fibres->dtype == REAL_DTYPE && width == 1)
+        follow_fibres(fibres, operands, starts, 1, REAL_DTYPE, totals);
+    else if (fibres->dtype == NNC_FLOAT32 && width == 1)
+        follow_fibres(fibres, operands, starts, 1, NNC_FLOAT32, totals);
+    else if (fibres->dtype == NNC_FLOAT32)
+        follow_fibres(fibres, operands, starts, width, NNC_FLOAT32, totals);
+    else
+        follow_fibres(fibres, operands, starts, width, fibres->dtype, totals);
+}
+
+ITEM_KERNEL(accumulate_fibres, nnc_fibres) {
+    real totals[NNC_FIBRE_RUN] = {0};
+    run_fibres(arguments, operands, item, totals);
+}
+
+ITEM_KERNEL(update_fibres, nnc_fibres) { run_fibres(arguments, operands, item, NULL); }

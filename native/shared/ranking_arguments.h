@@ -7,6 +7,7 @@
 typedef struct {
     nnc_items items;
     int64_t length, score_count;
-    int64_t run; // the indices that an item keeps, or that are already sorted together
+    int64_t run;   // the indices that an item keeps, or that are already sorted together
+    int64_t piece; // the indices that an item merges: a power of 2, at most 2 · run
     bool ascending;
 } nnc_ranking;

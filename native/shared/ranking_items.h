@@ -3,9 +3,10 @@
 
 // NaN is the greatest, and the lower index comes first at a tie.
 INLINE bool ranks_before(const real *scores, int64_t a, int64_t b, bool ascending) {
+    bool is_greater = scores[a] > scores[b], is_less = scores[a] < scores[b];
+    if (is_greater | is_less) return is_greater != ascending;
     bool a_is_nan = is_not_a_number(scores[a]), b_is_nan = is_not_a_number(scores[b]);
-    if (a_is_nan != b_is_nan) return a_is_nan != ascending;
-    return a_is_nan || scores[a] == scores[b] ? a < b : (scores[a] > scores[b]) != ascending;
+    return a_is_nan == b_is_nan ? a < b : a_is_nan != ascending;
 }
 
 // Puts `entry` at or below `place`, in a heap whose root is the worst.
@@ -37,20 +38,29 @@ ITEM_KERNEL(keep_best, nnc_ranking) {
     }
 }
 
-// An entry finds by bisection how many of the neighbouring run's come before it.
+// An item is a piece of the merger of two runs. It finds by bisection where in each it starts.
 ITEM_KERNEL(merge_ranks, nnc_ranking) {
-    int64_t length = arguments->length, run = arguments->run;
-    int64_t place = item % length, list = item - place;
-    const real *scores = (real *)operands[1] + item / length * arguments->score_count;
-    const int64_t *order = (int64_t *)operands[2] + list;
-    int64_t own = place & -run, other = own ^ run;
-    int64_t low = 0, high = other < length ? lesser(run, length - other) : 0;
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if (ranks_before(scores, order[other + middle], order[place], arguments->ascending))
-            low = middle + 1;
+    int64_t length = arguments->length, run = arguments->run, piece = arguments->piece;
+    int64_t list = item / pieces(length, piece), start = item % pieces(length, piece) * piece;
+    int64_t pair = start & -(2 * run), done = start - pair;
+    int64_t lefts = lesser(run, length - pair), rights = lesser(run, length - pair - lefts);
+    const real *scores = (real *)operands[1] + list * arguments->score_count;
+    const int64_t *left = (int64_t *)operands[2] + list * length + pair, *right = left + lefts;
+    bool ascending = arguments->ascending;
+    int64_t l = done - lesser(done, rights);
+    for (int64_t high = lesser(done, lefts); l < high;) {
+        int64_t middle = (l + high) / 2;
+        if (ranks_before(scores, left[middle], right[done - middle - 1], ascending))
+            l = middle + 1;
         else
             high = middle;
     }
-    ((int64_t *)operands[0])[list + lesser(own, other) + place - own + low] = order[place];
+    int64_t *merged = (int64_t *)operands[0] + list * length + pair;
+    for (int64_t end = lesser(done + piece, lefts + rights); done < end; done++) {
+        int64_t r = done - l;
+        bool takes_left =
+            r == rights || (l < lefts && ranks_before(scores, left[l], right[r], ascending));
+        merged[done] = left[takes_left ? l : lefts + r];
+        l += takes_left;
+    }
 }

@@ -108,9 +108,10 @@ samples(
         Case(cmd.top_k(0), (2, 3)),
     ],
     edges=[
-        Case(cmd.top_k(7), (2, 3101)),
-        Case(cmd.top_k(5, largest=False), Operand((3101,), few_values)),
+        Case(cmd.top_k(7), (2, 33001)),
+        Case(cmd.top_k(5, largest=False), Operand((33001,), few_values)),
         Case(cmd.top_k(67, 0), (131, 3)),
+        Case(cmd.top_k(2501), (2501,)),
     ],
     refused=[(Case(cmd.top_k(4), (2, 3)), "fewer than 4 values")],
     dtypes=EVERY_DTYPE,
