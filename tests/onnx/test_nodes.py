@@ -9,8 +9,9 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import nnc
-from nnc.formats.onnx import operators, protos  # noqa: F401  (that registers the operators)
-from nnc.formats.onnx.operator import OPERATORS
+from nnc.formats.onnx import protos
+from nnc.formats.onnx.importer import OPERATORS
+from tests.onnx.models import commands
 from tests.targets import REFERENCE, read
 
 # The inputs that give a shape, an axis, a size or a mode, and so must be settled on import.
@@ -132,6 +133,18 @@ def test_every_case_is_answered_or_refused(tmp_path, target):
         assert 0 < kept.sum() < x.size
         np.testing.assert_allclose(read(y)[kept], x[kept] / (1 - ratio), rtol=1e-6)
     assert not failures(answered(), lambda case: check(case, *load(case, tmp_path), target))
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("softmax_axis_1_expanded", "softmax"),
+        ("logsoftmax_axis_0_expanded", "log_softmax"),
+        ("attention_4d_attn_mask_expanded", "scaled_dot_product_attention"),
+    ],
+)
+def test_expanded_functions_are_recognised(name, command, tmp_path):
+    assert command in commands(load(cases()[name], tmp_path)[0])
 
 
 def test_with_a_named_size_after_conversion(tmp_path):

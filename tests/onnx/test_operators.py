@@ -1,9 +1,12 @@
 """What ONNX's node tests leave out: older opsets, named sizes, other dtypes, and bad nodes."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import nnc
+from nnc.formats.onnx.importer import OPERATORS
 from tests.onnx.models import check, commands, noise, write
 
 
@@ -146,6 +149,21 @@ def test_group_normalization_had_a_scale_for_each_group(tmp_path):
 def test_settings_stored_as_initialisers_are_not_trained(tmp_path):
     graph = nnc.load(write_on_images(tmp_path, 13, "float", "y = Clip(x, half, ten)"))
     assert (commands(graph), list(graph.parameters)) == (["clamp"], [])
+
+
+def test_attention_gives_a_learned_bias_its_gradient(tmp_path):
+    nodes, feed = "y = Attention<scale=0.5>(x, x, x, bias)", {"x": noise(1, 4, 3, 2)}
+    graph = check(write_on_images(tmp_path, 23, "float", nodes, bias=noise(3, 3)), feed)
+    (gradient,) = graph.backward(graph["y"], [graph["bias"]])
+    assert graph.compile(outputs=[gradient]).run(feed)[gradient.name].numpy().all()
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    rows = manual.partition("| Family | Operators |")[2].split("\n\n")[0].splitlines()[2:]
+    assert {name for row in rows for name in row.split("|")[2].strip().split(", ")} == set(
+        OPERATORS
+    )
 
 
 def test_nonzero_of_a_constant(tmp_path):
