@@ -105,7 +105,7 @@ INLINE void fold_runs(rule rule, const fold *tile, runs at, int strands) {
     vec nothing = splat(rule.identity);
     running lanes[ROW_STRANDS][MOST_RESULTS];
     EACH_STRAND
-    EACH_RESULT lanes[s][k] = (running){nothing, splat(0)};
+        EACH_RESULT lanes[s][k] = (running){nothing, splat(0)};
     int64_t done = 0;
     for (; strands > 1 && done + STRIDE <= at.length; done += STRIDE) {
         EACH_STRAND {
@@ -116,8 +116,8 @@ INLINE void fold_runs(rule rule, const fold *tile, runs at, int strands) {
                 for (int i = 0; i < STRIDE; i += LANES) {
                     term_inputs inputs = run_inputs(rule, tile, at, s, done + i, LANES);
                     EACH_RESULT
-                    group[k] =
-                        i ? rule.combine(group[k], rule.term(k, inputs)) : rule.term(k, inputs);
+                        group[k] =
+                            i ? rule.combine(group[k], rule.term(k, inputs)) : rule.term(k, inputs);
                 }
             EACH_RESULT lanes[s][k] = join(rule, lanes[s][k], group[k]);
         }
@@ -127,8 +127,8 @@ INLINE void fold_runs(rule rule, const fold *tile, runs at, int strands) {
         EACH_STRAND {
             term_inputs inputs = run_inputs(rule, tile, at, s, done, count);
             EACH_RESULT
-            lanes[s][k] =
-                join(rule, lanes[s][k], choose(first_lanes(count), rule.term(k, inputs), nothing));
+                lanes[s][k] = join(rule, lanes[s][k],
+                                   choose(first_lanes(count), rule.term(k, inputs), nothing));
         }
     }
     EACH_STRAND {
@@ -159,8 +159,7 @@ INLINE void fold_band_at(rule rule, const fold *tile, int64_t row, int64_t apart
         vec position = splat((real)(tile->first_position + row + s * apart));
         term_inputs inputs =
             inputs_at(rule, tile, row + s * apart, column, count, centre, position);
-        EACH_RESULT
-        group[k] = s ? rule.combine(group[k], rule.term(k, inputs)) : rule.term(k, inputs);
+        EACH_RESULT group[k] = s ? rule.combine(group[k], rule.term(k, inputs)) : rule.term(k, inputs);
     }
     EACH_RESULT {
         real *totals = tile->totals[k] + column, *lost = tile->lost[k] + column;
@@ -173,7 +172,7 @@ INLINE void fold_band_at(rule rule, const fold *tile, int64_t row, int64_t apart
 INLINE void fold_band(rule rule, const fold *tile, int64_t row, int64_t apart, int strands) {
     int64_t columns = tile->columns, c = 0;
     int64_t gap = tile->x.row_stride - columns * element_bytes(rule);
-    for (; strands > 1 && c + STRIDE <= columns; c += STRIDE) {
+    for (; c + STRIDE <= columns; c += STRIDE) {
         bool nears_end = (columns - c) * element_bytes(rule) <= STRAND_AHEAD_BYTES;
         EACH_STRAND fetch_ahead(rule, tile, row + s * apart, c, nears_end ? gap : 0);
 #pragma GCC unroll 1

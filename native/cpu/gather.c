@@ -1,5 +1,6 @@
 // Checks indices, and gathers rows of any dtype by them.
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "cpu/streaming.h"
 #include "cpu/walk.h"
@@ -19,20 +20,33 @@ EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *o
 
 enum { Y, X, INDICES, GATHER_OPERANDS };
 // Rows are scattered, so no hardware prefetcher sees the next ones coming.
-enum { MOST_ROWS_AHEAD = 24, BYTES_AHEAD = 4096 };
+enum { MOST_ROWS_AHEAD = 24, BYTES_AHEAD = 4096, BATCH_BYTES = 2048 };
+// A table up to this size soon lies in the second-level cache, where fetching ahead only costs.
+enum { CACHED_TABLE_BYTES = 1 << 19 };
 
 INLINE int64_t row_at(const char *index, int64_t row_count) {
     int64_t row = *(const int64_t *)index;
     return row < 0 ? row + row_count : row;
 }
 
+// The last piece overlaps the one before it, which spares a ladder of smaller ones.
+INLINE void copy_in_pieces(char *to, const char *from, int64_t count, int piece) {
+    for (int64_t done = 0; done + piece < count; done += piece)
+        memcpy(to + done, from + done, piece);
+    memcpy(to + count - piece, from + count - piece, piece);
+}
+
 INLINE void copy_bytes(char *to, const char *from, int64_t count) {
-    int64_t done = 0;
-    for (; done + VECTOR_BYTES <= count; done += VECTOR_BYTES)
-        memcpy(to + done, from + done, VECTOR_BYTES);
-    UNROLLED
-        for (int part = VECTOR_BYTES / 2; part > 0; part /= 2)
-            if (count & part) memcpy(to + done, from + done, part), done += part;
+    if (count >= VECTOR_BYTES)
+        copy_in_pieces(to, from, count, VECTOR_BYTES);
+    else if (count >= 16)
+        copy_in_pieces(to, from, count, 16);
+    else if (count >= 8)
+        memcpy(to, from, 8), memcpy(to + count - 8, from + count - 8, 8);
+    else if (count >= 4)
+        memcpy(to, from, 4), memcpy(to + count - 4, from + count - 4, 4);
+    else
+        to[0] = from[0], to[count / 2] = from[count / 2], to[count - 1] = from[count - 1];
 }
 
 INLINE void gather_elements(const nnc_gather *gather, char *const *row, int64_t columns,
@@ -54,14 +68,28 @@ INLINE void gather_rows(const nnc_gather *gather, char *const *corner, int64_t r
     int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_ROWS_AHEAD);
     char *to = corner[Y];
     const char *from = corner[X], *indices = corner[INDICES];
-    bool streams = gather->streams;
+    bool streams = gather->streams && bytes >= CACHE_LINE;
+    // A streamed line that waits half written for the next row is sent in halves, which is slow.
+    bool collects = streams && y == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
+    char *batch = nnc_workspace();
+    int64_t collected = 0;
+    if (x == 0 && row_count * llabs(row_stride) <= CACHED_TABLE_BYTES) reach = 0;
     for (int64_t r = 0; r < rows; r++, to += y, from += x, indices += index) {
         if (r + ahead < reach)
             prefetch_bytes(from + ahead * x +
                                row_at(indices + ahead * index, row_count) * row_stride,
                            lesser(bytes, BYTES_AHEAD));
         const char *row = from + row_at(indices, row_count) * row_stride;
-        streams ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
+        if (!collects) {
+            streams ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
+            continue;
+        }
+        copy_bytes(batch + collected, row, bytes);
+        if ((collected += bytes) < BATCH_BYTES && r < rows - 1) continue;
+        int64_t kept = r < rows - 1 ? (uintptr_t)(to + bytes) % CACHE_LINE : 0;
+        stream_bytes(to + bytes - collected, batch, collected - kept);
+        memcpy(batch, batch + collected - kept, CACHE_LINE);
+        collected = kept;
     }
 }
 

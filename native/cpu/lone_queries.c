@@ -35,8 +35,8 @@ INLINE void score(workspace *memory, plain_tile k, int64_t features, int64_t key
     for (int64_t f = 0; f < features; f += LANES) {
         vec q = load(memory->q + f);
         EACH_STRAND
-        sums[s] = multiply_add(q, read_features(k, key + s * apart, f, lesser(LANES, features - f)),
-                               sums[s]);
+            sums[s] = multiply_add(
+                q, read_features(k, key + s * apart, f, lesser(LANES, features - f)), sums[s]);
     }
     EACH_STRAND memory->scores[key + s * apart] = fold_lanes(sums[s], plus);
 }
@@ -48,8 +48,8 @@ INLINE void mix(workspace *memory, plain_tile v, int64_t features, int64_t key, 
     for (int64_t f = 0; f < features; f += LANES) {
         vec sum = splat(0);
         EACH_STRAND
-        sum = multiply_add(powers[s],
-                           read_features(v, key + s * apart, f, lesser(LANES, features - f)), sum);
+            sum = multiply_add(
+                powers[s], read_features(v, key + s * apart, f, lesser(LANES, features - f)), sum);
         store(memory->y + f, load(memory->y + f) + sum);
     }
 }

@@ -80,9 +80,8 @@ static void reduce_unit(const nnc_reduce *reduce, char *const *operands, int64_t
     for (int64_t i = 0; i < outputs; i += LANES) {
         for (int k = 0; k < reducer->results; k++) {
             store(memory->totals[k] + i, splat(reducer->identity));
-            store(memory->lost[k] + i, splat(0));
+            if (!reduce->narrow) store(memory->lost[k] + i, splat(0));
         }
-        store(memory->centres + i, splat(0));
     }
     if (operands[CENTRE]) {
         strided_tile centres = {operands[CENTRE] + kept.offset[CENTRE], 0, strides[CENTRE],
@@ -126,8 +125,10 @@ static void reduce_task(const void *job, int64_t task) {
     int64_t first = task * reduce->units_per_task;
     int64_t end =
         lesser(first + reduce->units_per_task, reduce->kept_tiles.count * reduce->part_count);
+    workspace *memory = nnc_workspace();
+    memset(memory->centres, 0, (reduce->kept.step + LANES) * REAL_BYTES);
     for (int64_t unit = first; unit < end; unit++)
-        reduce_unit(reduce, call->operands, unit, nnc_workspace());
+        reduce_unit(reduce, call->operands, unit, memory);
 }
 
 EXPORTED int VARIANT(reduce)(const nnc_reduce *reduce, char *const *operands) {

@@ -134,7 +134,10 @@ static void bucket_task(const void *job, int64_t task) {
         .columns = piece_length(&scatter->columns, at.index[0]),
         .memory = nnc_workspace(),
     };
-    memset(bucket.memory->is_hit, 0, rows);
+    // Where many short rows are hit, runs of those that are not would be too short to pay.
+    bool is_crowded = scatter->index_count * 4 >= scatter->row_count && bucket.columns < 64;
+    memset(bucket.memory->is_hit, is_crowded, rows);
+    if (is_crowded) memset(bucket.memory->totals, 0, rows * bucket.columns * REAL_BYTES);
 
     const hit *hits = (const hit *)call->operands[HITS];
     bool narrow = scatter->dtype == NNC_FLOAT32 &&

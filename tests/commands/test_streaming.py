@@ -11,7 +11,15 @@ pytestmark = [
     pytest.mark.large,
     pytest.mark.parametrize("backend", [f"cpu:{isa}" for isa in available_isas()]),
     pytest.mark.parametrize(
-        ("dtype", "width"), [("float32", 8), ("float32", 1031), ("float16", 7), ("float64", 3)]
+        ("dtype", "width"),
+        [
+            ("float32", 8),
+            ("float32", 25),
+            ("float32", 1031),
+            ("float16", 37),
+            ("float16", 7),
+            ("float64", 3),
+        ],
     ),
 ]
 

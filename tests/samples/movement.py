@@ -62,6 +62,7 @@ samples(
         selection((1000,), 0, (70001,)),
         selection((3, 33), 0, (2003,)),
         selection((5, 67), 0, (3001,)),
+        selection((9001, 2), 0, (50,)),
         selection((3001, 37), 0, (9001,)),
         selection((67, 29, 5), 1, (17, 13), "float64"),
     ],
