@@ -14,6 +14,17 @@ D = TypeVar("D", bound=type[Forward])
 
 ENTRY_POINTS = "nnc.commands"
 
+# Programs and packages had these names before nnc did, so their own commands still take them.
+_YIELDING = frozenset(
+    """
+    abs arange argmax_pool atan ceil concat cos cumsum elu equal erf flip floor gather_elements
+    gather_nd greater greater_equal hard_sigmoid hard_swish isinf isnan less less_equal log_softmax
+    logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal one_hot permute pow
+    prelu reciprocal reduce_logsumexp round scatter_elements scatter_nd sign sin softplus sub tan
+    tile top_k trilu trunc_div where
+    """.split()  # noqa: SIM905
+)
+
 _declarations: dict[str, type[Forward]] = {}
 registered: Mapping[str, type[Forward]] = MappingProxyType(_declarations)
 
@@ -24,6 +35,8 @@ def register(declaration: D) -> D:
         from nnc.commands.validation import check_declaration
 
         check_declaration(declaration)
+        if _yields(declaration.name):
+            _declarations[declaration.name] = declaration
     if _declarations.setdefault(declaration.name, declaration) is not declaration:
         raise ParameterError(f"a command named {declaration.name!r} is already registered")
     return declaration
@@ -31,6 +44,10 @@ def register(declaration: D) -> D:
 
 def is_built_in(declaration: object) -> bool:
     return isinstance(declaration, type) and declaration.__module__.startswith("nnc.commands.")
+
+
+def _yields(name: str) -> bool:
+    return name in _YIELDING and is_built_in(registered[name])
 
 
 def known_names() -> list[str]:
@@ -41,16 +58,19 @@ def known_names() -> list[str]:
 def declaration_of(name: object) -> type[Forward]:
     if not isinstance(name, str) or not (name in registered or _load(name)):
         raise ParameterError(f"unknown command {brief(name)}{suggestion(name, known_names())}")
+    if _yields(name) and name in plugins.likely_offered(ENTRY_POINTS):
+        _load(name)
     return registered[name]
 
 
 def _load(name: str) -> bool:
-    before = set(registered)
+    before = dict(registered)
     try:
         found = plugins.load(ENTRY_POINTS, name)
     except Error:
-        for new in set(registered) - before:  # the module may have stopped before their kernels
+        for new in registered.keys() - before:  # the module may have stopped before their kernels
             del _declarations[new]
+        _declarations.update(before)
         raise
     if found and name not in registered:
         raise ParameterError(f"the entry point {name!r} registers no command of that name")

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
+import sys
 from typing import TYPE_CHECKING
 
 from nnc.core.errors import Error
@@ -12,6 +16,23 @@ if TYPE_CHECKING:
 
 def offered(group: str) -> list[str]:
     return sorted(_entry_points(group).names)
+
+
+def likely_offered(group: str) -> list[str]:
+    """`offered`, if a glance at the folders of packages finds the group, which spares start-up."""
+    return _offered_on(tuple(sys.path), group)
+
+
+@functools.lru_cache(maxsize=1)
+def _offered_on(folders: tuple[str, ...], group: str) -> list[str]:
+    for folder in filter(os.path.isdir, (folder or "." for folder in folders)):
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            if entry.endswith("-info"):
+                listing = os.path.join(folder, entry, "entry_points.txt")
+                with contextlib.suppress(OSError), open(listing, "rb") as file:
+                    if f"[{group}]".encode() in file.read():
+                        return offered(group)
+    return []
 
 
 def load(group: str, name: str) -> bool:

@@ -8,11 +8,11 @@ from nnc.commands import registry
 @pytest.fixture(autouse=True)
 def _forget_registrations(monkeypatch):
     """Other tests expect to find the built-in commands and backends alone."""
-    built_in = set(registry.registered)
+    built_in = dict(registry.registered)
     monkeypatch.setattr(base, "_added", {})
     yield
-    for name in set(registry.registered) - built_in:
-        del registry._declarations[name]
+    registry._declarations.clear()
+    registry._declarations.update(built_in)
 
 
 @pytest.fixture

@@ -96,12 +96,12 @@ extend.forward(cmd.tanh, backend="flat")(lambda command, x: 0 * x)
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    def write(module, source):
+    def write(module, source, name="double"):
         metadata = tmp_path / f"{module}-1.dist-info"
         metadata.mkdir()
         (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
         (metadata / "entry_points.txt").write_text(
-            f"[nnc.commands]\ndouble = {module}\n[nnc.backends]\nflat = {module}\n"
+            f"[nnc.commands]\n{name} = {module}\n[nnc.backends]\nflat = {module}\n"
         )
         (tmp_path / f"{module}.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
@@ -122,6 +122,22 @@ def test_a_graph_file_finds_an_installed_command(install, tmp_path, capsys):
     path.write_text(text.replace("NAME", "double"))
     assert main(["check", str(path)]) == 0
     assert nnc.load(path).compile().run({"x": [1, 2]})["y"].tolist() == [2, 4]
+
+
+def test_a_program_keeps_a_name_that_it_had_before_nnc(tmp_path):
+    graph = nnc.Graph()
+    graph.output("y", graph.add(cmd.softplus(), [graph.input("x", [2])]))
+    assert type(declare(name="softplus")()) is type(nnc.command("softplus"))
+    with pytest.raises(nnc.Error, match="already registered"):
+        declare(name="softplus")
+    with pytest.raises(nnc.Error, match="must be registered to be saved"):
+        graph.save(tmp_path / "model.yaml")
+
+
+def test_so_does_an_installed_package(install):
+    install("plugin", PLUGIN.replace("double", "mish"), "mish")
+    assert nnc.command("mish")(np.ones(1)).tolist() == [2]
+    assert nnc.command("elu") is cmd.elu()
 
 
 def test_an_installed_backend(install):
@@ -154,6 +170,7 @@ def test_known_names_cost_nothing():
         import nnc
 
         nnc.command("relu")(nnc.zeros(4), backend="cpu")
+        nnc.command("mish")
         lazy = {"importlib.metadata", "nnc.commands.validation", "nnc.extend", "nnc.testing"}
         print(sorted(lazy & set(sys.modules)))
         import nnc.testing
