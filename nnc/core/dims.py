@@ -163,7 +163,10 @@ def is_name(text: str) -> bool:
 
 
 def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
-    """The value of an expression such as "2*batch + 1". Without `sizes`, names stay names."""
+    """The value of an expression such as "2*batch + 1". Without `sizes`, names stay names.
+
+    Quotients and extremes stay as written, since checkpoints know a graph by the text of its sizes.
+    """
 
     def value(node: ast.expr) -> Size:
         match node:
@@ -178,7 +181,10 @@ def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](value(left), value(right))
             case ast.Call(func=ast.Name(id=name), args=[a, b], keywords=[]) if name in _FUNCTIONS:
-                return _FUNCTIONS[name](value(a), value(b))
+                operands = value(a), value(b)
+                if name in ("min", "max") and mentioned(operands) and operands[0] != operands[1]:
+                    return _call(name, *operands)
+                return _FUNCTIONS[name](*operands)
         raise SyntaxError
 
     try:
@@ -241,7 +247,7 @@ _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
+    ast.FloorDiv: lambda a, b: _divide(a, b, rearrange=False),
 }
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "min": smaller,
@@ -278,16 +284,40 @@ def _operands(size: Size, function: str) -> list[Size]:
     return []
 
 
-def _bounds(size: Size) -> _Bounds:
-    """The least and the most that a size can be, by interval arithmetic."""
+def _bounds(size: Size, patience: int = 8) -> _Bounds:
+    """The least and the most that a size can be."""
+    terms = _terms_of(size)
+    low, high = _interval(terms)
+    for factors, coefficient in terms.items():
+        if (quotient := _quotient_by_number(factors)) and len(terms) > 1 and patience:
+            # With `c*(a//c) = a - rest` put in, terms may cancel, as they do in `n - 4*(n//4)`.
+            dividend, divisor = quotient
+            others = size - Dim({factors: coefficient})
+            least, most = _bounds(others * divisor + dividend * coefficient, patience - 1)
+            rests = (0, coefficient * (divisor - 1))
+            least, most = least - max(rests), most - min(rests)
+            low = max(low, least if least == -math.inf else -(-least // divisor))
+            return low, min(high, most if most == math.inf else most // divisor)
+    return low, high
+
+
+def _interval(terms: _Terms) -> _Bounds:
     low: float = 0
     high: float = 0
-    for factors, coefficient in _terms_of(size).items():
+    for factors, coefficient in terms.items():
         ends: list[float] = [coefficient]
         for factor in factors:
             ends = [a and b and a * b for a in (min(ends), max(ends)) for b in factor.bounds]
         low, high = low + min(ends), high + max(ends)
     return low, high
+
+
+def _quotient_by_number(factors: tuple[_Factor, ...]) -> tuple[Size, int] | None:
+    """The `a` and `c` of a term that is just `a//c`, for a number `c` above 0."""
+    match factors:
+        case [_Factor(operation="//", operands=(dividend, int(divisor)))] if divisor > 0:
+            return dividend, divisor
+    return None
 
 
 def _bounds_of_operation(operation: str, a: _Bounds, b: _Bounds) -> _Bounds:
@@ -319,7 +349,7 @@ def _collect(terms: Iterable[tuple[tuple[_Factor, ...], int]]) -> Size:
     return Dim(kept) if any(kept) else kept.get((), 0)
 
 
-def _divide(dividend: Size, divisor: Size) -> Size:
+def _divide(dividend: Size, divisor: Size, rearrange: bool = True) -> Size:
     """Floor division, simplified where one term of the divisor's explains the whole quotient."""
     if divisor == 0:
         raise ZeroDivisionError
@@ -332,8 +362,29 @@ def _divide(dividend: Size, divisor: Size) -> Size:
     rest = dividend - quotient * divisor
     if rest == 0:
         return quotient
-    if isinstance(rest, int) and isinstance(divisor, int):
-        return quotient + rest // divisor
+    if isinstance(divisor, int) and (rearrange or isinstance(rest, int)):
+        return quotient + (_divide_rest(rest, divisor) if divisor > 0 else -rest // -divisor)
+    return _unsimplified(dividend, divisor)
+
+
+def _divide_rest(dividend: Size, divisor: int) -> Size:
+    """One form for equal quotients keeps the sizes of strided and padded images short."""
+    if isinstance(dividend, int):
+        return dividend // divisor
+    varying = {factors: scale for factors, scale in dividend._terms.items() if factors}
+    constant = dividend._terms.get((), 0)
+    if max(varying.values()) < 0:
+        return -((divisor - 1 - dividend) // divisor)
+    if (common := math.gcd(divisor, *varying.values())) > 1:
+        return ((dividend - constant) // common + constant // common) // (divisor // common)
+    for factors, scale in varying.items():
+        if scale == 1 and (inner := _quotient_by_number(factors)):
+            return (inner[0] + (dividend - Dim({factors: 1})) * inner[1]) // (inner[1] * divisor)
+    whole = constant // divisor
+    return whole + _unsimplified(dividend - whole * divisor, divisor)
+
+
+def _unsimplified(dividend: Size, divisor: Size) -> Size:
     return _factor(f"({_bracketed(dividend)}//{_bracketed(divisor)})", "//", dividend, divisor)
 
 

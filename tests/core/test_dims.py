@@ -20,7 +20,7 @@ def random_expression(rng, depth, sizes):
         leaf = rng.choice([*sizes, *sizes, 1, 2, 3, 4])
         return dims.parse(str(leaf)), sizes.get(leaf, leaf)
     (a, left), (b, right) = (random_expression(rng, rng.randrange(depth), sizes) for _ in range(2))
-    operation = rng.choice([*OPERATIONS, dims.smaller, dims.larger])
+    operation = rng.choice([*OPERATIONS, dims.smaller, dims.larger, dims.below])
     if operation is operator.floordiv and right == 0:
         return a, left
     return operation(a, b), operation(left, right)
@@ -29,7 +29,7 @@ def random_expression(rng, depth, sizes):
 def test_simplifying_and_spelling_keep_the_value():
     rng = random.Random(0)
     for _ in range(2000):
-        sizes = {"n": rng.randint(1, 9), "m": rng.randint(1, 9)}
+        sizes = {"n": rng.randint(0, 19), "m": rng.randint(0, 9)}
         expression, value = random_expression(rng, 5, sizes)
         assert dims.evaluate(expression, sizes) == value, (expression, sizes)
         assert dims.evaluate(dims.parse(str(expression)), sizes) == value
@@ -44,6 +44,11 @@ def test_simplifying_and_spelling_keep_the_value():
         ("6*n*m // (2*m)", "3*n"),
         ("(4*n + 3) // 2", "2*n + 1"),
         ("(n + 1) * m // (n + 1)", "m"),
+        ("((n - 1)//2 + 1 - 1)//2 + 1", "((n + 3)//4)"),
+        ("n + (7 - (n - n//7*7)) - (7 - (n - n//7*7))//7*7", "7*((n + 6)//7)"),
+        ("max(n//4 - n//28*7, 0)", "-7*(n//28) + (n//4)"),
+        ("min(n + m, n)", "n"),
+        ("broadcast(min(512, n), n)", "n"),
         ("max(n, n)", "n"),
         ("broadcast(n, 1)", "n"),
         ("broadcast(n, 5)", 5),
@@ -51,13 +56,29 @@ def test_simplifying_and_spelling_keep_the_value():
     ],
 )
 def test_simplification(text, simplified):
-    assert dims.parse(text) == simplified
+    assert dims.evaluate(dims.parse(text), {name: dims.parse(name) for name in "nm"}) == simplified
+
+
+@pytest.mark.parametrize("text", ["((n - 1)//2)", "-1*m + n", "max(0, n)", "(((n//2))//2)"])
+def test_text_that_a_checkpoint_may_hold_is_kept(text):
+    assert str(dims.parse(text)) == text
 
 
 def test_a_name_is_never_known_to_be_wrong():
     n = dims.parse("n")
     assert not any([n < 1, n > 1, n <= 1, n >= 1, dims.differ(n, 3), dims.differ(n, n + 1)])
     assert dims.differ(2, 3)
+
+
+def test_what_is_known_of_an_order_holds():
+    rng, decided = random.Random(1), 0
+    for _ in range(2000):
+        sizes = {"n": rng.randint(0, 19), "m": rng.randint(0, 9)}
+        (a, left), (b, right) = (random_expression(rng, 4, sizes) for _ in range(2))
+        if dims.at_most(a, b):
+            decided += dims.mentioned((a, b))
+            assert left <= right, (a, b, sizes)
+    assert decided > 200
 
 
 def test_slices_of_a_named_axis():
