@@ -87,6 +87,18 @@ def test_float_initialisers_are_parameters(tmp_path):
     assert not replaced.compile().run(feed)["y"].numpy().any()
 
 
+def test_literals_that_pytorch_stores_as_initialisers_are_constants(tmp_path):
+    text = "(float[2, 2] x) => (float[] y) { a = Mul(x, gain) b = Mul(a, half) y = Add(b, mask) }"
+    mask = np.array([[0, -np.inf], [0, 0]], np.float32)
+    path = write(tmp_path, text, gain=np.float32(2), half=np.float32(0.5), mask=mask)
+    model = onnx.load(path)
+    mark = model.graph.value_info.add(name="gain").metadata_props.add()
+    mark.key, mark.value = "pkg.torch.export.graph_signature.InputSpec.kind", "PARAMETER"
+    onnx.save(model, path)
+    graph = nnc.load(path)
+    assert (list(graph.parameters), list(graph.constants)) == (["gain"], ["half", "mask"])
+
+
 def test_damage_is_an_error(tmp_path):
     path = write(tmp_path, LINEAR, **WEIGHTS)
     whole, chance = path.read_bytes(), random.Random(0)

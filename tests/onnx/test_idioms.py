@@ -173,3 +173,21 @@ def test_a_learned_temperature_keeps_its_gradient(tmp_path):
 def test_attention_that_guards_against_empty_rows(tmp_path):
     mix = "bad = IsNaN(p) w = Where(bad, zero, p) y = MatMul(w, v)"
     assert commands(attention_model(tmp_path, "z = Add(qk, bias)", mix)[0]) == [ATTENTION]
+
+
+def test_a_causal_table_cut_to_the_lengths(tmp_path):
+    """As older exports of GPT-2 have it."""
+    text = f"""(float[b, 2, l, 8] q, float[b, 2, l, 8] new, float[b, 2, p, 8] old) => (float[] y) {{
+        {LITERALS} k = Concat<axis=2>(old, new) kt = Transpose<perm=[0, 1, 3, 2]>(k)
+        keys = Shape<start=2, end=3>(k) queries = Shape<start=2, end=3>(q)
+        first = Sub(keys, queries)
+        starts = Concat<axis=0>(first, origin) ends = Concat<axis=0>(keys, keys)
+        keep = Slice(table, starts, ends) qk = MatMul(q, kt) z = Where(keep, qk, lowest)
+        w = Softmax(z) y = MatMul(w, k) }}"""
+    feeds = [
+        {"q": noise(1, 2, n, 8), "new": noise(1, 2, n, 8, seed=1), "old": noise(1, 2, past, 8)}
+        for past, n in ((0, 5), (5, 1), (37, 3))
+    ]
+    graph = check(write(tmp_path, text, table=np.tri(40, dtype=bool), origin=[0]), *feeds)
+    assert commands(graph) == ["concat", "where", ATTENTION]
+    assert graph["y"].shape == ("b", 2, "l", 8)

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
 from nnc.commands import rules
 from nnc.core.creation import as_tensor
+from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.formats.files import attempt
@@ -21,7 +23,7 @@ from nnc.formats.onnx import idioms, operators, protos  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.dimensions import Dimensions
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.formats.onnx.operator import OPERATORS, DataDependentError, Op
+from nnc.formats.onnx.operator import OPERATORS, Op
 from nnc.formats.onnx.refusal import Problems
 from nnc.graph.graph import Graph
 from nnc.graph.symbols import Kind, Symbol
@@ -31,6 +33,7 @@ NEWEST_OPSET = 29
 _STANDARD = ("", "ai.onnx")
 # PyTorch's exporter marks initialisers with this, and also stores its literals among them.
 _ORIGIN = "pkg.torch.export.graph_signature.InputSpec.kind"
+_HIDING = 6e4  # just short of the largest float16
 
 
 def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Graph:
@@ -109,7 +112,7 @@ class _Importer:
         replaced = tensor.name in weights
         value = as_tensor(weights[tensor.name] if replaced else protos.array_of(tensor, self._path))
         rules.require_spec("its replacement", value.layout.spec, spec)
-        is_trained = spec.dtype.is_float and not (may_be_literal and spec.size == 1)
+        is_trained = spec.dtype.is_float and not (may_be_literal and _is_literal(value.numpy()))
         return (self._graph.parameter if is_trained else self._graph.constant)(tensor.name, value)
 
     def _add_node(self, node: onnx.NodeProto) -> None:
@@ -129,7 +132,7 @@ class _Importer:
                 raise
             except Error as error:
                 # After a refusal, a mismatch of shapes or dtypes may come from our own guesses.
-                if not is_guesswork or self._is_certain(error):
+                if not is_guesswork or isinstance(error, ParameterError):
                     report(error.within(node.op_type))
         if is_guesswork or results is None:
             self._guessed.update(filter(None, node.output))
@@ -206,9 +209,10 @@ class _Importer:
             return self._graph.input(name, *self._dimensions.spec_of(self._declared[name]))
         return inputs[0]
 
-    @staticmethod
-    def _is_certain(error: Error) -> bool:
-        return isinstance(error, DataDependentError) or "is not supported" in str(error)
+
+def _is_literal(array: Array) -> bool:
+    """A single number, or a mask for attention."""
+    return array.size == 1 or bool(np.any(array < -_HIDING))
 
 
 def _check_attributes(node: onnx.NodeProto, schema: OpSchema) -> None:

@@ -54,14 +54,6 @@ def same_as(name: str, command: Command, since: int = 1) -> None:
     operator(name, since=since)(lambda op, *inputs: op.apply(command, *inputs))
 
 
-class DataDependentError(ShapeError):
-    """An argument that must be settled before a plan runs, but is computed from data."""
-
-    def __init__(self, what: str, symbol: Symbol) -> None:
-        super().__init__(f"{what} must not depend on an input's data")
-        self.symbol = symbol
-
-
 class Op:
     """One node of a model."""
 
@@ -154,7 +146,7 @@ class Op:
 
     def _known(self, symbol: Symbol, what: str) -> Array:
         if not (value := self._builder.known(symbol)):
-            raise DataDependentError(what, symbol)
+            raise ParameterError(f"{what} must not depend on an input's data")
         return value.array
 
     def _plain(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import DTypeError, FileError, brief
+from nnc.core.errors import FileError, ParameterError, brief
 from nnc.formats.files import attempt, check_readable
 
 _DTYPES: dict[int, DType] = {
@@ -48,7 +48,7 @@ def dtype_of(code: int) -> DType:
     """The dtype that a `TensorProto.DataType` stands for."""
     if code not in _DTYPES:
         names = {number: name.lower() for name, number in TensorProto.DataType.items()}
-        raise DTypeError(f"dtype {names.get(code, code)} is not supported")
+        raise ParameterError(f"dtype {names.get(code, code)} is not supported")
     return _DTYPES[code]
 
 

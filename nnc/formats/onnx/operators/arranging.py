@@ -98,7 +98,7 @@ def _slice(
 
 def _python_slice(size: Size, start: Size, stop: Size, step: int) -> slice:
     if step >= 0:
-        is_open = stop >= _ENDLESS or dims.at_most(size, stop)
+        is_open = dims.at_most(size, stop) or (isinstance(size, dims.Dim) and stop >= _ENDLESS)
         return slice(start or None, None if is_open else stop, None if step == 1 else step)
     # A falling slice from before the axis takes its first element in ONNX, and none in Python.
     if start != -1 and not dims.at_most(0, start):
