@@ -29,6 +29,10 @@ def activations() -> Iterator[Case]:
     x, scale = random(512, 4096), random(4096)
     yield _case(cmd.rmsnorm(), [x, scale], lambda x, w: torch.rms_norm(x, w.shape, w, 1e-5), None)
     yield _case(cmd.swish(), [x], _into(aten.silu.out, x), None)
+    yield _case(cmd.log_softmax(), [x], _into(torch.log_softmax, x, dim=-1), None)
+    yield _case(cmd.pow(), [abs(x), x], _into(torch.pow, x), None)
+    for command in (cmd.elu(), cmd.softplus(), cmd.mish(), cmd.sin()):
+        yield _case(command, [x], _into(getattr(aten, command.name).out, x), None)
     x, scale, bias = random(2, 320, 64, 64), random(320), random(320, seed=1)
     yield _case(
         cmd.group_norm(32), [x, scale, bias], lambda x, w, b: torch.group_norm(x, 32, w, b), None
