@@ -39,7 +39,7 @@ IN_SCOPE = 1397
 def has_our_dtype(value):
     try:
         return bool(protos.dtype_of(value.type.tensor_type.elem_type))
-    except nnc.DTypeError:
+    except nnc.Error:
         return False
 
 
