@@ -103,3 +103,30 @@ def test_views_refer_to_row_major_order_whatever_the_real_layout(target):
     found = results(target.compile(graph), x=np.asfortranarray(x))
     for name, view in views.items():
         assert np.array_equal(found[name], view(nnc.tensor(found["y"]))), name
+
+
+def test_renaming_and_pruning():
+    graph = nnc.Graph()
+    x, spare = graph.input("x", (2,)), graph.parameter("spare", noise(2))
+    kept = graph.add(cmd.relu(), [x], out="old")
+    graph.add(cmd.add(), [kept, spare], out="unused")
+    graph.rename("old", "new")
+    graph.output("y", graph.add(cmd.scalar_mul(2), ["new"], out="y"))
+    for symbol, name in (("x", "z"), ("y", "z"), ("new", "spare")):
+        with pytest.raises(nnc.GraphError):
+            graph.rename(symbol, name)
+    graph.prune()
+    assert (set(graph), len(graph.parameters)) == ({"x", "new", "y"}, 0)
+    assert graph.producer(kept).inputs == (x,)
+    assert graph.compile().run({"x": [-1.0, 3.0]})["y"].numpy().tolist() == [0, 6]
+
+
+def test_named_sizes_must_be_the_graphs_own():
+    graph = nnc.Graph()
+    x = graph.input("x", ("n",))
+    with pytest.raises(nnc.ShapeError, match="unknown dimension 'm'"):
+        graph.add(cmd.set("m + 1"), [], {"shape": ()})
+    with pytest.raises(nnc.ShapeError, match="only a symbol"):
+        nnc.zeros(4)[: x.shape[0]]
+    with pytest.raises(nnc.ParameterError, match="only a graph"):
+        nnc.cmd_exec(cmd.set("n"), [], [nnc.zeros(1)])

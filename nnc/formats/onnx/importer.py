@@ -99,8 +99,8 @@ class _Importer:
         }
         for tensor in self._source.initializer:
             with self._defining("initialiser", tensor.name):
-                is_literal = bool(origins) and origins.get(tensor.name) != "PARAMETER"
-                self._symbols[tensor.name] = self._stored(tensor, weights, is_literal)
+                may_be_literal = bool(origins) and origins.get(tensor.name) != "PARAMETER"
+                self._symbols[tensor.name] = self._stored(tensor, weights, may_be_literal)
         for sparse in self._source.sparse_initializer:
             with self._defining("initialiser", sparse.values.name):
                 raise ParameterError("sparse tensors are not supported")
