@@ -93,6 +93,8 @@ class transpose(Rearrangement):
         a, b = shapes.axis_of(self.axis_a, rank), shapes.axis_of(self.axis_b, rank)
         return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
 
+    axes = order  # its released name, which `permute` needs for a parameter
+
 
 @register
 class permute(Rearrangement):
@@ -121,6 +123,8 @@ class format_transform(Rearrangement):
             name.replace("hw", "dhw"[: rank - 2]) for name in (self.source, self.target)
         )
         return tuple(map(source.index, target))
+
+    axes = order  # as for `transpose`
 
 
 @register

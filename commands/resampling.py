@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from nnc.commands import rules, windows
 from nnc.commands.base import Forward
@@ -41,6 +41,17 @@ ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 _MOST_SAMPLES = 4096
 # A region of interest reaches at most this many image widths away, which keeps positions finite.
 _FURTHEST = 2**20
+
+
+class AxisSampling(NamedTuple):
+    """Output `i` reads position `(i·step + shift) / divisor`: the input below, or both around."""
+
+    inputs: int
+    outputs: int
+    step: float
+    shift: float
+    divisor: float
+    blends: bool
 
 
 def _scaled(size: Size, scale: float) -> Size:
@@ -118,6 +129,15 @@ class upsample(Forward):
             pairs = zip(shapes.concrete(spatial), self.ratios(spatial), strict=True)
             sizes = (max((2 * n * top + bottom) // (2 * bottom), 1) for n, (top, bottom) in pairs)
         return Spec(windows.join(self.layout, batch, channels, tuple(sizes)), dtype)
+
+    def samplings(self, x: Sequence[int], y: Sequence[int]) -> dict[int, AxisSampling]:
+        """`sampling.samplings_of` in its released form, which knows no filters and no `roi`."""
+        from nnc.commands.sampling import samplings_of
+
+        return {
+            axis: AxisSampling(s.inputs, len(s.outputs), s.step, s.shift, s.divisor, self.blends)
+            for axis, s in samplings_of(self, x, y).items()
+        }
 
     def ratios(self, spatial: Sequence[Size]) -> list[tuple[int, int]]:
         """The scales that `size` and `aspect` stand for, each as a numerator and a denominator."""

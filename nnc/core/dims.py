@@ -165,7 +165,7 @@ def is_name(text: str) -> bool:
 def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
     """The value of an expression such as "2*batch + 1". Without `sizes`, names stay names.
 
-    Quotients and extremes stay as written, since checkpoints know a graph by the text of its sizes.
+    Quotients and extremes stay as written, since checkpoints of version 1 digest their text.
     """
 
     def value(node: ast.expr) -> Size:

@@ -56,6 +56,11 @@ class Graph:
         return MappingProxyType(self._inputs)
 
     @property
+    def dimensions(self) -> Mapping[str, Dim]:
+        """The sizes to which the inputs give names."""
+        return MappingProxyType(self._dimensions)
+
+    @property
     def preprocessing(self) -> Mapping[str, Preprocessing]:
         """The `image` and `columns` of each input for which `preprocess` has stated them."""
         return MappingProxyType(self._preprocessing)

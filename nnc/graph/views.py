@@ -33,7 +33,11 @@ class View:
 
     @property
     def names_sizes(self) -> bool:
-        return dims.mentioned(tuple(vars(self).values()))
+        return dims.mentioned(self._fields())
+
+    def sized(self, sizes: Sizes) -> View:
+        """This view with its named dimensions replaced."""
+        return type(self)(*dims.substitute(self._fields(), sizes))
 
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
         """Check this view of `source`, and give its shape. `sizes` has the named dimensions."""
@@ -46,6 +50,9 @@ class View:
     def keeps_all(self, source: Spec) -> bool:
         """Whether this view shows `source` just as it is."""
         return False
+
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def _normalise(self, field: str, convert: Callable[[Any], object]) -> None:
         object.__setattr__(self, field, convert(getattr(self, field)))

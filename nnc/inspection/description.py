@@ -86,7 +86,8 @@ def describe(
     plan = subjects.as_plan(subject, optimize=False)
     graph, origins = plan.graph, Origins(plan)
     known = subjects.known_sizes(graph, inputs, sizes)
-    counted, shown = subjects.completed(graph, known), {**subjects.dimensions(graph), **known}
+    counted = subjects.completed(graph, known)
+    shown = {name: known.get(name, size) for name, size in graph.dimensions.items()}
     schedule = _schedule(plan, counted, assumed=counted != known)
     flops: Counter[tuple[Symbol | None, ...]] = Counter()
     for node, call, _ in schedule.tasks if schedule else ():

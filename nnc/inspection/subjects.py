@@ -27,15 +27,11 @@ def as_plan(subject: object, optimize: bool) -> Plan:
     return subject.compile(optimize=optimize) if isinstance(subject, Graph) else subject
 
 
-def dimensions(graph: Graph) -> dict[str, dims.Size]:
-    return {str(n): n for s in graph.inputs.values() for n in s.shape if not isinstance(n, int)}
-
-
 def known_sizes(
     graph: Graph, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
 ) -> dict[str, int]:
     """The sizes that are stated, and those that `inputs` have."""
-    known, names = {}, dimensions(graph)
+    known, names = {}, graph.dimensions
     for name, size in _mapping("sizes", sizes).items():
         if name not in names:
             raise ShapeError(f"no input has a dimension {brief(name)}{suggestion(name, names)}")
@@ -55,7 +51,7 @@ def known_sizes(
 
 def completed(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
     """`sizes`, with 1 for each dimension that it lacks."""
-    return {name: sizes.get(name, 1) for name in dimensions(graph)}
+    return {name: sizes.get(name, 1) for name in graph.dimensions}
 
 
 def spell_sizes(sizes: Mapping[str, int]) -> str:

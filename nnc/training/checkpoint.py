@@ -14,12 +14,12 @@ import numpy as np
 
 from nnc.core.errors import Error, FileError, brief
 from nnc.formats import arrays, files
-from nnc.training.identity import identify, schedule_so_far
+from nnc.training.identity import identify, schedule_so_far, suits_version_1
 from nnc.training.metrics import Epoch, Tally
 from nnc.training.recipe import Recipe
 from nnc.training.run import Run, Snapshot
 
-VERSION = 1
+VERSION = 2
 _RECORD = "nnc.checkpoint"
 _OPTIMIZER = "nnc.optimizer/"
 
@@ -78,10 +78,13 @@ class Checkpoint:
                 raise FileError(f"{self.path}: cannot resume from it: {error}") from None
 
     def _check(self, record: Any) -> None:
-        if (version := record["version"]) != VERSION:
+        if record["version"] == 1:
+            if suits_version_1(self._recipe, record["recipe"]["graph"]):
+                record["recipe"]["graph"] = self._identity["graph"]
+        elif (version := record["version"]) != VERSION:
             advice = ": upgrade nnc" if version > VERSION else ""
             raise FileError(
-                f"{self.path}: this nnc reads checkpoint version {VERSION}, not {version}{advice}"
+                f"{self.path}: this nnc reads versions 1 and {VERSION}, not {version}{advice}"
             )
         if difference := self._difference(record):
             raise FileError(

@@ -1,13 +1,18 @@
 """Programs and files that worked with the last release still do. Additions are free."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnc
+from nnc import cmd
+from nnc.training.identity import identify
+from tests.compatibility import recipes
 from tests.compatibility.interface import interface
+from tests.training.outcome import log
 
 HERE = Path(__file__).parent
 
@@ -70,3 +75,37 @@ def test_a_graph_saved_in_format_1_gives_the_same_results():
         assert set(found) == set(values) - set(graph.inputs)
         for name, result in found.items():
             np.testing.assert_allclose(result, values[name], 1e-9, 1e-10, err_msg=name, strict=True)
+
+
+def test_released_methods_of_commands():
+    assert cmd.transpose(0, 2).axes(3) == (2, 1, 0)
+    assert cmd.format_transform("nchw", "nhwc").axes(4) == (0, 2, 3, 1)
+    for mode, position in (("nearest", 1.5), ("nearest_exact", 1.75), ("linear", 1.25)):
+        ((axis, found),) = cmd.upsample(scale=2, mode=mode).samplings((1, 1, 4), (1, 1, 8)).items()
+        assert (axis, found.inputs, found.outputs, found.blends) == (2, 4, 8, mode == "linear")
+        assert (3 * found.step + found.shift) / found.divisor == position
+
+
+@pytest.mark.parametrize("name", recipes.DERIVATIONS)
+def test_a_version_1_checkpoint_resumes_whatever_its_sizes_simplify_to(name, tmp_path, capsys):
+    out, stored = tmp_path / "out", HERE / "checkpoints-1"
+    out.mkdir()
+    shutil.copy(stored / f"{name}.safetensors", out / "checkpoint.safetensors")
+    shutil.copy(stored / f"{name}.csv", tmp_path / "log.csv")
+    nnc.train(recipes.recipe(name), out)
+    assert "after step 2 of 6" in capsys.readouterr().out
+    found, expected = ([row["loss"] for row in log(folder)] for folder in (out, tmp_path))
+    assert found == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(nnc.FileError, match="it differs in its graph"):
+        nnc.train(recipes.recipe(name, cmd.sigmoid), out)
+
+
+def test_a_checkpoint_knows_a_size_by_its_values_and_not_its_text():
+    def identity(size):
+        g = nnc.Graph()
+        y = g.output("y", g.input("x", ("batch", "n")).view(("batch", size)))
+        loss = g.add(cmd.reduce_sum(), [y])
+        return identify(nnc.Recipe(g, loss, cmd.sgd(0.1), {"x": np.ones((2, 8))}))["graph"]
+
+    assert identity("n//2//2") == identity("n//4") == identity("min(n, n//4)")
+    assert len(set(map(identity, ["n//4", "(n + 1)//4", "min(n//4, 512)", "batch//4"]))) == 4

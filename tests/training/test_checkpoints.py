@@ -170,7 +170,7 @@ def test_the_checkpoint_of_another_run_is_refused(cli, project, data, old, new, 
         (lambda data: data[:-1], "cannot read it as safetensors"),
         (lambda data: b"", "cannot read it as safetensors"),
         (lambda data: data.replace(b"nnc.checkpoint", b"its.checkpoint"), "not a checkpoint"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "not 2: upgrade nnc"),
+        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "not 3: upgrade nnc"),
         (lambda data: data.replace(b"history", b"mystery"), "cannot resume from it"),
         (lambda data: data.replace(b"optimizer/step", b"optimizer/stop"), "cannot resume from it"),
         (lambda data: data.replace(b'loss\\": 0.0,', b'loss\\": [0],'), "weighted_loss is [0]"),
@@ -220,3 +220,11 @@ def test_a_stored_version_1_checkpoint_resumes(project, data):
     assert log("out") == [pytest.approx(row, rel=1e-4) for row in log(FIXTURES / "version-1")]
     found, expected = (g.compile().run({"x": data["x"]})["logits"].numpy() for g in (model, stored))
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_version_1_checkpoint_of_another_graph_is_refused(project):
+    Path("out").mkdir()
+    shutil.copy(FIXTURES / "version-1/checkpoint.safetensors", CHECKPOINT)
+    project("cmd: relu", "cmd: tanh")
+    with pytest.raises(nnc.FileError, match="it differs in its graph"):
+        nnc.train(nnc.load_recipe("g.yaml"), "out")
