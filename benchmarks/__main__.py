@@ -5,8 +5,21 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import re
 import sys
 from importlib import metadata
+from pathlib import Path
+from random import Random
+
+# ONNX Runtime has no such switch, so it then stays out.
+HELD_TO_AVX2 = {
+    "NNC_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+}
 
 
 def main() -> int:
@@ -14,62 +27,62 @@ def main() -> int:
     parser.add_argument("families", nargs="*", help="default: all")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--threads", type=int, help="default: as nnc chooses")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="random shapes, not the listed")
+    parser.add_argument("--avx2", action="store_true", help="hold nnc and its peers to AVX2")
+    parser.add_argument("--chart", type=Path, default="build/benchmark.svg", help="SVG or PNG")
     arguments = parser.parse_args()
 
-    # These would hold NumPy's BLAS to an older processor's kernels. It reads them when it loads.
+    # Libraries read these as they load. The first two would hold NumPy to older kernels.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
+    os.environ.update(HELD_TO_AVX2 if arguments.avx2 else {})
+    from benchmarks import chart, limits, tables
+    from benchmarks.families import FAMILIES
+
+    for name in set(arguments.families) - FAMILIES.keys():
+        parser.error(f"unknown family {name!r}; choose from {', '.join(FAMILIES)}")
+    setting = _set_up(arguments.threads)
+    print(setting)
+
+    done = []
+    for name in arguments.families or FAMILIES:
+        listed, drawn, target = FAMILIES[name]
+        if cases := listed() if arguments.draw is None else drawn and drawn(Random(arguments.draw)):
+            chosen = (case for case in cases if arguments.k in case.name)
+            done.append(tables.report(name, chosen, target, limits.least_seconds))
+    if done := [table for table in done if table.results]:
+        tables.summarise(done)
+        chart.draw(done, setting, arguments.chart)
+        print(f"\nThe chart is in {arguments.chart}.")
+    return int(any(table.missed for table in done))
+
+
+def _set_up(threads: int | None) -> str:
+    """Gives every library the same threads, and describes the machine."""
     import threadpoolctl
     import torch
 
     import nnc
-    from benchmarks import (
-        activations,
-        attention,
-        chains,
-        commands,
-        harness,
-        imported,
-        memory,
-        models,
-        ranks,
-        training,
-    )
-    from nnc.backends.base import find_backend
+    from benchmarks import limits
+    from nnc.backends.cpu.library import chosen_isa
 
-    known = (
-        commands.gemm,
-        commands.convolution,
-        memory.reduction,
-        memory.index_select,
-        memory.batch_norm,
-        attention.attention,
-        attention.lstm,
-        activations.activations,
-        chains.chains,
-        models.overhead,
-        models.models,
-        imported.imported,
-        training.training,
-        ranks.ranks,
-    )
-    families = {family.__name__: family for family in known}
-    for name in set(arguments.families) - families.keys():
-        parser.error(f"unknown family {name!r}; choose from {', '.join(families)}")
-    threads = arguments.threads or nnc.get_num_threads()
+    threads = threads or nnc.get_num_threads()
     nnc.set_num_threads(threads)
     torch.set_num_threads(threads)
     threadpoolctl.threadpool_limits(threads)
-
-    versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "onnxruntime")
+    peers = ("numpy", "torch", "onnxruntime", "openvino")
+    return (
+        f"{_processor()}, {chosen_isa()}, {threads} threads: "
+        f"{limits.flops_per_second() / 1e9:.0f} GFLOP/s, "
+        f"{limits.bytes_per_second(1 << 30) / 1e9:.0f} GB/s from memory\n"
+        + ", ".join(f"{name} {metadata.version(name)}" for name in peers)
     )
-    isa = find_backend(None, "cpu").describe()["instruction set"]
-    print(f"{platform.machine()}, {isa}, {threads} threads; {versions}")
-    missed = False
-    for name in arguments.families or families:
-        missed |= harness.report(name, (c for c in families[name]() if arguments.k in c.name))
-    return int(missed)
+
+
+def _processor() -> str:
+    facts = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", facts.read_text()) if facts.exists() else None
+    return found[1] if found else platform.machine()
 
 
 if __name__ == "__main__":

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 import nnc
-from benchmarks.commands import prepared
-from benchmarks.harness import Case, random
+from benchmarks.harness import Case, prepared, random
 from nnc import cmd
 from nnc.core.dtypes import Array
 

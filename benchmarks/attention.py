@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.commands import prepared
-from benchmarks.harness import Case, random
+from benchmarks.harness import Case, prepared, random
 from nnc import cmd
 
 

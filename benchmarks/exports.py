@@ -155,6 +155,13 @@ def unet(small: bool, attention: str) -> Subject:
     return Subject(network, {"volume": torch.randn(2, 1, 16, 24, 32)}, named, ["logits"])
 
 
+def minilm() -> Path:
+    """The one pretrained model here."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
 def export(subject: Subject, exporter: str, path: Path) -> None:
     network, example, named, outputs = subject
     options: dict[str, Any] = {"dynamo": False, "dynamic_axes": named, "opset_version": 17}

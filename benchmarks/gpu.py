@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 import nnc
-from benchmarks import harness, networks
+from benchmarks import networks
 from benchmarks.harness import Case, Contender
+from benchmarks.tables import report
 from nnc import cmd
 
 
@@ -115,7 +116,7 @@ def main() -> int:
     print(f"{name}; torch {torch.__version__}")
     bench = Bench(device, shrink=16 if device == "cpu" else 1)
     families = (bench.gemm, bench.bandwidth, bench.models)
-    return max(int(harness.report(family.__name__, family())) for family in families)
+    return max(int(report(family.__name__, family()).missed) for family in families)
 
 
 if __name__ == "__main__":

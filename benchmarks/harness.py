@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any, TypeAlias
 
 import numpy as np
+
+import nnc
+from nnc.core.dtypes import Array
 
 # Returns its result, or several, in any form that NumPy can read.
 Contender: TypeAlias = Callable[[], Any]
@@ -55,23 +60,31 @@ class Result:
     def missed(self) -> bool:
         return self.case.target is not None and self.ratio < self.case.target
 
-    def row(self) -> str:
-        case, ours = self.case, self.seconds["nnc"]
-        rate = ""
-        if case.flops or case.nbytes:
-            unit = "GFLOP/s" if case.flops else "GB/s"
-            rate = f"{(case.flops or case.nbytes) / ours / 1e9:.0f} {unit}"
-        target = "" if case.target is None else f"{case.target:.2f}{' MISSED' * self.missed}"
-        spell = _megabytes if case.weighs else _duration
-        peer = f"{self.best_peer} {spell(self.seconds[self.best_peer])}"
-        return f"| {case.name} | {spell(ours)} | {rate} | {peer} | {self.ratio:.2f} | {target} |"
-
-
-HEADER = "| Case | nnc | Rate | Fastest peer | Ratio | Target |\n" + "| --- " * 6 + "|"
-
 
 def random(*shape: int, seed: int = 0) -> np.typing.NDArray[np.float32]:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def prepared(
+    command: nnc.Command,
+    inputs: Sequence[Array | None],
+    outputs: Sequence[Sequence[int]] | None = None,
+) -> Contender:
+    """A call with its output tensors made beforehand."""
+    tensors = [None if array is None else nnc.from_numpy(array) for array in inputs]
+    results = nnc.cmd_exec(command, tensors) if outputs is None else map(nnc.empty, outputs)
+    return functools.partial(nnc.cmd_exec, command, tensors, list(results))
+
+
+def spelled(sizes: Sequence[int]) -> str:
+    return "×".join(map(str, sizes))
+
+
+def between(chance: Random, low: int, high: int) -> int:
+    """A size that is as likely to be small as large, and often a round number."""
+    size = round(math.exp(chance.uniform(math.log(low), math.log(high))))
+    step = 1 << max(size.bit_length() - 3, 0) if chance.random() < 0.6 else 1
+    return max(size // step * step, low)
 
 
 def measure(case: Case) -> Result:
@@ -87,19 +100,6 @@ def measure(case: Case) -> Result:
             time.sleep(PAUSE_SECONDS)
             seconds[name] = min(seconds[name], statistics.median(_round(contender)))
     return Result(case, seconds)
-
-
-def report(title: str, cases: Iterable[Case]) -> bool:
-    """Prints a table as its cases finish. Returns whether one missed its target."""
-    print(f"\n## {title}\n\n{HEADER}")
-    ratios, missed = [], False
-    for result in map(measure, cases):
-        print(result.row(), flush=True)
-        ratios.append(result.ratio)
-        missed |= result.missed
-    if ratios:
-        print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
-    return missed
 
 
 def _round(contender: Contender) -> Iterator[float]:
@@ -136,14 +136,3 @@ def _arrays(result: Any) -> list[np.typing.NDArray[np.float64]]:
     )
     hosted = (part.to("cpu") if hasattr(part, "to") else part for part in parts if part is not None)
     return [np.asarray(np.asarray(part), np.float64).ravel() for part in hosted]
-
-
-def _megabytes(nbytes: float) -> str:
-    return f"{nbytes / 1e6:.0f} MB"
-
-
-def _duration(seconds: float) -> str:
-    scale, unit = next(
-        (s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= s
-    )
-    return f"{seconds / scale:.3g} {unit}"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any
 
 import numpy as np
 import torch
 
 import nnc
-from benchmarks.commands import prepared
-from benchmarks.harness import Case, Contender, random
+from benchmarks.harness import Case, Contender, between, prepared, random, spelled
 from nnc import cmd
 from nnc.core.dtypes import Array
 
@@ -38,6 +38,22 @@ def reduction() -> Iterator[Case]:
     yield from _reduction("sum", np.asfortranarray(matrix), (0,))
 
 
+def drawn_reductions(chance: Random) -> Iterator[Case]:
+    def matrix(low: int, high: int) -> Array:
+        width = between(chance, low, high)
+        return random(between(chance, 1_000_000, 30_000_000) // width, width)
+
+    for kind in _REDUCTIONS:
+        for axis in (0, 1):
+            yield from _reduction(kind, matrix(100, 10000), (axis,))
+    yield from _reduction("sum", matrix(1, 1).ravel(), (0,))
+    side = between(chance, 14, 80)
+    shape = between(chance, 8, 32), between(chance, 32, 256), side, side
+    yield from _reduction(chance.choice(("sum", "mean")), random(*shape), (0, 2, 3))
+    yield from _reduction(chance.choice(list(_REDUCTIONS)), matrix(2, 12), (1,))
+    yield from _reduction("sum", matrix(100, 10000).T, (chance.randint(0, 1),))
+
+
 def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
     by_numpy, by_torch = _REDUCTIONS[kind]
     command, tx = nnc.command(f"reduce_{kind}", axis=axes), torch.from_numpy(x)
@@ -45,7 +61,7 @@ def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
         "NumPy": functools.partial(by_numpy, x, axis=axes),
         "PyTorch": functools.partial(by_torch, tx, dim=axes),
     }
-    name = f"{kind} of {_spelled(x.shape)} over {list(axes)}"
+    name = f"{kind} of {spelled(x.shape)} over {list(axes)}"
     name += ", Fortran order" * (not x.flags.c_contiguous)
     yield Case(name, prepared(command, [x]), peers, nbytes=x.nbytes, target=TARGET)
     if not x.flags.c_contiguous:
@@ -74,6 +90,15 @@ def index_select() -> Iterator[Case]:
     yield from _index_select(50000, 512, 8192)
     yield from _index_select(100000, 8, 500000)
     yield from _index_select(16, 256, 32768)
+
+
+def drawn_selections(chance: Random) -> Iterator[Case]:
+    for bounds in (
+        ((10_000, 80_000), (128, 1024), (2000, 20_000)),
+        ((20_000, 500_000), (2, 32), (100_000, 800_000)),
+        ((4, 200), (64, 512), (10_000, 60_000)),
+    ):
+        yield from _index_select(*(between(chance, *each) for each in bounds))
 
 
 def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
@@ -118,18 +143,14 @@ def _batch_norm(shape: tuple[int, ...]) -> Iterator[Case]:
         return dx.movedim(1, -1), *others
 
     yield Case(
-        _spelled(shape),
+        spelled(shape),
         prepared(command, [x, scale, scale]),
         {"PyTorch": lambda: forward()[0].movedim(1, -1)},
         nbytes=2 * x.nbytes,
     )
     yield Case(
-        f"{_spelled(shape)}, backward",
+        f"{spelled(shape)}, backward",
         prepared(command.backward, [dy, None, None, x, scale], [shape, scale.shape, scale.shape]),
         {"PyTorch": backward},
         nbytes=3 * x.nbytes,
     )
-
-
-def _spelled(shape: tuple[int, ...]) -> str:
-    return "×".join(map(str, shape))

@@ -1,118 +1,66 @@
-"""Whole networks, and the costs that surround the arithmetic."""
+"""Whole networks: ResNets from YAML, and MiniLM and a 3-D U-Net from ONNX."""
 
 from __future__ import annotations
 
-import compileall
-import functools
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import torch
-from torch import nn
 
 import nnc
-from benchmarks import networks
-from benchmarks.harness import Case, Contender, random
-from nnc import cmd
+from benchmarks import exports, networks
+from benchmarks.harness import Case, random
+from benchmarks.runtimes import Feed, model_case
+
+TARGET = 1
 
 
 def models() -> Iterator[Case]:
     for depth in (18, 50):
-        network = networks.resnet(depth)
-        plan = networks.graph_of(network, f"resnet{depth}").compile()
         for batch in (1, 8):
-            image = random(batch, 3, 224, 224)
-            with tempfile.TemporaryDirectory() as folder:
-                session = networks.session(
-                    networks.export(network, torch.from_numpy(image), Path(folder, "model.onnx"))
-                )
-            eager = networks.resnet(depth).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            peers: dict[str, Contender] = {
-                "ONNX Runtime": functools.partial(session.run, None, {"image": image}),
-                "PyTorch": functools.partial(
-                    torch.inference_mode()(eager), torch.from_numpy(image)
-                ),
-            }
-            yield Case(
-                f"ResNet-{depth}, batch {batch}",
-                functools.partial(plan.run, {"image": image}),
-                peers,
-                target=0.7,
-            )
+            yield _resnet(depth, batch, 224, 224)
+    yield _minilm(1, 128)
+    yield _unet(48, 48, 48)
 
 
-def overhead() -> Iterator[Case]:
-    a, b, y = (nnc.tensor(random(4, seed=seed)) for seed in range(3))
-    ta, tb, ty = (torch.tensor(operand.numpy()) for operand in (a, b, y))
-    add = cmd.add()
-    yield Case(
-        "cmd_exec on four floats",
-        lambda: nnc.cmd_exec(add, [a, b], [y]),
-        {"PyTorch": lambda: torch.add(ta, tb, out=ty)},
-        target=1 / 1.5,
-    )
-    # An installed package has its bytecode, which a checkout may lack.
-    for package in (nnc, nnc.commands, nnc.backends, nnc.native):
-        compileall.compile_dir(package.__path__[0], quiet=1)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        yield _tiny_graph(folder)
-        yield Case(
-            "import", _process("import nnc"), {"ONNX Runtime": _process("import onnxruntime")}
-        )
-        yield _cold_start(folder)
+def drawn(chance: Random) -> Iterator[Case]:
+    for depth in (18, 50):
+        for batch in (1, chance.randint(2, 12)):
+            yield _resnet(depth, batch, chance.randint(128, 320), chance.randint(128, 320))
+    yield _minilm(1, chance.randint(16, 400))
+    yield _minilm(chance.randint(2, 16), chance.randint(16, 100))
+    yield _unet(*(8 * chance.randint(3, 9) for _ in range(3)))
 
 
-class _Chain(nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = x
-        for _ in range(50):
-            y = torch.tanh(y + x)
-        return y
+def _resnet(depth: int, batch: int, height: int, width: int) -> Case:
+    network, image = networks.resnet(depth), random(batch, 3, height, width)
+    plan = networks.graph_of(network, f"resnet{depth}").compile()
+    with tempfile.TemporaryDirectory() as folder:
+        path = networks.export(network, torch.from_numpy(image), Path(folder, "model.onnx"))
+        name = f"ResNet-{depth}, batch {batch}, {height}×{width}"
+        return model_case(name, plan, path, {"image": image}, target=TARGET)
 
 
-def _tiny_graph(folder: Path) -> Case:
-    graph, image = nnc.Graph(), random(4)
-    y = x = graph.input("image", (4,))
-    for _ in range(50):
-        y = graph.add(cmd.tanh(), [graph.add(cmd.add(), [y, x])])
-    graph.output("y", y)
-    session = networks.session(
-        networks.export(_Chain(), torch.from_numpy(image), folder / "chain.onnx")
-    )
-    return Case(
-        "100 nodes on four floats",
-        functools.partial(graph.compile().run, {"image": nnc.from_numpy(image)}),
-        {"ONNX Runtime": functools.partial(session.run, None, {"image": image})},
-    )
+def _minilm(batch: int, length: int) -> Case:
+    path, name = exports.minilm(), f"MiniLM, batch {batch}, {length} tokens"
+    return model_case(name, nnc.load(path).compile(), path, sentences(batch, length), target=TARGET)
 
 
-def _cold_start(folder: Path) -> Case:
-    network, image = networks.resnet(18), random(1, 3, 224, 224)
-    networks.graph_of(network, "resnet18").save(folder / "model.yaml")
-    networks.export(network, torch.from_numpy(image), folder / "model.onnx")
-    np.save(folder / "image.npy", image)
-    start = "import sys, numpy; feed = {'image': numpy.load(sys.argv[1] + '/image.npy')}; "
-    ours = "import nnc; y = nnc.load(sys.argv[1] + '/model.yaml').compile().run(feed)['logits']"
-    theirs = (
-        "from onnxruntime import InferenceSession; "
-        "y, = InferenceSession(sys.argv[1] + '/model.onnx').run(None, feed)"
-    )
-    report = "; print(*numpy.ravel(y))"
-    return Case(
-        "cold process to ResNet-18's first answer",
-        _process(start + ours + report, folder),
-        {"ONNX Runtime": _process(start + theirs + report, folder)},
-    )
+def _unet(*sides: int) -> Case:
+    path, name = exports.cached(exports.unet, "script"), f"3-D U-Net, {'×'.join(map(str, sides))}"
+    feed = {"volume": random(1, 1, *sides)}
+    return model_case(name, nnc.load(path).compile(), path, feed, target=TARGET)
 
 
-def _process(code: str, *arguments: Path) -> Contender:
-    def run() -> np.typing.NDArray[np.float64]:
-        printed = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
-        return np.array(printed.split(), float)
+def tokens(batch: int, length: int) -> np.typing.NDArray[np.int64]:
+    return np.random.default_rng(length).integers(1000, 30000, (batch, length))
 
-    return run
+
+def sentences(batch: int, length: int) -> Feed:
+    """Each has one more token of padding than the last."""
+    mask = (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64)
+    ids = tokens(batch, length) * mask
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -88,11 +87,3 @@ def export(network: nn.Module, example: torch.Tensor, path: Path) -> Path:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, (example,), path, input_names=["image"], dynamo=False)
     return path
-
-
-def session(path: Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = nnc.get_num_threads()
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from random import Random
 
 import numpy as np
 
@@ -17,37 +18,50 @@ from benchmarks.harness import Case, Contender, random
 from nnc import cmd
 
 BATCH, SIDE, RATE, MOMENTUM = 8, 128, 1e-4, 0.9
-NAME = f"ResNet-18 step, batch {BATCH}, {SIDE}x{SIDE}"
 PEERS = {"PyTorch": "contiguous_format", "PyTorch channels-last": "channels_last"}
 
 
 def training() -> Iterator[Case]:
+    return _cases(BATCH, SIDE)
+
+
+def drawn(chance: Random) -> Iterator[Case]:
+    return _cases(chance.randint(4, 24), chance.randint(64, 192))
+
+
+def _cases(batch: int, side: int) -> Iterator[Case]:
     from benchmarks import networks
 
+    name = f"ResNet-18 step, batch {batch}, {side}×{side}"
     with tempfile.TemporaryDirectory() as folder:
         model = str(Path(folder, "model.yaml"))
         networks.graph_of(networks.resnet(18), "resnet18").save(model)
-        peers = {name: their_step(order) for name, order in PEERS.items()}
-        yield Case(NAME, our_step(model), peers, target=1)
+        peers = {peer: their_step(order, batch, side) for peer, order in PEERS.items()}
+        yield Case(name, our_step(model, batch, side), peers, target=1.5)
         if sys.platform == "linux":
-            ours = functools.partial(_peak_bytes, "nnc", model)
-            peers = {
-                n: functools.partial(_peak_bytes, "torch", order) for n, order in PEERS.items()
-            }
-            yield Case(f"{NAME}: peak memory beyond imports", ours, peers, target=1, weighs=True)
+            weigh = functools.partial(functools.partial, _peak_bytes, batch, side)
+            peers = {peer: weigh("torch", order) for peer, order in PEERS.items()}
+            name += ": peak memory beyond imports"
+            yield Case(name, weigh("nnc", model), peers, target=1, weighs=True)
 
 
-def our_step(model: str, data_parallel: bool = False) -> Contender:
-    graph = nnc.load(model)
+def trainer(graph: nnc.Graph, data_parallel: bool = False) -> nnc.Plan:
     labels = graph.input("labels", ("batch",), "int64")
     loss = graph.add(cmd.softmax_crossentropy(), ["logits", labels])
     optimizer = cmd.sgd(RATE, momentum=MOMENTUM)
-    plan = graph.minimize(loss, optimizer, data_parallel=data_parallel).compile(outputs=loss)
-    feed = {"image": random(BATCH, 3, SIDE, SIDE), "labels": np.arange(BATCH)}
-    return functools.partial(plan.run, feed)
+    return graph.minimize(loss, optimizer, data_parallel=data_parallel).compile(outputs=loss)
 
 
-def their_step(order: str, data_parallel: bool = False) -> Contender:
+def our_step(
+    model: str, batch: int = BATCH, side: int = SIDE, data_parallel: bool = False
+) -> Contender:
+    feed = {"image": random(batch, 3, side, side), "labels": np.arange(batch)}
+    return functools.partial(trainer(nnc.load(model), data_parallel).run, feed)
+
+
+def their_step(
+    order: str, batch: int = BATCH, side: int = SIDE, data_parallel: bool = False
+) -> Contender:
     import torch
 
     from benchmarks import networks
@@ -55,13 +69,13 @@ def their_step(order: str, data_parallel: bool = False) -> Contender:
     network = networks.resnet(18).train().to(memory_format=getattr(torch, order))  # type: ignore[call-overload]
     if data_parallel:
         network = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
-    image = torch.from_numpy(random(BATCH, 3, SIDE, SIDE))
+    image = torch.from_numpy(random(batch, 3, side, side))
     image = image.contiguous(memory_format=getattr(torch, order))
     optimizer = torch.optim.SGD(network.parameters(), RATE, MOMENTUM)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(network(image), torch.arange(BATCH))
+        loss = torch.nn.functional.cross_entropy(network(image), torch.arange(batch))
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         return loss.detach()
@@ -69,8 +83,9 @@ def their_step(order: str, data_parallel: bool = False) -> Contender:
     return step
 
 
-def _peak_bytes(library: str, argument: str) -> int:
-    command = [sys.executable, "-m", __name__, library, argument, str(nnc.get_num_threads())]
+def _peak_bytes(batch: int, side: int, library: str, argument: str) -> int:
+    numbers = map(str, (batch, side, nnc.get_num_threads()))
+    command = [sys.executable, "-m", __name__, library, argument, *numbers]
     return int(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
 
 
@@ -79,24 +94,24 @@ def _resident_bytes(field: str) -> int:
     return 1024 * int(kilobytes)
 
 
-def _weigh(library: str, argument: str, threads: str) -> int:
+def _weigh(library: str, argument: str, batch: int, side: int, threads: int) -> int:
     """From before the model is made. PyTorch's own code would otherwise outweigh the step."""
-    make: Callable[[str], Contender] = our_step
-    nnc.set_num_threads(int(threads))
+    make: Callable[[str, int, int], Contender] = our_step
+    nnc.set_num_threads(threads)
     if library == "torch":
         import torch
 
         from benchmarks import networks  # noqa: F401
 
-        torch.set_num_threads(int(threads))
+        torch.set_num_threads(threads)
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more
         make = their_step
     before = _resident_bytes("VmRSS")
-    step = make(argument)
+    step = make(argument, batch, side)
     for _ in range(3):
         step()
     return _resident_bytes("VmHWM") - before
 
 
 if __name__ == "__main__":
-    print(_weigh(*sys.argv[1:]))
+    print(_weigh(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])))

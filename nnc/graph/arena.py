@@ -38,7 +38,7 @@ _MANY_BLOCKS = 64
 def place(blocks: Sequence[Block]) -> int:
     """Set each block's offset, and return the size of the arena."""
     blocks = [block for block in blocks if block.nbytes]
-    enough = _peak(blocks) * _GOOD_ENOUGH + _NEGLIGIBLE_BYTES
+    enough = peak(blocks) * _GOOD_ENOUGH + _NEGLIGIBLE_BYTES
     if len(blocks) >= _MANY_BLOCKS and (size := _place_as_they_come(blocks, enough)):
         return size
     attempts, chance = [], random.Random(0)
@@ -56,7 +56,7 @@ def place(blocks: Sequence[Block]) -> int:
     return size
 
 
-def _peak(blocks: Sequence[Block]) -> int:
+def peak(blocks: Sequence[Block]) -> int:
     """The most bytes that are in use at once, which no placement can beat."""
     changes: Counter[int] = Counter()
     for block in blocks:

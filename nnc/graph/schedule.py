@@ -40,6 +40,8 @@ class Schedule:
     needs: list[Need]
     tasks: list[Task]
     """What each part of the program does."""
+    blocks: list[Block]
+    """What lies in the arena."""
 
 
 class Task(NamedTuple):
@@ -139,7 +141,8 @@ class _Scheduler:
         return layouts
 
     def finish(self, outputs: list[Layout], stoppable: int) -> Schedule:
-        arena_bytes = arena.place(list(self._needed_until))
+        blocks = list(self._needed_until)
+        arena_bytes = arena.place(blocks)
         needs: dict[Hashable, tuple[int, Need]] = {}
 
         def place(value: Value | None) -> tuple[int, int]:
@@ -158,7 +161,7 @@ class _Scheduler:
         ]
         program = Program(parts, stoppable_parts=stoppable)
         fixed = [need for _, need in needs.values()]
-        return Schedule(program, arena_bytes, outputs, fixed, self._tasks)
+        return Schedule(program, arena_bytes, outputs, fixed, self._tasks, blocks)
 
     def _allocate(self, nbytes: int, needed_until: int) -> Block:
         block = Block(nbytes, len(self._calls), len(self._calls))

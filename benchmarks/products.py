@@ -1,40 +1,45 @@
-"""Single commands, timed whole from plain row-major operands, weight packing included."""
+"""GEMM and convolution, timed whole from plain row-major operands, weight packing included."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from random import Random
 
 import numpy as np
 import torch
 
-import nnc
-from benchmarks.harness import Case, Contender, random
+from benchmarks.harness import Case, Contender, between, prepared, random, spelled
 from nnc import cmd
-from nnc.core.dtypes import Array
 
-
-def prepared(
-    command: nnc.Command,
-    inputs: Sequence[Array | None],
-    outputs: Sequence[Sequence[int]] | None = None,
-) -> Contender:
-    """A call with its output tensors made beforehand."""
-    tensors = [None if array is None else nnc.from_numpy(array) for array in inputs]
-    results = nnc.cmd_exec(command, tensors) if outputs is None else map(nnc.empty, outputs)
-    return functools.partial(nnc.cmd_exec, command, tensors, list(results))
+GEMM_TARGET, CONVOLUTION_TARGET = 0.9, 1
 
 
 def gemm() -> Iterator[Case]:
     for size in (64, 256, 1024):
-        yield _gemm((), size, size, size, target=0.85 if size == 1024 else None)
+        yield _gemm((), size, size, size)
     yield _gemm((), 128, 1536, 384)
     yield _gemm((), 1, 4096, 1024)
     yield _gemm((), 1, 4096, 1024, flip_b=True)
     yield _gemm((12,), 128, 64, 128)
     for flip_a, flip_b in ((True, False), (False, True), (True, True)):
         yield _gemm((), 1024, 1024, 1024, flip_a, flip_b)
+
+
+def drawn_gemms(chance: Random) -> Iterator[Case]:
+    def flip() -> bool:
+        return chance.random() < 0.3
+
+    for _ in range(8):
+        m, n, k = (between(chance, 48, 1500) for _ in range(3))
+        yield _gemm((), m, n, k, flip(), flip())
+    for rows in (1, 1, between(chance, 2, 24), between(chance, 2, 24)):
+        n, k = (between(chance, 256, 4096) for _ in range(2))
+        yield _gemm((), rows, n, k, flip_b=chance.random() < 0.5)
+    for _ in range(2):
+        m, n, k = (between(chance, 24, 256) for _ in range(3))
+        yield _gemm((between(chance, 4, 32),), m, n, k, flip_b=flip())
 
 
 def _gemm(
@@ -44,7 +49,6 @@ def _gemm(
     k: int,
     flip_a: bool = False,
     flip_b: bool = False,
-    target: float | None = None,
 ) -> Case:
     a, b = (
         random(*batch, *((k, m) if flip_a else (m, k))),
@@ -58,10 +62,9 @@ def _gemm(
             torch.matmul, torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(y)
         ),
     }
-    name = "×".join(map(str, (*batch, m, n, k))) + " aᵀ" * flip_a + " bᵀ" * flip_b
-    return Case(
-        name, prepared(cmd.gemm(flip_a, flip_b), [a, b]), peers, 2 * y.size * k, target=target
-    )
+    name = spelled((*batch, m, n, k)) + " aᵀ" * flip_a + " bᵀ" * flip_b
+    ours, nbytes = prepared(cmd.gemm(flip_a, flip_b), [a, b]), a.nbytes + b.nbytes + y.nbytes
+    return Case(name, ours, peers, 2 * y.size * k, nbytes, GEMM_TARGET)
 
 
 def convolution() -> Iterator[Case]:
@@ -78,6 +81,31 @@ def convolution() -> Iterator[Case]:
     yield from _convolution((1, 128, 2000), 64, 8, stride=4, transposed=True)
     yield from _convolution((1, 128, 32, 32), 64, 4, stride=2, transposed=True)
     yield from _convolution((1, 64, 16, 16, 16), 32, 2, stride=2, transposed=True)
+
+
+def drawn_convolutions(chance: Random) -> Iterator[Case]:
+    """The same kinds of layer. As in networks, images shrink as channels grow."""
+
+    def image(rank: int, channels: int, batch: int = 1) -> tuple[int, ...]:
+        side = (between(chance, 50_000, 800_000) / channels) ** (1 / rank)
+        return batch, channels, *(round(side * chance.uniform(0.8, 1.25)) for _ in range(rank))
+
+    def near(channels: int) -> int:
+        return between(chance, channels // 2, 2 * channels)
+
+    for batch in (1, between(chance, 2, 12)):
+        yield from _convolution(image(2, 3, batch), near(48), chance.choice((3, 5, 7)), stride=2)
+        for kernel, stride, most in ((3, 1, 128), (3, 2, 256), (3, 1, 512), (1, 1, 512)):
+            channels = between(chance, most // 4, most)
+            yield from _convolution(image(2, channels, batch), near(channels), kernel, stride)
+    shape = image(2, near(128), between(chance, 1, 4))
+    yield from _convolution(shape, shape[1], *chance.choice(((3, 1), (3, 2), (5, 1))), 1, shape[1])
+    kernel, dilation = chance.choice((3, 5, 7)), between(chance, 2, 32)
+    yield from _convolution(image(1, near(64)), near(64), kernel, dilation=dilation)
+    yield from _convolution(image(3, near(32)), near(32), 3)
+    yield from _convolution(image(2, chance.randint(5, 40), 2), chance.randint(5, 60), 3)
+    for rank, kernel, stride in ((1, 16, 8), (2, chance.randint(2, 4), 2), (3, 2, 2)):
+        yield from _convolution(image(rank, near(96)), near(32), kernel, stride, transposed=True)
 
 
 def _convolution(
@@ -119,8 +147,10 @@ def _convolution(
             torch.ops.aten.convolution_backward, tdy, tx, tw, None, *settings, [True, True, False]
         )
     options = {"stride": stride, "dilation": dilation, "groups": groups}
-    name = f"{'transposed ' * transposed}{'×'.join(map(str, shape))} to {channels}, kernel {kernel}"
+    name = f"{'transposed ' * transposed}{spelled(shape)} to {channels}, kernel {kernel}"
     name += "".join(f", {option} {value}" for option, value in options.items() if value != 1)
     flops = 2 * (x if transposed else dy).size * math.prod(w.shape[1:])
-    yield Case(name, prepared(command, [x, w]), forward, flops)
-    yield Case(f"{name}, backward", prepared(command.backward, [dy, x, w]), backward, 2 * flops)
+    nbytes, target = x.nbytes + w.nbytes + dy.nbytes, CONVOLUTION_TARGET
+    yield Case(name, prepared(command, [x, w]), forward, flops, nbytes, target)
+    ours = prepared(command.backward, [dy, x, w])
+    yield Case(f"{name}, backward", ours, backward, 2 * flops, 2 * nbytes - dy.nbytes, target)

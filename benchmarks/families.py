@@ -1,0 +1,51 @@
+"""Every family of cases, with the target for its geometric mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import NamedTuple
+
+from benchmarks import (
+    activations,
+    attention,
+    chains,
+    footprint,
+    imported,
+    memory,
+    models,
+    overhead,
+    products,
+    ranks,
+    training,
+)
+from benchmarks.harness import Case
+
+
+class Family(NamedTuple):
+    listed: Callable[[], Iterator[Case]]
+    drawn: Callable[[Random], Iterator[Case]] | None = None
+    """Makes cases of random shapes, which nobody can have tuned for."""
+    target: float | None = None
+
+
+FAMILIES = {
+    family.listed.__name__: family
+    for family in (
+        Family(models.models, models.drawn, 1.2),
+        Family(training.training, training.drawn),
+        Family(products.convolution, products.drawn_convolutions, 1.7),
+        Family(products.gemm, products.drawn_gemms, 1),
+        Family(memory.reduction, memory.drawn_reductions, 1.5),
+        Family(memory.index_select, memory.drawn_selections, 1.5),
+        Family(overhead.overhead),
+        Family(footprint.footprint),
+        Family(imported.imported),
+        Family(attention.attention),
+        Family(attention.lstm),
+        Family(activations.activations),
+        Family(memory.batch_norm),
+        Family(chains.chains),
+        Family(ranks.ranks),
+    )
+}

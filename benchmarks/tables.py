@@ -1,0 +1,87 @@
+"""Runs families of cases, and prints their results as Markdown."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from benchmarks.harness import Case, Result, measure
+
+# Gives the least time for so many operations and bytes.
+Limit = Callable[[float, float], float]
+
+
+class Table(NamedTuple):
+    title: str
+    results: list[Result]
+    target: float | None
+    """For the geometric mean."""
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(result.ratio for result in self.results)
+
+    @property
+    def missed(self) -> bool:
+        return self.mean < (self.target or 0) or any(result.missed for result in self.results)
+
+
+def report(
+    title: str, cases: Iterable[Case], target: float | None = None, limit: Limit | None = None
+) -> Table:
+    """Prints each row as its case finishes."""
+    print(f"\n## {title}\n")
+    _heading("Case", "nnc", "Rate", "Of limit", "Fastest peer", "Ratio", "Target")
+    table = Table(title, [], target)
+    for result in map(measure, cases):
+        _row(*_cells(result, limit))
+        table.results.append(result)
+    return table
+
+
+def summarise(tables: Sequence[Table]) -> None:
+    print("\n## Summary\n")
+    _heading("Family", "Cases", "Geometric mean", "Target", "Least", "Cases under their target")
+    for table in tables:
+        least = min(result.ratio for result in table.results)
+        missed = sum(result.missed for result in table.results)
+        mean = f"{table.mean:.2f}", _target(table.target, table.mean)
+        _row(table.title, len(table.results), *mean, f"{least:.2f}", missed)
+
+
+def _cells(result: Result, limit: Limit | None) -> list[str]:
+    case, ours = result.case, result.seconds["nnc"]
+    rate = share = ""
+    if case.flops or case.nbytes:
+        unit = "GFLOP/s" if case.flops else "GB/s"
+        rate = f"{(case.flops or case.nbytes) / ours / 1e9:.0f} {unit}"
+        share = f"{limit(case.flops, case.nbytes) / ours:.0%}" if limit else ""
+    spell = _megabytes if case.weighs else _duration
+    peer = f"{result.best_peer} {spell(result.seconds[result.best_peer])}"
+    ratio = f"{result.ratio:.2f}", _target(case.target, result.ratio)
+    return [case.name, spell(ours), rate, share, peer, *ratio]
+
+
+def _heading(*titles: str) -> None:
+    _row(*titles)
+    _row(*["---"] * len(titles))
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _target(target: float | None, ratio: float) -> str:
+    return "" if target is None else f"{target:.2f}{' MISSED' * (ratio < target)}"
+
+
+def _megabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e6:.3g} MB"
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = next(
+        (s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= s
+    )
+    return f"{seconds / scale:.3g} {unit}"
