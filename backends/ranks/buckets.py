@@ -13,7 +13,7 @@ from nnc.core.creation import empty
 from nnc.core.devices import driver_of
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
-from nnc.core.storage import ALIGNMENT, address_of
+from nnc.core.storage import address_of, aligned
 from nnc.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 # MPI only moves data while it is asked, so a thread asks this often during the backward pass.
 _NUDGE_SECONDS = 0.002
+# Sums that MPI works on at once. Each takes a buffer, and 12 at once took three times as long as
+# in turn, on one host. The second keeps a link busy while the first waits to be nudged.
+_IN_FLIGHT = 2
 
 
 class _Bucket(NamedTuple):
@@ -47,52 +50,55 @@ class Buckets:
             self._lay_out({i: each for i, each in enumerate(layouts) if each.dtype is dtype}, dtype)
         self._buckets.sort(key=lambda bucket: bucket.last)
         self._filled: set[int] = set()
-        self._requests: list[MPI.Request] = []
+        self._full = self._started = 0
+        """How many buckets are ready to be summed, and how many of those MPI has been given."""
+        self._in_flight: list[MPI.Request] = []
+        self._turn = threading.Lock()
         self._is_over = threading.Event()
         self._nudger: threading.Thread | None = None
 
     @contextlib.contextmanager
     def step(self, is_idle: bool) -> Iterator[None]:
         """If the step fails on any rank it fails on all, and leaves no sum half done."""
-        Buckets.current, self._filled, self._requests = self, set(), []
+        Buckets.current, self._filled = self, set()
+        self._full = self._started = 0
         self._job.is_idle = is_idle
         try:
             with self._job.sharing_failures():
                 yield
         finally:
             Buckets.current, self._job.is_idle = None, False
-            for bucket in self._buckets[len(self._requests) :]:
-                self._requests.append(self._job.start_sum(bucket.host))
-            self._wait()
+            self._sum_the_rest()
 
     def fill(self, position: int) -> None:
         """Note that a slot has been written."""
         self._filled.add(position)
         unfilled = next(i for i in itertools.count() if i not in self._filled)
-        for bucket in self._buckets[len(self._requests) :]:
+        for bucket in self._buckets[self._full :]:
             if bucket.last >= unfilled:
                 break
             if self._job.is_idle:
                 bucket.host[...] = 0
             else:
                 self._copy(address_of(bucket.host), bucket.address, bucket.host.nbytes)
-            self._requests.append(self._job.start_sum(bucket.host))
-            if not self._nudger and self._job.has_threads and bucket is not self._buckets[-1]:
-                self._is_over.clear()
-                self._nudger = threading.Thread(target=self._nudge, daemon=True)
-                self._nudger.start()
+            self._full += 1
+        self._advance()
+        if not self._nudger and self._job.has_threads and 0 < self._full < len(self._buckets):
+            self._is_over.clear()
+            self._nudger = threading.Thread(target=self._nudge, daemon=True)
+            self._nudger.start()
 
     def finish(self) -> None:
         """Once this returns, every rank has come this far, and the slots hold their sums."""
         self._stop_nudging()
         self._job.meet("the end of a backward pass")
-        self._wait()
+        self._sum_the_rest()
         for bucket in self._buckets:
             self._copy(bucket.address, address_of(bucket.host), bucket.host.nbytes)
 
     def _lay_out(self, layouts: dict[int, Layout], dtype: DType) -> None:
-        line = ALIGNMENT // dtype.itemsize
-        starts = [0, *itertools.accumulate(-(-s.size // line) * line for s in layouts.values())]
+        sizes = (aligned(layout.nbytes) // dtype.itemsize for layout in layouts.values())
+        starts = [0, *itertools.accumulate(sizes)]
         memory = empty((starts[-1],), dtype, self._device)
         host = memory if self._device == "cpu" else empty((starts[-1],), dtype)
         self._memory += [memory, host]
@@ -110,9 +116,17 @@ class Buckets:
         if self._device != "cpu":
             driver_of(self._device).copy(target, source, nbytes, self._device)
 
+    def _advance(self) -> None:
+        """Lets MPI work, and gives it the next full buckets as it finishes others."""
+        with self._turn:
+            self._in_flight = [request for request in self._in_flight if not request.Test()]
+            while len(self._in_flight) < _IN_FLIGHT and self._started < self._full:
+                self._in_flight.append(self._job.start_sum(self._buckets[self._started].host))
+                self._started += 1
+
     def _nudge(self) -> None:
         while not self._is_over.wait(_NUDGE_SECONDS):
-            all(request.Test() for request in self._requests[:])
+            self._advance()
 
     def _stop_nudging(self) -> None:
         if self._nudger:
@@ -120,7 +134,10 @@ class Buckets:
             self._nudger.join()
             self._nudger = None
 
-    def _wait(self) -> None:
+    def _sum_the_rest(self) -> None:
         self._stop_nudging()
-        for request in self._requests:
-            self._job.wait(request)
+        self._full = len(self._buckets)
+        self._advance()
+        while self._in_flight:
+            self._job.wait(self._in_flight[0])
+            self._advance()

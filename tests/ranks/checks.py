@@ -221,13 +221,14 @@ def buckets_start_before_the_backward_pass_ends():
 
     def noting(self, position):
         fill(self, position)
-        started.append(len(self._requests))
+        started.append(self._started)
+        assert len(self._in_flight) <= 2
 
     plan = network(entropy).minimize("loss", cmd.sgd(0.1), data_parallel=True).compile(DEVICE)
     Buckets.fill = noting
     plan.run(batches(0, SHARES[0])[1])
     Buckets.fill = fill
-    assert 0 < started[0] < started[-1]
+    assert started[0] > 0
     operations = [node.operation.title for node in plan.nodes]
     assert operations.index("contributed") < operations.index("tanh backward")
 
