@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import faulthandler
 import hashlib
 import importlib.util
 import itertools
@@ -25,7 +24,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from nnc.backends import threads
-from nnc.backends.ranks import launched
+from nnc.backends.ranks import launched, watchdog
 from nnc.backends.ranks.world import World
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, ParameterError, RankError
@@ -210,17 +209,14 @@ def pieces(array: Array) -> list[Array]:
 
 def _start(size: int) -> Job:
     timeout = _timeout()
-    # MPI's start waits for every rank, with the interpreter's lock held.
-    faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
     try:
-        from mpi4py import MPI
+        with watchdog.watching(timeout):
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise RankError(
             f"this is one of {size} processes that a launcher started, but they cannot work "
             f"together without mpi4py and an MPI library: pip install 'nnc-graph[mpi]' ({error})"
         ) from None
-    finally:
-        faulthandler.cancel_dump_traceback_later()
     if MPI.COMM_WORLD.size != size:
         raise RankError(
             f"the launcher started {size} processes, but MPI counts {MPI.COMM_WORLD.size}: use "

@@ -41,6 +41,7 @@ def test_ranks_train_as_one_process_and_exchange_tensors(count):
     ("when", "fault", "cause"),
     [
         ("before MPI starts", "raise OSError('no data')", "OSError: no data"),
+        ("before MPI starts", "sys.exit(0)", "a rank has exited, but others wait for it"),
         (1, "raise OSError('no data')", "OSError: no data"),
         (1, "sys.exit(3)", "rank 1 has exited, but others wait for it to join a step"),
         (1, "sys.exit(0)", "rank 1 has exited"),
@@ -58,7 +59,7 @@ def test_one_rank_ends_the_whole_job(when, fault, cause):
     ("when", "fault", "cause"),
     [
         (1, "time.sleep(1000)", "rank 0 has waited for the others for 1 s"),
-        ("before MPI starts", "sys.exit(0)", "Timeout"),
+        ("before MPI starts", "time.sleep(1000)", "have not all started MPI in 1 s"),
     ],
 )
 def test_no_rank_waits_past_the_limit(when, fault, cause):
@@ -68,6 +69,12 @@ def test_no_rank_waits_past_the_limit(when, fault, cause):
     status, _, errors = launch(2, "-c", script, NNC_MPI_TIMEOUT="1")
     assert status != 0
     assert cause in errors or (when == 1 and "rank 1 has waited" in errors)
+
+
+def test_ranks_that_never_exchange_exit_when_they_like():
+    script = "import os, time, nnc; time.sleep(int(os.environ['PMI_RANK'])); print('finished')"
+    status, printed, errors = launch(2, "-c", script)
+    assert (status, printed.count("finished"), errors) == (0, 2, "")
 
 
 @pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
