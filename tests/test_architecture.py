@@ -81,7 +81,7 @@ def test_pytorch_is_only_a_peer():
 def test_running_a_graph_file_imports_only_what_it_uses():
     printed = run_python(f"""
         import sys
-        import nnc
+        import nnc.cli
 
         graph = nnc.load({str(ROOT / "tests/training/fixtures/version-1/model.yaml")!r})
         feed = {{

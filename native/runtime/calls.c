@@ -1,4 +1,4 @@
-// The two loops over operands in `cmd_exec`, which in Python took longer than a small command.
+// The parts of `cmd_exec` that in Python took longer than a small command.
 // This is a module of its own, since cffi cannot pass Python objects.
 #include <Python.h>
 
@@ -48,7 +48,18 @@ static PyObject *run_on(PyObject *module, PyObject *const *arguments, Py_ssize_t
     return PyLong_FromLong(status);
 }
 
+static PyObject *address_of(PyObject *module, PyObject *array) {
+    (void)module;
+    Py_buffer view;
+    // Without a format, since NumPy has none for bfloat16.
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES)) return NULL;
+    void *address = view.buf;
+    PyBuffer_Release(&view);
+    return PyLong_FromVoidPtr(address);
+}
+
 static PyMethodDef functions[] = {
+    {"address_of", address_of, METH_O, "address_of(array): that of its first element."},
     {"key_of", (PyCFunction)(void (*)(void))key_of, METH_FASTCALL,
      "key_of(Tensor, operands, *first): `first`, then each operand's signature, in one tuple.\n"
      "None if an operand is neither a tensor nor None."},

@@ -9,8 +9,6 @@ import nnc
 from nnc.backends import ranks
 from nnc.backends.ranks.world import World
 from nnc.cli import graph_file
-from nnc.training.folder import Folder
-from nnc.training.loop import CHECKPOINT_SECONDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint-seconds",
         type=float,
-        default=CHECKPOINT_SECONDS,
         metavar="S",
-        help="the time between checkpoints within an epoch (default: %(default)s)",
+        help="the time between checkpoints within an epoch (default: five minutes)",
     )
     parser.add_argument("--plot", action="store_true", help="draw the curves, with matplotlib")
     parser.add_argument("--quiet", action="store_true", help="print nothing but errors")
@@ -53,7 +50,11 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _train(arguments: argparse.Namespace, world: World) -> None:
-    source = Path(arguments.file)
+    # Only now, or every other subcommand would wait for them.
+    from nnc.training.folder import Folder
+    from nnc.training.loop import CHECKPOINT_SECONDS
+
+    source, seconds = Path(arguments.file), arguments.checkpoint_seconds
     recipe = nnc.load_recipe(source, weights=arguments.weights)
     folder = Folder(arguments.output or Path(f"{source.stem}-trained"))
     if folder.model.resolve() == source.resolve():
@@ -64,7 +65,7 @@ def _train(arguments: argparse.Namespace, world: World) -> None:
             folder.path,
             device=arguments.device,
             restart=arguments.restart,
-            checkpoint_seconds=arguments.checkpoint_seconds,
+            checkpoint_seconds=CHECKPOINT_SECONDS if seconds is None else seconds,
             plot=arguments.plot,
             quiet=arguments.quiet,
             data_parallel=world.size > 1,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -77,14 +78,12 @@ def from_numpy(array: Array) -> Tensor:
     """A tensor that shares `array`'s memory, whatever its strides."""
     if not isinstance(array, np.ndarray):
         raise OperandError(f"expected a NumPy array, found {type(array).__name__}")
-    dtype = as_dtype(array.dtype)
+    layout = _layout_of(array.shape, array.strides, array.dtype)
     if not _shareable(array):
         raise OperandError(
             "the array is misaligned or in foreign byte order, so its memory cannot be shared: "
             "copy it with nnc.tensor()"
         )
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    layout = Layout(array.shape, strides, dtype)
     return Tensor.borrow(address_of(array), layout, "cpu", array, array.flags.writeable)
 
 
@@ -97,9 +96,9 @@ def as_tensor(value: object, *, written: bool = False) -> Tensor:
     """An operand as a tensor. An array is shared; one that cannot be is copied, if only read."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ndarray) and (written or _shareable(value)):
+        return from_numpy(value)
     if isinstance(value, np.ndarray | np.generic):
-        if isinstance(value, np.ndarray) and (written or _shareable(value)):
-            return from_numpy(value)
         return tensor(value).read_only()
     raise OperandError(f"expected a tensor or a NumPy array, found {type(value).__name__}")
 
@@ -115,6 +114,14 @@ def _filled(result: Tensor, values: Array) -> Tensor:
         host = _filled(Tensor.allocate(result.layout, "cpu"), values)
         driver_of(result.device).copy(result.address, host.address, result.nbytes, result.device)
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_of(
+    shape: tuple[int, ...], byte_strides: tuple[int, ...], kind: np.dtype[Any]
+) -> Layout:
+    dtype = as_dtype(kind)
+    return Layout(shape, tuple(stride // dtype.itemsize for stride in byte_strides), dtype)
 
 
 def _shareable(array: Array) -> bool:

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def order(self) -> tuple[int, ...]:

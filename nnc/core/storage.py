@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from nnc.core.devices import driver_of
 from nnc.core.dtypes import Array
 from nnc.core.errors import OutOfMemoryError
 from nnc.core.layout import Layout
+from nnc.native import calls
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
+address_of: Callable[[Array], int] = calls.address_of
 
 
 def aligned(nbytes: int) -> int:
@@ -40,11 +43,6 @@ class Storage:
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
         return Storage(aligned(address_of(block)), nbytes, device, block)
-
-
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
 
 
 def host_array(address: int, layout: Layout, *, writable: bool, owner: object = None) -> Array:

@@ -40,10 +40,8 @@ class Tensor:
     @staticmethod
     def borrow(address: int, layout: Layout, device: str, owner: object, writable: bool) -> Tensor:
         """A tensor over memory that `owner` keeps valid, with its first element at `address`."""
-        shapes.checked(layout.shape)
-        (low, high), itemsize = layout.extent, layout.dtype.itemsize
-        storage = Storage(address + low * itemsize, (high - low) * itemsize, device, owner)
-        return Tensor(storage, layout, -low, writable)
+        offset, start, nbytes = _span(layout)
+        return Tensor(Storage(address + start, nbytes, device, owner), layout, offset, writable)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -243,6 +241,14 @@ class Tensor:
 def _signature(layout: Layout, device: str, writable: bool) -> str:
     """All that a plan depends on. A string remembers its hash, which makes look-ups cheap."""
     return f"{layout.shape}{layout.strides}{layout.dtype} {device} {writable}"
+
+
+@functools.lru_cache(maxsize=1024)  # this took most of the time of passing a NumPy array
+def _span(layout: Layout) -> tuple[int, int, int]:
+    """The first element's offset in the least storage, whose start and size follow in bytes."""
+    shapes.checked(layout.shape)
+    (low, high), itemsize = layout.extent, layout.dtype.itemsize
+    return -low, low * itemsize, (high - low) * itemsize
 
 
 def _unpickle(bits: Array, dtype: DType, device: str) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -12,16 +12,16 @@ from nnc.backends.base import find_backend, on_new_implementation
 from nnc.backends.program import ScratchPool
 from nnc.backends.queues import Queue
 from nnc.backends.streams import Stream, require_stream
-from nnc.commands import rules
 from nnc.core import dims
-from nnc.core.creation import as_tensor, tensor
+from nnc.core.collector import collector_paused
 from nnc.core.devices import as_device
 from nnc.core.dtypes import DType
-from nnc.core.errors import DeviceError, Error, GraphError, ShapeError, brief, suggestion
+from nnc.core.errors import DeviceError, GraphError, brief
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.graph import passes
+from nnc.graph.feeding import InputSizes, input_tensors
 from nnc.graph.schedule import Agenda, Schedule
 from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.weights import Weights
@@ -60,6 +60,7 @@ class Rehearsal(NamedTuple):
 class Plan:
     """Runs a graph as one native call. It may be used from several threads at once."""
 
+    @collector_paused()
     def __init__(
         self,
         graph: Graph,
@@ -113,8 +114,8 @@ class Plan:
         """
         if stream is not None:
             require_stream(stream, self.device)
-        results = self._run(self._tensors({} if inputs is None else inputs), stream)
-        return dict(zip(self._outputs, results, strict=True))
+        given = input_tensors({} if inputs is None else inputs, self._inputs, self._required)
+        return dict(zip(self._outputs, self._run(given, stream), strict=False))
 
     @property
     def outputs(self) -> Mapping[str, Symbol]:
@@ -131,7 +132,7 @@ class Plan:
 
     def rehearsal(self, inputs: Mapping[str, Any]) -> Rehearsal:
         """The run on `inputs`, not yet started, with copies of whatever it would update."""
-        given = self._tensors(inputs)
+        given = input_tensors(inputs, self._inputs, self._required)
         return self._store.hold(lambda: self._rehearsal(given))
 
     def _rehearsal(self, given: dict[Symbol, Tensor]) -> Rehearsal:
@@ -178,17 +179,25 @@ class Plan:
         return self._specialised(layouts)
 
     def _run(self, given: dict[Symbol, Tensor], stream: Stream | None) -> list[Tensor]:
-        return self._store.read(lambda: self._execute(given, stream))
+        return self._store.read(self._execute, given, stream)
 
     def _execute(self, given: dict[Symbol, Tensor], stream: Stream | None) -> list[Tensor]:
-        if self._afresh:
-            given = given | {symbol: variable.tensor for symbol, variable in self._afresh.items()}
-        tensors = {symbol: self._on_device(symbol, value) for symbol, value in given.items()}
-        chosen = self._specialised({symbol: value.layout for symbol, value in tensors.items()})
+        """Written flat, since small runs spend most of their time here."""
+        tensors, device = dict(given), self.device
+        for symbol, variable in self._afresh.items():
+            tensors[symbol] = variable.tensor
+        layouts, addresses = {}, [0]
+        for symbol, value in tensors.items():
+            if value._storage.device != device:
+                tensors[symbol] = self._on_device(symbol, value)
+            layouts[symbol] = tensors[symbol]._layout
+            addresses.append(tensors[symbol]._address)
+        chosen = self._specialised(layouts)
         _, fixed, weights = self._bind(chosen)
         program, arena_bytes = chosen.schedule.program, chosen.schedule.arena_bytes
-        results = [Tensor.allocate(layout, self.device) for layout in chosen.schedule.outputs]
-        addresses = [0, *[t._address for t in (*tensors.values(), *results)], *weights]
+        results = [Tensor.allocate(layout, device) for layout in chosen.schedule.outputs]
+        addresses += [result._address for result in results]
+        addresses += weights
         if stream is None:
             arena = self._arenas.take(arena_bytes, self.device)
             addresses[0] = arena.address
@@ -213,26 +222,11 @@ class Plan:
     def __repr__(self) -> str:
         return f"<plan of {len(self.nodes)} nodes on {self.device}: {', '.join(self._outputs)}>"
 
-    def _tensors(self, inputs: object) -> dict[Symbol, Tensor]:
-        if not isinstance(inputs, Mapping):
-            raise GraphError(
-                f"expected a mapping from input names to tensors, found {brief(inputs)}"
-            )
-        for name in inputs:
-            if name not in self._inputs:
-                raise GraphError(f"unknown input {brief(name)}{suggestion(name, self._inputs)}")
-        for name in self._required:
-            if name not in inputs:
-                raise GraphError(f"input {name!r} is missing: expected {self._inputs[name].spec}")
-        return {
-            s: _input_tensor(s, inputs[name]) for name, s in self._inputs.items() if name in inputs
-        }
-
     def _specialised(self, layouts: dict[Symbol, Layout]) -> _Specialisation:
         key = tuple(layouts.items())
         found = self._specialisations.get(key)
         if found is None:
-            sizes = _Sizes(self._inputs.values(), layouts)
+            sizes = InputSizes(self._inputs.values(), layouts)
             found = _Specialisation(self._agenda.schedule(layouts, sizes, self._backend))
             by_age = sorted(self._specialisations.copy().items(), key=lambda item: item[1].used)
             for oldest, _ in by_age[: 1 - MOST_SPECIALISATIONS]:
@@ -247,53 +241,3 @@ class Plan:
             tensors = self._weights.fetch(snapshot, chosen.schedule.needs)
             chosen.bound = bound = (snapshot.derived, tensors, [t.address for t in tensors])
         return bound
-
-
-def _input_tensor(symbol: Symbol, value: object) -> Tensor:
-    try:
-        return (
-            tensor(value, symbol.dtype)
-            if isinstance(value, list | float | int)
-            else as_tensor(value)
-        )
-    except Error as error:
-        raise error.within(f"input {symbol.name!r}") from None
-
-
-class _Sizes(Mapping[str, int]):
-    """Checks the inputs, and reads the named dimensions off them."""
-
-    def __init__(self, inputs: Iterable[Symbol], layouts: Mapping[Symbol, Layout]) -> None:
-        self._origins = {str(n): s for s in inputs for n in s.shape if not isinstance(n, int)}
-        self._found: dict[str, int] = {}
-        for symbol, layout in layouts.items():
-            rules.require_spec(f"input {symbol.name!r}", layout.spec, symbol.spec)
-            for declared, size in zip(symbol.shape, layout.shape, strict=True):
-                if not isinstance(declared, int):
-                    self._note(str(declared), size, symbol)
-
-    def _note(self, name: str, size: int, symbol: Symbol) -> None:
-        if name not in self._found:
-            self._found[name], self._origins[name] = size, symbol
-        elif self._found[name] != size:
-            raise ShapeError(
-                f"dimension {name!r} is {self._found[name]} in input "
-                f"{self._origins[name].name!r}, but {size} in input {symbol.name!r}"
-            )
-
-    def __getitem__(self, name: str) -> int:
-        if name not in self._found:
-            origin = self._origins[name].name
-            raise ShapeError(
-                f"input {origin!r} is missing, which gives dimension {name!r} its size"
-            )
-        return self._found[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._origins
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._origins)
-
-    def __len__(self) -> int:
-        return len(self._origins)

@@ -7,12 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from nnc.core.errors import Error, GraphError
 from nnc.core.tensor import Tensor
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Variable:
@@ -52,18 +53,18 @@ class Store:
         with _registry_lock:
             _stores.add(self)
 
-    def read(self, action: Callable[[], T]) -> T:
-        """`action()`, on the values between two writes. It may be called twice."""
+    def read(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """`action(*arguments)`, on the values between two writes. It may be called twice."""
         version = self.version
         if self._begun == version:
             try:
-                result = action()
+                result = action(*arguments)
             except Error:
                 if self._begun == version:
                     raise
             if self._begun == version:
                 return result
-        return self.hold(action)
+        return self.hold(lambda: action(*arguments))
 
     def hold(self, action: Callable[[], T]) -> T:
         """`action()`, while no other thread writes."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nnc.backends.base import find_backend
 from nnc.backends.builder import Pack
 from nnc.backends.program import Program
+from nnc.core.collector import collector_paused
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
@@ -73,6 +74,7 @@ class Weights:
         self._snapshot = snapshot = Snapshot(version, derived)
         return snapshot
 
+    @collector_paused()
     def fetch(self, snapshot: Snapshot, needs: Sequence[Need]) -> list[Tensor]:
         found = {need.key: snapshot.derived.get(need.key) for need in needs}
         missing = defaultdict(list)
@@ -85,17 +87,33 @@ class Weights:
                 made = _packed(value, need.offset, need.pack) if need.pack else value
                 found[need.key] = snapshot.derived.setdefault(need.key, made)
 
-        self._evaluate(list(missing), deliver)
+        only_packed = {s for s, each in missing.items() if all(need.pack for need in each)}
+        self._evaluate(list(missing), only_packed, deliver)
         return [tensor for need in needs if (tensor := found[need.key]) is not None]
 
-    def _evaluate(self, symbols: list[Symbol], deliver: Callable[[Symbol, Tensor], None]) -> None:
-        """Each value is handed over as soon as it exists, so that few exist at a time."""
+    def _evaluate(
+        self, symbols: list[Symbol], passing: set[Symbol], deliver: Callable[[Symbol, Tensor], None]
+    ) -> None:
+        """Each value is handed over as soon as it exists, so that few exist at a time.
+
+        `deliver` keeps none of `passing`, so those share memory: fresh pages are slow to touch.
+        """
         for symbol in symbols:
             if symbol.variable:
                 deliver(symbol, symbol.variable.tensor.to(self._device))
         nodes = passes.prune(self._folded, symbols)
         readers = Counter(symbol for node in nodes for symbol in node.inputs)
         values: dict[Symbol, Tensor] = {}
+        firsts = (node.outputs[0] for node in nodes if not isinstance(node.operation, View))
+        sharers = {s: _dense(s) for s in firsts if s and s in passing and not readers[s]}
+        shared = Storage.allocate(
+            max((s.nbytes for s in sharers.values()), default=0), self._device
+        )
+
+        def allocate(symbol: Symbol) -> Tensor:
+            if symbol in sharers:
+                return Tensor(shared, sharers[symbol], 0, True)
+            return Tensor.allocate(_dense(symbol), self._device)
 
         def read(symbol: Symbol) -> Tensor:
             if symbol.variable:
@@ -105,7 +123,8 @@ class Weights:
 
         for node in nodes:
             try:
-                results = self._results(node, [symbol and read(symbol) for symbol in node.inputs])
+                inputs = [symbol and read(symbol) for symbol in node.inputs]
+                results = self._results(node, inputs, allocate)
             except Error as error:
                 raise error.within(node.title) from None
             for result, value in zip(node.outputs, results, strict=True):
@@ -114,19 +133,21 @@ class Weights:
                     if readers[result]:
                         values[result] = value
 
-    def _results(self, node: Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+    def _results(
+        self, node: Node, inputs: list[Tensor | None], allocate: Callable[[Symbol], Tensor]
+    ) -> Sequence[Tensor | None]:
         if isinstance(node.operation, View):
             (source,) = inputs
             assert source is not None
             source = source if node.operation.apply(source.layout, {}) else source.copy()
             layout, start = node.operation.apply(source.layout, {}) or (source.layout, 0)
             return [source.view(layout.shape, start, layout.strides)]
-        outputs = [
-            symbol
-            and Tensor.allocate(Layout.dense(concrete(symbol.shape), symbol.dtype), self._device)
-            for symbol in node.outputs
-        ]
+        outputs = [symbol and allocate(symbol) for symbol in node.outputs]
         return cmd_exec(node.operation, inputs, outputs, backend=self._backend)
+
+
+def _dense(symbol: Symbol) -> Layout:
+    return Layout.dense(concrete(symbol.shape), symbol.dtype)
 
 
 def _packed(source: Tensor, offset: int, pack: Pack) -> Tensor:
