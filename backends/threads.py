@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from nnc.commands.parameters import Expected, between, integer
-from nnc.core.errors import ParameterError, brief
+from nnc.commands.parameters import between, checked, integer
 from nnc.native import lib
 
 _chosen = _is_default = False
@@ -46,10 +45,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _choose(count: object, what: str) -> None:
     global _chosen, _is_default
-    try:
-        lib.nnc_set_thread_count(between(1, lib.NNC_MAX_THREADS, integer)(count))
-    except Expected as expected:
-        raise ParameterError(f"{what} must be {expected}, found {brief(count)}") from None
+    lib.nnc_set_thread_count(checked(what, count, between(1, lib.NNC_MAX_THREADS, integer)))
     _chosen, _is_default = True, False
 
 

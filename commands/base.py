@@ -11,11 +11,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
 
 from nnc.commands import rules, slots
-from nnc.commands.parameters import Converter, Expected
+from nnc.commands.parameters import Converter, checked
 from nnc.commands.slots import Slot
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
-from nnc.core.errors import Error, OperandError, ParameterError, ShapeError, brief, suggestion
+from nnc.core.errors import Error, OperandError, ParameterError, ShapeError, suggestion
 from nnc.core.shapes import Spec
 
 Specs: TypeAlias = Sequence[Spec | None]
@@ -465,8 +465,5 @@ def _bind(
         value = given.get(name, parameter.default)
         if value is inspect.Parameter.empty:
             raise ParameterError(f"parameter {name!r} is required")
-        try:
-            values[name] = parameter.convert(value)
-        except Expected as expected:
-            raise ParameterError(f"{name} must be {expected}, found {brief(value)}", name) from None
+        values[name] = checked(name, value, parameter.convert)
     return values

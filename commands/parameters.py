@@ -16,7 +16,7 @@ import numpy as np
 
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType, as_dtype
-from nnc.core.errors import DTypeError, ShapeError
+from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import as_size, is_list, listed
 
 Converter: TypeAlias = Callable[[Any], Any]
@@ -28,6 +28,15 @@ _LARGEST_COUNT = 2**31 - 1
 
 class Expected(Exception):  # noqa: N818
     """What a parameter should have been."""
+
+
+def checked(name: str, value: object, convert: Converter) -> Any:
+    """A parameter or a setting in its canonical form. `name` may follow its owner and a colon."""
+    try:
+        return convert(value)
+    except Expected as expected:
+        message = f"{name} must be {expected}, found {brief(value)}"
+        raise ParameterError(message, name.rpartition(": ")[2]) from None
 
 
 def accepts(**schema: Any) -> Callable[[C], C]:

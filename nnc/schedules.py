@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from nnc.commands.parameters import Converter, Expected, between, integer
+from nnc.commands.parameters import between, checked, integer
 from nnc.core.errors import ParameterError, brief
 
 __all__ = ["Schedule", "cosine", "step", "warmup"]
@@ -53,12 +53,3 @@ def _step(every: int, factor: float, step: int) -> float:
 
 def _cosine(steps: int, floor: float, step: int) -> float:
     return floor + (1 - floor) * (1 + math.cos(math.pi * min((step - 1) / steps, 1))) / 2
-
-
-def checked(name: str, value: object, convert: Converter) -> Any:
-    """A setting of a training run, checked as a command's parameter would be."""
-    try:
-        return convert(value)
-    except Expected as expected:
-        message = f"{name} must be {expected}, found {brief(value)}"
-        raise ParameterError(message, name.rpartition(": ")[2]) from None

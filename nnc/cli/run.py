@@ -11,6 +11,7 @@ import nnc
 from nnc.cli import graph_file, input_files
 from nnc.core.dtypes import Array
 from nnc.formats import arrays, files
+from nnc.formats.conversion import widened
 
 # NumPy prints only the corners of a larger array.
 _MOST_PRINTED_ELEMENTS = 200
@@ -52,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> None:
         return
     for name, result in results.items():
         print(f"{name}: {result.layout.spec}")
-        print(_summary(arrays.widened(outputs[name])))
+        print(_summary(widened(outputs[name])))
 
 
 def _npz(text: str) -> Path:

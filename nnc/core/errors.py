@@ -80,3 +80,8 @@ def brief(value: object) -> str:
         return reprlib.repr(value)
     except ValueError:  # Python refuses to spell a number of thousands of digits
         return "a number too long to show"
+
+
+def printable(text: str) -> str:
+    """A name may hold line breaks and terminal escapes, which are shown as Python writes them."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

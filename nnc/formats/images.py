@@ -14,7 +14,7 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, ShapeError
 from nnc.core.shapes import Spec, spell
 from nnc.formats import limits
-from nnc.formats.arrays import converted
+from nnc.formats.conversion import converted
 from nnc.formats.files import attempt, check_readable
 from nnc.graph.preprocessing import ImageForm
 

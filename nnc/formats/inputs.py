@@ -10,6 +10,7 @@ from pathlib import Path
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, suggestion
 from nnc.formats import arrays
+from nnc.formats.conversion import converted
 from nnc.formats.files import attempt
 from nnc.graph.graph import Graph
 
@@ -41,7 +42,7 @@ def read_input(graph: Graph, name: str, paths: Sequence[Path]) -> Array:
     """The value that files give an input, in its dtype."""
     values = read_stored(graph, name, paths)
     try:
-        return arrays.converted(values, graph.inputs[name].dtype)
+        return converted(values, graph.inputs[name].dtype)
     except Error as error:
         raise error.within(f"{paths[0]}: input {name!r}") from None
 

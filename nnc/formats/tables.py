@@ -17,7 +17,7 @@ from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError, brief
 from nnc.core.shapes import Shape, Spec, spell
-from nnc.formats.arrays import cast
+from nnc.formats.conversion import cast
 from nnc.formats.files import attempt, check_readable
 from nnc.formats.sheets import Sheet
 from nnc.graph.preprocessing import Columns

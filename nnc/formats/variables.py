@@ -13,14 +13,15 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.arrays import Archive, converted
+from nnc.formats.arrays import Archive
+from nnc.formats.conversion import converted
 from nnc.formats.document import Entry, Table
 from nnc.formats.spelling import read_dtype
 from nnc.graph.graph import Graph
 from nnc.graph.symbols import Symbol
 
 _STORED_KEYS = ("shape", "dtype", "from")
-_INIT_OPTIONS = ("mean", "std", "low", "high")
+INIT_OPTIONS = ("mean", "std", "low", "high")
 
 
 class Variables:
@@ -57,7 +58,7 @@ class Variables:
         )
 
     def _parameter(self, name: str, fields: Table, prefix: str) -> Tensor:
-        fields.only(*_STORED_KEYS, "init", *_INIT_OPTIONS)
+        fields.only(*_STORED_KEYS, "init", *INIT_OPTIONS)
         source = _source(name, fields, prefix)
         if "init" not in fields or source in self.weights:
             if "init" in fields:  # a wrong one is refused whatever the weights hold
@@ -69,7 +70,7 @@ class Variables:
         from nnc.graph.initializers import initialize  # NumPy's generators take 10 ms to load
 
         dtype = read_dtype(fields.get("dtype", "float32"))
-        options = {key: fields[key].value for key in _INIT_OPTIONS if key in fields}
+        options = {key: fields[key].value for key in INIT_OPTIONS if key in fields}
         with fields.blame():
             return initialize(name, shape, fields["init"].value, dtype, self._seed, **options)
 

@@ -19,7 +19,8 @@ from nnc.core.dtypes import Array, DType
 from nnc.core.errors import Error, FileError
 from nnc.core.shapes import Spec
 from nnc.formats import blocks, document, files
-from nnc.formats.arrays import widened, write_safetensors
+from nnc.formats.arrays import write_safetensors
+from nnc.formats.conversion import widened
 from nnc.formats.spelling import VERSION, spell_view
 from nnc.formats.variables import literal
 from nnc.graph.graph import Graph

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from nnc.commands import rules
-from nnc.commands.parameters import Expected, between, number
+from nnc.commands.parameters import between, checked, number
 from nnc.core import shapes
 from nnc.core.creation import full, tensor
 from nnc.core.dtypes import Array, DTypeLike, as_dtype
@@ -36,7 +36,7 @@ def initialize(
     sizes, element = shapes.concrete(shapes.as_shape(shape)), as_dtype(dtype)
     if not isinstance(init, str) or init in _FILLS:
         _check_options(options, ())
-        value = _FILLS[init] if isinstance(init, str) else _number("init", init)
+        value = _FILLS[init] if isinstance(init, str) else checked("init", init, number)
         rules.require_representable(element, "init", value)
         return full(sizes, value, element)
     if init not in _DISTRIBUTIONS:
@@ -72,11 +72,11 @@ def _xavier(random: RandomState, shape: tuple[int, ...]) -> Array:
 
 
 def _normal(random: RandomState, shape: tuple[int, ...], mean: float = 0, std: float = 1) -> Array:
-    return random.normal(mean, _number("std", std, lowest=0), shape)
+    return random.normal(mean, checked("std", std, between(0, _LARGEST_OPTION)), shape)
 
 
 def _uniform(random: RandomState, shape: tuple[int, ...], low: float = 0, high: float = 1) -> Array:
-    return random.uniform(low, _number("high", high, lowest=low), shape)
+    return random.uniform(low, checked("high", high, between(low, _LARGEST_OPTION)), shape)
 
 
 _FILLS = {"zeros": 0, "ones": 1}
@@ -100,12 +100,4 @@ def _check_options(options: Mapping[str, float], known: Sequence[str]) -> None:
     for key, value in options.items():
         if key not in known:
             raise ParameterError(f"this init has no option {key!r}{suggestion(key, known)}", key)
-        _number(key, value, lowest=-_LARGEST_OPTION)
-
-
-def _number(key: str, value: object, lowest: float | None = None) -> float:
-    try:
-        convert = number if lowest is None else between(lowest, _LARGEST_OPTION)
-        return convert(value)
-    except Expected as expected:
-        raise ParameterError(f"{key} must be {expected}, found {brief(value)}", key) from None
+        checked(key, value, between(-_LARGEST_OPTION, _LARGEST_OPTION))

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from nnc.commands import parameters
-from nnc.commands.parameters import Converter, Expected
+from nnc.commands.parameters import Converter, Expected, checked
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec, spell
-from nnc.schedules import checked
 
 Columns: TypeAlias = tuple[str, ...] | dict[str, tuple[str, ...]]
 """The names of those to read, or under the key "except" of those to leave."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 from nnc.commands.base import Call, Command
@@ -117,6 +117,15 @@ class Node(NamedTuple):
             for side in (self.inputs, self.outputs)
         )
         return Node(self.operation, inputs, outputs)
+
+
+def view_roots(nodes: Iterable[Node]) -> dict[Symbol | None, Symbol | None]:
+    """For the result of each view, the symbol whose elements it shows."""
+    roots: dict[Symbol | None, Symbol | None] = {}
+    for operation, inputs, outputs in nodes:
+        if isinstance(operation, View):
+            roots[outputs[0]] = roots.get(inputs[0], inputs[0])
+    return roots
 
 
 # Networks repeat their layers.

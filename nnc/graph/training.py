@@ -17,7 +17,7 @@ from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.clipping import clipped
 from nnc.commands.optimizers import Optimizer, scheduled
-from nnc.commands.parameters import between, integer
+from nnc.commands.parameters import between, checked, integer
 from nnc.commands.random import keyed
 from nnc.core import shapes
 from nnc.core.creation import as_tensor, tensor, zeros
@@ -29,9 +29,8 @@ from nnc.graph import autodiff, passes
 from nnc.graph.graph import Graph, References
 from nnc.graph.plan import Options, Plan, Rehearsal
 from nnc.graph.store import Variable
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
-from nnc.schedules import Schedule, checked
+from nnc.graph.symbols import Kind, Node, Symbol, view_roots
+from nnc.schedules import Schedule
 
 _STEP = "step"
 _finite = between(0, sys.float_info.max)
@@ -167,11 +166,9 @@ class Trainer(Graph):
     def _track_statistics(self, results: list[Symbol]) -> dict[Symbol, Symbol]:
         """Has batch norms compute their running statistics. Returns each with its final value."""
         used = {s for node in passes.prune(self._nodes, results) for s in node.outputs if s}
-        roots: dict[Symbol | None, Symbol | None] = {}
+        roots = view_roots(self._nodes)
         running: dict[Symbol, Symbol] = {}
         for index, (norm, inputs, outputs) in enumerate(self._nodes):
-            if isinstance(norm, View):
-                roots[outputs[0]] = roots.get(inputs[0], inputs[0])
             if not (isinstance(norm, cmd.batch_norm) and norm.training and outputs[0] in used):
                 continue
             old, new = list(inputs[3:]), list(outputs[1:])

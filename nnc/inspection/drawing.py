@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from nnc.core.errors import Error
+from nnc.core.errors import Error, printable
 from nnc.inspection import text
 
 if TYPE_CHECKING:
@@ -63,6 +63,6 @@ def _statements(description: Description) -> Iterator[str]:
 
 
 def _label(*lines: str) -> str:
-    shown = (text.printable(line) for line in lines if line)
+    shown = (printable(line) for line in lines if line)
     cut = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…" for line in shown)
     return 'label="{}"'.format("\\n".join(line.translate(_ESCAPES) for line in cut))

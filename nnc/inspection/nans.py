@@ -16,8 +16,7 @@ from nnc.core.tensor import Tensor
 from nnc.graph import passes
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.graph.symbols import Kind, Node, Symbol, view_roots
 from nnc.inspection import subjects
 from nnc.inspection.origins import Origins
 from nnc.inspection.stepping import Stepper
@@ -51,13 +50,8 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
     """
     plan = subjects.as_plan(subject, optimize=False)
     stepper, origins = Stepper(plan, {} if inputs is None else inputs), Origins(plan)
-    # What each view shows, and for each symbol with an infinity, where that began.
-    roots: dict[Symbol | None, Symbol | None] = {}
-    infinities: dict[Symbol | None, str] = {}
-    for operation, sources, results in plan.nodes:
-        if isinstance(operation, View):
-            roots[results[0]] = roots.get(sources[0], sources[0])
-
+    roots = view_roots(plan.nodes)
+    infinities: dict[Symbol | None, str] = {}  # for each symbol with one, where it began
     for node, symbol, value in _values(plan, stepper, inputs or {}):
         if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
             continue

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnc.commands.communication import Collective
-from nnc.commands.parameters import count, optional
+from nnc.commands.parameters import checked, count, optional
 from nnc.core.dtypes import Array
 from nnc.core.shapes import Spec
 from nnc.formats import PathLike, as_path, files
@@ -21,7 +21,6 @@ from nnc.graph.plan import Plan
 from nnc.inspection import subjects, text
 from nnc.inspection.origins import Origin, Origins
 from nnc.inspection.stepping import Stepper
-from nnc.schedules import checked
 
 # Unless told how many runs to time, a profile takes about this long, within these counts.
 _BUDGET_NANOSECONDS, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200

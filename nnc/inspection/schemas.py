@@ -15,6 +15,7 @@ from nnc.commands.parameters import Schema, list_schema, schema_of
 from nnc.core import shapes
 from nnc.core.dtypes import DType
 from nnc.formats.spelling import SHORT_DTYPES, VERSION, VIEWS
+from nnc.formats.variables import INIT_OPTIONS
 from nnc.graph.initializers import INITS
 from nnc.graph.preprocessing import IMAGE_KEYS
 from nnc.training.recipe import SETTINGS
@@ -60,7 +61,7 @@ _DTYPE = _either({"enum": _DTYPE_NAMES}, {"type": "string", "pattern": _DTYPE_PA
 _SIGNATURE = _either(_NULL, _one_or_list(_either(_NAME, {"type": "object"})))
 _STORED = {"shape": _one_or_list(_WHOLE), "dtype": _DTYPE, "from": _NAME}
 _INIT = {"init": _either({"enum": list(INITS)}, schema_of(parameters.number))}
-_INIT |= dict.fromkeys(("mean", "std", "low", "high"), _NUMBER)
+_INIT |= dict.fromkeys(INIT_OPTIONS, _NUMBER)
 _OUT = _record({"name": _SLOT, "shape": _SHAPE, "dtype": _DTYPE, "like": _NAME})
 _ARGUMENT = {"type": "string", "pattern": r"\$"}
 # Other parsers take some of our numbers for text, such as 1e-5, 1_000 and inf.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnc.commands.parameters import between, integer
+from nnc.commands.parameters import between, checked, integer
 from nnc.core import dims
 from nnc.core.creation import full, tensor
 from nnc.core.errors import BoundsError, GraphError, ParameterError, ShapeError, brief, suggestion
@@ -15,7 +15,6 @@ from nnc.core.shapes import MAX_ELEMENTS, Spec, concrete
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.schedules import checked
 
 # What sizes that do not suit a graph can raise.
 MISFITS = (ShapeError, BoundsError, ParameterError)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from nnc.core.errors import printable
+
 _MOST_LISTED = 6
-
-
-def printable(text: str) -> str:
-    """A name may hold line breaks and terminal escapes, which are shown as Python writes them."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def abridged(names: Sequence[str]) -> Sequence[str]:

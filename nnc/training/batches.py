@@ -14,7 +14,7 @@ from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, GraphError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
-from nnc.formats.arrays import converted
+from nnc.formats.conversion import converted
 
 
 @dataclasses.dataclass(frozen=True)

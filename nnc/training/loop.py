@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from nnc.backends import ranks
 from nnc.backends.ranks.world import World
-from nnc.commands.parameters import between
+from nnc.commands.parameters import between, checked
 from nnc.core.errors import ParameterError, brief
 from nnc.formats import PathLike, as_path
 from nnc.graph.graph import Graph
-from nnc.schedules import checked
 from nnc.training import report
 from nnc.training.checkpoint import Checkpoint
 from nnc.training.folder import Folder

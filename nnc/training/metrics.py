@@ -11,7 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.core.dtypes import Array
 from nnc.core.tensor import Tensor
-from nnc.formats.arrays import widened
+from nnc.formats.conversion import widened
 from nnc.graph.symbols import Node, Symbol
 
 _OF_CLASSES = (cmd.softmax_crossentropy, cmd.categorical_crossentropy)

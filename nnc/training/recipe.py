@@ -12,7 +12,7 @@ from typing import Any
 from nnc import cmd
 from nnc.commands import parameters
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.parameters import Converter
+from nnc.commands.parameters import Converter, checked
 from nnc.core import shapes
 from nnc.core.errors import Error, GraphError, ParameterError, brief
 from nnc.graph.graph import Graph
@@ -21,7 +21,7 @@ from nnc.graph.passes import prune
 from nnc.graph.subgraphs import rebuild, with_any_batch
 from nnc.graph.symbols import Node, Symbol
 from nnc.graph.training import Trainer
-from nnc.schedules import Schedule, checked
+from nnc.schedules import Schedule
 from nnc.training.batches import Batches
 from nnc.training.metrics import Meter
 

@@ -93,9 +93,8 @@ class Run:
     def follow_first_rank(self) -> None:
         """Bring every rank to where rank 0 is."""
         self._trainer.follow_first_rank()
-        self.tally, self.history = self.world.gather("the log so far", (self.tally, self.history))[
-            0
-        ]
+        logs = self.world.gather("the log so far", (self.tally, self.history))
+        self.tally, self.history = logs[0]
 
     def model(self) -> Graph:
         """The graph for inference, with the present weights."""

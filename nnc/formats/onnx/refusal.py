@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from nnc.core.errors import FileError
+from nnc.core.errors import FileError, printable
 
 _MOST_PLACES = 3
 
@@ -19,15 +19,10 @@ class Problems:
 
     def refuse_if_any(self) -> None:
         if self._places:
-            lines = (f"  {_printable(p)} ({_listed(places)})" for p, places in self._places.items())
+            lines = (f"  {printable(p)} ({_listed(places)})" for p, places in self._places.items())
             raise FileError("\n".join([f"{self._path}: cannot import this model:", *lines]))
 
 
 def _listed(places: list[str]) -> str:
     more = len(places) - _MOST_PLACES
     return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _printable(text: str) -> str:
-    """A model's names must not move the terminal's cursor."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -12,7 +12,7 @@ from nnc import cmd
 from nnc.commands.base import Command
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.idioms.matching import Matcher, is_single
+from nnc.formats.onnx.idioms.matching import Matcher, is_learned, is_single
 from nnc.graph.symbols import Kind, Symbol
 from nnc.graph.views import Expand, Permute, Reshape
 
@@ -50,8 +50,8 @@ def attention(matcher: Matcher, y: Symbol) -> Symbol | None:
     if not (_shapes_suit(q, keys, v, scores, parts.masks) and math.isfinite(parts.scale)):
         return None
     sources = [source for mask in parts.masks for source in matcher.ancestors(mask)]
-    if any(source.kind is Kind.PARAMETER and not is_single(source) for source in sources):
-        return None  # a learned bias needs its gradient, which the command does not give
+    if is_learned(sources):
+        return None
 
     apply = matcher.builder.apply
     for command, factor in parts.scalings:
@@ -157,10 +157,8 @@ def _unrepeated(matcher: Matcher, x: Symbol) -> Symbol:
     for repeated in matcher.inputs(x, Reshape) if x.ndim == 4 else ():
         for single in matcher.inputs(repeated, Expand) if repeated.ndim == 5 else ():
             batch, heads, _, *rows = repeated.shape
-            if single.shape == (batch, heads, 1, *rows) and [x.shape[0], *x.shape[2:]] == [
-                batch,
-                *rows,
-            ]:
+            merges_heads = [x.shape[0], *x.shape[2:]] == [batch, *rows]
+            if merges_heads and single.shape == (batch, heads, 1, *rows):
                 return single[:, :, 0]
     return x
 

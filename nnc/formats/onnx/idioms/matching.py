@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nnc.commands.base import Command
 from nnc.formats.onnx.builder import Builder
-from nnc.graph.symbols import Node, Symbol
+from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.views import View
 
 
@@ -66,7 +66,9 @@ class Matcher:
             is_repeatable
             and (a.spec, first.outputs.index(a)) == (b.spec, second.outputs.index(b))
             and len(first.inputs) == len(second.inputs)
-            and all(self.same(p, q, depth - 1) for p, q in zip(*(first[1], second[1]), strict=True))
+            and all(
+                self.same(p, q, depth - 1) for p, q in zip(first.inputs, second.inputs, strict=True)
+            )
         )
 
     def ancestors(self, symbol: Symbol, depth: int = -1) -> Iterator[Symbol]:
@@ -78,6 +80,11 @@ class Matcher:
             level = list({s: s for node in nodes for s in node.inputs if s and s not in seen})
             seen.update(level)
             depth -= 1
+
+
+def is_learned(sources: Iterable[Symbol]) -> bool:
+    """Whether a mask made of these needs its gradient, which fused attention does not give."""
+    return any(each.kind is Kind.PARAMETER and not is_single(each) for each in sources)
 
 
 def is_single(symbol: Symbol) -> bool:

@@ -13,12 +13,12 @@ from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError
-from nnc.formats.onnx.idioms.matching import is_single
+from nnc.formats.onnx.idioms.matching import is_learned
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.activations import scaled
 from nnc.formats.onnx.operators.arranging import reshaped
 from nnc.graph.autodiff import upstream
-from nnc.graph.symbols import Kind, Symbol
+from nnc.graph.symbols import Symbol
 
 
 def _split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:
@@ -55,7 +55,8 @@ def _attention(
     queries, keys, past = q.shape[2], k.shape[2], past_key.shape[2] if past_key else 0
 
     stage, cap = op.choice("qk_matmul_output_mode", 0, 1, 2, 3), op.attribute("softcap")
-    is_fused = cap <= 0 and not op.wants(3) and not (mask and _is_learned(op, mask))
+    sources = upstream(op.graph.nodes, mask) if mask and mask.dtype.is_float else ()
+    is_fused = cap <= 0 and not op.wants(3) and not is_learned(sources)
     # No softmax of ours is narrower than float32, so only a wider one changes anything.
     dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
     dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32
@@ -76,12 +77,6 @@ def _attention(
         return _join_heads(op.cast(op.apply(command, *operands, mask), q.dtype), query.ndim), k, v
     y, stages = _spelled_out(op, command, cap, mask, *operands)
     return _join_heads(op.cast(y, q.dtype), query.ndim), k, v, op.cast(stages[stage], q.dtype)
-
-
-def _is_learned(op: Op, mask: Symbol) -> bool:
-    """Such a bias needs its gradient, which the fused command does not give."""
-    sources = upstream(op.graph.nodes, mask) if mask.dtype.is_float else ()
-    return any(each.kind is Kind.PARAMETER and not is_single(each) for each in sources)
 
 
 def _limits(
@@ -181,11 +176,8 @@ def _rotary_embedding(
         terms = op.apply(cmd.mul(), *factors[:2]), op.apply(cmd.mul(), *factors[2:])
         return op.apply(cmd.add(beta=sign), *terms)
 
-    cos, sin, is_interleaved = (
-        per_position(cosines),
-        per_position(sines),
-        op.attribute("interleaved"),
-    )
+    cos, sin = per_position(cosines), per_position(sines)
+    is_interleaved = op.attribute("interleaved")
     if is_interleaved:
         a, b = heads[..., 0:turned:2], heads[..., 1:turned:2]
     else:
