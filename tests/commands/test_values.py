@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from nnc.backends.base import find_backend
+from nnc.commands.parameters import schema_of
 from nnc.commands.registry import registered
 from nnc.testing import compare_backends
 from tests.commands.placement import STYLES, check_on_views
@@ -37,6 +38,16 @@ def test_every_command_has_samples():
     for name, record in SAMPLES.items():
         assert {case.command.name for case in record.small} == {name}
         assert {case.command.name for case in record.edges} == {name}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples_vary_every_parameter_and_make_every_choice(name):
+    for key, parameter in registered[name].parameters.items():
+        values = {case.command.params[key] for case in SAMPLES[name].small}
+        schema = schema_of(parameter.convert)
+        choices = {c for part in schema.get("anyOf", [schema]) for c in part.get("enum", [])}
+        assert choices <= values, key
+        assert len(values) > 1 or key == "root", key  # other roots need tests/ranks
 
 
 def test_every_command_is_implemented(target):

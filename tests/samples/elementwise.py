@@ -178,6 +178,7 @@ samples(
         filled((19,), (19,), "int64", value=1, equals=-1),
         filled((19,), (19,), "float16", value=-0.5, equals=0, floats_only=True),
         filled((7,), (7,), "int8", equals=0.5),
+        *(filled((7,), (7,), dtype) for dtype in ("bfloat16", "float64", "uint8", "int32")),
     ],
     edges=[filled((3, 33, 33), (33, 33), "bool", value=9)],
     refused=[

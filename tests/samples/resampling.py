@@ -33,6 +33,15 @@ samples(
             (1, 2, 5, 3),
         ),
         Case(cmd.upsample(3, roi=[[2, 3]]), (1, 2, 3)),
+        Case(
+            cmd.upsample(scale=1.3, coordinates="half_pixel_symmetric", rounding="ceil"), (1, 1, 6)
+        ),
+        Case(cmd.upsample([1, 7], mode="linear", coordinates="pytorch_half_pixel"), (1, 1, 4, 3)),
+        Case(
+            cmd.upsample(4, coordinates="tf_half_pixel_for_nn", aspect="not_smaller"), (1, 1, 3, 5)
+        ),
+        Case(cmd.upsample(5, coordinates="align_corners", rounding="round_prefer_ceil"), (1, 2, 3)),
+        Case(cmd.upsample(7, mode="cubic", cubic_a=-0.5), (1, 2, 4)),
     ],
     edges=[
         Case(cmd.upsample(scale=2, mode="linear"), (2, 3, 33, 17)),
