@@ -5,16 +5,14 @@ from __future__ import annotations
 import bisect
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from types import TracebackType
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from nnc.backends.builder import Builder, Routine
+from nnc.backends import callbacks
+from nnc.backends.builder import Routine
 from nnc.backends.queues import Queue
-from nnc.backends.region import Region
 from nnc.core.errors import BoundsError, DeviceError, Error, OutOfMemoryError
-from nnc.core.storage import Storage
-from nnc.native import CData, ffi, lib
+from nnc.native import ffi, lib
 
 
 class Placed(NamedTuple):
@@ -78,7 +76,7 @@ class Program:
 
     def failure(self, status: int) -> BaseException:
         """The exception for what this thread's last run returned."""
-        error = vars(_raised).pop("error") if status == lib.NNC_RAISED else last_error(status)
+        error = callbacks.raised() if status == lib.NNC_RAISED else last_error(status)
         step = lib.nnc_last_fault().step
         if isinstance(error, Exception) and step >= 0:
             title = self._parts[bisect.bisect_right(self._ends, step)].title
@@ -86,7 +84,7 @@ class Program:
                 error.within(title)
             else:
                 error.add_note(f"in {title}")
-        return cast(BaseException, error)
+        return error
 
 
 def last_error(status: int) -> Error:
@@ -98,61 +96,5 @@ def last_error(status: int) -> Error:
     return error
 
 
-class ScratchPool:
-    """Blocks of working memory, kept between runs since fresh pages are slow to touch.
-
-    Each run in progress holds a block of its own. One that fails simply never returns it.
-    """
-
-    def __init__(self, largest_kept: float = float("inf")) -> None:
-        self._largest_kept = largest_kept
-        self._spare: dict[str, list[Storage]] = {}
-
-    def take(self, nbytes: int, device: str) -> Storage:
-        try:
-            block = self._spare[device].pop()
-        except LookupError:
-            return Storage.allocate(nbytes, device)
-        return block if block.nbytes >= nbytes else Storage.allocate(nbytes, device)
-
-    def give_back(self, block: Storage) -> None:
-        if block.nbytes <= self._largest_kept:
-            self._spare.setdefault(block.device, []).append(block)
-
-
-def emit_python(
-    builder: Builder, function: Callable[[list[int]], None], operands: Sequence[Region]
-) -> None:
-    """Add steps that call `function` with the address of each operand."""
-    width = lib.NNC_MAX_OPERANDS
-    collected = threading.local()
-    # A step has room for only so many operands, so earlier steps note down the rest.
-    for first in range(0, len(operands), width):
-
-        def step(addresses: CData, first: int = first) -> None:
-            count = min(width, len(operands) - first)
-            earlier = collected.addresses if first else []
-            collected.addresses = earlier + list(ffi.cast("uintptr_t *", addresses)[0:count])
-            if first + count == len(operands):
-                function(collected.addresses)
-
-        kernel = lib.nnc_call_python
-        builder.emit(kernel, ffi.new_handle(step), *operands[first : first + width])
-
-
-_raised = threading.local()
-
-
-def _keep_exception(kind: type, error: BaseException, traceback: TracebackType | None) -> None:
-    _raised.error = error.with_traceback(traceback)
-
-
-def nnc_call_python(handle: CData, operands: CData) -> int:
-    if handle:
-        ffi.from_handle(handle)(operands)
-    return int(lib.NNC_OK)
-
-
-ffi.def_extern(error=lib.NNC_RAISED, onerror=_keep_exception)(nnc_call_python)
 lib.nnc_watch_signals(threading.main_thread().ident)
 os.register_at_fork(after_in_child=lambda: lib.nnc_watch_signals(threading.get_ident()))

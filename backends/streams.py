@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from nnc.backends.base import find_backend
-from nnc.backends.program import ScratchPool
 from nnc.backends.queues import Event
+from nnc.backends.scratch import ScratchPool
 from nnc.core.devices import as_device
 from nnc.core.errors import DeviceError, brief
 from nnc.native import CData

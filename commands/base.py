@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import typing
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from nnc.commands import rules, slots
-from nnc.commands.parameters import Converter, checked
+from nnc.commands.fields import Declaration
 from nnc.commands.slots import Slot
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
-from nnc.core.errors import Error, OperandError, ParameterError, ShapeError, suggestion
+from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
 
 Specs: TypeAlias = Sequence[Spec | None]
@@ -122,50 +119,7 @@ class Command:
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-class Parameter(NamedTuple):
-    convert: Converter
-    default: Any
-    """`inspect.Parameter.empty` if a value must be given."""
-
-
-@dataclass_transform(eq_default=False)
-class _Declaration(type):
-    """Makes a class's annotated fields its parameters, and interns its instances."""
-
-    _instances: ClassVar[weakref.WeakValueDictionary[object, Any]] = weakref.WeakValueDictionary()
-
-    @property
-    def parameters(cls) -> Mapping[str, Parameter]:
-        return _parameters(cls)
-
-    @property
-    def __signature__(cls) -> inspect.Signature:
-        kind, hints = inspect.Parameter.POSITIONAL_OR_KEYWORD, typing.get_type_hints(cls)
-        return inspect.Signature(
-            [
-                inspect.Parameter(name, kind, default=parameter.default, annotation=hints[name])
-                for name, parameter in cls.parameters.items()
-            ]
-        )
-
-    if not TYPE_CHECKING:  # type checkers must see the constructor that the fields imply
-
-        def __call__(cls, /, *positional, **named):
-            try:
-                values = _bind(cls.parameters, positional, named)
-                # By text, which tells 0.0 from -0.0 and lets NaN equal itself.
-                key = (cls, repr(values))
-                if (known := cls._instances.get(key)) is not None:
-                    return known
-                instance = object.__new__(cls)
-                vars(instance).update(values)
-                instance.check_parameters()
-            except Error as error:
-                raise error.within(cls.name) from None
-            return cls._instances.setdefault(key, instance)
-
-
-class Forward(Command, metaclass=_Declaration):
+class Forward(Command, metaclass=Declaration):
     """The base of declarations. Annotated fields are the command's parameters."""
 
     inputs: ClassVar[str] = "x"
@@ -428,42 +382,3 @@ def _settle(slot: Slot, wanted: Spec | bool | None, inferred: Spec | None) -> Sp
         raise ShapeError(f"the shape of {slot.name} cannot be inferred: give that output")
     shapes.checked(inferred.shape)
     return inferred
-
-
-@functools.cache
-def _parameters(declaration: type) -> Mapping[str, Parameter]:
-    hints = typing.get_type_hints(declaration, include_extras=True)
-
-    def default(name: str) -> object:
-        """A field that is declared again without a default does not inherit one."""
-        owner = next(c for c in declaration.__mro__ if name in inspect.get_annotations(c))
-        return vars(owner).get(name, inspect.Parameter.empty)
-
-    return {
-        name: Parameter(hint.__metadata__[0], default(name))
-        for name, hint in hints.items()
-        if typing.get_origin(hint) is typing.Annotated
-    }
-
-
-def _bind(
-    declared: Mapping[str, Parameter], positional: Sequence[Any], named: Mapping[str, Any]
-) -> dict[str, Any]:
-    if len(positional) > len(declared):
-        raise ParameterError(
-            f"expected at most {len(declared)} parameters, found {len(positional)}"
-        )
-    given = dict(zip(declared, positional, strict=False))
-    for name, value in named.items():
-        if name not in declared:
-            raise ParameterError(f"unknown parameter {name!r}{suggestion(name, declared)}", name)
-        if name in given:
-            raise ParameterError(f"parameter {name!r} is given twice", name)
-        given[name] = value
-    values = {}
-    for name, parameter in declared.items():
-        value = given.get(name, parameter.default)
-        if value is inspect.Parameter.empty:
-            raise ParameterError(f"parameter {name!r} is required")
-        values[name] = checked(name, value, parameter.convert)
-    return values

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Iterator
 
 from nnc.commands import slots
-from nnc.commands.base import Forward, Parameter
+from nnc.commands.base import Forward
+from nnc.commands.fields import Parameter
 from nnc.commands.parameters import Expected
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, Error

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from nnc.backends import ranks
 from nnc.backends.base import on_new_implementation
 from nnc.backends.calls import PreparedCall, Site
-from nnc.backends.program import ScratchPool
+from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
 from nnc.commands.base import Command
 from nnc.commands.communication import Collective, Communication, data_transfer

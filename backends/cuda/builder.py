@@ -20,10 +20,10 @@ from nnc.backends.axes import (
     single,
     walk,
 )
+from nnc.backends.callbacks import emit_python
 from nnc.backends.cuda import contraction, runtime
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction
-from nnc.backends.program import emit_python
 from nnc.backends.reductions import X
 from nnc.backends.region import Region
 from nnc.core.dtypes import Array, DType

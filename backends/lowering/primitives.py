@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nnc.backends.builder import Builder
+from nnc.backends.callbacks import emit_python
 from nnc.backends.libraries import SharedLibrary
-from nnc.backends.program import emit_python
 from nnc.backends.region import Region
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from nnc.backends.callbacks import emit_python
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives
-from nnc.backends.program import emit_python
 from nnc.backends.region import Region
 from nnc.commands.replication import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import DType

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnc.backends.base import Implementations
 from nnc.backends.builder import Builder
-from nnc.backends.program import emit_python
+from nnc.backends.callbacks import emit_python
 from nnc.backends.region import Region
 from nnc.commands import slots
 from nnc.commands.base import Forward

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnc.backends.builder import Builder
-from nnc.backends.program import emit_python
+from nnc.backends.callbacks import emit_python
 from nnc.backends.reference.adapter import implementations
 from nnc.backends.region import Region
 from nnc.commands.movement import datatype_conversion

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnc.backends.builder import Builder
-from nnc.backends.program import emit_python
+from nnc.backends.callbacks import emit_python
 from nnc.backends.reference.adapter import backward, implementations
 from nnc.backends.region import Region
 from nnc.commands.base import Forward

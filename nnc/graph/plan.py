@@ -9,8 +9,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nnc.backends.base import find_backend, on_new_implementation
-from nnc.backends.program import ScratchPool
 from nnc.backends.queues import Queue
+from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
 from nnc.core import dims
 from nnc.core.collector import collector_paused

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nnc.commands import parameters, registry, slots
-from nnc.commands.base import Forward, Parameter
+from nnc.commands.base import Forward
+from nnc.commands.fields import Parameter
 from nnc.commands.optimizers import Optimizer
 from nnc.commands.parameters import Schema, list_schema, schema_of
 from nnc.core import shapes
