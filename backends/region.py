@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import final
 
@@ -40,6 +40,11 @@ class Region:
     @property
     def size(self) -> int:
         return self.layout.size
+
+    def shape_reduced(self, axes: Collection[int]) -> tuple[int, ...]:
+        """The shape with size 1 on `axes`, which may be negative."""
+        reduced = {axis % self.rank for axis in axes}
+        return tuple(1 if axis in reduced else size for axis, size in enumerate(self.shape))
 
     def viewed(self, layout: Layout, start: int = 0) -> Region:
         return Region(self.buffer, self.offset + start * self.dtype.itemsize, layout)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
+from nnc.commands.base import Forward, ShapeKeeping, Specs
 from nnc.commands.parameters import (
     Axis,
     Extent,
@@ -29,14 +29,6 @@ __all__ = ["arange", "concat", "flip", "one_hot", "tile", "trilu"]
 
 class Arrangement(Forward):
     flops_per_element = 0
-
-
-class ShapeKeeping(Arrangement):
-    backward_reads = "dy"
-
-    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        dy: Spec = known["dy"]
-        return dy
 
 
 @register
@@ -78,10 +70,11 @@ class tile(Arrangement):
 
 
 @register
-class flip(ShapeKeeping):
+class flip(Arrangement, ShapeKeeping):
     """A copy that runs backwards along one axis, or a list of them."""
 
     axis: Annotated[int | Sequence[int], one_or_list(integer)]
+    backward_reads = "dy"
 
     def axes(self, rank: int) -> tuple[int, ...]:
         return shapes.axes_of(shapes.listed(self.axis), rank)
@@ -92,7 +85,7 @@ class flip(ShapeKeeping):
 
 
 @register
-class trilu(ShapeKeeping):
+class trilu(Arrangement, ShapeKeeping):
     """Each matrix in the last two axes, with zeros below its diagonal `k`, or else above it.
 
     Diagonal `k` has the elements whose column less their row is `k`.
@@ -100,6 +93,7 @@ class trilu(ShapeKeeping):
 
     upper: Flag = True
     k: Annotated[Any, or_size(integer)] = 0
+    backward_reads = "dy"
     in_place = "y=x, dx=dy"
 
     def infer(self, x: Spec) -> Spec:

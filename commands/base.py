@@ -269,6 +269,14 @@ class Forward(Command, metaclass=Declaration):
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.explicit_params.items())})"
 
 
+class ShapeKeeping(Forward):
+    """A command whose `y` has the shape and dtype of its `x`, which `dy` therefore tells."""
+
+    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
+        dy: Spec = known["dy"]
+        return dy
+
+
 class Backward(Command):
     """Takes [output gradients..., inputs..., outputs...] and writes [input gradients...]."""
 

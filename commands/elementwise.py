@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from nnc.commands import rules
-from nnc.commands.base import Forward
+from nnc.commands.base import Forward, ShapeKeeping
 from nnc.commands.parameters import Number, number, optional
 from nnc.commands.registry import register
 from nnc.core import dims
@@ -51,12 +50,8 @@ class Elementwise(Forward):
         rules.require_whole(dtype, **self.params)
 
 
-class Unary(Elementwise):
+class Unary(Elementwise, ShapeKeeping):
     in_place = "y=x, dx=dy"
-
-    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        dy: Spec = known["dy"]
-        return dy
 
 
 class Binary(Elementwise):

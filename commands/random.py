@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
+from nnc.commands.base import Forward, ShapeKeeping, Specs
 from nnc.commands.parameters import Finite, Flag, Fraction, Mode, Seed, integer, unchecked
 from nnc.commands.registry import register
 from nnc.commands.slots import Slot
@@ -93,7 +93,7 @@ class random_normal(RandomFill):
 
 
 @register
-class dropout(Forward):
+class dropout(ShapeKeeping):
     """`y = x·mask / (1 - p)`, where the uint8 `mask` is 0 with probability `p`, and else 1.
 
     `entirety` draws once for the whole tensor. Outside training, `y` is a copy of `x` and `mask`
@@ -120,10 +120,6 @@ class dropout(Forward):
 
     def infer(self, x: Spec) -> Specs:
         return Spec(x.shape, rules.common_dtype(x=x)), Spec(x.shape, DType.UINT8)
-
-    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        dy: Spec = known["dy"]
-        return dy
 
     def ignored_by_backward(self) -> tuple[str, ...]:
         return () if self.is_random else ("mask",)

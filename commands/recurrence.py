@@ -9,7 +9,7 @@ from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.parameters import Flag, between, integer, margin
 from nnc.commands.registry import register
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import INDICES
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Shape, Spec, spell
 
@@ -100,7 +100,7 @@ class lstm(Forward):
         rules.require_shape("h0", h0, hn.shape)
         rules.require_shape("c0", c0, cn.shape)
         if lengths:
-            rules.common_dtype((DType.INT32, DType.INT64), lengths=lengths)
+            rules.common_dtype(INDICES, lengths=lengths)
             rules.require_shape("lengths", lengths, (batch,))
         return [Spec((*x.shape[:2], self.directions * width), dtype), hn, cn]
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from nnc.commands import rules
-from nnc.commands.base import Forward
+from nnc.commands.base import Forward, ShapeKeeping
 from nnc.commands.parameters import Axes, Axis, Flag, NonNegative
 from nnc.commands.registry import register
 from nnc.core import shapes
@@ -161,7 +160,7 @@ class argmin(ExtremePosition):
 
 
 @register
-class cumsum(Forward):
+class cumsum(ShapeKeeping):
     """Running sums along `axis`, from its end if `reverse`. They are kept in 64 bits.
 
     With `exclusive`, each leaves out its own element.
@@ -176,7 +175,3 @@ class cumsum(Forward):
     def infer(self, x: Spec) -> Spec:
         shapes.axis_of(self.axis, x.rank)
         return Spec(x.shape, rules.common_dtype(NUMBERS, x=x))
-
-    def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        dy: Spec = known["dy"]
-        return dy

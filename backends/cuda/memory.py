@@ -11,6 +11,7 @@ import gc
 from collections import defaultdict
 from typing import Any
 
+from nnc.backends.axes import ceil_div
 from nnc.backends.cuda import installation, runtime
 from nnc.commands.base import Command
 from nnc.commands.communication import data_transfer
@@ -36,7 +37,7 @@ class _Lease:
 def size_class(nbytes: int) -> int:
     """At most an eighth more than asked for, so that similar sizes share their blocks."""
     step = max(1 << max(nbytes.bit_length() - 4, 0), 512)
-    return max(-(-nbytes // step), 1) * step
+    return max(ceil_div(nbytes, step), 1) * step
 
 
 def device_count() -> int:

@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 
 from nnc.backends.base import Backend, Implementation, Implementations, Layouts
-from nnc.backends.lowering.primitives import Epilogue, Primitives
+from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.region import Region
 from nnc.commands.arranging import concat
 from nnc.commands.attention import scaled_dot_product_attention
@@ -99,19 +99,3 @@ def formula_of(command: Forward) -> tuple[str, list[float]]:
     values = command.params.values()
     name = "_".join([command.name, *(v for v in values if isinstance(v, str) and v != "none")])
     return name, [value for value in values if not isinstance(value, str)]
-
-
-@lowerings.forward(fused)
-def _fused(
-    builder: Primitives,
-    command: fused,
-    x: Region,
-    w: Region,
-    bias: Region | None,
-    first: Region | None,
-    second: Region | None,
-    y: Region,
-) -> None:
-    activation = formula_of(command.activation)[0] if command.activation else None
-    epilogue = Epilogue(tuple(filter(None, (first, second))), activation)
-    lowerings[type(command.product), False](builder, command.product, x, w, bias, y, epilogue)

@@ -1,4 +1,4 @@
-"""Collectives whose operands share one device."""
+"""Transfers and collectives whose operands share one device."""
 
 from __future__ import annotations
 
@@ -8,6 +8,22 @@ from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.base import Command
+
+
+@lowerings.forward(cmd.data_transfer)
+def _data_transfer(
+    builder: Primitives, command: Command, x: list[Region], y: list[Region | None]
+) -> None:
+    for source, target in zip(x, y, strict=True):
+        if target:
+            builder.copy(target, source)
+
+
+@lowerings.backward(cmd.data_transfer)
+def _data_transfer_backward(
+    builder: Primitives, command: Command, dy: list[Region], dx: list[Region | None]
+) -> None:
+    _data_transfer(builder, command, dy, dx)
 
 
 @lowerings.forward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)

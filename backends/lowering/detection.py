@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.lowering.ranking import ranking
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
 
-WIDE, INDEX = DType.FLOAT64, DType.INT64
+INDEX = DType.INT64
 GROUP = lib.NNC_NMS_GROUP
 
 
@@ -90,11 +90,10 @@ def _nms_backward(
     builder.map("add", rows, [rows, builder.filled((), INDEX, 1)], 1, 1)
     for dx, dy in ((dboxes, dkept_boxes), (dscores, dkept_scores)):
         if dx and dy:
-            source = builder.dense_input(_as_lists(dy, indices), dy.dtype)
-            fields = source.shape[-1]
+            fields = _as_lists(dy, indices).shape[-1]
+            source = builder.dense_input(dy, dy.dtype).reshape((indices.size, fields))
             padded = builder.scratch((lists, length + 1, fields), dx.dtype)
-            flat = (r.reshape((r.size // fields, fields)) for r in (padded, source))
-            builder.emit_scatter(next(flat), next(flat), rows, None)
+            builder.emit_scatter(padded.reshape((indices.size + lists, fields)), source, rows, None)
             builder.copy(_as_lists(dx, indices), padded[:, 1:])
         elif dx:
             builder.fill(dx, 0)

@@ -1,4 +1,4 @@
-"""Element-wise commands, copies and fills."""
+"""Element-wise commands."""
 
 from __future__ import annotations
 
@@ -247,25 +247,3 @@ def _masked_fill_backward(
     builder: Primitives, command: cmd.masked_fill, dy: Region, mask: Region, dx: Region, dmask: None
 ) -> None:
     _masked_fill(builder, command.replace(value=0), dy, mask, dx)
-
-
-@lowerings.forward(cmd.data_transfer)
-def _data_transfer(
-    builder: Primitives, command: Forward, x: list[Region], y: list[Region | None]
-) -> None:
-    for source, target in zip(x, y, strict=True):
-        if target:
-            builder.copy(target, source)
-
-
-@lowerings.backward(cmd.data_transfer)
-def _data_transfer_backward(
-    builder: Primitives, command: Forward, dy: list[Region], dx: list[Region | None]
-) -> None:
-    _data_transfer(builder, command, dy, dx)
-
-
-@lowerings.forward(cmd.set)
-def _set(builder: Primitives, command: cmd.set, y: list[Region]) -> None:
-    for target in y:
-        builder.fill(target, command.value)

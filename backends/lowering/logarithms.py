@@ -13,15 +13,11 @@ from nnc.backends.region import Region
 
 def _shift_and_excess(builder: Primitives, x: Region, axes: Sequence[int]) -> tuple[Region, Region]:
     """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
-    shape, real = _kept(x, axes), compute_dtype(x.dtype)
+    shape, real = x.shape_reduced(axes), compute_dtype(x.dtype)
     shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
     rest = builder.reduced("sum", shape, WIDE, builder.mapped("power_below_peak", real, [x, shift]))
     peaks = builder.reduced("ties", shape, WIDE, x, centre=shift)
     return shift, builder.mapped("log_of_powers", real, [rest, peaks])
-
-
-def _kept(x: Region, axes: Sequence[int]) -> list[int]:
-    return [1 if axis in axes else size for axis, size in enumerate(x.shape)]
 
 
 @lowerings.forward(cmd.log_softmax)
@@ -36,14 +32,14 @@ def _log_softmax(builder: Primitives, command: cmd.log_softmax, x: Region, y: Re
 def _log_softmax_backward(
     builder: Primitives, command: cmd.log_softmax, dy: Region, y: Region, dx: Region
 ) -> None:
-    total = builder.reduced("sum", _kept(y, [command.axis % y.rank]), compute_dtype(y.dtype), dy)
+    total = builder.reduced("sum", y.shape_reduced([command.axis]), compute_dtype(y.dtype), dy)
     builder.map("log_softmax_gradient", dx, [dy, y, total])
 
 
 @lowerings.forward(cmd.reduce_logsumexp)
 def _logsumexp(builder: Primitives, command: cmd.reduce_logsumexp, x: Region, y: Region) -> None:
     axes = command.axes(x.rank)
-    builder.map("ewsum", y.reshape(_kept(x, axes)), _shift_and_excess(builder, x, axes))
+    builder.map("ewsum", y.reshape(x.shape_reduced(axes)), _shift_and_excess(builder, x, axes))
 
 
 @lowerings.backward(cmd.reduce_logsumexp)
@@ -52,4 +48,4 @@ def _logsumexp_backward(
 ) -> None:
     axes = command.axes(x.rank)
     terms = _shift_and_excess(builder, x, axes)
-    builder.map("logsumexp_gradient", dx, [dy.reshape(_kept(x, axes)), x, *terms])
+    builder.map("logsumexp_gradient", dx, [dy.reshape(x.shape_reduced(axes)), x, *terms])

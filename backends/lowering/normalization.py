@@ -16,16 +16,12 @@ from nnc.backends.region import Region
 from nnc.commands.normalization import Norm
 
 
-def _without_axis(x: Region, axis: int) -> list[int]:
-    return [1 if index == axis % x.rank else size for index, size in enumerate(x.shape)]
-
-
 @lowerings.forward(cmd.softmax)
 def _softmax(builder: Primitives, command: cmd.softmax, x: Region, y: Region) -> None:
     if (rows := Rows(builder, x, [command.axis % x.rank])).pay:
         rows.run("softmax_rows", y)
         return
-    shape, real = _without_axis(x, command.axis), compute_dtype(x.dtype)
+    shape, real = x.shape_reduced([command.axis]), compute_dtype(x.dtype)
     powers = y if y.dtype is real else builder.like(y, real)
     builder.map("shifted_exp", powers, [x, builder.reduced("max", shape, real, x)])
     builder.map("divide", y, [powers, builder.reduced("sum", shape, real, powers)])
@@ -38,7 +34,7 @@ def _softmax_backward(
     if (rows := Rows(builder, y, [command.axis % y.rank])).pay:
         rows.run("softmax_gradient_rows", dx, dy)
         return
-    shape = _without_axis(y, command.axis)
+    shape = y.shape_reduced([command.axis])
     weighted = builder.reduced("products", shape, compute_dtype(y.dtype), dy, y=y)
     builder.map("softmax_gradient", dx, [dy, y, weighted])
 

@@ -60,14 +60,8 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
     (source,), (target,) = _stages(builder, x), _stages(builder, y)
     _move(builder, source, x)
-    builder.launch(
-        "pool",
-        target.dtype,
-        "nnc_pool",
-        _arguments(command, slides, source, target),
-        target,
-        source,
-    )
+    arguments = _arguments(command, slides, source, target)
+    builder.launch("pool", target.dtype, "nnc_pool", arguments, target, source)
     _move(builder, y, target)
 
 
@@ -94,11 +88,6 @@ def _pool_backward(builder: Primitives, command: Pool, **operands: Region) -> No
             _move(builder, staged[name], images[name])
     builder.fill(staged["dx"], 0)
     arguments = _arguments(command, slides, staged["dx"], staged["dy"])
-    builder.launch(
-        "pool_gradient",
-        staged["dx"].dtype,
-        "nnc_pool",
-        arguments,
-        *map(staged.get, ("dx", "dy", "x", "y")),
-    )
+    regions = map(staged.get, ("dx", "dy", "x", "y"))
+    builder.launch("pool_gradient", staged["dx"].dtype, "nnc_pool", arguments, *regions)
     _move(builder, images["dx"], staged["dx"])

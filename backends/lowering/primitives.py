@@ -245,6 +245,10 @@ class Primitives(Builder):
         self.copy(region, x)
         return region
 
+    def reshaped(self, x: Region, shape: Sequence[int]) -> Region:
+        """A view if the strides allow one, and else a copy."""
+        return (x if x.layout.reshape(shape) else self.copied(x, x.dtype)).reshape(shape)
+
     def dense_input(self, x: Region, dtype: DType, order: Sequence[int] | None = None) -> Region:
         """As `copied`, but `x` itself if it would do."""
         fits = x.layout.same_places(Layout.dense(x.shape, dtype, order))

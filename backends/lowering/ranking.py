@@ -7,7 +7,7 @@ import math
 from nnc import cmd
 from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.places import Places
+from nnc.backends.lowering.indexing import Places
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType

@@ -25,8 +25,7 @@ _REDUCERS = {
 
 def _kept(command: Reduction, x: Region, result: Region) -> Region:
     """`result` with the reduced axes in place, whatever `keepdims` says."""
-    axes = command.axes(x.rank)
-    return result.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return result.reshape(x.shape_reduced(command.axes(x.rank)))
 
 
 def _terms(command: Reduction, x: Region) -> int:

@@ -36,9 +36,8 @@ def _bands(
     if sampling.filter:
         fields |= {**sampling.filter._asdict(), "radius": sampling.filter.radius}
     tables: list[Region] = []
-    for kernel, rows in [("bands_of_outputs", outputs), ("bands_of_inputs", inputs)][
-        : 1 + transposed
-    ]:
+    passes = [("bands_of_outputs", outputs), ("bands_of_inputs", inputs)]
+    for kernel, rows in passes if transposed else passes[:1]:
         tables.append(builder.scratch((rows, _BAND_FIELDS), DType.INT64))
         tables.append(builder.scratch((taps, outputs), real))
         builder.each(kernel, real, "nnc_axis_sampling", fields, rows, 8 * taps, *tables)
@@ -93,7 +92,7 @@ def _resample(
     long = any(
         _taps(sampling)
         > _LONGEST_NARROW_SUM * (sampling.step / sampling.divisor if transposed else 1)
-        for axis, sampling in samplings.items()
+        for sampling in samplings.values()
     )
     real = WIDE if long else compute_dtype(x.dtype)
     # Inner axes vectorise worst, so their turn comes while the image is at its smallest.

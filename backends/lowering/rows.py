@@ -93,8 +93,7 @@ class Rows:
         return self._builder.converted(region, self._real, self._order)
 
     def _starts(self, region: Region) -> Region:
-        shape = [1 if axis in self._axes else size for axis, size in enumerate(region.shape)]
-        return region.strided(shape, region.strides)
+        return region.strided(region.shape_reduced(self._axes), region.strides)
 
     def _fits(self, region: Region) -> bool:
         dense = Layout.dense(region.shape, self._real, self._order)

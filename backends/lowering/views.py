@@ -27,9 +27,11 @@ def _strided_copy_backward(
     direct = dx.layout.is_contiguous and dx.dtype is dtype
     total = dx if direct else builder.scratch(dx.shape, dtype)
     builder.fill(total, 0)
-    (_accumulate if overlaps else Primitives.copy)(
-        builder, total.viewed(*command.window(dtype)), dy
-    )
+    window = total.viewed(*command.window(dtype))
+    if overlaps:
+        _accumulate(builder, window, dy)
+    else:
+        builder.copy(window, dy)
     if not direct:
         builder.copy(dx, total)
 

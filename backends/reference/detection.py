@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.commands.detection import nms
 from nnc.core.dtypes import Array
-from nnc.core.errors import BoundsError
 
 
 def _kept(boxes: Array, scores: Array, threshold: float) -> list[int]:
@@ -51,10 +51,7 @@ def _nms_backward(
     dboxes: Array | None,
     dscores: Array | None,
 ) -> None:
-    length = indices.shape[-1]
-    for index in indices[(indices < -1) | (indices >= length)]:
-        raise BoundsError(f"indices must lie in [-1, {length}), found {index}")
-    kept = np.nonzero(indices >= 0)
+    kept = np.nonzero(within("indices", indices, -1, indices.shape[-1]) >= 0)
     for dx, dy in ((dboxes, dkept_boxes), (dscores, dkept_scores)):
         if dx is not None:
             dx[...] = 0

@@ -6,18 +6,16 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.backends.reference.sums import sum_into
 from nnc.commands.indexing import ByElements, Gather, Indexed, Scatter
 from nnc.core.dtypes import Array
-from nnc.core.errors import BoundsError
 
 _UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 def _checked(indices: Array, size: int) -> Array:
-    for index in indices[(indices < -size) | (indices >= size)]:
-        raise BoundsError(f"indices must lie in [{-size}, {size}), found {index}")
-    return indices
+    return within("indices", indices, -size, size)
 
 
 def _places(command: Indexed, x: Array, indices: Array) -> Array:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.backends.reference.sums import average, total
 from nnc.commands.losses import (
     ClassLoss,
@@ -19,7 +20,6 @@ from nnc.commands.losses import (
     softmax_crossentropy,
 )
 from nnc.core.dtypes import Array
-from nnc.core.errors import BoundsError
 
 
 def _reduce(command: ElementLoss, loss: Array, terms: Array) -> None:
@@ -105,9 +105,7 @@ def _targets(command: ClassLoss, x: Array, labels: Array) -> tuple[Array, Array]
     classes, counted = x.shape[1], np.ones((len(x), 1), bool)
     if labels.ndim == 1:
         counted = labels[:, None].astype(np.int64) != command.ignore_index
-        labels = np.where(counted, labels[:, None], 0)
-        if (strays := labels[(labels < 0) | (labels >= classes)]).size:
-            raise BoundsError(f"labels must lie in [0, {classes}), found {strays[0]}")
+        labels = within("labels", np.where(counted, labels[:, None], 0), 0, classes)
         labels = labels == np.arange(classes)
     smoothing = command.label_smoothing
     return counted * ((1 - smoothing) * labels + smoothing / max(classes, 1)), counted

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.commands import movement
 from nnc.commands.movement import Rearrangement, index_select, pad
 from nnc.core.dtypes import Array
-from nnc.core.errors import BoundsError
 
 _NUMPY_MODES: dict[str, Any] = {"replicate": "edge", "reflect": "reflect", "wrap": "wrap"}
 
@@ -18,9 +18,7 @@ _NUMPY_MODES: dict[str, Any] = {"replicate": "edge", "reflect": "reflect", "wrap
 def _sources(indices: Array, size: int) -> list[tuple[Array, Array | None]]:
     """The rows that each index reads, with their weights if they are blended."""
     blends = indices.dtype.kind == "f"
-    lowest = 0 if blends else -size
-    for index in indices[~((indices >= lowest) & (indices < size))]:
-        raise BoundsError(f"indices must lie in [{lowest}, {size}), found {index}")
+    within("indices", indices, 0 if blends else -size, size)
     if not blends:
         return [(indices.ravel(), None)]
     fraction, whole = np.modf(indices.ravel())

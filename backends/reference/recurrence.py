@@ -9,9 +9,9 @@ import numpy as np
 
 from nnc.backends.reference.activations import sigmoid
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.commands.recurrence import CellWeights, lstm
 from nnc.core.dtypes import Array
-from nnc.core.errors import BoundsError
 
 
 class _Step(NamedTuple):
@@ -94,9 +94,8 @@ def _sequences(
     """Each sequence's output up to its length, and its passes in the order of the states."""
     x, cells = _batch_first(command, x), command.cells(weights)
     batch, steps, _ = x.shape
-    for length in [] if lengths is None else lengths:
-        if not 1 <= length <= steps:
-            raise BoundsError(f"lengths must lie in [1, {steps + 1}), found {length}")
+    if lengths is not None:
+        within("lengths", lengths, 1, steps + 1)
     h0, c0 = _states(cells, batch, h0, c0)
     for row in range(batch):
         signal = x[row, : steps if lengths is None else lengths[row]]

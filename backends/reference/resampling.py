@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.ranges import within
 from nnc.commands.resampling import roi_align, upsample
 from nnc.commands.sampling import Filter, Sampling, samplings_of
 from nnc.commands.windows import channels_first
@@ -106,8 +107,7 @@ def _regions(
     command: roi_align, rois: Array, x: Array, y: Array
 ) -> Iterator[tuple[Array, Array, _Taps, _Taps]]:
     """Each roi's image and cells, with channels first, and the taps of its height and width."""
-    for batch in rois[~((rois[:, 0] >= 0) & (rois[:, 0] < len(x))), 0]:
-        raise BoundsError(f"the batch indices in rois must lie in [0, {len(x)}), found {batch}")
+    within("the batch indices in rois", rois[:, 0], 0, len(x))
     for value in rois[~np.isfinite(rois)]:
         raise BoundsError(f"rois must be finite, found {value}")
     x, y = (array.transpose(channels_first(command.layout, 4)) for array in (x, y))

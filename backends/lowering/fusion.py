@@ -1,0 +1,24 @@
+"""A product with what the graph compiler has fused into it."""
+
+from __future__ import annotations
+
+from nnc.backends.lowering.backend import formula_of, lowerings
+from nnc.backends.lowering.primitives import Epilogue, Primitives
+from nnc.backends.region import Region
+from nnc.commands.fusion import fused
+
+
+@lowerings.forward(fused)
+def _fused(
+    builder: Primitives,
+    command: fused,
+    x: Region,
+    w: Region,
+    bias: Region | None,
+    first: Region | None,
+    second: Region | None,
+    y: Region,
+) -> None:
+    activation = formula_of(command.activation)[0] if command.activation else None
+    epilogue = Epilogue(tuple(filter(None, (first, second))), activation)
+    lowerings[type(command.product), False](builder, command.product, x, w, bias, y, epilogue)
