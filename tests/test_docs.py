@@ -1,29 +1,61 @@
 """The manual's examples run."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+
+import nnc
+from nnc.cli import main
 
 ROOT = Path(__file__).parents[1]
 
 
 def run_examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    exec(compile("\n".join(blocks_of(page, "python")), page, "exec"), {})
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/mpi.md", "docs/tensors.md", "docs/inspecting.md", "docs/input-files.md"],
-)
+def blocks_of(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert found
+    return found
+
+
+PAGES = ["tensors", "running-commands", "graphs", "mpi", "inspecting", "input-files"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     run_examples(page)
 
 
+def test_command_lines(tmp_path, monkeypatch):
+    """The pages share a folder, so the second to train the digits only resumes."""
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    for page in ("command-line", "training", "inspecting"):
+        for line in "".join(blocks_of(f"docs/{page}.md", "sh")).splitlines():
+            if not line.endswith(".svg") or shutil.which("dot"):
+                assert main(shlex.split(line)[1:]) == 0, line
+
+
+def test_inputs_from_files(tmp_path):
+    for text in blocks_of("docs/input-files.md", "yaml"):
+        (tmp_path / "g.yaml").write_text(f"nnc: 1\n{text}outputs: []")
+        assert nnc.load(tmp_path / "g.yaml").preprocessing
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [ROOT / "README.md", ROOT / "examples/README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
