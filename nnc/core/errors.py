@@ -67,9 +67,12 @@ class FileError(Error):
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or a few of them."""
     import difflib
+    import unicodedata
 
     text, names = name if isinstance(name, str) else brief(name), list(known)
-    if nearest := difflib.get_close_matches(text, names, n=1):
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    alike = [each for each in names if unicodedata.normalize("NFKC", each).casefold() == plain]
+    if nearest := alike or difflib.get_close_matches(text, names, n=1):
         return f"; did you mean {nearest[0]!r}?"
     return f"; expected one of: {', '.join(names)}" if 0 < len(names) <= 12 else ""
 

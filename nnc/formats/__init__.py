@@ -20,11 +20,11 @@ def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = No
 
     `weights` replaces the file's own: a safetensors or npz file, or arrays by name.
     """
-    if is_onnx(as_path(path)):
-        from nnc.formats.onnx import read_model
-
-        return read_model(as_path(path), as_weights(weights))
     with collector_paused():
+        if is_onnx(as_path(path)):
+            from nnc.formats.onnx import read_model
+
+            return read_model(as_path(path), as_weights(weights))
         from nnc.formats.reader import read_graph
 
         return read_graph(as_path(path), as_weights(weights))

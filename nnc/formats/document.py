@@ -37,6 +37,8 @@ NOT_TEXT = re.compile(
     "|".join(rf"(?P<{kind}>{pattern})\Z" for kind, (pattern, _) in _SCALARS.items()), re.ASCII
 )
 """Matches the scalars that need quotes to be text."""
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
+_USE_A_POINT = "write decimals with a point, not a comma"
 
 
 class Entry:
@@ -70,7 +72,9 @@ class Entry:
         try:
             yield
         except Error as error:
-            raise error.within(self._culprit(error).place) from None
+            culprit = self._culprit(error)
+            error.args = (f"{error}{culprit._advice()}",)
+            raise error.within(culprit.place) from None
 
     def name(self) -> str:
         raise self._unexpected("a name")
@@ -108,9 +112,13 @@ class Entry:
     def _culprit(self, error: Error) -> Entry:
         return self
 
+    def _advice(self) -> str:
+        """The end of a message, if this entry may not mean what its writer thought."""
+        return ""
+
     def _unexpected(self, expected: str) -> Error:
         found = "nothing" if self.is_null else brief(self.value)
-        return self.error(f"expected {expected}, found {found}")
+        return self.error(f"expected {expected}, found {found}{self._advice()}")
 
 
 class Scalar(Entry):
@@ -134,6 +142,12 @@ class Scalar(Entry):
 
     def name(self) -> str:
         return self.text if self.text and not self.is_null else super().name()
+
+    def _advice(self) -> str:
+        if _DECIMAL_COMMA.fullmatch(self.text) and not self.quoted:
+            return f"; {_USE_A_POINT}"
+        is_quoted_value = self.quoted and self.text and NOT_TEXT.match(self.text)
+        return "; its quotes make it text" if is_quoted_value else ""
 
 
 class _Nest(Entry):
@@ -183,9 +197,7 @@ class Table(_Nest):
                 first = self.pairs[key.text][0].mark.line + 1
                 raise key.error(f"the key {key.text!r} is repeated: line {first} has it too")
             elif key.text.isdecimal() and isinstance(value, Scalar) and not value.text:
-                raise key.error(
-                    f"stray number {key.text}: write decimals with a point, not a comma"
-                )
+                raise key.error(f"stray number {key.text}: {_USE_A_POINT}")
             else:
                 self.pairs[key.text] = key, value
         for other in merged:

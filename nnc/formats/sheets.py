@@ -84,6 +84,8 @@ class Sheet:
             if len(cells) > width:
                 message = f"{len(cells)} cells, but line {self.top_line} has {width}"
                 raise self.error(line, width, message + self.comma_advice)
+            if cells == ["```"]:
+                raise self.error(line, 0, "remove the Markdown fence")
             cells += [""] * (width - len(cells))
             yield line, [cells[column] for column in columns]
         if _TOTAL.fullmatch(label := cells[_indent(cells)].strip()):

@@ -162,6 +162,7 @@ class Trainer(Graph):
         self._nodes = passes.in_mode([node.renamed(twins) for node in model._nodes], training=True)
         self._variables = {kind: dict(table) for kind, table in model._variables.items()}
         self._dimensions, self._store = dict(model._dimensions), model._store
+        self._preprocessing = dict(model._preprocessing)
 
     def _track_statistics(self, results: list[Symbol]) -> dict[Symbol, Symbol]:
         """Has batch norms compute their running statistics. Returns each with its final value."""

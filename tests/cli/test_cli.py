@@ -64,6 +64,32 @@ def test_run_writes_every_output(cli, inputs):
     assert written() == {"y": ("float32", [[6, 9]]), "file": ("float32", [[2, 4], [6, 9]])}
 
 
+def test_paths_may_have_spaces_and_accents_and_lie_elsewhere(cli, monkeypatch):
+    for folder in ("my modèle", "other place"):
+        Path(folder).mkdir()
+    Path("my modèle/a graph.yaml").write_text(f"{GRAPH}weights: ../größe 1.npz\n", "utf-8")
+    np.savez("größe 1.npz", w=np.float32([10, 100]))
+    np.savez("my modèle/some inputs.npz", x=X, rows=[1])
+    monkeypatch.chdir("other place")
+    graph, inputs = "../my modèle/a graph.yaml", "../my modèle/some inputs.npz"
+    assert main(["run", graph, "--input", inputs, "--output", "out.npz"]) == 0
+    assert written()["y"] == ("float32", [[30, 450]])
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "cannot read it as npy"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "this is a Git LFS pointer"),
+    ],
+)
+def test_a_damaged_input(cli, damage, cause):
+    Path("x.npy").write_bytes(damage(Path("x.npy").read_bytes()))
+    status, _, err = cli(RUN)
+    assert status == 1
+    assert err.startswith(f"x.npy: {cause}")
+
+
 def test_run_prints_a_summary(cli):
     np.save("x.npy", np.arange(2000).reshape(1000, 2))
     status, out, _ = cli(RUN)

@@ -58,6 +58,8 @@ def test_a_file_makes_the_graph_that_the_builder_would(load):
         f"\ufeff{DIGITS}".encode("utf-16-be"),
         f"%YAML 1.2\n---\n{DIGITS}...\n---\n".encode(),
         DIGITS.replace("false", "FALSE").replace("[pooled]", "pooled").encode(),
+        *(DIGITS.replace("8]", f"8], dtype: {n}").encode() for n in ("FLOAT32", "f32", "32F")),
+        DIGITS.replace("{cmd: relu}", "{cmd: relu, in: größe, backward: False}").encode(),
         *(DIGITS.replace("int32", name).encode() for name in ("INT32", "i32", "32S")),
         DIGITS.replace("{cmd: relu}", "{<<: [{cmd: relu}, {cmd: tanh}]}").encode(),
         DIGITS.replace("{cmd: relu}", "{<<: {cmd: tanh}, cmd: relu}").encode(),
@@ -95,6 +97,19 @@ def test_numbers(load, text, value):
 def test_a_name_is_taken_as_written(load, name):
     graph = load(f"nnc: 1\ninputs:\n  {name}: {{shape: [on]}}\noutputs:\n  - {name}\n")
     assert graph.outputs[name].shape == ("on",)
+
+
+@pytest.mark.parametrize("word", ["true", "True", "TRUE", "false", "False", "FALSE"])
+def test_flags(load, word):
+    graph = load(f"nnc: 1\ninputs: {{x: {{shape: 2}}}}\noutputs: y\n"
+                 f"nodes: {{cmd: reduce_sum, keepdims: {word}, out: y}}")  # fmt: skip
+    assert graph["y"].shape == ((1,) if word.lower() == "true" else ())
+
+
+def test_old_yamls_flags_name_weights_and_results(load):
+    text = "{nnc: 1, nodes: [{cmd: relu, in: on, out: no}, {cmd: add, in: [no, on], out: y}], "
+    graph = load(text + "outputs: y}", weights={"on": np.float32([-1, 2])})
+    assert graph.compile().run()["y"].tolist() == [-1, 4]
 
 
 def test_views(load):

@@ -139,6 +139,7 @@ def test_columns_are_chosen_by_name(read):
         ("a,b\n1,2\n3,4", {"shape": ("n",)}, "1:1: there is no column 'x'"),
         ("id,a\nu,1\nv,2\nw,3,5", {"columns": "a"}, "4:3: 3 cells, but line 1 has 2"),
         ("a,a\n1,2", {"columns": "a"}, "1:1: 2 columns are called 'a'"),
+        ("```csv\na,b\n1,2\n3,4\n5,6\n```", {}, "6:1: remove the Markdown fence"),
         ("1,2", {"columns": "a"}, "1:1: expected a header"),
         ("a\n1", {"columns": {"except": "a"}}, "1:1: no column is left"),
         (GERMAN.encode("cp1252"), {"columns": "Größe"}, "1:1: .*save the file as UTF-8"),

@@ -218,3 +218,11 @@ def test_a_step_allocates_no_working_memory():
     finally:
         tracemalloc.stop()
     assert peak < graph.parameters["w"].nbytes / 20
+
+
+def test_a_trainer_reads_files_as_its_model_does(tmp_path):
+    g = nnc.Graph()
+    y = g.add(cmd.mul(), [g.input("x", ("n",)), g.parameter("w", [1.0])])
+    g.preprocess("x", columns="b")
+    (table := tmp_path / "t.csv").write_text("x,b\n1,2\n3,4\n")
+    assert nnc.read_input(g.minimize(y, cmd.sgd(0.1)), "x", table).tolist() == [2, 4]

@@ -171,6 +171,13 @@ def test_damaged_external_data(fields, message, split):
     assert message in refusal(split)
 
 
+@pytest.mark.parametrize("name", ["model.onnx", "data"])
+def test_a_git_lfs_pointer_is_never_read_as_weights(name, split):
+    split.with_name(name).write_text(f"version https://git-lfs.github.com/spec/v1\noid {'0' * 71}")
+    with pytest.raises(nnc.FileError, match=f"{name}: this is a Git LFS pointer"):
+        nnc.load(split)
+
+
 def test_the_command_line(split, tmp_path, capsys):
     x, converted = noise(2, 4), tmp_path / "converted.yaml"
     np.save(tmp_path / "x.npy", x)

@@ -73,6 +73,7 @@ def _external_bytes(tensor: TensorProto, nbytes: int, model_path: Path) -> bytes
     path = _inside_folder(location, model_path)
     if not path.is_file():
         raise ValueError(f"its data file {location!r} is missing")
+    check_readable(path)
     with path.open("rb") as file:
         if not 0 <= offset <= os.fstat(file.fileno()).st_size - nbytes:
             raise ValueError(f"its data file {location!r} lacks {nbytes} bytes at offset {offset}")
