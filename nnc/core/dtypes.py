@@ -49,7 +49,7 @@ class DType(enum.StrEnum):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, np.dtype | type):
-            other = np.dtype(other).name
+            other = _numpy_name(other)
         return str.__eq__(self, other)
 
     def __ne__(self, other: object) -> bool:

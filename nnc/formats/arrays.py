@@ -52,6 +52,8 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Array]]:
     """The arrays of an npz or safetensors file by name. Each is read when it is asked for."""
     check_readable(path)
     kind, opener = ("npz", _npz) if is_npz(path) else ("safetensors", _safetensors)
+    if kind not in path.suffix.lower():
+        kind += " (the only other kind is npz)"
     with contextlib.ExitStack() as stack:
         with attempt(f"read it as {kind}", path):
             arrays = stack.enter_context(opener(path))

@@ -25,7 +25,7 @@ from nnc.formats.arrays import open_arrays
 from nnc.formats.blocks import Body, Use
 from nnc.formats.document import Entry, Table
 from nnc.formats.files import attempt
-from nnc.formats.spelling import VERSION, read_dtype, read_view
+from nnc.formats.spelling import VERSION, is_dtype, read_dtype, read_view
 from nnc.formats.variables import Variables
 from nnc.graph.graph import Graph
 from nnc.graph.symbols import Symbol
@@ -281,8 +281,12 @@ def read_command(node: Table, other_keys: Sequence[str]) -> Forward:
         if text not in known:
             message = f"{name}: unknown parameter {brief(text)}{suggestion(text, known)}"
             raise ParameterError(message, text).within(key.place)
+    values = node.values_except(other_keys)
+    for text, value in values.items():
+        if isinstance(value, str) and is_dtype(declaration.parameters[text]):
+            values[text] = read_dtype(node[text])
     with node.blame():
-        return declaration(**node.values_except(other_keys))
+        return declaration(**values)
 
 
 def _only(inputs: Sequence[Symbol | None]) -> Symbol | None:

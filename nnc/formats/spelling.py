@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
+from nnc.commands.fields import Parameter
+from nnc.commands.parameters import OptionalDType
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType, as_dtype
@@ -46,6 +48,11 @@ def read_dtype(entry: Entry) -> DType:
     name = entry.name().lower()
     with entry.blame():
         return as_dtype(SHORT_DTYPES.get(name, name))
+
+
+def is_dtype(parameter: Parameter) -> bool:
+    """Whether a command's parameter names a dtype, which a file may then spell as any other."""
+    return parameter.convert is get_args(OptionalDType)[1]
 
 
 def read_view(node: Table) -> View:

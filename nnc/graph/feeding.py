@@ -12,7 +12,7 @@ from nnc.core.tensor import Tensor
 from nnc.graph.symbols import Symbol
 
 # Tuples, with the usual type first, since small runs spend much of their time here.
-_MAPPINGS, _PLAIN = (dict, Mapping), (list, float, int)
+_MAPPINGS, _PLAIN = (dict, Mapping), (list, tuple, float, int)
 
 
 def input_tensors(

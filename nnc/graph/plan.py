@@ -75,6 +75,7 @@ class Plan:
         self._backend = find_backend(backend, self.device)
         self._queue = self._backend.queue(self.device)
         self.graph = graph
+        self.dimensions = MappingProxyType(dict(graph.dimensions))
         self._store = graph._store
         self._inputs, self._outputs, self._updates = dict(graph.inputs), dict(outputs), updates
         nodes = passes.in_mode(passes.prune(graph.nodes, self._results()), training=False)
@@ -116,6 +117,11 @@ class Plan:
             require_stream(stream, self.device)
         given = input_tensors({} if inputs is None else inputs, self._inputs, self._required)
         return dict(zip(self._outputs, self._run(given, stream), strict=False))
+
+    @property
+    def inputs(self) -> Mapping[str, Symbol]:
+        """Those that the graph had when it was compiled."""
+        return MappingProxyType(self._inputs)
 
     @property
     def outputs(self) -> Mapping[str, Symbol]:

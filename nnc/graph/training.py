@@ -144,6 +144,9 @@ class Trainer(Graph):
     def minimize(self, *arguments: Any, **options: Any) -> Trainer:
         raise GraphError("this graph is a trainer already: call minimize on its model")
 
+    def prune(self) -> None:
+        raise GraphError("a trainer's step needs more than its outputs do: prune its model")
+
     def save(self, path: str | os.PathLike[str]) -> None:
         raise GraphError("a trainer is no graph file: save its model, and what state() returns")
 

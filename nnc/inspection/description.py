@@ -84,10 +84,10 @@ def describe(
     shapes, and count as 1 in figures.
     """
     plan = subjects.as_plan(subject, optimize=False)
-    graph, origins = plan.graph, Origins(plan)
-    known = subjects.known_sizes(graph, inputs, sizes)
-    counted = subjects.completed(graph, known)
-    shown = {name: known.get(name, size) for name, size in graph.dimensions.items()}
+    origins = Origins(plan)
+    known = subjects.known_sizes(plan, inputs, sizes)
+    counted = subjects.completed(plan, known)
+    shown = {name: known.get(name, size) for name, size in plan.dimensions.items()}
     schedule = _schedule(plan, counted, assumed=counted != known)
     flops: Counter[tuple[Symbol | None, ...]] = Counter()
     for node, call, _ in schedule.tasks if schedule else ():
@@ -96,7 +96,7 @@ def describe(
     def specs(symbols: Sequence[Symbol | None]) -> dict[str, Spec]:
         return {origins.name(s): subjects.sized(s.spec, shown) for s in symbols if s}
 
-    uncounted = {name: value.size for name, value in graph.parameters.items()}
+    uncounted = {name: value.size for name, value in plan.graph.parameters.items()}
     nodes = []
     for node in (*plan.nodes, *plan.updates):
         origin = origins.of(node)
@@ -111,7 +111,7 @@ def describe(
         )
     bound = [s for node in plan.nodes for s in node.inputs if s and s.kind is Kind.BOUND]
     return Description(
-        inputs=specs([*graph.inputs.values(), *bound]),
+        inputs=specs([*plan.inputs.values(), *bound]),
         nodes=nodes,
         outputs={name: origins.name(symbol) for name, symbol in plan.outputs.items()},
         sizes=counted,

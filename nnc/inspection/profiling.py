@@ -118,10 +118,10 @@ def profile(
     """
     runs = checked("runs", runs, optional(count))
     plan = subjects.as_plan(subject, optimize=True)
-    known = subjects.known_sizes(plan.graph, inputs, sizes)
-    chosen, feed = subjects.completed(plan.graph, known), dict(inputs or {})
-    for name in plan.graph.inputs.keys() - feed.keys():
-        feed[name] = subjects.made_up(subjects.sized(plan.graph.inputs[name].spec, chosen))
+    known = subjects.known_sizes(plan, inputs, sizes)
+    chosen, feed = subjects.completed(plan, known), dict(inputs or {})
+    for name in plan.inputs.keys() - feed.keys():
+        feed[name] = subjects.made_up(subjects.sized(plan.inputs[name].spec, chosen))
     try:
         stepper = Stepper(plan, feed)
     except subjects.MISFITS as error:

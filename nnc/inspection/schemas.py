@@ -15,7 +15,7 @@ from nnc.commands.optimizers import Optimizer
 from nnc.commands.parameters import Schema, list_schema, schema_of
 from nnc.core import shapes
 from nnc.core.dtypes import DType
-from nnc.formats.spelling import SHORT_DTYPES, VERSION, VIEWS
+from nnc.formats.spelling import SHORT_DTYPES, VERSION, VIEWS, is_dtype
 from nnc.formats.variables import INIT_OPTIONS
 from nnc.graph.initializers import INITS
 from nnc.graph.preprocessing import IMAGE_KEYS
@@ -178,7 +178,8 @@ def _parameter(parameter: Parameter) -> Schema:
         default = {"default": json.loads(json.dumps(parameter.default, allow_nan=False))}
     except (TypeError, ValueError):  # there is none, or JSON cannot spell it
         default = {}
-    return schema_of(parameter.convert) | default
+    accepted = _either(_DTYPE, _NULL) if is_dtype(parameter) else schema_of(parameter.convert)
+    return accepted | default
 
 
 def _view(view: Any) -> Schema:

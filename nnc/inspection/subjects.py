@@ -27,19 +27,19 @@ def as_plan(subject: object, optimize: bool) -> Plan:
 
 
 def known_sizes(
-    graph: Graph, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
+    plan: Plan, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
 ) -> dict[str, int]:
     """The sizes that are stated, and those that `inputs` have."""
-    known, names = {}, graph.dimensions
+    known, names = {}, plan.dimensions
     for name, size in _mapping("sizes", sizes).items():
         if name not in names:
             raise ShapeError(f"no input has a dimension {brief(name)}{suggestion(name, names)}")
         known[name] = checked(f"the size of {name!r}", size, between(0, MAX_ELEMENTS, integer))
     for name, value in _mapping("inputs", inputs).items():
-        if name not in graph.inputs:
-            raise GraphError(f"unknown input {brief(name)}{suggestion(name, graph.inputs)}")
+        if name not in plan.inputs:
+            raise GraphError(f"unknown input {brief(name)}{suggestion(name, plan.inputs)}")
         shape = value.shape if hasattr(value, "shape") else tensor(value).shape
-        for declared, size in zip(graph.inputs[name].shape, shape, strict=False):
+        for declared, size in zip(plan.inputs[name].shape, shape, strict=False):
             if not isinstance(declared, int) and known.setdefault(str(declared), size) != size:
                 raise ShapeError(
                     f"dimension {str(declared)!r} is {known[str(declared)]}, "
@@ -48,9 +48,9 @@ def known_sizes(
     return known
 
 
-def completed(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
+def completed(plan: Plan, sizes: Mapping[str, int]) -> dict[str, int]:
     """`sizes`, with 1 for each dimension that it lacks."""
-    return {name: sizes.get(name, 1) for name in graph.dimensions}
+    return {name: sizes.get(name, 1) for name in plan.dimensions}
 
 
 def spell_sizes(sizes: Mapping[str, int]) -> str:

@@ -41,6 +41,7 @@ def test_filled_tensors(dtype):
     ones = nnc.full(3, 1, dtype)
     assert ones.tolist() == [1, 1, 1]
     assert ones.dtype == dtype == ones.numpy().dtype.name
+    assert ones.dtype != np.floating
     assert ones.nbytes == ones.numpy().nbytes
     assert ones.address % 64 == 0
 

@@ -106,6 +106,13 @@ def test_flags(load, word):
     assert graph["y"].shape == ((1,) if word.lower() == "true" else ())
 
 
+@pytest.mark.parametrize("name", ["float16", "FLOAT16", "f16", "16F"])
+def test_a_commands_dtype_is_spelled_like_any_other(load, name):
+    node = f"{{cmd: datatype_conversion, dtype: {name}, out: y}}"
+    graph = load(f"nnc: 1\ninputs: {{x: {{shape: 2}}}}\nnodes: {node}\noutputs: y")
+    assert graph.nodes[0].operation is cmd.datatype_conversion("float16")
+
+
 def test_old_yamls_flags_name_weights_and_results(load):
     text = "{nnc: 1, nodes: [{cmd: relu, in: on, out: no}, {cmd: add, in: [no, on], out: y}], "
     graph = load(text + "outputs: y}", weights={"on": np.float32([-1, 2])})
@@ -211,6 +218,13 @@ def test_damaged_weights(load, tmp_path, name, damage, cause):
     damage(tmp_path / name)
     with pytest.raises(nnc.FileError, match=f"^g.yaml:3:10: {name}: .*{cause}"):
         load(LINEAR % name)
+
+
+def test_weights_of_another_kind_are_told_which_would_do(load, tmp_path):
+    with zipfile.ZipFile("w.pt", "w") as archive:
+        archive.writestr("data.pkl", b"")
+    with pytest.raises(nnc.FileError, match=r"w.pt: .* safetensors \(the only other kind is npz"):
+        load(LINEAR % "w.pt")
 
 
 def test_pickled_weights_are_refused(load):

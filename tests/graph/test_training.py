@@ -226,3 +226,12 @@ def test_a_trainer_reads_files_as_its_model_does(tmp_path):
     g.preprocess("x", columns="b")
     (table := tmp_path / "t.csv").write_text("x,b\n1,2\n3,4\n")
     assert nnc.read_input(g.minimize(y, cmd.sgd(0.1)), "x", table).tolist() == [2, 4]
+
+
+def test_a_trainer_keeps_the_nodes_of_its_gradients():
+    g = nnc.Graph()
+    trainer = g.minimize(g.output("y", g.add(cmd.tanh(), [g.parameter("w", [0.0])])), cmd.sgd(1))
+    with pytest.raises(nnc.GraphError, match="prune its model"):
+        trainer.prune()
+    trainer.compile().run()
+    assert g.parameters["w"].tolist() == [-1]

@@ -168,3 +168,12 @@ def test_the_command_line_takes_a_step_of_the_train_section(capsys):
     assert len(nodes.splitlines()) == 3
     assert "adamw" in commands
     assert "batch=32" in footer
+
+
+def test_a_plan_is_shown_as_it_was_compiled():
+    g = nnc.Graph()
+    g.output("y", g.add(cmd.relu(), [g.input("x", ("n",))]))
+    plan = g.compile()
+    g.input("later", ("m",))
+    assert list(nnc.describe(plan).inputs) == ["x"]
+    assert nnc.profile(plan, runs=1).sizes == {"n": 1}

@@ -49,6 +49,12 @@ def test_the_manuals_files_are_admitted(validator):
         validator.validate(yaml.safe_load(text))
 
 
+def test_a_commands_dtype_may_be_abbreviated(validator):
+    for name, is_valid in (("16F", True), ("f17", False)):
+        text = f"{HEAD}nodes: [{{cmd: datatype_conversion, dtype: {name}}}]"
+        assert validator.is_valid(yaml.safe_load(text)) == is_valid
+
+
 def test_what_save_writes_is_admitted(validator, tmp_path):
     graph, _ = random_graph(3)
     graph.backward("loss", ["x"])
