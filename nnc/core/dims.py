@@ -11,7 +11,6 @@ import ast
 import keyword
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -340,9 +339,9 @@ def _terms_of(size: Size) -> _Terms:
 
 
 def _collect(terms: Iterable[tuple[tuple[_Factor, ...], int]]) -> Size:
-    totals: Counter[tuple[_Factor, ...]] = Counter()
+    totals: _Terms = {}
     for factors, coefficient in terms:
-        totals[factors] += coefficient
+        totals[factors] = totals.get(factors, 0) + coefficient
     kept = {factors: coefficient for factors, coefficient in totals.items() if coefficient}
     if len(kept) > _MOST_TERMS:
         raise ShapeError(f"a size may have at most {_MOST_TERMS} terms")
@@ -355,9 +354,9 @@ def _divide(dividend: Size, divisor: Size, rearrange: bool = True) -> Size:
         raise ZeroDivisionError
     lead, scale = max(_terms_of(divisor).items(), key=lambda term: (len(term[0]), term[0]))
     quotient = _collect(
-        (tuple((Counter(factors) - Counter(lead)).elements()), coefficient // scale)
+        (others, coefficient // scale)
         for factors, coefficient in _terms_of(dividend).items()
-        if Counter(lead) <= Counter(factors) and math.gcd(coefficient, scale) == abs(scale)
+        if coefficient % scale == 0 and (others := _without(factors, lead)) is not None
     )
     rest = dividend - quotient * divisor
     if rest == 0:
@@ -365,6 +364,18 @@ def _divide(dividend: Size, divisor: Size, rearrange: bool = True) -> Size:
     if isinstance(divisor, int) and (rearrange or isinstance(rest, int)):
         return quotient + (_divide_rest(rest, divisor) if divisor > 0 else -rest // -divisor)
     return _unsimplified(dividend, divisor)
+
+
+def _without(
+    factors: tuple[_Factor, ...], unwanted: Iterable[_Factor]
+) -> tuple[_Factor, ...] | None:
+    """None unless `factors` has them all."""
+    others = list(factors)
+    for factor in unwanted:
+        if factor not in others:
+            return None
+        others.remove(factor)
+    return tuple(others)
 
 
 def _divide_rest(dividend: Size, divisor: int) -> Size:

@@ -15,7 +15,7 @@ from nnc.core.dtypes import Array, DType
 from nnc.core.errors import FileError
 from nnc.core.shapes import MAX_RANK
 from nnc.formats.conversion import widened
-from nnc.formats.files import attempt, check_readable
+from nnc.formats.files import attempt, check_readable, read_into
 
 _SAFETENSORS_FLOATS = {
     "F16": DType.FLOAT16,
@@ -146,9 +146,8 @@ def _safetensors(path: Path) -> Iterator[Archive]:
                 array: Array = archive.get_tensor(name)
                 return array
             array = empty(entry["shape"], dtype).numpy()
-            file.seek(start + entry["data_offsets"][0])
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                raise EOFError("the file ends too soon")
+            data = array.reshape(-1).view(np.uint8)
+            read_into(data.data, file.fileno(), start + entry["data_offsets"][0])
             return array
 
         yield Archive(path, archive.keys(), read)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+from nnc.backends.threads import get_num_threads
 from nnc.core.errors import Error, FileError
 
 Writer: TypeAlias = Callable[[Path], object]
 _DRAFT_DIGITS = 12
+# Reading this many bytes takes about five times as long as starting a thread.
+_LEAST_SHARE = 2**20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -36,6 +40,33 @@ def check_readable(path: Path) -> None:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise FileError(f"{path}: this is a Git LFS pointer: fetch it with `git lfs pull`")
+
+
+def read_into(target: memoryview, descriptor: int, offset: int) -> None:
+    """Fill `target` from a file. Threads share a large one, since fresh pages are slow to touch."""
+    count = max(min(get_num_threads(), len(target) // _LEAST_SHARE), 1)
+    ends = [len(target) * part // count for part in range(count + 1)]
+    done = ends[:-1]
+
+    def read(part: int) -> None:
+        while done[part] < ends[part + 1]:
+            rest = target[done[part] : ends[part + 1]]
+            if not (found := os.preadv(descriptor, [rest], offset + done[part])):
+                raise EOFError("the file ends too soon")
+            done[part] += found
+
+    def assist(part: int) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            read(part)
+
+    with contextlib.ExitStack() as helpers:
+        for part in range(1, count):
+            with contextlib.suppress(RuntimeError):  # no thread to be had
+                (helper := threading.Thread(target=assist, args=[part])).start()
+                helpers.callback(helper.join)
+        read(0)
+    for part in range(1, count):  # whatever a helper has left, or the reason for that
+        read(part)
 
 
 def write_whole(path: Path, write: Writer) -> None:

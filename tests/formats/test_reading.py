@@ -1,6 +1,8 @@
+import os
 import re
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from safetensors.numpy import save_file
 
 import nnc
 from nnc import cmd
+from nnc.formats import files
+from nnc.formats.arrays import open_arrays
 from nnc.graph.initializers import initialize
 from tests.formats.describe import describe
 
@@ -166,6 +170,23 @@ def test_weights_lie_beside_the_file(tmp_path, name):
     graph = nnc.load(tmp_path / "g.yaml")
     assert {k: v.tolist() for k, v in graph.parameters.items()} == {"w": WEIGHTS["w"].tolist()}
     assert {k: v.tolist() for k, v in graph.constants.items()} == {"rows": [1, 0]}
+
+
+@pytest.mark.parametrize("can_start", [True, False])
+def test_threads_share_the_reading_of_a_large_weight(tmp_path, monkeypatch, can_start):
+    def refuse(thread):
+        raise RuntimeError
+
+    monkeypatch.setattr(files, "get_num_threads", lambda: 3)
+    if not can_start:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    weight, path = np.arange(2**20 + 1, dtype=np.float32), tmp_path / "w.safetensors"
+    save_file({"a": weight[:3], "w": weight}, path)
+    with open_arrays(path) as held:
+        np.testing.assert_array_equal(held["w"], weight)
+        os.truncate(path, path.stat().st_size - 1)
+        with pytest.raises(nnc.FileError, match="ends too soon"):
+            held["w"]
 
 
 def test_unused_weights_are_not_read(load):

@@ -119,6 +119,21 @@ def test_batch_norm_folds_into_a_matrix_product(transposed):
     assert_optimised_to(graph, ["gemm"], x=noise(3, 4))
 
 
+@pytest.mark.native
+@pytest.mark.one_isa
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("command", [cmd.convolution, cmd.convolution_transpose])
+def test_layers_that_are_folded_in_turn_keep_their_own_weights(command, layout, target):
+    graph = nnc.Graph()
+    y = graph.input("x", (2, 4, 4, 4))
+    for layer in range(3):
+        w = graph.parameter(f"w{layer}", noise(4, 4, 4, 4, seed=layer) / 8)
+        y = graph.add(command(padding=1, layout=layout), [y, w])
+        y = normalised(y, f"bn{layer}", 4, axis=layout.index("c"))
+    graph.output("y", y)
+    assert_optimised_to(graph, [command.name] * 3, target, x=noise(2, 4, 4, 4))
+
+
 @pytest.mark.parametrize("options", [{"training": True}, {"axis": 2}])
 def test_batch_norm_stays_where_weights_cannot_express_it(options):
     graph, x, y = features((2, 4, 4, 4))

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from nnc import cmd
 from nnc.commands.communication import Collective
 from nnc.core import shapes
-from nnc.core.creation import zeros
-from nnc.core.shapes import Spec
+from nnc.core.creation import full
+from nnc.core.shapes import Shape, Spec
 from nnc.graph.passes.rewriting import Rewrite
 from nnc.graph.passes.selection import prune
 from nnc.graph.store import Variable
 from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.graph.views import Reshape, View
 
 
 def fixed_symbols(nodes: Iterable[Node]) -> set[Symbol]:
@@ -84,15 +84,24 @@ def _folded(product: Node, node: Node, fixed: set[Symbol]) -> list[Node]:
         bias and bias.shape != channels
     ):
         return []
-    spec, nothing = Spec(channels, y.dtype), Variable(zeros(shapes.concrete(channels), y.dtype))
-    zero = Symbol(y.graph, f"{y.name} zeros", spec, Kind.CONSTANT, nothing)
-    new_w, new_bias = (
-        Symbol(y.graph, f"{y.name} weights", w.spec),
-        Symbol(y.graph, f"{y.name} bias", spec),
-    )
+    spec, norm = Spec(channels, y.dtype), norm.replace(axis=0)
+    spread = tuple(size if axis == axes[1] else 1 for axis, size in enumerate(w.shape))
+
+    def filled(value: int) -> Symbol:
+        tensor = full(shapes.concrete(channels), value, y.dtype).read_only()
+        return Symbol(y.graph, f"{y.name} {value}s", spec, Kind.CONSTANT, Variable(tensor))
+
+    def made(what: str, shape: Shape) -> Symbol:
+        return Symbol(y.graph, f"{y.name} {what}", Spec(shape, y.dtype))
+
+    zero, factor, factors = filled(0), made("factor", channels), made("factors", spread)
+    new_w, new_bias = made("weights", w.shape), made("bias", channels)
+    # A norm takes long to plan. These two are planned once for all layers of this width.
     return [
-        Node(norm.replace(axis=axes[1]), (w, scale, None, zero, var), (new_w, None, None)),
-        Node(norm.replace(axis=0), (bias or zero, scale, shift, mean, var), (new_bias, None, None)),
+        Node(norm, (filled(1), scale, zero, zero, var), (factor, None, None)),
+        Node(norm, (bias or zero, scale, shift, mean, var), (new_bias, None, None)),
+        Node(Reshape(spread), (factor,), (factors,)),
+        Node(cmd.mul(), (w, factors), (new_w,)),
         Node(product.operation, (x, new_w, new_bias), (y,)),
     ]
 
