@@ -99,7 +99,7 @@ class _Labels:
         if self.are_classes:
             self._builder.map("class_targets", targets, self.one_hot_operands(), self.on, self.off)
         else:
-            self._builder.map("smooth_targets", targets, [self._labels], 1 - smoothing, self.off)
+            self._builder.map("affine", targets, [self._labels], 1 - smoothing, self.off)
         return targets
 
     def weighed(self) -> list[Region]:

@@ -23,7 +23,7 @@ def _neighbours(builder: Primitives, indices: Region, rows: int) -> tuple[Region
     builder.copy(around[0], indices)
     builder.map("next_row", around[1], [around[0]], rows - 1)
     builder.map("add", weights[1], [indices, around[0]], 1, -1)
-    builder.map("complement", weights[0], [weights[1]])
+    builder.map("affine", weights[0], [weights[1]], -1, 1)
     return around, weights
 
 

@@ -74,8 +74,6 @@ FORMULA(clamp_gradient, 2, vec dy, vec x, vec low, vec high) {
     return choose((low <= x) & (x <= high), dy, splat(0));
 }
 
-FORMULA(complement, 1, vec x) { return 1 - x; }
-
 FORMULA(blend, 3, vec a, vec b, vec fraction) { return (1 - fraction) * a + fraction * b; }
 
 FORMULA(shifted_exp, 2, vec x, vec shift) { return exponential(x - shift); }

@@ -47,8 +47,6 @@ FORMULA(sigmoid_binary_crossentropy_gradient, 3, vec dloss, vec x, vec target, v
     return share * dloss * (((1 - target) * yes - pos_weight * target * no) / (1 + odds));
 }
 
-FORMULA(smooth_targets, 1, vec label, vec kept, vec off) { return kept * label + off; }
-
 FORMULA(class_targets, 3, vec counted, vec label, vec column, vec on, vec off) {
     return counted * choose(label == column, on, off);
 }

@@ -8,8 +8,8 @@ FORMULA_OF_MANY(lstm_cell, 2, 5, vec i, vec f, vec g, vec o, vec c) {
 
 // Gives the gradients of the four gates and of the old c.
 FORMULA_OF_MANY(lstm_cell_gradient, 5, 7, vec i, vec f, vec g, vec o, vec c, vec dh, vec dc) {
-    i = formula_sigmoid(i), f = formula_sigmoid(f), g = hyperbolic_tangent(g),
-    o = formula_sigmoid(o);
+    i = formula_sigmoid(i), f = formula_sigmoid(f), o = formula_sigmoid(o);
+    g = hyperbolic_tangent(g);
     vec squashed = hyperbolic_tangent(f * c + i * g);
     dc += formula_tanh_gradient(dh * o, squashed);
     results[0] = formula_sigmoid_gradient(dc * g, i);

@@ -7,7 +7,8 @@ typedef struct {
 } band;
 
 INLINE double clamped_position(double position, int64_t size) {
-    return position<0 ? 0 : position>(double)(size - 1) ? (double)(size - 1) : position;
+    if (position < 0) return 0;
+    return position > (double)(size - 1) ? (double)(size - 1) : position;
 }
 
 // A triangle, or Keys's cubic.

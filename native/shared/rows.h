@@ -90,8 +90,7 @@ INLINE void take_moments_and_gradients(const row *r, span at, vec *terms) {
 }
 
 // Finds the row's statistics, and the means of the `count` terms that `moments` takes about its
-// centre. One pass does, unless the squares leave the range of `real` or the centre was a bad
-// guess.
+// centre. One pass does, unless the squares leave the range of `real` or the centre was far off.
 INLINE void measure(row *r, pass *moments, int count, vec *means) {
     const real far = (real)(REAL_BYTES == 4 ? 0x1p90 : 0x1p700);
     bool centres = r->arguments->centres, has_moved = false;
