@@ -87,6 +87,13 @@ def _ask_driver() -> tuple[Gpu, ...]:
     return tuple(found)
 
 
+def contexts() -> CData:
+    """An `nnc_cuda_contexts`, once `gpus` has found the driver."""
+    driver = SharedLibrary(DRIVER)
+    get = driver.find("cuCtxGetCurrent", "int (*)(void **)")
+    return ffi.new("nnc_cuda_contexts *", (get, driver.find("cuCtxSetCurrent", "int (*)(void *)")))
+
+
 def roots() -> Iterator[Path]:
     """Where a toolkit may be: as the user says, NVIDIA's pip packages, and the usual places."""
     yield from (

@@ -27,7 +27,8 @@ def library() -> SharedLibrary:
 def api() -> CData:
     """The library's `nnc_cuda_runtime`."""
     table = library().find("nnc_cuda", "nnc_cuda_runtime *")
-    table.connect(ffi.addressof(lib, "nnc_last_fault"), ffi.addressof(lib, "nnc_run"))
+    ours = (ffi.addressof(lib, name) for name in ("nnc_last_fault", "nnc_run"))
+    table.connect(*ours, installation.contexts())
     return table
 
 

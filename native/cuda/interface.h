@@ -6,10 +6,17 @@
 
 typedef struct nnc_cuda_queue nnc_cuda_queue;
 
+// The driver's cuCtxGetCurrent and cuCtxSetCurrent. Python finds them, so nothing links to it.
+typedef struct {
+    int (*get)(void **context);
+    int (*set)(void *context);
+} nnc_cuda_contexts;
+
 // Exported as `nnc_cuda`. Each int is an nnc_status, whose reason is in the thread's fault.
 typedef struct {
     void (*connect)(nnc_fault *(*last_fault)(void),
-                    int (*run)(const nnc_program *, const uintptr_t *));
+                    int (*run)(const nnc_program *, const uintptr_t *),
+                    const nnc_cuda_contexts *contexts);
     int (*allocate)(int device, int64_t bytes, uintptr_t *address);
     void (*release)(int device, uintptr_t address);
     int (*copy)(int device, uintptr_t target, uintptr_t source, int64_t bytes);

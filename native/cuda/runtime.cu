@@ -9,6 +9,7 @@
 
 static nnc_fault *(*last_fault)(void);
 static int (*run_steps)(const nnc_program *, const uintptr_t *);
+static nnc_cuda_contexts contexts;
 static thread_local nnc_cuda_queue *running;
 static bool forked;
 
@@ -37,18 +38,20 @@ int status_of(cudaError_t error) {
                 cudaGetErrorString(error), advice);
 }
 
-// The current device belongs to the thread, which other libraries use too, so it is put back.
-// A negative `device` means that one.
+// The current context belongs to the thread, which other libraries use too, so it is put back.
+// Setting the earlier device instead would start a context there: on device 0, for every process.
+// A negative `device` means the current one.
 template <class Work> static int on_device(int device, Work work) {
     if (forked)
         return fail(NNC_DEVICE_FAILED, "CUDA cannot be used after fork: start processes with "
                                        "multiprocessing's 'spawn' method");
-    int previous = device;
-    if (int status = status_of(cudaGetDevice(&previous))) return status;
-    if (device < 0) device = previous;
-    if (int status = status_of(cudaSetDevice(device))) return status;
-    int status = work();
-    if (previous != device) cudaSetDevice(previous);
+    if (device < 0) return work();
+    void *previous = nullptr;
+    if (int error = contexts.get(&previous))
+        return fail(NNC_DEVICE_FAILED, "the NVIDIA driver failed with error %d", error);
+    int status = status_of(cudaSetDevice(device));
+    if (!status) status = work();
+    contexts.set(previous);
     return status;
 }
 
@@ -59,7 +62,9 @@ template <class Work> static void quietly_on_device(int device, Work work) {
     *last_fault() = kept;
 }
 
-static void connect(nnc_fault *(*fault)(void), int (*run)(const nnc_program *, const uintptr_t *)) {
+static void connect(nnc_fault *(*fault)(void), int (*run)(const nnc_program *, const uintptr_t *),
+                    const nnc_cuda_contexts *found) {
+    contexts = *found;
     last_fault = fault;
     run_steps = run;
     pthread_atfork(nullptr, nullptr, [] { forked = true; });

@@ -10,7 +10,7 @@ import nnc
 from nnc import cmd
 from nnc.core.dtypes import EVERY_DTYPE
 from tests.cuda import emulation
-from tests.cuda.process import emulated_only, gpu_only
+from tests.cuda.process import emulated_only, gpu_only, printed
 from tests.targets import CUDA, read
 
 VALUES = np.arange(2 * 40 * 33).reshape(2, 40, 33) % 101
@@ -57,6 +57,24 @@ def test_a_second_device():
         cmd.gemm()(first, second)
     with pytest.raises(nnc.DeviceError, match="the stream is on cuda:0"):
         cmd.relu()(second, stream=nnc.Stream("cuda:0"))
+
+
+def test_work_on_a_second_device_takes_no_context_on_the_first():
+    if "cuda:1" not in nnc.devices():
+        pytest.skip("needs two GPUs")
+    code = """
+        import ctypes
+        from nnc.backends.cuda import installation
+
+        cmd.relu()(nnc.zeros(3, device="cuda:1")).to("cpu")
+        driver, flags, active = ctypes.CDLL(installation.DRIVER), ctypes.c_uint(), ctypes.c_int()
+        for device in (0, 1):
+            driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+            print(active.value)
+        driver.cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p()))
+        print(context.value)
+    """
+    assert printed(code).split() == ["0", "1", "None"]
 
 
 def test_freed_blocks_are_reused_but_live_ones_never():

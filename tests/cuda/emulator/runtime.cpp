@@ -42,7 +42,9 @@ auto &turn = *new std::recursive_mutex;
 auto &allocations = *new std::map<uintptr_t, allocation>;
 auto &streams = *new std::map<cudaStream_t, std::shared_ptr<CUstream_st>>;
 size_t used[DEVICES];
+bool has_context[DEVICES];
 thread_local int current;
+thread_local bool is_bound; // to the context of `current`
 thread_local cudaError_t last_error;
 
 #define ALONE std::lock_guard<std::recursive_mutex> alone(emulator::turn)
@@ -131,6 +133,7 @@ cudaError_t cudaGetDevice(int *device) { return *device = current, cudaSuccess; 
 
 cudaError_t cudaSetDevice(int device) {
     if (device < 0 || device >= DEVICES) return failed(cudaErrorInvalidDevice);
+    has_context[device] = is_bound = true;
     return current = device, cudaSuccess;
 }
 
@@ -238,6 +241,19 @@ EXPORTED int cuDriverGetVersion(int *version) {
 }
 
 EXPORTED int cuInit(unsigned) { return setting("EMULATED_DEVICES", DEVICES) ? 0 : 100; }
+
+EXPORTED int cuCtxGetCurrent(void **context) {
+    return *context = is_bound ? &has_context[current] : nullptr, 0;
+}
+
+EXPORTED int cuCtxSetCurrent(void *context) {
+    is_bound = context;
+    return current = context ? (int)((bool *)context - has_context) : 0, 0;
+}
+
+EXPORTED int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    return *flags = 0, *active = has_context[device], 0;
+}
 
 EXPORTED int cuDeviceGetCount(int *count) {
     return *count = setting("EMULATED_DEVICES", DEVICES), 0;
