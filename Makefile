@@ -5,8 +5,16 @@ export NNC_BUILD_DIR := $(CURDIR)/build/objects
 
 C_SOURCES := $(wildcard native/*/*.[ch] native/cuda/*.cu*)
 EXTENSION := nnc/_native.abi3.so
+OTHER_BUILDS := test-sanitized test-races test-clang test-aarch64
+# Only the modules that get used are compiled, on first use, and their bytecode must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+# Prints a list of requirements from pyproject.toml.
+requirements = $(BIN)/python -c "import tomllib; \
+	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
-.PHONY: demo classify test test-cuda gpu-wheels gpu-check lint soak fuzz benchmark build clean
+.PHONY: demo classify test test-cuda $(OTHER_BUILDS) test-oldest test-package \
+	gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
@@ -22,6 +30,17 @@ test: build .venv/.test
 # Compiles for real GPUs, and runs the kernels under host emulation. Needs g++ but no GPU.
 test-cuda: build .venv/.test .venv/.cuda
 	$(BIN)/python -m tests.cuda -n auto $(ARGS)
+
+# The kernels' tests on another build of the extension. docs/testing.md says what each needs.
+$(OTHER_BUILDS): test-%: .venv/.test
+	$(BIN)/python -m tests.builds $* -n auto $(ARGS)
+
+# With the oldest release of each dependency that pyproject.toml admits.
+test-oldest: build .venv/.test .venv/oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -n auto $(ARGS)
+
+test-package: build
+	.ci/packages
 
 # For a GPU machine without a network: fetch on one that has it, then carry .wheels along.
 GPU_PYTHON ?= 3.12
@@ -45,7 +64,7 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(wildcard tests/cuda/emulator/*)
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(wildcard tests/cuda/emulator/* tests/builds/*.[ch])
 
 benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -57,15 +76,19 @@ $(EXTENSION): .venv/.installed $(C_SOURCES) native/build.py native/sources.py
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "setuptools>=77" --editable .
+	$(PIP_INSTALL) "setuptools>=77" --editable .
 	touch $@
 
 # The dependencies of one of pyproject.toml's extras.
 .venv/.%: .venv/.installed
-	$(BIN)/python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-		print(*project['optional-dependencies']['$*'], sep='\n')" > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
+	$(call requirements,['optional-dependencies']['$*']) > $@.txt
+	$(PIP_INSTALL) --requirement $@.txt
 	mv $@.txt $@
+
+.venv/oldest: .venv/.installed
+	rm -rf $@
+	$(call requirements,['dependencies']) | sed 's/>=/==/' > $@.txt
+	$(PIP_INSTALL) --only-binary=:all: --target $@ --requirement $@.txt
 
 clean:
 	rm -rf .venv .wheels build dist *.egg-info $(EXTENSION)

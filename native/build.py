@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import platform
 import re
 import runpy
 import shlex
@@ -24,13 +24,13 @@ ROOT = Path(__file__).resolve().parent
 SOURCES = runpy.run_path(str(ROOT / "sources.py"))
 Unit = SOURCES["Unit"]
 
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() in ("x86_64", "AMD64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = [
+X86_EXTENSIONS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": [
         *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
         "-mprefer-vector-width=512",
-    ]
+    ],
+}
 FLAGS = [
     *("-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"),
     "-ffp-contract=off",  # a fused multiply-add happens only where the source asks for one
@@ -68,9 +68,25 @@ INTERFACE = [
 ]
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+
+
+def users_flags() -> list[str]:
+    return shlex.split(os.environ.get("CFLAGS", ""))
+
+
+@functools.cache
+def predefined_macros() -> str:
+    """They name the compiler's release and its target, which need not be this machine."""
+    command = [*compiler(), *users_flags(), "-dM", "-E", "-x", "c", os.devnull]
+    return subprocess.check_output(command, text=True)
+
+
 def units() -> Iterator[Any]:
+    extensions = X86_EXTENSIONS if "#define __x86_64__ " in predefined_macros() else {}
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
-        for isa, flags in INSTRUCTION_SETS.items():
+        for isa, flags in {"baseline": [], **extensions}.items():
             yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
     python = ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030b0000"]
     for source in sorted(ROOT.glob("runtime/*.c")):
@@ -99,17 +115,17 @@ def included(path: Path, found: set[Path]) -> set[Path]:
 
 
 def compile_unit(unit: Any, folder: Path) -> str:
-    """The unit's object file. One that was built from the same text and flags is reused."""
-    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
-    extra = shlex.split(os.environ.get("CFLAGS", ""))
-    command = [*compiler, *FLAGS, *unit.flags, *extra, f"-I{ROOT}", "-c", str(unit.source)]
+    """The unit's object file, reused if any copy of the sources built the same one."""
+    paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
+    command = [*compiler(), *FLAGS, *unit.flags, *users_flags(), *paths]
     text = SOURCES["checksum"](sorted(included(unit.source, set())))
-    target = folder / f"{unit.name}-{zlib.crc32(repr(command).encode(), text):08x}.o"
+    stamp = zlib.crc32(repr((command, predefined_macros())).encode(), text)
+    target = folder / f"{unit.name}-{stamp:08x}.o"
     if not target.exists():
         for outdated in folder.glob(f"{unit.name}-*.o"):
             outdated.unlink()
         partial = target.with_suffix(".partial")
-        subprocess.run([*command, "-o", str(partial)], check=True)
+        subprocess.run([*command, "-o", str(partial)], cwd=ROOT.parent, check=True)
         partial.replace(target)
     return str(target)
 
@@ -117,12 +133,14 @@ def compile_unit(unit: Any, folder: Path) -> str:
 class BuildNative(build_ext):
     def build_extension(self, ext: Extension) -> None:
         # A folder that outlasts the build makes the next one quick.
-        folder = Path(os.environ.get("NNC_BUILD_DIR") or self.build_temp)
-        folder.mkdir(parents=True, exist_ok=True)
-        write_bindings(folder / "bindings.c")
+        folder = Path(os.environ.get("NNC_BUILD_DIR") or self.build_temp).resolve()
+        bindings = Path(self.build_temp, "bindings.c")
+        for needed in (folder, bindings.parent):
+            needed.mkdir(parents=True, exist_ok=True)
+        write_bindings(bindings)
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             ext.extra_objects = list(threads.map(lambda unit: compile_unit(unit, folder), units()))
-        ext.sources = [str(folder / "bindings.c")]
+        ext.sources = [str(bindings)]
         self.force = True
         super().build_extension(ext)
 

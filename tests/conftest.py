@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(config, items):
         chosen = [item for item in chosen if not item.get_closest_marker("large")]
     config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     items[:] = chosen
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection spends a second on the tests themselves
 
 
 def pytest_configure(config):

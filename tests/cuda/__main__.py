@@ -3,9 +3,10 @@
 import os
 import sys
 
+from tests.builds import sanitizers
 from tests.cuda import emulation
 
-environment = os.environ | emulation.environment() | {emulation.VARIABLE: emulation.build()}
+environment = os.environ | sanitizers.environment("asan") | {emulation.VARIABLE: emulation.build()}
 os.execve(
     sys.executable,
     [sys.executable, "-m", "pytest", "--cuda", "--capture=sys", *sys.argv[1:]],

@@ -29,18 +29,6 @@ def is_active():
     return VARIABLE in os.environ
 
 
-def environment():
-    """What a Python process needs in order to load the sanitized library."""
-    libraries = (
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    )
-    return {
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
-    }
-
-
 def build(fault=None):
     """The emulated library. `fault` is (file, right text, wrong text), to plant in a source."""
     BUILD.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,29 @@
+"""A pytest plugin that takes the slack out of memory, so that AddressSanitizer sees the first
+byte past an operand or a command's scratch."""
+
+import ctypes
+
+from nnc.backends.program import ScratchPool
+from nnc.core import storage
+from nnc.core.errors import OutOfMemoryError
+from nnc.testing import placement
+
+LIBC = ctypes.CDLL(None)
+
+
+class Block(ctypes.c_void_p):
+    def __del__(self, free=LIBC.free):
+        free(self)
+
+
+def allocate(nbytes, device):
+    block = Block()
+    if LIBC.posix_memalign(ctypes.byref(block), storage.ALIGNMENT, ctypes.c_size_t(nbytes)):
+        raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}")
+    return storage.Storage(block.value, nbytes, device, block)
+
+
+def pytest_configure():
+    storage.Storage.allocate = staticmethod(allocate)
+    ScratchPool.give_back = lambda pool, block: None
+    placement.MARGIN = 1  # a view then ends where its buffer does

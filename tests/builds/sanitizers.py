@@ -1,0 +1,25 @@
+"""What a process needs in order to run sanitized code."""
+
+import shutil
+import subprocess
+
+OPTIONS = {
+    "asan": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
+    "tsan": "halt_on_error=1:allocator_may_return_null=1:die_after_fork=0",
+}
+
+
+def environment(sanitizer):
+    """Lets Python, which was built without `sanitizer`, load a library that was built with it."""
+    libraries = (
+        subprocess.check_output(["g++", f"-print-file-name=lib{name}.so"], text=True).strip()
+        for name in (sanitizer, "stdc++")
+    )
+    return {"LD_PRELOAD": " ".join(libraries), f"{sanitizer.upper()}_OPTIONS": OPTIONS[sanitizer]}
+
+
+def steady_addresses():
+    """Goes before a command: ThreadSanitizer cannot start if addresses are too random."""
+    prefix = ["setarch", "-R"]
+    works = shutil.which("setarch") and not subprocess.call([*prefix, "true"])
+    return prefix if works else []

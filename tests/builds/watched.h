@@ -1,0 +1,28 @@
+// Included first, this shows sanitizers the masked and streaming accesses that they cannot see.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+static __attribute__((noinline, unused)) void watch(const void *start, unsigned lanes, int bytes) {
+    const volatile char *memory = start;
+    if (!lanes) return;
+    (void)memory[__builtin_ctz(lanes) * bytes];
+    (void)memory[(32 - __builtin_clz(lanes)) * bytes - 1];
+}
+
+#define LANES_OF_FLOATS(mask) _mm256_movemask_ps((__m256)(mask))
+#define LANES_OF_DOUBLES(mask) _mm256_movemask_pd((__m256d)(mask))
+
+#define _mm256_maskload_ps(at, m) (watch(at, LANES_OF_FLOATS(m), 4), _mm256_maskload_ps(at, m))
+#define _mm256_maskload_pd(at, m) (watch(at, LANES_OF_DOUBLES(m), 8), _mm256_maskload_pd(at, m))
+#define _mm256_maskstore_ps(at, m, x)                                                              \
+    (watch(at, LANES_OF_FLOATS(m), 4), _mm256_maskstore_ps(at, m, x))
+#define _mm256_maskstore_pd(at, m, x)                                                              \
+    (watch(at, LANES_OF_DOUBLES(m), 8), _mm256_maskstore_pd(at, m, x))
+#define _mm256_maskz_loadu_ps(m, at) (watch(at, m, 4), _mm256_maskz_loadu_ps(m, at))
+#define _mm512_maskz_loadu_ps(m, at) (watch(at, m, 4), _mm512_maskz_loadu_ps(m, at))
+#define _mm512_maskz_loadu_pd(m, at) (watch(at, m, 8), _mm512_maskz_loadu_pd(m, at))
+#define _mm512_mask_storeu_ps(at, m, x) (watch(at, m, 4), _mm512_mask_storeu_ps(at, m, x))
+#define _mm512_mask_storeu_pd(at, m, x) (watch(at, m, 8), _mm512_mask_storeu_pd(at, m, x))
+#define _mm_stream_si32(at, x) (*(at) = (x))
+#define _mm_stream_si128(at, x) (*(at) = (x))
+#endif
