@@ -138,7 +138,8 @@ class BuildNative(build_ext):
         for needed in (folder, bindings.parent):
             needed.mkdir(parents=True, exist_ok=True)
         write_bindings(bindings)
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        with ThreadPoolExecutor(cores) as threads:
             ext.extra_objects = list(threads.map(lambda unit: compile_unit(unit, folder), units()))
         ext.sources = [str(bindings)]
         self.force = True
