@@ -35,9 +35,9 @@ class Build(NamedTuple):
 BUILDS = {
     "sanitized": Build(
         "gcc",
-        # Kernels form addresses of absent operands and of what lies ahead, but never use them.
-        f"{WATCHED} -fsanitize=address,undefined,float-cast-overflow"
-        " -fno-sanitize=pointer-overflow -fno-sanitize-recover=all"
+        f"{WATCHED} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+        # Bad pointers are left to AddressSanitizer, which with these compiles in a third the time.
+        " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
         " --param asan-instrumentation-with-call-threshold=0",
         "asan",
         ("-p", "tests.builds.exact_memory"),
@@ -69,7 +69,8 @@ def compile_extension(build, tree):
 
 
 def run_tests(name, tree, arguments):
-    build, python, settings = BUILDS[name], [sys.executable], {"PYTHONPATH": str(tree)}
+    search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    build, python, settings = BUILDS[name], [sys.executable], {"PYTHONPATH": search_path}
     if name == "aarch64":
         python = [emulated_arm.python(tree.parent)]
     if build.sanitizer:

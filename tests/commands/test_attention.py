@@ -24,7 +24,8 @@ def test_memory_is_linear_in_the_length(backward, shortest, features, target):
     command, backend = attention(is_causal=True), find_backend(target.backend, target.device)
 
     def scratch_bytes(length):
-        x = Layout.dense((16, 16, length, features), nnc.DType.FLOAT16)
+        # So many heads fill a GPU's slab at both lengths. Until then, blocks grow to fill it.
+        x = Layout.dense((64, 16, length, features), nnc.DType.FLOAT16)
         call = (command.backward if backward else command).resolve([x.spec] * (3 + backward))
         layouts = ([spec and x for spec in side] for side in (call.inputs, call.outputs))
         return backend.prepare(call, *layouts).scratch_bytes
