@@ -77,14 +77,14 @@ def users_flags() -> list[str]:
 
 
 @functools.cache
-def predefined_macros() -> str:
-    """They name the compiler's release and its target, which need not be this machine."""
-    command = [*compiler(), *users_flags(), "-dM", "-E", "-x", "c", os.devnull]
+def preamble() -> str:
+    """What the compiler defines: its release, and its target, which need not be this machine."""
+    command = [*compiler(), *users_flags(), "-dD", "-P", "-E", "-x", "c", os.devnull]
     return subprocess.check_output(command, text=True)
 
 
 def units() -> Iterator[Any]:
-    extensions = X86_EXTENSIONS if "#define __x86_64__ " in predefined_macros() else {}
+    extensions = X86_EXTENSIONS if "#define __x86_64__ " in preamble() else {}
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
         for isa, flags in {"baseline": [], **extensions}.items():
             yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
@@ -119,7 +119,7 @@ def compile_unit(unit: Any, folder: Path) -> str:
     paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
     command = [*compiler(), *FLAGS, *unit.flags, *users_flags(), *paths]
     text = SOURCES["checksum"](sorted(included(unit.source, set())))
-    stamp = zlib.crc32(repr((command, predefined_macros())).encode(), text)
+    stamp = zlib.crc32(repr((command, preamble())).encode(), text)
     target = folder / f"{unit.name}-{stamp:08x}.o"
     if not target.exists():
         for outdated in folder.glob(f"{unit.name}-*.o"):

@@ -36,9 +36,8 @@ BUILDS = {
     "sanitized": Build(
         "gcc",
         f"{WATCHED} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-        # Bad pointers are left to AddressSanitizer, which with these compiles in a third the time.
-        " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
-        " --param asan-instrumentation-with-call-threshold=0",
+        # Bad pointers are left to AddressSanitizer, which halves the time of the build.
+        " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope",
         "asan",
         ("-p", "tests.builds.exact_memory"),
     ),

@@ -3,7 +3,7 @@ byte past an operand or a command's scratch."""
 
 import ctypes
 
-from nnc.backends.program import ScratchPool
+from nnc.backends.scratch import ScratchPool
 from nnc.core import storage
 from nnc.core.errors import OutOfMemoryError
 from nnc.testing import placement

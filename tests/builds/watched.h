@@ -26,3 +26,10 @@ static __attribute__((noinline, unused)) void watch(const void *start, unsigned 
 #define _mm_stream_si32(at, x) (*(at) = (x))
 #define _mm_stream_si128(at, x) (*(at) = (x))
 #endif
+
+// Only the vector layer is inlined by force. Instrumenting each copy of the rest takes minutes.
+#ifdef NNC_ISA
+#include "cpu/vector.h"
+#undef INLINE
+#define INLINE static inline
+#endif
