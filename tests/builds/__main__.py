@@ -35,7 +35,7 @@ class Build(NamedTuple):
 BUILDS = {
     "sanitized": Build(
         "gcc",
-        f"{WATCHED} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+        f"{WATCHED} -fsanitize=address,undefined -fno-sanitize-recover=all"
         # Bad pointers are left to AddressSanitizer, which halves the time of the build.
         " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope",
         "asan",

@@ -44,7 +44,8 @@ def root_with(relative):
 @emulated_only  # with a GPU, every other test has compiled it
 def test_concurrent_builds_for_sm_80_and_sm_90_compile_once(tmp_path):
     root_with("bin/nvcc")
-    options = {"NNC_CACHE_DIR": str(tmp_path), "NVCC_APPEND_FLAGS": "-Werror all-warnings"}
+    flags = f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -Werror all-warnings"
+    options = {"NNC_CACHE_DIR": str(tmp_path), "NVCC_APPEND_FLAGS": flags}
     command = ("-m", "nnc", "cuda", "build", "--arch", "80", "90")
     results = list(map(output_of, [outside_emulation(*command, **options) for _ in range(2)]))
     (library,) = {printed for printed, _ in results}
