@@ -62,6 +62,8 @@ INTERFACE = [
     "shared/row_arguments.h",
     "cpu/arguments.h",
     "cpu/attention_arguments.h",
+    "cpu/contract_arguments.h",
+    "cpu/depthwise_arguments.h",
     "cpu/winograd_arguments.h",
     "cuda/cublas.h",
     "cuda/interface.h",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parent
 _COMPUTE_TYPES = {
     **dict.fromkeys(("tile", "map", "each", "reduce", "transpose"), ("f32", "f64", "i64")),
     **dict.fromkeys(("runtime", "gemm"), ("",)),
-    "winograd": ("f32",),
+    **dict.fromkeys(("winograd", "winograd_forward", "winograd_gradient"), ("f32",)),
     "gather": ("i64",),
     "scatter": ("f64",),
 }

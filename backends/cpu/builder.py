@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from nnc.backends.cpu import attention, contraction, indexing, maps, reduction, winograd
+from nnc.backends.cpu import attention, contraction, depthwise, indexing, maps, reduction, winograd
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import Attention
-from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction, Sliding
+from nnc.backends.lowering.primitives import (
+    Depthwise,
+    Epilogue,
+    Map,
+    Primitives,
+    Reduction,
+    Sliding,
+)
 from nnc.backends.region import Region
 
 
@@ -46,6 +53,12 @@ class CpuBuilder(Primitives):
 
     def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
         winograd.emit_gradient(self, job, accumulates)
+
+    def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
+        return depthwise.emit(self, job, epilogue)
+
+    def emit_depthwise_gradient(self, job: Depthwise) -> bool:
+        return depthwise.emit_gradient(self, job)
 
     def emit_attention(self, y: Region, job: Attention) -> bool:
         return attention.emit(self, y, job)

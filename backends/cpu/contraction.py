@@ -44,6 +44,9 @@ BLOCK_DEPTH = 512
 SPLIT_DEPTH, WANTED_TASKS = 4096, 32
 # Operands up to this size may be rearranged whole before the product.
 LARGEST_COPY = 32 << 20
+# Operands of so many second-level caches come from far away. That shows, unless each of their
+# elements takes part in so many multiply-adds of vectors.
+FAR_CACHES, LEAST_REUSE = 4, 10
 
 
 def emit(
@@ -153,9 +156,13 @@ def _launch(
     if way.product == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
     elif source == lib.NNC_B_IN_PLACE and way.columns.size > 4 * panel:
-        deepest = 32  # so that B is read as a few streams, which the prefetcher can follow
+        if way.product == lib.NNC_OUTER and count(way.rows) == 1:
+            way = way._replace(product=lib.NNC_WIDE_ROW)
+        else:
+            deepest = 32  # so that B is read as a few streams, which the prefetcher can follow
     depth = even_step(count(way.depth), deepest, registers.lanes)
     columns = max(block_bytes // (depth * real.itemsize) // panel, 1) * panel
+    columns = lib.NNC_MAX_WIDE_COLUMNS if way.product == lib.NNC_WIDE_ROW else columns
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, way.columns.size) * real.itemsize)
     fields = {
@@ -168,11 +175,33 @@ def _launch(
         "block_rows": min(max(rows, 96), lib.NNC_MAX_BLOCK_ROWS - registers.tile_rows),
         "block_columns": columns,
         "block_depth": depth,
+        **_fetching(builder, way, source, c, a, b),
         **activation_fields(builder, epilogue, real),
     }
     builder.launch(
         "contract", real, "nnc_contract", fields, c, a, b, *[*epilogue.addends, None, None][:2]
     )
+
+
+def _fetching(
+    builder: CpuBuilder, way: Arrangement, source: int, c: Region, a: Region, b: Region
+) -> dict[str, bool]:
+    """Fetching ahead costs 2 to 5%, so it is for large operands that get little arithmetic."""
+    if way.product != lib.NNC_OUTER:
+        return {}
+    rows, columns, depth = count(way.rows), way.columns.size, count(way.depth)
+    reuse = LEAST_REUSE * builder.library.registers(c.dtype).lanes
+    thin = columns * depth < reuse * (columns + depth)
+    return {
+        "fetches_rows": thin and lie_far(builder, a, c),
+        "fetches_b": source == lib.NNC_B_PACKED
+        or (source == lib.NNC_B_BLOCKS and rows < reuse and lie_far(builder, b)),
+    }
+
+
+def lie_far(builder: CpuBuilder, *operands: Region) -> bool:
+    spans = ((x.layout.extent[1] - x.layout.extent[0]) * x.dtype.itemsize for x in operands)
+    return sum(spans) > FAR_CACHES * builder.library.cache_bytes
 
 
 def activation_fields(builder: CpuBuilder, epilogue: Epilogue, real: DType) -> dict[str, object]:

@@ -8,11 +8,12 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnc.backends.axes import ceil_div, even_step
-from nnc.backends.cpu.contraction import activation_fields, packed_panels
+from nnc.backends.cpu.contraction import activation_fields, lie_far, packed_panels
 from nnc.backends.lowering.backend import channels_last
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Sliding
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
+from nnc.core.layout import Layout
 from nnc.native import lib
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class _Shape(NamedTuple):
     """The filters of one register tile, in whole vectors."""
     budget: int
     """The elements that a task may keep for each point."""
+    reads_in_place: bool
+    """Whether the filters are left unpacked."""
 
     @staticmethod
     def of(builder: CpuBuilder, job: Sliding) -> _Shape:
@@ -62,6 +65,7 @@ class _Shape(NamedTuple):
             lanes,
             min(ceil_div(filters, lanes), registers.tile_vectors) * lanes,
             cache // (POINTS * REAL.itemsize),
+            not builder.is_constant(job.w) and _is_readable(job.w),
         )
 
     def whole_vectors(self, count: int) -> int:
@@ -108,6 +112,21 @@ def pays(builder: CpuBuilder, job: Sliding, gradient: bool) -> bool:
     blocks = _gradient_blocks(shape) if gradient else _forward_blocks(shape)
     vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
     return MARGIN * blocks.cycles < vectors * shape.channels * math.prod(taps) / 2 / 0.85
+
+
+def _is_readable(w: Region) -> bool:
+    span = _filter_strides(w)["tap_span"] // REAL.itemsize
+    return w.dtype is REAL and span <= min(lib.NNC_MAX_TAP_SPAN, *w.strides[:2])
+
+
+def _filter_strides(w: Region) -> dict[str, int]:
+    """The fields of an `nnc_filter_strides`."""
+    w = _volume(w)
+    reaches = [(size - 1) * step for size, step in zip(w.shape[2:], w.strides[2:], strict=True)]
+    elements = dict(zip(("filter", "channel", "plane", "row", "column"), w.strides, strict=True))
+    elements["lowest_tap"] = sum(min(reach, 0) for reach in reaches)
+    elements["tap_span"] = 1 + sum(map(abs, reaches))
+    return {name: count * REAL.itemsize for name, count in elements.items()}
 
 
 def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) -> float:
@@ -164,11 +183,16 @@ def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
         return
     shape = _Shape.of(builder, job)
     blocks = _forward_blocks(shape)
-    fields, shared = _fields(job, shape, blocks, epilogue.addends), None
+    fields, shared = _fields(builder, job, shape, blocks, epilogue.addends), None
     if blocks.shares_filters:
         count = ceil_div(shape.channels, blocks.channels) * ceil_div(shape.filters, shape.panel)
         shared = builder.scratch((count, POINTS, fields["w_spacing"]), DType.UINT8)
-    w = packed_panels(builder, job.w.permute((*range(1, y.rank), 0)), 0, REAL)
+    w = job.w
+    if shape.reads_in_place:
+        fields["w"] = _filter_strides(w)
+    else:
+        w = packed_panels(builder, w.permute((*range(1, y.rank), 0)), 0, REAL)
+        fields["w"] = {"is_packed": True}
     operands = y, job.x, *[*epilogue.addends, None, None][:2], w, shared
     fields |= activation_fields(builder, epilogue, REAL)
     builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
@@ -184,17 +208,21 @@ def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
     dy = job.y
     if dy.dtype is not REAL or dy.strides[1] != 1:
         dy = builder.copied(dy, REAL, channels_last(job.y.rank))
-    dw = job.w.permute((*range(1, dy.rank), 0))
-    partial = builder.scratch((parts, *dw.shape), REAL)
-    fields = _fields(job._replace(y=dy), shape, blocks, ()) | {"part_count": parts}
-    operands = dy, job.x, None, None, partial
-    builder.launch("winograd_gradient", REAL, "nnc_winograd", fields, *operands)
-    total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if parts > 1 else partial
-    builder.finish_product(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
+    dw = job.w
+    direct = parts == 1 and not accumulates and dw.layout.same_places(Layout.dense(dw.shape, REAL))
+    partial = dw[None] if direct else builder.scratch((parts, *dw.shape), REAL)
+    fields = _fields(builder, job._replace(y=dy), shape, blocks, ())
+    fields |= {"part_count": parts, "w": _filter_strides(partial[0])}
+    builder.launch(
+        "winograd_gradient", REAL, "nnc_winograd", fields, dy, job.x, None, None, partial
+    )
+    if not direct:
+        total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if parts > 1 else partial
+        builder.finish_product(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
 
 
 def _fields(
-    job: Sliding, shape: _Shape, blocks: _Blocks, addends: tuple[Region, ...]
+    builder: CpuBuilder, job: Sliding, shape: _Shape, blocks: _Blocks, addends: tuple[Region, ...]
 ) -> dict[str, Any]:
     """The fields of an `nnc_winograd`."""
     _, tiles, channels, panels, _ = blocks
@@ -221,6 +249,7 @@ def _fields(
         },
         "channels": shape.channels,
         "filters": shape.filters,
+        "fetches_images": lie_far(builder, x, y),
         "block_tiles": tiles,
         "block_channels": channels,
         "block_panels": panels,

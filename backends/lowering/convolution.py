@@ -18,6 +18,7 @@ from nnc.backends.axes import even_step
 from nnc.backends.lowering.backend import as_image, channels_last, lowerings
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
+    Depthwise,
     Epilogue,
     Primitives,
     Sliding,
@@ -179,6 +180,11 @@ def _has_shortcut(
     )
 
 
+def _is_depthwise(w: Region) -> bool:
+    """Vectors run along the channels, so a few would leave them mostly empty."""
+    return w.shape[0] >= 4 and w.shape[1:3] == (1, 1)
+
+
 def _slab_phases(
     phases_of: Phases, slides: list[Slide], y: Region, lines: range
 ) -> list[list[Phase]]:
@@ -199,6 +205,10 @@ def convolve(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     groups = w.shape[0]
+    if _is_depthwise(w) and x.size and y.size:
+        transposed = phases_of is spreading
+        if builder.emit_depthwise(Depthwise(y, x, w[:, 0, 0], slides, transposed), epilogue):
+            return
     for images, lines in _slabs(x, y, slides[0], builder.slab_bytes) if y.size else ():
         slab = functools.partial(_slab, images=images, lines=lines)
         target, last = slab(y), epilogue.viewed(y.shape, slab)
@@ -235,6 +245,8 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
     """The gradient of the filter with which a plain convolution turned `x` into `y`."""
     if not (dy.size and x.size):
         builder.fill(dw, 0)
+        return
+    if _is_depthwise(dw) and builder.emit_depthwise_gradient(Depthwise(dy, x, dw[:, 0, 0], slides)):
         return
     slabs, groups, real = (
         list(_slabs(x, dy, slides[0], builder.slab_bytes)),

@@ -11,6 +11,7 @@ from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.region import Region
+from nnc.commands.windows import Slide
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array
@@ -43,6 +44,16 @@ class Sliding(NamedTuple):
     x: Region
     w: Region
     firsts: tuple[int, ...]
+
+
+class Depthwise(NamedTuple):
+    """A convolution, or its transpose, with one filter for each channel: `w` is [channel, *tap]."""
+
+    y: Region
+    x: Region
+    w: Region
+    slides: Sequence[Slide]
+    transposed: bool = False
 
 
 class Map(NamedTuple):
@@ -325,6 +336,14 @@ class Primitives(Builder):
     def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
         """Writes the gradient of `w`, or adds to it, given that of `y`."""
         raise NotImplementedError
+
+    def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
+        """A device may have something better than a contraction. False says that it has not."""
+        return False
+
+    def emit_depthwise_gradient(self, job: Depthwise) -> bool:
+        """Likewise, for the gradient of `w`, given that of `y`."""
+        return False
 
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int

@@ -95,10 +95,12 @@ static inline void multiply(const panel *panel, panel_row *c, strided_tile a, pa
         .a_step = a.column_stride,
         .b = (const char *)b,
         .b_step = sizeof *b,
-        .ahead = next.start,
-        .ahead_step = pieces(next.bytes, pieces(rows, TILE_ROWS) * depth),
         .accumulates = accumulates,
     };
+    fetch_list fetches;
+    clear_fetches(&fetches);
+    fetch_later(&fetches, (uintptr_t)next.start, next.bytes);
+    tile.fetches = paced(&fetches, pieces(rows, TILE_ROWS) * depth);
     for (int64_t first = 0; first < rows; first += tile.row_count) {
         // Two short tiles at the end keep the multipliers busier than a full one and a sliver.
         int64_t left = rows - first;
@@ -109,7 +111,7 @@ static inline void multiply(const panel *panel, panel_row *c, strided_tile a, pa
             pointers[r].a = a.data + row * a.row_stride;
         }
         choose_microkernel(NNC_OUTER, tile.row_count, tile.column_count)(&tile);
-        tile.ahead += depth * tile.ahead_step;
+        skip_fetches(&tile.fetches, depth);
     }
 }
 

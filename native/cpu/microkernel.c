@@ -13,6 +13,12 @@ INLINE vec load_part(const char *row, int v, int vectors, int64_t tail) {
                            : load_first(row + v * VECTOR_BYTES, tail);
 }
 
+// The compiler must read the tile afresh, and not spill what it read before the loop.
+INLINE const register_tile *reread(const register_tile *tile) {
+    __asm__ volatile("" : "+r"(tile));
+    return tile;
+}
+
 INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
     const row_pointers *row = tile->rows;
     int64_t offset = tile->first_column * REAL_BYTES,
@@ -47,29 +53,33 @@ INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
         }
 }
 
+INLINE void fetch_lines(const char *start, int vectors) {
+    UNROLLED
+        for (int line = 0; line < vectors * VECTOR_BYTES; line += LINE_BYTES)
+            __builtin_prefetch(start + line);
+}
+
 INLINE void fetch_outputs(const register_tile *tile, int rows, int vectors) {
-    int64_t offset = tile->first_column * REAL_BYTES;
-    int64_t last = tile->addend_count - 1;
-    bool adds = !tile->accumulates && last >= 0;
-    EACH_ROW
-        UNROLLED
-            for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) {
-                __builtin_prefetch(tile->rows[r].c + offset + line, 1, 3);
-                if (adds) __builtin_prefetch(tile->rows[r].addends[last] + offset + line, 0, 3);
-            }
+    const row_pointers *row = tile->rows;
+    int64_t offset = tile->first_column * REAL_BYTES, last = tile->addend_count - 1;
+    EACH_ROW fetch_lines(row[r].c + offset, vectors);
+    if (!tile->accumulates && last >= 0 && row[0].addends[last] != row[1].addends[last]) {
+        EACH_ROW fetch_lines(row[r].addends[last] + offset, vectors);
+    }
 }
 
 // Vectors run along the columns, of B alone or, if `lanewise`, of A too.
 INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, bool lanewise) {
+    fetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS];
     EACH_ROW
         EACH_VECTOR sum[r][v] = splat(0);
     EACH_ROW a[r] = tile->rows[r].a + (lanewise ? tile->first_column * REAL_BYTES : 0);
-    fetch_outputs(tile, rows, vectors);
 
-    const char *b = tile->b, *ahead = tile->ahead;
-    int64_t a_step = tile->a_step, b_step = tile->b_step, ahead_step = tile->ahead_step;
+    const char *b = tile->b;
+    fetcher fetches = tile->fetches;
+    int64_t a_step = tile->a_step, b_step = tile->b_step;
     int64_t tail = tile->column_count - (vectors - 1) * LANES;
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         if (tile->b_follows_runs) b = tile->b + run->b_offset;
@@ -77,18 +87,65 @@ INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, b
         do {
             vec b_row[TILE_VECTORS];
             EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
-            __builtin_prefetch(ahead, 0, 2);
+            fetch_next(&fetches);
             EACH_ROW
                 EACH_VECTOR {
                     vec factor = lanewise ? load_part(a[r] + k, v, vectors, tail)
                                           : splat(*(const real *)(a[r] + k));
                     sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
                 }
-            k += a_step, b += b_step, ahead += ahead_step;
+            k += a_step, b += b_step;
             __asm__("" : "+r"(k)); // or the compiler steps a pointer for each row
         } while (--left);
     }
-    finish(tile, sum, rows, vectors);
+    finish(reread(tile), sum, rows, vectors);
+}
+
+INLINE void add_rows(vec *totals, const vec *factors, const char *const *rows, int count,
+                     int64_t whole, int64_t tail) {
+    for (int64_t v = 0; v < whole; v++) {
+        vec total = totals[v];
+        UNROLLED
+            for (int s = 0; s < count; s++)
+                total = multiply_add(factors[s], load(rows[s] + v * VECTOR_BYTES), total);
+        totals[v] = total;
+    }
+    for (int s = 0; tail && s < count; s++)
+        totals[whole] = multiply_add(factors[s], load_first(rows[s] + whole * VECTOR_BYTES, tail),
+                                     totals[whole]);
+}
+
+// One row times many panels. B is read just once, so it is read as it lies: a few rows at a time,
+// from end to end, while the sums wait in the first-level cache.
+static void multiply_wide_row(const register_tile *tile) {
+    enum { STREAMS = 8 };
+    vec totals[NNC_MAX_WIDE_COLUMNS / LANES + 1];
+    int64_t whole = tile->column_count / LANES, tail = tile->column_count % LANES;
+    memset(totals, 0, (whole + 1) * VECTOR_BYTES);
+    for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
+        const char *a = tile->rows->a + run->a_offset, *b = tile->b + run->b_offset;
+        for (int64_t k = 0; k < run->length;) {
+            vec factors[STREAMS];
+            const char *rows[STREAMS];
+            int64_t count = run->length - k < STREAMS ? 1 : STREAMS;
+            UNROLLED
+                for (int s = 0; s < STREAMS; s++) {
+                    int64_t row = count == 1 ? k : k + s;
+                    factors[s] = splat(*(const real *)(a + row * tile->a_step));
+                    rows[s] = b + row * tile->b_step;
+                }
+            if (count == STREAMS)
+                add_rows(totals, factors, rows, STREAMS, whole, tail);
+            else
+                add_rows(totals, factors, rows, 1, whole, tail);
+            k += count;
+        }
+    }
+    register_tile part = *tile;
+    for (int64_t v = 0; v * LANES < tile->column_count; v++, part.first_column += LANES) {
+        part.column_count = lesser(LANES, tile->column_count - v * LANES);
+        finish(&part, (sums){{totals[v]}}, 1, 1);
+    }
 }
 
 INLINE void multiply_depth_at(sums sum, const char *const *a, const char *const *b, int rows,
@@ -165,6 +222,7 @@ microkernel *choose_microkernel(nnc_product product, int64_t rows, int64_t colum
     int64_t width = (columns - 1) / LANES;
     switch (product) {
     case NNC_OUTER: return outer[rows - 1][width];
+    case NNC_WIDE_ROW: return multiply_wide_row;
     case NNC_LANEWISE: return rows <= 3 ? lanewise_3[width] : lanewise_6[width];
     default: return rows == 1 ? inner_one_row : columns == 1 ? inner_one_column : inner_full;
     }

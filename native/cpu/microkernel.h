@@ -1,6 +1,7 @@
 // The register tiles of a contraction.
 #pragma once
-#include "cpu/arguments.h"
+#include "cpu/contract_arguments.h"
+#include "cpu/fetches.h"
 #include "cpu/vector.h"
 
 // The sums, a row of B and an element of A just fit the registers.
@@ -28,8 +29,7 @@ typedef struct {
     const char *b;
     bool b_follows_runs;     // else it is packed, and one run continues where the last ended
     int64_t b_column_stride; // of an inner product
-    const char *ahead;       // memory to fetch meanwhile, `ahead_step` bytes for each step
-    int64_t ahead_step;
+    fetcher fetches;
 
     bool accumulates; // the first block of the depth adds the addends, and later ones C
     bool rectifies;
@@ -37,11 +37,6 @@ typedef struct {
 } register_tile;
 
 INLINE int64_t packed_row_bytes(int64_t columns) { return pieces(columns, LANES) * VECTOR_BYTES; }
-
-// Where the share of `index` starts, when `total` is dealt evenly into `count`.
-INLINE int64_t share_start(int64_t total, int64_t count, int64_t index) {
-    return index * (total / count) + lesser(index, total % count);
-}
 
 // NaN stays NaN.
 INLINE vec rectified(vec x) { return choose(x < 0, splat(0), x); }

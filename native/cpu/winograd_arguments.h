@@ -12,14 +12,26 @@ typedef struct {
     int64_t strides[4]; // of y, x and the two addends, in bytes
 } nnc_window_axis;
 
+// Filters that are not packed are transposed as they are read, so many floats of each at a time.
+enum { NNC_MAX_TAP_SPAN = 64 };
+
+// In bytes. Filters and channels must rise, but taps may run backwards.
+typedef struct {
+    int64_t filter, channel, plane, row, column;
+    int64_t lowest_tap, tap_span; // the stretch of memory that one channel's taps lie in
+    bool is_packed;
+} nnc_filter_strides;
+
 // Images are channels-last. Height and width are transformed, and the taps of the planes summed.
 typedef struct {
     nnc_window_axis images, planes, height, width;
     int64_t channels, filters;
+    nnc_filter_strides w;
     int64_t block_tiles, block_channels, block_panels;
     // Bytes from one point to the next, in the transforms of x, w and y.
     int64_t x_spacing, w_spacing, y_spacing;
-    int64_t part_count; // of the gradient: each part sums a share of the tiles
+    int64_t part_count;  // of the gradient: each part sums a share of the tiles
+    bool fetches_images; // whether they are likely to lie beyond the core's own cache
     bool rectifies;
     void *activation; // a formula, or null
 } nnc_winograd;

@@ -104,6 +104,17 @@ def test_epilogues(skip, activation, backend):
     assert error(found.numpy(), expected.numpy()) < STATED_ERROR
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["many blocks of channels", "volume", "phases", "channels-last"])
+def test_filters_that_a_plan_has_packed(name, backend, uses):
+    (x, w, _), (truth, *_) = operands_and_truth(name)
+    graph = nnc.Graph()
+    operands = [graph.input("x", x.shape), graph.parameter("w", w)]
+    graph.output("y", graph.add(CASES[name][0], operands))
+    assert error(graph.compile(backend=backend).run({"x": x})["y"].numpy(), truth) < STATED_ERROR
+    assert uses
+
+
 def test_the_direct_backend_keeps_whole_numbers_whole():
     x, w = (np.round(4 * noise(shape)) for shape in ((1, 32, 12, 12), (32, 32, 3, 3)))
     command = cmd.convolution()

@@ -7,7 +7,7 @@ import nnc
 from nnc import cmd
 from nnc.commands.elementwise import Unary
 from nnc.commands.registry import registered
-from tests.graph.helpers import operations
+from tests.graph.helpers import noise, operations
 from tests.targets import read
 
 FUSIBLE = [d() for d in registered.values() if issubclass(d, Unary) and not d.parameters]
@@ -28,3 +28,21 @@ def test_activation_after_a_product(activation, target):
     assert operations(plan) == ["fused"]
     found = read(plan.run({"x": target.tensor(x)})["y"])
     np.testing.assert_array_equal(found, target.compute(activation, x @ w))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("activation", [cmd.relu(), cmd.tanh()], ids=repr)
+@pytest.mark.parametrize("skip", [None, (2, 19, 6, 7), (1, 19, 1, 1), (2, 1, 6, 7)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_additions_and_activation_after_a_depthwise_convolution(biased, skip, activation, target):
+    graph, feed = nnc.Graph(), {"x": noise(2, 19, 6, 7)}
+    x, w = graph.input("x", feed["x"].shape), graph.parameter("w", noise(19, 1, 3, 3))
+    bias = graph.parameter("bias", noise(19)) if biased else None
+    y = graph.add(cmd.convolution(padding=1, groups=19), [x, w, bias])
+    if skip:
+        feed["skip"] = noise(*skip, seed=1)
+        y = graph.add(cmd.add(), [y, graph.input("skip", skip)])
+    graph.output("y", graph.add(activation, [y]))
+    found = target.compile(graph).run({name: target.tensor(x) for name, x in feed.items()})
+    expected = graph.compile(backend="reference").run(feed)
+    np.testing.assert_allclose(read(found["y"]), read(expected["y"]), atol=4e-6)

@@ -46,6 +46,12 @@ EDGES = [
     *((1, c, c, (7, 9), (3, 3), {"groups": c, "padding": 1}) for c in (3, 8, 15, 17, 67)),
     (2, 33, 33, (19, 18), (5, 5), {"groups": 33, "padding": 2, "stride": 2}),
     (2, 17, 17, (131,), (4,), {"groups": 17, "padding": [[3, 0]], "dilation": 2}),
+    (1, 5, 5, (61, 47), (3, 4), {"groups": 5, "stride": [3, 2], "dilation": [2, 3], "padding": 5}),
+    (1, 4, 4, (9, 11), (1, 2), {"groups": 4, "stride": [2, 4]}),
+    (1, 4, 4, (2311,), (7,), {"groups": 4, "padding": 9, "stride": 2, "dilation": 2}),
+    # Depthwise, with more taps or a wider window than a task can stage.
+    (1, 4, 4, (1040,), (1025,), {"groups": 4}),
+    (1, 4, 4, (4200,), (2,), {"groups": 4, "dilation": 4100}),
     (1, 9, 9, (5, 6, 7), (3, 3, 3), {"groups": 9, "padding": 1, "stride": [1, 2, 1]}),
     (2, 17, 34, (8, 9), (3, 3), {"groups": 17, "padding": 1}),
     (1, 34, 17, (8, 9), (3, 3), {"groups": 17}),
@@ -54,10 +60,11 @@ EDGES = [
     (1, 51, 57, (40,), (3,), {"groups": 3, "stride": 3}),
     (1, 18, 34, (4, 5, 7), (2, 3, 2), {"groups": 2, "stride": 2, "dilation": [1, 1, 3]}),
 ]
-# Images of more than 16 MB, which are worked on in slabs: of samples, and of one sample's rows.
+# Images that are worked on in slabs of samples or of one sample's rows, or in depthwise blocks.
 LARGE = [
     ("nchw", 9, 8, 3, (250, 251), (3, 2), {"padding": 1}),
-    ("nhwc", 1, 4, 4, (1031, 1033), (3, 1), {"padding": [2, 0], "dilation": [2, 1], "groups": 4}),
+    ("nhwc", 1, 4, 4, (1031, 1033), (3, 1), {"padding": [2, 0], "dilation": [2, 1], "groups": 2}),
+    ("nchw", 2, 20, 20, (131, 523), (3, 3), {"padding": 1, "groups": 20}),
     ("nchw", 1, 4, 2, (103, 102, 101), (3, 1, 1), {"padding": 1, "stride": [2, 1, 1]}),
     ("nchw", 1, 3, 2, (1500007,), (3,), {"padding": 1, "stride": 2}),
 ]
@@ -104,7 +111,7 @@ family(
         (1, 2, 3, (2, 3), (7, 5), {"padding": "same"}),
         (1, 2, 3, (0, 3), (1, 2), {"padding": 1}),
     ],
-    large=LARGE[:3],
+    large=LARGE[:4],
     refused=[(Case(cmd.convolution(dilation=3), (1, 1, 6), (1, 1, 3)), "window of 7 does not fit")],
 )
 family(
@@ -113,7 +120,7 @@ family(
         (2, 2, 3, (3, 4), (3, 2), {"stride": [2, 3], "padding": 1, "output_padding": [1, 2]}),
         (1, 2, 2, (4,), (2,), {"dilation": 3, "output_padding": 2}),
     ],
-    large=LARGE[3:],
+    large=LARGE[4:],
     refused=[
         (Case(cmd.convolution_transpose(output_padding=1), (1, 1, 4), (1, 1, 2)), "output_padding"),
         (Case(cmd.convolution_transpose(padding=3), (1, 1, 4), (1, 1, 2)), "leaves no output"),

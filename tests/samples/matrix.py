@@ -25,6 +25,8 @@ EDGES = [
     *((rows, 259, 67) for rows in (1, 1, 1, 1, 2, 3, 4, 5)),
     *((67, 259, columns) for columns in (1, 1, 1, 1, 2, 3, 4, 5)),
     *[(1, 300, 1031), (1031, 300, 1), (1, 1, 100), (100, 1, 1)],
+    # One row against more columns than its sums have room for, in every transposition.
+    *((1, 19, columns) for columns in (4099, 4096, 8207, 1029)),
     # Depth that is split among tasks.
     *[(7, 8191, 9), (7, 8192, 9), (7, 8193, 17), (1, 40001, 1), (2, 20011, 3), (13, 16385, 5)],
 ]

@@ -1,0 +1,270 @@
+// Convolutions with one filter for each channel. They do so little arithmetic that any pass over
+// memory would show, so a task pads, transposes and converts its own small block of the images.
+#include "cpu/depthwise_arguments.h"
+#include "cpu/ranges.h"
+#include "cpu/tile.h"
+#include "runtime/run.h"
+#include "runtime/workers.h"
+
+enum { Y, X, W, BIAS };
+enum { CELL_VECTORS = NNC_CELL_CHANNELS / LANES };
+// Outputs, or taps of a gradient, are summed side by side to hide the latency of a multiply-add.
+enum { ABREAST = CELL_VECTORS == 1 ? 7 : 8 / CELL_VECTORS };
+enum { TAPS_ABREAST = CELL_VECTORS == 1 ? 9 : CELL_VECTORS == 2 ? 5 : 1 };
+
+#define EACH_VECTOR UNROLLED for (int v = 0; v < CELL_VECTORS; v++)
+#define EACH_ABREAST UNROLLED for (int i = 0; i < ABREAST; i++)
+#define EACH_TAP UNROLLED for (int i = 0; i < TAPS_ABREAST; i++)
+
+// Some channels of one position.
+typedef vec cell[CELL_VECTORS];
+
+typedef struct {
+    int64_t offset; // in bytes, from where an output's window starts
+    const vec *weights;
+} tap;
+
+typedef struct {
+    cell x[NNC_MAX_STAGED_CELLS], y[NNC_MAX_STAGED_CELLS], w[NNC_MAX_DEPTHWISE_TAPS], bias;
+    tap taps[NNC_MAX_DEPTHWISE_TAPS];
+} workspace;
+
+_Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a block must fit a thread's workspace");
+
+typedef struct {
+    const nnc_depthwise *plan;
+    char *const *operands;
+    int64_t groups, blocks_down, blocks_across;
+} job;
+
+// The part of one axis that a task covers. `inputs` may reach outside the image.
+typedef struct {
+    range outputs, inputs;
+} stretch;
+
+typedef struct {
+    int64_t number, image; // the number counts the blocks of all images
+    range channels;
+    stretch down, across;
+} block;
+
+INLINE int64_t floor_quotient(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
+INLINE int64_t reach_of(const nnc_depthwise_axis *axis, int64_t output, int64_t tap) {
+    return axis->first + output * axis->stride + tap * axis->dilation;
+}
+
+static stretch stretch_of(const nnc_depthwise_axis *axis, int64_t index) {
+    range outputs = piece_of(axis->outputs, axis->block, index);
+    int64_t lowest = axis->dilation < 0 ? axis->taps - 1 : 0, highest = axis->taps - 1 - lowest;
+    int64_t first = floor_quotient(reach_of(axis, outputs.first, lowest), axis->spread);
+    int64_t last = floor_quotient(reach_of(axis, end_of(outputs) - 1, highest), axis->spread);
+    return (stretch){outputs, {first, last + 1 - first}};
+}
+
+// Consecutive tasks take neighbouring memory.
+static block block_of(const job *work, int64_t task) {
+    const nnc_depthwise *plan = work->plan;
+    int64_t per_image = work->blocks_down * work->blocks_across;
+    int64_t image = task / (per_image * work->groups), rest = task % (per_image * work->groups);
+    bool is_planar = plan->channels.strides[X] > plan->width.x_stride;
+    int64_t index = is_planar ? rest % per_image : rest / work->groups;
+    int64_t group = is_planar ? rest / per_image : rest % work->groups;
+    return (block){image * per_image + index, image,
+                   piece_of(plan->channels.size, NNC_CELL_CHANNELS, group),
+                   stretch_of(&plan->height, index / work->blocks_across),
+                   stretch_of(&plan->width, index % work->blocks_across)};
+}
+
+// A row for each position from the given one on, and a column for each channel.
+static strided_tile image_tile(const job *work, const block *at, int operand, int64_t row,
+                               int64_t column) {
+    const nnc_depthwise *plan = work->plan;
+    int64_t down = operand == X ? plan->height.x_stride : plan->height.y_stride;
+    int64_t across = operand == X ? plan->width.x_stride : plan->width.y_stride;
+    int64_t channel = plan->channels.strides[operand];
+    return (strided_tile){work->operands[operand] + at->image * plan->images.strides[operand] +
+                              at->channels.first * channel + row * down + column * across,
+                          across, channel, operand == X ? plan->x_dtype : plan->y_dtype};
+}
+
+INLINE plain_tile as_tile(cell *cells) { return (plain_tile){(char *)cells, sizeof(cell)}; }
+
+INLINE void clear(cell *cells, int64_t count) {
+    for (int64_t i = 0; i < count; i++) EACH_VECTOR cells[i][v] = splat(0);
+}
+
+static void load_cells(cell *to, strided_tile from, int64_t count, range channels) {
+    // Stale lanes could be subnormal, which would slow the arithmetic.
+    if (channels.count < NNC_CELL_CHANNELS) clear(to, count);
+    load_tile(as_tile(to), &from, count, channels.count);
+}
+
+static void stage_inputs(const job *work, const block *at, cell *to) {
+    const nnc_depthwise *plan = work->plan;
+    range rows = at->down.inputs, columns = at->across.inputs;
+    int64_t before = lesser(columns.first < 0 ? -columns.first : 0, columns.count);
+    int64_t inside = lesser(end_of(columns), plan->width.inputs) - (columns.first + before);
+    for (int64_t r = rows.first; r < end_of(rows); r++, to += columns.count) {
+        if (r < 0 || r >= plan->height.inputs || inside <= 0) {
+            clear(to, columns.count);
+            continue;
+        }
+        clear(to, before);
+        load_cells(to + before, image_tile(work, at, X, r, columns.first + before), inside,
+                   at->channels);
+        clear(to + before + inside, columns.count - before - inside);
+    }
+}
+
+// Moves the block's outputs to the image, or their gradients from it.
+static void move_outputs(const job *work, const block *at, cell *cells, bool stores) {
+    const nnc_depthwise *plan = work->plan;
+    range rows = at->down.outputs, columns = at->across.outputs;
+    if (plan->height.y_stride == columns.count * plan->width.y_stride)
+        columns.count *= rows.count, rows.count = 1;
+    for (int64_t r = rows.first; r < end_of(rows); r++, cells += columns.count) {
+        strided_tile place = image_tile(work, at, Y, r, columns.first);
+        if (stores)
+            store_tile(&place, as_tile(cells), columns.count, at->channels.count);
+        else
+            load_cells(cells, place, columns.count, at->channels);
+    }
+}
+
+// Where among the staged inputs a tap of the stretch's nth output lands, or -1 if between two.
+INLINE int64_t landing(const nnc_depthwise_axis *axis, stretch part, int64_t nth, int64_t tap) {
+    int64_t reach =
+        reach_of(axis, part.outputs.first + nth, tap) - part.inputs.first * axis->spread;
+    return axis->spread == 1 ? reach : reach % axis->spread ? -1 : reach / axis->spread;
+}
+
+// Those of the block's output at `row` and `column`, which serve every `spread`th from there on.
+static int64_t list_taps(const nnc_depthwise *plan, const block *at, int64_t row, int64_t column,
+                         workspace *memory) {
+    int64_t count = 0;
+    for (int64_t r = 0; r < plan->height.taps; r++) {
+        int64_t down = landing(&plan->height, at->down, row, r);
+        for (int64_t c = 0; down >= 0 && c < plan->width.taps; c++) {
+            int64_t across = landing(&plan->width, at->across, column, c);
+            if (across >= 0)
+                memory->taps[count++] =
+                    (tap){(down * at->across.inputs.count + across) * sizeof(cell),
+                          memory->w[r * plan->width.taps + c]};
+        }
+    }
+    return count;
+}
+
+static void convolve_row(cell *y, int64_t y_step, cell *x, int64_t x_step, int64_t count,
+                         const workspace *memory, int64_t tap_count) {
+    for (int64_t first = 0; first < count; first += ABREAST) {
+        cell sums[ABREAST];
+        const char *windows[ABREAST];
+        EACH_ABREAST {
+            windows[i] = (const char *)x[lesser(first + i, count - 1) * x_step];
+            __asm__("" : "+r"(windows[i])); // or the compiler works them out anew for each tap
+            EACH_VECTOR sums[i][v] = memory->bias[v];
+        }
+        for (const tap *tap = memory->taps; tap < memory->taps + tap_count; tap++) {
+            EACH_ABREAST {
+                const vec *input = (const vec *)(windows[i] + tap->offset);
+                EACH_VECTOR sums[i][v] = multiply_add(input[v], tap->weights[v], sums[i][v]);
+            }
+        }
+        EACH_ABREAST
+            if (first + i < count) {
+                EACH_VECTOR y[(first + i) * y_step][v] = sums[i][v];
+            }
+    }
+}
+
+INLINE strided_tile weight_tile(const job *work, int operand, range channels, int64_t first_row) {
+    int64_t row_bytes = work->plan->channels.size * REAL_BYTES;
+    return (strided_tile){work->operands[operand] + first_row * row_bytes +
+                              channels.first * REAL_BYTES,
+                          row_bytes, REAL_BYTES, REAL_DTYPE};
+}
+
+static void convolve_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    const nnc_depthwise_axis *height = &work->plan->height, *width = &work->plan->width;
+    workspace *memory = nnc_workspace();
+    block at = block_of(work, task);
+    load_cells(memory->w, weight_tile(work, W, at.channels, 0), height->taps * width->taps,
+               at.channels);
+    clear(&memory->bias, 1);
+    if (work->operands[BIAS])
+        load_cells(&memory->bias, weight_tile(work, BIAS, at.channels, 0), 1, at.channels);
+    stage_inputs(work, &at, memory->x);
+
+    int64_t rows = at.down.outputs.count, columns = at.across.outputs.count;
+    for (int64_t row = 0; row < lesser(height->spread, rows); row++)
+        for (int64_t column = 0; column < lesser(width->spread, columns); column++) {
+            int64_t tap_count = list_taps(work->plan, &at, row, column, memory);
+            int64_t count = pieces(columns - column, width->spread);
+            cell *x = memory->x;
+            for (int64_t r = row; r < rows; r += height->spread) {
+                convolve_row(memory->y + r * columns + column, width->spread, x, width->stride,
+                             count, memory, tap_count);
+                x += height->stride * at.across.inputs.count;
+            }
+        }
+    if (work->plan->activation)
+        ((formula *)work->plan->activation)((plain_tile[]){as_tile(memory->y), as_tile(memory->y)},
+                                            1, rows * columns * NNC_CELL_CHANNELS, NULL);
+    move_outputs(work, &at, memory->y, true);
+}
+
+// A few taps at a time share each load of dy. Summing each row apart keeps the roundings small.
+static void correlate_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    const nnc_depthwise *plan = work->plan;
+    workspace *memory = nnc_workspace();
+    block at = block_of(work, task);
+    stage_inputs(work, &at, memory->x);
+    move_outputs(work, &at, memory->y, false);
+
+    int64_t tap_count = list_taps(plan, &at, 0, 0, memory), columns = at.across.outputs.count;
+    clear(memory->w, tap_count);
+    for (int64_t first = 0; first < tap_count; first += TAPS_ABREAST)
+        for (int64_t r = 0; r < at.down.outputs.count; r++) {
+            cell *dy = memory->y + r * columns, sums[TAPS_ABREAST];
+            cell *x = memory->x + r * plan->height.stride * at.across.inputs.count;
+            const char *inputs[TAPS_ABREAST];
+            EACH_TAP {
+                inputs[i] = (const char *)x + memory->taps[lesser(first + i, tap_count - 1)].offset;
+                EACH_VECTOR sums[i][v] = splat(0);
+            }
+            for (int64_t c = 0, k = 0; c < columns; c++, k += plan->width.stride * sizeof(cell)) {
+                __asm__("" : "+r"(k)); // or the compiler steps a pointer for each tap
+                EACH_TAP {
+                    const vec *input = (const vec *)(inputs[i] + k);
+                    EACH_VECTOR sums[i][v] = multiply_add(input[v], dy[c][v], sums[i][v]);
+                }
+            }
+            EACH_TAP
+                if (first + i < tap_count) {
+                    EACH_VECTOR memory->w[first + i][v] += sums[i][v];
+                }
+        }
+    strided_tile dw = weight_tile(work, W, at.channels, at.number * tap_count);
+    store_tile(&dw, as_tile(memory->w), tap_count, at.channels.count);
+}
+
+static int run(const nnc_depthwise *plan, char *const *operands, nnc_task task) {
+    job work = {plan, operands, pieces(plan->channels.size, NNC_CELL_CHANNELS),
+                pieces(plan->height.outputs, plan->height.block),
+                pieces(plan->width.outputs, plan->width.block)};
+    nnc_parallel_for(plan->images.size * work.groups * work.blocks_down * work.blocks_across, task,
+                     &work);
+    return NNC_OK;
+}
+
+EXPORTED int VARIANT(depthwise)(const nnc_depthwise *plan, char *const *operands) {
+    return run(plan, operands, convolve_task);
+}
+
+EXPORTED int VARIANT(depthwise_gradient)(const nnc_depthwise *plan, char *const *operands) {
+    return run(plan, operands, correlate_task);
+}

@@ -1,0 +1,110 @@
+// The gradient of the filters of Winograd's convolution.
+#include "cpu/winograd.h"
+
+// The taps of a vector of filters are gathered into so many rows, and then transposed.
+enum { STAGED_TAPS = 256 };
+
+// Adds some tiles to the sums of one block of channels, which lie as [channel][plane][filters].
+static void correlate_tiles(const job *work, range tiles, range channels, range filters,
+                            bool accumulates, const agenda *next) {
+    const nnc_winograd *plan = work->plan;
+    int64_t planes = plan->planes.taps, row_bytes = packed_row_bytes(filters.count);
+    workspace memory = workspace_for(plan);
+    points x = memory.x, dy = memory.y, sums = memory.w;
+    range slots = slots_of(plan, tiles);
+    spread_slots(work, x, slots, channels);
+
+    depth_run runs[NNC_MAX_BLOCK_TILES], *run = runs;
+    *run = (depth_run){0};
+    for (int64_t t = 0; t < tiles.count; t++, run->length++) {
+        position at = position_of(work, tiles.first + t, plan->planes.outputs);
+        patch cells = patch_at(work, Y, at, filters.first);
+        evaluate_patch(moved(dy, t * row_bytes), &cells, work->tile_rows, work->tile_columns,
+                       filters.count);
+        if (t > 0 && at.plane == 0 && planes > 1)
+            *++run = (depth_run){.a_offset = (slot_of(plan, tiles.first + t) - slots.first) *
+                                             slot_bytes(plan)};
+    }
+    int64_t row_count = channels.count * planes;
+    row_pointers rows[NNC_MAX_BLOCK_TILES + TILE_ROWS];
+    for (int64_t r = 0; r < row_count + TILE_ROWS; r++) {
+        int64_t row = lesser(r, row_count - 1);
+        rows[r] = (row_pointers){.c = sums.data + row * row_bytes,
+                                 .a = x.data + row % planes * slot_bytes(plan) +
+                                      row / planes * REAL_BYTES};
+    }
+    register_tile tile = {
+        .rows = rows,
+        .row_count = row_count,
+        .column_count = row_bytes / REAL_BYTES,
+        .runs = runs,
+        .runs_end = run + 1,
+        .a_step = slot_bytes(plan),
+        .b_step = row_bytes,
+        .accumulates = accumulates,
+    };
+    multiply_points(work, tile, x, dy, sums, next);
+}
+
+INLINE void collect_taps(vec *to, points sums, int64_t rows, int64_t columns) {
+    line values[SIDE];
+    collect_lanes(values, sums, rows, columns);
+    UNROLLED
+        for (int r = 0; r < SIDE - 1; r++) UNROLLED
+                for (int c = 0; c < SIDE - 1; c++)
+                    if (r < rows && c < columns) to[r * columns + c] = values[r][c];
+}
+
+// Writes `planes` planes of taps, for one vector of filters.
+static void store_taps(const nnc_winograd *plan, strided_tile to, points sums, int64_t row_bytes,
+                       int64_t planes, int64_t filters) {
+    int64_t taps = plan->height.taps * plan->width.taps, step = STAGED_TAPS / taps;
+    if (step > LANES) step = step / LANES * LANES; // which makes whole squares
+    vec staged[STAGED_TAPS];
+    for (; planes > 0; planes -= step, to.data += step * taps * REAL_BYTES) {
+        int64_t count = lesser(step, planes);
+        for (int64_t p = 0; p < count; p++, sums.data += row_bytes) {
+            if (is_three_by_three(plan))
+                collect_taps(staged + p * taps, sums, 3, 3);
+            else
+                collect_taps(staged + p * taps, sums, plan->height.taps, plan->width.taps);
+        }
+        store_tile(&to, (plain_tile){(char *)staged, VECTOR_BYTES}, count * taps, filters);
+    }
+}
+
+static void correlate_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    const nnc_winograd *plan = work->plan;
+    int64_t block = task % work->channel_blocks,
+            panel = task / work->channel_blocks % work->panel_count;
+    int64_t part = task / work->channel_blocks / work->panel_count;
+    range channels = channels_of(plan, block), filters = filters_of(plan, panel);
+    range tiles = share_of((range){0, work->tile_count}, plan->part_count, part);
+    range results = {part * plan->filters + filters.first, filters.count};
+    for (int64_t i = 0, count = pieces(tiles.count, plan->block_tiles); i < count; i++) {
+        agenda next = {.filters = results, .channels = channels};
+        if (i + 1 < count) {
+            range later = share_of(tiles, count, i + 1);
+            next = (agenda){.images = {{X, later, channels}, {Y, later, filters}},
+                            .image_count = 2 * plan->fetches_images};
+        }
+        correlate_tiles(work, share_of(tiles, count, i), channels, filters, i > 0, &next);
+    }
+
+    char *dw = work->operands[W] + channels.first * plan->w.channel;
+    for (int64_t k = 0; k < filters.count; k += LANES)
+        store_taps(plan,
+                   (strided_tile){dw + (results.first + k) * plan->w.filter, REAL_BYTES,
+                                  plan->w.filter, REAL_DTYPE},
+                   moved(workspace_for(plan).w, k * REAL_BYTES), packed_row_bytes(filters.count),
+                   channels.count * plan->planes.taps, lesser(LANES, filters.count - k));
+}
+
+// Reads dy as Y, and writes W as a dense [part][filter][channel][plane][row][column].
+EXPORTED int VARIANT(winograd_gradient)(const nnc_winograd *plan, char *const *operands) {
+    job work = job_of(plan, operands);
+    nnc_parallel_for(plan->part_count * work.panel_count * work.channel_blocks, correlate_task,
+                     &work);
+    return NNC_OK;
+}
