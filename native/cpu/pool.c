@@ -1,4 +1,5 @@
 // Max and average pools over channels-last images, a vector of channels at a time.
+#include "cpu/ranges.h"
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
@@ -7,11 +8,12 @@
 enum { Y, X };
 enum { DX, DY, SAVED_X, SAVED_Y };
 // Cells read by a task, and those added up before their sum joins the total.
-enum { TASK_CELLS = 1 << 15, SUM_BLOCK = 64 };
+enum { TASK_CELLS = 1 << 15, SUM_BLOCK = 64, RUN_VECTORS = 4 };
 
 typedef struct {
     window_span depth, height, width;
     int64_t input, output; // offsets of the image in x, and of this window's result in y
+    range rows;            // of dx, which a task of the gradient owns
 } window;
 
 #define EACH_CELL(cell, pool, at)                                                                  \
@@ -36,24 +38,63 @@ INLINE window line_start(const nnc_pool *pool, int64_t line) {
     };
 }
 
+INLINE window moved_to(const nnc_pool *pool, window start, int64_t column) {
+    start.width = window_at(&pool->width, column, pool->counts_padding);
+    start.output += column * pool->width.output_stride;
+    return start;
+}
+
 INLINE real divisor_of(window at) {
     return (real)at.depth.counted * (real)at.height.counted * (real)at.width.counted;
 }
 
-INLINE vec window_maximum(const nnc_pool *pool, window at, const char *x, int64_t count) {
-    vec found = splat(REAL_LOWEST);
-    EACH_CELL (cell, pool, at) found = maximum(found, load_first(x + cell, count));
-    return found;
+// Some adjacent channels, in several whole vectors or in one of `tail` lanes.
+typedef struct {
+    int64_t offset, tail;
+    int vectors;
+} channel_run;
+
+#define EACH_VECTOR UNROLLED for (int v = 0; v < run.vectors; v++)
+
+INLINE vec read_lanes(const char *cell, channel_run run, int v) {
+    const char *from = cell + run.offset + v * VECTOR_BYTES;
+    return run.tail == LANES ? load(from) : load_first(from, run.tail);
 }
 
-INLINE vec window_average(const nnc_pool *pool, window at, const char *x, int64_t count) {
-    vec total = splat(0), recent = splat(0);
+INLINE void write_lanes(char *cell, channel_run run, int v, vec value) {
+    char *to = cell + run.offset + v * VECTOR_BYTES;
+    run.tail == LANES ? store(to, value) : store_first(to, value, run.tail);
+}
+
+typedef void window_step(const nnc_pool *pool, window at, char *const *operands, channel_run run);
+
+// Several vectors at once share the bookkeeping, and do not wait for each other.
+INLINE void each_run(window_step *step, const nnc_pool *pool, window at, char *const *operands) {
+    int64_t c = 0;
+    for (; c + RUN_VECTORS * LANES <= pool->channels; c += RUN_VECTORS * LANES)
+        step(pool, at, operands, (channel_run){c * REAL_BYTES, LANES, RUN_VECTORS});
+    for (; c < pool->channels; c += LANES)
+        step(pool, at, operands,
+             (channel_run){c * REAL_BYTES, lesser(LANES, pool->channels - c), 1});
+}
+
+INLINE void find_maximum(const nnc_pool *pool, window at, char *const *operands, channel_run run) {
+    vec found[RUN_VECTORS];
+    EACH_VECTOR found[v] = splat(REAL_LOWEST);
+    EACH_CELL (cell, pool, at) EACH_VECTOR found[v] = maximum(found[v], read_lanes(operands[X] + cell, run, v));
+    EACH_VECTOR write_lanes(operands[Y] + at.output, run, v, found[v]);
+}
+
+INLINE void find_average(const nnc_pool *pool, window at, char *const *operands, channel_run run) {
+    vec total[RUN_VECTORS] = {0}, recent[RUN_VECTORS] = {0};
     unsigned cells = 0;
     EACH_CELL (cell, pool, at) {
-        recent += load_first(x + cell, count);
-        if (++cells % SUM_BLOCK == 0) total += recent, recent = splat(0);
+        EACH_VECTOR recent[v] += read_lanes(operands[X] + cell, run, v);
+        if (++cells % SUM_BLOCK == 0) {
+            EACH_VECTOR total[v] += recent[v], recent[v] = splat(0);
+        }
     }
-    return (total + recent) / divisor_of(at);
+    EACH_VECTOR write_lanes(operands[Y] + at.output, run, v, (total[v] + recent[v]) / divisor_of(at));
 }
 
 INLINE int64_t windows_per_task(const nnc_pool *pool) {
@@ -79,16 +120,11 @@ static void forward_task(const void *job, int64_t task) {
          line++, o = 0) {
         window at = line_start(pool, line);
         for (; o < pool->width.outputs && left > 0; o++, left--) {
-            at.width = window_at(&pool->width, o, pool->counts_padding);
-            real *y = (real *)(call->operands[Y] + at.output + o * pool->width.output_stride);
-            for (int64_t c = 0; c < pool->channels; c += LANES) {
-                const char *x = call->operands[X] + c * REAL_BYTES;
-                int64_t count = lesser(LANES, pool->channels - c);
-                store_first(y + c,
-                            pool->is_max ? window_maximum(pool, at, x, count)
-                                         : window_average(pool, at, x, count),
-                            count);
-            }
+            window here = moved_to(pool, at, o);
+            if (pool->is_max)
+                each_run(find_maximum, pool, here, call->operands);
+            else
+                each_run(find_average, pool, here, call->operands);
         }
     }
 }
@@ -99,46 +135,66 @@ EXPORTED int VARIANT(pool)(const nnc_pool *pool, char *const *operands) {
     return NNC_OK;
 }
 
-INLINE void spread_window(const nnc_pool *pool, window at, char *const *operands, int64_t channel,
-                          int64_t count) {
-    vec share = load_first(operands[DY] + at.output + channel, count);
-    char *dx = operands[DX] + channel;
-    if (!pool->is_max) {
-        share /= divisor_of(at);
-        EACH_CELL (cell, pool, at)
-            store_first(dx + cell, load_first(dx + cell, count) + share, count);
-        return;
-    }
-    vec y = load_first(operands[SAVED_Y] + at.output + channel, count);
-    EACH_CELL (cell, pool, at) {
-        mask wins = is_tied(load_first(operands[SAVED_X] + channel + cell, count), y);
-        store_first(dx + cell, load_first(dx + cell, count) + choose(wins, share, splat(0)), count);
-        share = choose(wins, splat(0), share); // only the first maximum gets it
-    }
+INLINE void add_share(window at, int64_t row, char *cell, channel_run run, int v, vec share) {
+    if (row >= at.rows.first && row < end_of(at.rows))
+        write_lanes(cell, run, v, read_lanes(cell, run, v) + share);
 }
 
-// Windows overlap, so a task owns some channels of a whole image: enough to fill a cache line.
-enum { TASK_CHANNELS = 64 / REAL_BYTES };
+INLINE void spread_average(const nnc_pool *pool, window at, char *const *operands,
+                           channel_run run) {
+    vec share[RUN_VECTORS];
+    EACH_VECTOR share[v] = read_lanes(operands[DY] + at.output, run, v) / divisor_of(at);
+    EACH_CELL (cell, pool, at) EACH_VECTOR add_share(at, h, operands[DX] + cell, run, v, share[v]);
+}
+
+INLINE void spread_maximum(const nnc_pool *pool, window at, char *const *operands,
+                           channel_run run) {
+    vec share[RUN_VECTORS], y[RUN_VECTORS];
+    EACH_VECTOR {
+        share[v] = read_lanes(operands[DY] + at.output, run, v);
+        y[v] = read_lanes(operands[SAVED_Y] + at.output, run, v);
+    }
+    EACH_CELL (cell, pool, at) EACH_VECTOR {
+            mask wins = is_tied(read_lanes(operands[SAVED_X] + cell, run, v), y[v]);
+            add_share(at, h, operands[DX] + cell, run, v, choose(wins, share[v], splat(0)));
+            share[v] = choose(wins, splat(0), share[v]); // only the first maximum gets it
+        }
+}
+
+// Windows overlap, so a task owns a band of the rows of an image, and visits every window that
+// touches those. Bands are a few windows high, and only as many as keep the threads busy.
+INLINE int64_t bands_per_image(const nnc_pool *pool) {
+    int64_t most = pieces(pool->height.inputs, 2 * pool->height.kernel);
+    return lesser(most, pieces(4 * nnc_thread_count(), pool->batch.outputs));
+}
+
+typedef struct {
+    const nnc_pool *pool;
+    char *const *operands;
+    int64_t bands;
+} banded;
 
 static void backward_task(const void *job, int64_t task) {
-    const kernel_call *call = job;
-    const nnc_pool *pool = call->arguments;
-    int64_t groups = pieces(pool->channels, TASK_CHANNELS), image = task / groups;
-    int64_t first = task % groups * TASK_CHANNELS,
-            end = lesser(first + TASK_CHANNELS, pool->channels);
+    const banded *work = job;
+    const nnc_pool *pool = work->pool;
+    range rows = share_of((range){0, pool->height.inputs}, work->bands, task % work->bands);
     for (int64_t line = 0; line < image_lines(pool); line++) {
-        window at = line_start(pool, image * image_lines(pool) + line);
-        for (int64_t o = 0; o < pool->width.outputs; o++, at.output += pool->width.output_stride) {
-            at.width = window_at(&pool->width, o, pool->counts_padding);
-            for (int64_t c = first; c < end; c += LANES)
-                spread_window(pool, at, call->operands, c * REAL_BYTES, lesser(LANES, end - c));
+        window at = line_start(pool, task / work->bands * image_lines(pool) + line);
+        if (at.height.end <= rows.first || at.height.first >= end_of(rows)) continue;
+        at.rows = rows;
+        for (int64_t o = 0; o < pool->width.outputs; o++) {
+            if (pool->is_max)
+                each_run(spread_maximum, pool, moved_to(pool, at, o), work->operands);
+            else
+                each_run(spread_average, pool, moved_to(pool, at, o), work->operands);
         }
     }
 }
 
 // Adds to dx.
 EXPORTED int VARIANT(pool_gradient)(const nnc_pool *pool, char *const *operands) {
-    int64_t tasks = pool->batch.outputs * pieces(pool->channels, TASK_CHANNELS);
-    nnc_parallel_for(tasks, backward_task, &(kernel_call){pool, operands});
+    if (window_count(pool) == 0) return NNC_OK;
+    banded work = {pool, operands, bands_per_image(pool)};
+    nnc_parallel_for(pool->batch.outputs * work.bands, backward_task, &work);
     return NNC_OK;
 }
