@@ -35,15 +35,16 @@ def download() -> tuple[str, str]:
 
 
 def tokenize(vocabulary: str, sentences: Sequence[str]) -> dict[str, np.ndarray]:
-    """The model's inputs, padded to the longest sentence."""
+    """The model's inputs, as long as the longest sentence. The file pads and cuts each to 128."""
     tokenizer = Tokenizer.from_file(vocabulary)
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(256)
-    encoded = tokenizer.encode_batch(list(sentences))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
+    encoded = [tokenizer.encode(sentence) for sentence in sentences]
+    longest = max(sum(each.attention_mask) for each in encoded)
     return {
-        "input_ids": np.array([each.ids for each in encoded], np.int64),
-        "attention_mask": np.array([each.attention_mask for each in encoded], np.int64),
-        "token_type_ids": np.array([each.type_ids for each in encoded], np.int64),
+        "input_ids": np.array([each.ids[:longest] for each in encoded], np.int64),
+        "attention_mask": np.array([each.attention_mask[:longest] for each in encoded], np.int64),
+        "token_type_ids": np.array([each.type_ids[:longest] for each in encoded], np.int64),
     }
 
 

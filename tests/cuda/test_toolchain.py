@@ -58,9 +58,12 @@ def test_concurrent_builds_for_sm_80_and_sm_90_compile_once(tmp_path):
             "-c",
             """if True:
         import nnc
-        from nnc.backends.cuda import compiler, runtime
+        from nnc.backends.cuda import compiler, installation, runtime
+        from nnc.native import ffi
         assert compiler.cached([86, 90]) and not compiler.cached([75])
         runtime.architectures = lambda: {90}
+        idle = [ffi.callback(f"int({kind})", lambda _: 0) for kind in ("void **", "void *")]
+        installation.contexts = lambda: ffi.new("nnc_cuda_contexts *", idle)
         for name in ("formula_copy_f32", "reducer_sum_f64", "scatter_f64", "gemm"):
             runtime.library().find("nnc_" + name)
         try:
