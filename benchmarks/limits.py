@@ -57,7 +57,7 @@ def _best_rate(work: Callable[[int], int]) -> float:
 
 @functools.cache
 def _loops() -> Any:
-    flags = [*build.FLAGS, *build.INSTRUCTION_SETS[chosen_isa()], "-DNNC_REAL_F32", "-shared"]
+    flags = [*build.FLAGS, *build.X86_EXTENSIONS.get(chosen_isa(), []), "-DNNC_REAL_F32", "-shared"]
     compiler, source = shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_suffix(".c")
     with tempfile.TemporaryDirectory() as folder:
         library = str(Path(folder, "limits.so"))
