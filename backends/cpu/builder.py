@@ -45,8 +45,8 @@ class CpuBuilder(Primitives):
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         contraction.emit(self, c, a, b, epilogue)
 
-    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
-        return winograd.pays(self, job, gradient)
+    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
+        return winograd.pays(self, job, gradient, worth)
 
     def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:
         winograd.emit(self, job, epilogue)
@@ -80,5 +80,5 @@ class CpuBuilder(Primitives):
 class DirectBuilder(CpuBuilder):
     """Sums every convolution's products as they are defined."""
 
-    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
+    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
         return False

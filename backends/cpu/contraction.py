@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ from nnc.backends.axes import (
     count,
     even_step,
     joined,
-    merged,
     region_over,
     restrided,
     single,
@@ -25,9 +25,9 @@ from nnc.backends.cpu.products import (
     Arrangement,
     B,
     C,
-    arrangements,
-    cycles,
+    cheapest,
     shares_dense_depth,
+    unfoldings,
 )
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, compute_dtype
 from nnc.backends.region import Region
@@ -44,6 +44,7 @@ BLOCK_DEPTH = 512
 SPLIT_DEPTH, WANTED_TASKS = 4096, 32
 # Operands up to this size may be rearranged whole before the product.
 LARGEST_COPY = 32 << 20
+UNFOLDING_CYCLES = 2  # for each element
 # Operands of so many second-level caches come from far away. That shows, unless each of their
 # elements takes part in so many multiply-adds of vectors.
 FAR_CACHES, LEAST_REUSE = 4, 10
@@ -59,16 +60,8 @@ def emit(
     results = [c, *epilogue.addends, None, None][:3]
     seen = [region and region.reinterpreted(real) for region in results]
     axes = axes_of(shape, [seen[0], a, b, *seen[1:]])
-    kept = merged((axis for axis in axes if axis.strides[C]), by=C)
-    summed = merged((axis for axis in axes if not axis.strides[C]), by=A)
-
+    way, a, b = _arranged(builder, axes, a, b)
     registers = builder.library.registers(real)
-    way = min(
-        arrangements(kept, summed, real.itemsize),
-        key=lambda way: cycles(
-            way, registers, real.itemsize, builder.is_constant(a if way.swapped else b)
-        ),
-    )
     a, b = (b, a) if way.swapped else (a, b)
 
     parts = _parts(way, registers.lanes * registers.tile_vectors) if split else 1
@@ -104,6 +97,36 @@ def emit(
         )
         _launch(builder, way, product, a, b, NO_EPILOGUE)
     builder.finish_product(c, product, epilogue._replace(addends=tuple(addends)))
+
+
+def _arranged(
+    builder: CpuBuilder, axes: list[Axis], a: Region, b: Region
+) -> tuple[Arrangement, Region, Region]:
+    """The cheapest way, with its operands, one of which may be a copy."""
+    real, operands = a.dtype, {A: a, B: b}
+    constant = builder.is_constant(a), builder.is_constant(b)
+    choose = functools.partial(
+        cheapest,
+        registers=builder.library.registers(real),
+        itemsize=real.itemsize,
+        constant=constant,
+    )
+    (least, way), copied = choose(axes), None
+    for operand in () if any(constant) else operands:
+        for order in unfoldings(axes, operand):
+            strides = [count(order[:place]) for place in range(len(order))]
+            others = [axis for axis in axes if not axis.strides[operand]]
+            cycles, unfolded = choose(restrided(order, operand, strides, real) + others)
+            cycles += UNFOLDING_CYCLES * count(order)
+            fits = count(order) * real.itemsize <= LARGEST_COPY
+            if cycles < least and fits and len(unfolded.depth) == 1:
+                least, way, copied = cycles, unfolded, (operand, order)
+    if copied:
+        operand, order = copied
+        operands[operand] = builder.copied(
+            region_over(operands[operand], order[::-1], operand), real
+        )
+    return way, operands[A], operands[B]
 
 
 def _parts(way: Arrangement, panel: int) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nnc.backends.axes import Axis, ceil_div, count, single
+from nnc.backends.axes import Axis, ceil_div, count, joined, merged, single
 from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
@@ -25,7 +25,44 @@ class Arrangement(NamedTuple):
     depth: list[Axis]
 
 
-def arrangements(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[Arrangement]:
+class Choice(NamedTuple):
+    cycles: float
+    way: Arrangement
+
+
+def cheapest(
+    axes: list[Axis], registers: CData, itemsize: int, constant: tuple[bool, bool]
+) -> Choice:
+    """`constant` says whether the caller's `a` and `b` are."""
+    kept = merged((axis for axis in axes if axis.strides[C]), by=C)
+    summed = merged((axis for axis in axes if not axis.strides[C]), by=A)
+    choices = (
+        Choice(_cycles(way, registers, itemsize, constant[not way.swapped]), way)
+        for way in _arrangements(kept, summed, itemsize)
+    )
+    return min(choices, key=lambda choice: choice.cycles)
+
+
+def unfoldings(axes: list[Axis], operand: int) -> Iterator[list[Axis]]:
+    """Orders, innermost first, for a dense copy of an operand that is far the smallest.
+
+    Its axes then join as those of the others do, which spares rearranging these.
+    """
+    other = A + B - operand
+    own = [axis for axis in axes if axis.strides[operand]]
+    if 4 * count(own) > max(count(axis for axis in axes if axis.strides[i]) for i in (C, other)):
+        return
+    kept, summed = (
+        sorted(
+            (a for a in own if bool(a.strides[C]) == (by == C)), key=lambda a: abs(a.strides[by])
+        )
+        for by in (C, other)
+    )
+    if len(joined(kept)) > 1 or len(joined(summed)) > 1:
+        yield from (kept + summed, summed + kept)
+
+
+def _arrangements(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[Arrangement]:
     for swapped in (False, True):
         outer, depth = (
             [_swap(axis) if swapped else axis for axis in axes] for axes in (kept, summed)
@@ -44,7 +81,7 @@ def arrangements(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterato
                 yield Arrangement(product, swapped, columns, rows, batch, depth)
 
 
-def cycles(way: Arrangement, registers: CData, itemsize: int, b_is_constant: bool) -> float:
+def _cycles(way: Arrangement, registers: CData, itemsize: int, b_is_constant: bool) -> float:
     """Assumes two multiply-adds and two loads a cycle, and a latency of four."""
     batch, rows, columns, depth = (
         count(way.batch),
@@ -86,7 +123,8 @@ def _moving_cost(way: Arrangement, itemsize: int) -> float:
     """Cycles to pack an element of B: by whole vectors, by transposing, or one by one."""
     if way.columns.strides[B] == itemsize:
         return 0.15
-    return 0.5 if any(axis.strides[B] == itemsize for axis in way.depth) else 1.5
+    inner = min(way.depth, key=lambda axis: abs(axis.strides[A]) or math.inf, default=way.columns)
+    return 0.5 if inner.strides[B] == itemsize else 1.5
 
 
 def _swap(axis: Axis) -> Axis:

@@ -18,6 +18,7 @@ STAGED_ELEMENTS = 1024
 TRANSPOSED_SIDE = 64
 # Below this, rows are laid end to end, or else most vectors would be partial.
 SHORT_ROW = 12
+SMALL_TILE = 256
 WIDEST_VECTOR = 16
 # A result of this size has mostly left the caches before it is read. Writing it past them then ran
 # at 47 GB/s on two cores of a Xeon, against 16 to 38.
@@ -56,7 +57,9 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
     columns, *others = loops(operands[0].shape, operands)
     sizes = [region.dtype.itemsize for region in operands]
     across = crossing(columns, others, operands)
-    rows = across or others[0]
+    # A tile of a few elements would be all overhead.
+    roomy = (axis for axis in others if axis.size * columns.size >= SMALL_TILE)
+    rows = across or next(roomy, max(others, key=lambda axis: axis.size))
     others.remove(rows)
 
     flat = columns.size < SHORT_ROW and rows.size > 1 and not copies

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 REAL = DType.FLOAT32
 POINTS, LINE_BYTES = lib.NNC_POINTS, 64
 # With fewer channels, the transforms' roundings are not averaged over a long enough sum.
-FEWEST_CHANNELS = 16
+FEWEST_CHANNELS = 12
 # A transform that is handed to other cores costs as much as making it this often.
-SHARING_PASSES = 3
+SHARING_PASSES = 2.5
 # The gradient's sum is split into parts of at least this many tiles, to make about so many tasks.
 PART_TILES, WANTED_TASKS = 192, 32
+# The gradient's tasks take about as many filters as channels, which spares the most transforms.
+GRADIENT_FILTERS = 64
 # Winograd's results are less exact, so it must win clearly.
 MARGIN = 1.1
 
@@ -45,6 +47,8 @@ class _Shape(NamedTuple):
     """The elements that a task may keep for each point."""
     reads_in_place: bool
     """Whether the filters are left unpacked."""
+    transform_cycles: int
+    """For a vector of each cell of a patch, which spills more from fewer registers."""
 
     @staticmethod
     def of(builder: CpuBuilder, job: Sliding) -> _Shape:
@@ -66,6 +70,7 @@ class _Shape(NamedTuple):
             min(ceil_div(filters, lanes), registers.tile_vectors) * lanes,
             cache // (POINTS * REAL.itemsize),
             not builder.is_constant(job.w) and _is_readable(job.w),
+            200 if registers.tile_vectors > 2 else 320,
         )
 
     def whole_vectors(self, count: int) -> int:
@@ -98,7 +103,7 @@ class _Blocks(NamedTuple):
     shares_filters: bool = False
 
 
-def pays(builder: CpuBuilder, job: Sliding, gradient: bool) -> bool:
+def pays(builder: CpuBuilder, job: Sliding, gradient: bool, worth: float) -> bool:
     taps = job.w.shape[2:]
     if (
         DType.FLOAT64 in (job.x.dtype, job.y.dtype)
@@ -108,10 +113,19 @@ def pays(builder: CpuBuilder, job: Sliding, gradient: bool) -> bool:
         or min(job.w.shape[:2]) < FEWEST_CHANNELS
     ):
         return False
-    shape = _Shape.of(builder, job)
-    blocks = _gradient_blocks(shape) if gradient else _forward_blocks(shape)
+    return _relative_cost(builder, job, gradient, worth) * MARGIN < 1
+
+
+def _relative_cost(builder: CpuBuilder, job: Sliding, gradient: bool, worth: float) -> float:
+    shape, w = _Shape.of(builder, job), job.w
+    cycles = (_gradient_blocks if gradient else _forward_blocks)(shape).cycles
     vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
-    return MARGIN * blocks.cycles < vectors * shape.channels * math.prod(taps) / 2 / 0.85
+    plain = vectors * shape.channels * math.prod(w.shape[2:]) / 2 / 0.85
+    if not builder.is_constant(w):
+        # Both ways must transpose the filters, but Winograd's does it within the cache.
+        cycles += 0.5 * w.size
+        plain += 1.5 * w.size
+    return cycles / (worth * plain)
 
 
 def _is_readable(w: Region) -> bool:
@@ -134,14 +148,14 @@ def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) ->
     channels, filters = (ceil_div(n, shape.lanes) for n in (shape.channels, shape.filters))
     filter_vectors = shape.channels * shape.plane_taps * filters
     transformed = (
-        shape.slots(shape.tiles) * channels * x_passes
-        + filter_vectors * w_passes
-        + shape.tiles * filters * y_passes
+        1.3 * shape.slots(shape.tiles) * channels * x_passes
+        + 0.8 * filter_vectors * w_passes
+        + 1.2 * shape.tiles * filters * y_passes
     )
     # A product of fewer rows or columns would wait for its own results.
     in_flight = min(shape.tiles, 6) * shape.panel // shape.lanes
     products = POINTS * shape.tiles * filter_vectors * max(0.55, 4.4 / in_flight)
-    return float(products + transformed * (60 + 9 * shape.lanes))
+    return float(products + transformed * shape.transform_cycles)
 
 
 @functools.lru_cache(maxsize=256)
@@ -158,7 +172,7 @@ def _forward_blocks(shape: _Shape) -> _Blocks:
         room = shape.budget - (min(filters, shape.budget // 2) if shares else filters)
         if tiles := shape.tile_block(room, shape.panel * (panels if blocks > 1 else 1), channels):
             passes: float = ceil_div(shape.tiles, tiles)
-            passes = SHARING_PASSES + passes / 4 if shares else passes
+            passes = SHARING_PASSES + passes / 5 if shares else passes
             # Each further block of channels loads and stores the sums.
             cycles = _cycles(shape, ceil_div(all_panels, panels), passes, (1 + blocks) / 2)
             choices.append(_Blocks(cycles, tiles, channels, panels, shares))
@@ -166,12 +180,15 @@ def _forward_blocks(shape: _Shape) -> _Blocks:
 
 
 def _gradient_blocks(shape: _Shape) -> _Blocks:
-    most = min(shape.budget // 2 // shape.panel, lib.NNC_MAX_BLOCK_TILES) // shape.plane_taps
+    all_panels = ceil_div(shape.filters, shape.panel)
+    panels = even_step(all_panels, GRADIENT_FILTERS // shape.panel)
+    sums = panels * shape.panel
+    most = min(shape.budget // 2 // sums, lib.NNC_MAX_BLOCK_TILES) // shape.plane_taps
     channels = shape.channel_block(most)
-    room = shape.budget - channels * shape.plane_taps * shape.panel
+    room = shape.budget - channels * shape.plane_taps * sums
     tiles = shape.tile_block(room, shape.panel, channels)
-    passes = ceil_div(shape.filters, shape.panel), 2, ceil_div(shape.channels, channels)
-    return _Blocks(1.1 * _cycles(shape, *passes) if tiles else math.inf, tiles, channels)
+    passes = ceil_div(all_panels, panels), 1.5, ceil_div(shape.channels, channels)
+    return _Blocks(_cycles(shape, *passes) if tiles else math.inf, tiles, channels, panels)
 
 
 def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
@@ -183,7 +200,9 @@ def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
         return
     shape = _Shape.of(builder, job)
     blocks = _forward_blocks(shape)
-    fields, shared = _fields(builder, job, shape, blocks, epilogue.addends), None
+    kept_panels = blocks.panels if blocks.channels < shape.channels else 1
+    fields = _fields(builder, job, shape, blocks, epilogue.addends, y_panels=kept_panels)
+    shared = None
     if blocks.shares_filters:
         count = ceil_div(shape.channels, blocks.channels) * ceil_div(shape.filters, shape.panel)
         shared = builder.scratch((count, POINTS, fields["w_spacing"]), DType.UINT8)
@@ -193,7 +212,9 @@ def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
     else:
         w = packed_panels(builder, w.permute((*range(1, y.rank), 0)), 0, REAL)
         fields["w"] = {"is_packed": True}
-    operands = y, job.x, *[*epilogue.addends, None, None][:2], w, shared
+    operands = y, job.x, *[*epilogue.addends, None, None][:2], w, shared, job.present
+    if job.present:
+        fields["present"] = _filter_strides(job.present)
     fields |= activation_fields(builder, epilogue, REAL)
     builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
 
@@ -201,7 +222,8 @@ def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
 def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
     shape = _Shape.of(builder, job)
     blocks = _gradient_blocks(shape)
-    tasks = ceil_div(shape.channels, blocks.channels) * ceil_div(shape.filters, shape.panel)
+    filter_blocks = ceil_div(shape.filters, blocks.panels * shape.panel)
+    tasks = ceil_div(shape.channels, blocks.channels) * filter_blocks
     parts = max(min(WANTED_TASKS // tasks, shape.tiles // PART_TILES), 1)
     # A power of two of tasks keeps most numbers of cores equally busy.
     parts = max(1 << parts.bit_length() - 1, min(2 // tasks, shape.tiles))
@@ -211,7 +233,7 @@ def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
     dw = job.w
     direct = parts == 1 and not accumulates and dw.layout.same_places(Layout.dense(dw.shape, REAL))
     partial = dw[None] if direct else builder.scratch((parts, *dw.shape), REAL)
-    fields = _fields(builder, job._replace(y=dy), shape, blocks, ())
+    fields = _fields(builder, job._replace(y=dy), shape, blocks, (), w_panels=blocks.panels)
     fields |= {"part_count": parts, "w": _filter_strides(partial[0])}
     builder.launch(
         "winograd_gradient", REAL, "nnc_winograd", fields, dy, job.x, None, None, partial
@@ -222,11 +244,16 @@ def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
 
 
 def _fields(
-    builder: CpuBuilder, job: Sliding, shape: _Shape, blocks: _Blocks, addends: tuple[Region, ...]
+    builder: CpuBuilder,
+    job: Sliding,
+    shape: _Shape,
+    blocks: _Blocks,
+    addends: tuple[Region, ...],
+    w_panels: int = 1,
+    y_panels: int = 1,
 ) -> dict[str, Any]:
-    """The fields of an `nnc_winograd`."""
+    """The fields of an `nnc_winograd` whose tasks keep so many panels of w and of y."""
     _, tiles, channels, panels, _ = blocks
-    kept_panels = panels if channels < shape.channels else 1
     y, x, w = _volume(job.y), _volume(job.x), _volume(job.w)
     images = [y, x, *map(_volume, addends)]
     axes = zip(
@@ -254,8 +281,8 @@ def _fields(
         "block_channels": channels,
         "block_panels": panels,
         "x_spacing": _spacing(shape.slots(tiles) * channels),
-        "w_spacing": _spacing(channels * shape.plane_taps * shape.panel),
-        "y_spacing": _spacing(tiles * kept_panels * shape.panel),
+        "w_spacing": _spacing(channels * shape.plane_taps * w_panels * shape.panel),
+        "y_spacing": _spacing(tiles * y_panels * shape.panel),
     }
 
 

@@ -1,21 +1,19 @@
 """Convolutions and their gradients, as contractions over overlapping views of a padded input.
 
-The contraction's axes are [image, group, output channel, *position, *tap, input channel]. Nothing
-is unfolded, and a transposed convolution multiplies no inserted zeros: its outputs fall into
-phases, each of which is a plain convolution with some of the taps.
+The contraction's axes are [image, group, output channel, *position, *tap, input channel].
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
 
 from nnc import cmd
 from nnc.backends.axes import even_step
+from nnc.backends.lowering import blocks
 from nnc.backends.lowering.backend import as_image, channels_last, lowerings
+from nnc.backends.lowering.phases import Phase, Phases, gathering, part, read_part, spreading
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
     Depthwise,
@@ -29,50 +27,14 @@ from nnc.commands.convolution import Filtering
 from nnc.commands.windows import Slide
 
 
-class Phase(NamedTuple):
-    """On one axis, the nth of `outputs` meets input `first + n·stride + t·dilation` at tap `t`."""
-
-    outputs: range
-    taps: range
-    first: int
-    stride: int
-    dilation: int
-
-    @property
-    def end(self) -> int:
-        """One past the last input that is read."""
-        spans = (len(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation
-        return self.first + spans + 1
-
-
-# Gives the phases of a range of outputs. Theirs count from the start of that range.
-Phases: TypeAlias = Callable[[Slide, range], list[Phase]]
-
-
-def gathering(slide: Slide, outputs: range) -> list[Phase]:
-    first = outputs.start * slide.stride - slide.before
-    return [Phase(range(len(outputs)), range(slide.kernel), first, slide.stride, slide.dilation)]
-
-
-def spreading(slide: Slide, outputs: range) -> list[Phase]:
-    kernel, stride, dilation, before, _ = slide
-    common = math.gcd(stride, dilation)
-    period = stride // common
-    phases = []
-    for phase in range(min(stride, len(outputs))):
-        reach = outputs.start + phase + before
-        landing = (
-            tap for tap in range(min(kernel, period)) if (reach - tap * dilation) % stride == 0
-        )
-        taps = range(next(landing, kernel), kernel, period)[::-1]
-        first = (reach - taps.start * dilation) // stride
-        phases.append(Phase(range(phase, len(outputs), stride), taps, first, 1, dilation // common))
-    return phases
-
-
-def _slabs(x: Region, y: Region, slide: Slide, slab_bytes: int) -> Iterator[tuple[range, range]]:
+def _slabs(
+    builder: Primitives, x: Region, y: Region, w: Region, slide: Slide
+) -> Iterator[tuple[range, range]]:
     """Ranges of images, and of `y`'s first spatial axis."""
-    images, lines = y.shape[0], y.shape[2]
+    images, lines, slab_bytes = y.shape[0], y.shape[2], builder.slab_bytes
+    if 1 not in (x.strides[1], y.strides[1]):
+        # Both get transposed, which is faster within the cache. But each slab packs `w` again.
+        slab_bytes = min(max(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
     image_bytes = max(x.size, y.size) // images * compute_dtype(x.dtype).itemsize
     image_step = even_step(images, slab_bytes // max(image_bytes, 1))
     # A slab is never thinner than the window, or its neighbours would copy most of it again.
@@ -80,47 +42,6 @@ def _slabs(x: Region, y: Region, slide: Slide, slab_bytes: int) -> Iterator[tupl
     line_step = even_step(lines, max(lines * slab_bytes // max(image_bytes, 1), window))
     for image, line in itertools.product(range(0, images, image_step), range(0, lines, line_step)):
         yield range(images)[image : image + image_step], range(lines)[line : line + line_step]
-
-
-def _part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
-    """The view of `ranges` on consecutive axes."""
-    shape, strides, start = list(region.shape), list(region.strides), 0
-    for axis, chosen in enumerate(ranges, first_axis):
-        start += chosen.start * strides[axis] if chosen else 0
-        shape[axis], strides[axis] = len(chosen), strides[axis] * chosen.step
-    return region.strided(shape, strides, start)
-
-
-def _padded(
-    builder: Primitives, x: Region, phases: Sequence[list[Phase]], zeros: bool
-) -> tuple[Region, list[int]]:
-    """All that `phases` read of `x`, and where that starts on each spatial axis.
-
-    What they read outside it is left out, unless `zeros` are asked for.
-    """
-    reads = [[phase for phase in axis if phase.taps] for axis in phases]
-    if not all(reads):
-        return x, [0] * len(phases)
-    spans = [range(min(p.first for p in axis), max(p.end for p in axis)) for axis in reads]
-    inside = [
-        range(max(span.start, 0), min(span.stop, size))
-        for span, size in zip(spans, x.shape[2:], strict=True)
-    ]
-    spans = spans if zeros else inside
-    real, starts = compute_dtype(x.dtype), [span.start for span in spans]
-    pointwise = all(len(p.taps) == p.stride == 1 for axis in reads for p in axis)
-    if spans == inside and x.dtype is real and (pointwise or x.shape[1] == 1 or x.strides[1] == 1):
-        return _part(x, *spans, first_axis=2), starts
-
-    padded = builder.scratch((*x.shape[:2], *map(len, spans)), real, channels_last(x.rank))
-    interior = padded
-    for axis, (span, kept) in enumerate(zip(spans, inside, strict=True), 2):
-        low = min(kept.start - span.start, len(span))
-        builder.fill(interior.along(axis, 0, low), 0)
-        builder.fill(interior.along(axis, low + len(kept), len(span)), 0)
-        interior = interior.along(axis, low, low + len(kept))
-    builder.copy(interior, _part(x, *inside, first_axis=2))
-    return padded, starts
 
 
 def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups: int) -> Region:
@@ -143,7 +64,7 @@ def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups:
 
 
 def _outputs(y: Region, phases: Sequence[Phase]) -> Region:
-    return _part(y, *(phase.outputs for phase in phases), first_axis=2)
+    return part(y, *(phase.outputs for phase in phases), first_axis=2)
 
 
 def _results(y: Region, phases: Sequence[Phase], groups: int) -> Region:
@@ -153,7 +74,7 @@ def _results(y: Region, phases: Sequence[Phase], groups: int) -> Region:
 
 def _filters(w: Region, phases: Sequence[Phase]) -> Region:
     """`w` is [group, output channel, input channel, *kernel]."""
-    w = _part(w, *(phase.taps for phase in phases), first_axis=3)
+    w = part(w, *(phase.taps for phase in phases), first_axis=3)
     w = w.permute((0, 1, *range(3, w.rank), 2))
     return w.reshape((1, *w.shape[:2], *[1] * len(phases), *w.shape[2:]))
 
@@ -164,7 +85,7 @@ def _sliding(
     return Sliding(
         _outputs(y, phases),
         x,
-        _part(w[0], *(phase.taps for phase in phases), first_axis=2),
+        part(w[0], *(phase.taps for phase in phases), first_axis=2),
         tuple(phase.first - start for phase, start in zip(phases, starts, strict=True)),
     )
 
@@ -192,7 +113,7 @@ def _slab_phases(
 
 
 def _slab(region: Region, images: range, lines: range) -> Region:
-    return _part(region, images, range(region.shape[1]), lines)
+    return part(region, images, range(region.shape[1]), lines)
 
 
 def convolve(
@@ -204,41 +125,50 @@ def convolve(
     phases_of: Phases,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
-    groups = w.shape[0]
+    transposed = phases_of is spreading
     if _is_depthwise(w) and x.size and y.size:
-        transposed = phases_of is spreading
-        if builder.emit_depthwise(Depthwise(y, x, w[:, 0, 0], slides, transposed), epilogue):
+        job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
+        if builder.emit_depthwise(job, epilogue):
             return
-    for images, lines in _slabs(x, y, slides[0], builder.slab_bytes) if y.size else ():
+    in_blocks = blocks.spread if transposed else blocks.gather
+    for images, lines in _slabs(builder, x, y, w, slides[0]) if y.size else ():
         slab = functools.partial(_slab, images=images, lines=lines)
-        target, last = slab(y), epilogue.viewed(y.shape, slab)
+        target, source, last = slab(y), part(x, images), epilogue.viewed(y.shape, slab)
         phases = _slab_phases(phases_of, slides, y, lines)
         with builder.scope():
             shortcut = _has_shortcut(builder, target, x, w, phases, gradient=False)
-            padded, starts = _padded(builder, _part(x, images), phases, zeros=not shortcut)
-            # Phases interleave, so they are gathered channels-last and then moved in one pass.
-            direct = all(len(axis) == 1 for axis in phases) or y.strides[1] == 1
-            real = compute_dtype(y.dtype)
-            product = (
-                target if direct else builder.scratch(target.shape, real, channels_last(y.rank))
-            )
-            fused = last if direct else NO_EPILOGUE
-            for phase in itertools.product(*phases):
-                if shortcut:
-                    outputs = functools.partial(_outputs, phases=phase)
-                    with builder.scope():
-                        job = _sliding(product, padded, w, phase, starts)
-                        builder.emit_sliding(job, fused.viewed(target.shape, outputs))
-                    continue
-                results = functools.partial(_results, phases=phase, groups=groups)
-                builder.contract(
-                    results(product),
-                    _windows(padded, starts, phase, groups),
-                    _filters(w, phase),
-                    fused.viewed(target.shape, results),
-                )
-            if not direct:
-                builder.finish_product(target, product, last)
+            if shortcut or not in_blocks(builder, target, source, w, slides, lines.start, last):
+                _convolve_phases(builder, target, source, w, phases, last, shortcut)
+
+
+def _convolve_phases(
+    builder: Primitives,
+    y: Region,
+    x: Region,
+    w: Region,
+    phases: list[list[Phase]],
+    epilogue: Epilogue,
+    shortcut: bool,
+) -> None:
+    groups = w.shape[0]
+    x, starts = read_part(builder, x, phases, zeros=not shortcut)
+    # Phases interleave, so they are gathered channels-last and then moved in one pass.
+    direct = all(len(axis) == 1 for axis in phases) or y.strides[1] == 1
+    real = compute_dtype(y.dtype)
+    product = y if direct else builder.scratch(y.shape, real, channels_last(y.rank))
+    fused = epilogue if direct else NO_EPILOGUE
+    for phase in itertools.product(*phases):
+        if shortcut:
+            outputs = functools.partial(_outputs, phases=phase)
+            with builder.scope():
+                job = _sliding(product, x, w, phase, starts)
+                builder.emit_sliding(job, fused.viewed(y.shape, outputs))
+        else:
+            results = functools.partial(_results, phases=phase, groups=groups)
+            windows, last = _windows(x, starts, phase, groups), fused.viewed(y.shape, results)
+            builder.contract(results(product), windows, _filters(w, phase), last)
+    if not direct:
+        builder.finish_product(y, product, epilogue)
 
 
 def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: list[Slide]) -> None:
@@ -248,11 +178,8 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         return
     if _is_depthwise(dw) and builder.emit_depthwise_gradient(Depthwise(dy, x, dw[:, 0, 0], slides)):
         return
-    slabs, groups, real = (
-        list(_slabs(x, dy, slides[0], builder.slab_bytes)),
-        dw.shape[0],
-        compute_dtype(dw.dtype),
-    )
+    slabs = list(_slabs(builder, x, dy, dw, slides[0]))
+    groups, real = dw.shape[0], compute_dtype(dw.dtype)
     total = dw if len(slabs) == 1 or dw.dtype is real else builder.like(dw, real)
     for index, (images, lines) in enumerate(slabs):
         phases = _slab_phases(gathering, slides, dy, lines)
@@ -260,7 +187,11 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         source = _slab(dy, images, lines)
         with builder.scope():
             shortcut = _has_shortcut(builder, source, x, total, phases, gradient=True)
-            padded, starts = _padded(builder, _part(x, images), phases, zeros=not shortcut)
+            if not shortcut and blocks.correlate(
+                builder, source, part(x, images), total, slides, lines.start, index > 0
+            ):
+                continue
+            padded, starts = read_part(builder, part(x, images), phases, zeros=not shortcut)
             if shortcut:
                 job = _sliding(source, padded, total, phase, starts)
                 builder.emit_sliding_gradient(job, accumulates=index > 0)

@@ -44,6 +44,8 @@ class Sliding(NamedTuple):
     x: Region
     w: Region
     firsts: tuple[int, ...]
+    present: Region | None = None
+    """Like `w`, and 0 at taps that only fill it up. Those must not pass on a NaN."""
 
 
 class Depthwise(NamedTuple):
@@ -326,8 +328,11 @@ class Primitives(Builder):
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         raise NotImplementedError
 
-    def has_shortcut(self, job: Sliding, gradient: bool) -> bool:
-        """Whether the next two methods beat a contraction. They get a channels-last `x`."""
+    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
+        """Whether the next two methods beat `worth` times the job's plain sums.
+
+        They get a channels-last `x`.
+        """
         return False
 
     def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:

@@ -12,7 +12,6 @@
 #include "runtime/workers.h"
 
 enum { C, A, B, ADDENDS, OPERANDS = ADDENDS + 2 };
-enum { PANEL_BYTES = PANEL_COLUMNS * REAL_BYTES };
 // Below this many multiplications, a task costs less than handing it to another core.
 enum { SMALLEST_TASK = 1 << 17 };
 

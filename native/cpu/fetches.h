@@ -34,7 +34,8 @@ INLINE void fetch_rows_later(fetch_list *list, uintptr_t start, int64_t stride, 
     for (; rows > 0; rows--, start += stride) fetch_later(list, start, bytes);
 }
 
-enum { PACE_BITS = 16 };
+// With 16 registers, a fetch in every step would make more instructions than a 4-wide core issues.
+enum { STEPS_PER_FETCH = VECTOR_REGISTERS < 32 ? 2 : 1, PACE_BITS = 16 };
 
 // A way through a list. Its numbers count lines, with PACE_BITS bits of fraction.
 typedef struct {
@@ -44,13 +45,13 @@ typedef struct {
 
 // Goes through as much of the list as it can in so many steps.
 INLINE fetcher paced(const fetch_list *list, int64_t steps) {
-    uint64_t lines = lesser(list->count, steps);
+    uint64_t lines = lesser(list->count, steps / STEPS_PER_FETCH);
     return (fetcher){list->lines, 0, lines ? (lines << PACE_BITS) / steps : 0};
 }
 
 INLINE void fetch_next(fetcher *fetches) {
     __builtin_prefetch((const void *)fetches->lines[fetches->place >> PACE_BITS], 0, 2);
-    fetches->place += fetches->pace;
+    fetches->place += STEPS_PER_FETCH * fetches->pace;
 }
 
 // A register tile works on a copy, so its caller keeps count.

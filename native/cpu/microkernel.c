@@ -68,6 +68,19 @@ INLINE void fetch_outputs(const register_tile *tile, int rows, int vectors) {
     }
 }
 
+INLINE void multiply_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
+                          int vectors, bool lanewise, int64_t tail) {
+    __asm__("" : "+r"(*k)); // or the compiler steps a pointer for each row
+    vec b_row[TILE_VECTORS];
+    EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+    EACH_ROW
+        EACH_VECTOR {
+            vec factor = lanewise ? load_part(a[r] + *k, v, vectors, tail)
+                                  : splat(*(const real *)(a[r] + *k));
+            sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
+        }
+}
+
 // Vectors run along the columns, of B alone or, if `lanewise`, of A too.
 INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, bool lanewise) {
     fetch_outputs(reread(tile), rows, vectors);
@@ -84,19 +97,15 @@ INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, b
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         if (tile->b_follows_runs) b = tile->b + run->b_offset;
         int64_t k = tile->a_offset + run->a_offset, left = run->length;
-        do {
-            vec b_row[TILE_VECTORS];
-            EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+        if (left < 1) __builtin_unreachable();
+        for (; left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
             fetch_next(&fetches);
-            EACH_ROW
-                EACH_VECTOR {
-                    vec factor = lanewise ? load_part(a[r] + k, v, vectors, tail)
-                                          : splat(*(const real *)(a[r] + k));
-                    sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
-                }
-            k += a_step, b += b_step;
-            __asm__("" : "+r"(k)); // or the compiler steps a pointer for each row
-        } while (--left);
+            UNROLLED
+                for (int step = 0; step < STEPS_PER_FETCH; step++, k += a_step, b += b_step)
+                    multiply_step(sum, a, &k, b, rows, vectors, lanewise, tail);
+        }
+        for (; left > 0; left--, k += a_step, b += b_step)
+            multiply_step(sum, a, &k, b, rows, vectors, lanewise, tail);
     }
     finish(reread(tile), sum, rows, vectors);
 }

@@ -6,6 +6,7 @@
 
 // The sums, a row of B and an element of A just fit the registers.
 enum { TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8, PANEL_COLUMNS = TILE_VECTORS * LANES };
+enum { PANEL_BYTES = PANEL_COLUMNS * REAL_BYTES };
 // An inner product spends a whole vector on each column.
 enum { INNER_COLUMNS = TILE_VECTORS < LANES ? TILE_VECTORS : LANES };
 

@@ -14,14 +14,16 @@ void spread_slots(const job *work, points to, range slots, range channels) {
     }
 }
 
-// The sizes of a 3×3 filter and of its tiles have code of their own, without branches.
-void evaluate_patch(points to, const patch *cells, int64_t rows, int64_t columns,
-                    int64_t channels) {
-    int64_t c = 0, side = rows == columns && is_whole(cells, rows, columns) ? rows : 0;
-    for (; side == 3 && c + LANES <= channels; c += LANES)
-        evaluate_lanes(moved(to, c * REAL_BYTES), cells, 3, 3, (lanes){c, LANES, true});
-    for (; side == 4 && c + LANES <= channels; c += LANES)
-        evaluate_lanes(moved(to, c * REAL_BYTES), cells, 4, 4, (lanes){c, LANES, true});
+// Whole squares have code of their own, without branches.
+void evaluate_patch(points to, const patch *from, int64_t rows, int64_t columns, int64_t channels) {
+    const patch copy = *from, *cells = &copy; // which no store can change
+    int64_t c = 0;
+    UNROLLED
+        for (int side = 2; side < SIDE; side++)
+            if (rows == side && columns == side && is_whole(cells, side, side))
+                for (; c + LANES <= channels; c += LANES)
+                    evaluate_lanes(moved(to, c * REAL_BYTES), cells, side, side,
+                                   (lanes){c, LANES, true});
     for (; c < channels; c += LANES)
         evaluate_lanes(moved(to, c * REAL_BYTES), cells, rows, columns, lanes_at(c, channels));
 }

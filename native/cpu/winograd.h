@@ -12,8 +12,9 @@
 #include "runtime/run.h"
 #include "runtime/workers.h"
 
-// SHARED_W, if given, is room to transform W once for all tasks.
-enum { Y, X, ADDENDS, W = ADDENDS + 2, SHARED_W };
+// SHARED_W, if given, is room to transform W once for all tasks. PRESENT, if given, is 0 at the
+// taps that only fill W up.
+enum { Y, X, ADDENDS, W = ADDENDS + 2, SHARED_W, PRESENT };
 
 typedef struct {
     const nnc_winograd *plan;

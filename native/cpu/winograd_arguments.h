@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     nnc_window_axis images, planes, height, width;
     int64_t channels, filters;
-    nnc_filter_strides w;
+    nnc_filter_strides w, present; // the second has adjacent filters, or the same for all
     int64_t block_tiles, block_channels, block_panels;
     // Bytes from one point to the next, in the transforms of x, w and y.
     int64_t x_spacing, w_spacing, y_spacing;

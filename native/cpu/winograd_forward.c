@@ -4,8 +4,6 @@
 
 #include "cpu/winograd.h"
 
-enum { PANEL_BYTES = PANEL_COLUMNS * REAL_BYTES };
-
 // Hands out the filters of a panel, a channel at a time, as patches whose lanes are filters.
 typedef struct {
     range filters, held; // the channels in `transposed`
@@ -92,64 +90,77 @@ typedef struct {
     patch y, addends[2];
 } destination;
 
-INLINE void store_output(const job *work, const destination *to, int row, int column, lanes at,
-                         vec value) {
-    if (to->addend_count > 0) value += read_cell(&to->addends[0], row, column, at);
-    if (to->addend_count > 1) value += read_cell(&to->addends[1], row, column, at);
-    if (work->plan->rectifies) value = rectified(value);
-    store_first(cell_of(&to->y, row, column) + at.first * REAL_BYTES, value, at.count);
+#define EACH_OUTPUT                                                                                \
+    UNROLLED for (int r = 0; r < SIDE - 1; r++)                                                    \
+        UNROLLED for (int c = 0; c < SIDE - 1; c++) if (r < rows && c < columns)
+
+// Patches are copied, or every store would make the compiler read them again.
+INLINE void store_outputs(const job *work, const destination *to, line *values, int64_t rows,
+                          int64_t columns, lanes at) {
+    for (int64_t i = 0; i < to->addend_count; i++) {
+        patch addend = to->addends[i];
+        EACH_OUTPUT values[r][c] += read_cell(&addend, r, c, at);
+    }
+    if (work->plan->rectifies) {
+        EACH_OUTPUT values[r][c] = rectified(values[r][c]);
+    }
+    patch y = to->y;
+    EACH_OUTPUT
+        if (at.whole || has_cell(&y, r, c))
+            store_first(cell_of(&y, r, c) + at.first * REAL_BYTES, values[r][c], at.count);
 }
 
-static vec window_sum(const patch *x, int64_t channel, int row, int column, const patch *w,
-                      lanes at, vec sum) {
-    for (int64_t r = 0; r < w->end_row; r++)
-        for (int64_t c = 0; c < w->end_column; c++) {
+static mask lanes_with_tap(const job *work, range filters, int64_t channel, int64_t plane,
+                           int64_t row, int64_t column) {
+    const nnc_filter_strides *step = &work->plan->present;
+    if (!work->operands[PRESENT]) return first_lanes(LANES);
+    const char *flags = work->operands[PRESENT] + filters.first * step->filter +
+                        channel * step->channel + plane * step->plane + row * step->row +
+                        column * step->column;
+    return (step->filter ? load_first(flags, filters.count) : splat(*(const real *)flags)) != 0;
+}
+
+static void add_tap(const job *work, line *sums, const patch *x, int64_t channel, int64_t row,
+                    int64_t column, vec weights, mask present) {
+    for (int64_t r = 0; r < work->tile_rows; r++)
+        for (int64_t c = 0; c < work->tile_columns; c++) {
             bool is_inside = has_cell(x, row + r, column + c);
             real input = is_inside ? ((const real *)cell_of(x, row + r, column + c))[channel] : 0;
-            sum = add_multiple(sum, input, load(cell_of(w, r, c) + at.first * REAL_BYTES));
+            sums[r][c] = choose(present, add_multiple(sums[r][c], input, weights), sums[r][c]);
         }
-    return sum;
 }
 
 // The plain sums of products. A NaN or an infinity spoils a whole tile, not just the outputs whose
 // windows hold it, so such tiles are computed again with this.
 static void convolve_directly(const job *work, const destination *to, lanes at) {
-    int64_t rows = lesser(work->tile_rows, to->y.end_row);
-    int64_t columns = lesser(work->tile_columns, to->y.end_column);
     line sums[SIDE] = {0};
     filter_reader reader;
     start_reading(&reader, work->plan, to->panel);
+    range filters = {reader.filters.first + at.first, at.count};
     for (int64_t channel = 0; channel < work->plan->channels; channel++) {
         position from = to->at;
         for (int64_t plane = 0; plane < work->plan->planes.taps; plane++, from.plane++) {
             patch x = patch_at(work, X, from, 0), w = read_filters(work, &reader, channel, plane);
-            for (int r = 0; r < rows; r++)
-                for (int c = 0; c < columns; c++)
-                    sums[r][c] = window_sum(&x, channel, r, c, &w, at, sums[r][c]);
+            for (int64_t r = 0; r < w.end_row; r++)
+                for (int64_t c = 0; c < w.end_column; c++)
+                    add_tap(work, sums, &x, channel, r, c,
+                            load(cell_of(&w, r, c) + at.first * REAL_BYTES),
+                            lanes_with_tap(work, filters, channel, plane, r, c));
         }
     }
-    for (int r = 0; r < rows; r++)
-        for (int c = 0; c < columns; c++) store_output(work, to, r, c, at, sums[r][c]);
+    store_outputs(work, to, sums, work->tile_rows, work->tile_columns, at);
 }
 
 INLINE void collect_outputs(const job *work, const destination *to, points sums, int64_t rows,
                             int64_t columns, lanes at) {
-    line values[SIDE];
+    line values[SIDE], totals = {0};
     collect_lanes(values, moved(sums, at.first * REAL_BYTES), rows, columns);
-    vec total = splat(0);
-    EACH_POINT(r) {
-        vec row_total = splat(0);
-        EACH_POINT(c)
-            if (r < rows && c < columns && r < SIDE - 1 && c < SIDE - 1) row_total += values[r][c];
-        total += row_total;
-    }
+    EACH_OUTPUT totals[c] += values[r][c];
+    vec total = totals[0] + totals[1] + (totals[2] + totals[3] + totals[4]);
     if (any_lane(is_nan(total - total) & first_lanes(at.count)))
-        return convolve_directly(work, to, at);
-    UNROLLED
-        for (int r = 0; r < SIDE - 1; r++) UNROLLED
-                for (int c = 0; c < SIDE - 1; c++)
-                    if (r < rows && c < columns && (at.whole || has_cell(&to->y, r, c)))
-                        store_output(work, to, r, c, at, values[r][c]);
+        convolve_directly(work, to, at);
+    else
+        store_outputs(work, to, values, rows, columns, at);
 }
 
 INLINE int addend_count(const job *work) {
@@ -167,9 +178,13 @@ static void finish_tile(const job *work, points sums, int64_t tile, int64_t pane
                       {patch_at(work, ADDENDS, at, filters.first),
                        patch_at(work, ADDENDS + 1, at, filters.first)}};
     int64_t c = 0;
-    if (is_three_by_three(plan) && is_whole(&to.y, 4, 4))
-        for (; c + LANES <= filters.count; c += LANES)
-            collect_outputs(work, &to, sums, 4, 4, (lanes){c, LANES, true});
+    // The common sizes have code of their own, without branches.
+    UNROLLED
+        for (int side = 3; side < SIDE; side++)
+            if (work->tile_rows == side && work->tile_columns == side &&
+                is_whole(&to.y, side, side))
+                for (; c + LANES <= filters.count; c += LANES)
+                    collect_outputs(work, &to, sums, side, side, (lanes){c, LANES, true});
     for (; c < filters.count; c += LANES)
         collect_outputs(work, &to, sums, work->tile_rows, work->tile_columns,
                         lanes_at(c, filters.count));

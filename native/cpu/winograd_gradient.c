@@ -4,15 +4,20 @@
 // The taps of a vector of filters are gathered into so many rows, and then transposed.
 enum { STAGED_TAPS = 256 };
 
-// Adds some tiles to the sums of one block of channels, which lie as [channel][plane][filters].
-static void correlate_tiles(const job *work, range tiles, range channels, range filters,
-                            bool accumulates, const agenda *next) {
+// Each point of a panel's sums lies as [channel][plane][filters].
+INLINE points sums_of(const nnc_winograd *plan, int64_t nth_panel) {
+    int64_t panel_bytes = plan->block_channels * plan->planes.taps * PANEL_BYTES;
+    return moved(workspace_for(plan).w, nth_panel * panel_bytes);
+}
+
+// Adds some tiles, whose inputs are transformed already, to the sums of one panel.
+static void correlate_tiles(const job *work, points sums, range tiles, range channels,
+                            range filters, bool accumulates, const agenda *next) {
     const nnc_winograd *plan = work->plan;
     int64_t planes = plan->planes.taps, row_bytes = packed_row_bytes(filters.count);
     workspace memory = workspace_for(plan);
-    points x = memory.x, dy = memory.y, sums = memory.w;
+    points x = memory.x, dy = memory.y;
     range slots = slots_of(plan, tiles);
-    spread_slots(work, x, slots, channels);
 
     depth_run runs[NNC_MAX_BLOCK_TILES], *run = runs;
     *run = (depth_run){0};
@@ -73,38 +78,48 @@ static void store_taps(const nnc_winograd *plan, strided_tile to, points sums, i
     }
 }
 
-static void correlate_task(const void *argument, int64_t task) {
-    const job *work = argument;
+static void store_panel(const job *work, points sums, range channels, range results) {
     const nnc_winograd *plan = work->plan;
-    int64_t block = task % work->channel_blocks,
-            panel = task / work->channel_blocks % work->panel_count;
-    int64_t part = task / work->channel_blocks / work->panel_count;
-    range channels = channels_of(plan, block), filters = filters_of(plan, panel);
-    range tiles = share_of((range){0, work->tile_count}, plan->part_count, part);
-    range results = {part * plan->filters + filters.first, filters.count};
-    for (int64_t i = 0, count = pieces(tiles.count, plan->block_tiles); i < count; i++) {
-        agenda next = {.filters = results, .channels = channels};
-        if (i + 1 < count) {
-            range later = share_of(tiles, count, i + 1);
-            next = (agenda){.images = {{X, later, channels}, {Y, later, filters}},
-                            .image_count = 2 * plan->fetches_images};
-        }
-        correlate_tiles(work, share_of(tiles, count, i), channels, filters, i > 0, &next);
-    }
-
     char *dw = work->operands[W] + channels.first * plan->w.channel;
-    for (int64_t k = 0; k < filters.count; k += LANES)
+    for (int64_t k = 0; k < results.count; k += LANES)
         store_taps(plan,
                    (strided_tile){dw + (results.first + k) * plan->w.filter, REAL_BYTES,
                                   plan->w.filter, REAL_DTYPE},
-                   moved(workspace_for(plan).w, k * REAL_BYTES), packed_row_bytes(filters.count),
-                   channels.count * plan->planes.taps, lesser(LANES, filters.count - k));
+                   moved(sums, k * REAL_BYTES), packed_row_bytes(results.count),
+                   channels.count * plan->planes.taps, lesser(LANES, results.count - k));
+}
+
+static void correlate_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    const nnc_winograd *plan = work->plan;
+    int64_t part = task / work->channel_blocks / work->filter_blocks;
+    range channels = channels_of(plan, task % work->channel_blocks);
+    range panels = share_of((range){0, work->panel_count}, work->filter_blocks,
+                            task / work->channel_blocks % work->filter_blocks);
+    range all_tiles = share_of((range){0, work->tile_count}, plan->part_count, part);
+    for (int64_t i = 0, count = pieces(all_tiles.count, plan->block_tiles); i < count; i++) {
+        range tiles = share_of(all_tiles, count, i);
+        spread_slots(work, workspace_for(plan).x, slots_of(plan, tiles), channels);
+        for (int64_t p = 0; p < panels.count; p++) {
+            range filters = filters_of(plan, panels.first + p);
+            range results = {part * plan->filters + filters.first, filters.count};
+            agenda next = {.filters = results, .channels = channels};
+            if (i + 1 < count) {
+                range later = share_of(all_tiles, count, i + 1);
+                next =
+                    (agenda){.images = {{Y, later, filters}, {X, later, channels}},
+                             .image_count = plan->fetches_images * (p + 1 < panels.count ? 1 : 2)};
+            }
+            correlate_tiles(work, sums_of(plan, p), tiles, channels, filters, i > 0, &next);
+            if (i + 1 == count) store_panel(work, sums_of(plan, p), channels, results);
+        }
+    }
 }
 
 // Reads dy as Y, and writes W as a dense [part][filter][channel][plane][row][column].
 EXPORTED int VARIANT(winograd_gradient)(const nnc_winograd *plan, char *const *operands) {
     job work = job_of(plan, operands);
-    nnc_parallel_for(plan->part_count * work.panel_count * work.channel_blocks, correlate_task,
+    nnc_parallel_for(plan->part_count * work.filter_blocks * work.channel_blocks, correlate_task,
                      &work);
     return NNC_OK;
 }

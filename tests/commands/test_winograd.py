@@ -27,6 +27,12 @@ CASES = {
     "flat filter": (cmd.convolution(), (1, 16, 3, 8, 8), (16, 16, 1, 3, 3)),
     "phases": (cmd.convolution_transpose(2, 1), (1, 32, 10, 11), (32, 40, 4, 4)),
     "transposed": (cmd.convolution_transpose(), (2, 20, 10, 11), (20, 40, 3, 3)),
+    "stem": (cmd.convolution(2, 3), (2, 3, 37, 42), (70, 3, 7, 7)),
+    "blocks without zeros": (cmd.convolution(2, 1), (1, 19, 22, 21), (24, 19, 4, 4)),
+    "uneven blocks": (cmd.convolution([4, 1], [[9, 2], 0]), (2, 5, 30, 11), (17, 5, 11, 2)),
+    "blocks of a volume": (cmd.convolution(2, 1), (1, 2, 9, 12, 13), (16, 2, 4, 7, 4)),
+    "spread blocks": (cmd.convolution_transpose(2, 2, 1), (2, 20, 9, 10), (20, 3, 5, 5)),
+    "slabs of blocks": (cmd.convolution(2, 2), (1, 4, 701, 530), (16, 4, 5, 5)),
     "slabs": (cmd.convolution(padding=1), (1, 16, 530, 510), (16, 16, 3, 3)),
 }
 
@@ -90,6 +96,31 @@ def test_extreme_values_reach_only_their_windows(value, shape, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["stem", "uneven blocks", "blocks of a volume", "spread blocks"])
+def test_taps_that_fill_up_a_block_pass_nothing_on(name, value, backend):
+    (x, w, dy), _ = operands_and_truth(name)
+    x, dy = x.copy(), dy.copy()
+    for array in (x, dy):
+        array.flat[np.random.default_rng(0).integers(array.size, size=5)] = value
+    found, expected = (
+        both_directions(CASES[name][0], x, w, dy, b)[:2] for b in (backend, f"{backend}:direct")
+    )
+    for ours, plain in zip(found, expected, strict=True):
+        assert 0 < np.isfinite(plain).mean() < 1
+        np.testing.assert_allclose(ours, plain, atol=2e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_inputs_that_no_window_holds_leave_the_filters_gradient_alone(backend):
+    command, x, w = cmd.convolution(2), noise((1, 3, 20, 20)), noise((16, 3, 7, 7))
+    x[..., -1], x[..., -1, :] = np.nan, np.nan
+    assert all(
+        np.isfinite(r).all() for r in both_directions(command, x, w, noise((1, 16, 7, 7)), backend)
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("activation", [cmd.relu(), cmd.tanh()])
 @pytest.mark.parametrize("skip", [(2, 24, 10, 11), (2, 1, 10, 11)])
 def test_epilogues(skip, activation, backend):
@@ -105,7 +136,10 @@ def test_epilogues(skip, activation, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["many blocks of channels", "volume", "phases", "channels-last"])
+@pytest.mark.parametrize(
+    "name",
+    ["many blocks of channels", "volume", "phases", "channels-last", "stem", "spread blocks"],
+)
 def test_filters_that_a_plan_has_packed(name, backend, uses):
     (x, w, _), (truth, *_) = operands_and_truth(name)
     graph = nnc.Graph()

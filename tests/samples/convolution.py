@@ -35,6 +35,9 @@ EDGES = [
     (1, 300, 3, (11,), (5,), {"padding": 2}),
     (70, 9, 10, (1, 1), (1, 1), {}),
     (3, 7, 9, (5, 4), (5, 4), {}),
+    # Filters that outweigh the unfolded image.
+    (1, 65, 130, (5, 6), (3, 3), {"padding": 1, "stride": 2}),
+    (2, 40, 200, (9,), (5,), {"padding": 1, "dilation": 2}),
     # Few channels.
     (2, 3, 33, (29, 31), (7, 7), {"stride": 2, "padding": 3}),
     (1, 1, 1, (1031,), (17,), {"padding": 8}),

@@ -1,0 +1,209 @@
+"""Strided convolutions without their stride, which a device's shortcut can then take.
+
+Each block of `stride` positions becomes one position with that many times the channels, and so do
+the taps, after zeros have filled their last block. The functions here work on a slab that starts
+at line `start`, and return False where that would not pay.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from nnc.backends.axes import ceil_div
+from nnc.backends.lowering.backend import channels_last
+from nnc.backends.lowering.phases import Phase, gathering, padded, part, read_part
+from nnc.backends.lowering.primitives import (
+    NO_EPILOGUE,
+    Epilogue,
+    Primitives,
+    Sliding,
+    compute_dtype,
+)
+from nnc.backends.region import Region
+from nnc.commands.windows import Slide
+from nnc.core.layout import Layout
+
+# With a smaller share of real taps, as three have at stride 2, the copies eat up the gain.
+LEAST_SHARE = 0.6
+# Plain sums into fewer channels leave vectors so empty that they take twice as long.
+FEW_CHANNELS = 8
+
+
+def gather(
+    builder: Primitives,
+    y: Region,
+    x: Region,
+    w: Region,
+    slides: list[Slide],
+    start: int,
+    epilogue: Epilogue,
+) -> bool:
+    if not _pays(builder, y, x, w, slides, gradient=False):
+        return False
+    filters, present = _blocked_filters(builder, w[0], slides)
+    x = _blocked_inputs(builder, y, x, slides, start)
+    builder.emit_sliding(Sliding(y, x, filters, (0,) * len(slides), present), epilogue)
+    return True
+
+
+def correlate(
+    builder: Primitives,
+    dy: Region,
+    x: Region,
+    dw: Region,
+    slides: list[Slide],
+    start: int,
+    accumulates: bool,
+) -> bool:
+    if not _pays(builder, dy, x, dw, slides, gradient=True):
+        return False
+    dw, x = dw[0], _blocked_inputs(builder, dy, x, slides, start)
+    sums = builder.scratch((dw.shape[0], x.shape[1], *_taps(slides)), x.dtype, x.layout.order)
+    builder.emit_sliding_gradient(Sliding(dy, x, sums, (0,) * len(slides)), accumulates=False)
+    sums = part(_unblocked(builder, sums, slides), *map(range, dw.shape))
+    builder.finish_product(dw, sums, NO_EPILOGUE.plus(dw if accumulates else None))
+    return True
+
+
+def spread(
+    builder: Primitives,
+    y: Region,
+    x: Region,
+    w: Region,
+    slides: list[Slide],
+    start: int,
+    epilogue: Epilogue,
+) -> bool:
+    phases, kept = [], []
+    for slide, taps, size, first in zip(
+        slides, _taps(slides), y.shape[2:], (start, 0, 0), strict=False
+    ):
+        block, offset = divmod(first + slide.before, slide.stride)
+        outputs = range(ceil_div(offset + size, slide.stride))
+        phases.append(Phase(outputs, range(taps), block - (taps - 1), 1, 1))
+        kept.append(range(offset, offset + size))
+    shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
+    if not _pays(builder, _stand_in(y, shape), x, w, slides, gradient=False, spreads=True):
+        return False
+
+    swap, spatial = (1, 0, *range(2, y.rank)), range(2, y.rank)
+    filters, present = (
+        region and region.permute(swap).flipped(*spatial)
+        for region in _blocked_filters(builder, w[0].permute(swap), slides)
+    )
+    assert filters
+    x, starts = read_part(builder, x, [[phase] for phase in phases], zeros=False)
+    firsts = tuple(phase.first - origin for phase, origin in zip(phases, starts, strict=True))
+    product = builder.scratch(shape, x.dtype, channels_last(y.rank))
+    builder.emit_sliding(Sliding(product, x, filters, firsts, present), NO_EPILOGUE)
+    product = part(_unblocked(builder, product, slides), *kept, first_axis=2)
+    builder.finish_product(y, product, epilogue)
+    return True
+
+
+def _pays(
+    builder: Primitives,
+    y: Region,
+    x: Region,
+    w: Region,
+    slides: list[Slide],
+    gradient: bool,
+    spreads: bool = False,
+) -> bool:
+    cells, taps = _cells(slides), _taps(slides)
+    if (
+        w.shape[0] > 1
+        or cells == 1
+        or not (x.size and w.size)
+        or any(s.dilation > 1 for s in slides)
+    ):
+        return False
+    filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if spreads else cells), *taps))
+    worth = w.size / filters.size * (2 if spreads and w.shape[1] < FEW_CHANNELS else 1)
+    job = Sliding(y, x, filters, (0,) * len(slides))
+    return worth >= LEAST_SHARE and builder.has_shortcut(job, gradient, worth)
+
+
+def _stand_in(region: Region, shape: Sequence[int]) -> Region:
+    return region.viewed(Layout.dense(shape, region.dtype, channels_last(len(shape))))
+
+
+def _taps(slides: list[Slide]) -> list[int]:
+    return [ceil_div(slide.kernel, slide.stride) for slide in slides]
+
+
+def _cells(slides: list[Slide]) -> int:
+    return math.prod(slide.stride for slide in slides)
+
+
+def _blocked_inputs(
+    builder: Primitives, y: Region, x: Region, slides: list[Slide], start: int
+) -> Region:
+    spans, read = [], []
+    for slide, taps, size, first in zip(
+        slides, _taps(slides), y.shape[2:], (start, 0, 0), strict=False
+    ):
+        (phase,) = gathering(slide, range(first, first + size))
+        spans.append(range(phase.first, phase.first + (size + taps - 1) * slide.stride))
+        read.append(slice(max(phase.end, 0)))
+    shape = (x.shape[0], *(slide.stride for slide in slides), x.shape[1])
+    shape += tuple(len(span) // slide.stride for span, slide in zip(spans, slides, strict=True))
+    target = builder.scratch(shape, compute_dtype(x.dtype), _block_order(len(slides)))
+    with builder.scope():
+        _copy_blocks(builder, padded(builder, x[:, :, *read], spans), target)
+    return _as_channels(target)
+
+
+def _blocked_filters(
+    builder: Primitives, w: Region, slides: list[Slide]
+) -> tuple[Region, Region | None]:
+    """With the mask of the real taps, if there are others."""
+    real, order = compute_dtype(w.dtype), _block_order(len(slides))
+
+    def blocked(w: Region) -> Region:
+        shape = (w.shape[0], *(slide.stride for slide in slides), w.shape[1], *_taps(slides))
+        return _as_channels(builder.packed(w, Layout.dense(shape, real, order), _copy_blocks))
+
+    filters = blocked(w)
+    if filters.size == w.size:
+        return filters, None
+    return filters, blocked(builder.filled((1, *w.shape[1:]), real, 1)).broadcast_to(filters.shape)
+
+
+def _copy_blocks(builder: Primitives, image: Region, target: Region) -> None:
+    """`target` is [image, *cell, channel, *block]."""
+    rank = image.rank - 2
+    cells, counts = target.shape[1 : 1 + rank], target.shape[-rank:]
+    with builder.scope():
+        whole = padded(builder, image, [range(n * c) for n, c in zip(counts, cells, strict=True)])
+        builder.copy(target, _in_blocks(whole, cells))
+
+
+def _unblocked(builder: Primitives, blocked: Region, slides: list[Slide]) -> Region:
+    cells, (images, channels, *counts) = [slide.stride for slide in slides], blocked.shape
+    sizes = (count * cell for count, cell in zip(counts, cells, strict=True))
+    image = builder.scratch(
+        (images, channels // _cells(slides), *sizes), blocked.dtype, channels_last(blocked.rank)
+    )
+    target = _in_blocks(image, cells)
+    builder.copy(target, blocked.reshape(target.shape))
+    return image
+
+
+def _in_blocks(image: Region, cells: Sequence[int]) -> Region:
+    """The view as [image, *cell, channel, *block]."""
+    pairs = ((size // cell, cell) for size, cell in zip(image.shape[2:], cells, strict=True))
+    split = image.reshape((*image.shape[:2], *itertools.chain(*pairs)))
+    return split.permute((0, *range(3, split.rank, 2), 1, *range(2, split.rank, 2)))
+
+
+def _block_order(rank: int) -> tuple[int, ...]:
+    return (0, *range(2 + rank, 2 + 2 * rank), *range(1, 2 + rank))
+
+
+def _as_channels(blocked: Region) -> Region:
+    rank = blocked.rank // 2 - 1
+    channels = math.prod(blocked.shape[1:-rank])
+    return blocked.reshape((blocked.shape[0], channels, *blocked.shape[-rank:]))
