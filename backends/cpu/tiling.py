@@ -20,9 +20,7 @@ TRANSPOSED_SIDE = 64
 SHORT_ROW = 12
 SMALL_TILE = 256
 WIDEST_VECTOR = 16
-# A result of this size has mostly left the caches before it is read. Writing it past them then ran
-# at 47 GB/s on two cores of a Xeon, against 16 to 38.
-STREAMED_BYTES = 12 << 20
+STREAMED_BYTES: int = lib.nnc_streamed_bytes()
 
 
 def streams(output: Region) -> bool:

@@ -19,3 +19,12 @@ int64_t nnc_cache_bytes(void) {
 #endif
     return 512 << 10;
 }
+
+// Two cores of a Xeon streamed 30 MB at 47 GB/s, and wrote them plainly at 16 to 38. The last level
+// of an EPYC is so fast that streaming them took three times as long, and drew level near 100 MB.
+int64_t nnc_streamed_bytes(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd")) return 96 << 20;
+#endif
+    return 12 << 20;
+}

@@ -15,6 +15,9 @@ from nnc.native import calls
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
+# Left to malloc, each large block starts a little further into its page than the last. A loop's
+# loads then wait for its stores to the same low address bits, which can halve its speed.
+_PAGE_BYTES, _LARGE_BYTES = 4096, 128 << 10
 address_of: Callable[[Array], int] = calls.address_of
 
 
@@ -38,11 +41,12 @@ class Storage:
         if device != "cpu":
             address, owner = driver_of(device).allocate(nbytes, device)
             return Storage(address, nbytes, device, owner)
+        alignment = ALIGNMENT if nbytes < _LARGE_BYTES else _PAGE_BYTES
         try:
-            block = np.empty(nbytes + ALIGNMENT, np.uint8)
+            block = np.empty(nbytes + alignment, np.uint8)
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
-        return Storage(aligned(address_of(block)), nbytes, device, block)
+        return Storage(-(-address_of(block) // alignment) * alignment, nbytes, device, block)
 
 
 def host_array(address: int, layout: Layout, *, writable: bool, owner: object = None) -> Array:

@@ -8,7 +8,6 @@ from nnc import cmd
 from nnc.backends.cpu import available_isas, tiling
 
 pytestmark = [
-    pytest.mark.large,
     pytest.mark.parametrize("backend", [f"cpu:{isa}" for isa in available_isas()]),
     pytest.mark.parametrize(
         ("dtype", "width"),
@@ -22,6 +21,11 @@ pytestmark = [
         ],
     ),
 ]
+
+
+@pytest.fixture(autouse=True)
+def small_results_are_streamed(monkeypatch):
+    monkeypatch.setattr(tiling, "STREAMED_BYTES", 1 << 20)
 
 
 def written(command, inputs, like, backend):
