@@ -40,23 +40,21 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real_bits mask __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES)));
 
+// The list of f(lane, x) for all lanes.
+#define TWO_LANES(f, i, x) f(i, x), f(i + 1, x)
+#define FOUR_LANES(f, i, x) TWO_LANES(f, i, x), TWO_LANES(f, i + 2, x)
+#define EIGHT_LANES(f, i, x) FOUR_LANES(f, i, x), FOUR_LANES(f, i + 4, x)
 #if LANES == 16
-#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define ALL_LANES(f, x) EIGHT_LANES(f, 0, x), EIGHT_LANES(f, 8, x)
 #elif LANES == 8
-#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
-#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
-#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define ALL_LANES(f, x) EIGHT_LANES(f, 0, x)
 #elif LANES == 4
-#define LANE_NUMBERS 0, 1, 2, 3
-#define LOW_HALVES 0, 4, 1, 5
-#define HIGH_HALVES 2, 6, 3, 7
+#define ALL_LANES(f, x) FOUR_LANES(f, 0, x)
 #else
-#define LANE_NUMBERS 0, 1
-#define LOW_HALVES 0, 2
-#define HIGH_HALVES 1, 3
+#define ALL_LANES(f, x) TWO_LANES(f, 0, x)
 #endif
+// The lane so far away, or the lane itself if the vector is shorter.
+#define PARTNER(i, distance) ((i) ^ (distance) % LANES)
 
 #ifdef __clang__
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
@@ -86,9 +84,9 @@ INLINE int64_t pieces(int64_t total, int64_t step) { return (total + step - 1) /
 
 INLINE vec splat(real value) { return value - (vec){0}; } // unlike adding 0, this keeps -0
 
-INLINE vec lane_numbers(void) { return (vec){LANE_NUMBERS}; }
+INLINE vec lane_numbers(void) { return (vec){ALL_LANES(PARTNER, 0)}; }
 
-INLINE mask first_lanes(int64_t count) { return (mask){LANE_NUMBERS} < (real_bits)count; }
+INLINE mask first_lanes(int64_t count) { return (mask){ALL_LANES(PARTNER, 0)} < (real_bits)count; }
 
 INLINE vec choose(mask condition, vec yes, vec no) {
     return (vec)(((mask)yes & condition) | ((mask)no & ~condition));
@@ -153,30 +151,47 @@ INLINE vec load_widened(const void *from, int64_t count) {
 }
 #endif
 
-// The lanes of the lower halves of a and b in turn, and those of the upper halves.
-INLINE vec zip_low(vec a, vec b) { return SHUFFLE(a, b, LOW_HALVES); }
+// One instruction moves lanes within groups of 16 bytes, or moves whole groups, but does not do
+// both.
+enum { GROUP = 16 / REAL_BYTES, GROUPS = LANES / GROUP };
 
-INLINE vec zip_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_HALVES); }
+// In each group, the lanes of one half of a and b in turn.
+#define ZIPPED(i, half) ((i) / GROUP * GROUP + half * GROUP / 2 + (i) % GROUP / 2 + (i) % 2 * LANES)
+// Every other group of a, and then of b.
+#define DEALT(i, first) (((i) / GROUP * 2 + first) * GROUP + (i) % GROUP)
 
+// First within each square of groups' lanes, and then the squares themselves.
 INLINE void transpose(vec rows[LANES]) {
+    vec next[LANES];
     UNROLLED
-        for (int round = 1; round < LANES; round *= 2) {
-            vec zipped[LANES];
+        for (int round = 1; round < GROUP; round *= 2) {
             UNROLLED
-                for (int i = 0; i < LANES / 2; i++) {
-                    zipped[2 * i] = zip_low(rows[i], rows[i + LANES / 2]);
-                    zipped[2 * i + 1] = zip_high(rows[i], rows[i + LANES / 2]);
+                for (int i = 0; i < LANES; i += 2) {
+                    const vec *a = rows + i / GROUP * GROUP + i % GROUP / 2, *b = a + GROUP / 2;
+                    next[i] = SHUFFLE(*a, *b, ALL_LANES(ZIPPED, 0));
+                    next[i + 1] = SHUFFLE(*a, *b, ALL_LANES(ZIPPED, 1));
                 }
             UNROLLED
-                for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+                for (int i = 0; i < LANES; i++) rows[i] = next[i];
+        }
+    UNROLLED
+        for (int round = 1; round < GROUPS; round *= 2) {
+            UNROLLED
+                for (int i = 0; i < LANES / 2; i++) {
+                    const vec *a = rows + DEALT(i, 0), *b = rows + DEALT(i, 1);
+                    next[i] = SHUFFLE(*a, *b, ALL_LANES(DEALT, 0));
+                    next[i + LANES / 2] = SHUFFLE(*a, *b, ALL_LANES(DEALT, 1));
+                }
+            UNROLLED
+                for (int i = 0; i < LANES; i++) rows[i] = next[i];
         }
 }
 
 INLINE real fold_lanes(vec value, vec (*combine)(vec, vec)) {
-    UNROLLED
-        for (int round = 1; round < LANES; round *= 2)
-            value = combine(zip_low(value, value), zip_high(value, value));
-    return value[0];
+    if (LANES > 8) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 8)));
+    if (LANES > 4) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 4)));
+    if (LANES > 2) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 2)));
+    return combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 1)))[0];
 }
 
 INLINE bool any_lane(mask condition) {
