@@ -104,7 +104,9 @@ INLINE void interleave(real *restrict to, plain_tile from, int few, int64_t many
 }
 
 INLINE void deinterleave(plain_tile to, const real *restrict from, int few, int64_t many) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int64_t i = 0; i < many; i++)
         for (int j = 0; j < few; j++)
             ((real *)(to.data + j * to.row_stride))[i] = from[i * few + j];
