@@ -81,6 +81,7 @@ def _megabytes(nbytes: float) -> str:
 
 
 def _duration(seconds: float) -> str:
+    seconds = float(f"{seconds:.3g}")  # or 999.7 µs would become 1e+03
     scale, unit = next(
         (s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= s
     )

@@ -77,23 +77,22 @@ def spread(
     epilogue: Epilogue,
 ) -> bool:
     phases, kept = [], []
-    for slide, taps, size, first in zip(
-        slides, _taps(slides), y.shape[2:], (start, 0, 0), strict=False
-    ):
-        block, offset = divmod(first + slide.before, slide.stride)
-        outputs = range(ceil_div(offset + size, slide.stride))
-        phases.append(Phase(outputs, range(taps), block - (taps - 1), 1, 1))
-        kept.append(range(offset, offset + size))
+    for slide, taps, outputs in zip(slides, _taps(slides), _outputs(y, start), strict=True):
+        block, offset = divmod(outputs.start + slide.before, slide.stride)
+        kept.append(range(offset, offset + len(outputs)))
+        blocks = range(ceil_div(kept[-1].stop, slide.stride))
+        phases.append(Phase(blocks, range(taps), block - (taps - 1), 1, 1))
     shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
     if not _pays(builder, _stand_in(y, shape), x, w, slides, gradient=False, spreads=True):
         return False
 
-    swap, spatial = (1, 0, *range(2, y.rank)), range(2, y.rank)
-    filters, present = (
-        region and region.permute(swap).flipped(*spatial)
-        for region in _blocked_filters(builder, w[0].permute(swap), slides)
-    )
-    assert filters
+    swap = (1, 0, *range(2, y.rank))
+
+    def turned(filters: Region) -> Region:
+        return filters.permute(swap).flipped(*swap[2:])
+
+    filters, present = _blocked_filters(builder, w[0].permute(swap), slides)
+    filters, present = turned(filters), present and turned(present)
     x, starts = read_part(builder, x, [[phase] for phase in phases], zeros=False)
     firsts = tuple(phase.first - origin for phase, origin in zip(phases, starts, strict=True))
     product = builder.scratch(shape, x.dtype, channels_last(y.rank))
@@ -113,12 +112,8 @@ def _pays(
     spreads: bool = False,
 ) -> bool:
     cells, taps = _cells(slides), _taps(slides)
-    if (
-        w.shape[0] > 1
-        or cells == 1
-        or not (x.size and w.size)
-        or any(s.dilation > 1 for s in slides)
-    ):
+    is_plain = w.shape[0] == 1 and all(slide.dilation == 1 for slide in slides)
+    if not (is_plain and cells > 1 and x.size and w.size):
         return False
     filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if spreads else cells), *taps))
     worth = w.size / filters.size * (2 if spreads and w.shape[1] < FEW_CHANNELS else 1)
@@ -127,7 +122,12 @@ def _pays(
 
 
 def _stand_in(region: Region, shape: Sequence[int]) -> Region:
+    """Only to ask about: it is never read or written."""
     return region.viewed(Layout.dense(shape, region.dtype, channels_last(len(shape))))
+
+
+def _outputs(y: Region, start: int) -> list[range]:
+    return [range(start, start + y.shape[2]), *map(range, y.shape[3:])]
 
 
 def _taps(slides: list[Slide]) -> list[int]:
@@ -142,11 +142,9 @@ def _blocked_inputs(
     builder: Primitives, y: Region, x: Region, slides: list[Slide], start: int
 ) -> Region:
     spans, read = [], []
-    for slide, taps, size, first in zip(
-        slides, _taps(slides), y.shape[2:], (start, 0, 0), strict=False
-    ):
-        (phase,) = gathering(slide, range(first, first + size))
-        spans.append(range(phase.first, phase.first + (size + taps - 1) * slide.stride))
+    for slide, taps, outputs in zip(slides, _taps(slides), _outputs(y, start), strict=True):
+        (phase,) = gathering(slide, outputs)
+        spans.append(range(phase.first, phase.first + (len(outputs) + taps - 1) * slide.stride))
         read.append(slice(max(phase.end, 0)))
     shape = (x.shape[0], *(slide.stride for slide in slides), x.shape[1])
     shape += tuple(len(span) // slide.stride for span, slide in zip(spans, slides, strict=True))
