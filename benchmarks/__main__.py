@@ -50,7 +50,7 @@ def main() -> int:
         if cases := listed() if arguments.draw is None else drawn and drawn(Random(arguments.draw)):
             chosen = (case for case in cases if arguments.k in case.name)
             done.append(tables.report(name, chosen, target, limits.least_seconds))
-    if done := [table for table in done if table.results]:
+    if done := [table for table in done if table.ratios]:
         tables.summarise(done)
         chart.draw(done, setting, arguments.chart)
         print(f"\nThe chart is in {arguments.chart}.")

@@ -19,7 +19,7 @@ def draw(tables: Sequence[Table], title: str, path: Path) -> None:
     figure = Figure(figsize=(8.5, 1.4 + 0.38 * len(tables)), layout="constrained")
     axes = figure.subplots()
     for row, table in enumerate(tables):
-        ratios = [result.ratio for result in table.results]
+        ratios = table.ratios
         heights = row + np.linspace(-0.25, 0.25, len(ratios) + 2)[1:-1]
         colours = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
         axes.scatter(ratios, heights, 16, colours, linewidths=0)

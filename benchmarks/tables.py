@@ -13,18 +13,21 @@ Limit = Callable[[float, float], float]
 
 
 class Table(NamedTuple):
+    """Holds figures alone: the cases, with their operands and models, come to over 20 GB."""
+
     title: str
-    results: list[Result]
+    ratios: list[float]
+    misses: int
     target: float | None
     """For the geometric mean."""
 
     @property
     def mean(self) -> float:
-        return statistics.geometric_mean(result.ratio for result in self.results)
+        return statistics.geometric_mean(self.ratios)
 
     @property
     def missed(self) -> bool:
-        return self.mean < (self.target or 0) or any(result.missed for result in self.results)
+        return self.mean < (self.target or 0) or self.misses > 0
 
 
 def report(
@@ -33,21 +36,20 @@ def report(
     """Prints each row as its case finishes."""
     print(f"\n## {title}\n")
     _heading("Case", "nnc", "Rate", "Of limit", "Fastest peer", "Ratio", "Target")
-    table = Table(title, [], target)
+    ratios, misses = [], 0
     for result in map(measure, cases):
         _row(*_cells(result, limit))
-        table.results.append(result)
-    return table
+        ratios.append(result.ratio)
+        misses += result.missed
+    return Table(title, ratios, misses, target)
 
 
 def summarise(tables: Sequence[Table]) -> None:
     print("\n## Summary\n")
     _heading("Family", "Cases", "Geometric mean", "Target", "Least", "Cases under their target")
     for table in tables:
-        least = min(result.ratio for result in table.results)
-        missed = sum(result.missed for result in table.results)
         mean = f"{table.mean:.2f}", _target(table.target, table.mean)
-        _row(table.title, len(table.results), *mean, f"{least:.2f}", missed)
+        _row(table.title, len(table.ratios), *mean, f"{min(table.ratios):.2f}", table.misses)
 
 
 def _cells(result: Result, limit: Limit | None) -> list[str]:
