@@ -43,7 +43,8 @@ def _attention(
     name = f"{batch}×{heads} heads of {features}, {queries} queries, {keys} keys"
     name += ", causal" * causal + f", {key_heads} key heads" * bool(key_heads)
     ours = prepared(cmd.scaled_dot_product_attention(is_causal=causal), [q, k, v])
-    return Case(name, ours, {"PyTorch": peer}, (2 if causal else 4) * q.size * keys, target=1.0)
+    flops, nbytes = (2 if causal else 4) * q.size * keys, 2 * (q.nbytes + k.nbytes)
+    return Case(name, ours, {"PyTorch": peer}, flops, nbytes, target=1.0)
 
 
 def _attention_backward(batch: int, heads: int, tokens: int, features: int, causal: bool) -> Case:

@@ -111,7 +111,8 @@ def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
         "NumPy": functools.partial(np.take, x, indices, 0, y, "clip"),
         "PyTorch": functools.partial(torch.index_select, tx, 0, tindices, out=torch.from_numpy(y)),
     }
-    yield Case(name, prepared(command, [x, indices]), peers, nbytes=2 * y.nbytes, target=TARGET)
+    moved = min(x.nbytes, y.nbytes) + y.nbytes  # a row that is read again comes from the cache
+    yield Case(name, prepared(command, [x, indices]), peers, nbytes=moved, target=TARGET)
     yield Case(
         f"{name}, backward",
         prepared(command.backward, [dy, None, indices], [x.shape]),
