@@ -19,14 +19,14 @@ import nnc
 from nnc.backends.cpu.library import chosen_isa
 from nnc.native import build
 
-ROUNDS = 5
 _FFI = cffi.FFI()
 _FFI.cdef("int64_t multiply(int64_t); int64_t read_through(uintptr_t, int64_t, int64_t);")
 
 
 @functools.cache
 def flops_per_second() -> float:
-    return _best_rate(lambda _: _loops().multiply(20_000_000))
+    # On a shared machine, a core's other hardware thread can be busy for seconds.
+    return _best_rate(lambda _: _loops().multiply(5_000_000), rounds=500)
 
 
 @functools.cache
@@ -45,10 +45,10 @@ def least_seconds(flops: float, nbytes: float) -> float:
     return max(flops / flops_per_second(), reading)
 
 
-def _best_rate(work: Callable[[int], int]) -> float:
+def _best_rate(work: Callable[[int], int], rounds: int = 15) -> float:
     rates = []
     with ThreadPoolExecutor(nnc.get_num_threads()) as threads:
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             started = time.perf_counter()
             done = sum(threads.map(work, range(nnc.get_num_threads())))
             rates.append(done / (time.perf_counter() - started))
