@@ -59,37 +59,67 @@ INLINE void gather_elements(const nnc_gather *gather, char *const *row, int64_t 
                row[X] + c * x + row_at(row[INDICES] + c * index, row_count) * row_stride, bytes);
 }
 
-// The tile's rows are `bytes` adjacent bytes each, and their axis has `reach` left.
-INLINE void gather_rows(const nnc_gather *gather, char *const *corner, int64_t rows, int64_t reach,
-                        int64_t bytes) {
-    const int64_t *down = gather->tiling.rows.axis.strides;
-    int64_t y = down[Y], x = down[X], index = down[INDICES];
-    int64_t row_count = gather->row_count, row_stride = gather->row_stride;
+// Rows of `bytes` adjacent bytes each, on an axis that has `reach` left to fetch ahead in.
+typedef struct {
+    char *to;
+    const char *from, *indices;
+    int64_t to_step, from_step, index_step, row_count, row_stride;
+    int64_t count, reach, bytes;
+} row_run;
+
+INLINE const char *source_of(row_run run, int64_t r) {
+    return run.from + r * run.from_step +
+           row_at(run.indices + r * run.index_step, run.row_count) * run.row_stride;
+}
+
+// Rows of one or two overlapping pieces, for which a loop would cost more than the copy.
+INLINE void gather_short_rows(row_run run, int piece) {
+    int64_t rest = run.bytes - piece;
+    for (int64_t r = 0; r < run.count; r++, run.to += run.to_step) {
+        if (r + MOST_ROWS_AHEAD < run.reach) {
+            const char *later = source_of(run, r + MOST_ROWS_AHEAD);
+            __builtin_prefetch(later), __builtin_prefetch(later + run.bytes - 1);
+        }
+        const char *row = source_of(run, r);
+        memcpy(run.to, row, piece);
+        if (rest) memcpy(run.to + rest, row + rest, piece);
+    }
+}
+
+INLINE void gather_rows(row_run run, int64_t bytes, bool may_stream) {
     int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_ROWS_AHEAD);
-    char *to = corner[Y];
-    const char *from = corner[X], *indices = corner[INDICES];
-    bool streams = gather->streams && bytes >= CACHE_LINE;
+    bool streams = may_stream && bytes >= CACHE_LINE;
     // A streamed line that waits half written for the next row is sent in halves, which is slow.
-    bool collects = streams && y == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
-    char *batch = nnc_workspace();
+    bool collects = streams && run.to_step == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
+    char *to = run.to, *batch = nnc_workspace();
     int64_t collected = 0;
-    if (x == 0 && row_count * llabs(row_stride) <= CACHED_TABLE_BYTES) reach = 0;
-    for (int64_t r = 0; r < rows; r++, to += y, from += x, indices += index) {
-        if (r + ahead < reach)
-            prefetch_bytes(from + ahead * x +
-                               row_at(indices + ahead * index, row_count) * row_stride,
-                           lesser(bytes, BYTES_AHEAD));
-        const char *row = from + row_at(indices, row_count) * row_stride;
+    for (int64_t r = 0; r < run.count; r++, to += run.to_step) {
+        if (r + ahead < run.reach)
+            prefetch_bytes(source_of(run, r + ahead), lesser(bytes, BYTES_AHEAD));
+        const char *row = source_of(run, r);
         if (!collects) {
             streams ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
             continue;
         }
         copy_bytes(batch + collected, row, bytes);
-        if ((collected += bytes) < BATCH_BYTES && r < rows - 1) continue;
-        int64_t kept = r < rows - 1 ? (uintptr_t)(to + bytes) % CACHE_LINE : 0;
+        if ((collected += bytes) < BATCH_BYTES && r < run.count - 1) continue;
+        int64_t kept = r < run.count - 1 ? (uintptr_t)(to + bytes) % CACHE_LINE : 0;
         stream_bytes(to + bytes - collected, batch, collected - kept);
         memcpy(batch, batch + collected - kept, CACHE_LINE);
         collected = kept;
+    }
+}
+
+static void gather_run(row_run run, bool may_stream) {
+    if (run.from_step == 0 && run.row_count * llabs(run.row_stride) <= CACHED_TABLE_BYTES)
+        run.reach = 0;
+    switch (run.bytes) {
+    case 4 ... 7: gather_short_rows(run, 4); break;
+    case 8 ... 15: gather_short_rows(run, 8); break;
+    case 16 ... 31: gather_short_rows(run, 16); break;
+    case 32 ... CACHE_LINE - 1: gather_short_rows(run, 32); break;
+    case CACHE_LINE: gather_rows(run, CACHE_LINE, may_stream); break;
+    default: gather_rows(run, run.bytes, may_stream);
     }
 }
 
@@ -103,14 +133,20 @@ static void gather_tile(const nnc_gather *gather, char *const *operands, const c
     for (int i = 0; i < GATHER_OPERANDS; i++) row[i] = operands[i] + at->offset[i];
 
     if (across[INDICES] == 0 && across[Y] == bytes && across[X] == bytes) {
-        int64_t reach = tiling->rows.axis.size - at->index[1] * tiling->rows.step;
-        switch (columns * bytes) { // a short row would be all loop
-        case 8: gather_rows(gather, row, rows, reach, 8); break;
-        case 16: gather_rows(gather, row, rows, reach, 16); break;
-        case 32: gather_rows(gather, row, rows, reach, 32); break;
-        case 64: gather_rows(gather, row, rows, reach, 64); break;
-        default: gather_rows(gather, row, rows, reach, columns * bytes);
-        }
+        row_run run = {
+            .to = row[Y],
+            .from = row[X],
+            .indices = row[INDICES],
+            .to_step = down[Y],
+            .from_step = down[X],
+            .index_step = down[INDICES],
+            .row_count = gather->row_count,
+            .row_stride = gather->row_stride,
+            .count = rows,
+            .reach = tiling->rows.axis.size - at->index[1] * tiling->rows.step,
+            .bytes = columns * bytes,
+        };
+        gather_run(run, gather->streams);
         return;
     }
     for (int64_t r = 0; r < rows; r++) {
