@@ -68,6 +68,11 @@ NUMBERS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMBERS, DType.BOOL)
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}
+# Older NumPy takes these for a dtype of its own choice, with a warning.
+_ABSTRACT_TYPES = (
+    *(np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger),
+    *(np.inexact, np.floating, np.complexfloating, np.flexible, np.character),
+)
 
 
 def as_dtype(value: object) -> DType:
@@ -80,7 +85,9 @@ def as_dtype(value: object) -> DType:
 
 @functools.lru_cache(maxsize=64)  # NumPy takes microseconds to spell a name
 def _numpy_name(value: np.dtype[Any] | type) -> str:
+    if isinstance(value, type) and value in _ABSTRACT_TYPES:
+        return str(value)
     try:
         return np.dtype(value).name
-    except TypeError:  # an abstract type, such as numpy.floating
+    except TypeError:
         return str(value)

@@ -34,6 +34,9 @@ class Legacy:
 def test_round_trip_shares_memory(view, to_nnc, to_numpy):
     base = np.zeros((3, 4), np.float32)
     array = VIEWS[view](base)
+    by_dlpack = to_nnc is nnc.from_dlpack or to_numpy is np.from_dlpack
+    if by_dlpack and not array.flags.writeable and np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        pytest.skip("NumPy passes read-only arrays by DLPack from 2.1")
     tensor = to_nnc(array)
     back = to_numpy(tensor)
     base[...] = np.arange(12).reshape(3, 4)

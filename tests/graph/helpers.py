@@ -27,10 +27,14 @@ def assert_same_bits(found, expected):
     """But for those of a NaN."""
     assert list(found) == list(expected)
     for name, values in expected.items():
-        np.testing.assert_array_equal(found[name], values, name, strict=True)
-        if values.dtype.kind == "f":
-            zeros = values == 0
-            assert np.array_equal(np.signbit(found[name][zeros]), np.signbit(values[zeros])), name
+        actual, wanted = found[name], values
+        assert actual.dtype == wanted.dtype, name
+        if wanted.dtype.name == "bfloat16":  # which NumPy does not know for a float
+            actual, wanted = actual.astype("float32"), wanted.astype("float32")
+        np.testing.assert_array_equal(actual, wanted, name, strict=True)
+        if wanted.dtype.kind == "f":
+            zeros = wanted == 0
+            assert np.array_equal(np.signbit(actual[zeros]), np.signbit(wanted[zeros])), name
 
 
 def total(x):
