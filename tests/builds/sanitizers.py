@@ -15,7 +15,13 @@ def environment(sanitizer):
         subprocess.check_output(["g++", f"-print-file-name=lib{name}.so"], text=True).strip()
         for name in (sanitizer, "stdc++")
     )
-    return {"LD_PRELOAD": " ".join(libraries), f"{sanitizer.upper()}_OPTIONS": OPTIONS[sanitizer]}
+    return {
+        "LD_PRELOAD": " ".join(libraries),
+        f"{sanitizer.upper()}_OPTIONS": OPTIONS[sanitizer],
+        # ThreadSanitizer cannot see how the threads of NumPy and PyTorch wait for each other.
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
 
 def steady_addresses():
