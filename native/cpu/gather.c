@@ -29,24 +29,11 @@ INLINE int64_t row_at(const char *index, int64_t row_count) {
     return row < 0 ? row + row_count : row;
 }
 
-// The last piece overlaps the one before it, which spares a ladder of smaller ones.
-INLINE void copy_in_pieces(char *to, const char *from, int64_t count, int piece) {
-    for (int64_t done = 0; done + piece < count; done += piece)
-        memcpy(to + done, from + done, piece);
-    memcpy(to + count - piece, from + count - piece, piece);
-}
-
+// At least a vector. The last overlaps the one before it, which spares a ladder of smaller pieces.
 INLINE void copy_bytes(char *to, const char *from, int64_t count) {
-    if (count >= VECTOR_BYTES)
-        copy_in_pieces(to, from, count, VECTOR_BYTES);
-    else if (count >= 16)
-        copy_in_pieces(to, from, count, 16);
-    else if (count >= 8)
-        memcpy(to, from, 8), memcpy(to + count - 8, from + count - 8, 8);
-    else if (count >= 4)
-        memcpy(to, from, 4), memcpy(to + count - 4, from + count - 4, 4);
-    else
-        to[0] = from[0], to[count / 2] = from[count / 2], to[count - 1] = from[count - 1];
+    for (int64_t done = 0; done + VECTOR_BYTES < count; done += VECTOR_BYTES)
+        memcpy(to + done, from + done, VECTOR_BYTES);
+    memcpy(to + count - VECTOR_BYTES, from + count - VECTOR_BYTES, VECTOR_BYTES);
 }
 
 INLINE void gather_elements(const nnc_gather *gather, char *const *row, int64_t columns,
@@ -86,9 +73,9 @@ INLINE void gather_short_rows(row_run run, int piece) {
     }
 }
 
-INLINE void gather_rows(row_run run, int64_t bytes, bool may_stream) {
+// Rows of a cache line or more. `bytes` is given apart so that it can be a constant.
+INLINE void gather_long_rows(row_run run, int64_t bytes, bool streams) {
     int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_ROWS_AHEAD);
-    bool streams = may_stream && bytes >= CACHE_LINE;
     // A streamed line that waits half written for the next row is sent in halves, which is slow.
     bool collects = streams && run.to_step == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
     char *to = run.to, *batch = nnc_workspace();
@@ -110,16 +97,18 @@ INLINE void gather_rows(row_run run, int64_t bytes, bool may_stream) {
     }
 }
 
-static void gather_run(row_run run, bool may_stream) {
+static void gather_run(row_run run, bool streams) {
     if (run.from_step == 0 && run.row_count * llabs(run.row_stride) <= CACHED_TABLE_BYTES)
         run.reach = 0;
     switch (run.bytes) {
+    case 1: gather_short_rows(run, 1); break;
+    case 2 ... 3: gather_short_rows(run, 2); break;
     case 4 ... 7: gather_short_rows(run, 4); break;
     case 8 ... 15: gather_short_rows(run, 8); break;
     case 16 ... 31: gather_short_rows(run, 16); break;
     case 32 ... CACHE_LINE - 1: gather_short_rows(run, 32); break;
-    case CACHE_LINE: gather_rows(run, CACHE_LINE, may_stream); break;
-    default: gather_rows(run, run.bytes, may_stream);
+    case CACHE_LINE: gather_long_rows(run, CACHE_LINE, streams); break;
+    default: gather_long_rows(run, run.bytes, streams);
     }
 }
 

@@ -26,8 +26,8 @@ def same(first, second):
 def assert_same_bits(found, expected):
     """But for those of a NaN."""
     assert list(found) == list(expected)
-    for name, values in expected.items():
-        actual, wanted = found[name], values
+    for name, wanted in expected.items():
+        actual = found[name]
         assert actual.dtype == wanted.dtype, name
         if wanted.dtype.name == "bfloat16":  # which NumPy does not know for a float
             actual, wanted = actual.astype("float32"), wanted.astype("float32")
