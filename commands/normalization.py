@@ -19,7 +19,8 @@ from nnc.commands.parameters import (
 )
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
-from nnc.core.errors import OperandError, ParameterError, ShapeError
+from nnc.core.dtypes import DType
+from nnc.core.errors import DTypeError, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Shape, Spec, spell
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "log_softmax", "lrn", "rmsnorm", "softmax"]
@@ -71,6 +72,16 @@ class lrn(Forward):
         return Spec(x.shape, rules.common_dtype(x=x))
 
 
+def _check_dtypes(x: Spec, **parameters: Spec | None) -> None:
+    """Under 16-bit data, parameters and statistics may be float32, as in mixed precision."""
+    if rules.common_dtype(x=x).itemsize >= 4:
+        rules.common_dtype(x=x, **parameters)
+        return
+    for name, spec in parameters.items():
+        if spec and spec.dtype not in (x.dtype, DType.FLOAT32):
+            raise DTypeError(f"{name} must be {x.dtype} like x, or float32, found {spec.dtype}")
+
+
 @register
 class batch_norm(Forward):
     """`(x - mean) / √(var + epsilon) · scale + bias` for each channel along `axis`.
@@ -78,6 +89,9 @@ class batch_norm(Forward):
     Outside training it uses the given `mean` and `var`, and copies them to `new_mean` and
     `new_var`. In training it uses the batch's own, and moves the running ones towards them by
     `momentum`, with the unbiased variance. `training=None` means outside training.
+
+    Under a 16-bit `x`, each of the other inputs may be float32. Its new value or its gradient is
+    then float32 too, and is never rounded to 16 bits.
     """
 
     training: Mode = None
@@ -92,7 +106,7 @@ class batch_norm(Forward):
     flops_per_element = 3
 
     def infer(self, x: Spec, **per_channel: Spec | None) -> Specs:
-        rules.common_dtype(x=x, **per_channel)
+        _check_dtypes(x, **per_channel)
         axis = shapes.axis_of(self.axis, x.rank)
         for name, spec in per_channel.items():
             rules.require_shape(name, spec, (x.shape[axis],))
@@ -110,7 +124,7 @@ class batch_norm(Forward):
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         x: Spec = known["x"]
-        return Spec((x.shape[shapes.axis_of(self.axis, x.rank)],), x.dtype)
+        return Spec((x.shape[shapes.axis_of(self.axis, x.rank)],), (known["scale"] or x).dtype)
 
     def ignored_by_backward(self) -> tuple[str, ...]:
         return ("mean", "var") if self.training else ()
@@ -154,14 +168,14 @@ class Norm(Forward):
         raise NotImplementedError
 
     def infer(self, x: Spec, **affine: Spec | None) -> Spec:
-        rules.common_dtype(x=x, **affine)
+        _check_dtypes(x, **affine)
         for name, spec in affine.items():
             rules.require_shape(name, spec, self.scale_shape(x.shape))
         return x
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         x: Spec = known["x"]
-        return Spec(self.scale_shape(x.shape), x.dtype)
+        return Spec(self.scale_shape(x.shape), (known["scale"] or x).dtype)
 
 
 class NormOverAxes(Norm):
@@ -182,7 +196,8 @@ class NormOverAxes(Norm):
 class layer_norm(NormOverAxes):
     """`(x - mean) / √(var + epsilon) · scale + bias`, with statistics over `axis`, one or a list.
 
-    `scale` and `bias` have the sizes of those axes, in the order of `x`.
+    `scale` and `bias` have the sizes of those axes, in the order of `x`. Under a 16-bit `x` they
+    may be float32, and so are their gradients then.
     """
 
 
@@ -198,7 +213,8 @@ class rmsnorm(NormOverAxes):
 class group_norm(Norm):
     """`(x - mean) / √(var + epsilon) · scale + bias`, for each sample and group of channels.
 
-    Samples lie along the first axis and channels along `axis`. `scale` and `bias` are per channel.
+    Samples lie along the first axis and channels along `axis`. `scale` and `bias` are per channel,
+    and may be float32 under a 16-bit `x`.
     """
 
     groups: Count

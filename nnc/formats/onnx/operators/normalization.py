@@ -34,16 +34,18 @@ def _batch_normalization(op: Op, x: Symbol, *per_channel: Symbol) -> list[Symbol
     # ONNX's momentum weighs the old value.
     momentum = round(1 - op.attribute("momentum"), 7)
     command = cmd.batch_norm(None, momentum, 1 if x.ndim > 1 else 0, op.attribute("epsilon"))
-    operands = [op.cast(each, x.dtype) for each in per_channel]
     if not op.attribute("training_mode"):
-        return [op.apply(command, x, *operands)]
-    results = [op.apply(command.replace(training=True), x, *operands[:2])]
+        return [op.cast(_normalised(op, command, x, *per_channel), x.dtype)]
+    y = _normalised(op, command.replace(training=True), x, *per_channel[:2])
+    results = [op.cast(y, x.dtype)]
     # Unlike batch_norm's, ONNX's running variance takes the biased one.
     axes = [axis for axis in range(x.ndim) if axis != command.axis]
     statistics = cmd.reduce_mean(axes, False), cmd.reduce_var(axes, False, correction=0)
     for old, statistic in zip(per_channel[2:], statistics, strict=True):
-        new = op.cast(op.apply(statistic, op.widened(x)), old.dtype)
-        results.append(op.apply(cmd.add(1 - momentum, momentum), old, new))
+        wide = _widest(x.dtype, old.dtype)
+        batch = op.apply(statistic, op.cast(x, wide))
+        new = op.apply(cmd.add(1 - momentum, momentum), op.cast(old, wide), batch)
+        results.append(op.cast(new, old.dtype))
     return results
 
 
@@ -71,7 +73,8 @@ def _layer_normalization(
     y = _over_last_axes(op, cmd.layer_norm, x, scale, bias)
     if not (op.wants(1) or op.wants(2)):
         return (y,)
-    axes, wide, stash = _last_axes(op, x), op.widened(x), dtype_of(op.attribute("stash_type"))
+    axes, stash = _last_axes(op, x), dtype_of(op.attribute("stash_type"))
+    wide = op.cast(x, _widest(x.dtype, stash))
     variance = op.apply(cmd.reduce_var(axes, correction=0), wide)
     variance = op.apply(cmd.add(), variance, op.constant(op.attribute("epsilon"), wide.dtype))
     inverse = op.apply(cmd.reciprocal(), op.apply(cmd.ewsqrt(), variance))
@@ -80,7 +83,7 @@ def _layer_normalization(
 
 @operator("RMSNormalization")
 def _rms_normalization(op: Op, x: Symbol, scale: Symbol) -> Symbol:
-    wide = x if x.dtype is scale.dtype else op.widened(x)
+    wide = x if x.dtype is scale.dtype else op.cast(x, _widest(x.dtype, scale.dtype))
     return op.cast(_over_last_axes(op, cmd.rmsnorm, wide, op.cast(scale, wide.dtype)), scale.dtype)
 
 
@@ -110,7 +113,22 @@ def _over_last_axes(
 
 def _stashed(op: Op, norm: Command, x: Symbol, *affine: Symbol | None) -> Symbol:
     """Our statistics are never narrower than float32, so only a wider `stash_type` matters."""
-    dtype = DType.FLOAT64 if op.attribute("stash_type") == TensorProto.DOUBLE else x.dtype
-    return op.cast(
-        op.apply(norm, *(op.cast(each, dtype) for each in (x, *affine) if each)), x.dtype
-    )
+    is_double = op.attribute("stash_type") == TensorProto.DOUBLE
+    wide = op.cast(x, DType.FLOAT64) if is_double else x
+    return op.cast(_normalised(op, norm, wide, *filter(None, affine)), x.dtype)
+
+
+def _normalised(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol:
+    """Applies `norm` without narrowing any operand, so the result may be wider than `x`.
+
+    A variance of 90,000 would be infinite in float16, and one of 1e-8 would be zero.
+    """
+    wide = _widest(x.dtype, *(each.dtype for each in parameters))
+    if wide is DType.FLOAT64 and x.dtype.is_float:
+        x = op.cast(x, wide)
+    return op.apply(norm, x, *(p if p.dtype is x.dtype else op.cast(p, wide) for p in parameters))
+
+
+def _widest(*dtypes: DType) -> DType:
+    """float32, unless it cannot hold one of `dtypes`."""
+    return DType.FLOAT64 if DType.FLOAT64 in dtypes else DType.FLOAT32
