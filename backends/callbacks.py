@@ -22,8 +22,9 @@ def emit_python(
 
         def step(addresses: CData, first: int = first) -> None:
             count = min(width, len(operands) - first)
-            earlier = collected.addresses if first else []
-            collected.addresses = earlier + list(ffi.cast("uintptr_t *", addresses)[0:count])
+            if not first:
+                collected.addresses = []
+            collected.addresses.extend(ffi.cast("uintptr_t *", addresses)[0:count])
             if first + count == len(operands):
                 function(collected.addresses)
 

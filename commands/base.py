@@ -34,6 +34,18 @@ class Call(NamedTuple):
         """Whether an output may be the very same view as an input."""
         return self.command.forward.may_share(self, output, source)
 
+    def in_place_inputs(self) -> list[list[int]]:
+        """For each output, the positions of the inputs that `may_share` allows."""
+        every = range(len(self.inputs))
+        single = [position for position in every if not self.input_slots[position].variadic]
+        # `in_place` pairs two variadic slots by position, which spares asking about all pairs.
+        declared = type(self.command.forward).may_share is Forward.may_share
+        found = []
+        for output, slot in enumerate(self.output_slots):
+            asked = {*single, *every[output : output + 1]} if declared and slot.variadic else every
+            found.append([source for source in asked if self.may_share(output, source)])
+        return found
+
     def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
         """The keyword arguments of an implementation: the inputs it reads, and all outputs."""
         given = slots.by_name(self.input_slots, inputs)

@@ -40,9 +40,11 @@ def prepare(
     wanted = [output.spec if isinstance(output, Layout) else output for output in outputs]
     call = command.resolve([layout and layout.spec for layout in inputs], wanted)
 
+    ranks = {output.rank for output in outputs if isinstance(output, Spec)}
+    orders = {rank: backend.preferred_order(command, inputs, rank) for rank in ranks}
+
     def chosen(spec: Spec) -> Layout:
-        order = backend.preferred_order(command, inputs, spec.rank)
-        return Layout.dense(concrete(spec.shape), spec.dtype, order)
+        return Layout.dense(concrete(spec.shape), spec.dtype, orders[spec.rank])
 
     layouts = tuple(chosen(output) if isinstance(output, Spec) else output for output in outputs)
     routine = backend.prepare(call, inputs, layouts, constants)
@@ -51,10 +53,10 @@ def prepare(
     replaceable = tuple(
         frozenset(
             position
-            for position, source in enumerate(inputs)
-            if layout and source and layout.same_places(source) and call.may_share(index, position)
+            for position in allowed
+            if layout and (source := inputs[position]) and layout.same_places(source)
         )
-        for index, layout in enumerate(layouts)
+        for layout, allowed in zip(layouts, call.in_place_inputs(), strict=True)
     )
     return Prepared(call, layouts, routine, buffers - touched, replaceable)
 
