@@ -14,15 +14,19 @@ from nnc.commands.parameters import (
     ImageLayout,
     Number,
     Positive,
+    accepts,
     between,
     count,
+    finite,
     integer,
     list_of,
+    list_schema,
     one_of,
     one_or_list,
     optional,
     or_size,
     positive,
+    schema_of,
 )
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
@@ -60,6 +64,7 @@ def _scaled(size: Size, scale: float) -> Size:
     return dims.scaled(size, scale)
 
 
+@accepts(**list_schema(list_schema(schema_of(finite), minItems=2, maxItems=2)))
 def _extents(value: object) -> object:
     pairs = tuple(map(list_of(between(-_FURTHEST, _FURTHEST)), listed(value)))
     if not all(len(pair) == 2 and pair[0] <= pair[1] for pair in pairs):

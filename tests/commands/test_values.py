@@ -31,6 +31,18 @@ LARGE = [
     for operation in (name, f"{name}.backward")
     if operation in OPERATIONS
 ]
+WITHOUT_INPUTS = {"arange", "noop", "random_normal", "random_uniform", "set"}
+WITHOUT_FLOAT_INPUTS = WITHOUT_INPUTS | {
+    *["logical_and", "logical_not", "logical_or", "logical_xor"],
+    *["compression_lssc.backward", "trunc_div"],
+}
+
+
+def some(items):
+    """A test that loops over nothing would pass, so it fails here instead."""
+    items = list(items)
+    assert items, "there is nothing to check"
+    return items
 
 
 def test_every_command_has_samples():
@@ -40,7 +52,7 @@ def test_every_command_has_samples():
         assert {case.command.name for case in record.edges} == {name}
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [name for name in SAMPLES if registered[name].parameters])
 def test_samples_vary_every_parameter_and_make_every_choice(name):
     for key, parameter in registered[name].parameters.items():
         values = {case.command.params[key] for case in SAMPLES[name].small}
@@ -60,16 +72,27 @@ def test_every_command_is_implemented(target):
 @pytest.mark.one_isa
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_views(operation, target):
-    for trial in small_trials(operation):
+    for trial in some(small_trials(operation)):
         call = (trial.command, trial.inputs, trial.outputs)
         compare_backends(*call, **target._asdict(), magnitude=trial.magnitude)
 
 
 @pytest.mark.one_isa
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_INPUTS])
 def test_zero_strides(operation, target):
-    for trial in small_trials(operation, repeating=True):
+    trials = list(map(with_repeating_gradient, small_trials(operation, repeating=True)))
+    assert any(x is not None and x.size and 0 in x.strides for t in trials for x in t.inputs)
+    for trial in trials:
         check_on_views(trial, target, *STYLES)
+
+
+def with_repeating_gradient(trial):
+    """Many a backward reads no input of its forward, so the gradient must have the stride 0."""
+    if not trial.command.is_backward:
+        return trial
+    position, gradient = next((i, x) for i, x in enumerate(trial.inputs) if x is not None)
+    first = gradient[:1] if gradient.ndim else gradient
+    return trial.with_input(position, np.broadcast_to(first, gradient.shape))
 
 
 @pytest.mark.one_isa
@@ -78,35 +101,44 @@ def test_zero_strides(operation, target):
     [(op, dtype) for op in OPERATIONS for dtype in dtypes_of(op) if dtype != "float32"],
 )
 def test_dtypes(operation, dtype, target):
-    for trial in small_trials(operation, dtype):
+    for trial in some(small_trials(operation, dtype)):
         check_on_views(trial, target, *STYLES)
 
 
 @pytest.mark.one_isa
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in WITHOUT_INPUTS])
 def test_allocated_outputs(name, target):
-    for trial in small_trials(name):
-        if trial.inputs:
-            inputs = [None if array is None else target.tensor(array) for array in trial.inputs]
-            outputs = target.execute(trial.command, inputs)
-            assert all(y.is_contiguous and y.device == target.device for y in outputs)
-            trial.check([*map(read, outputs), *[None] * (len(trial.outputs) - len(outputs))])
+    for trial in some(trial for trial in small_trials(name) if trial.inputs):
+        inputs = [None if array is None else target.tensor(array) for array in trial.inputs]
+        outputs = some(target.execute(trial.command, inputs))
+        assert all(y.is_contiguous and y.device == target.device for y in outputs)
+        trial.check([*map(read, outputs), *[None] * (len(trial.outputs) - len(outputs))])
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+def can_hold_nan(trial):
+    return any(map(is_float, trial.inputs)) and all(x is None or x.size for x in trial.inputs)
+
+
+@pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_FLOAT_INPUTS])
 def test_nan_reaches_exactly_what_depends_on_it(operation, target):
-    for trial in small_trials(operation):
-        first = next((i for i, array in enumerate(trial.inputs) if is_float(array)), None)
-        if first is not None and all(array is None or array.size for array in trial.inputs):
-            spoiled = trial.inputs[first].copy()
-            spoiled.flat[generator(trial.title).integers(spoiled.size)] = np.nan
-            check_on_views(trial.with_input(first, spoiled), target, *STYLES)
+    for trial in some(filter(can_hold_nan, small_trials(operation))):
+        first = next(i for i, array in enumerate(trial.inputs) if is_float(array))
+        spoiled = trial.inputs[first].copy()
+        spoiled.flat[generator(trial.title).integers(spoiled.size)] = np.nan
+        check_on_views(trial.with_input(first, spoiled), target, *STYLES)
+
+
+def test_only_what_lacks_such_inputs_is_left_out():
+    for operation in WITHOUT_FLOAT_INPUTS:
+        inputs = [array for trial in some(small_trials(operation)) for array in trial.inputs]
+        assert not any(map(is_float, inputs)), operation
+        assert bool(inputs) != (operation in WITHOUT_INPUTS), operation
 
 
 @pytest.mark.native
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_tile_edges(operation, target, set_threads):
-    for trial in edge_trials(operation):
+    for trial in some(edge_trials(operation)):
         check_on_views(trial, target, *STYLES[1:])
     check_for_all_thread_counts(edge_trials(operation), target, set_threads)
 
@@ -126,7 +158,7 @@ def edges_in_turn(operation):
 @pytest.mark.native
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_tile_edges_of_other_dtypes(operation, target):
-    for trial in edges_in_turn(operation):
+    for trial in some(edges_in_turn(operation)):
         check_on_views(trial, target, "dense", *STYLES)
 
 

@@ -1,5 +1,6 @@
 """Plays the known-answer cases. README.md gives their format."""
 
+import collections
 import functools
 import json
 import math
@@ -9,13 +10,11 @@ import numpy as np
 import pytest
 
 import nnc
-from nnc.commands.registry import registered
 from tests.targets import read
 
+FILES = sorted(Path(__file__).parent.glob("*.json"))
 CASES = {
-    f"{file.stem}: {case['name']}": case
-    for file in sorted(Path(__file__).parent.glob("*.json"))
-    for case in json.loads(file.read_text())
+    f"{file.stem}: {case['name']}": case for file in FILES for case in json.loads(file.read_text())
 }
 
 
@@ -62,7 +61,8 @@ def assert_holds(buffer, values):
 
 
 def assert_expected(buffer, operand, case):
-    answers = operand.get("expect_at") or dict(enumerate(operand.get("expect", [])))
+    answers = operand.get("expect_at") or dict(enumerate(operand["expect"]))
+    assert "expect_at" in operand or len(answers) == buffer.size
     found = read(buffer).ravel()[list(map(int, answers))]
     expected = np.array(decoded(answers.values()))
     if buffer.dtype.is_float:
@@ -72,7 +72,7 @@ def assert_expected(buffer, operand, case):
         np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("title", [parameter(t) for t in CASES if CASES[t]["cmd"] in registered])
+@pytest.mark.parametrize("title", [parameter(title) for title in CASES])
 def test_case(title, target):
     case, values = CASES[title], input_values(title)
     inputs = [None if array is None else target.tensor(array) for array in values]
@@ -89,12 +89,13 @@ def test_case(title, target):
     written = [(out, buffer) for out, buffer in zip(case["outputs"], outputs, strict=True) if out]
     if case.get("error"):
         before = [read(buffer).copy() for _, buffer in written]
-        with pytest.raises(nnc.Error):
+        with pytest.raises(getattr(nnc, case["error"])):
             execute()
         for (_, buffer), array in zip(written, before, strict=True):
             assert_holds(buffer, array)
         return
 
+    assert written or case["cmd"] == "noop"
     execute()
     for operand, buffer in written:
         assert_expected(buffer, operand, case)
@@ -103,7 +104,7 @@ def test_case(title, target):
             assert_holds(buffer, array)
 
 
-def test_every_command_of_the_cases_is_registered():
-    missing = [case["cmd"] for case in CASES.values() if case["cmd"] not in registered]
-    if missing:
-        pytest.skip(f"{len(missing)} cases of {len(set(missing))} unregistered commands")
+def test_no_case_is_lost_or_hidden_by_another_of_its_name():
+    counts = collections.Counter(title.partition(":")[0] for title in CASES)
+    assert counts == {file.stem: len(json.loads(file.read_text())) for file in FILES}
+    assert counts.keys() == {"commands", "pitfalls", "published"}

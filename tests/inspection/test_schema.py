@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
+import jsonschema
 import pytest
 import yaml
 
@@ -18,7 +19,6 @@ from nnc.training import section
 from tests.graph.random_graphs import random_graph
 from tests.samples import SAMPLES
 
-jsonschema = pytest.importorskip("jsonschema")
 ROOT = Path(__file__).parents[2]
 FILES = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("tests/**/*.yaml")]
 HEAD = "nnc: 1\ninputs: {x: {shape: [n, 4]}}\noutputs: [x]\n"
@@ -38,7 +38,9 @@ def test_the_command_line_prints_a_valid_schema(capsys, tmp_path):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_every_example_is_admitted(path, validator):
-    validator.validate(yaml.safe_load(path.read_text("utf-8")))
+    sections = yaml.safe_load(path.read_text("utf-8"))
+    validator.validate(sections)
+    assert not validator.is_valid(sections | {"output": []})
 
 
 def test_the_manuals_files_are_admitted(validator):
@@ -73,16 +75,44 @@ def test_every_sample_parameter_is_admitted():
         jsonschema.Draft7Validator(schema_of(convert)).validate(json.loads(text))
 
 
-def test_a_parameters_schema_agrees_with_its_check():
-    probes = [None, True, -1, 0, 1, 2, 0.5, "same", "nhwc", "int8", [], [1, 2], [[0, 1], 2], [-1]]
-    for convert in {p.convert for each in registered.values() for p in each.parameters.values()}:
-        validator = jsonschema.Draft7Validator(schema_of(convert))
-        for value in probes:
-            try:
-                convert(value)
-            except Expected:
+PROBES = [
+    *[None, True, -1, 0, 1, 2, 0.5, "same", "nhwc", "int8", {}],
+    *[[], [1, 2], [[0, 1], 2], [-1], [None]],
+]
+
+
+def passes(convert, value):
+    try:
+        convert(value)
+    except Expected:
+        return False
+    return True
+
+
+def test_a_parameters_schema_admits_what_its_check_does_and_nothing_else():
+    checks = {
+        parameter.convert: f"{name}.{key}"
+        for name, each in registered.items()
+        for key, parameter in each.parameters.items()
+    }
+    for convert, title in checks.items():
+        admits = jsonschema.Draft7Validator(schema_of(convert)).is_valid
+        for value in PROBES:
+            # JSON Schema's bounds do not apply to `true`, which a number's check takes for 1.
+            if value is True and passes(convert, False) and not passes(convert, 1):
                 continue
-            validator.validate(value)
+            assert admits(value) == passes(convert, value), (title, value)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_files_schema_checks_every_parameter_of_a_command(name):
+    admits = jsonschema.Draft7Validator(nnc.schema([registered[name]])).is_valid
+    case = SAMPLES[name].small[0]
+    params = json.loads(json.dumps(dict(case.command.params)))
+    node = {"cmd": name, "in": ["x"] * len(case.inputs), **params}
+    assert admits(yaml.safe_load(HEAD) | {"nodes": [node]})
+    for key in [*registered[name].parameters, "unheard_of"]:
+        assert not admits(yaml.safe_load(HEAD) | {"nodes": [node | {key: {"a": 1}}]}), key
 
 
 def test_it_knows_the_keys_that_the_reader_does():

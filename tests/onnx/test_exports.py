@@ -16,9 +16,9 @@ SPELLED_OUT = {"softmax", "erf", "tanh", "pow", "ewsqrt", "sigmoid", "isnan"}
 
 
 def exports(*architectures):
-    names = [path.name for each in architectures for path in sorted(FOLDER.glob(f"{each}-*"))]
-    assert len(names) >= 2 * len(architectures)
-    return pytest.mark.parametrize("name", names)
+    found = [sorted(FOLDER.glob(f"{each}-*")) for each in architectures]
+    assert all(len(paths) >= 2 for paths in found)
+    return pytest.mark.parametrize("name", [path.name for paths in found for path in paths])
 
 
 @pytest.fixture
@@ -103,8 +103,10 @@ def test_heads_are_split_and_joined_without_copies(name):
 
 
 def test_a_sequence_longer_than_the_table_of_positions_is_refused():
-    with pytest.raises(nnc.Error):
-        nnc.load(FOLDER / "bert-sdpa-script.onnx").compile().run(padded(33))
+    plan = nnc.load(FOLDER / "bert-sdpa-script.onnx").compile()
+    assert plan.run(padded(32))["last_hidden_state"].shape == (1, 32, 16)
+    with pytest.raises(nnc.ShapeError, match=r"embeddings.* \[1, 32\] to \[1, 33\]"):
+        plan.run(padded(33))
 
 
 @pytest.mark.parametrize("name", ["bert-sdpa-dynamo.onnx", "bert-eager-script.onnx"])
@@ -116,4 +118,5 @@ def test_fine_tuning_moves_every_parameter(name):
     plan = graph.minimize(loss, cmd.adam(rate=0.01)).compile(outputs=[loss])
     losses = [plan.run(padded(6, 4, 2))["loss"].item() for _ in range(30)]
     assert losses[-1] < losses[0] / 3
+    assert start
     assert not [name for name in start if np.array_equal(start[name], graph.parameters[name])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -110,6 +111,7 @@ def test_arguments(name):
 @pytest.mark.parametrize("name", [name for name in SAMPLES if getattr(cmd, name).parameters])
 def test_parameters(name, target):
     trial = small_trials(name)[2]
+    trial.check(trial.run(target))  # Otherwise every attempt could be refused for another reason.
 
     def attempt(parameter, value):
         trial.replace(command=trial.command.replace(**{parameter: value})).run(target)
@@ -123,24 +125,29 @@ def test_parameters(name, target):
 
 
 HUGE = 2**31 - 1
+# A backend that pads the whole image first may find it too large. Every other must answer.
+NONE, REFERENCE, ALL = (), ("reference",), ("reference", "cpu", "cuda")
 
 
 @pytest.mark.parametrize(
-    ("command", "expected"),
+    ("command", "expected", "may_refuse"),
     [
-        (cmd.convolution(stride=HUGE), [4]),
-        (cmd.convolution(stride=HUGE, padding=HUGE), [0, 0, 0, 0, 4, 0, 0, 0, 0]),
-        (cmd.convolution(dilation=HUGE, padding=[[0, HUGE]] * 2), [1] * 4),
-        (cmd.convolution_transpose(stride=HUGE, padding=[[HUGE, 0]] * 2), [1] * 4),
-        (cmd.average_pool(2, stride=HUGE), [1]),
-        (cmd.max_pool(HUGE, padding=[[0, HUGE - 1]] * 2), [1]),
+        (cmd.convolution(stride=HUGE), [4], NONE),
+        (cmd.convolution(stride=HUGE, padding=HUGE), [0, 0, 0, 0, 4, 0, 0, 0, 0], ALL),
+        (cmd.convolution(dilation=HUGE, padding=[[0, HUGE]] * 2), [1] * 4, ALL),
+        (cmd.convolution_transpose(stride=HUGE, padding=[[HUGE, 0]] * 2), [1] * 4, REFERENCE),
+        (cmd.average_pool(2, stride=HUGE), [1], NONE),
+        (cmd.max_pool(HUGE, padding=[[0, HUGE - 1]] * 2), [1], REFERENCE),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_huge_windows_give_the_right_answer_or_a_refusal(command, expected, target):
+def test_huge_windows(command, expected, may_refuse, target):
     ones = np.ones((1, 1, 2, 2), np.float32)
     try:
         y = target.compute(command, *[ones] * (2 if "convolution" in command.name else 1))
-    except (nnc.ShapeError, nnc.OutOfMemoryError):
-        return
-    assert y.ravel().tolist() == expected
+    except (nnc.ShapeError, nnc.OutOfMemoryError) as error:
+        is_for_size = re.search("too many elements|cannot allocate", str(error))
+        if target.backend not in may_refuse or not is_for_size:
+            raise
+    else:
+        assert y.ravel().tolist() == expected
