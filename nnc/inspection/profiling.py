@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -165,5 +166,15 @@ def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
 
 def _event(name: str, category: str, start: int, end: int, details: object) -> dict[str, object]:
     """A complete event, whose times count microseconds."""
-    times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
+    times = {"ts": _microseconds(start), "dur": _microseconds(end - start)}
     return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": 1, **times, "args": details}
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """A number from which Perfetto gets back exactly these nanoseconds.
+
+    It multiplies by 1000 and rounds down, so the nearest float can come out a nanosecond short.
+    The slice would then start before the previous one ends, and Perfetto would not show it there.
+    """
+    value = nanoseconds / 1e3
+    return value if int(value * 1e3) == nanoseconds else math.nextafter(value, math.inf)

@@ -1,5 +1,7 @@
 """Tables, drawings and profiles."""
 
+import dataclasses
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -160,6 +162,20 @@ def test_a_trace_nests_each_node_in_its_run(tmp_path, capsys):
     assert {node["ph"] for node in nodes} == {"X"}
     ends = np.cumsum([node["dur"] for node in nodes])
     np.testing.assert_allclose([*(node["ts"] for node in nodes[1:]), run["dur"]], ends)
+
+
+@pytest.mark.parametrize("longest", [3, 10**4, 10**10])
+def test_perfetto_reads_every_nanosecond_of_a_trace(tmp_path, longest):
+    profile = nnc.profile(classifier(), batch(), runs=1)
+    count = len(profile.nodes) + 1
+    for seed in range(20):
+        stamps = np.random.default_rng(seed).integers(0, longest, 10 * count).cumsum()
+        stamps = (stamps - stamps[0]).reshape(10, count)
+        dataclasses.replace(profile, stamps=stamps).save_trace(tmp_path / "t.json")
+        events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+        found = [(int(e["ts"] * 1e3), int(e["ts"] * 1e3) + int(e["dur"] * 1e3)) for e in events]
+        spans = [[(run[0], run[-1]), *itertools.pairwise(run)] for run in stamps.tolist()]
+        assert found == [span for run in spans for span in run]
 
 
 def test_the_command_line_takes_a_step_of_the_train_section(capsys):
