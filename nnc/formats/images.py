@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,16 @@ if TYPE_CHECKING:
 
 # Pillow knows more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+# What undoes each EXIF orientation.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _LEVELS = {"white": 1.0, "black": 0.0}
 _CHANNELS = {"gray": [0], "rgb": [0, 1, 2], "bgr": [2, 1, 0], "rgba": [0, 1, 2, 3]}
 
@@ -54,21 +65,43 @@ def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
 def _open(path: Path) -> Image:
     """A picture the way up that a viewer shows it."""
     try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, UnidentifiedImageError
     except ImportError:
         raise FileError("images need Pillow: pip install 'nnc-graph[images]'") from None
+    from nnc.formats import tiff
 
     try:
-        # Pillow warns of damaged metadata, and of sizes at half of what it refuses.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+        with (
+            # Pillow warns of damaged metadata, and of sizes at half of what it refuses.
+            warnings.catch_warnings(action="ignore"),
+            # Given a name, Pillow maps the file, and then scrambles a TIFF that lies on its side.
+            path.open("rb") as stream,
+            Image.open(stream, formats=_FORMATS) as file,
+        ):
             # A camera's MPO is a JPEG with a preview or a depth map behind it.
             if file.format != "MPO" and getattr(file, "is_animated", False):
                 raise FileError("it has several frames or pages: save each as a file")
             if file.mode == "F" or (file.mode in ("I", "I;16S") and file.format != "PPM"):
                 raise FileError("its pixels have no fixed white: save them as npy")
-            return ImageOps.exif_transpose(file)
+            return tiff.decoded(file) if isinstance(file, tiff.TiffImageFile) else _upright(file)
     except UnidentifiedImageError:
-        raise FileError(f"expected an image in one of {', '.join(_FORMATS)}") from None
+        raise FileError(
+            f"expected an image in one of {', '.join(_FORMATS)}, with pixels of a kind that "
+            "Pillow reads"
+        ) from None
+
+
+def _upright(file: Image) -> Image:
+    """Pillow's `exif_transpose` also rewrites the EXIF block, which fails if any tag is odd."""
+    from PIL import ExifTags, Image
+
+    file.load()
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # Viewers too pass over a damaged EXIF block.
+        orientation = 1
+    turn = _TURNS.get(orientation)
+    return file.transpose(Image.Transpose[turn]) if turn else file.copy()
 
 
 def _sample(picture: Image, spec: Spec, form: ImageForm) -> Array:
@@ -79,13 +112,10 @@ def _sample(picture: Image, spec: Spec, form: ImageForm) -> Array:
             f"it comes to {spell(shape)}, which does not suit shape {spell(spec.shape)}: "
             "state a resize or crop for the input"
         )
-    is_deep = picture.mode.startswith("I")
-    picture = _deep_gray(picture, form) if is_deep else _in_color(picture, form)
-    pixels = np.atleast_3d(np.asarray(_fitted(picture, size, form)))
-    if is_deep:
-        levels = pixels.clip(0, 65535)[..., [0] * len(_CHANNELS[form.color])] / np.float64(65535)
-        levels[..., 3:] = 1
+    if picture.mode.startswith(("I", "F")):
+        levels = _deep_gray(picture, size, form)
     else:
+        pixels = np.atleast_3d(np.asarray(_fitted(_in_color(picture, form), size, form)))
         levels = pixels[..., _CHANNELS[form.color]] / 255
     black, white = form.range
     values = (black + levels * (white - black) - form.mean) / form.std
@@ -104,14 +134,20 @@ def _in_color(picture: Image, form: ImageForm) -> Image:
     return picture.convert("L" if form.color == "gray" else "RGB")
 
 
-def _deep_gray(picture: Image, form: ImageForm) -> Image:
-    """16 bits as floats, since Pillow's own conversions would clip them at 255."""
+def _deep_gray(picture: Image, size: tuple[int, int], form: ImageForm) -> Array:
+    """Levels from 0 to 1. They go through floats, since Pillow's conversions clip at 255."""
     from PIL import Image
 
-    pixels = np.array(picture, np.float32)
-    if "transparency" in picture.info:
-        pixels[pixels == picture.info["transparency"]] = 65535 * _LEVELS[form.background]
-    return Image.fromarray(pixels)
+    def fitted(plane: Array) -> Array:
+        resized = np.asarray(_fitted(Image.fromarray(plane.astype(np.float32)), size, form))
+        return np.asarray(np.clip(resized, 0, 65535), np.float64) / 65535
+
+    gray = np.array(picture, np.float32)
+    is_clear = gray == picture.info.get("transparency", -1)
+    if form.color == "rgba":
+        return np.dstack([fitted(gray)] * 3 + [fitted(np.where(is_clear, 0, 65535))])
+    gray[is_clear] = 65535 * _LEVELS[form.background]
+    return np.dstack([fitted(gray)] * len(_CHANNELS[form.color]))
 
 
 def _resized(picture: Image, form: ImageForm) -> tuple[int, int]:

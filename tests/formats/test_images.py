@@ -1,5 +1,7 @@
 """Pictures, as cameras and editors save them."""
 
+import itertools
+import struct
 import sys
 import tracemalloc
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import nnc
+from tests.formats import tiff
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 GRAY = RGB[..., 0]
@@ -49,6 +52,105 @@ def test_a_photo_is_turned_upright(read, name, orientation, stored):
     np.testing.assert_allclose(read(name).astype(int), RGB, atol=4 if lossless else 0)
 
 
+# How a camera stores the upright picture, for each EXIF orientation.
+STORED = {
+    1: lambda x: x,
+    2: np.fliplr,
+    3: lambda x: np.rot90(x, 2),
+    4: np.flipud,
+    5: lambda x: x.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda x: np.rot90(x, 2).swapaxes(0, 1),
+    8: lambda x: np.rot90(x, -1),
+}
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize("mode", ["L", "P", "I;16", "RGB", "RGBA", "CMYK"])
+def test_every_orientation_of_every_mode(read, mode, orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    stored = STORED[orientation](GRAY)
+    picture = Image.fromarray(stored * np.uint16(257) if mode == "I;16" else stored).convert(mode)
+    files = {"a.tiff": {}, "b.tiff": {"compression": "tiff_lzw"}, "a.png": {}}
+    for name in list(files)[: 2 if mode == "CMYK" else 3]:
+        picture.save(name, exif=exif, **files[name])
+        assert np.array_equal(read(name, shape=(4, 6)), GRAY), name
+
+
+def exif_block(*entries):
+    packed = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + packed + bytes(4)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    ("exif", "shape"),
+    [
+        (exif_block((274, 3, 1, b"\6"), (282, 2, 3, b"72")), (6, 4, 3)),
+        (exif_block((274, 3, 1, b"\6"), (34665, 2, 3, b"no")), (6, 4, 3)),
+        (exif_block((274, 3, 1, b"\6"), (34853, 4, 1, b"\xff\xff")), (6, 4, 3)),
+        (exif_block((274, 3, 1, b"\0")), (4, 6, 3)),
+        (b"Exif\0\0not a block", (4, 6, 3)),
+        (b"Exif\0\0II*\0", (4, 6, 3)),
+    ],
+    ids=["text for a number", "text for a link", "wild link", "orientation 0", "junk", "cut"],
+)
+def test_only_the_orientation_of_the_exif_block_matters(read, name, exif, shape):
+    Image.fromarray(RGB).save(name, exif=exif)
+    assert read(name).shape == shape
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "photometric"),
+    [
+        *itertools.product([1, 2, 4, 8, 16], [tiff.WHITE_IS_ZERO, tiff.BLACK_IS_ZERO]),
+        (12, tiff.BLACK_IS_ZERO),
+    ],
+)
+def test_a_gray_tiff_says_what_white_is(read, bits, photometric, deflate):
+    top = 2**bits - 1
+    samples = np.array([[0, 1, top // 2], [top - 1, top, 0]])
+    data = tiff.tiff(np.rot90(samples), bits, photometric, deflate=deflate, tags={274: [6]})
+    Path("a.tiff").write_bytes(data)
+    expected = top - samples if photometric == tiff.WHITE_IS_ZERO else samples
+    assert np.array_equal(read("a.tiff", shape=(2, 3), dtype="int32", range=[0, top]), expected)
+
+
+def test_premultiplied_gray(read):
+    data = tiff.tiff([[[51, 51], [0, 255]]], 8, tiff.BLACK_IS_ZERO, tags={338: [1]})
+    Path("a.tiff").write_bytes(data)
+    assert read("a.tiff", shape=(1, 2), background="black").tolist() == [[51, 0]]
+
+
+@pytest.mark.parametrize(("bits", "deflate"), [(8, False), (8, True), (16, True)])
+def test_separate_planes(read, bits, deflate):
+    samples = RGB.astype(int) * (2**bits // 255)
+    Path("a.tiff").write_bytes(tiff.tiff(samples, bits, tiff.RGB, deflate=deflate, planar=True))
+    assert np.array_equal(read("a.tiff"), RGB)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (tiff.tiff(GRAY, 8, tiff.BLACK_IS_ZERO, tags={339: [2]}), "no fixed white"),
+        (tiff.tiff(RGB, 16, tiff.RGB, planar=True), "separate planes"),
+        (tiff.tiff(GRAY, 8, tiff.WHITE_IS_ZERO, planar=True), "separate planes"),
+        (tiff.tiff(GRAY, 4, tiff.BLACK_IS_ZERO, planar=True), "separate planes"),
+        (
+            tiff.tiff(RGB[..., :2], 8, 1, planar=True, deflate=True, tags={338: [2]}),
+            "separate planes",
+        ),
+        (tiff.tiff(GRAY, 10, tiff.BLACK_IS_ZERO), "pixels of a kind that Pillow reads"),
+    ],
+    ids=["signed", "16-bit planes", "inverted plane", "4-bit plane", "alpha plane", "10 bits"],
+)
+def test_a_tiff_that_would_be_misread_is_refused(read, data, message):
+    Path("a.tiff").write_bytes(data)
+    with pytest.raises(nnc.FileError, match=f"^a.tiff: .*{message}"):
+        read("a.tiff")
+
+
 @pytest.mark.parametrize(
     ("name", "pixels"),
     [
@@ -69,6 +171,7 @@ def test_sixteen_bits_are_kept(read):
     assert read("a.png", shape=(1, 3), dtype="int32", range=[0, 65535]).tolist() == [
         [1, 65534, 65535]
     ]
+    assert read("a.png", shape=(1, 3, 4), layout="hwc")[0, :, 3].tolist() == [255, 255, 0]
 
 
 @pytest.mark.parametrize(("mode", "name"), [("P", "a.png"), ("CMYK", "a.tiff"), ("RGBA", "a.png")])
