@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import nnc
@@ -29,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 for a refused file or a failed run. Bad usage exits with 2."""
     arguments = _parser().parse_args(argv)
     try:
-        arguments.execute(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.execute(arguments)
         sys.stdout.flush()
     except nnc.Error as error:
         print(error, file=sys.stderr)
@@ -46,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    """The message alone, since a line of nnc's source tells the user of a command nothing."""
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import io
 import itertools
 import json
@@ -21,9 +22,14 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
 # What is meant as a value, though it may be no number, cannot name a column.
 _VALUE = re.compile(
-    r"\W*\d[\W\d]*(e[-+]?\d+)?|[-+]?(inf|infinity|nan)|true|false|#\S*[!?]|#?n/?a|null",
+    r"\W*\d[\W\d]*(e\W?\d+)?|\W?\d{1,3}(_\d{3})+(\.\d*)?|\W?(inf|infinity|nan)|true|false"
+    r"|#\S*[!?]|#?n/?a|null",
     re.IGNORECASE,
 )
+_NUMBER = re.compile(r"\W?[\d.,]*\d(e\W?\d+)?", re.IGNORECASE)
+# What marks a missing value may name one column among others, but a row of nothing else is data.
+_PLACEHOLDER = re.compile(r"[\W_]*(none|nil|missing|unknown|nat|n\.?a|\\n)?[\W_]*", re.IGNORECASE)
+_EMPTY_CELL = '""'
 
 
 class Row(NamedTuple):
@@ -77,6 +83,14 @@ class Sheet:
             message = f"there is no column {name!r}{suggestion(name, filter(None, self.names))}"
         raise self.error(self.top_line, 0, message)
 
+    def misnamed(self, name: str, columns: Sequence[int]) -> str | None:
+        """Which of these columns may be meant by a name that the header lacks."""
+        own = {self.names[column].casefold(): self.names[column] for column in columns}
+        # What a legacy code page makes of each accented letter.
+        spoiled = re.sub(r"[^\0-\x7f]", "\N{REPLACEMENT CHARACTER}", name.lower())
+        near = [spoiled] if spoiled in own else difflib.get_close_matches(name.casefold(), own, 1)
+        return own[near[0]] if near else None
+
     def cells(self, columns: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header: its line, and its cells in these columns."""
         width = self.columns.stop
@@ -84,8 +98,11 @@ class Sheet:
             if len(cells) > width:
                 message = f"{len(cells)} cells, but line {self.top_line} has {width}"
                 raise self.error(line, width, message + self.comma_advice)
-            if cells == ["```"]:
+            if cells[0].startswith("```"):
                 raise self.error(line, 0, "remove the Markdown fence")
+            if not self.names and (column := _indent(cells)) < self.columns.start:
+                message = f"this column is empty in line {self.top_line}, where a number is due"
+                raise self.error(line, column, message)
             cells += [""] * (width - len(cells))
             yield line, [cells[column] for column in columns]
         if _TOTAL.fullmatch(label := cells[_indent(cells)].strip()):
@@ -108,6 +125,9 @@ class Sheet:
         line = first_line
         try:
             for cells in reader:
+                # This is how a missing value in a table of one column differs from a blank row.
+                if cells == [""] and self._lines[line - 1].strip() == _EMPTY_CELL:
+                    cells = [_EMPTY_CELL]
                 width = len(cells)
                 while cells and not cells[-1].strip():
                     cells.pop()
@@ -133,22 +153,39 @@ def _without_titles(rows: list[Row], expected: Collection[str]) -> list[Row]:
     count = 0
     while len(cells := rows[count].cells) < width and not _is_value(cells[_indent(cells)]):
         count += 1
-    if count and not _is_header(rows[count].cells, expected):
-        # With numbers directly below it, this is the header of rows that have too many cells.
-        last = rows[count - 1]
-        count -= last.width < width and last.line + 1 == rows[count].line
+    if not _is_header(rows[count].cells, expected):
+        # No header shows where the table starts, so a row that may belong to it is kept.
+        while count and _may_lead(rows[count - 1], rows[count], width):
+            count -= 1
+            if _is_header(rows[count].cells, expected):
+                break
     return rows[count:]
+
+
+def _may_lead(row: Row, below: Row, width: int) -> bool:
+    """Whether a narrow row may be a sample that lacks values, or the header of too wide rows."""
+    if all(map(_is_placeholder, row.cells)):
+        return row.width >= width or row.line + 1 == below.line
+    has_number = any(_NUMBER.fullmatch(cell.strip()) for cell in row.cells)
+    return row.line + 1 == below.line and (has_number or row.width < width)
 
 
 def _is_header(cells: list[str], expected: Collection[str]) -> bool:
     if cells == ["", *map(str, range(len(cells) - 1))]:  # as pandas numbers columns
         return True
     values = [_is_value(cell) for cell in cells]
-    return not any(values) or (not all(values) and any(c.strip() in expected for c in cells))
+    asked_for = {name.lower() for name in expected} & {cell.strip().lower() for cell in cells}
+    if asked_for and not all(values):
+        return True
+    return not any(values) and not all(map(_is_placeholder, cells))
 
 
 def _is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell.strip()))
+
+
+def _is_placeholder(cell: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(cell))
 
 
 def _is_comment(cells: list[str], delimiter: str) -> bool:

@@ -6,7 +6,8 @@ import array
 import functools
 import math
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,14 @@ def read_table(path: Path, name: str, spec: Spec, columns: Columns | None) -> Ar
     """The values for an input: those of its `columns`, of the column called `name`, or all."""
     check_readable(path)
     with attempt("read it as CSV", path):
-        names = columns["except"] if isinstance(columns, dict) else columns or (name,)
+        own = (name,) if _has_one_per_row(spec.shape) else ()
+        names = columns["except"] if isinstance(columns, dict) else columns or own
         sheet = Sheet(path.read_bytes(), str(path), names)
         chosen = _chosen(sheet, columns or _own_column(sheet, name, spec.shape))
         values = _Numbers(sheet, chosen, spec.dtype).read()
+    if isinstance(columns, dict):
+        for doubt in _doubts(sheet, columns["except"], chosen, spec.shape):
+            warnings.warn(f"{path}:{sheet.top_line}:1: input {name!r}: {doubt}", stacklevel=1)
     rows, width = values.shape
     if (shape := _arrangement(rows, width, spec.shape)) is None:
         advice = "; the input's `columns` can choose" if sheet.names else sheet.comma_advice
@@ -55,9 +60,13 @@ def read_table(path: Path, name: str, spec: Spec, columns: Columns | None) -> Ar
     return values.reshape(shape)
 
 
+def _has_one_per_row(shape: Shape) -> bool:
+    return all(size == 1 for size in shape[1:])
+
+
 def _own_column(sheet: Sheet, name: str, shape: Shape) -> Columns | None:
     """An input with one value for each row needs one column, unless a row can be all of it."""
-    needs_one = all(size == 1 for size in shape[1:]) and len(sheet.columns) > 1
+    needs_one = _has_one_per_row(shape) and len(sheet.columns) > 1
     may_be_a_row = shape == (len(sheet.columns),) and not sheet.called(name)
     return (name,) if sheet.names and needs_one and not may_be_a_row else None
 
@@ -69,6 +78,19 @@ def _chosen(sheet: Sheet, columns: Columns | None) -> list[int]:
     if not (chosen := [column for column in sheet.columns if column not in unwanted]):
         raise sheet.error(sheet.top_line, 0, "no column is left to read")
     return chosen
+
+
+def _doubts(
+    sheet: Sheet, unwanted: Sequence[str], chosen: Sequence[int], shape: Shape
+) -> Iterator[str]:
+    """Signs that an unwanted column was read. Its absence is none, since new data lacks labels."""
+    if not sheet.names:
+        if not all(isinstance(size, int) for size in shape[1:]):  # Fixed sizes would show it.
+            yield f"there is no header to find {', '.join(unwanted)} in, so every column is read"
+        return
+    for name in unwanted:
+        if not sheet.called(name) and (meant := sheet.misnamed(name, chosen)):
+            yield f"there is no column {name!r} to leave out, and {meant!r} is read: is it meant?"
 
 
 def _arrangement(rows: int, width: int, shape: Shape) -> tuple[int, ...] | None:

@@ -53,6 +53,16 @@ def run(graph, *inputs):
         return results["seen"].tolist(), results["logits"].argmax(1).tolist()
 
 
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(folder, capsys):
+    (folder / "g.yaml").write_text(TABLE.replace("[größe, 2024]", "{except: [id, lable, größe]}"))
+    assert run(folder / "g.yaml", folder / "t.csv")[0] == [[1, 0], [0, 0]]
+    assert capsys.readouterr().err == (
+        f"warning: {folder / 't.csv'}:2:1: input 'seen': there is no column 'lable' to leave out, "
+        "and 'label' is read: is it meant?\n"
+    )
+
+
 @pytest.mark.parametrize("line", ["photo=@", "@", "@/9.png @/10.png", "photo=@/9.png @/10.png"])
 def test_pictures_make_a_batch(folder, line):
     (folder / "g.yaml").write_text(PICTURES)

@@ -48,6 +48,10 @@ FORMS = {
     "margins": ",,,,\n,1.5,-2,0.25,\n,1234.5,5,6e-3,\n",
     "titles": f"Run 7, of May\nExported;2026-05-01\n\n{GERMAN}",
     "padded title": f"Results,,\n{CLEAN}",
+    "dated title": f"Exported,2026-05-01,\n{CLEAN}",
+    "numbered title": f"Run,7,\n,,\n{CLEAN}",
+    "underlined title": f"Results\n=======\n\n{CLEAN}",
+    "signs as names": f"#,?,unknown mass\n{CLEAN}",
     "savetxt": "# a b c\n1.5e+00 -2.0e+00 2.5e-01\n1.2345e+03  5 6e-3\n",
     "savetxt with commas": f"# made today\n# a,b,c\n{CLEAN}",
     "pandas": ",0,1,2\n0,1.5,-2,0.25\n1,1234.5,5,6e-3\n",
@@ -97,6 +101,7 @@ def test_integers_are_exact(read):
         ("1,2\n3,4", (1, "h", "w"), [[[1, 2], [3, 4]]]),
         ("a,b\n1,2", (2,), [1, 2]),
         ("y,x\n1,2\n3,4", ("n",), [2, 4]),
+        ("2024,X\n1,2\n3,4", ("n",), [2, 4]),
         ("y,x\n1,2\n3,4", ("n", 2), [[1, 2], [3, 4]]),
     ],
 )
@@ -109,7 +114,44 @@ def test_columns_are_chosen_by_name(read):
     assert read(text, columns=["b", "größe"]) == [[2, 1.5], [4, 3]]
     assert read(text, columns={"except": ["id", "note", "absent"]}) == [[1.5, 2], [3, 4]]
     assert read("A,B,b\n1,2,3", columns=["a", "b"]) == [[1, 3]]
+    assert read("LAND,2024\nPeru,2", columns={"except": "land"}) == [[2]]
     assert read("land,2023,2024\nPeru,1,2", columns=["2024"]) == [[2]]
+
+
+@pytest.mark.parametrize("title", ["", "Results,,\n", "Results\n\n"])
+@pytest.mark.parametrize("row", ["_,2,", "_,_,_", "_,_,", "_,,", ",_,", "_,2", "_", "_,2,3"])
+@pytest.mark.parametrize(
+    "mark", ["?", "-", "--", ".", "*", "None", "missing", "<NA>", "NaT", "n.a.", "\\N", "NA"]
+)
+def test_a_first_row_with_missing_values_is_refused_like_any_other(read, mark, row, title):
+    with pytest.raises(nnc.FileError):
+        read(f"{title}{row.replace('_', mark)}\n1,2,3\n4,5,6\n7,8,9\n")
+
+
+def test_a_first_row_of_numbers_is_never_a_header(read):
+    assert read("1_000,2_000\n3,4") == [[1000, 2000], [3, 4]]
+    assert read("1e\N{MINUS SIGN}1\n3") == [[0.1], [3]]
+
+
+@pytest.mark.parametrize(
+    ("data", "unwanted", "message"),
+    [
+        ("a,label\n1,2", "lable", "no column 'lable' to leave out, and 'label' is read"),
+        ("a,Labels\n1,2", "LABEL", "no column 'LABEL' to leave out, and 'Labels' is read"),
+        ("a,äö\n1,2".encode("cp1252"), "äö", "no column 'äö' to leave out"),
+        ("1,2", "label", "no header to find label in, so every column is read"),
+    ],
+)
+def test_a_column_that_may_have_been_unwanted_is_read_with_a_warning(read, data, unwanted, message):
+    with pytest.warns(UserWarning, match=f"^t.csv:1:1: input 'x': there is {message}"):
+        assert read(data, columns={"except": unwanted}) == [[1, 2]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_new_data_may_lack_the_label(read):
+    assert read("a,b\n1,2", columns={"except": "label"}) == [[1, 2]]
+    assert read("1,2", ("n", 2), columns={"except": "label"}) == [[1, 2]]
+    assert read("a,label\n1,2", columns={"except": ["label", "labels"]}) == [[1]]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +169,11 @@ def test_columns_are_chosen_by_name(read):
         ("1,2\n3,4,5\n6,7,8", {}, "2:3: 3 cells"),
         ("1,o\n3,4", {}, "1:2: 'o' is not a number"),
         ("#N/A,n/a\n3,4", {}, "1:1: '#N/A' is not a number"),
+        ("?,2,\n1,2,3\n4,5,6", {}, "1:1: '\\?' is not a number"),
+        ("x,2,3\n1,2,3", {}, "1:1: 'x' is not a number"),
+        ("lost,2,\n1,2,3\n4,5,6", {}, "1:1: 'lost' is not a number"),
+        ('x\n1\n""\n3', {}, "3:1: '\"\"' is not a number"),
+        (",1\n" * 30 + "2,3", {}, "31:1: this column is empty in line 1"),
         ("5%\n6", {}, "1:1: '5%' is not a number"),
         ('"a\nb",c\n1,2\nTotal,2', {}, "4:1: 'Total' is not a number"),
         ('a,b\n1,"x\n2,y\n', {"columns": "a"}, "2:1: a quote is left open"),
