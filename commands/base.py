@@ -141,6 +141,8 @@ class Forward(Command, metaclass=Declaration):
     """What the backward needs of the slots and their gradients; None if there is no backward."""
     no_gradient: ClassVar[str] = ""
     """Slots, such as indices, that carry no gradient."""
+    auxiliary: ClassVar[str] = ""
+    """Inputs, such as masks and labels, whose gradients are computed only on request."""
     in_place: ClassVar[str] = ""
     """Outputs that may be the same view as an input, in either direction: "y=x, dx=dy"."""
     broadcasts: ClassVar[bool] = False
@@ -330,7 +332,8 @@ class Backward(Command):
 
         fixed = {slot.name for slot in slots.parse(forward.no_gradient)}
         if outputs is None:
-            outputs = [None if slot.optional or slot.name in fixed else True for slot in sources]
+            unasked = fixed | {slot.name for slot in slots.parse(forward.auxiliary)}
+            outputs = [None if slot.optional or slot.name in unasked else True for slot in sources]
         wanted = slots.padded(outputs, output_slots, "outputs")
 
         # Rebuild the forward's inputs, so that its rule can check the backward's operands too.

@@ -73,6 +73,7 @@ def _check_slots(declaration: type[Forward]) -> None:
         if every.count(name) > 1:
             raise ParameterError(f"two slots, or their gradients, are both called {name!r}")
     _require_among("no_gradient", _names(declaration, "no_gradient"), own)
+    _require_among("auxiliary", _names(declaration, "auxiliary"), inputs)
     if declaration.backward_reads is not None:
         _require_among("backward_reads", _names(declaration, "backward_reads"), doutputs + own)
     for pair in filter(None, _text(declaration, "in_place").split(", ")):

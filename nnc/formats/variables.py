@@ -35,10 +35,7 @@ class Variables:
 
     def declare(self, sections: Table, prefix: str) -> None:
         """Add those in the sections of the file or of a block."""
-        for section, evaluate, add in (
-            ("parameters", self._parameter, self._graph.parameter),
-            ("constants", self._constant, self._graph.constant),
-        ):
+        for section, evaluate in (("parameters", self._parameter), ("constants", self._constant)):
             for key, entry in sections.get(section).table().pairs.values():
                 name = prefix + key.name()
                 value = evaluate(name, entry.table(), prefix)
@@ -46,8 +43,11 @@ class Variables:
                     # Uses of a block under one name share its variables.
                     if (name, key.mark) in self._declared:
                         rules.require_spec(repr(name), value.layout.spec, self._graph[name].spec)
+                    elif section == "constants":
+                        self._graph.constant(name, value, copy=False)
                     else:
-                        add(name, value, copy=False)
+                        trainable = entry.table().get("trainable", "true").value
+                        self._graph.parameter(name, value, copy=False, trainable=trainable)
                 self._declared.add((name, key.mark))
 
     def adopt(self, name: str, mention: Entry) -> Symbol:
@@ -58,7 +58,7 @@ class Variables:
         )
 
     def _parameter(self, name: str, fields: Table, prefix: str) -> Tensor:
-        fields.only(*_STORED_KEYS, "init", *INIT_OPTIONS)
+        fields.only(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
         source = _source(name, fields, prefix)
         if "init" not in fields or source in self.weights:
             if "init" in fields:  # a wrong one is refused whatever the weights hold

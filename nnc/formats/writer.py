@@ -76,6 +76,8 @@ def _variables(graph: Graph, weights: dict[str, Array]) -> dict[str, dict[str, _
             while name == _RESERVED_BY_SAFETENSORS and key in graph:
                 key = fields["from"] = f"{key}_"
             weights[key] = array
+        if is_parameter and not symbol.trainable:
+            fields["trainable"] = False
         sections["parameters" if is_parameter else "constants"][name] = fields
     return sections
 

@@ -36,10 +36,10 @@ def differentiate(
     return forward + tape.nodes, gradients
 
 
-def upstream(nodes: Sequence[Node], loss: Symbol) -> set[Symbol]:
-    """The symbols that a gradient can reach from `loss`."""
+def upstream(nodes: Sequence[Node], loss: Symbol, auxiliary: bool = True) -> set[Symbol]:
+    """The symbols that a gradient can reach from `loss`, through masks and labels or not."""
     reached = {loss}
-    for sources, results in map(_carriers, reversed(nodes)):
+    for sources, results in (_carriers(node, auxiliary) for node in reversed(nodes)):
         if not reached.isdisjoint(results):
             reached.update(filter(None, sources))
     return reached
@@ -53,12 +53,16 @@ def _downstream(nodes: Sequence[Node], wrt: Iterable[Symbol]) -> set[Symbol]:
     return reached
 
 
-def _carriers(node: Node) -> tuple[Sequence[Symbol | None], Sequence[Symbol | None]]:
+def _carriers(
+    node: Node, auxiliary: bool = True
+) -> tuple[Sequence[Symbol | None], Sequence[Symbol | None]]:
     """A node's inputs and outputs, with None in the slots that carry no gradient."""
     command = node.operation
-    if isinstance(command, View) or command.is_backward or not command.forward.no_gradient:
+    if isinstance(command, View) or command.is_backward:
         return node.inputs, node.outputs
-    inert = {slot.name for slot in slots.parse(command.forward.no_gradient)}
+    declared = command.forward.no_gradient + ("" if auxiliary else f" {command.forward.auxiliary}")
+    if not (inert := {slot.name for slot in slots.parse(declared)}):
+        return node.inputs, node.outputs
     call = node.call()
     sources, results = (
         [None if slot.name in inert else symbol for slot, symbol in zip(*side, strict=True)]

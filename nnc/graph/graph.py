@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 from nnc.backends import ranks
 from nnc.commands import rules
 from nnc.commands.base import Command
+from nnc.commands.parameters import checked, flag
 from nnc.core import dims, shapes
 from nnc.core.creation import TensorLike, as_tensor, tensor
 from nnc.core.dims import Dim
@@ -137,12 +138,17 @@ class Graph:
         except Error as error:
             raise error.within(f"input {name!r}") from None
 
-    def parameter(self, name: str, value: object, *, copy: bool = True) -> Symbol:
+    def parameter(
+        self, name: str, value: object, *, copy: bool = True, trainable: bool = True
+    ) -> Symbol:
         """Add a copy of `value` that `assign` and training may change.
 
         Without `copy`, the graph may take a tensor's memory over, which nothing else may use again.
+        A parameter that is not `trainable`, a buffer, is trained only if `wrt` names it.
         """
-        return self._stored(name, value, Kind.PARAMETER, copy)
+        return self._stored(
+            name, value, Kind.PARAMETER, copy, checked("trainable", trainable, flag)
+        )
 
     def constant(self, name: str, value: object, *, copy: bool = True) -> Symbol:
         """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
@@ -157,14 +163,17 @@ class Graph:
         rules.require_spec(f"parameter {symbol.name!r}", copy.layout.spec, symbol.spec)
         self._store.replace({symbol.variable: copy})
 
-    def select_parameters(self, *patterns: str, exclude: Sequence[str] | str = ()) -> list[Symbol]:
+    def select_parameters(
+        self, *patterns: str, exclude: Sequence[str] | str = (), buffers: bool = False
+    ) -> list[Symbol]:
         """The parameters that match a pattern such as "fc.*", and none in `exclude`.
 
-        Without patterns, all are candidates. A pattern that matches nothing is an error.
+        Without patterns, all are candidates. A pattern that matches nothing is an error. Unless
+        `buffers` is set, a pattern that matches trainable parameters passes over the others.
         """
         names = list(self.parameters)
 
-        def matching(patterns: Sequence[object]) -> set[str]:
+        def matching(patterns: Sequence[object], buffers: bool) -> set[str]:
             found: set[str] = set()
             for pattern in patterns:
                 if not isinstance(pattern, str):
@@ -174,10 +183,12 @@ class Graph:
                     raise GraphError(
                         f"no parameter matches {pattern!r}{suggestion(pattern, names)}"
                     )
-                found |= matches
+                trainable = {n for n in matches if self._symbols[n].trainable or n == pattern}
+                found |= matches if buffers else trainable or matches
             return found
 
-        chosen = (matching(patterns) if patterns else set(names)) - matching(shapes.listed(exclude))
+        chosen = matching(patterns or ["*"] * bool(names), buffers)
+        chosen -= matching(shapes.listed(exclude), buffers=True)
         return [self._symbols[name] for name in names if name in chosen]
 
     def add(
@@ -385,13 +396,15 @@ class Graph:
         sizes = tuple(dims.evaluate(size, self._dimensions) for size in sizes)
         return fields.get("name"), Spec(sizes, as_dtype(fields.get("dtype", dtype)))
 
-    def _stored(self, name: str, value: object, kind: Kind, copy: bool = True) -> Symbol:
+    def _stored(
+        self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
+    ) -> Symbol:
         self._require_unused(name)
         try:
             own = (value if not copy and _is_storable(value) else tensor(value)).read_only()
         except Error as error:
             raise error.within(f"{kind} {name!r}") from None
-        return self._enter(Symbol(self, name, own.layout.spec, kind, Variable(own)))
+        return self._enter(Symbol(self, name, own.layout.spec, kind, Variable(own, trainable)))
 
     def _enter(self, symbol: Symbol) -> Symbol:
         self._symbols[symbol.name] = symbol

@@ -19,20 +19,21 @@ Arguments = TypeVarTuple("Arguments")
 class Variable:
     """The one current value of a parameter, a constant, optimiser state or a bound tensor."""
 
-    __slots__ = ("tensor", "written")
+    __slots__ = ("tensor", "trainable", "written")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
         self.tensor = tensor
+        self.trainable = trainable
         self.written = 0
         """The version of its store that last changed it."""
 
-    def __reduce__(self) -> tuple[Callable[[Tensor, bool], Variable], tuple[Tensor, bool]]:
+    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Tensor, bool, bool]]:
         """A copy belongs to a new store, whose versions start again."""
-        return _unpickle, (self.tensor, self.tensor.writable)
+        return _unpickle, (self.tensor, self.tensor.writable, self.trainable)
 
 
-def _unpickle(tensor: Tensor, writable: bool) -> Variable:
-    return Variable(tensor if writable else tensor.read_only())
+def _unpickle(tensor: Tensor, writable: bool, trainable: bool) -> Variable:
+    return Variable(tensor if writable else tensor.read_only(), trainable)
 
 
 class Store:

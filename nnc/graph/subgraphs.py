@@ -42,8 +42,10 @@ def rebuild(
             if stated := graph.preprocessing.get(symbol.name):
                 copy.preprocess(symbol.name, image=stated.image, columns=stated.columns)
         elif symbol in read and symbol.variable:
-            is_trained = symbol.kind is Kind.PARAMETER and symbol not in frozen
-            (copy.parameter if is_trained else copy.constant)(symbol.name, symbol.variable.tensor)
+            if symbol.kind is Kind.PARAMETER and symbol not in frozen:
+                copy.parameter(symbol.name, symbol.variable.tensor, trainable=symbol.trainable)
+            else:
+                copy.constant(symbol.name, symbol.variable.tensor)
     for operation, inputs, results in nodes:
         out = [s and _declaration(s, isinstance(operation, View)) for s in results]
         copy.add(operation, [symbol and symbol.name for symbol in inputs], out)
@@ -60,9 +62,10 @@ def with_any_batch(graph: Graph) -> Graph:
     copy, (samples,) = Graph(), fixed
     for name, symbol in graph.inputs.items():
         batch = copy.input(name, ("batch", *symbol.shape[1:]), symbol.dtype).shape[0]
-    for add, values in ((copy.parameter, graph.parameters), (copy.constant, graph.constants)):
-        for name, value in values.items():
-            add(name, value)
+    for name, value in graph.parameters.items():
+        copy.parameter(name, value, trainable=graph[name].trainable)
+    for name, value in graph.constants.items():
+        copy.constant(name, value)
 
     def declared(symbol: Symbol) -> Mapping[str, object]:
         shape = (batch, *symbol.shape[1:]) if symbol.shape[:1] == (samples,) else symbol.shape

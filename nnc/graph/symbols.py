@@ -61,6 +61,11 @@ class Symbol:
     def ndim(self) -> int:
         return self.spec.rank
 
+    @property
+    def trainable(self) -> bool:
+        """Whether this is a parameter that `minimize` trains without being told to."""
+        return self.variable is not None and self.variable.trainable
+
     def view(
         self, shape: ShapeLike, offset: ShapeLike = 0, strides: ShapeLike | None = None
     ) -> Symbol:

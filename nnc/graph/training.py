@@ -193,13 +193,13 @@ class Trainer(Graph):
         self, loss: Symbol, wrt: References | None, running: Mapping[Symbol, Symbol]
     ) -> list[Symbol]:
         names = self._variables[Kind.PARAMETER]
-        chosen = self._referenced(names if wrt is None else wrt)
+        chosen = self._referenced([n for n in names if self[n].trainable] if wrt is None else wrt)
         for symbol in chosen:
             if symbol.kind is not Kind.PARAMETER:
                 raise GraphError(
                     f"wrt: {symbol.name!r} is no parameter, but of kind {symbol.kind.value!r}"
                 )
-        reached = autodiff.upstream(self._nodes, loss) - running.keys()
+        reached = autodiff.upstream(self._nodes, loss, auxiliary=wrt is not None) - running.keys()
         # In the graph's order, since the order of sums shows in the last bits.
         wanted = reached.intersection(chosen)
         trained = [s for s in map(self.symbol, names) if s in wanted and s.dtype.is_float]

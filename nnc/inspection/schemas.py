@@ -118,7 +118,7 @@ class _Scope:
 
     def _sections(self) -> dict[str, Schema]:
         return {
-            "parameters": _table(_either(_NULL, _record(_STORED | _INIT))),
+            "parameters": _table(_either(_NULL, _record(_STORED | _INIT | {"trainable": _FLAG}))),
             "constants": _table(_either(_NULL, _record(_STORED | {"data": _ANY}))),
             "nodes": _either(_NULL, _one_or_list(_reference(f"{self._prefix}node"))),
         }
