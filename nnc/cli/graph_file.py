@@ -10,7 +10,9 @@ import nnc
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a graph file, or an ONNX model")
     parser.add_argument(
-        "--weights", metavar="FILE", help="a safetensors or npz file, in place of the graph's own"
+        "--weights",
+        metavar="FILE",
+        help="a safetensors or npz file, or an index of shards, in place of the graph's own",
     )
 
 

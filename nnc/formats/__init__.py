@@ -18,7 +18,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = None) -> Graph:
     """The graph in a YAML file, or in an ONNX model if the name ends in .onnx.
 
-    `weights` replaces the file's own: a safetensors or npz file, or arrays by name.
+    `weights` replaces the file's own: a safetensors or npz file, an index of safetensors shards,
+    or arrays by name.
     """
     with collector_paused():
         if is_onnx(as_path(path)):

@@ -1,9 +1,11 @@
-"""Files of arrays: npy, npz and safetensors. None of them is ever unpickled."""
+"""Files of arrays: npy, npz and safetensors, whole or in shards. None of them is ever unpickled."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,17 +14,22 @@ from numpy.lib import format as npy
 
 from nnc.core.creation import empty
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import FileError
-from nnc.core.shapes import MAX_RANK
+from nnc.core.errors import DTypeError, Error, FileError, brief
 from nnc.formats.conversion import widened
 from nnc.formats.files import attempt, check_readable, read_into
 
-_SAFETENSORS_FLOATS = {
+_SAFETENSORS_DTYPES = {
     "F16": DType.FLOAT16,
     "BF16": DType.BFLOAT16,
     "F32": DType.FLOAT32,
     "F64": DType.FLOAT64,
+    "I8": DType.INT8,
+    "U8": DType.UINT8,
+    "I32": DType.INT32,
+    "I64": DType.INT64,
+    "BOOL": DType.BOOL,
 }
+_KINDS_OF_DTYPE = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
 
 
 def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
@@ -48,12 +55,17 @@ def is_npz(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def open_arrays(path: Path) -> Iterator[Mapping[str, Array]]:
-    """The arrays of an npz or safetensors file by name. Each is read when it is asked for."""
+def open_arrays(path: Path) -> Iterator[Archive]:
+    """The arrays of an npz file, a safetensors file or an index of shards, by name.
+
+    Each is read when it is asked for.
+    """
     check_readable(path)
-    kind, opener = ("npz", _npz) if is_npz(path) else ("safetensors", _safetensors)
-    if kind not in path.suffix.lower():
-        kind += " (the only other kind is npz)"
+    kind, opener = {
+        ".npz": ("npz", _npz),
+        ".json": ("an index of safetensors shards", _shards),
+        ".safetensors": ("safetensors", _safetensors),
+    }.get(path.suffix.lower(), ("safetensors (the only other kind is npz)", _safetensors))
     with contextlib.ExitStack() as stack:
         with attempt(f"read it as {kind}", path):
             arrays = stack.enter_context(opener(path))
@@ -73,11 +85,8 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def read_metadata(path: Path) -> dict[str, str]:
     """The text that a safetensors file holds beside its arrays."""
-    from safetensors import safe_open
-
-    check_readable(path)
-    with attempt("read it as safetensors", path), safe_open(path, framework="numpy") as archive:
-        return archive.metadata() or {}
+    with open_arrays(path) as archive:
+        return archive.metadata
 
 
 def write_safetensors(
@@ -93,7 +102,14 @@ def write_safetensors(
 class Archive(Mapping[str, Array]):
     """Each look-up reads a fresh array."""
 
-    def __init__(self, path: Path, names: Iterable[str], read: Callable[[str], Array]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        names: Iterable[str],
+        read: Callable[[str], Array],
+        metadata: dict[str, str] | None = None,
+    ) -> None:
+        self.metadata = metadata or {}
         self._path = path
         self._names = dict.fromkeys(names)
         self._read = read
@@ -135,19 +151,73 @@ def _safetensors(path: Path) -> Iterator[Archive]:
     """
     from safetensors import safe_open
 
-    with path.open("rb") as file, safe_open(path, framework="numpy") as archive:
+    # All is read through `file`, since `path` may come to name another file at any time.
+    with path.open("rb") as file, safe_open(path, framework="numpy"):
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
+        start, metadata = file.tell(), header.pop("__metadata__", None)
 
         def read(name: str) -> Array:
             entry = header[name]
-            dtype = _SAFETENSORS_FLOATS.get(entry["dtype"])
-            if dtype is None or len(entry["shape"]) > MAX_RANK:
-                array: Array = archive.get_tensor(name)
-                return array
-            array = empty(entry["shape"], dtype).numpy()
+            if entry["dtype"] not in _SAFETENSORS_DTYPES:
+                raise DTypeError(
+                    f"{path}: {name!r} has dtype {_spell_dtype(entry['dtype'])}, which nnc lacks: "
+                    f"convert it to one of {', '.join(_SAFETENSORS_DTYPES.values())}"
+                )
+            try:
+                array = empty(entry["shape"], _SAFETENSORS_DTYPES[entry["dtype"]]).numpy()
+            except Error as error:
+                raise error.within(f"{path}: {name!r}") from None
             data = array.reshape(-1).view(np.uint8)
             read_into(data.data, file.fileno(), start + entry["data_offsets"][0])
             return array
 
-        yield Archive(path, archive.keys(), read)
+        yield Archive(path, sorted(header), read, metadata)
+
+
+def _spell_dtype(code: str) -> str:
+    """The name that NumPy or PyTorch users know, and the file's own: `float8_e4m3 (F8_E4M3)`."""
+    return f"{_KINDS_OF_DTYPE.get(code[0], code[0])}{code[1:].lower()} ({code})"
+
+
+@contextlib.contextmanager
+def _shards(path: Path) -> Iterator[Archive]:
+    """Hugging Face's `model.safetensors.index.json`. A shard is opened once it is needed."""
+    places = _weight_map(path)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def shard(place: str) -> Archive:
+            return stack.enter_context(open_arrays(path.parent / place))
+
+        def read(name: str) -> Array:
+            place = places[name]
+            try:
+                held = shard(place)
+            except Error as error:
+                raise error.within(f"{path}: the shard that holds {name!r}") from None
+            if name not in held:
+                raise FileError(f"{path}: it says that {place} holds {name!r}, but it does not")
+            return held[name]
+
+        yield Archive(path, places, read)
+
+
+def _weight_map(path: Path) -> dict[str, str]:
+    """The shard of each tensor, as a path from the index's folder."""
+    index = json.loads(path.read_bytes())
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(places, dict):
+        raise FileError(
+            f"{path}: expected an index of shards, whose 'weight_map' names their files"
+        )
+    for name, place in places.items():
+        if not isinstance(place, str) or not place.lower().endswith(".safetensors"):
+            raise FileError(
+                f"{path}: the shard of {name!r} must be a .safetensors file, found {brief(place)}"
+            )
+        # Symbolic links may lead elsewhere, since Hugging Face's cache is made of them.
+        if os.path.isabs(place) or os.pardir in place.split(os.sep):
+            raise FileError(
+                f"{path}: the shard of {name!r} must lie in the index's folder, found {place!r}"
+            )
+    return places
