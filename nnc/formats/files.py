@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import glob
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from nnc.backends.threads import get_num_threads
 from nnc.core.errors import Error, FileError
@@ -17,6 +19,7 @@ Writer: TypeAlias = Callable[[Path], object]
 _DRAFT_DIGITS = 12
 # Reading this many bytes takes about five times as long as starting a thread.
 _LEAST_SHARE = 2**20
+_LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 1000, 0.005
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -81,8 +84,11 @@ def write_pair(
     """Replace two files, of which `index` holds the name of `data` and `contents` makes it.
 
     No rename covers both. So the new index first names a second link to the new data, and goes
-    back to the usual name once that holds the new data too. Whenever this stops, the index and
-    the file that it names belong together. All writing precedes the first rename.
+    back to the usual name once that holds the new data too. At every moment, the index and the
+    file that it names belong together. All writing precedes the first rename.
+
+    Writers take turns for these renames. One that is kept waiting does the first alone, which is
+    safe at any time, and so leaves an index that names the second link.
     """
     spare = _unused_name(data)
     interim_text, final_text = contents(spare.name), contents(data.name)
@@ -94,19 +100,59 @@ def write_pair(
     ):
         try:
             _link(new_data, spare)
-            interim.replace(index)
-            new_data.replace(data)
-            final.replace(index)
+            with _turn(data) as is_our_turn:
+                interim.replace(index)
+                if is_our_turn:
+                    new_data.replace(data)
+                    final.replace(index)
         finally:
             # Asked of the folder, since Ctrl-C can fall between a rename and any note of it.
             if interim.exists() or not final.exists():
                 spare.unlink(missing_ok=True)
 
 
+def is_in_place(file: BinaryIO, path: Path) -> bool:
+    """Whether `path` still names an open file. No new file can take the number of an open one."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
+
+
 def remove_drafts(target: Path) -> None:
     """Delete what killed writers of `target` left beside it. No writer may be at work."""
     for draft in target.parent.glob(_draft_name(target, "[0-9a-f]" * _DRAFT_DIGITS, glob.escape)):
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _turn(target: Path) -> Iterator[bool]:
+    """Keep other writers of `target` out. Gives False if one of them does not finish in time."""
+    path = target.with_name(f".{target.stem[:40]}.lock")
+    for _ in range(_LOCK_ATTEMPTS):
+        # Another user's lock file may be read-only, but NFS locks only what is open for writing.
+        is_foreign = path.exists() and not os.access(path, os.W_OK)
+        flags = os.O_CREAT | (os.O_RDONLY if is_foreign else os.O_RDWR)
+        with open(os.open(path, flags, 0o666), "rb") as lock:
+            # The previous holder removes the file, and a lock on a removed file keeps nobody out.
+            if _try_lock(lock) and is_in_place(lock, path):
+                try:
+                    yield True
+                finally:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+                return
+        time.sleep(_LOCK_PAUSE_SECONDS)
+    yield False
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """A file system that has no locks counts as giving one, since saving must work there too."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 @contextlib.contextmanager

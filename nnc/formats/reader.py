@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from nnc.commands.base import Command, Forward
 from nnc.commands.registry import declaration_of
@@ -20,11 +20,10 @@ from nnc.core.errors import (
     brief,
     suggestion,
 )
-from nnc.formats import blocks, document, limits
-from nnc.formats.arrays import open_arrays
+from nnc.formats import blocks, document, pairs
 from nnc.formats.blocks import Body, Use
 from nnc.formats.document import Entry, Table
-from nnc.formats.files import attempt
+from nnc.formats.pairs import Weights
 from nnc.formats.spelling import VERSION, is_dtype, read_dtype, read_view
 from nnc.formats.variables import Variables
 from nnc.graph.graph import Graph
@@ -46,40 +45,28 @@ _SECTIONS = (
 _COMMAND_KEYS = ("cmd", "in", "out", "backward")
 PREVIOUS = "^"
 
-Weights: TypeAlias = Path | Mapping[str, object] | None
-
 
 def read_graph(path: Path, weights: Weights) -> Graph:
     try:
-        with open_graph(read_root(path), path.parent, weights) as reader:
-            return reader.graph
+        with open_file(path, weights) as (root, arrays):
+            return Reader(root, arrays).graph
     except Error:
         raise
     except MemoryError:
         raise OutOfMemoryError(f"{path}: the graph does not fit in memory") from None
 
 
-def read_root(path: Path) -> Table:
-    """The top level of a graph file."""
-    with attempt("read it", path), path.open("rb") as file:
-        data = file.read(limits.FILE_BYTES + 1)
-    root = document.parse(data, str(path)).table()
+def open_file(
+    path: Path, weights: Weights
+) -> contextlib.AbstractContextManager[tuple[Table, Mapping[str, object]]]:
+    """The top level of a graph file and its weights, from which a `Reader` builds the graph."""
+    return pairs.opened(path, weights, _parse)
+
+
+def _parse(text: bytes, path: Path) -> Table:
+    root = document.parse(text, str(path)).table()
     _check_version(root)
     return root.only(*_SECTIONS)
-
-
-@contextlib.contextmanager
-def open_graph(root: Table, folder: Path, weights: Weights) -> Iterator[Reader]:
-    """A reader that has built the file's graph, and can add to it while the weights are open."""
-    body = blocks.expand(root)
-    with contextlib.ExitStack() as stack:
-        if isinstance(weights, Path):
-            weights = stack.enter_context(open_arrays(weights))
-        elif weights is None and not root.get("weights").is_null:
-            source = folder / root["weights"].name()
-            with root["weights"].blame():
-                weights = stack.enter_context(open_arrays(source))
-        yield Reader(body, {} if weights is None else weights)
 
 
 @dataclasses.dataclass
@@ -96,7 +83,10 @@ class _Scope:
 
 
 class Reader:
-    def __init__(self, body: Body, weights: Mapping[str, object]) -> None:
+    """Builds a file's graph, and can add to it while the weights are open."""
+
+    def __init__(self, root: Table, weights: Mapping[str, object]) -> None:
+        body = blocks.expand(root)
         self.graph = Graph()
         self.seed = body.sections.get("seed", "0").count()
         self._root = body.sections

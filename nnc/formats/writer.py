@@ -18,7 +18,7 @@ from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import Error, FileError
 from nnc.core.shapes import Spec
-from nnc.formats import blocks, document, files
+from nnc.formats import blocks, document, files, pairs
 from nnc.formats.arrays import write_safetensors
 from nnc.formats.conversion import widened
 from nnc.formats.spelling import VERSION, spell_view
@@ -52,7 +52,8 @@ def write_graph(graph: Graph, path: Path) -> None:
         blocks.expand(document.parse(contents(None), str(path)).table())
         if weights:
             stem = path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
-            write_weights = functools.partial(write_safetensors, arrays=weights)
+            metadata = pairs.metadata_for(contents(f"{stem}.safetensors"))
+            write_weights = functools.partial(write_safetensors, arrays=weights, metadata=metadata)
             files.write_pair(path, contents, path.with_name(f"{stem}.safetensors"), write_weights)
         else:
             files.write_whole(path, lambda draft: draft.write_bytes(contents(None)))

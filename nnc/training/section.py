@@ -15,7 +15,8 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import brief, suggestion
 from nnc.formats import arrays, inputs
 from nnc.formats.document import Entry, Scalar, Table
-from nnc.formats.reader import PREVIOUS, Weights, open_graph, read_command, read_root
+from nnc.formats.pairs import Weights
+from nnc.formats.reader import PREVIOUS, Reader, open_file, read_command
 from nnc.graph.graph import Graph
 from nnc.training.recipe import Recipe
 
@@ -36,11 +37,11 @@ DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
 def read_recipe(path: Path, weights: Weights) -> Recipe | None:
     """None if the file has no `train` section."""
-    root = read_root(path)
-    if "train" not in root:
-        return None
-    section = root["train"].table().only(*_KEYS)
-    with open_graph(root, path.parent, weights) as reader:
+    with open_file(path, weights) as (root, stored):
+        if "train" not in root:
+            return None
+        section = root["train"].table().only(*_KEYS)
+        reader = Reader(root, stored)
         reader.extend(section)
         loss = reader.symbol(section.get("loss", PREVIOUS))
     graph, optimizer = reader.graph, _optimizer(section["optimizer"])
