@@ -51,6 +51,8 @@ class Sheet:
         self._lines = stream.readlines()
         declared = _DECLARED_DELIMITER.match("".join(self._lines[:1]))
         self.delimiter = declared[1] if declared else _likeliest_delimiter(self._lines)
+        opening = self._lines[bool(declared) : _OPENING_ROWS]
+        self._has_one_column = not any(self.delimiter in line for line in opening)
         rows = list(itertools.islice(self._rows(2 if declared else 1), _OPENING_ROWS))
         if not rows:
             raise self.error(1, 0, "the file is empty")
@@ -126,7 +128,7 @@ class Sheet:
         try:
             for cells in reader:
                 # This is how a missing value in a table of one column differs from a blank row.
-                if cells == [""] and self._lines[line - 1].strip() == _EMPTY_CELL:
+                if self._has_one_column and self._lines[line - 1].strip() == _EMPTY_CELL:
                     cells = [_EMPTY_CELL]
                 width = len(cells)
                 while cells and not cells[-1].strip():
