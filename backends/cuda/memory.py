@@ -2,11 +2,13 @@
 
 Allocating and freeing wait for the whole GPU, so freed blocks are kept and handed out again. That
 is safe at once, since a call without a stream has finished when it returns, and a stream holds on
-to what its queued work uses.
+to what its queued work uses. Other libraries do not: they may let go of a block while their own
+streams still use it. So a block that was lent to one waits for the device before it is reused.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections import defaultdict
 from typing import Any
@@ -21,6 +23,8 @@ from nnc.native import ffi, lib
 
 # Addresses by device and size. No lock: finalisers add to it at any moment, and lists are atomic.
 _spare: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+# By device, the owners of memory that other libraries have let go of since the last wait.
+_returned: defaultdict[str, list[object]] = defaultdict(list)
 
 
 class _Lease:
@@ -32,6 +36,18 @@ class _Lease:
 
     def __del__(self) -> None:
         self.spare.append(self.address)
+
+
+class _Loan:
+    __slots__ = ("owner", "returned")
+
+    def __init__(self, owner: object, returned: list[object]) -> None:
+        self.owner = owner
+        self.returned = returned
+
+    def __del__(self) -> None:
+        # Waiting here would stall the other library, and spoil any CUDA graph that it is capturing.
+        self.returned.append(self.owner)
 
 
 def size_class(nbytes: int) -> int:
@@ -47,6 +63,8 @@ def device_count() -> int:
 def allocate(nbytes: int, device: str) -> tuple[int, object]:
     index, size = index_of(device), size_class(nbytes)
     spare = _spare[index, size]
+    if not spare and _returned[device]:
+        synchronize(device)
     try:
         address = spare.pop()
     except IndexError:
@@ -56,6 +74,10 @@ def allocate(nbytes: int, device: str) -> tuple[int, object]:
             f"cannot allocate {nbytes:,} bytes on {device}: free tensors or use a smaller batch"
         )
     return address, _Lease(address, spare)
+
+
+def lend(owner: object, device: str) -> object:
+    return _Loan(owner, _returned[device])
 
 
 def _fresh(index: int, size: int) -> int:
@@ -74,6 +96,9 @@ def _fresh_after_tidying(index: int, size: int) -> int:
 
 
 def release_cache() -> None:
+    for device, returned in list(_returned.items()):
+        if returned:
+            synchronize(device)
     for (index, _), spare in list(_spare.items()):
         while spare:
             try:
@@ -92,4 +117,10 @@ def rearrange(target: Any, source: Any) -> None:
 
 
 def synchronize(device: str) -> None:
+    # Only what came back before the wait began is sure to be unused when it ends.
+    returned, settled = _returned[device], []
+    with contextlib.suppress(IndexError):  # another thread took the last one
+        while returned:
+            settled.append(returned.pop())
     runtime.check(runtime.api().synchronize(index_of(device)))
+    settled.clear()

@@ -20,6 +20,9 @@ class Driver(Protocol):
     def allocate(self, nbytes: int, device: str) -> tuple[int, object]:
         """An address, and an object that keeps it valid."""
 
+    def lend(self, owner: object, device: str) -> object:
+        """An object for another library to hold. `owner` outlives it and that library's work."""
+
     def copy(self, target: int, source: int, nbytes: int, device: str) -> None:
         """Copy bytes within `device`, or between it and any other, and wait for that."""
 

@@ -27,7 +27,7 @@ class Memory(NamedTuple):
 
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _LEGACY_STREAM = 1
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 # DLPack's type code and width in bits.
 _TYPES = {
     DType.INT8: (0, 8),
@@ -59,8 +59,8 @@ def device_code(device: str) -> tuple[int, int]:
     return _CPU if device == "cpu" else _CUDA, index_of(device)
 
 
-def export(memory: Memory, *, versioned: bool) -> object:
-    """A capsule for a consumer's `from_dlpack`."""
+def export(memory: Memory, *, versioned: bool, copied: bool) -> object:
+    """A capsule for a consumer's `from_dlpack`. `copied` tells it that the memory is its alone."""
     if not (memory.writable or versioned):
         raise ExchangeError("a read-only tensor needs a consumer of DLPack 1.0 or later, or a copy")
     layout = memory.layout
@@ -74,7 +74,7 @@ def export(memory: Memory, *, versioned: bool) -> object:
         "strides": strides,
     }
     if versioned:
-        flags = 0 if memory.writable else _READ_ONLY
+        flags = (0 if memory.writable else _READ_ONLY) | (_IS_COPIED if copied else 0)
         fields = {"major": 1, "flags": flags, "tensor": description}
         managed = ffi.new("nnc_dl_versioned *", fields)
     else:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,6 +26,8 @@ Shape: TypeAlias = tuple[Size, ...]
 ShapeLike: TypeAlias = "SupportsIndex | str | Dim | Sequence[SupportsIndex | str | Dim]"
 IndexEntry: TypeAlias = "int | slice | EllipsisType | None"
 Index: TypeAlias = "IndexEntry | tuple[IndexEntry, ...]"
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Spec(NamedTuple):
@@ -76,6 +80,30 @@ def listed(value: Any) -> tuple[Any, ...]:
 def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """The numbers of a call written either as `f(2, 3)` or as `f((2, 3))`."""
     return listed(arguments[0]) if len(arguments) == 1 else arguments
+
+
+def warns_of_separate_sizes(view: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a `view` method, so that a call written as for PyTorch gets a warning.
+
+    The method itself cannot tell `view(2, 2)` from `view(2, offset=2)`, which is unambiguous.
+    """
+
+    @functools.wraps(view)
+    def checking(*positional: P.args, **named: P.kwargs) -> T:
+        sizes = positional[1:]
+        if len(sizes) > 1 and all(isinstance(size, int | np.integer | str | Dim) for size in sizes):
+            written = ", ".join(
+                repr(size) if isinstance(size, str) else str(size) for size in sizes
+            )
+            warnings.warn(
+                f"view({written}) means shape {spell(sizes[:1])} at an offset of {sizes[1]}, "
+                f"unlike in PyTorch: for that meaning call reshape({written}), and for this one "
+                "pass the offset by name",
+                stacklevel=2,
+            )
+        return view(*positional, **named)
+
+    return checking
 
 
 def as_size(value: object, what: str = "a size") -> Size:

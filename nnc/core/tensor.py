@@ -11,7 +11,7 @@ import numpy as np
 from nnc.core import dlpack, shapes
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import DeviceError, ShapeError
+from nnc.core.errors import DeviceError, OperandError, ShapeError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Index, spell
 from nnc.core.storage import Storage, host_array
@@ -94,6 +94,7 @@ class Tensor:
         """Whether the elements lie in row-major order without gaps."""
         return self._layout.is_contiguous
 
+    @shapes.warns_of_separate_sizes
     def view(
         self,
         shape: int | Sequence[int],
@@ -192,7 +193,12 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = self.numpy()
-        return np.array(array, dtype) if copy else np.asarray(array, dtype)
+        if copy is False and dtype is not None and np.dtype(dtype) != array.dtype:
+            raise OperandError(
+                f"converting a tensor of {self.dtype} to {np.dtype(dtype)} needs a copy, "
+                "which copy=False forbids"
+            )
+        return np.array(array, dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_code(self.device)
@@ -205,15 +211,21 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        device = self.device
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise dlpack.ExchangeError(f"the tensor is on {self.device}: move it with to() first")
-        source = self.copy() if copy else self
-        if self.device != "cpu" and stream != -1:  # -1 asks for no synchronisation
-            driver_of(self.device).synchronize(self.device)
-        memory = dlpack.Memory(
-            source._address, source._layout, self.device, source, source.writable
-        )
-        return dlpack.export(memory, versioned=max_version is not None and max_version[0] >= 1)
+            # The array API asks every producer for a way to the CPU, and for no other move.
+            if tuple(dl_device) != dlpack.device_code("cpu") or copy is False:
+                raise dlpack.ExchangeError(f"the tensor is on {device}: move it with to() first")
+            device, copy = "cpu", True
+        source = self.copy(device) if copy else self
+        owner: object = source
+        if device != "cpu":
+            if stream != -1:  # -1 asks for no synchronisation
+                driver_of(device).synchronize(device)
+            owner = driver_of(device).lend(source, device)
+        memory = dlpack.Memory(source._address, source._layout, device, owner, source.writable)
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.export(memory, versioned=versioned, copied=bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.to("cpu")._bits(), self.dtype, self.device)

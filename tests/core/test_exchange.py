@@ -1,5 +1,6 @@
 """Sharing memory with NumPy and, by DLPack, with other libraries."""
 
+import ctypes
 import weakref
 
 import numpy as np
@@ -19,6 +20,13 @@ VIEWS = {
 }
 IMPORTS = pytest.mark.parametrize("to_nnc", [nnc.from_numpy, nnc.from_dlpack])
 EXPORTS = pytest.mark.parametrize("to_numpy", [nnc.Tensor.numpy, np.asarray, np.from_dlpack])
+READ_ONLY, IS_COPIED = 1, 2
+
+
+def flags_of(capsule):
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    managed = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return ctypes.c_uint64.from_address(managed + 24).value  # after the version and two pointers
 
 
 class Legacy:
@@ -96,6 +104,33 @@ def test_copies_on_request():
     producer = Legacy(None)
     producer.__dlpack__ = lambda: tensor.__dlpack__(copy=True)
     assert nnc.from_dlpack(producer).address != tensor.address
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_capsule_says_whether_it_is_a_copy(view, copy):
+    tensor = nnc.from_numpy(VIEWS[view](np.zeros((3, 4), np.float32)))
+    expected = IS_COPIED if copy else 0 if tensor.writable else READ_ONLY
+    assert flags_of(tensor.__dlpack__(max_version=(1, 0), copy=copy)) == expected
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+@pytest.mark.parametrize("dtype", [None, "f4", "f8", ">f4", "i4", bool])
+@pytest.mark.parametrize("view", VIEWS)
+def test_conversion_to_an_array_copies_exactly_when_numpy_would(view, dtype, copy):
+    array = VIEWS[view](np.arange(12, dtype=np.float32).reshape(3, 4))
+    tensor = nnc.from_numpy(array)
+    try:
+        expected = np.asarray(array, dtype, copy=copy)
+    except ValueError:
+        with pytest.raises(ValueError, match="needs a copy") as refusal:
+            np.asarray(tensor, dtype, copy=copy)
+        assert isinstance(refusal.value, nnc.Error)
+        return
+    for found in (np.asarray(tensor, dtype, copy=copy), tensor.__array__(dtype, copy)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+        assert np.shares_memory(found, array) == np.shares_memory(expected, array)
+        assert found.flags.writeable == expected.flags.writeable
 
 
 def test_export_refusals_are_buffer_errors():

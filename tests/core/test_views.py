@@ -170,3 +170,17 @@ def test_overlap_of_two_layouts_is_exact():
 def test_refusals(make, kind, pattern):
     with pytest.raises(kind, match=pattern):
         make(nnc.zeros((2, 3)))
+
+
+def test_a_view_written_as_for_pytorch_keeps_its_meaning_and_warns():
+    x = nnc.tensor(numbered(8))
+    with pytest.warns(UserWarning, match=r"shape \[2\] at an offset of 2.*reshape\(2, 2\)") as said:
+        assert x.view(2, 2).tolist() == [2, 3]
+    assert said[0].filename == __file__
+    with pytest.warns(UserWarning, match=r"reshape\(2, 2, 2\)"):
+        assert x.view(np.int64(2), 2, 2).tolist() == [2, 4]
+    with pytest.warns(UserWarning, match=r"reshape\(-1, 4\)"), pytest.raises(nnc.ShapeError):
+        x.view(-1, 4)
+    # The suite turns any warning from these into an error.
+    for unambiguous in (x.view(2, offset=2), x.view((2,), 2), x.view(2, 2, (1,)), x.view(2, (2,))):
+        assert unambiguous.tolist() == [2, 3]

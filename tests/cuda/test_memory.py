@@ -8,7 +8,9 @@ import pytest
 
 import nnc
 from nnc import cmd
+from nnc.backends.cuda import memory
 from nnc.core.dtypes import EVERY_DTYPE
+from tests.core.test_exchange import IS_COPIED, flags_of
 from tests.cuda import emulation
 from tests.cuda.process import emulated_only, gpu_only, printed
 from tests.targets import CUDA, read
@@ -123,6 +125,55 @@ def test_dlpack_shares_device_memory_after_queued_work():
     del foreign
     gc.collect()
     assert shared.tolist() == [[0, 3], [2, 0]]
+
+
+@pytest.mark.parametrize("source", ["whole", "view", "copy", "imported"])
+@pytest.mark.parametrize("stream", [None, -1])
+def test_an_exported_block_is_not_reused_before_its_consumer_has_finished(source, stream):
+    theirs, ours, result = nnc.Stream(), nnc.Stream(), nnc.empty(4321, device="cuda")
+    nnc.release_memory()
+    x = nnc.full(4321, 3, device="cuda")
+    if source in ("view", "imported"):
+        x = x[::-1] if source == "view" else nnc.from_dlpack(Foreign(x))
+    producer = Foreign(x)
+    producer.__dlpack__ = lambda x=x, **_: x.__dlpack__(stream=stream, copy=source == "copy")
+    shared = nnc.from_dlpack(producer)
+    # Unlike our streams, another library's do not keep their operands alive.
+    unowned = nnc.Tensor.borrow(shared.address, shared.layout, "cuda:0", None, False)
+    nnc.cmd_exec(cmd.relu(), [unowned], [result], stream=theirs)
+    block = shared.address - shared.offset * 4
+    del x, producer, shared
+    again = [nnc.empty(4321, device="cuda") for _ in range(3)]
+    with ours:
+        for each in again:
+            nnc.cmd_exec(cmd.set(9), [], [each], stream=ours)
+    assert set(result.tolist()) == {3}
+    assert source == "imported" or block in [each.address for each in again]
+
+
+def test_only_an_export_makes_reuse_wait(monkeypatch):
+    nnc.release_memory()
+    waits, synchronize = [], memory.synchronize
+    monkeypatch.setattr(memory, "synchronize", lambda device: waits.append(synchronize(device)))
+    address = nnc.empty(4322, device="cuda").address
+    assert (nnc.empty(4322, device="cuda").address, len(waits)) == (address, 0)
+    nnc.empty(4322, device="cuda").__dlpack__(stream=-1)
+    assert not waits
+    assert [nnc.empty(4322, device="cuda").address for _ in range(2)] == [address] * 2
+    assert len(waits) == 1
+
+
+def test_dlpack_copies_to_the_host_on_request():
+    x = CUDA.tensor([[1.0, 2], [3, 4]]).permute(1, 0)
+    for copy in (None, True):
+        capsule = x.__dlpack__(max_version=(1, 0), dl_device=(1, 0), copy=copy)
+        assert flags_of(capsule) == IS_COPIED
+        producer = Foreign(nnc.zeros(1))
+        producer.__dlpack__ = lambda capsule=capsule, **_: capsule
+        here = nnc.from_dlpack(producer)
+        assert (here.device, here.tolist()) == ("cpu", [[1, 3], [2, 4]])
+    with pytest.raises(BufferError, match="is on cuda:0"):
+        x.__dlpack__(dl_device=(1, 0), copy=False)
 
 
 @gpu_only
