@@ -149,7 +149,8 @@ _MODULES = {name: f"nnc.backends.{name}" for name in ("cpu", "cuda", "reference"
 _overlay = functools.cache(_Overlay)
 # What other packages have given each backend, for each command and direction, the latest first.
 _added: dict[str, dict[tuple[type[Forward], bool], list[Implementation]]] = {}
-_forgetters: set[Callable[[], Callable[[], None] | None]] = set()
+_forgetters: list[Callable[[], None]] = []
+_forgetting_methods: dict[weakref.ref[object], Callable[[object], None]] = {}
 
 
 def add_implementation(
@@ -158,15 +159,21 @@ def add_implementation(
     """Offer calls to `implementation` first from now on. An unknown name makes a new backend."""
     earlier = _added_to(backend, declaration, backward)
     _added.setdefault(backend, {})[declaration, backward] = [implementation, *earlier]
-    for reference in _forgetters.copy():
-        if forget := reference():
-            forget()
+    for forget in _forgetters:
+        forget()
+    for reference, method in _forgetting_methods.copy().items():
+        if (owner := reference()) is not None:
+            method(owner)
 
 
 def on_new_implementation(forget: Callable[[], None]) -> None:
     """`forget` drops prepared steps when they go stale. A method's object is not kept alive."""
-    weak = inspect.ismethod(forget)
-    _forgetters.add(weakref.WeakMethod(forget, _forgetters.discard) if weak else lambda: forget)
+    if inspect.ismethod(forget):
+        # The callback runs no Python code. WeakMethod's does, and fails in some orders of teardown.
+        reference = weakref.ref(forget.__self__, _forgetting_methods.pop)
+        _forgetting_methods[reference] = forget.__func__
+    else:
+        _forgetters.append(forget)
 
 
 def _added_to(backend: str, declaration: type[Forward], backward: bool) -> list[Implementation]:

@@ -94,7 +94,7 @@ class Stream:
 
     def __del__(self) -> None:
         # Dropping the queue waits for its work, which must come before its memory is let go.
-        vars(self).pop("_queue", None)
+        self.__dict__.pop("_queue", None)  # not vars(): at exit, built-in names may be gone
 
     def _let_go(self) -> None:
         while self._held and self._held[0][0].has_passed():

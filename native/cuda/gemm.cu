@@ -14,7 +14,7 @@ static blas_status prepare_handle(nnc_cuda_queue &queue, const nnc_cublas *cubla
         cublas->cublasDestroy_v2(handle);
         return status;
     }
-    queue.cublas = cublas;
+    queue.destroy_blas = cublas->cublasDestroy_v2;
     queue.blas = handle;
     return 0;
 }

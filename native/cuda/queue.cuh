@@ -12,7 +12,8 @@ struct nnc_cuda_queue {
     int device, multiprocessors;
     cudaStream_t stream;
     // Made on first use. Calls that share a handle share its workspace, so they take turns.
-    const nnc_cublas *cublas;
+    // A copy, since at exit Python may free its table of cuBLAS's functions before a stream.
+    blas_status (*destroy_blas)(blas_handle);
     blas_handle blas;
     std::mutex blas_turn;
 };

@@ -113,7 +113,7 @@ static int open_queue(int device, bool own, nnc_cuda_queue **opened) {
 static void close_queue(nnc_cuda_queue *queue) {
     quietly_on_device(queue->device, [&] {
         cudaError_t error = cudaStreamSynchronize(queue->stream);
-        if (queue->blas) queue->cublas->cublasDestroy_v2(queue->blas);
+        if (queue->blas) queue->destroy_blas(queue->blas);
         if (queue->stream != cudaStreamLegacy) cudaStreamDestroy(queue->stream);
         delete queue;
         return error;

@@ -5,7 +5,8 @@ import pytest
 
 import nnc
 from nnc import cmd
-from tests.cuda.process import emulated_only, printed
+from tests.cuda.process import attempt, emulated_only, printed
+from tests.promises.test_exit import ENDINGS, LIVE_OBJECTS
 from tests.targets import CUDA
 
 USE_AND_DIAGNOSE = """
@@ -58,6 +59,12 @@ def test_use_after_fork():
     """).splitlines()
     assert ["after fork" in line and "spawn" in line for line in message[:4]] == [True] * 4
     assert message[4:] == ["2.0", "[0.0, 0.0, 0.0, 0.0]"]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_nothing_is_printed_at_exit(ending):
+    finished = attempt(f"device = 'cuda'{LIVE_OBJECTS}{ending}")
+    assert (finished.returncode, finished.stderr) == (0, "")
 
 
 def test_out_of_memory():
