@@ -7,15 +7,12 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
+from nnc.backends.ranks.launchers import announced
 from nnc.backends.ranks.world import World
 from nnc.commands.base import Command
 from nnc.commands.communication import Collective
 from nnc.core.dtypes import Array
 from nnc.core.errors import ParameterError
-
-# Open MPI's launcher, MPICH's and srun. The first two may themselves start their helpers by srun,
-# and SLURM_NTASKS is also set for the lone process that runs a batch script.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def rank() -> int:
@@ -29,11 +26,12 @@ def rank_count() -> int:
 
 
 def launched() -> int:
-    """How many processes a launcher has started, as far as that is known without starting MPI."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    size = mpi.COMM_WORLD.size if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 1
-    text = next(filter(None, map(os.environ.get, _SIZE_VARIABLES)), "")
-    return max(size, int(text) if text.isdecimal() else 1)
+    """How many processes a launcher has started. MPI starts now only if nothing else can tell."""
+    if size := announced():
+        return size
+    from nnc.backends.ranks.job import job
+
+    return job().size
 
 
 def joined() -> World:
@@ -64,7 +62,7 @@ def _end_job_on_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
-        if os.getpid() == process and launched() > 1:
+        if os.getpid() == process and announced() != 1:
             from nnc.backends.ranks.job import end_job
 
             end_job()
@@ -73,5 +71,5 @@ def _end_job_on_exceptions() -> None:
 
 
 # Now, since a rank may well raise before its first exchange.
-if launched() > 1:
+if announced() != 1:
     _end_job_on_exceptions()

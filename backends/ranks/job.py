@@ -15,6 +15,7 @@ import itertools
 import math
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -24,7 +25,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from nnc.backends import threads
-from nnc.backends.ranks import launched, watchdog
+from nnc.backends.ranks import launchers, watchdog
 from nnc.backends.ranks.world import World
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, ParameterError, RankError
@@ -183,18 +184,24 @@ def job() -> Job:
     """The job of a process that is one of several. The first call waits for all of them."""
     global _job
     with _joining:
-        _job = _job or _start(launched())
+        _job = _job or _start(launchers.announced())
         return _job
 
 
 def end_job() -> None:
     """End every rank, now."""
+    if _job and _job.size == 1:
+        return
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         print(f"nnc: rank {mpi.COMM_WORLD.rank} ends the job", file=sys.stderr)
         _flush()
         mpi.COMM_WORLD.Abort(1)
-    elif not mpi and "PMI_SIZE" in os.environ and importlib.util.find_spec("mpi4py"):
+    elif (
+        not mpi
+        and os.environ.keys() & {"PMI_SIZE", "PMI_PORT"}
+        and importlib.util.find_spec("mpi4py")
+    ):
         # The others may be waiting to start MPI, and MPICH's launcher heeds no exit status yet.
         _flush()
         signal.raise_signal(signal.SIGKILL)
@@ -207,22 +214,47 @@ def pieces(array: Array) -> list[Array]:
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-def _start(size: int) -> Job:
+def _start(size: int | None) -> Job:
+    """`size` is what the launcher has announced, if it has."""
     timeout = _timeout()
+    processes = f"{size} processes" if size else f"the processes ({launchers.sign()})"
+    remedy = (
+        "use the mpiexec of the library that mpi4py loads, or give srun an --mpi that it speaks"
+    )
+    if launchers.speaks_only_pmix() and "mpi4py.MPI" not in sys.modules and _lacks_pmix():
+        raise RankError(
+            f"this is one of {processes} that a launcher started by PMIx, but mpi4py loads an "
+            f"MPICH that was built without PMIx: {remedy}"
+        )
     try:
         with watchdog.watching(timeout):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise RankError(
-            f"this is one of {size} processes that a launcher started, but they cannot work "
+            f"this is one of {processes} that a launcher started, but they cannot work "
             f"together without mpi4py and an MPI library: pip install 'nnc-graph[mpi]' ({error})"
         ) from None
-    if MPI.COMM_WORLD.size != size:
-        raise RankError(
-            f"the launcher started {size} processes, but MPI counts {MPI.COMM_WORLD.size}: use "
-            "the mpiexec of the library that mpi4py loads, or give srun an --mpi that it speaks"
-        )
+    count = MPI.COMM_WORLD.size
+    # A library that does not speak the launcher's protocol makes each process a job of its own.
+    # MPICH shows that by leaving APPNUM unset.
+    is_connected = count > 1 or (
+        launchers.least_size() == 1 and MPI.COMM_WORLD.Get_attr(MPI.APPNUM) is not None
+    )
+    if count != size if size else not is_connected:
+        started = processes if size else f"this process ({launchers.sign()})"
+        found = count if size else "1 and has not heard from it"
+        raise RankError(f"the launcher started {started}, but MPI counts {found}: {remedy}")
     return Job(timeout)
+
+
+def _lacks_pmix() -> bool:
+    """Whether the library is an MPICH, such as pip's, that aborts at its start under PMIx."""
+    code = "from mpi4py import MPI; print(MPI.Get_library_version())"
+    unstarted = os.environ | {"MPI4PY_RC_INITIALIZE": "0"}
+    version = subprocess.run(
+        [sys.executable, "-c", code], env=unstarted, capture_output=True
+    ).stdout
+    return b"MPICH configure:" in version and b"pmix" not in version.lower()
 
 
 def _timeout() -> float:

@@ -16,13 +16,13 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 
 
 @contextlib.contextmanager
-def started(count, *arguments, **environment):
+def started(count, *arguments, options=(), **environment):
     """`count` ranks of Python. Whatever happens, none outlives the block."""
     if not MPIEXEC:
         pytest.skip("needs mpiexec: pip install mpi4py mpich")
     inherited = {k: v for k, v in os.environ.items() if k != "NNC_NUM_THREADS"}
     with subprocess.Popen(
-        [MPIEXEC, "-n", str(count), sys.executable, *arguments],
+        [MPIEXEC, *options, "-n", str(count), sys.executable, *arguments],
         env=inherited | {"PYTHONPATH": str(ROOT)} | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

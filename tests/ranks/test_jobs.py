@@ -8,6 +8,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.backends import ranks
+from nnc.backends.ranks import launchers
 from nnc.cli import main
 from tests.promises.process import run_python
 from tests.ranks.launch import launch, run_checks
@@ -17,7 +18,7 @@ import os, signal, sys, time
 import nnc
 
 def spoil(when):
-    if when == {when!r} and os.environ["PMI_RANK"] == "1":
+    if when == {when!r} and os.environ["MPI_LOCALRANKID"] == "1":
         {fault}
 
 spoil("before MPI starts")
@@ -99,6 +100,78 @@ def test_a_launcher_that_the_library_does_not_know_is_refused():
             print(error)
     """
     assert "started 4 processes, but MPI counts 1" in run_python(code, SLURM_STEP_NUM_TASKS="4")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("inherited", [{}, {"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "1"}])
+def test_a_launcher_that_states_no_size_is_recognised(count, inherited):
+    script = """if True:
+        import os, sys, numpy, nnc
+        assert "mpi4py" not in sys.modules
+        total = nnc.cmd.comm_allreduce()(numpy.ones(1)).item()
+        os.write(1, f"{nnc.rank()}/{nnc.rank_count()}={total} ".encode())
+    """
+    status, printed, errors = launch(count, "-c", script, options=["-pmi-port"], **inherited)
+    assert (status, errors) == (0, "")
+    assert sorted(printed.split()) == [f"{rank}/{count}={count}.0" for rank in range(count)]
+
+
+@pytest.mark.parametrize("when", ["before MPI starts", 1])
+def test_one_rank_ends_a_job_of_unstated_size(when):
+    script = SCRIPT.format(when=when, fault="raise OSError('no data')")
+    status, printed, errors = launch(2, "-c", script, options=["-pmi-port"])
+    assert status != 0
+    assert "OSError: no data" in errors
+    assert "finished" not in printed
+
+
+@pytest.mark.parametrize(
+    ("variables", "size"),
+    [
+        ("PMI_PORT=host:1 PMI_ID=0", None),
+        ("PMI_FD=9 PMI_RANK=0", None),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=prterun-host-1@1", None),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=prterun-host-1@1 SLURM_STEP_NUM_TASKS=1", None),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0", None),
+        ("PALS_RANKID=0", None),
+        ("ALPS_APP_PE=0", None),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0 SLURM_STEP_NUM_TASKS=1", 1),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0 SLURM_STEP_NUM_TASKS=3", 3),
+        ("PMIX_RANK=0 OMPI_COMM_WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=2", 4),
+        ("PMI_FD=9 PMI_RANK=0 PMI_SIZE=1", 1),
+        ("MV2_COMM_WORLD_SIZE=4", 4),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", 1),
+        ("PMIX_MCA_gds=hash OMPI_MCA_btl=self PMI_RANK=", 1),
+    ],
+)
+def test_what_a_launcher_has_announced(variables, size, monkeypatch):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    assert launchers.announced() == size
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "start", "cause"),
+    [
+        ("PMIX_RANK", "0", "", "built without PMIx"),
+        ("PMI_RANK", "0", "sys.modules['mpi4py'] = None", "pip install 'nnc-graph[mpi]'"),
+        ("PALS_RANKID", "0", "", "MPI counts 1 and has not heard from it"),
+        ("PALS_RANKID", "1", "", "MPI counts 1 and has not heard from it"),
+    ],
+)
+def test_a_launcher_that_cannot_be_asked_its_size_is_refused(variable, value, start, cause):
+    pytest.importorskip("mpi4py")
+    code = f"""
+        import sys, nnc
+        {start}
+        try:
+            nnc.rank_count()
+        except nnc.RankError as error:
+            print(error)
+    """
+    printed = run_python(code, **{variable: value})
+    assert cause in printed
+    assert f"{variable}={value}" in printed
 
 
 def test_a_batch_script_is_a_lone_process(monkeypatch):
