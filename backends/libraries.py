@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+from pathlib import Path
 
 from nnc.backends.program import last_error
 from nnc.core.dtypes import DType
@@ -10,6 +12,18 @@ from nnc.core.errors import DeviceError
 from nnc.native import CData, ffi, lib
 
 _SUFFIXES = {DType.FLOAT32: "_f32", DType.FLOAT64: "_f64", DType.INT64: "_i64", None: ""}
+_RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
+
+
+def loaded_from(soname: str) -> Path | None:
+    """The folder of the library that answers to `soname` in this process, if one is loaded."""
+    try:
+        handle = ctypes.CDLL(soname, os.RTLD_NOLOAD)._handle
+    except OSError:
+        return None
+    folder = ctypes.create_string_buffer(_PATH_MAX)
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(handle), _RTLD_DI_ORIGIN, folder)
+    return Path(os.fsdecode(folder.value))
 
 
 class SharedLibrary:

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nnc.backends.libraries import SharedLibrary
+from nnc.backends.libraries import SharedLibrary, loaded_from
 from nnc.core.errors import DeviceError
 from nnc.native import CData, ffi
 
 CUDA_MAJOR = 13
 DRIVER = "libcuda.so.1"
-CUBLAS = f"libcublas.so.{CUDA_MAJOR}"
+CUBLAS, CUBLAS_LT = f"libcublas.so.{CUDA_MAJOR}", f"libcublasLt.so.{CUDA_MAJOR}"
 _INSTALL = f"install nnc with its `cuda` extra, or the CUDA {CUDA_MAJOR} toolkit and set CUDA_HOME"
 _UPDATE = "install NVIDIA's driver, version 580 or newer"
 _NO_DEVICE = 100
@@ -124,9 +124,27 @@ def nvcc() -> Path:
 
 
 def cublas_path() -> str:
-    """A full path if one is known, since the loader does not look inside pip's packages."""
-    paths = (root / folder / CUBLAS for root in roots() for folder in ("lib", "lib64"))
-    return str(next((path for path in paths if path.exists()), CUBLAS))
+    """The cuBLAS that belongs to this process's cuBLASLt, which is loaded now if none is yet.
+
+    cuBLAS works only with the cuBLASLt of its own release. But it asks for that by soname, so it
+    gets whichever was loaded first, as PyTorch's may be, or else may get that of LD_LIBRARY_PATH.
+    """
+    if not loaded_from(CUBLAS_LT):
+        folders = (root / folder for root in roots() for folder in ("lib", "lib64"))
+        whole = (f for f in folders if (f / CUBLAS).exists() and (f / CUBLAS_LT).exists())
+        # The loader does not look inside pip's packages, so its own search comes last.
+        SharedLibrary(next((folder / CUBLAS_LT for folder in whole), CUBLAS_LT))
+    folder = loaded_from(CUBLAS_LT)
+    if folder is None:
+        raise DeviceError(f"the file called {CUBLAS_LT} is another library")
+    # A folder of links may mix installations, so the place of the file itself comes first.
+    for path in ((folder / CUBLAS_LT).resolve().with_name(CUBLAS), folder / CUBLAS):
+        if path.exists():
+            return str(path)
+    raise DeviceError(
+        f"this process has loaded {folder / CUBLAS_LT}, but no {CUBLAS} lies beside it, and that "
+        "of another installation would not match"
+    )
 
 
 @functools.cache
