@@ -3,22 +3,29 @@
 An operand that is no strided matrix, such as a convolution's windows, is first gathered into one,
 a bounded piece at a time. Contractions with nothing to share between results, such as depthwise
 convolutions, have kernels of their own.
+
+cuBLAS adds in the compute type, so its error grows with the depth. Long sums are therefore split
+along the depth (split-K), and a reduction, which does not drift, adds up the partial sums.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnc.backends.axes import (
     Axis,
     axes_of,
+    ceil_div,
     count,
     even_step,
     joined,
     merged,
     region_over,
+    restrided,
     single,
     walk,
 )
@@ -35,6 +42,13 @@ C, A, B = range(3)
 WORKSPACE_BYTES = 512 << 20
 # One thread sums this many products. Longer sums go to a reduction, which shares them out.
 DIRECT_DEPTH = 512
+# The most products that cuBLAS adds in a row. Beyond this, storing a partial sum costs little
+# beside computing it. The rounding of a 16-bit result hides the error of a longer run.
+LONGEST_RUN, LONGEST_RUN_OF_16_BITS = 4096, 65536
+# Small results have shorter runs, which are more accurate and give more of the GPU work.
+SHORTEST_RUN = 256
+# So many calls of cuBLAS are preferred to a copy of the operands.
+_FEW_CALLS = 16
 _TYPES = {
     DType.FLOAT16: lib.NNC_CUDA_R_16F,
     DType.BFLOAT16: lib.NNC_CUDA_R_16BF,
@@ -106,15 +120,20 @@ def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilog
         a, b = builder.converted(a, real), builder.converted(b, real)
         roles = Roles.of(c, a, b)
 
+    longest_run = LONGEST_RUN_OF_16_BITS if c.dtype.itemsize == 2 else LONGEST_RUN
+    plain = not direct and count(roles.k) <= longest_run
+
     # A sum in pieces must not be rounded in between, and an addend may be C itself.
-    whole = not direct and _gathered_bytes(roles, a, b) <= WORKSPACE_BYTES
+    whole = plain and _gathered_bytes(roles, a, b) <= WORKSPACE_BYTES
     writable = c.dtype is real or (whole and c.dtype is a.dtype)
-    if writable and epilogue == NO_EPILOGUE and (direct or _matrix(roles, C, c.dtype)):
+    if writable and epilogue == NO_EPILOGUE and (not plain or _matrix(roles, C, c.dtype)):
         product = c
     else:
-        product = builder.like(c, real) if direct else _dense_result(builder, (c, a, b), real)
+        product = _dense_result(builder, (c, a, b), real) if plain else builder.like(c, real)
     if direct:
         _emit_direct(builder, product, a, b)
+    elif not plain:
+        _emit_split_k(builder, product, a, b, longest_run)
     else:
         _emit_in_pieces(builder, Roles.of(product, a, b), (product, a, b), accumulates=False)
     if product is not c:
@@ -145,6 +164,96 @@ def _emit_direct(builder: CudaBuilder, c: Region, a: Region, b: Region) -> None:
     kept = merged([*roles.batch, *roles.m, *roles.n], by=C)
     fields = {"kept": walk(kept), "outer_depth": walk(outer), "inner_depth": inner}
     builder.launch("product", c.dtype, "nnc_cuda_product", fields, c, a, b)
+
+
+def _emit_split_k(builder: CudaBuilder, c: Region, a: Region, b: Region, longest_run: int) -> None:
+    """Runs of the depth become a batch of products, each with a partial sum of its own.
+
+    Runs for which there is no room take turns, and add to the partial sums of earlier ones.
+    """
+    roles = Roles.of(c, a, b)
+    m, n, depth = count(roles.m), count(roles.n), count(roles.k)
+    # Partial sums of this run are an eighth of the size of the operands.
+    run = min(max(8 * m * n // (m + n), SHORTEST_RUN), longest_run)
+    room = max(WORKSPACE_BYTES // c.layout.nbytes, 1)
+    # cuBLAS has one batch axis, so adding the runs to an existing one would take a copy.
+    in_place = roles.batch and not _gathered_bytes(roles, a, b)
+    if in_place and depth <= _FEW_CALLS * longest_run:
+        run, room = longest_run, 1
+    cuts = list(_cut(roles.k, run))
+    sums = count(next(_cut(cuts[0].outer, room)).inner)
+
+    # The partial sums lie densely: rows and columns in the order of C, then runs, then the batch.
+    by_m = min([*roles.m, *roles.n, single(3)], key=_sparseness_in_c) in roles.m
+    sides = [*roles.m, *roles.n] if by_m else [*roles.n, *roles.m]
+    axes = [*sides, Axis(sums, (0, 0, 0)), *roles.batch]
+    partial = builder.scratch([axis.size for axis in axes[::-1]], c.dtype)
+    placed = restrided(axes, C, partial.strides[::-1], c.dtype)
+    first_side = len(roles.m if by_m else roles.n)
+    rows, columns = (placed[:first_side], placed[first_side : len(sides)])[:: 1 if by_m else -1]
+    batch = placed[len(sides) + 1 :]
+
+    accumulates = False
+    for cut in cuts:
+        for together, in_turn, start in _cut(cut.outer, sums):
+            steps = [m * n * count(together[:index]) for index in range(len(together))]
+            runs = restrided(together, C, steps, c.dtype)
+            part = Roles([*runs, *batch], rows, columns, cut.inner)
+            for offsets in _places(in_turn, tuple(map(operator.add, cut.start, start))):
+                _emit_in_pieces(builder, part, _moved((partial, a, b), offsets), accumulates)
+                accumulates = True
+    builder.reduce("sum", region_over(c, axes[::-1], C), partial)
+
+
+def _sparseness_in_c(axis: Axis) -> float:
+    return abs(axis.strides[C]) or math.inf
+
+
+class _Cut(NamedTuple):
+    """Equal pieces of some axes: `inner` spans one piece, and `outer` counts the pieces."""
+
+    inner: list[Axis]
+    outer: list[Axis]
+    start: tuple[int, ...] = (0, 0, 0)
+    """Where the first piece lies in each operand, in bytes."""
+
+
+def _cut(axes: list[Axis], most: int) -> Iterator[_Cut]:
+    """Pieces of at most `most` elements, and then the smaller ones that are left over, if any."""
+    index = next((i for i in range(len(axes)) if count(axes[: i + 1]) > most), None)
+    if index is None:
+        yield _Cut(axes, [])
+        return
+    inner, axis, outer = axes[:index], axes[index], axes[index + 1 :]
+    most //= count(inner)
+    # A length that leaves nothing over saves a call.
+    lengths = range(most, ceil_div(most, 2) - 1, -1)
+    length = next((each for each in lengths if axis.size % each == 0), most)
+    whole, rest = divmod(axis.size, length)
+    pieces = axis.pieces(length)._replace(size=whole)
+    yield _Cut(_without_ones(*inner, axis._replace(size=length)), _without_ones(pieces, *outer))
+    if rest:
+        start = tuple(whole * stride for stride in pieces.strides)
+        yield _Cut(_without_ones(*inner, axis._replace(size=rest)), outer, start)
+
+
+def _without_ones(*axes: Axis) -> list[Axis]:
+    return [axis for axis in axes if axis.size > 1]
+
+
+def _places(axes: Sequence[Axis], start: Sequence[int]) -> Iterator[list[int]]:
+    """For each index of `axes`, where it lies in each operand, in bytes."""
+    for index in itertools.product(*(range(axis.size) for axis in axes)):
+        yield [
+            first + sum(i * axis.strides[operand] for i, axis in zip(index, axes, strict=True))
+            for operand, first in enumerate(start)
+        ]
+
+
+def _moved(operands: Sequence[Region], offsets: Sequence[int]) -> list[Region]:
+    """The elements that lie so many bytes from the operands' first."""
+    pairs = zip(operands, offsets, strict=True)
+    return [x.strided((), (), offset // x.dtype.itemsize) for x, offset in pairs]
 
 
 def _matrix(roles: Roles, operand: int, dtype: DType) -> Matrix | None:
@@ -196,10 +305,7 @@ def _emit_in_pieces(
         _emit_in_pieces(
             builder,
             Roles(*(shortened if axes is longest else axes for axes in roles)),
-            [
-                x.strided((), (), start * stride // x.dtype.itemsize)
-                for x, stride in zip(operands, cut.strides, strict=True)
-            ],
+            _moved(operands, [start * stride for stride in cut.strides]),
             accumulates or (start > 0 and longest is roles.k),
         )
 

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import nnc
+import nnc.cli
 from nnc import cmd
 from nnc.backends.base import find_backend
 from nnc.backends.cuda import contraction
 from nnc.backends.cuda.builder import CudaBuilder
 from nnc.core.layout import Layout
 from tests.commands import placement, trial
+from tests.cuda.process import emulated_only
 from tests.targets import CUDA, read
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -71,12 +73,67 @@ def test_products_in_small_pieces(name, dtype, monkeypatch):
         placement.check_on_views(each, CUDA, "dense", "scattered")
 
 
+@pytest.mark.parametrize("workspace", [256, 4096, 1 << 20])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", ["gemm", "convolution", "convolution_transpose"])
+def test_products_split_along_their_depth(name, dtype, workspace, monkeypatch):
+    limits = {"LONGEST_RUN": 5, "LONGEST_RUN_OF_16_BITS": 7, "SHORTEST_RUN": 3, "_FEW_CALLS": 2}
+    for limit, value in (limits | {"WORKSPACE_BYTES": workspace}).items():
+        monkeypatch.setattr(contraction, limit, value)
+    monkeypatch.setattr(nnc.execute, "_plans", {})
+    for each in trial.small_trials(name, dtype) + trial.small_trials(f"{name}.backward", dtype):
+        placement.check_on_views(each, CUDA, "dense", "scattered")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("batch", "m", "k", "n"), [((), 1, 1_000_003, 1), ((), 3, 2**18, 2), ((2,), 3, 100_003, 4)]
+)
+def test_long_products_do_not_drift(batch, m, k, n, dtype):
+    a, b = np.full((*batch, m, k), 0.1, dtype), np.ones((*batch, k, n), dtype)
+    # One running sum is off by thousands of epsilons here, and the CPU backend by up to 60.
+    expected, tolerance = k * float(a.flat[0]), 60 * np.finfo(dtype).eps
+    np.testing.assert_allclose(CUDA.compute(cmd.gemm(), a, b), expected, rtol=tolerance)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_gradient_of_a_filter_does_not_drift(groups):
+    x, w = np.ones((8, 6, 130, 130), "f"), np.zeros((6, 6 // groups, 3, 3), "f")
+    dy, dw = np.full((8, 6, 128, 128), 0.1, "f"), CUDA.tensor(w)
+    operands = list(map(CUDA.tensor, (dy, x, w)))
+    CUDA.execute(cmd.convolution(groups=groups).backward, operands, [None, dw])
+    expected, tolerance = 8 * 128 * 128 * float(dy.flat[0]), 60 * np.finfo("f").eps
+    np.testing.assert_allclose(read(dw), expected, rtol=tolerance)
+
+
+def test_a_long_product_takes_few_steps_and_bounded_memory():
+    assert len(routine(cmd.gemm(), (64, 2**25 + 1), (2**25 + 1, 64)).steps) <= 8
+    assert routine(cmd.gemm(), (8192, 10**5), (10**5, 8192)).scratch_bytes <= 512 << 20
+    assert routine(cmd.gemm(), (8, 512, 8192), (8, 8192, 64)).scratch_bytes == 8 * 512 * 64 * 4
+
+
+@emulated_only
+def test_the_emulated_cublas_sums_in_float32():
+    terms = np.array([[2**24, 1, 1, 1, 1]], "f")
+    assert CUDA.compute(cmd.gemm(), terms, np.ones((5, 1), "f")).item() == 2**24
+
+
 def test_tf32_only_on_request():
     fine = CUDA.tensor(np.full((256, 256), 1 + 2.0**-14, "f"))
     identity = CUDA.tensor(np.eye(256, dtype="f"))
     assert read(cmd.gemm()(fine, identity))[0, 0] == 1 + 2.0**-14
     # cuBLAS may ignore the request, and does before Ampere.
     assert read(cmd.gemm()(fine, identity, backend="cuda:tf32"))[0, 0] in (1, 1 + 2.0**-14)
+
+
+def test_the_command_line_prints_what_the_cpu_does(capsys):
+    arguments = ["run", str(EXAMPLES / "edges.yaml"), "--input", f"image={EXAMPLES / 'square.npy'}"]
+    here, there = (
+        (nnc.cli.main([*arguments, "--device", device]), capsys.readouterr().out)
+        for device in ("cpu", "cuda")
+    )
+    assert here == there
+    assert here[0] == 0
 
 
 def random_weights():

@@ -53,32 +53,37 @@ struct matrix {
     }
 
     // With the depth innermost.
-    std::vector<double> lines(int64_t batch, bool by_rows, bool tf32) const {
-        std::vector<double> values(rows * columns);
+    template <class Sum> std::vector<Sum> lines(int64_t batch, bool by_rows, bool tf32) const {
+        std::vector<Sum> values(rows * columns);
         const char *first = resolved(batch);
         for (int64_t row = 0; row < rows; row++)
             for (int64_t column = 0; column < columns; column++) {
                 double value = read_element(first + offset(row, column), dtype());
                 if (tf32) value = float_of_bits(bits_of_float((float)value) & ~0x1fffu);
-                values[by_rows ? row * columns + column : column * rows + row] = value;
+                values[by_rows ? row * columns + column : column * rows + row] = (Sum)value;
             }
         return values;
     }
 };
 
-void multiply(matrix a, matrix b, matrix c, int64_t batches, double alpha, double beta, bool tf32) {
+// cuBLAS adds in its compute type, in an order that it does not promise. One running sum is the
+// order that loses most, so a backend that is accurate here does not depend on NVIDIA's choice.
+template <class Sum>
+void multiply(matrix a, matrix b, matrix c, int64_t batches, Sum alpha, Sum beta, bool tf32) {
     std::vector<char *> written;
     for (int64_t batch = 0; batch < batches; batch++) {
-        std::vector<double> left = a.lines(batch, true, tf32), right = b.lines(batch, false, tf32);
+        std::vector<Sum> left = a.lines<Sum>(batch, true, tf32),
+                         right = b.lines<Sum>(batch, false, tf32);
         char *first = c.resolved(batch);
         for (int64_t column = 0; column < c.columns; column++)
             for (int64_t row = 0; row < c.rows; row++) {
-                const double *x = &left[row * a.columns], *y = &right[column * a.columns];
-                double sum = 0;
+                const Sum *x = &left[row * a.columns], *y = &right[column * a.columns];
+                Sum sum = 0;
                 for (int64_t k = 0; k < a.columns; k++) sum += x[k] * y[k];
                 char *place = first + c.offset(row, column);
                 write_element(place, c.dtype(),
-                              alpha * sum + (beta ? beta * read_element(place, c.dtype()) : 0));
+                              alpha * sum +
+                                  (beta ? beta * (Sum)read_element(place, c.dtype()) : 0));
                 if (batches > 1) written.push_back(place);
             }
     }
@@ -141,7 +146,10 @@ EXPORTED blas_status cublasGemmStridedBatchedEx_64(
         return compute == 70 ? *(const double *)host : *(const float *)host;
     };
     emulator::enqueue(handle->stream, [=, alpha = scalar(alpha), beta = scalar(beta)] {
-        multiply(left, right, result, count, alpha, beta, compute == 77);
+        if (compute == 70)
+            multiply<double>(left, right, result, count, alpha, beta, false);
+        else
+            multiply<float>(left, right, result, count, (float)alpha, (float)beta, compute == 77);
     });
     return SUCCESS;
 }
