@@ -43,15 +43,11 @@ test-package: build
 	.ci/packages
 
 # For a GPU machine without a network: fetch on one that has it, then carry .wheels along.
-GPU_PYTHON ?= 3.12
 gpu-wheels:
-	$(PYTHON) -m pip download --dest .wheels --no-deps --only-binary=:all: \
-		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		cffi pycparser pyyaml safetensors ml_dtypes setuptools tqdm \
-		pytest pytest-xdist execnet iniconfig packaging pluggy pygments
+	PYTHON=$(PYTHON) .ci/gpu wheels
 
 gpu-check:
-	PYTHON=$(PYTHON) .ci/gpu
+	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
 
 # These two take minutes, so CI leaves them out.
 soak: build .venv/.test

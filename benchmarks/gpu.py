@@ -1,10 +1,14 @@
-"""A GPU beside PyTorch and beside its own copy bandwidth. Every call is waited for."""
+"""A GPU beside PyTorch and beside its own copy bandwidth. Every call is waited for.
+
+It exits with 1 for a wrong result or an error, and otherwise with 3 if a speed target is missed.
+"""
 
 from __future__ import annotations
 
 import argparse
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +19,8 @@ from benchmarks import networks
 from benchmarks.harness import Case, Contender
 from benchmarks.tables import report
 from nnc import cmd
+
+WRONG, SLOW = 1, 3
 
 
 class Bench:
@@ -106,6 +112,23 @@ class Bench:
             )
 
 
+def run(families: Sequence[Callable[[], Iterator[Case]]]) -> int:
+    """The exit status. A case that fails does not cost the figures of the others."""
+    is_wrong = is_slow = False
+    for family in families:
+        cases = family()
+        while True:
+            try:
+                is_slow |= report(family.__name__, cases).misses > 0
+                break
+            except Exception as error:
+                # The next table goes on after this case, or is empty if the family itself raised.
+                traceback.print_exc()
+                print(f"WRONG in {family.__name__}: {error}", flush=True)
+                is_wrong = True
+    return WRONG if is_wrong else SLOW if is_slow else 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="'cpu' rehearses on small operands")
@@ -115,8 +138,7 @@ def main() -> int:
     name = "rehearsal on the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"{name}; torch {torch.__version__}")
     bench = Bench(device, shrink=16 if device == "cpu" else 1)
-    families = (bench.gemm, bench.bandwidth, bench.models)
-    return max(int(report(family.__name__, family()).missed) for family in families)
+    return run([bench.gemm, bench.bandwidth, bench.models])
 
 
 if __name__ == "__main__":

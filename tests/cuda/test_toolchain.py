@@ -78,7 +78,9 @@ def test_concurrent_builds_for_sm_80_and_sm_90_compile_once(tmp_path):
 
 
 def test_cublas_declarations_match_the_header():
-    root, runtime = root_with("include/cublas_v2.h"), root_with("include/cuda_runtime_api.h")
+    # pip has a package for each of these, and PyTorch installs only the first two.
+    headers = ("cublas_v2.h", "cuda_runtime_api.h", "crt/host_defines.h")
+    folders = [f"-isystem{root_with(f'include/{header}') / 'include'}" for header in headers]
     types = {
         "blas_status": "cublasStatus_t",
         "blas_math": "cublasMath_t",
@@ -104,14 +106,8 @@ def test_cublas_declarations_match_the_header():
     )
 
     def complaints(source):
-        folders = (
-            f"-I{sources.ROOT}",
-            "-isystem",
-            root / "include",
-            "-isystem",
-            runtime / "include",
-        )
-        command = ["gcc", "-fsyntax-only", "-Wall", "-Werror", *folders, "-x", "c", "-"]
+        flags = ("-fsyntax-only", "-Wall", "-Werror", f"-I{sources.ROOT}", *folders)
+        command = ["gcc", *flags, "-x", "c", "-"]
         plain = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         return subprocess.run(
             command, input=source, capture_output=True, text=True, env=plain
