@@ -23,7 +23,10 @@ def subgraph(graph: Graph, outputs: Sequence[Symbol | str] | str) -> Graph:
     for reference in shapes.listed(outputs):
         symbol = graph.symbol(reference)
         chosen[reference if isinstance(reference, str) else symbol.name] = symbol
-    return rebuild(graph, graph.nodes, chosen)
+    copy = rebuild(graph, graph.nodes, chosen)
+    for name in copy.symbols.keys() & graph.symbols.keys():
+        copy[name].origin = graph[name].origin
+    return copy
 
 
 def rebuild(

@@ -29,11 +29,22 @@ class Kind(enum.StrEnum):
     COMPUTED = "computed"
 
 
+class Origin(NamedTuple):
+    """Which value of an imported model a symbol is. Checkpoints go by this, and not by nodes."""
+
+    model: str
+    """A digest of what the model's file says."""
+    name: str
+    """For a variable, that of the initialiser which it starts from."""
+    is_plain: bool
+    """Whether every release has translated the model into the same nodes."""
+
+
 @final
 class Symbol:
     """A tensor of a graph. It is written once, and its sizes may be named."""
 
-    __slots__ = ("graph", "kind", "name", "spec", "variable")
+    __slots__ = ("graph", "kind", "name", "origin", "spec", "variable")
 
     def __init__(
         self,
@@ -48,6 +59,7 @@ class Symbol:
         self.spec = spec
         self.kind = kind
         self.variable = variable
+        self.origin: Origin | None = None
 
     @property
     def shape(self) -> Shape:
