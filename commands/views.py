@@ -1,24 +1,26 @@
-"""The command that gives slices and strided views of symbols their gradients."""
+"""The commands that give slices and strided views of symbols their gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
+from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.parameters import integer, list_of, or_size
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType
-from nnc.core.errors import ParameterError
+from nnc.core.errors import OperandError, ParameterError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, spell
 
-__all__ = ["strided_copy"]
+__all__ = ["strided_copy", "strided_sum"]
 
 
-Sizes: TypeAlias = Annotated[Sequence[int | Dim], list_of(or_size(integer))]
+_sizes = list_of(or_size(integer))
+Sizes: TypeAlias = Annotated[Sequence[int | Dim], _sizes]
 
 
 @register
@@ -51,3 +53,35 @@ class strided_copy(Forward):
             layout, start = self.window(x.dtype)
             layout.require_within(start, count)
         return Spec(tuple(self.shape), x.dtype)
+
+
+@register
+class strided_sum(Forward):
+    """Zeros of `shape`, to which each `x` is added through a view with its `offsets` and `strides`.
+
+    This is the backward of several `strided_copy` of one tensor, at the cost of one pass over it.
+    """
+
+    shape: Sizes
+    strides: Annotated[Sequence[Sizes], list_of(_sizes)]
+    offsets: Sizes
+    inputs = "x..."
+
+    def check_parameters(self) -> None:
+        shapes.checked(tuple(self.shape))
+        if len(self.strides) != len(self.offsets):
+            raise ParameterError("strides and offsets must be equally long", "offsets")
+
+    def copies(self, term_shapes: Sequence[shapes.Shape]) -> list[strided_copy]:
+        """The copy whose backward adds each term."""
+        return list(map(strided_copy, term_shapes, self.strides, self.offsets))
+
+    def infer(self, x: list[Spec]) -> Spec:
+        if len(x) != len(self.offsets):
+            raise OperandError(
+                f"expected one x for each of {len(self.offsets)} offsets, found {len(x)}"
+            )
+        y = Spec(tuple(self.shape), rules.common_dtype(**{f"x[{i}]": s for i, s in enumerate(x)}))
+        for copy in self.copies([term.shape for term in x]):
+            copy.infer(y)
+        return y

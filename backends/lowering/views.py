@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 
 from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.views import strided_copy
+from nnc.commands.views import strided_copy, strided_sum
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 
@@ -22,18 +22,35 @@ def _strided_copy(builder: Primitives, command: strided_copy, x: Region, y: Regi
 def _strided_copy_backward(
     builder: Primitives, command: strided_copy, dy: Region, dx: Region
 ) -> None:
-    overlaps = command.window(dx.dtype)[0].overlaps_itself()
-    dtype = DType.FLOAT64 if overlaps else dx.dtype
-    direct = dx.layout.is_contiguous and dx.dtype is dtype
-    total = dx if direct else builder.scratch(dx.shape, dtype)
-    builder.fill(total, 0)
-    window = total.viewed(*command.window(dtype))
-    if overlaps:
-        _accumulate(builder, window, dy)
+    _sum_windows(builder, [command], [dy], dx)
+
+
+@lowerings.forward(strided_sum)
+def _strided_sum(builder: Primitives, command: strided_sum, x: list[Region], y: Region) -> None:
+    _sum_windows(builder, command.copies([term.shape for term in x]), x, y)
+
+
+def _sum_windows(
+    builder: Primitives, copies: list[strided_copy], terms: list[Region], y: Region
+) -> None:
+    if any(copy.window(y.dtype)[0].overlaps_itself() for copy in copies):
+        dtype = DType.FLOAT64
     else:
-        builder.copy(window, dy)
+        dtype = compute_dtype(y.dtype) if len(terms) > 1 else y.dtype
+    direct = y.layout.is_contiguous and y.dtype is dtype
+    total = y if direct else builder.scratch(y.shape, dtype)
+    builder.fill(total, 0)
+    for index, (copy, term) in enumerate(zip(copies, terms, strict=True)):
+        window = total.viewed(*copy.window(dtype))
+        with builder.scope():
+            if window.layout.overlaps_itself():
+                _accumulate(builder, window, term)
+            elif index:
+                builder.map("add", window, [window, term], 1, 1)
+            else:
+                builder.copy(window, term)
     if not direct:
-        builder.copy(dx, total)
+        builder.copy(y, total)
 
 
 def _accumulate(builder: Primitives, window: Region, dy: Region) -> None:

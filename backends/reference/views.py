@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands.views import strided_copy
+from nnc.commands.views import strided_copy, strided_sum
 from nnc.core.dtypes import Array, DType
 
 
@@ -24,3 +24,11 @@ def _strided_copy(command: strided_copy, x: Array, y: Array) -> None:
 @backward(strided_copy)
 def _strided_copy_backward(command: strided_copy, dy: Array, dx: Array) -> None:
     dx[...] = np.bincount(_positions(command).ravel(), dy.ravel(), dx.size).reshape(dx.shape)
+
+
+@forward(strided_sum)
+def _strided_sum(command: strided_sum, x: list[Array], y: Array) -> None:
+    total = np.zeros(y.size)
+    for copy, term in zip(command.copies([term.shape for term in x]), x, strict=True):
+        np.add.at(total, _positions(copy).ravel(), term.ravel())
+    y[...] = total.reshape(y.shape)

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
 
 from nnc import cmd
 from nnc.commands import slots
 from nnc.commands.base import Command
-from nnc.core import shapes
-from nnc.core.errors import DTypeError, Error, GraphError
+from nnc.core import dims, shapes
+from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
+from nnc.core.shapes import Shape, Spec
 from nnc.graph.symbols import Node, Symbol
 from nnc.graph.views import WHOLE, Expand, Permute, Reshape, Slice, Strided, View
+
+# Where sizes must be compared to save memory, a named one is tried as a batch and as a long axis.
+_NOMINAL_SIZES = (32, 2**16)
 
 
 def differentiate(
@@ -24,7 +33,10 @@ def differentiate(
         if not symbol.dtype.is_float:
             raise DTypeError(f"{role} {symbol.name!r} must be a float, found {symbol.dtype}")
     active = _downstream(nodes, wrt) & upstream(nodes, loss)
-    tape, forward = _Tape(loss, active, name), list(nodes)
+    tape, forward = (
+        _Tape(loss, active, name, _repeated_views(nodes, active - set(wrt))),
+        list(nodes),
+    )
     for index, node in reversed(list(enumerate(nodes))):
         sources, results = _carriers(node)
         if not (active.isdisjoint(sources) or active.isdisjoint(results)):
@@ -71,22 +83,52 @@ def _carriers(
     return sources, results
 
 
+def _repeated_views(nodes: Sequence[Node], among: set[Symbol]) -> dict[Symbol, Symbol]:
+    """For each view that repeats an earlier one, that one, which then collects both gradients."""
+    firsts: dict[tuple[str, Symbol], Symbol] = {}
+    repeats: dict[Symbol, Symbol] = {}
+    for view, inputs, outputs in nodes:
+        if isinstance(view, View) and inputs[0] and outputs[0] and outputs[0] in among:
+            first = firsts.setdefault((view.text, repeats.get(inputs[0], inputs[0])), outputs[0])
+            if first is not outputs[0]:
+                repeats[outputs[0]] = first
+    return repeats
+
+
+@dataclass
+class _Parts:
+    """The gradients of slices or rows of one symbol, which wait to be scattered together."""
+
+    readers: list[tuple[Node, Symbol]] = field(default_factory=list)
+    """Each node that took a part, with the gradient of its result."""
+    sizes: tuple[int, ...] = (0,) * len(_NOMINAL_SIZES)
+
+
 class _Tape:
     """The backward nodes so far, and the sum of the gradients that have reached each symbol."""
 
-    def __init__(self, loss: Symbol, active: set[Symbol], name: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        loss: Symbol,
+        active: set[Symbol],
+        name: Callable[[str], str],
+        repeats: dict[Symbol, Symbol],
+    ) -> None:
+        self._repeats = repeats
+        self._nominal = [dict.fromkeys(loss.graph.dimensions, n) for n in _NOMINAL_SIZES]
+        self._parts: defaultdict[Symbol, _Parts] = defaultdict(_Parts)
         self.nodes: list[Node] = []
         self._active = active
         self._name = name
         self._sums: dict[Symbol | None, Symbol] = {}
         if loss in active:
-            self._sums[loss] = self._emit(cmd.set(1), (), loss)
+            self._accumulate(loss, self._emit(cmd.set(1), (), loss))
 
     def gradients(self, wrt: Iterable[Symbol]) -> list[Symbol]:
         """A symbol of its own for each, since plans tell their outputs apart by name."""
         found: dict[Symbol, None] = {}
         for symbol in wrt:
-            gradient = self._sums.get(symbol) or self._emit(cmd.set(0), (), symbol)
+            gradient = self._total(symbol) or self._emit(cmd.set(0), (), symbol)
             found[self._emit(WHOLE, [gradient], symbol) if gradient in found else gradient] = None
         return list(found)
 
@@ -95,14 +137,20 @@ class _Tape:
         operation = node.operation
         if isinstance(operation, View):
             (source,), (result,) = node.inputs, node.outputs
-            if source and result in self._sums:
-                self._accumulate(source, self._unview(operation, source, self._sums[result]))
+            if source and (dy := self._total(result)):
+                if isinstance(operation, Slice | Strided) and not operation.keeps_all(source.spec):
+                    self._defer(source, node, dy)
+                else:
+                    self._accumulate(source, self._unview(operation, source, dy))
             return node
         if operation.is_backward or operation.forward.backward_reads is None:
             raise GraphError(f"{operation.title} has no backward")
         sources, results = _carriers(node)
         wanted = [s if s and s in self._active and s.dtype.is_float else None for s in sources]
-        incoming = [self._sums.get(result) for result in results]
+        incoming = list(map(self._total, results))
+        if isinstance(operation, cmd.index_select) and wanted[0] and incoming[0]:
+            self._defer(wanted[0], node, incoming[0])
+            return node
         if any(incoming) and isinstance(operation, cmd.add):
             wanted = self._pass_through(operation, wanted, incoming)
         if any(incoming) and any(wanted):
@@ -172,17 +220,77 @@ class _Tape:
             return self._emit(Permute(list(map(order.index, range(source.ndim)))), [dy], source)
         if isinstance(view, Reshape):
             return self._emit(Reshape(source.shape), [dy], source)
-        if isinstance(view, Expand):
-            # The backward of a sum adds up over the axes along which a term was broadcast.
-            gradient = self._gradient(source)
-            self.nodes.append(Node(cmd.add().backward, (dy, None, None, None), (gradient, None)))
-            return gradient
-        assert isinstance(view, Slice | Strided)
-        scatter = cmd.strided_copy(dy.shape, *view.placement(source.shape)).backward
-        return self._emit(scatter, [dy, None, None], source)
+        assert isinstance(view, Expand)
+        # The backward of a sum adds up over the axes along which a term was broadcast.
+        gradient = self._gradient(source)
+        self.nodes.append(Node(cmd.add().backward, (dy, None, None, None), (gradient, None)))
+        return gradient
+
+    def _defer(self, source: Symbol, reader: Node, dy: Symbol) -> None:
+        """Scattering takes a pass over all of `source`, so parts wait until they are as large."""
+        source = self._repeats.get(source, source)
+        parts = self._parts[source]
+        parts.readers.append((reader, dy))
+        parts.sizes = tuple(map(operator.add, parts.sizes, self._nominal_sizes(dy)))
+        if all(map(operator.ge, parts.sizes, self._nominal_sizes(source))):
+            self._total(source)
+
+    def _nominal_sizes(self, symbol: Symbol) -> list[int]:
+        try:
+            return [math.prod(dims.substitute(symbol.shape, sizes)) for sizes in self._nominal]
+        except ShapeError:  # the graph cannot take such sizes
+            return [0] * len(self._nominal)
+
+    def _total(self, symbol: Symbol | None) -> Symbol | None:
+        """The sum of all gradients that have reached `symbol`."""
+        if symbol in self._parts:
+            groups = defaultdict(list)
+            for reader, dy in self._parts.pop(symbol).readers:
+                indices = reader.inputs[-1]
+                is_view = isinstance(reader.operation, View)
+                groups[None if is_view else (reader.operation, indices and indices.dtype)].append(
+                    (reader, dy)
+                )
+            for key, readers in groups.items():
+                scatter = self._scatter_rows if key else self._scatter_slices
+                self._accumulate(symbol, scatter(symbol, readers))
+        return self._sums.get(symbol)
+
+    def _scatter_slices(self, source: Symbol, readers: list[tuple[Node, Symbol]]) -> Symbol:
+        views = (cast("Slice | Strided", reader.operation) for reader, _ in readers)
+        strides, offsets = zip(*(view.placement(source.shape) for view in views), strict=True)
+        terms = [dy for _, dy in readers]
+        if len(terms) > 1:
+            return self._emit(cmd.strided_sum(source.shape, strides, offsets), terms, source)
+        scatter = cmd.strided_copy(terms[0].shape, strides[0], offsets[0]).backward
+        return self._emit(scatter, [terms[0], None, None], source)
+
+    def _scatter_rows(self, source: Symbol, readers: list[tuple[Node, Symbol]]) -> Symbol:
+        """One backward of `index_select`, on the concatenated indices and gradients of all."""
+        select, (_, indices), _ = readers[0][0]
+        assert isinstance(select, cmd.index_select)
+        dy, axis = readers[0][1], shapes.axis_of(select.axis, source.ndim)
+        if len(readers) > 1:
+            lists = [self._reshaped(s, (s.spec.size,)) for r, _ in readers if (s := r.inputs[1])]
+            rows = [
+                self._reshaped(dy, shapes.with_size(source.shape, axis, each.shape[0]))
+                for each, (_, dy) in zip(lists, readers, strict=True)
+            ]
+            indices, dy = self._joined(lists, 0), self._joined(rows, axis)
+        gradient = self._gradient(source)
+        self.nodes.append(Node(select.backward, (dy, None, indices, None), (gradient, None)))
+        return gradient
+
+    def _reshaped(self, x: Symbol, shape: Shape) -> Symbol:
+        return self._emit(Reshape(shape), [x], Symbol(x.graph, x.name, Spec(shape, x.dtype)))
+
+    def _joined(self, parts: list[Symbol], axis: int) -> Symbol:
+        spec = cmd.concat(axis).infer([part.spec for part in parts])
+        return self._emit(cmd.concat(axis), parts, Symbol(parts[0].graph, parts[0].name, spec))
 
     def _accumulate(self, symbol: Symbol, gradient: Symbol) -> None:
         """Adds at once, so that only one partial sum is alive, and it can be updated in place."""
+        symbol = self._repeats.get(symbol, symbol)
         if earlier := self._sums.get(symbol):
             gradient = self._emit(cmd.add(), [earlier, gradient], symbol)
         self._sums[symbol] = gradient

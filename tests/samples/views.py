@@ -28,3 +28,26 @@ samples(
     dtypes=EVERY_DTYPE,
     magnitudes=lambda trial: sum_of_terms(trial) if trial.command.is_backward else exact(trial),
 )
+
+
+def terms(shape, *windows):
+    shapes, strides, offsets = zip(*windows, strict=True)
+    return Case(cmd.strided_sum(shape, strides, offsets), *shapes)
+
+
+samples(
+    cmd.strided_sum,
+    small=[
+        terms((), ((), (), 0)),
+        terms((3, 4), ((4,), (1,), 8), ((4,), (1,), 0)),
+        terms((3, 4), ((3,), (4,), 1), ((2, 4), (4, -1), 7), ((), (), 5)),
+        terms((7,), ((5, 3), (1, 1), 0), ((2, 7), (0, 1), 0), ((0, 2), (1, 1), 0)),
+    ],
+    edges=[terms((size + 1,), ((size,), (1,), 0), ((size,), (1,), 1)) for size in around(8, 1024)],
+    large=[terms((515, 517), ((514, 517), (517, 1), 517), ((515, 258), (517, 2), 1))],
+    refused=[
+        (terms((3, 4), ((2,), (1,), 0), ((2, 2), (4, 1), 7)), "reaches elements 7 to 12"),
+        (Case(cmd.strided_sum((4,), [(1,)], [0]), (2,), (2,)), "one x for each of 1 offsets"),
+    ],
+    magnitudes=sum_of_terms,
+)
