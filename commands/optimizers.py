@@ -90,6 +90,12 @@ class Moments(Optimizer):
     beta2: Forgetting = 0.999
     epsilon: NonNegative = 1e-8
 
+    @property
+    def least_v(self) -> float:
+        """The least that `v / m²` can be, by the Cauchy-Schwarz inequality."""
+        slack = 1 - self.beta1**2 / self.beta2 if self.beta2 else 0
+        return max(slack, 0) * (1 - self.beta2) / (1 - self.beta1) ** 2
+
     def infer(self, g: Spec, x: Spec, **state: Spec | None) -> Specs:
         if self.step is None:
             raise ParameterError("step is required, except in Graph.minimize", "step")
@@ -168,6 +174,7 @@ class scheduled(Forward):
 
     `controls` holds the step, counted from 1, the learning rate, and a factor on the gradient on
     top of `scale`. The first two replace the optimiser's own. Step 1 is not dampened.
+    The gradient may have another precision than the weights, as it has under float32 masters.
     """
 
     optimizer: Annotated[Optimizer, unchecked]
@@ -188,4 +195,4 @@ class scheduled(Forward):
 
     def infer(self, controls: Spec, g: Spec, x: Spec, **state: Spec) -> Specs:
         rules.require_spec("controls", controls, Spec((3,), DType.FLOAT64))
-        return _alike(x, g, **state)
+        return _alike(x, g._replace(dtype=x.dtype), **state)

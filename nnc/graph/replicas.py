@@ -66,7 +66,7 @@ class ReplicaTrainer(Trainer):
                 job().broadcast(_bytes(copy := variable.tensor.copy("cpu")))
                 if job().rank:
                     variable.tensor = copy.read_only()
-            self._replacements = self._store.replacements
+            self._replacements, self._synchronised = self._store.replacements, -1
 
     def _descent(
         self, loss: Symbol, trained: Sequence[Symbol], running: Mapping[Symbol, Symbol]
@@ -82,12 +82,7 @@ class ReplicaTrainer(Trainer):
         targets = dict(zip((*statistics.values(), *gradients), (*running, *trained), strict=True))
         self._slots: dict[Symbol, Symbol] = {}
         controls = self.add(collected(), [self._fill_slots(targets), loss])
-        sums = {
-            targets[s]: slot
-            if slot.dtype is targets[s].dtype
-            else self.add(cmd.datatype_conversion(targets[s].dtype), [slot])
-            for s, slot in self._slots.items()
-        }
+        sums = {targets[s]: slot for s, slot in self._slots.items()}
         return Descent(controls, [sums[s] for s in trained], {s: sums[s] for s in running})
 
     def _weighted(self, x: Symbol, share: Symbol) -> Symbol:

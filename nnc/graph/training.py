@@ -8,7 +8,9 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from nnc import cmd
 from nnc.backends.lowering import NativeBackend
@@ -16,7 +18,7 @@ from nnc.backends.streams import Stream
 from nnc.commands import rules
 from nnc.commands.base import Forward
 from nnc.commands.clipping import clipped
-from nnc.commands.optimizers import Optimizer, scheduled
+from nnc.commands.optimizers import Moments, Optimizer, scheduled
 from nnc.commands.parameters import between, checked, integer
 from nnc.commands.random import keyed
 from nnc.core import shapes
@@ -75,6 +77,8 @@ class Trainer(Graph):
         self._copy_model()
         self._state: dict[str, Symbol] = {}
         self._updates: list[Node] = []
+        self._masters: dict[Symbol, Symbol] = {}
+        self._synchronised = -1
         self._controls = self._supplied("controls", Spec((3,), DType.FLOAT64))
         self._key = self._supplied("key", Spec((2,), DType.INT64))
 
@@ -85,14 +89,17 @@ class Trainer(Graph):
         self._key_random_nodes()
         controls = self._clipped(controls, gradients, clip_norm)
         for parameter, gradient in zip(trained, gradients, strict=True):
+            weights = self._master(parameter)
             state = [
-                self._slot(f"{parameter.name}/{s}", parameter.spec) for s in optimizer.state_slots
+                self._slot(f"{parameter.name}/{s}", weights.spec) for s in optimizer.state_slots
             ]
             self._update(
-                scheduled(optimizer), (controls, gradient, parameter, *state), (parameter, *state)
+                scheduled(optimizer), (controls, gradient, weights, *state), (weights, *state)
             )
         for statistic, value in statistics.items():
             self._update(cmd.data_transfer(), (value,), (statistic,))
+        for parameter, master in self._masters.items():
+            self._update(cmd.datatype_conversion(parameter.dtype), (master,), (parameter,))
         # The count is an update like the others, so that it cannot disagree with them.
         count = self._slot(_STEP, Spec((), DType.INT64))
         self._update(cmd.data_transfer(), (self._key[1],), (count,))
@@ -108,10 +115,18 @@ class Trainer(Graph):
         return self._rate_at(self.step + 1)
 
     def state(self) -> dict[str, Tensor]:
-        """Host copies of the step count, "step", and the optimiser's slots, such as "fc.bias/m"."""
-        return self._store.hold(
-            lambda: {name: variable_of(s).tensor.copy("cpu") for name, s in self._state.items()}
-        )
+        """Host copies of the step count, "step", and the optimiser's slots, such as "fc.bias/m".
+
+        A 16-bit parameter also has its float32 master copy here, such as "fc.bias/master".
+        """
+
+        def copies() -> dict[str, Tensor]:
+            values = {
+                s: variable_of(s).tensor for s in self._state.values()
+            } | self._current_masters()
+            return {s.name: value.copy("cpu") for s, value in values.items()}
+
+        return self._store.hold(copies)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Continue from copies of what `state` returned. A refusal changes nothing."""
@@ -121,6 +136,8 @@ class Trainer(Graph):
             if name not in self._state:
                 raise GraphError(f"unknown state {brief(name)}{suggestion(name, self._state)}")
         copies = {}
+        if self._masters and state.keys().isdisjoint(s.name for s in self._masters.values()):
+            state = self._widened(state)
         for name, symbol in self._state.items():
             if name not in state:
                 raise GraphError(f"state {name!r} is missing: expected {symbol.spec}")
@@ -131,6 +148,48 @@ class Trainer(Graph):
             rules.require_spec(f"state {name!r}", copies[name].layout.spec, symbol.spec)
         checked(f"state {_STEP!r}", copies[_STEP].item(), between(0, 2**53))
         self._store.replace({variable_of(self._state[name]): copies[name] for name in copies})
+
+    def _widened(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Migrate a state from before master weights, whose slots had the parameters' 16 bits."""
+        state, widen = dict(state), cmd.datatype_conversion(DType.FLOAT32)
+        for parameter, master in self._masters.items():
+            # Zeros do not round to the parameter, so the next step starts from the parameter.
+            state[master.name] = _zeros(master.spec).tensor
+            names = [f"{parameter.name}/{slot}" for slot in self._optimizer.state_slots]
+            narrow = [
+                n for n in names if n in state and as_tensor(state[n]).dtype is parameter.dtype
+            ]
+            state |= {name: widen(state[name]) for name in narrow}
+            if (
+                isinstance(self._optimizer, Moments)
+                and parameter.dtype is DType.FLOAT16
+                and narrow == names
+            ):
+                m, v = (as_tensor(state[name]).to("cpu").numpy() for name in names[:2])
+                state[names[1]] = np.where(
+                    v < 2**-14, np.maximum(v, self._optimizer.least_v * m * m), v
+                )
+        return state
+
+    def _master(self, parameter: Symbol) -> Symbol:
+        """What updates apply to. Sixteen bits would round most of them away."""
+        if parameter.dtype.itemsize > 2:
+            return parameter
+        if parameter not in self._masters:
+            spec = Spec(parameter.shape, DType.FLOAT32)
+            self._masters[parameter] = self._slot(f"{parameter.name}/master", spec)
+        return self._masters[parameter]
+
+    def _current_masters(self) -> dict[Symbol, Tensor]:
+        """The masters, corrected wherever something else has changed their parameters."""
+        if self._synchronised == self._store.version:
+            return {}
+        current = {}
+        for parameter, master in self._masters.items():
+            narrow, wide = (variable_of(s).tensor.to("cpu") for s in (parameter, master))
+            agree = cmd.equal()(cmd.datatype_conversion(narrow.dtype)(wide), narrow)
+            current[master] = cmd.where()(agree, wide, cmd.datatype_conversion(wide.dtype)(narrow))
+        return current
 
     def follow_first_rank(self) -> None:
         """If data-parallel, give every rank the parameters and optimiser state of rank 0."""
@@ -172,21 +231,31 @@ class Trainer(Graph):
         used = {s for node in passes.prune(self._nodes, results) for s in node.outputs if s}
         roots = view_roots(self._nodes)
         running: dict[Symbol, Symbol] = {}
-        for index, (norm, inputs, outputs) in enumerate(self._nodes):
+        nodes = []
+        for node in self._nodes:
+            norm, inputs, outputs = node
             if not (isinstance(norm, cmd.batch_norm) and norm.training and outputs[0] in used):
+                nodes.append(node)
                 continue
-            old, new = list(inputs[3:]), list(outputs[1:])
+            old, new, after = list(inputs[3:]), list(outputs[1:]), []
             for slot, statistic in enumerate(inputs[3:]):
                 if (root := roots.get(statistic)) and root.kind is Kind.PARAMETER:
                     raise GraphError(
-                        f"{self._nodes[index].title}: running statistics must be whole "
+                        f"{node.title}: running statistics must be whole "
                         f"parameters to be updated, found a view of {root.name!r}"
                     )
                 if statistic and statistic.kind is Kind.PARAMETER:
                     # A norm that is used twice moves its statistics twice.
-                    old[slot] = running.get(statistic, statistic)
-                    new[slot] = running[statistic] = new[slot] or self._made("new", statistic.spec)
-            self._nodes[index] = Node(norm, (*inputs[:3], *old), (outputs[0], *new))
+                    master = self._master(statistic)
+                    old[slot] = running.get(master, master)
+                    asked = new[slot]
+                    if not asked or master is not statistic:
+                        new[slot] = self._made("new", master.spec)
+                    running[master] = made = cast(Symbol, new[slot])
+                    if asked and asked is not made:
+                        after.append(Node(cmd.datatype_conversion(asked.dtype), (made,), (asked,)))
+            nodes += [Node(norm, (*inputs[:3], *old), (outputs[0], *new)), *after]
+        self._nodes = nodes
         return running
 
     def _trained(
@@ -199,7 +268,11 @@ class Trainer(Graph):
                 raise GraphError(
                     f"wrt: {symbol.name!r} is no parameter, but of kind {symbol.kind.value!r}"
                 )
-        reached = autodiff.upstream(self._nodes, loss, auxiliary=wrt is not None) - running.keys()
+        reached = (
+            autodiff.upstream(self._nodes, loss, auxiliary=wrt is not None)
+            - running.keys()
+            - self._masters.keys()
+        )
         # In the graph's order, since the order of sums shows in the last bits.
         wanted = reached.intersection(chosen)
         trained = [s for s in map(self.symbol, names) if s in wanted and s.dtype.is_float]
@@ -276,10 +349,15 @@ class TrainingPlan(Plan):
 
     def _rehearsal(self, given: dict[Symbol, Tensor]) -> Rehearsal:
         self._trainer._supply_next_step()
+        for master, value in self._trainer._current_masters().items():
+            variable_of(master).tensor = value.read_only()
         return super()._rehearsal(given)
 
     def _step(self, given: dict[Symbol, Tensor]) -> list[Tensor]:
         self._trainer._supply_next_step()
+        for master, value in self._trainer._current_masters().items():
+            variable_of(master).tensor = value.read_only()
+        self._trainer._synchronised = self._store.version + 1
         for variable in self._written:
             if variable.tensor.device != self.device:
                 variable.tensor = variable.tensor.to(self.device).read_only()
