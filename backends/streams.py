@@ -74,13 +74,13 @@ class Stream:
         self, handle: CData, addresses: Sequence[int], scratch_bytes: int, uses: object
     ) -> int:
         """Queue a program. Its first buffer is scratch, and `uses` keeps the others alive."""
-        block = self._scratch.take(scratch_bytes, self.device)
+        block, needed = self._scratch.take(scratch_bytes, self.device)
         with self._lock:
             self._recent.append((block, uses))
             status = self._queue.run(handle, [block.address, *addresses[1:]])
             if len(self._recent) >= _BATCH or self.device == "cpu":
                 self.signal()
-        self._scratch.give_back(block)  # whatever takes it next runs later on this stream
+        self._scratch.give_back(block, needed)  # whatever takes it next runs later on this stream
         return status
 
     def __enter__(self) -> Self:

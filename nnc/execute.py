@@ -100,10 +100,10 @@ def _run(plan: PreparedCall, operands: list[Tensor | None], stream: Stream | Non
         return stream.submit(plan.handle, addresses, plan.scratch_bytes, operands)
     if not plan.scratch_bytes:
         return plan.run(plan.handle, addresses)
-    block = _scratch.take(plan.scratch_bytes, plan.device)
+    block, needed = _scratch.take(plan.scratch_bytes, plan.device)
     addresses[0] = block.address
     status = plan.run(plan.handle, addresses)
-    _scratch.give_back(block)
+    _scratch.give_back(block, needed)
     return status
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from nnc.core.errors import DeviceError, brief
@@ -34,6 +35,7 @@ class Driver(Protocol):
     def release_cache(self) -> None: ...
 
 
+_releasers: list[Callable[[], None]] = []
 _loaded: dict[str, Driver] = {}
 
 
@@ -72,7 +74,13 @@ def devices() -> list[str]:
     return names
 
 
+def on_release_memory(release: Callable[[], None]) -> None:
+    _releasers.append(release)
+
+
 def release_memory() -> None:
-    """Give the GPU memory that is cached for reuse back to the driver."""
+    """Free the working memory that plans and commands keep, and the GPU memory cached for reuse."""
+    for release in _releasers:
+        release()
     for driver in _loaded.values():
         driver.release_cache()

@@ -205,10 +205,10 @@ class Plan:
         addresses += [result._address for result in results]
         addresses += weights
         if stream is None:
-            arena = self._arenas.take(arena_bytes, self.device)
+            arena, needed = self._arenas.take(arena_bytes, self.device)
             addresses[0] = arena.address
             program.run(addresses, self._queue)
-            self._arenas.give_back(arena)
+            self._arenas.give_back(arena, needed)
         elif status := stream.submit(
             program.handle, addresses, arena_bytes, (tensors, results, fixed)
         ):
