@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +14,7 @@ from nnc.backends.region import Region
 from nnc.commands.base import Call, Command, Forward
 from nnc.commands.fusion import Fusion
 from nnc.commands.registry import is_built_in
-from nnc.core import plugins
+from nnc.core import lazy, plugins
 from nnc.core.errors import DeviceError, Error, brief, suggestion
 from nnc.core.layout import Layout
 
@@ -193,7 +192,7 @@ def named_backend(name: object) -> Backend:
             known = dict.fromkeys([*backend_names(), *plugins.offered(ENTRY_POINTS)])
             raise DeviceError(f"unknown backend {brief(name)}{suggestion(name, known)}")
         return _overlay(name)
-    backend: Backend = importlib.import_module(_MODULES[family]).backend_for(variant)
+    backend: Backend = lazy.import_module(_MODULES[family]).backend_for(variant)
     return backend
 
 

@@ -1,6 +1,5 @@
 """A tensor command executor and static graph runtime."""
 
-import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from nnc.backends.streams import Signal, Stream
 from nnc.backends.threads import get_num_threads, set_num_threads
 from nnc.commands.base import Command
 from nnc.commands.registry import command
+from nnc.core import lazy
 from nnc.core.creation import empty, from_dlpack, from_numpy, full, tensor, zeros
 from nnc.core.devices import devices, release_memory
 from nnc.core.dtypes import DType
@@ -69,10 +69,10 @@ else:
 
     def __getattr__(name):
         if name in ("formats", "graph", "training"):
-            return importlib.import_module(f"nnc.{name}")
+            return lazy.import_module(f"nnc.{name}")
         if name not in _DEFERRED:
             raise AttributeError(f"module 'nnc' has no attribute {name!r}")
-        return getattr(importlib.import_module(_DEFERRED[name]), name)
+        return getattr(lazy.import_module(_DEFERRED[name]), name)
 
     def __dir__():
         return [*globals(), *_DEFERRED]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from nnc.commands.pooling import Pool
 from nnc.commands.random import dropout, keyed
 from nnc.commands.resampling import upsample
 from nnc.commands.windows import channels_first
+from nnc.core import lazy
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 
@@ -32,9 +32,9 @@ class _Lowerings(Implementations):
         for module in _likeliest_modules(declaration):
             if (declaration, backward) in self:
                 break
-            importlib.import_module(f"{__package__}.{module}")
+            lazy.import_module(f"{__package__}.{module}")
         if found := self.get((declaration, backward)):
-            importlib.import_module(found.__module__)  # waits, if another thread is still at it
+            lazy.import_module(found.__module__)  # waits, if another thread is still at it
         return found
 
     def __missing__(self, key: tuple[type[Forward], bool]) -> Implementation:

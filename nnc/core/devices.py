@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Callable
 from typing import Protocol
 
+from nnc.core import lazy
 from nnc.core.errors import DeviceError, brief
 
 _DRIVERS = {"cuda": "nnc.backends.cuda.memory"}
@@ -42,7 +42,7 @@ _loaded: dict[str, Driver] = {}
 def driver_of(device: str) -> Driver:
     kind = device.partition(":")[0]
     if kind not in _loaded:
-        _loaded[kind] = importlib.import_module(_DRIVERS[kind])
+        _loaded[kind] = lazy.import_module(_DRIVERS[kind])
     return _loaded[kind]
 
 

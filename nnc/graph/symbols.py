@@ -78,6 +78,7 @@ class Symbol:
         """Whether this is a parameter that `minimize` trains without being told to."""
         return self.variable is not None and self.variable.trainable
 
+    @shapes.warns_of_separate_sizes
     def view(
         self, shape: ShapeLike, offset: ShapeLike = 0, strides: ShapeLike | None = None
     ) -> Symbol:

@@ -10,6 +10,7 @@ import nnc
 from nnc import cmd
 from nnc.backends.scratch import ScratchPool
 from nnc.core.collector import collector_paused
+from tests.promises.process import run_python
 
 
 def kept(pool, sizes):
@@ -61,3 +62,28 @@ def test_the_collector_is_left_alone_while_there_are_other_threads(monkeypatch):
     thread.start()
     thread.join()
     assert not switched
+
+
+def test_a_fork_waits_for_an_import_in_another_thread(tmp_path):
+    (tmp_path / "slow.py").write_text("import __main__, time; __main__.begun.set(); time.sleep(.2)")
+    printed = run_python(f"""
+        import os, signal, sys, threading
+        from nnc.core import lazy
+
+        sys.path.append({str(tmp_path)!r})
+        begun = threading.Event()
+        threading.Thread(target=lazy.import_module, args=["slow"]).start()
+        begun.wait()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            lazy.import_module("slow")
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert printed == "0"
+
+
+def test_a_view_of_a_symbol_warns_of_separate_sizes():
+    x = nnc.Graph().input("x", (4,))
+    with pytest.warns(UserWarning, match="offset of 2"):
+        assert x.view(2, 2).shape == (2,)
