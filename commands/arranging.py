@@ -19,7 +19,7 @@ from nnc.commands.parameters import (
     or_size,
 )
 from nnc.commands.registry import register
-from nnc.core import shapes
+from nnc.core import dims, shapes
 from nnc.core.dtypes import EVERY_DTYPE, INDICES, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Spec, spell
@@ -49,8 +49,7 @@ class concat(Arrangement):
                     f"x[{index}] must match x[0] {spell(x[0].shape)} but on axis {axis}, "
                     f"found {spell(part.shape)}"
                 )
-            pairs = zip(shape, part.shape, strict=True)
-            shape = tuple(size if isinstance(size, int) else known for known, size in pairs)
+            shape = tuple(map(dims.simplest, zip(shape, part.shape, strict=True)))
         return Spec(shapes.with_size(shape, axis, sum(part.shape[axis] for part in x)), dtype)
 
 

@@ -108,6 +108,8 @@ def warns_of_separate_sizes(view: Callable[P, T]) -> Callable[P, T]:
 
 def as_size(value: object, what: str = "a size") -> Size:
     size = dims.parse(value) if isinstance(value, str) else value
+    if isinstance(size, Dim) and dims.is_float(size):
+        raise ShapeError(f"{what} must be a whole number, found the float {brief(size)}")
     return size if isinstance(size, Dim) else whole(size, what)
 
 
@@ -218,6 +220,11 @@ def slice_ends(part: slice, size: Size) -> tuple[Size, Size]:
     def end(index: Size | None, default: Size) -> Size:
         if index is None:
             return default
+        # No axis is shorter than 0, so an index whose sign is known can pass only one of its ends.
+        if dims.at_most(0, index):
+            return dims.smaller(index, high)
+        if dims.at_most(index, -1):
+            return dims.larger(index + size, low)
         return dims.smaller(dims.larger(index + size * dims.below(index, 0), low), high)
 
     first, last = (low, high) if is_rising else (high, low)

@@ -1,0 +1,86 @@
+"""Puts numbers, or other sizes, in the place of names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nnc.core.dims import arithmetic, floats, terms
+from nnc.core.dims.broadcasting import broadcast
+from nnc.core.dims.terms import Dim, Factor, Size
+from nnc.core.errors import ShapeError, brief, suggestion
+
+OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "//": arithmetic.divide,
+    "or": arithmetic.nonzero_or,
+    "min": arithmetic.smaller,
+    "max": arithmetic.larger,
+    "broadcast": broadcast,
+    "float_floor": arithmetic.float_floor,
+}
+
+
+def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """`size` with its names replaced. A name that `sizes` lacks is an error."""
+    if isinstance(size, int):
+        return size
+    if all(_stays(factor, sizes) for factor in terms.factors_of(size)):
+        return size
+    values: dict[Factor, Any] = {}
+    for factor in terms.all_factors(size):
+        values[factor] = _compute(factor, values) if factor.operation else look_up(factor, sizes)
+    result: Size = _total(size, values)
+    return result
+
+
+def substitute(value: Any, sizes: Mapping[str, Size]) -> Any:
+    """`evaluate` for every size in a parameter, which may hold tuples and slices."""
+    if isinstance(value, tuple):
+        return tuple([substitute(entry, sizes) for entry in value])
+    if isinstance(value, slice):
+        return slice(substitute(value.start, sizes), substitute(value.stop, sizes), value.step)
+    return evaluate(value, sizes) if isinstance(value, Dim) else value
+
+
+def mentioned(value: object) -> bool:
+    """Whether `substitute` would find a named size in `value`."""
+    if isinstance(value, slice):
+        return mentioned((value.start, value.stop))
+    return any(map(mentioned, value)) if isinstance(value, tuple) else isinstance(value, Dim)
+
+
+def look_up(name: str, sizes: Mapping[str, Size]) -> Size:
+    try:
+        return sizes[name]
+    except KeyError:
+        raise ShapeError(f"unknown dimension {name!r}{suggestion(name, sizes)}") from None
+
+
+def _stays(factor: Factor, sizes: Mapping[str, Size]) -> bool:
+    """Whether each name stands for itself, as it does while a graph is built."""
+    return factor.is_simplified and all(sizes.get(name) == name for name in factor.names)
+
+
+def _total(operand: Any, values: Mapping[Factor, Any]) -> Any:
+    if not isinstance(operand, Dim):
+        return operand
+    if factor := terms.only_factor(operand):
+        return values[factor]
+    total: Size = 0
+    for factors, coefficient in operand.terms.items():
+        term: Size = coefficient
+        for factor in factors:
+            term = term * values[factor]
+        total = total + term
+    return terms.limited(total) if isinstance(total, int) else total
+
+
+def _compute(factor: Factor, values: Mapping[Factor, Any]) -> Any:
+    operands = [_total(operand, values) for operand in factor.operands]
+    try:
+        if factor.operation in OPERATIONS:
+            return OPERATIONS[factor.operation](*operands)
+        return floats.call(factor.operation, *operands)
+    except ArithmeticError as error:
+        text = brief(str(Dim({(factor,): 1})))
+        raise ShapeError(f"cannot compute the size {text}: {error}") from None

@@ -1,0 +1,86 @@
+"""Floats that depend on named sizes, such as the 60% of a length that a model keeps.
+
+Each function computes in float64. A narrower dtype is a function that rounds, so a product in
+float32 is `float32(mul(a, b))`, which has the same bits as one that was made in float32.
+`int` and `less` lead back to whole numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnc.core.dims.bounds import bounds
+from nnc.core.dims.terms import Dim, all_factors, applied, is_float, only_factor
+from nnc.core.dtypes import FLOATS, DType
+
+Real: TypeAlias = "float | Dim"
+
+
+class Function(NamedTuple):
+    compute: Callable[..., Any]
+    operands: int
+    keeps_sign: bool = True
+    """Whether operands that are not negative give a result that is not negative."""
+
+
+def _rounding(dtype: DType) -> Function:
+    return Function(lambda x: np.asarray(x).astype(dtype.numpy), 1)
+
+
+FUNCTIONS = {
+    **{dtype.value: _rounding(dtype) for dtype in FLOATS},
+    "add": Function(np.add, 2),
+    "sub": Function(np.subtract, 2, keeps_sign=False),
+    "mul": Function(np.multiply, 2),
+    "div": Function(np.divide, 2),
+    "pow": Function(np.power, 2),
+    "fmod": Function(np.fmod, 2),
+    "mod": Function(np.mod, 2),
+    "minimum": Function(np.minimum, 2),
+    "maximum": Function(np.maximum, 2),
+    "abs": Function(np.abs, 1),
+    "sqrt": Function(np.sqrt, 1),
+    "exp": Function(np.exp, 1),
+    "log": Function(np.log, 1, keeps_sign=False),
+    "floor": Function(np.floor, 1),
+    "ceil": Function(np.ceil, 1),
+    "round": Function(np.rint, 1),
+    "where": Function(np.where, 3),
+    "less": Function(np.less, 2),
+    "equal": Function(np.equal, 2),
+    "int": Function(np.trunc, 1),
+}
+_TRUTHS = ("less", "equal")
+
+
+def call(name: str, *operands: Real) -> Any:
+    """A number if all the operands are numbers, and otherwise a `Dim`."""
+    function, is_whole = FUNCTIONS[name], name == "int" or name in _TRUTHS
+    if not any(isinstance(operand, Dim) for operand in operands):
+        with np.errstate(all="ignore"):
+            value = float(function.compute(*map(np.float64, operands)))
+        if is_whole and not math.isfinite(value):
+            raise ArithmeticError(f"{value} is no whole number")
+        return int(value) if is_whole else value
+    if any(isinstance(operand, float) and math.isnan(operand) for operand in operands):
+        raise ArithmeticError("NaN has no text")
+    is_positive = function.keeps_sign and all(_least(operand) >= 0 for operand in operands)
+    limits = (0, 1) if name in _TRUTHS else (0 if is_positive else -math.inf, math.inf)
+    spelled = tuple(float(x) if isinstance(x, float) else x for x in operands)
+    return applied(name, spelled, bounds=limits, is_float=not is_whole)
+
+
+def takes_part_in(value: object) -> bool:
+    """Whether a float is computed on the way to this value."""
+    return isinstance(value, Dim) and any(factor.is_float for factor in all_factors(value))
+
+
+def _least(operand: Real) -> float:
+    if not isinstance(operand, Dim):
+        return operand
+    factor = only_factor(operand)
+    return factor.bounds[0] if factor and is_float(operand) else bounds(operand)[0]

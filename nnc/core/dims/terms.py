@@ -1,0 +1,270 @@
+"""How a size is stored and spelled: as a sum of products of factors. Nothing here simplifies."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from nnc.core.errors import ShapeError, brief
+
+Size: TypeAlias = "int | Dim"
+Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
+
+# Multiplying sums doubles their terms, and squaring doubles a number's digits, so a short
+# expression could otherwise ask for billions of either.
+_MOST_TERMS = 256
+_MOST_BITS = 1000
+_LONGEST_KEY = 256
+_INFIX = ("//", "or")
+_SYMMETRIC = ("min", "max", "broadcast")
+
+
+class Factor(str):
+    """A name, or an operation that polynomials cannot express.
+
+    The string is a key that is equal for equal factors. It is the factor's text, or a digest where
+    that is long, because an operand that occurs twice would double the text with each layer.
+    """
+
+    operation = ""
+    operands: tuple[Any, ...] = ()
+    names: frozenset[str]
+    bounds: tuple[float, float] = (0, math.inf)
+    is_float = False
+    is_long = False
+    """Whether its key is a digest, or holds one."""
+    is_simplified = True
+    """False if it was read from text, and has been kept as it was written."""
+
+
+class Dim:
+    """A named dimension, or an expression in some. It equals its own text."""
+
+    __slots__ = ("_text", "key", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.key = _spell_sum(terms, str)
+        self._text = ""
+
+    def __add__(self, other: Size) -> Size:
+        return _arithmetic().add(self, other)  # type: ignore[no-any-return]
+
+    def __mul__(self, other: Size) -> Size:
+        return times(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _arithmetic().divide(self, other)  # type: ignore[no-any-return]
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _arithmetic().divide(other, self)  # type: ignore[no-any-return]
+
+    def __lt__(self, other: Size) -> bool:
+        return False
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return self.key == other.key
+        return isinstance(other, str) and str(self) == other
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        if not self._text:
+            self._text = _spell_shared(self) if is_long(self) else self.key
+        return self._text
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple[Callable[[str], Size], tuple[str]]:
+        from nnc.core.dims.parsing import parse
+
+        return parse, (str(self),)
+
+
+def _arithmetic() -> Any:
+    """The module that simplifies, which is itself written in terms of `Dim`."""
+    from nnc.core.dims import arithmetic
+
+    return arithmetic
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can name a dimension."""
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def named(name: str) -> Dim:
+    factor = Factor(name)
+    factor.names = frozenset([name])
+    return Dim({(factor,): 1})
+
+
+def applied(operation: str, operands: tuple[Any, ...], **facts: Any) -> Dim:
+    """A size that is one new factor. `facts` are further attributes of `Factor`."""
+    text = _spell_operation(operation, operands, str)
+    inner = [factor for operand in operands for factor in factors_of(operand)]
+    factor = Factor(text if len(text) <= _LONGEST_KEY else _digest(text))
+    factor.operation, factor.operands = operation, operands
+    factor.names = frozenset().union(*(each.names for each in inner))
+    factor.is_long = len(text) > _LONGEST_KEY or any(each.is_long for each in inner)
+    factor.is_simplified = all(each.is_simplified for each in inner)
+    vars(factor).update(facts)
+    return Dim({(factor,): 1})
+
+
+def _digest(text: str) -> str:
+    import hashlib
+
+    return "#" + hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def terms_of(size: Size) -> Terms:
+    if not isinstance(size, Dim):
+        return {(): operator.index(size)}
+    if is_float(size):
+        raise ShapeError(f"expected a whole number, found the float {brief(str(size))}")
+    return size.terms
+
+
+def factors_of(value: object) -> list[Factor]:
+    """Those of its own terms, without the ones inside their operands."""
+    return [factor for term in value.terms for factor in term] if isinstance(value, Dim) else []
+
+
+def only_factor(value: object) -> Factor | None:
+    """The factor of a size that is nothing but one."""
+    if isinstance(value, Dim) and len(value.terms) == 1:
+        ((factors, coefficient),) = value.terms.items()
+        return factors[0] if len(factors) == coefficient == 1 else None
+    return None
+
+
+def all_factors(size: Dim) -> list[Factor]:
+    """Each factor once, after those in its operands. Deep models nest too far for recursion."""
+    done: dict[Factor, None] = {}
+    pending = [(factor, False) for factor in sorted(factors_of(size))]
+    while pending:
+        factor, is_expanded = pending.pop()
+        if is_expanded or not factor.operands:
+            done[factor] = None
+        elif factor not in done:
+            pending.append((factor, True))
+            pending += [(inner, False) for inner in sorted(_inner(factor))]
+    return list(done)
+
+
+def _inner(factor: Factor) -> list[Factor]:
+    return [inner for operand in factor.operands for inner in factors_of(operand)]
+
+
+def names_in(value: object) -> frozenset[str]:
+    return frozenset().union(*(factor.names for factor in factors_of(value)))
+
+
+def is_float(value: object) -> bool:
+    """Whether this is a float, or an expression whose value is one."""
+    factor = only_factor(value)
+    return factor.is_float if factor else isinstance(value, float)
+
+
+def is_long(value: object) -> bool:
+    return any(factor.is_long for factor in factors_of(value))
+
+
+def collect(terms: Iterable[tuple[tuple[Factor, ...], int]]) -> Size:
+    totals: Terms = {}
+    for factors, coefficient in terms:
+        totals[factors] = totals.get(factors, 0) + coefficient
+    kept = {factors: limited(coefficient) for factors, coefficient in totals.items() if coefficient}
+    if len(kept) > _MOST_TERMS or any(len(factors) > _MOST_TERMS for factors in kept):
+        raise ShapeError(f"a size may have at most {_MOST_TERMS} terms, each of as many factors")
+    return Dim(kept) if any(kept) else kept.get((), 0)
+
+
+def limited(number: int) -> int:
+    if number.bit_length() > _MOST_BITS:
+        raise ShapeError(f"a size may not hold numbers of more than {_MOST_BITS} bits")
+    return number
+
+
+def plus(a: Size, b: Size, scale: int = 1) -> Size:
+    """`a + scale·b`."""
+    added = [(factors, scale * coefficient) for factors, coefficient in terms_of(b).items()]
+    return collect([*terms_of(a).items(), *added])
+
+
+def times(a: Size, b: Size) -> Size:
+    return collect(
+        (tuple(sorted(left + right)), p * q)
+        for left, p in terms_of(a).items()
+        for right, q in terms_of(b).items()
+    )
+
+
+def _spell_sum(terms: Mapping[tuple[Factor, ...], int], text_of: Callable[[Factor], str]) -> str:
+    def spell(factors: tuple[Factor, ...], coefficient: int) -> str:
+        number = [] if coefficient == 1 and factors else [str(coefficient)]
+        return "*".join([*number, *map(text_of, factors)])
+
+    ordered = sorted(terms.items(), key=lambda term: (not term[0], term[0]))
+    return " + ".join(spell(*term) for term in ordered).replace("+ -", "- ")
+
+
+def _spell_operation(
+    operation: str, operands: tuple[Any, ...], text_of: Callable[[Factor], str]
+) -> str:
+    # Python has no literal for infinity, but reads a float that is too large as one.
+    texts = [
+        _spell_sum(x.terms, text_of) if isinstance(x, Dim) else repr(x).replace("inf", "1e999")
+        for x in operands
+    ]
+    if operation not in _INFIX:
+        return f"{operation}({', '.join(sorted(texts) if operation in _SYMMETRIC else texts)})"
+    a, b = (
+        text if isinstance(operand, int) or is_name(text) else f"({text})"
+        for operand, text in zip(operands, texts, strict=True)
+    )
+    return f"({a}//{b})" if operation == "//" else f"({a} {operation} {b})"
+
+
+def _spell_shared(size: Dim) -> str:
+    """Spells each long or repeated factor once, as in `let(_1 + min(_1, m), _1=(n//2))`."""
+    factors = all_factors(size)
+    uses = Counter([*factors_of(size), *(inner for factor in factors for inner in _inner(factor))])
+    prefix = "_"
+    while any(name.startswith(prefix) for name in names_in(size)):
+        prefix += "_"
+    texts: dict[Factor, str] = {}
+    definitions: list[str] = []
+    for factor in factors:
+        if not factor.operation:
+            texts[factor] = factor
+            continue
+        texts[factor] = _spell_operation(factor.operation, factor.operands, texts.__getitem__)
+        if uses[factor] > 1 or len(texts[factor]) > _LONGEST_KEY:
+            name = f"{prefix}{len(definitions) + 1}"
+            definitions.append(f"{name}={texts[factor]}")
+            texts[factor] = name
+    text = _spell_sum(size.terms, texts.__getitem__)
+    return f"let({', '.join([text, *definitions])})" if definitions else text
