@@ -105,8 +105,8 @@ class trilu(Arrangement, ShapeKeeping):
 class arange(Arrangement):
     """Fills a vector with `y[i] = start + i·step`. Integer data needs whole numbers."""
 
-    start: Annotated[Any, or_size(finite)] = 0
-    step: Annotated[Any, or_size(finite)] = 1
+    start: Annotated[Any, or_size(finite, floats=True)] = 0
+    step: Annotated[Any, or_size(finite, floats=True)] = 1
     inputs = ""
 
     def infer(self) -> Specs:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from nnc.core import dims
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType, as_dtype
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
@@ -142,15 +143,19 @@ def optional(kind: Converter) -> Converter:
     return convert
 
 
-def or_size(kind: Converter) -> Converter:
-    """In a graph, arithmetic on named dimensions may stand for such a number."""
+def or_size(kind: Converter, *, floats: bool = False) -> Converter:
+    """In a graph, arithmetic on named dimensions may stand for such a number.
+
+    With `floats`, its result does not have to be a whole number.
+    """
 
     @accepts(anyOf=[schema_of(kind), {"type": "string"}])
     def convert(value: object) -> object:
         if not isinstance(value, str | Dim):
             return kind(value)
         try:
-            size = as_size(value)
+            size = dims.parse(value) if floats and isinstance(value, str) else value
+            size = size if floats else as_size(size)
         except ShapeError:
             raise Expected("a number, or arithmetic on named dimensions") from None
         return size if isinstance(size, Dim) else kind(size)
@@ -213,7 +218,7 @@ def _padding(value: object) -> object:
 
 Flag: TypeAlias = Annotated[bool, flag]
 Number: TypeAlias = Annotated[float, number]
-NumberOrSize: TypeAlias = Annotated[Any, or_size(number)]
+NumberOrSize: TypeAlias = Annotated[Any, or_size(number, floats=True)]
 NonNegative: TypeAlias = Annotated[float, between(0, float("inf"))]
 Fraction: TypeAlias = Annotated[float, between(0, 1)]
 Finite: TypeAlias = Annotated[float, finite]

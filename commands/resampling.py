@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -30,7 +31,7 @@ from nnc.commands.parameters import (
 )
 from nnc.commands.registry import register
 from nnc.core import dims, shapes
-from nnc.core.dims import Size
+from nnc.core.dims import Size, floats
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import MAX_ELEMENTS, Spec, listed, spell
 
@@ -58,12 +59,6 @@ class AxisSampling(NamedTuple):
     blends: bool
 
 
-def _scaled(size: Size, scale: float) -> Size:
-    if isinstance(size, int) and not 1 <= size * scale <= MAX_ELEMENTS:
-        raise ShapeError(f"scale {scale} makes an axis of x of size {size} empty or too long")
-    return dims.scaled(size, scale)
-
-
 @accepts(**list_schema(list_schema(schema_of(finite), minItems=2, maxItems=2)))
 def _extents(value: object) -> object:
     pairs = tuple(map(list_of(between(-_FURTHEST, _FURTHEST)), listed(value)))
@@ -86,10 +81,15 @@ class upsample(Forward):
     "round_prefer_ceil". `cubic_a` is the cubic filter's slope at 1. `antialias` widens a filter by
     as much as its axis shrinks. Taps beyond the image read its edge, or with `exclude_outside` are
     dropped. `aspect` may scale all axes alike, to be "not_larger" or "not_smaller" than `size`.
+
+    With `precision` "float32", a size times `scale` and the position that "nearest" rounds are
+    computed in float32, as in ONNX Runtime: 0.7 then makes 63 pixels of 90, and otherwise 62.
     """
 
     size: Annotated[int | Sequence[Any] | None, optional(one_or_list(or_size(count)))] = None
-    scale: Annotated[float | Sequence[float] | None, optional(one_or_list(positive))] = None
+    scale: Annotated[
+        float | Sequence[Any] | None, optional(one_or_list(or_size(positive, floats=True)))
+    ] = None
     mode: Annotated[str, one_of("nearest", "nearest_exact", "linear", "cubic")] = "nearest"
     align_corners: Flag = False
     layout: ImageLayout = "nchw"
@@ -101,6 +101,7 @@ class upsample(Forward):
     aspect: Annotated[str, one_of("stretch", "not_larger", "not_smaller")] = "stretch"
     roi: Annotated[Sequence[Sequence[float]] | None, optional(_extents)] = None
     extrapolation: Number = 0
+    precision: Annotated[str, one_of("float64", "float32")] = "float64"
     backward_reads = "dy"
 
     @property
@@ -120,6 +121,8 @@ class upsample(Forward):
             raise ParameterError(f"rounding needs mode 'nearest', found {self.mode!r}", "rounding")
         if self.aspect != "stretch" and self.size is None:
             raise ParameterError(f"aspect {self.aspect!r} needs a size", "aspect")
+        if self.precision != "float64" and self.scale is None:
+            raise ParameterError(f"precision {self.precision!r} needs a scale", "precision")
 
     def infer(self, x: Spec) -> Spec:
         dtype = rules.common_dtype(x=x)
@@ -127,13 +130,35 @@ class upsample(Forward):
         windows.per_axis("roi", self.roi, len(spatial))
         sizes: Iterable[Size]
         if self.size is None:
-            sizes = map(_scaled, spatial, windows.per_axis("scale", self.scale, len(spatial)))
+            sizes = map(self._scaled, spatial, windows.per_axis("scale", self.scale, len(spatial)))
         elif self.aspect == "stretch":
             sizes = windows.per_axis("size", self.size, len(spatial))
         else:
-            pairs = zip(shapes.concrete(spatial), self.ratios(spatial), strict=True)
-            sizes = (max((2 * n * top + bottom) // (2 * bottom), 1) for n, (top, bottom) in pairs)
+            sizes = (self._in_aspect(size, spatial) for size in spatial)
         return Spec(windows.join(self.layout, batch, channels, tuple(sizes)), dtype)
+
+    def _scaled(self, size: Size, scale: Any) -> Size:
+        refusal = f"scale {scale} makes an axis of x of size {size} empty or too long"
+        is_named = dims.mentioned((size, scale))
+        if not is_named and size * scale > MAX_ELEMENTS:
+            raise ShapeError(refusal)
+        scaled: Size
+        if self.precision == "float32":
+            scaled = size if scale == 1 else floats.scaled_in_float32(size, scale)
+        elif isinstance(scale, dims.Dim):
+            scaled = floats.call("int", floats.call("mul", size, scale))
+        else:
+            scaled = dims.scaled(size, scale)
+        if scaled < 1:
+            raise ShapeError(refusal)
+        return scaled
+
+    def _in_aspect(self, size: Size, spatial: Sequence[Size]) -> Size:
+        """`size` times the least or the greatest of the axes' scales, rounded to the nearest."""
+        ratios = zip(windows.per_axis("size", self.size, len(spatial)), spatial, strict=True)
+        scaled = ((2 * size * top + bottom) // (2 * bottom) for top, bottom in ratios)
+        pick = dims.smaller if self.aspect == "not_larger" else dims.larger
+        return dims.larger(functools.reduce(pick, scaled), 1)
 
     def samplings(self, x: Sequence[int], y: Sequence[int]) -> dict[int, AxisSampling]:
         """`sampling.samplings_of` in its released form, which knows no filters and no `roi`."""

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from nnc.commands import windows
 from nnc.commands.resampling import upsample
 
 HALF = Fraction(1, 2)
+# Rounding to the nearest is rounding up or down after a move by a half.
+_TIE_OFFSETS = {"round_prefer_ceil": HALF, "round_prefer_floor": -HALF}
+_UPWARDS = ("ceil", "round_prefer_floor")
 
 
 class Filter(NamedTuple):
@@ -26,6 +31,13 @@ class Filter(NamedTuple):
         return (1 + self.is_cubic) / self.squeeze
 
 
+class Float32Rounding(NamedTuple):
+    """The position is rounded to float32, moved by `offset`, and then rounded to an input."""
+
+    offset: float
+    rounds_up: bool
+
+
 class Sampling(NamedTuple):
     """One axis. The `i`-th of its `outputs` reads at position `(i·step + shift) / divisor`."""
 
@@ -36,6 +48,7 @@ class Sampling(NamedTuple):
     divisor: float
     filter: Filter | None = None
     """Without one, it reads the input at or below that position."""
+    in_float32: Float32Rounding | None = None
 
 
 class Line(NamedTuple):
@@ -79,10 +92,8 @@ class Line(NamedTuple):
 
     def rounded(self, rounding: str) -> tuple[float, float, float]:
         """The terms whose floor is this line's position rounded."""
-        shift = self.shift + {"round_prefer_ceil": HALF, "round_prefer_floor": -HALF}.get(
-            rounding, 0
-        )
-        if rounding in ("ceil", "round_prefer_floor"):
+        shift = self.shift + _TIE_OFFSETS.get(rounding, 0)
+        if rounding in _UPWARDS:
             shift += 1 - Fraction(1, math.lcm(self.step.denominator, shift.denominator))
         return Line(self.step, shift).terms()
 
@@ -112,13 +123,17 @@ def _sampling(
     command: upsample, inputs: int, outputs: int, scale: Fraction, extent: Sequence[float] | None
 ) -> Sampling:
     rounding = "round_prefer_ceil" if command.mode == "nearest_exact" else command.rounding
+    usual = "asymmetric" if command.mode == "nearest" else "half_pixel"
+    rule = command.coordinates or usual
+    in_float32 = command.precision == "float32" and not (command.blends or extent)
+    if in_float32 and (rounded := _nearest_in_float32(rule, rounding, inputs, outputs, scale)):
+        return rounded
     if extent:
         line = Line.spanning(inputs, outputs, *map(_as_fraction, extent))
     elif command.align_corners:
         line = Line.by_rule("align_corners", inputs, outputs, scale)
     else:
-        usual = "asymmetric" if command.mode == "nearest" else "half_pixel"
-        line = Line.by_rule(command.coordinates or usual, inputs, outputs, scale)
+        line = Line.by_rule(rule, inputs, outputs, scale)
     written = line.within(inputs, outputs) if extent else range(outputs)
     line = line.starting_at(written.start)
     if not command.blends:
@@ -126,3 +141,17 @@ def _sampling(
     squeeze = min(float(scale), 1) if command.antialias else 1
     taps = Filter(command.mode == "cubic", command.cubic_a, squeeze, command.exclude_outside)
     return Sampling(inputs, written, *line.terms(), taps)
+
+
+def _nearest_in_float32(
+    rule: str, rounding: str, inputs: int, outputs: int, scale: Fraction
+) -> Sampling | None:
+    """None for a rule whose positions are not just a quotient by the scale, less a half or not."""
+    if rule == "pytorch_half_pixel":
+        rule = "half_pixel" if outputs > 1 else "asymmetric"
+    if rule not in ("asymmetric", "half_pixel", "tf_half_pixel_for_nn"):
+        return None
+    shift = 0 if rule == "asymmetric" else 0.5
+    offset = _TIE_OFFSETS.get(rounding, 0) - (rule == "half_pixel") * HALF
+    last_step = Float32Rounding(float(offset), rounding in _UPWARDS)
+    return Sampling(inputs, range(outputs), 1, shift, float(np.float32(scale)), None, last_step)

@@ -35,6 +35,8 @@ def _bands(
     }
     if sampling.filter:
         fields |= {**sampling.filter._asdict(), "radius": sampling.filter.radius}
+    if sampling.in_float32:
+        fields |= {**sampling.in_float32._asdict(), "in_float32": True}
     tables: list[Region] = []
     passes = [("bands_of_outputs", outputs), ("bands_of_inputs", inputs)]
     for kernel, rows in passes if transposed else passes[:1]:

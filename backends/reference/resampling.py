@@ -56,6 +56,9 @@ def _weights(taps: Filter, distances: Array) -> Array:
 def _taps(sampling: Sampling) -> _Taps:
     outputs, last, taps = np.array(sampling.outputs, int), sampling.inputs - 1, sampling.filter
     positions = (np.arange(outputs.size) * sampling.step + sampling.shift) / sampling.divisor
+    if rounding := sampling.in_float32:
+        positions = positions.astype(np.float32).astype(float) + rounding.offset
+        positions = np.ceil(positions) if rounding.rounds_up else positions
     if not taps:
         return _Taps.at(outputs, np.floor(positions), sampling.inputs)
     reach = math.ceil(taps.radius)

@@ -10,7 +10,8 @@ typedef struct {
     int64_t inputs, outputs, taps;
     double step, shift, divisor;
     double radius, squeeze, cubic_a;
-    bool is_cubic, excludes_outside;
+    double offset; // added to a position that has been rounded to float32
+    bool is_cubic, excludes_outside, in_float32, rounds_up;
 } nnc_axis_sampling;
 
 // Operands: a dense target [planes, rows, columns], a source like it with `source_rows`, a band

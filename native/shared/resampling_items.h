@@ -31,6 +31,8 @@ INLINE double weight_of(const nnc_axis_sampling *axis, double position, int64_t 
 // An input at the very radius is left out, so that it cannot spread a NaN.
 ITEM_KERNEL(bands_of_outputs, nnc_axis_sampling) {
     double position = ((double)item * arguments->step + arguments->shift) / arguments->divisor;
+    if (arguments->in_float32) position = (double)(float)position + arguments->offset;
+    if (arguments->rounds_up) position = ceil(position);
     int64_t low = (int64_t)floor(position - arguments->radius) + (arguments->radius > 0);
     int64_t high = arguments->radius > 0 ? (int64_t)ceil(position + arguments->radius) - 1 : low;
     int64_t first = (int64_t)clamped_position((double)low, arguments->inputs);

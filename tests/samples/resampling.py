@@ -22,6 +22,11 @@ samples(
         Case(cmd.upsample(size=[5, 1], mode="linear", align_corners=True), (1, 2, 3, 4)),
         Case(cmd.upsample(size=[3, 2, 5], mode="linear", layout="nhwc"), (1, 2, 7, 1, 3)),
         Case(cmd.upsample(scale=0.4), (2, 2, 9)),
+        Case(cmd.upsample(scale=0.6, precision="float32"), (1, 2, 10)),
+        Case(
+            cmd.upsample(scale=1.2, coordinates="half_pixel", rounding="ceil", precision="float32"),
+            (1, 2, 10),
+        ),
         Case(cmd.upsample(size=3), (2, 2, 3)),
         Case(cmd.upsample(scale=2, mode="linear"), (0, 2, 3)),
         Case(cmd.upsample(scale=[1.1, 2.4], mode="cubic", coordinates="asymmetric"), (1, 2, 4, 3)),

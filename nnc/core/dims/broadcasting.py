@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from nnc.core.dims import piecewise
 from nnc.core.dims.arithmetic import smaller
 from nnc.core.dims.bounds import at_most, bounded, quotient_by_number
-from nnc.core.dims.terms import Dim, Size, all_factors, is_long, names_in, named, only_factor
+from nnc.core.dims.terms import Dim, Size, all_factors, is_long, named, names_in, only_factor
 from nnc.core.errors import ShapeError
 
 _MOST_TRIED = 64
@@ -39,7 +39,7 @@ def _broadcast(a: Dim, b: Dim) -> Size:
 
 
 def _is_never_stretched(size: Dim, other: Dim) -> bool:
-    """Whether `other` is 1 wherever `size` is, unless it is negative, and so the size of nothing."""
+    """Whether `other` is 1 wherever `size` is, or else negative, which no axis can be."""
     if other in _operands(size, "broadcast") or at_most(2, size):
         return True
     if found := piecewise.in_one_variable(size, other):

@@ -31,8 +31,9 @@ def _rounding(dtype: DType) -> Function:
     return Function(lambda x: np.asarray(x).astype(dtype.numpy), 1)
 
 
+ROUNDINGS = {dtype.value: _rounding(dtype) for dtype in FLOATS}
 FUNCTIONS = {
-    **{dtype.value: _rounding(dtype) for dtype in FLOATS},
+    **ROUNDINGS,
     "add": Function(np.add, 2),
     "sub": Function(np.subtract, 2, keeps_sign=False),
     "mul": Function(np.multiply, 2),
@@ -43,6 +44,7 @@ FUNCTIONS = {
     "minimum": Function(np.minimum, 2),
     "maximum": Function(np.maximum, 2),
     "abs": Function(np.abs, 1),
+    "sign": Function(np.sign, 1),
     "sqrt": Function(np.sqrt, 1),
     "exp": Function(np.exp, 1),
     "log": Function(np.log, 1, keeps_sign=False),
@@ -62,7 +64,7 @@ def call(name: str, *operands: Real) -> Any:
     function, is_whole = FUNCTIONS[name], name == "int" or name in _TRUTHS
     if not any(isinstance(operand, Dim) for operand in operands):
         with np.errstate(all="ignore"):
-            value = float(function.compute(*map(np.float64, operands)))
+            value = float(function.compute(*np.array(operands, np.float64)))
         if is_whole and not math.isfinite(value):
             raise ArithmeticError(f"{value} is no whole number")
         return int(value) if is_whole else value
@@ -70,8 +72,13 @@ def call(name: str, *operands: Real) -> Any:
         raise ArithmeticError("NaN has no text")
     is_positive = function.keeps_sign and all(_least(operand) >= 0 for operand in operands)
     limits = (0, 1) if name in _TRUTHS else (0 if is_positive else -math.inf, math.inf)
-    spelled = tuple(float(x) if isinstance(x, float) else x for x in operands)
-    return applied(name, spelled, bounds=limits, is_float=not is_whole)
+    return applied(name, operands, bounds=limits, is_float=not is_whole)
+
+
+def scaled_in_float32(size: Real, scale: Real) -> Any:
+    """The whole part of a product whose operands and result are rounded to float32."""
+    product = call("mul", call("float32", size), call("float32", scale))
+    return call("int", call("float32", product))
 
 
 def takes_part_in(value: object) -> bool:

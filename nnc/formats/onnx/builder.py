@@ -9,10 +9,11 @@ import numpy as np
 
 from nnc import cmd
 from nnc.commands.base import Command
+from nnc.core.dims import floats
 from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape
 from nnc.formats.onnx.evaluation import Evaluator, Known, settled
-from nnc.formats.onnx.size_arithmetic import Quotient
+from nnc.formats.onnx.float_arithmetic import before_rounding
 from nnc.graph.graph import Graph
 from nnc.graph.symbols import Kind, Symbol
 
@@ -44,7 +45,8 @@ class Builder:
         dtype = dtype or as_dtype(array.dtype)
         array = settled(array, dtype)
         names_sizes = array.dtype == object
-        key = (array.shape, dtype, tuple(array.flat) if names_sizes else array.tobytes())
+        # By text or by bytes, either of which tells 0.0 from -0.0.
+        key = (array.shape, dtype, repr(array.tolist()) if names_sizes else array.tobytes())
         if key not in self._literals:
             if names_sizes:
                 self._literals[key] = self._sizes(array, dtype)
@@ -56,18 +58,28 @@ class Builder:
     def known(self, symbol: Symbol) -> Known | None:
         return self._evaluator.value(symbol)
 
+    def required(self, symbol: Symbol, what: str) -> Known:
+        return self._evaluator.required(symbol, what)
+
+    def reads_data(self, symbol: Symbol) -> bool:
+        return self._evaluator.reads_data(symbol)
+
     def simplest(self, symbol: Symbol, name: str) -> Symbol:
         """A known value in place of the nodes that compute it."""
         value = self.known(symbol) if symbol.kind is Kind.COMPUTED else None
         if not value or value.is_trained:
             return symbol
-        if value.names_sizes and any(isinstance(entry, Quotient) for entry in value.array.flat):
+        # As data, a float may be infinite or NaN where no size could be, so its nodes stay.
+        entries = value.array.flat if value.names_sizes else ()
+        if any(floats.takes_part_in(before_rounding(entry)[1]) for entry in entries):
             return symbol
         return self.constant(value.array, symbol.dtype, name)
 
     def _sizes(self, array: Array, dtype: DType) -> Symbol:
         if array.size == 1:
-            return self.make(cmd.set(array.item()), array.shape, dtype)
+            rounded_to, unrounded = before_rounding(array.item())
+            value = unrounded if rounded_to is dtype else array.item()  # `set` rounds too
+            return self.make(cmd.set(value), array.shape, dtype)
         joined = self.apply(cmd.concat(), *(self.constant([size], dtype) for size in array.flat))
         return joined if array.ndim == 1 else joined.reshape(array.shape)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from nnc import cmd
+from nnc.commands.base import Command
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim
-from nnc.core.dtypes import Array, DType
+from nnc.core.dtypes import INDICES, Array, DType
+from nnc.core.errors import ParameterError
 from nnc.core.layout import Layout
 from nnc.execute import cmd_exec
 from nnc.formats.onnx import size_arithmetic
@@ -17,7 +21,9 @@ from nnc.graph.symbols import Kind, Node, Symbol
 from nnc.graph.views import View
 
 # Shapes and arguments are far smaller. What is larger stays a recipe, which a plan folds.
-_MOST_ELEMENTS = 1024
+_SMALL = 1024
+# An argument may come of larger constants, up to this many elements.
+_LARGE = 2**24
 
 
 class Known(NamedTuple):
@@ -45,17 +51,48 @@ class Evaluator:
             return Known(symbol.variable.tensor.numpy(), symbol.kind is Kind.PARAMETER)
         if symbol not in self._values:
             self._values[symbol] = None
-            if _is_small(symbol) and (node := self._graph.producer(symbol)):
+            node = self._graph.producer(symbol)
+            if node and all(_has_at_most(_SMALL, each) for each in node.outputs if each):
                 self._evaluate(node)
         return self._values[symbol]
+
+    def required(self, symbol: Symbol, what: str) -> Known:
+        """The value of an argument, which is worth more work. A refusal says what prevents it."""
+        if value := self.value(symbol):
+            return value
+        if self.reads_data(symbol):
+            raise ParameterError(f"{what} must not depend on an input's data")
+        unknown = set(self._unknown_sources(symbol))
+        # The values of large tensors are forgotten with this evaluator.
+        thorough = Evaluator(self._graph)
+        thorough._values = dict(self._values)
+        for node in self._graph.nodes:
+            if outputs := [each for each in node.outputs if each and each in unknown]:
+                if all(_has_at_most(_LARGE, each) for each in node.outputs if each):
+                    thorough._evaluate(node)
+                if not thorough.value(outputs[0]):
+                    raise ParameterError(f"{what} cannot be worked out: {_obstacle(node)}")
+        return thorough.required(symbol, what)
+
+    def reads_data(self, symbol: Symbol) -> bool:
+        """Whether the elements of an input take part in this symbol, and not just its sizes."""
+        return any(not self._graph.producer(each) for each in self._unknown_sources(symbol))
+
+    def _unknown_sources(self, symbol: Symbol) -> Iterator[Symbol]:
+        """`symbol` and all that it is computed from, as far back as the known values."""
+        pending, seen = [symbol], set()
+        while pending:
+            if (each := pending.pop()) not in seen and not self.value(each):
+                seen.add(each)
+                yield each
+                node = self._graph.producer(each)
+                pending += filter(None, node.inputs if node else ())
 
     def _evaluate(self, node: Node) -> None:
         values = [symbol and self.value(symbol) for symbol in node.inputs]
         known = [value for value in values if value]
         outputs = [symbol for symbol in node.outputs if symbol]
         if len(known) < len(node.inputs) - node.inputs.count(None):
-            return
-        if node.operation.names_sizes or not all(map(_is_small, outputs)):
             return
         is_trained = any(value.is_trained for value in known)
         for symbol, array in zip(outputs, _results(node, values, outputs), strict=False):
@@ -64,18 +101,31 @@ class Evaluator:
 
 def settled(array: Array, dtype: DType) -> Array:
     """`array` as plain numbers, if it names no size."""
-    named = (Dim, size_arithmetic.Quotient)
-    if array.dtype == object and any(isinstance(entry, named) for entry in array.flat):
+    if array.dtype == object and any(isinstance(entry, Dim) for entry in array.flat):
         return array
     return array.astype(dtype.numpy, copy=False)
 
 
-def _is_small(symbol: Symbol) -> bool:
-    return not dims.mentioned(symbol.shape) and symbol.spec.size <= _MOST_ELEMENTS
+def _has_at_most(count: int, symbol: Symbol) -> bool:
+    return not dims.mentioned(symbol.shape) and symbol.spec.size <= count
+
+
+def _obstacle(node: Node) -> str:
+    """Why the outputs of a node are not known, although its inputs are."""
+    operation = node.operation
+    if not isinstance(operation, View) and operation.forward.is_random:
+        return "it depends on random numbers"
+    for symbol in filter(None, node.outputs):
+        if not _has_at_most(_LARGE, symbol):
+            size = "has a named size" if dims.mentioned(symbol.shape) else "is too large"
+            return f"it depends on the elements of {symbol.name!r}, {symbol.spec}, which {size}"
+    return f"it depends on named sizes through {operation.name}, which nnc cannot follow here"
 
 
 def _results(node: Node, values: list[Known | None], outputs: list[Symbol]) -> list[Array]:
     operation, arrays = node.operation, [value.array for value in values if value]
+    if operation.names_sizes:
+        return _numbered(operation, outputs[0])
     if isinstance(operation, View):
         return [_viewed(operation, arrays[0], outputs[0].dtype)]
     if operation.forward.is_random:
@@ -87,6 +137,13 @@ def _results(node: Node, values: list[Known | None], outputs: list[Symbol]) -> l
     results = [s and np.empty(shapes.concrete(s.shape), s.dtype.numpy) for s in node.outputs]
     cmd_exec(operation, [value and value.array for value in values], list(results))
     return [result for result in results if result is not None]
+
+
+def _numbered(operation: Command | View, output: Symbol) -> list[Array]:
+    """Of the nodes whose parameters name sizes, only a range of whole numbers has known entries."""
+    if not isinstance(operation, cmd.arange) or output.dtype not in INDICES:
+        return []
+    return [np.array([operation.start + i * operation.step for i in range(output.spec.size)])]
 
 
 def _viewed(view: View, source: Array, dtype: DType) -> Array:

@@ -203,8 +203,8 @@ class _Importer:
     def _stand_in(self, name: str, node: onnx.NodeProto) -> Symbol | None:
         """Something for the nodes after a refused one to read, so that they are checked too."""
         inputs = list(filter(None, map(self._symbols.get, node.input)))
-        if all(map(self._builder.known, inputs)):
-            return None  # it would have been known too, and a stand-in would pass for data
+        if not any(map(self._builder.reads_data, inputs)):
+            return None  # a stand-in would pass for data
         with contextlib.suppress(Error, KeyError):
             return self._graph.input(name, *self._dimensions.spec_of(self._declared[name]))
         return inputs[0]

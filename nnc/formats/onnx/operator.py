@@ -122,10 +122,15 @@ class Op:
         return self.cast(x, DType.FLOAT32 if is_narrow else DType.FLOAT64)
 
     def bound(self, symbol: Symbol, what: str) -> Any:
-        """`number`, which may be a named size."""
+        """`number`, which may be an expression in named sizes."""
         entries = self._known(symbol, what).ravel()
         is_size = len(entries) == 1 and isinstance(entries[0], Dim)
         return entries[0] if is_size else self.number(symbol, what)
+
+    def reals(self, symbol: Symbol, what: str) -> list[Any]:
+        """A flat list of floats, of which some may be expressions in named sizes."""
+        entries = self._known(symbol, what).flat
+        return [entry if isinstance(entry, Dim) else float(entry) for entry in entries]
 
     def integers(self, symbol: Symbol, what: str) -> list[int]:
         """`array`, as a flat list."""
@@ -145,9 +150,7 @@ class Op:
         return listed
 
     def _known(self, symbol: Symbol, what: str) -> Array:
-        if not (value := self._builder.known(symbol)):
-            raise ParameterError(f"{what} must not depend on an input's data")
-        return value.array
+        return self._builder.required(symbol, what).array
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -1,178 +1,205 @@
 """What commands make of arrays whose entries are named sizes.
 
-Such an array has NumPy's dtype `object`. An entry is a number, a `Dim`, or a `Quotient`, and a
-truth value is a size that is 0 or 1. Every rule is exact, or else declines.
+Such an array has NumPy's dtype `object`. An entry is a number or a `Dim`, and a truth value is a
+size that is 0 or 1. Each rule gives what the command would, or else declines.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nnc import cmd
 from nnc.commands.base import Command
+from nnc.commands.reduction import Reduction
 from nnc.core import dims
-from nnc.core.dims import Dim, Size
-from nnc.core.dtypes import INDICES, Array, DType
+from nnc.core.dims import Size, floats
+from nnc.core.dtypes import Array, DType
+from nnc.core.errors import BoundsError
+from nnc.execute import cmd_exec
+from nnc.formats.onnx import float_arithmetic
+from nnc.formats.onnx.float_arithmetic import as_whole, truncated
 
-# Types that hold every size of a real model exactly.
-_WIDE = (*INDICES, DType.FLOAT32, DType.FLOAT64)
-# A factor of 8 bits leaves a float32 product exact for sizes up to 65,536.
-_SHORTEST_INEXACT = 2**8
-
-
-@dataclass(frozen=True)
-class Quotient:
-    """A float that awaits rounding to a size, as in `floor(1.5 * height)`."""
-
-    dividend: Size
-    divisor: Size
+Formula = Callable[..., Any]
 
 
-class _NoSizeError(Exception):
+class _NoRuleError(Exception):
     """The result is no function of sizes that a `Dim` can express."""
 
 
 def apply(command: Command, inputs: Sequence[Array], dtype: DType) -> Array | None:
     """The result of `command`, which has `dtype`, or None if it must be computed as data."""
     try:
-        if dtype not in _WIDE and dtype is not DType.BOOL:
-            raise _NoSizeError
-        return np.asarray(_result(command, inputs, dtype), object)
-    except (_NoSizeError, ZeroDivisionError, IndexError):
+        # NumPy reports the flags that a formula's own floats have raised.
+        with np.errstate(all="ignore"):
+            return np.asarray(_result(command, inputs, dtype), object)
+    except (_NoRuleError, ArithmeticError, BoundsError):
         return None
 
 
 def _result(command: Command, inputs: Sequence[Array], dtype: DType) -> Any:
-    x = inputs[0]
     match command:
-        case cmd.concat(axis=axis):
-            return np.concatenate([part.astype(object) for part in inputs], axis)
-        case cmd.index_select(axis=axis) if inputs[1].dtype.kind == "i":
-            return np.take(x, inputs[1], axis)
-        case cmd.reduce_prod() | cmd.reduce_sum():
-            combine: Any = np.multiply if isinstance(command, cmd.reduce_prod) else np.add
-            return combine.reduce(_each(_size, [x]), command.axis, keepdims=command.keepdims)
-    return _each(_formula(command, dtype), inputs)
+        case cmd.concat() | cmd.tile() | cmd.pad() | cmd.trilu():
+            return _moved(command, inputs)
+        case cmd.index_select() | cmd.gather_elements() | cmd.gather_nd():
+            return _moved(command, inputs, indices=1)
+        case cmd.scatter_elements(reduction="none") | cmd.scatter_nd(reduction="none"):
+            return _moved(command, inputs, indices=1)
+        case cmd.cumsum():
+            return _running_sums(command, inputs[0], dtype)
+        case Reduction():
+            return _reduced(command, inputs[0], dtype)
+    return _each(_formula(command, dtype), *inputs)
 
 
-def _formula(command: Command, dtype: DType) -> Callable[..., Any]:
+def _moved(command: Command, inputs: Sequence[Array], indices: int | None = None) -> Array:
+    """Runs a command that only moves entries on their positions in a list of them all."""
+    entries, operands = [command.params.get("value", 0)], []
+    for slot, array in enumerate(inputs):
+        if slot != indices:
+            operands.append(len(entries) + np.arange(array.size).reshape(array.shape))
+            entries += array.ravel().tolist()
+        elif array.dtype.kind == "i":
+            operands.append(array)
+        else:
+            raise _NoRuleError
+    mover = command.replace(value=0) if isinstance(command, cmd.pad) else command
+    (positions,) = cmd_exec(mover, operands)
+    return np.asarray(np.take(np.array(entries, object), positions.numpy()), object)
+
+
+def _running_sums(command: cmd.cumsum, x: Array, dtype: DType) -> Array:
+    order = slice(None, None, -1 if command.reverse else 1)
+    terms = np.moveaxis(x, command.axis, 0)[order]
+    terms = np.concatenate([np.zeros_like(terms[:1]), terms])
+    sums = np.frompyfunc(_formula(cmd.add(), dtype), 2, 1).accumulate(terms)
+    return np.moveaxis((sums[:-1] if command.exclusive else sums[1:])[order], 0, command.axis)
+
+
+def _reduced(command: Reduction, x: Array, dtype: DType) -> Array:
+    def each(step: Command, *operands: Any) -> Array:
+        return _each(_formula(step, dtype), *operands)
+
+    def total(step: Command, terms: Array) -> Array:
+        combine = np.frompyfunc(_formula(step, dtype), 2, 1)
+        for axis in axes:
+            terms = combine.reduce(terms, axis, keepdims=True)
+        return terms if command.keepdims else terms.squeeze(axes)
+
+    axes = tuple(command.axes(x.ndim))
     match command:
-        case cmd.datatype_conversion() if dtype.is_float:
-            return _size
-        case cmd.datatype_conversion() if dtype is DType.BOOL:
-            return _on_sizes(lambda x: _unequal(x, 0))
-        case cmd.datatype_conversion():
-            return lambda x: _truncated(*_fraction(x))
-        case cmd.mod(fmod=fmod):
-            divide = _truncated if fmod else operator.floordiv
-            return _on_sizes(lambda a, b: a - divide(a, b) * b)
+        case cmd.reduce_sum():
+            return total(cmd.add(), x)
+        case cmd.reduce_prod():
+            return total(cmd.mul(), x)
+        case cmd.reduce_min():
+            return total(cmd.min(), x)
+        case cmd.reduce_max():
+            return total(cmd.max(), x)
+        case cmd.reduce_norm1():
+            return total(cmd.add(), each(cmd.abs(), x))
+        case cmd.reduce_norm2():
+            return each(cmd.ewsqrt(), total(cmd.add(), each(cmd.mul(), x, x)))
+        case cmd.reduce_mean():
+            count = dims.product(x.shape[axis] for axis in axes)
+            return each(cmd.ewdiv(), total(cmd.add(), x), count)
+    raise _NoRuleError
+
+
+def _each(formula: Formula, *inputs: Any) -> Array:
+    boxed = (np.asarray(operand).astype(object) for operand in inputs)
+    return np.asarray(np.frompyfunc(formula, len(inputs), 1)(*boxed), object)
+
+
+def _formula(command: Command, dtype: DType) -> Formula:
+    """What `command` makes of one entry of each input."""
+    match command:
         case cmd.clamp(min=low, max=high):
-            return lambda x: _clamped(_size(x), low, high)
-    if command.forward.explicit_params or command.name not in _FORMULAS:
-        raise _NoSizeError
-    return _FORMULAS[command.name]
+            above, under = _formula(cmd.max(), dtype), _formula(cmd.min(), dtype)
+            at_least: Formula = (lambda x: x) if low is None else functools.partial(above, low)
+            return at_least if high is None else lambda x: under(at_least(x), high)
+        case cmd.relu():
+            return _formula(cmd.clamp(min=0), dtype)
+        case cmd.ewsum():
+            return lambda *terms: functools.reduce(_formula(cmd.add(), dtype), terms)
+        case cmd.mod(fmod=fmod):
+            name = "fmod" if fmod else "mod"
+        case cmd.datatype_conversion():
+            name = "is_nonzero" if dtype is DType.BOOL else "convert"
+        case _ if command.forward.explicit_params:
+            raise _NoRuleError
+        case _:
+            name = command.name
+    if dtype.is_float and name in float_arithmetic.FORMULAS:
+        return functools.partial(float_arithmetic.FORMULAS[name], dtype)
+    if dtype.is_float or name not in _WHOLE_RESULTS:
+        raise _NoRuleError
+    return lambda *entries: _wrapped(_WHOLE_RESULTS[name](*map(_unboxed, entries)), dtype)
 
 
-def _each(formula: Callable[..., Any], inputs: Sequence[Array]) -> Array:
-    return np.asarray(np.frompyfunc(formula, len(inputs), 1)(*map(_boxed, inputs)), object)
+def _unboxed(entry: Any) -> Any:
+    return int(entry) if isinstance(entry, bool) else entry
 
 
-def _boxed(array: Array) -> Array:
-    return array.astype(object)
+def _wrapped(size: Size, dtype: DType) -> Size:
+    """No size overflows 32 bits, but a narrower integer wraps around."""
+    if dtype is DType.BOOL or dtype.itemsize >= 4:
+        return size
+    least, span = int(np.iinfo(dtype.numpy).min), 1 << 8 * dtype.itemsize
+    return size - (size - least) // span * span
 
 
-def _size(entry: Any) -> Size:
-    if isinstance(entry, Dim):
-        return entry
-    if isinstance(entry, Quotient) or not float(entry).is_integer():
-        raise _NoSizeError
-    return int(entry)
+def _less(a: Any, b: Any) -> Any:
+    sizes = as_whole(a), as_whole(b)
+    return floats.call("less", a, b) if None in sizes else dims.below(*sizes)
 
 
-def _on_sizes(formula: Callable[..., Size]) -> Callable[..., Size]:
-    return lambda *entries: formula(*map(_size, entries))
+def _equal(a: Any, b: Any) -> Any:
+    if as_whole(a) is None or as_whole(b) is None:
+        return floats.call("equal", a, b)
+    return 1 - dims.larger(_less(a, b), _less(b, a))
 
 
-def _fraction(entry: Any) -> tuple[Size, Size]:
-    if isinstance(entry, Quotient):
-        return entry.dividend, entry.divisor
-    if isinstance(entry, float) and np.isfinite(entry):
-        return entry.as_integer_ratio()
-    return _size(entry), 1
+def _less_equal(a: Any, b: Any) -> Any:
+    """With floats, which may be NaN, this is not the opposite of `b < a`."""
+    is_whole = as_whole(a) is not None and as_whole(b) is not None
+    return 1 - _less(b, a) if is_whole else _less(a, b) + _equal(a, b)
 
 
-def _product(a: Any, b: Any) -> Any:
-    for factor, other in ((a, b), (b, a)):
-        if isinstance(factor, float) and not factor.is_integer():
-            top, bottom = _fraction(factor)
-            if not -_SHORTEST_INEXACT < top < _SHORTEST_INEXACT:
-                raise _NoSizeError
-            return Quotient(_size(other) * top, bottom)
-    return _size(a) * _size(b)
+def _power(base: Size, exponent: Size) -> Any:
+    if isinstance(exponent, int) and 0 <= exponent < 64:
+        return dims.product([base] * exponent)
+    return floats.call("int", floats.call("pow", base, exponent))
 
 
-def _floor(entry: Any) -> Size:
-    dividend, divisor = _fraction(entry)
-    return dividend // divisor
-
-
-def _ceiling(entry: Any) -> Size:
-    dividend, divisor = _fraction(entry)
-    if isinstance(divisor, int) and divisor > 0:
-        return (dividend + divisor - 1) // divisor
-    return -(-dividend // divisor)
-
-
-def _magnitude(x: Size) -> Size:
-    return dims.larger(x, -x)
-
-
-def _truncated(a: Size, b: Size) -> Size:
-    """Division that rounds towards zero."""
-    if isinstance(b, int) and b > 0:
-        return (a + (b - 1) * dims.below(a, 0)) // b
-    sign = (1 - 2 * dims.below(a, 0)) * (1 - 2 * dims.below(b, 0))
-    return sign * (_magnitude(a) // _magnitude(b))
-
-
-def _unequal(a: Size, b: Size) -> Size:
-    return dims.larger(dims.below(a, b), dims.below(b, a))
-
-
-def _clamped(x: Size, low: float | None, high: float | None) -> Size:
-    x = x if low is None else dims.larger(x, _size(low))
-    return x if high is None else dims.smaller(x, _size(high))
-
-
-_ON_SIZES: dict[str, Callable[..., Size]] = {
+_WHOLE_RESULTS: dict[str, Formula] = {
+    "convert": float_arithmetic.whole_part,
     "add": operator.add,
     "sub": operator.sub,
+    "mul": operator.mul,
     "neg": operator.neg,
-    "abs": _magnitude,
-    "trunc_div": _truncated,
+    "abs": lambda x: dims.larger(x, -x),
+    "sign": lambda x: dims.below(0, x) - dims.below(x, 0),
+    "pow": _power,
+    "trunc_div": truncated,
+    "fmod": lambda a, b: a - truncated(a, b) * b,
+    "mod": lambda a, b: a - a // b * b,
     "min": dims.smaller,
     "max": dims.larger,
-    "less": dims.below,
-    "greater": lambda a, b: dims.below(b, a),
-    "less_equal": lambda a, b: 1 - dims.below(b, a),
-    "greater_equal": lambda a, b: 1 - dims.below(a, b),
-    "not_equal": _unequal,
-    "equal": lambda a, b: 1 - _unequal(a, b),
+    "where": lambda condition, a, b: b + condition * (a - b),
+    "less": _less,
+    "greater": lambda a, b: _less(b, a),
+    "less_equal": _less_equal,
+    "greater_equal": lambda a, b: _less_equal(b, a),
+    "equal": _equal,
+    "not_equal": lambda a, b: 1 - _equal(a, b),
+    "is_nonzero": lambda x: 1 - _equal(x, 0),
     "logical_not": lambda x: 1 - x,
     "logical_and": dims.smaller,
     "logical_or": dims.larger,
-    "logical_xor": _unequal,
-    "where": lambda condition, a, b: b + condition * (a - b),
-}
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    **{name: _on_sizes(formula) for name, formula in _ON_SIZES.items()},
-    "mul": _product,
-    "ewdiv": lambda a, b: Quotient(_size(a), _size(b)),
-    "floor": _floor,
-    "ceil": _ceiling,
+    "logical_xor": lambda a, b: 1 - _equal(a, b),
 }

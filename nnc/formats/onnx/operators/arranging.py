@@ -28,8 +28,21 @@ def _reshape(op: Op, x: Symbol, shape: Symbol) -> Symbol:
     if not op.attribute("allowzero"):
         if 0 in sizes[x.ndim :]:
             raise ShapeError(f"a 0 in {spell(sizes)} has no axis of {spell(x.shape)} to copy")
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+        sizes = _with_zeros_copied(sizes, x.shape)
     return reshaped(x, tuple(sizes))
+
+
+def _with_zeros_copied(sizes: list[Size], source: Shape) -> list[Size]:
+    """A size that is 0 stands for the source's, also if only a run shows that it is 0."""
+    count = dims.product(source)
+
+    def copied(size: Size, original: Size) -> Size:
+        # A factor of the count is 0 only if the source is empty. Leaving it as it is keeps the
+        # result's sizes simple, on which the recognition of attention and norms relies.
+        is_factor = isinstance(size, dims.Dim) and dims.divides(size, count)
+        return size if is_factor else dims.nonzero_or(size, original)
+
+    return [*map(copied, sizes, source), *sizes[len(source) :]]
 
 
 def reshaped(x: Symbol, shape: Shape) -> Symbol:

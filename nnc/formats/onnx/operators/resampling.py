@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from nnc.commands.resampling import COORDINATES, ROUNDINGS
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError
+from nnc.formats.onnx.float_arithmetic import is_own_quotient
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import reshaped, sliced
 from nnc.formats.onnx.operators.windows import compact
@@ -45,9 +47,9 @@ def _resize(
         raise DTypeError("int64 is not supported")
     options, kind = _options(op, has_sizes=bool(sizes)), "size" if sizes else "scale"
     axes = shapes.axes_of(op.attribute("axes", range(x.ndim)), x.ndim)
-    amounts = op.sizes(sizes, "sizes") if sizes else _decimals(op, scales, "scales")
+    amounts = op.sizes(sizes, "sizes") if sizes else _scales(op, scales)
     is_cropped = "extrapolation" in options
-    ends = _decimals(op, roi, "roi") if is_cropped else [0.0] * len(axes) + [1.0] * len(axes)
+    ends = _region(op, roi) if is_cropped else [0.0] * len(axes) + [1.0] * len(axes)
     if len(amounts) != len(axes) or len(ends) != 2 * len(axes):
         raise ShapeError(f"{kind}s and roi must describe {len(axes)} axes")
     changes = {a: _Change(amounts[i], (ends[i], ends[i + len(axes)])) for i, a in enumerate(axes)}
@@ -66,6 +68,8 @@ def _resize(
             [sorted(change.extent) for change in group.values()] if is_cropped else None
         )
         options[kind] = compact([change.amount for change in group.values()])
+        is_rounded = not sizes and not all(_is_short(change.amount) for change in group.values())
+        options["precision"] = "float32" if is_rounded else "float64"
         y = _along(op, cmd.upsample(**options), y, list(group))
     for axis, (_, (start, end)) in changes.items():
         y = sliced(y, axis, slice(None, None, -1)) if start > end else y
@@ -91,15 +95,33 @@ def _options(op: Op, has_sizes: bool) -> dict[str, Any]:
     }
 
 
-def _decimals(op: Op, numbers: Symbol | None, what: str) -> list[Any]:
-    """What was meant before rounding: in float32, 0.7 would scale 10 pixels to just under 7."""
-    if not numbers:
-        raise ParameterError(f"{what} is required")
-    stored = op.array(numbers, what).ravel()
-    if not np.isfinite(stored).all():
-        raise ParameterError(f"{what} must be finite, found {shapes.spell(stored)}")
-    simple = [float(Fraction(float(number)).limit_denominator(1000)) for number in stored]
-    return list(np.where(np.array(simple, stored.dtype) == stored, simple, stored).tolist())
+def _scales(op: Op, scales: Symbol | None) -> list[Any]:
+    assert scales, "there are scales where there are no sizes"
+    return [
+        (1.0 if is_own_quotient(scale) else scale)
+        if isinstance(scale, dims.Dim)
+        else _decimal(scale, scales.dtype, "scales")
+        for scale in op.reals(scales, "scales")
+    ]
+
+
+def _is_short(scale: Any) -> bool:
+    """Whether a scale, such as 2 or 0.75, has too few digits for float32 to round a product."""
+    return not isinstance(scale, dims.Dim) and float(scale * 16).is_integer()
+
+
+def _region(op: Op, roi: Symbol | None) -> list[float]:
+    if not roi:
+        raise ParameterError("roi is required")
+    return [_decimal(float(end), roi.dtype, "roi") for end in op.array(roi, "roi").flat]
+
+
+def _decimal(number: float, dtype: DType, what: str) -> float:
+    """The simple fraction, such as 0.7, that was rounded to this number, if there is one."""
+    if not math.isfinite(number):
+        raise ParameterError(f"{what} must be finite, found {number}")
+    simple = float(Fraction(number).limit_denominator(1000))
+    return simple if float(np.array(simple, dtype.numpy)) == number else number
 
 
 def _along(op: Op, command: cmd.upsample, x: Symbol, axes: list[int]) -> Symbol:

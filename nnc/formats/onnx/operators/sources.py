@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nnc import cmd
 from nnc.core import dims
+from nnc.core.dims import Dim, floats
 from nnc.core.dtypes import DType
-from nnc.core.errors import ParameterError, ShapeError
+from nnc.core.errors import ParameterError
+from nnc.formats.onnx.float_arithmetic import as_whole
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.protos import dtype_of
 from nnc.graph.symbols import Symbol
@@ -52,20 +55,29 @@ def _size(op: Op, x: Symbol) -> Symbol:
 @operator("Range")
 def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
     op.attribute("stash_type")  # arange rounds each value once, whatever its dtype
-    step = op.number(delta, "the step")
-    if not step or not math.isfinite(step):
-        raise ParameterError(f"the step must be finite and not 0, found {step}")
     first, last = op.bound(start, "the start"), op.bound(limit, "the limit")
-    if not isinstance(span := last - first, dims.Dim) and start.dtype.is_float:
-        if not math.isfinite(span / step):
-            raise ParameterError(f"a range from {first} to {last} has no end")
-        count = math.ceil(span / step)
-    elif float(step).is_integer():
-        stride = abs(int(step))
-        count = ((span if step > 0 else -span) + stride - 1) // stride
-    else:
-        raise ShapeError(f"a step of {step} over a named size is not supported")
+    step = op.bound(delta, "the step")
+    if not isinstance(step, Dim) and (not step or not math.isfinite(step)):
+        raise ParameterError(f"the step must be finite and not 0, found {step}")
+    try:
+        count = _count(first, last, step)
+    except ArithmeticError:
+        raise ParameterError(f"a range from {first} to {last} has no end") from None
     return op.make(cmd.arange(first, step), (dims.larger(count, 0),), start.dtype)
+
+
+def _count(*arguments: Any) -> Any:
+    """`ceil((limit - start) / step)`, for which ONNX Runtime takes floats to float64."""
+    # With short fractions, such as a half, that is exact, and whole sizes simplify better.
+    whole: list[Any] = [
+        None if dims.is_float(x) and dims.mentioned(x) else as_whole(x * 256) for x in arguments
+    ]
+    if None in whole:
+        first, last, step = arguments
+        steps = floats.call("div", floats.call("sub", last, first), step)
+        return floats.call("int", floats.call("ceil", steps))
+    first, last, step = whole
+    return -((first - last) // step)
 
 
 @operator("RandomNormalLike")
