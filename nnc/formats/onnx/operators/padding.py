@@ -38,7 +38,7 @@ def _pad(
 
     value = value if value and 0 not in value.shape else None
     number = op.setting(value, "the value") if value else op.attribute("value", 0)
-    y = op.apply(cmd.pad(added, value=number or 0), x)
+    y = op.apply(cmd.pad(added, value=0 if number is None else number), x)
     if value and number is None:
         is_inside = op.apply(cmd.pad(added), op.constant(True).expand(x.shape))
         y = op.apply(cmd.where(), is_inside, y, value.reshape(()))
