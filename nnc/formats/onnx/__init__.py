@@ -1,7 +1,8 @@
 """Imports ONNX models, through the onnx package.
 
-`importer` walks a model's nodes and hands each to its function in `operators/`, which calls the
-graph builder. `evaluation` follows the values that constants and shapes settle, so that shape
+`nodes` inlines, prunes and sorts a model's nodes, and `initialisers` decides which variables its
+stored tensors become. `importer` then hands each node to its function in `operators/`, which calls
+the graph builder. `evaluation` follows the values that constants and shapes settle, so that shape
 arithmetic ends up in the sizes of views and never runs.
 """
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
@@ -18,52 +17,58 @@ from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
-from nnc.formats.files import attempt
-from nnc.formats.onnx import idioms, operators, protos  # noqa: F401
+from nnc.core.tensor import Tensor
+from nnc.formats.onnx import idioms, nodes, operators, protos  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.dimensions import Dimensions
+from nnc.formats.onnx.fingerprint import Fingerprint, is_plain
 from nnc.formats.onnx.idioms.matching import Matcher
+from nnc.formats.onnx.initialisers import Holder, Initialisers
 from nnc.formats.onnx.operator import OPERATORS, Op
-from nnc.formats.onnx.refusal import Problems
+from nnc.formats.onnx.refusal import Problems, unforeseen
 from nnc.graph.graph import Graph
-from nnc.graph.symbols import Kind, Symbol
+from nnc.graph.symbols import Kind, Origin, Symbol
 
 NEWEST_OPSET = 29
 """A later one may give an operator a meaning that its function does not know."""
-_STANDARD = ("", "ai.onnx")
-# PyTorch's exporter marks initialisers with this, and also stores its literals among them.
-_ORIGIN = "pkg.torch.export.graph_signature.InputSpec.kind"
-_HIDING = 6e4  # just short of the largest float16
 
 
 def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Graph:
     """`path` is for messages, and tells where external data lies."""
-    with attempt("import it, as it seems damaged", path):
-        return _Importer(model, path).run(weights)
+    problems = Problems(path)
+    with problems.as_a_whole():
+        steps = nodes.needed(nodes.inlined(model), (value.name for value in model.graph.output))
+        return _Importer(model, steps, path, problems).run(weights)
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, steps: Sequence[nodes.Step], path: Path, problems: Problems
+    ) -> None:
         self._source = source = model.graph
-        self._path = path
-        self._opset = next((o.version for o in model.opset_import if o.domain in _STANDARD), 0)
-        self._problems = Problems(path)
+        self._steps, self._path, self._problems = steps, path, problems
+        needed = [step.node for step in steps]
+        self._fingerprint, self._is_plain = Fingerprint(model), is_plain(model, needed)
+        self._initialisers = Initialisers(model, needed)
         self._dimensions = Dimensions(source.input)
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
-        self._builder = Builder({name for node in source.node for name in node.output})
+        self._builder = Builder({name for node in needed for name in node.output})
         self._graph = self._builder.graph
-        readers = Counter(name for node in source.node for name in node.input)
-        self._matcher = Matcher(self._builder, readers + Counter(v.name for v in source.output))
+        readers = Counter(name for node in needed for name in node.input)
+        self._readers = readers + Counter(value.name for value in source.output)
+        self._matcher = Matcher(self._builder, self._readers)
         self._symbols: dict[str, Symbol | None] = {}
         """By the model's names. None stands for what a refused node would have made."""
+        self._stored_as: dict[str, str] = {}
+        """For each variable, the initialiser that it starts from."""
         self._named: set[Symbol] = set()
         self._guessed: set[str] = set()
         """What comes after a refusal, so that its shape may be wrong."""
 
     def run(self, weights: Mapping[str, object]) -> Graph:
         self._add_variables(weights)
-        for node in self._source.node:
-            self._add_node(node)
+        for node, opset in self._initialisers.rewire(self._steps):
+            self._add_node(node, opset)
         for output in self._source.output:
             if output.name not in self._symbols:
                 self._problems.add("no node makes it", f"output {output.name!r}")
@@ -71,7 +76,16 @@ class _Importer:
         for output in self._source.output:
             self._graph.output(output.name, self._symbols[output.name])
         self._graph.prune()
+        self._record_origins()
         return self._graph
+
+    def _record_origins(self) -> None:
+        model = str(self._fingerprint)
+        # Outputs come last, since their names are sure to be kept however a model is translated.
+        for name, symbol in (*self._graph.symbols.items(), *self._graph.outputs.items()):
+            if name in self._symbols and symbol.kind is not Kind.INPUT:
+                source = self._stored_as.get(symbol.name, name)
+                symbol.origin = Origin(model, source, self._is_plain)
 
     @contextlib.contextmanager
     def _defining(self, role: str, name: str) -> Iterator[None]:
@@ -91,37 +105,51 @@ class _Importer:
                 with self._defining("input", value.name):
                     spec = self._dimensions.spec_of(value)
                     self._symbols[value.name] = self._graph.input(value.name, *spec)
-        origins = {
-            value.name: entry.value
-            for value in self._source.value_info
-            for entry in value.metadata_props
-            if entry.key == _ORIGIN
-        }
         for tensor in self._source.initializer:
-            with self._defining("initialiser", tensor.name):
-                may_be_literal = bool(origins) and origins.get(tensor.name) != "PARAMETER"
-                self._symbols[tensor.name] = self._stored(tensor, weights, may_be_literal)
+            if tensor.name in self._readers:
+                with self._defining("initialiser", tensor.name):
+                    self._add_initialiser(tensor, weights)
         for sparse in self._source.sparse_initializer:
-            with self._defining("initialiser", sparse.values.name):
-                raise ParameterError("sparse tensors are not supported")
+            if sparse.values.name in self._readers:
+                with self._defining("initialiser", sparse.values.name):
+                    raise ParameterError("sparse tensors are not supported")
 
-    def _stored(
-        self, tensor: onnx.TensorProto, weights: Mapping[str, object], may_be_literal: bool
-    ) -> Symbol:
+    def _add_initialiser(self, tensor: onnx.TensorProto, weights: Mapping[str, object]) -> None:
         spec = Spec(tuple(tensor.dims), protos.dtype_of(tensor.data_type))
-        replaced = tensor.name in weights
-        value = as_tensor(weights[tensor.name] if replaced else protos.array_of(tensor, self._path))
-        rules.require_spec("its replacement", value.layout.spec, spec)
-        is_trained = spec.dtype.is_float and not (may_be_literal and _is_literal(value.numpy()))
-        return (self._graph.parameter if is_trained else self._graph.constant)(tensor.name, value)
+        stored = functools.cache(lambda: protos.array_of(tensor, self._path))
 
-    def _add_node(self, node: onnx.NodeProto) -> None:
-        label = node.name or next(iter(node.output), "")
+        def replacement(name: str) -> Tensor:
+            value = as_tensor(weights[name])
+            about = "its replacement" if name == tensor.name else f"the replacement of {name!r}"
+            rules.require_spec(about, value.layout.spec, spec)
+            return value
+
+        def exported() -> Array:
+            """Other weights must not change which variables there are, but may fill in."""
+            with contextlib.suppress(FileError):
+                return stored()
+            return value.to("cpu").numpy()
+
+        value = replacement(tensor.name) if tensor.name in weights else as_tensor(stored())
+        self._fingerprint.add_initialiser(tensor.name, value)
+        holders = [Holder(tensor.name, is_trainable=False, is_constant=True)]
+        if spec.dtype.is_float:
+            holders = self._initialisers.untie(tensor, exported)
+        for name, is_trainable, is_constant in holders:
+            own = replacement(name) if name in weights and name != tensor.name else value
+            self._stored_as[name] = tensor.name
+            self._symbols[name] = (
+                self._graph.constant(name, own)
+                if is_constant
+                else self._graph.parameter(name, own, trainable=is_trainable)
+            )
+
+    def _add_node(self, node: onnx.NodeProto, opset: int) -> None:
         is_guesswork = not self._guessed.isdisjoint(node.input)
-        report = functools.partial(self._problems.add, place=f"node {label!r}")
+        report = functools.partial(self._problems.add, place=f"node {nodes.label_of(node)!r}")
         results: Sequence[Symbol | None] | None = None
         try:
-            schema = self._schema(node)
+            schema = self._schema(node, opset)
             inputs = self._inputs(node, schema)
         except Error as error:
             report(error)
@@ -134,6 +162,11 @@ class _Importer:
                 # After a refusal, a mismatch of shapes or dtypes may come from our own guesses.
                 if not is_guesswork or isinstance(error, ParameterError):
                     report(error.within(node.op_type))
+            except MemoryError:
+                raise
+            except Exception as error:  # the other nodes still deserve their report
+                if not is_guesswork:
+                    report(f"{node.op_type}: {unforeseen(error)}")
         if is_guesswork or results is None:
             self._guessed.update(filter(None, node.output))
         for position, name in enumerate(node.output):
@@ -143,18 +176,18 @@ class _Importer:
                 result = results[position] if results else self._stand_in(name, node)
                 self._symbols[name] = result and self._under_name(result, name)
 
-    def _schema(self, node: onnx.NodeProto) -> OpSchema:
+    def _schema(self, node: onnx.NodeProto, opset: int) -> OpSchema:
         name = node.op_type
-        if node.domain not in _STANDARD:
+        if node.domain not in nodes.STANDARD_DOMAINS:
             raise ParameterError(f"operator {node.domain}.{name} is not supported")
         if name not in OPERATORS:
             raise ParameterError(f"operator {name} is not supported")
-        if self._opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
+        if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
             package = "nnc" if newest == NEWEST_OPSET else "onnx"
-            raise ParameterError(f"opset {self._opset} is newer than {newest}: upgrade {package}")
-        if self._opset < OPERATORS[name].since or not onnx.defs.has(name, self._opset):
-            raise ParameterError(f"operator {name} is not supported at opset {self._opset}")
-        schema = onnx.defs.get_schema(name, self._opset)
+            raise ParameterError(f"opset {opset} is newer than {newest}: upgrade {package}")
+        if opset < OPERATORS[name].since or not onnx.defs.has(name, opset):
+            raise ParameterError(f"operator {name} is not supported at opset {opset}")
+        schema = onnx.defs.get_schema(name, opset)
         _check_attributes(node, schema)
         return schema
 
@@ -184,7 +217,7 @@ class _Importer:
         if op.unread:
             raise ParameterError(f"attribute {', '.join(sorted(op.unread))} is not supported")
         for position, (name, result) in enumerate(zip(node.output, results, strict=False)):
-            if name and not result:
+            if name and not result and name in self._readers:
                 slot = schema.outputs[min(position, len(schema.outputs) - 1)]
                 raise ParameterError(f"output {slot.name} is not supported")
             if name and result:
@@ -208,11 +241,6 @@ class _Importer:
         with contextlib.suppress(Error, KeyError):
             return self._graph.input(name, *self._dimensions.spec_of(self._declared[name]))
         return inputs[0]
-
-
-def _is_literal(array: Array) -> bool:
-    """A single number, or a mask for attention."""
-    return array.size == 1 or bool(np.any(array < -_HIDING))
 
 
 def _check_attributes(node: onnx.NodeProto, schema: OpSchema) -> None:

@@ -29,7 +29,7 @@ _DTYPES: dict[int, DType] = {
 
 
 def read_file(path: Path) -> onnx.ModelProto:
-    """The model, without its external data, and with its own functions written out."""
+    """The model, without its external data."""
     check_readable(path)
     with attempt("read it", path):
         data = path.read_bytes()
@@ -37,10 +37,6 @@ def read_file(path: Path) -> onnx.ModelProto:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         if not (model.graph.output and model.opset_import):
             raise ValueError("it is cut short, or lacks outputs or an operator set")
-        if model.functions:
-            from onnx import inliner
-
-            model = inliner.inline_local_functions(model)
     return model
 
 

@@ -1,0 +1,181 @@
+"""Prepares a model's nodes for the importer, which takes them one at a time.
+
+Calls of the model's own functions are inlined, nodes that no output needs are dropped, and the
+rest are sorted topologically. ONNX asks for sorted nodes, but tools that edit models often append
+theirs, and runtimes accept that.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from nnc.core.errors import GraphError
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+# A few functions that each call the next one twice would otherwise fill the memory.
+_MOST_INLINED_NODES = 1_000_000
+_MOST_NAMED_IN_A_CYCLE = 5
+
+_Key: TypeAlias = tuple[str, str, str]
+
+
+class Step(NamedTuple):
+    node: NodeProto
+    opset: int
+    """That of the model, or of the function that the node comes from."""
+
+
+def label_of(node: NodeProto) -> str:
+    """What messages call a node."""
+    return node.name or next(iter(node.output), "")
+
+
+def inlined(model: onnx.ModelProto) -> list[Step]:
+    """The model's nodes, with the body of a local function in place of each call."""
+    opset = _opset_of(model.opset_import, 0)
+    steps = [Step(node, opset) for node in model.graph.node]
+    return _Inliner(model).inline(steps) if model.functions else steps
+
+
+def needed(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
+    """The steps that `outputs` depend on, each after those that make its inputs.
+
+    Steps that are in such an order already keep it.
+    """
+    makers: defaultdict[str, list[int]] = defaultdict(list)
+    for index, (node, _) in enumerate(steps):
+        for name in filter(None, node.output):
+            makers[name].append(index)
+    before: dict[int, list[int]] = {}
+    pending = [index for name in outputs for index in makers[name]]
+    while pending:
+        if (index := pending.pop()) not in before:
+            before[index] = [maker for name in steps[index].node.input for maker in makers[name]]
+            pending += before[index]
+    if all(maker < index for index, earlier in before.items() for maker in earlier):
+        return [steps[index] for index in sorted(before)]
+    try:
+        return [steps[index] for index in _sorted(before)]
+    except graphlib.CycleError as error:
+        cycle = [label_of(steps[index].node) for index in error.args[1]]
+        raise GraphError(f"these nodes form a cycle: {_spell_cycle(cycle)}") from None
+
+
+def _sorted(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
+    """Of the nodes that could come next, it takes the one that is first in the file."""
+    sorter = graphlib.TopologicalSorter(before)
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        yield (index := heapq.heappop(ready))
+        sorter.done(index)
+
+
+def _spell_cycle(names: Sequence[str]) -> str:
+    shown = list(map(repr, names[:_MOST_NAMED_IN_A_CYCLE]))
+    return " -> ".join(shown + ["..."] * (len(names) > len(shown)))
+
+
+def _opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+    return next((each.version for each in imports if each.domain in STANDARD_DOMAINS), default)
+
+
+def _callee(node: NodeProto) -> _Key:
+    return node.domain, node.op_type, node.overload
+
+
+class _Inliner:
+    """The onnx package has one too, but it drops default attributes and knows only one opset.
+
+    Values get the names that it would give them: `h` in the third call becomes `h__3`.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._taken = {value.name for value in (*graph.input, *graph.initializer)}
+        self._taken.update(name for node in graph.node for name in (*node.input, *node.output))
+        self._calls = 0
+
+    def inline(self, steps: Sequence[Step]) -> list[Step]:
+        self._check_size(step.node for step in steps)
+        done, pending = [], list(reversed(steps))
+        while pending:
+            step = pending.pop()
+            if function := self._functions.get(_callee(step.node)):
+                opset = _opset_of(function.opset_import, step.opset)
+                pending += reversed([Step(node, opset) for node in self._body(function, step.node)])
+            else:
+                done.append(step)
+        return done
+
+    def _check_size(self, nodes: Iterable[NodeProto]) -> None:
+        callees = {key: list(map(_callee, f.node)) for key, f in self._functions.items()}
+        sizes: dict[_Key, int] = {}
+        try:
+            for key in graphlib.TopologicalSorter(callees).static_order():
+                sizes[key] = 1 + sum(sizes[callee] for callee in callees.get(key, ()))
+        except graphlib.CycleError as error:
+            cycle = _spell_cycle([name for _, name, _ in error.args[1]])
+            raise GraphError(f"these functions call themselves: {cycle}") from None
+        if sum(sizes.get(_callee(node), 0) for node in nodes) > _MOST_INLINED_NODES:
+            raise GraphError(f"its functions expand to more than {_MOST_INLINED_NODES:,} nodes")
+
+    def _body(self, function: FunctionProto, call: NodeProto) -> Iterator[NodeProto]:
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise GraphError(
+                f"node {label_of(call)!r} has more inputs or outputs than function {function.name}"
+            )
+        self._calls += 1
+        # An input that the call leaves out is absent for the nodes that read it too.
+        names = dict.fromkeys(("", *function.input), "")
+        names.update(zip(function.input, call.input, strict=False))
+        passed_on = []
+        for formal, actual in zip(function.output, call.output, strict=False):
+            if actual and names.setdefault(formal, actual) != actual:
+                passed_on.append(onnx.helper.make_node("Identity", [names[formal]], [actual]))
+        attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+        for node in function.node:
+            for name in (*node.input, *node.output):
+                if name not in names:
+                    names[name] = self._unused(f"{name}__{self._calls}")
+            yield NodeProto(
+                name=node.name and f"{node.name}__{self._calls}",
+                domain=node.domain,
+                op_type=node.op_type,
+                overload=node.overload,
+                input=[names[name] for name in node.input],
+                output=[names[name] for name in node.output],
+                attribute=_bound(node.attribute, attributes),
+            )
+        yield from passed_on
+
+    def _unused(self, stem: str) -> str:
+        name, count = stem, 0
+        while name in self._taken:
+            name, count = f"{stem}_{count}", count + 1
+        self._taken.add(name)
+        return name
+
+
+def _bound(
+    attributes: Iterable[AttributeProto], given: Mapping[str, AttributeProto]
+) -> Iterator[AttributeProto]:
+    """A reference to an attribute that is not given is left out, so the node's default holds."""
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            yield attribute
+        elif attribute.ref_attr_name in given:
+            bound = AttributeProto()
+            bound.CopyFrom(given[attribute.ref_attr_name])
+            bound.name = attribute.name
+            yield bound

@@ -1,0 +1,117 @@
+"""What PyTorch's exporters record about the tensors of the network that they exported."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from nnc.formats.onnx.roles import Use
+
+_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_CALL = "pkg.torch.onnx.fx_node"
+
+# The ONNX operators that take an ATen call's tensors in the same order. With True, the exporter
+# transposes or reshapes the tensor first.
+_OPERATORS = {
+    **{name: {name.title(): False} for name in ("add", "div", "mul", "pow", "sub")},
+    "batch_norm": {"BatchNormalization": False},
+    "conv": {"Conv": False, "ConvTranspose": False},
+    "embedding": {"Gather": False},
+    "group_norm": {"Add": True, "GroupNormalization": False, "Mul": True},
+    "instance_norm": {"InstanceNormalization": False},
+    "layer_norm": {"LayerNormalization": False},
+    "linear": {"Add": False, "Gemm": False, "MatMul": True},
+    "matmul": {"MatMul": False},
+    "prelu": {"PRelu": True},
+    "rms_norm": {"Mul": False, "RMSNormalization": False},
+}
+_ATEN_CALL = re.compile(
+    rf"target=torch\.ops\.aten\.(?:_?native_)?({'|'.join(_OPERATORS)})"
+    r"(?:\dd|olution|_transpose\dd|_legit\w*)?\."
+)
+
+
+class Owner(NamedTuple):
+    """A parameter or buffer of the network."""
+
+    name: str
+    is_learned: bool
+
+
+LITERAL = Owner("", False)
+"""A number in the network's code, or a tensor that the exporter made up."""
+
+
+class TorchNotes:
+    """All is None or False for a model of which nothing is recorded."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        noted = [value for value in graph.value_info if value.metadata_props]
+        self._kinds = {v.name: kind for v in noted if (kind := _note(v.metadata_props, _KIND))}
+        self._folded = {v.name: _note(v.metadata_props, _FOLDED_FROM) for v in noted}
+        signature = _note(graph.metadata_props, _SIGNATURE)
+        self._owners = {
+            argument: Owner(name, kind == "PARAMETER")
+            for argument, kind, name in re.findall(r"^(\w+): (\w+) target='(.+?)'", signature, re.M)
+        }
+        self._learned = {owner.name: owner.is_learned for owner in self._owners.values()}
+        self.has_marks = bool(self._kinds)
+        """Whether it comes from `torch.export`, which also stores literals as initialisers."""
+        self._scopes = {node.name.rpartition("/")[0] for node in graph.node}
+
+    def is_marked_learned(self, name: str) -> bool | None:
+        return self._kinds[name] == "PARAMETER" if name in self._kinds else None
+
+    def named(self, name: str) -> Owner | None:
+        return Owner(name, self._learned[name]) if name in self._learned else None
+
+    def is_folded_from_learned(self, name: str) -> bool | None:
+        """For an initialiser that the exporter computed, such as a transposed weight."""
+        sources = re.findall(r"'(.+?)'", self._folded.get(name, ""))
+        known = [self._learned[source] for source in sources if source in self._learned]
+        return any(known) if known else None
+
+    def owner(self, use: Use) -> Owner | None:
+        """Whose tensor a node read before the exporter merged equal ones."""
+        node, position = use
+        text = _note(node.metadata_props, _CALL) if self._owners else ""
+        if not (call := _ATEN_CALL.search(text)):
+            return None
+        if (call[1], node.op_type) == ("group_norm", "InstanceNormalization"):
+            return LITERAL  # its own scale and bias are applied afterwards
+        if node.op_type not in _OPERATORS[call[1]]:
+            return None
+        tensors = re.findall(r"%(\w+)", text[call.end() :])
+        if len(tensors) == 1:
+            # Fusing a batch norm gives a convolution a learned bias that its call did not have.
+            return LITERAL if call[1] != "conv" and tensors[0] not in self._owners else None
+        if node.op_type == "Add" and call[1] != "add":
+            position = len(tensors) - 1
+        operand = tensors[position] if position < len(tensors) else ""
+        if not (owner := self._owners.get(operand)):
+            return LITERAL if operand.startswith("scalar_tensor") else None
+        is_rearranged = _OPERATORS[call[1]][node.op_type]
+        return owner._replace(name=f"{owner.name}.folded") if is_rearranged else owner
+
+    def module(self, alias: str, uses: Sequence[Use]) -> str | None:
+        """The module that reads a tensor which the TorchScript exporter computed.
+
+        That exporter transposes a weight anew for each call of its layer, so the names of the
+        results do not tell a second call from a second layer. The names of the nodes do: those of
+        a second call of `fc` start with `/fc_1/`.
+        """
+        if not (alias.startswith("onnx::") and uses and uses[0].node.name.startswith("/")):
+            return None
+        scope = uses[0].node.name.rpartition("/")[0]
+        first_call = re.sub(r"_\d+(?=/|$)", "", scope)
+        return first_call if first_call in self._scopes else scope
+
+
+def _note(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+    return next((entry.value for entry in entries if entry.key == key), "")
