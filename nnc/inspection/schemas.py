@@ -218,6 +218,7 @@ def _training(top: _Scope, declarations: Sequence[type[Forward]]) -> Schema:
         "validation": _either(_NULL, data),
         "schedule": _either(_NULL, schedule),
         "freeze": _either(_NULL, _one_or_list(_NAME)),
+        "unfreeze": _either(_NULL, _one_or_list(_NAME)),
     }
     return _record(fields, "optimizer", "data")
 

@@ -1,6 +1,7 @@
 """What tells one recipe from another, so that no run resumes from another's checkpoint.
 
-Checkpoints store these values: to change how one is worked out is to change their format.
+Checkpoints store these values: to change how one is worked out is to change their format. None
+of them may depend on how nnc translates an imported model, since that changes between releases.
 """
 
 from __future__ import annotations
@@ -8,16 +9,19 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from nnc import cmd
 from nnc.commands.base import Command
-from nnc.core import dims
+from nnc.core import dims, shapes
+from nnc.core.dtypes import Array
 from nnc.core.errors import ShapeError
+from nnc.graph.passes import prune
 from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import Reshape, Slice, Strided, View
+from nnc.graph.training import variable_of
+from nnc.graph.views import View
 from nnc.training.batches import Batches
 from nnc.training.recipe import Recipe
 
@@ -27,59 +31,83 @@ _SCHEDULE_PROBES = 16
 # A size is known by its values, since its text depends on how well nnc simplifies it.
 _SIZE_PROBES = (1, 2, 7, 60, 1009, 5040, 1_000_003)
 
+GRAPH, WEIGHTS, FROZEN = "graph", "starting weights", "frozen parameters"
+UNFROZEN = "unfrozen parameters"
+
+
+class Imported(NamedTuple):
+    """What a run starts with for a parameter of an imported model."""
+
+    digest: str
+    is_frozen: bool
+
 
 def identify(recipe: Recipe) -> dict[str, object]:
-    """Plain values and digests, by what a message calls them. The epochs are not among them."""
-    nodes = recipe.nodes()
-    read = {s.name: s for node in nodes for s in node.inputs if s and s.variable}
-    frozen = recipe.frozen()
+    """Plain values and digests, by what a message calls them.
+
+    The epochs are not among them, and nor are the parameters of an imported model.
+    """
+    nodes, loss, frozen = own_nodes(recipe), recipe.graph.symbol(recipe.loss), recipe.frozen()
+    read = [symbol for symbol in variables(nodes) if not symbol.origin]
+    parts = [part for sizes in probes(recipe) for part in describe(nodes, sizes, _lasting_name)]
     return {
-        "graph": _digest(part for sizes in _probes(recipe) for part in _describe(nodes, sizes)),
+        GRAPH: digest(parts if nodes else [_lasting_name(loss)]),
         "seed": recipe.seed,
-        "starting weights": _digest(
-            s.variable.tensor.to("cpu").numpy() for s in read.values() if s.variable
-        ),
-        "frozen parameters": _digest(name for name, s in read.items() if s in frozen),
+        WEIGHTS: digest(map(value_of, read)),
+        FROZEN: digest(symbol.name for symbol in read if symbol in frozen),
+        UNFROZEN: digest(sorted(shapes.listed(recipe.unfreeze))),
         "optimizer": {"cmd": recipe.optimizer.name, **recipe.optimizer.explicit_params},
         "clip_norm": recipe.clip_norm,
         "batch_size": recipe.batch_size,
         "shuffle": recipe.shuffle,
-        "validation data": _digest(_sample(recipe.validation_batches)),
-        "data": _digest(_sample(recipe.training_batches)),
+        "validation data": digest(_sample(recipe.validation_batches)),
+        "data": digest(_sample(recipe.training_batches)),
     }
 
 
-def suits_version_1(recipe: Recipe, graph_digest: object) -> bool:
-    """Whether this may be the graph of a checkpoint of version 1, which digests sizes as text.
-
-    The text that its writer had for a derived size is lost, so such a graph has to be trusted.
-    """
-    nodes = recipe.nodes()
-    operations = (
-        n.operation if isinstance(n.operation, View) else n.operation.forward for n in nodes
-    )
-    spells_sizes = any(
-        isinstance(each, Reshape | Strided | cmd.strided_copy) for each in operations
-    )
-    return graph_digest == _digest(_describe(nodes)) or (
-        spells_sizes and any(map(_may_derive_sizes, nodes))
-    )
+def imported_parameters(recipe: Recipe) -> dict[str, Imported]:
+    """They go by name, since another importer may read them in another order, or fold some."""
+    frozen = recipe.frozen()
+    return {
+        symbol.name: Imported(digest([value_of(symbol)])[:16], symbol in frozen)
+        for symbol in variables(recipe.nodes())
+        if symbol.origin and symbol.kind is Kind.PARAMETER
+    }
 
 
-def _may_derive_sizes(node: Node) -> bool:
-    """Only a name for the first axis, such as a batch that nothing slices, is sure to stay one."""
-    shapes = [s.shape for s in (*node.inputs, *node.outputs) if s and dims.mentioned(s.shape)]
-    is_cut = isinstance(node.operation, Slice) and bool(shapes)
-    return is_cut or any(dims.mentioned(s[1:]) or not dims.is_name(str(s[0])) for s in shapes)
+def own_nodes(recipe: Recipe) -> list[Node]:
+    """Those that the loss needs, without what an imported model was translated into."""
+    nodes = [node for node in recipe.nodes() if not any(s and s.origin for s in node.outputs)]
+    return prune(nodes, [recipe.graph.symbol(recipe.loss)])
+
+
+def variables(nodes: Iterable[Node]) -> list[Symbol]:
+    return list(dict.fromkeys(s for node in nodes for s in node.inputs if s and s.variable))
+
+
+def value_of(symbol: Symbol) -> Array:
+    return variable_of(symbol).tensor.to("cpu").numpy()
+
+
+def declaration(symbol: Symbol) -> object:
+    """None for what goes by position, since the names that a graph makes up are no promise."""
+    return None if symbol.kind in (Kind.COMPUTED, Kind.BOUND) else [symbol.name, str(symbol.spec)]
+
+
+def _lasting_name(symbol: Symbol) -> object:
+    """A value of an imported model is known by that model and the name that it has there."""
+    if symbol.origin and symbol.kind is not Kind.PARAMETER:
+        return [symbol.origin.model, symbol.origin.name]
+    return declaration(symbol)
 
 
 def schedule_so_far(recipe: Recipe, step: int) -> list[float]:
     """The schedule at some of the steps that are done. What comes after them may change."""
-    probes = np.linspace(1, step, min(step, _SCHEDULE_PROBES), dtype=np.int64).tolist()
-    return [recipe.factor(probe) for probe in probes]
+    steps = np.linspace(1, step, min(step, _SCHEDULE_PROBES), dtype=np.int64).tolist()
+    return [recipe.factor(each) for each in steps]
 
 
-def _probes(recipe: Recipe) -> list[dict[str, int]]:
+def probes(recipe: Recipe) -> list[dict[str, int]]:
     names = sorted(recipe.graph.dimensions)
     return [
         {name: size * (index + 1) + index for index, name in enumerate(names)}
@@ -87,14 +115,14 @@ def _probes(recipe: Recipe) -> list[dict[str, int]]:
     ]
 
 
-def _describe(nodes: Sequence[Node], sizes: Mapping[str, int] | None = None) -> Iterator[object]:
-    """Computed symbols go by position, since the names that a graph makes up are no promise."""
+def describe(
+    nodes: Sequence[Node], sizes: Mapping[str, int] | None, name: Callable[[Symbol], object]
+) -> Iterator[object]:
+    """A symbol for which `name` gives None goes by its position."""
     positions: dict[Symbol, int] = {}
 
     def operand(symbol: Symbol) -> object:
-        if symbol.kind in (Kind.COMPUTED, Kind.BOUND):
-            return positions.setdefault(symbol, len(positions))
-        return [symbol.name, str(symbol.spec)]
+        return name(symbol) or positions.setdefault(symbol, len(positions))
 
     for operation, inputs, outputs in nodes:
         yield _describe_operation(operation, sizes)
@@ -126,11 +154,11 @@ def _sample(batches: Batches | None) -> Iterator[object]:
             yield from batches.read(chosen[start : start + batches.size]).values()
 
 
-def _digest(parts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
+def digest(parts: Iterable[object]) -> str:
+    state = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
-            digest.update(part.tobytes())
+            state.update(part.tobytes())
         else:
-            digest.update(json.dumps(part, default=str, sort_keys=True).encode())
-    return digest.hexdigest()
+            state.update(json.dumps(part, default=str, sort_keys=True).encode())
+    return state.hexdigest()

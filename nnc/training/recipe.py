@@ -15,6 +15,7 @@ from nnc.commands.optimizers import Optimizer
 from nnc.commands.parameters import Converter, checked
 from nnc.core import shapes
 from nnc.core.errors import Error, GraphError, ParameterError, brief
+from nnc.graph.autodiff import upstream
 from nnc.graph.graph import Graph
 from nnc.graph.initializers import random_stream
 from nnc.graph.passes import prune
@@ -54,6 +55,8 @@ class Recipe:
     freeze: Sequence[str] | str = ()
     """Patterns, such as "layer1.*", for the parameters to leave as they are."""
     seed: int = 0
+    unfreeze: Sequence[str] | str = ()
+    """Patterns for parameters to train although they are frozen, buffers, masks or soft labels."""
 
     training_batches: Batches = dataclasses.field(init=False)
     validation_batches: Batches | None = dataclasses.field(init=False)
@@ -69,6 +72,8 @@ class Recipe:
                 raise GraphError(f"expected one number, but {loss.name!r} is {loss.spec}")
             if not self.model_outputs():
                 raise GraphError("the graph needs an output besides it, for the model to return")
+        with _about("unfreeze"):
+            self._select(self.unfreeze)
         with _about("freeze"):
             self.frozen()
         training, validation = self._batches(nodes)
@@ -104,6 +109,7 @@ class Recipe:
         trainer = graph.minimize(
             graph[loss.name],
             self.optimizer,
+            wrt=self._trained(graph, graph[loss.name]),
             schedule=self.schedule,
             clip_norm=self.clip_norm,
             seed=self.seed,
@@ -116,8 +122,20 @@ class Recipe:
         return prune(self.graph.nodes, [self.graph.symbol(self.loss)])
 
     def frozen(self) -> set[Symbol]:
-        patterns = shapes.listed(self.freeze)
-        return set(self.graph.select_parameters(*patterns)) if patterns else set()
+        """Running statistics are among them, which is why patterns match buffers here."""
+        return self._select(self.freeze, buffers=True) - self._select(self.unfreeze, buffers=True)
+
+    def _select(self, patterns: Sequence[str] | str, buffers: bool = False) -> set[Symbol]:
+        listed = shapes.listed(patterns)
+        return set(self.graph.select_parameters(*listed, buffers=buffers)) if listed else set()
+
+    def _trained(self, graph: Graph, loss: Symbol) -> list[str] | None:
+        """What `minimize` would choose by itself, and what `unfreeze` adds."""
+        if not (added := {symbol.name for symbol in self._select(self.unfreeze)}):
+            return None
+        reached = upstream(graph.nodes, loss, auxiliary=False)
+        usual = {symbol.name for symbol in reached if symbol.trainable}
+        return [name for name in graph.parameters if name in usual or name in added]
 
     def _set(self, **fields: object) -> None:
         vars(self).update(fields)

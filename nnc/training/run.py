@@ -20,6 +20,9 @@ from nnc.training.batches import Batches
 from nnc.training.metrics import Epoch, Tally
 from nnc.training.recipe import Recipe
 
+MASTER = "/master"
+"""What a trainer's state adds to the name of a 16-bit parameter, for its float32 copy."""
+
 
 class DivergenceError(Error, ArithmeticError):
     """A loss or a weight that is NaN or infinite."""
@@ -73,14 +76,18 @@ class Run:
                     yield None
             yield self._end_epoch(held)
 
+    def optimizer_state(self) -> dict[str, Array]:
+        return _arrays(self._trainer.state())
+
     def snapshot(self) -> Snapshot:
         """The present state, which must be finite. Its arrays last until the next step."""
         graph = self.recipe.graph
-        trained, optimizer = _arrays(self._graph.parameters), _arrays(self._trainer.state())
+        trained, optimizer = _arrays(self._graph.parameters), self.optimizer_state()
         weights = _arrays({**graph.constants, **graph.parameters})
         for name, array in (*trained.items(), *optimizer.items()):
             # A mask among the weights may hold infinities from the start.
-            if not _is_finite(array) and not np.array_equal(array, weights.get(name, ())):
+            first = weights.get(name, weights.get(name.removesuffix(MASTER), ()))
+            if not _is_finite(array) and not np.array_equal(array, first):
                 raise DivergenceError(f"step {self.step}: {name!r} has become NaN or infinite")
         return Snapshot(weights | trained, optimizer, self.step, self.tally, self.history)
 

@@ -31,6 +31,7 @@ _KEYS = (
     "validation",
     "schedule",
     "freeze",
+    "unfreeze",
 )
 DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
@@ -46,8 +47,9 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
         loss = reader.symbol(section.get("loss", PREVIOUS))
     graph, optimizer = reader.graph, _optimizer(section["optimizer"])
     options: dict[str, Any] = {key: section[key].value for key in _PLAIN_KEYS if key in section}
-    if not (patterns := section.get("freeze")).is_null:
-        options["freeze"] = [entry.name() for entry in patterns.listed()]
+    for key in ("freeze", "unfreeze"):
+        if not (patterns := section.get(key)).is_null:
+            options[key] = [entry.name() for entry in patterns.listed()]
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(_open_data(section["data"], path.parent, graph))
         held = section.get("validation")

@@ -15,7 +15,10 @@ import pytest
 
 import nnc
 from nnc import cmd
+from nnc.backends.ranks.world import World
 from nnc.formats import arrays
+from nnc.training.checkpoint import Checkpoint
+from nnc.training.run import Run
 from tests.promises.process import PATIENCE_SECONDS
 from tests.training.conftest import FIXTURES
 from tests.training.outcome import contents, log
@@ -148,6 +151,7 @@ def test_weights_that_are_not_finite_are_never_saved(project):
         ("clip_norm: 1", "clip_norm: 2", "its clip_norm was 1, not 2"),
         ("epochs: 3", "epochs: 3\n  shuffle: false", "its shuffle was True, not False"),
         ("epochs: 3", "epochs: 3\n  freeze: fc.bias", "it differs in its frozen parameters"),
+        ("epochs: 3", "epochs: 3\n  unfreeze: fc.bias", "it differs in its unfrozen parameters"),
         ("every: 5", "every: 6", "its schedule gave other rates up to step 15"),
         ("epochs: 3", "epochs: 2", "it is at step 15, but this run ends at step 10"),
     ],
@@ -170,7 +174,11 @@ def test_the_checkpoint_of_another_run_is_refused(cli, project, data, old, new, 
         (lambda data: data[:-1], "cannot read it as safetensors"),
         (lambda data: b"", "cannot read it as safetensors"),
         (lambda data: data.replace(b"nnc.checkpoint", b"its.checkpoint"), "not a checkpoint"),
-        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "not 3: upgrade nnc"),
+        (lambda data: data.replace(b'version\\": 3', b'version\\": 4'), "not 4: upgrade nnc"),
+        (lambda data: data.replace(b'version\\": 3', b'version\\": 2'), "it is damaged"),
+        (lambda data: data.replace(b"checksum", b"checksun"), "it is damaged"),
+        (lambda data: data.replace(b'seed\\": 0', b'seed\\": 1'), "it is damaged"),
+        (lambda data: data[:-256] + bytes(256), "it is damaged"),
         (lambda data: data.replace(b"history", b"mystery"), "cannot resume from it"),
         (lambda data: data.replace(b"optimizer/step", b"optimizer/stop"), "cannot resume from it"),
         (lambda data: data.replace(b'loss\\": 0.0,', b'loss\\": [0],'), "weighted_loss is [0]"),
@@ -184,6 +192,49 @@ def test_a_damaged_checkpoint_is_refused(cli, damage, message):
     assert status == 1
     assert err.startswith(f"{CHECKPOINT}: ")
     assert message in err
+
+
+def test_no_changed_byte_goes_unnoticed(project):
+    recipe = nnc.load_recipe("g.yaml")
+    nnc.train(recipe, "out")
+    run, checkpoint = Run(recipe, "cpu", World()), Checkpoint(CHECKPOINT, recipe)
+    whole = CHECKPOINT.read_bytes()
+    for position in range(0, len(whole), 3):
+        damaged = bytearray(whole)
+        # The last digit of a number in the record may change and still spell the same float.
+        damaged[position] ^= 0x10
+        CHECKPOINT.write_bytes(damaged)
+        with pytest.raises(nnc.FileError) as caught:
+            checkpoint.restore(run)
+        assert "another run" not in str(caught.value)
+    assert run.step == 0
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["__metadata__", "__metadata___"],
+        ["nnc.optimizer/step", "nnc.optimizer_/step"],
+        ["w", "nnc.optimizer/w/m"],
+        ["w", "w/m"],
+        ["step", "w/master"],
+    ],
+)
+def test_parameters_may_have_any_names(names, tmp_path):
+    g = nnc.Graph()
+    y = g.input("x", ("n", 2))
+    for name in names:
+        y = g.add(cmd.gemm(), [y, g.parameter(name, nnc.initialize(name, (2, 2), "normal"))])
+    loss = g.add(cmd.mse(), [g.output("y", y), "x"])
+    recipe = nnc.Recipe(g, loss, cmd.adam(rate=0.1), {"x": np.ones((4, 2))}, epochs=3)
+    nnc.train(dataclasses.replace(recipe, epochs=1), tmp_path / "out")
+    model = nnc.train(recipe, tmp_path / "out").model
+    nnc.train(recipe, tmp_path / "unbroken")
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+    loaded = nnc.load(tmp_path / "out/model.yaml", weights=tmp_path / CHECKPOINT)
+    assert [v.tolist() for v in loaded.parameters.values()] == [
+        v.tolist() for v in model.parameters.values()
+    ]
 
 
 def test_a_checkpoint_serves_as_weights(project, data):

@@ -63,6 +63,7 @@ def test_the_section_may_use_blocks_and_parameters_that_the_model_drops(project)
         ("clip_norm: 1", "clip_norm: -1", "23:14: clip_norm must be"),
         ("clip_norm: 1", "shuffle: no", "23:12: shuffle must be true or false, found 'no'"),
         ("clip_norm: 1", "freeze: [bdy.*]", "23:11: freeze: "),
+        ("clip_norm: 1", "unfreeze: [bdy.*]", "23:13: unfreeze: "),
         ("clip_norm: 1", "freeze: '*'", "13:3: minimize: there is nothing to train"),
         ("clip_norm: 1", "loss: los", "23:9: unknown symbol or weight 'los'"),
         ("clip_norm: 1", "loss: features", "23:9: loss: expected one number"),
