@@ -201,7 +201,7 @@ def test_no_changed_byte_goes_unnoticed(project):
     whole = CHECKPOINT.read_bytes()
     for position in range(0, len(whole), 3):
         damaged = bytearray(whole)
-        # The last digit of a number in the record may change and still spell the same float.
+        # This turns no digit into another, which at the end of a float might not change it.
         damaged[position] ^= 0x10
         CHECKPOINT.write_bytes(damaged)
         with pytest.raises(nnc.FileError) as caught:
