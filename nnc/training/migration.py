@@ -16,7 +16,7 @@ from nnc import cmd
 from nnc.core import dims
 from nnc.core.dtypes import Array
 from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import Reshape, Slice, Strided, View
+from nnc.graph.views import Expand, Reshape, Slice, Strided, View
 from nnc.training import identity
 from nnc.training.identity import FROZEN, GRAPH, WEIGHTS
 from nnc.training.recipe import Recipe
@@ -42,7 +42,7 @@ def graph_difference(recipe: Recipe, record: Mapping[str, Any], stored: Snapshot
         origins = [s.origin for node in nodes for s in node.outputs if s and s.origin]
         if not all(origin.is_plain for origin in origins):
             return _evident_difference(recipe, read, stored, now[FROZEN] == then[FROZEN])
-        if not (is_version_1 and _may_have_lost_size_texts(nodes)):
+        if not (_may_have_lost_size_texts if is_version_1 else _may_have_other_sizes)(nodes):
             return GRAPH
     return next((what for what in (WEIGHTS, FROZEN) if now[what] != then[what]), None)
 
@@ -149,3 +149,19 @@ def _may_derive_sizes(node: Node) -> bool:
     shapes = [s.shape for s in (*node.inputs, *node.outputs) if s and dims.mentioned(s.shape)]
     is_cut = isinstance(node.operation, Slice) and bool(shapes)
     return is_cut or any(dims.mentioned(s[1:]) or not dims.is_name(str(s[0])) for s in shapes)
+
+
+def _may_have_other_sizes(nodes: Sequence[Node]) -> bool:
+    """Version 2 digests the values of sizes, also at lengths that the graph would refuse.
+
+    Sizes are now simplified on the premise that operands fit, which changes just those values.
+    """
+    return any(n.operation.names_sizes for n in nodes) and any(map(_fits_a_derived_size, nodes))
+
+
+def _fits_a_derived_size(node: Node) -> bool:
+    shapes = {s.shape for s in node.inputs if s and dims.mentioned(s.shape)}
+    if isinstance(node.operation, Slice | Expand):
+        shapes |= {s.shape for s in node.outputs if s}
+    sizes = (str(size) for shape in shapes for size in shape if dims.mentioned(size))
+    return len(shapes) > 1 and not all(map(dims.is_name, sizes))

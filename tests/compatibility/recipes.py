@@ -1,6 +1,6 @@
 """Recipes that reshape by derived sizes, whose text has changed since the first release.
 
-With a release's package, `python recipes.py FOLDER` stores a checkpoint and a log for each.
+With a release's package, `python recipes.py FOLDER NAME...` stores a checkpoint and a log for each.
 """
 
 import dataclasses
@@ -30,11 +30,22 @@ DERIVATIONS = {
 }
 
 
+def coarse(g, x):
+    return g.add(cmd.upsample(scale=3), [g.add(cmd.max_pool(3, stride=3), [x])])
+
+
+# Since version 2, these have come to have other values at the lengths that their graphs refuse.
+FITTED = {
+    "added": lambda g, x: g.add(cmd.add(), [x, coarse(g, x)]),
+    "joined": lambda g, x: g.add(cmd.concat(axis=1), [coarse(g, x), x])[:, :1],
+}
+
+
 def recipe(name, activation=cmd.tanh):
     g = nnc.Graph()
     x = g.input("x", ("batch", 1, "length"))
     scale = g.parameter("scale", nnc.initialize("scale", (1,), 0.5))
-    h = DERIVATIONS[name](g, g.add(activation(), [g.add(cmd.mul(), [x, scale])]))
+    h = (DERIVATIONS | FITTED)[name](g, g.add(activation(), [g.add(cmd.mul(), [x, scale])]))
     y = g.output("y", g.add(cmd.reduce_mean(axis=1), [h.reshape(h.shape[0], h.shape[2])]))
     loss = g.add(cmd.mse(), [y, g.input("target", ("batch", 1))])
     samples = np.sin(np.arange(8 * 9, dtype=np.float32)).reshape(8, 1, 9)
@@ -43,7 +54,7 @@ def recipe(name, activation=cmd.tanh):
 
 
 if __name__ == "__main__":
-    for name in DERIVATIONS:
+    for name in sys.argv[2:]:
         with tempfile.TemporaryDirectory() as folder:
             nnc.train(dataclasses.replace(recipe(name), epochs=1), folder)
             shutil.copy(

@@ -100,6 +100,23 @@ def test_a_version_1_checkpoint_resumes_whatever_its_sizes_simplify_to(name, tmp
         nnc.train(recipes.recipe(name, cmd.sigmoid), out)
 
 
+@pytest.mark.parametrize("name", recipes.FITTED)
+def test_a_version_2_checkpoint_resumes_whichever_size_two_operands_fit(name, tmp_path, capsys):
+    out, stored = tmp_path / "out", HERE / "checkpoints-2"
+    out.mkdir()
+    shutil.copy(stored / f"{name}.safetensors", out / "checkpoint.safetensors")
+    shutil.copy(stored / f"{name}.csv", tmp_path / "log.csv")
+    nnc.train(recipes.recipe(name), out)
+    assert "after step 2 of 6" in capsys.readouterr().out
+    found, expected = ([row["loss"] for row in log(folder)] for folder in (out, tmp_path))
+    assert found == pytest.approx(expected, rel=1e-4)
+    shutil.copy(stored / f"{name}.safetensors", out / "checkpoint.safetensors")
+    other = recipes.recipe(name)
+    other.graph.assign("scale", [0.25])
+    with pytest.raises(nnc.FileError, match="it differs in its starting weights"):
+        nnc.train(other, out)
+
+
 def test_a_checkpoint_knows_a_size_by_its_values_and_not_its_text():
     def identity(size):
         g = nnc.Graph()
