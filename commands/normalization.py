@@ -48,7 +48,10 @@ class softmax(Shares):
 
 @register
 class log_softmax(Shares):
-    """`x - log Σexp(x)` along one axis. It keeps its digits where `softmax` would give 0 or 1."""
+    """`x - log Σexp(x)` along one axis. It keeps its digits where `softmax` would give 0 or 1.
+
+    As in `softmax`, a NaN or `+inf` makes its whole row NaN.
+    """
 
 
 @register

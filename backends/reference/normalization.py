@@ -31,7 +31,11 @@ def _softmax_backward(command: softmax, dy: Array, y: Array, dx: Array) -> None:
     dx[...] = y * (dy - total(dy * y, [command.axis]))
 
 
-unary(log_softmax, log_shares, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
+def _log_softmax(x: Array, axis: int) -> Array:
+    return np.where(np.isposinf(x).any(axis, keepdims=True), np.nan, log_shares(x, axis))
+
+
+unary(log_softmax, _log_softmax, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
 
 
 def _over_neighbours(x: Array, before: int, after: int) -> Array:

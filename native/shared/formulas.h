@@ -90,12 +90,13 @@ FORMULA(power_below_peak, 2, vec x, vec peak) {
 FORMULA(log_of_powers, 2, vec rest, vec peaks) { return logarithm_1p(rest + (peaks - 1)); }
 
 // Both terms have one sign, so even a result near 0 is as accurate as the exponentials.
-FORMULA(log_share, 3, vec x, vec shift, vec excess) { return x - shift - excess; }
+// An infinite sum makes every share NaN, as it does in softmax.
+FORMULA(log_share, 3, vec x, vec shift, vec excess) { return x - shift - (excess + 0 * excess); }
 
 FORMULA(log_softmax_gradient, 3, vec dy, vec y, vec total) { return dy - exponential(y) * total; }
 
 FORMULA(logsumexp_gradient, 4, vec dy, vec x, vec shift, vec excess) {
-    return dy * exponential(formula_log_share(x, shift, excess));
+    return dy * exponential(x - shift - excess);
 }
 
 FORMULA(times_power, 2, vec x, vec base, vec exponent) { return x * power(base, exponent); }

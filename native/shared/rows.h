@@ -46,7 +46,8 @@ ROW_KERNEL(log_softmax_rows) {
     vec sums[2];
     r->centre = peak_of(r);
     sum_along(r, take_lesser_powers, 2, sums);
-    r->offset = logarithm_1p(sums[0] + (sums[1] - 1));
+    // An infinite peak makes every share NaN, as it does in softmax.
+    r->offset = logarithm_1p(sums[0] + (sums[1] - 1)) + 0 * r->centre;
     sweep(r, put_log_shares);
 }
 

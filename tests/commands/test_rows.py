@@ -35,6 +35,16 @@ def test_softmax_of_infinities(dtype, target):
     np.testing.assert_array_equal(target.compute(cmd.softmax(), x), expected)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_log_softmax_of_infinities(axis, dtype, target):
+    x = np.full((3, 370), -np.inf, dtype)
+    x[1, 36], x[2, 4:6] = np.finfo(dtype).min, (1, np.inf)
+    expected = np.full(x.shape, np.nan)
+    expected[1] = np.where(np.arange(370) == 36, 0, -np.inf)
+    found = target.compute(cmd.log_softmax(axis), np.moveaxis(x, 1, axis).copy())
+    np.testing.assert_array_equal(np.moveaxis(found, axis, 1), expected)
+
+
 @pytest.mark.parametrize("command", [cmd.layer_norm(epsilon=0), cmd.rmsnorm(epsilon=0)], ids=repr)
 @pytest.mark.parametrize("reach", [-0.9, -0.55, 0.55, 0.97])
 @pytest.mark.parametrize("length", [32, 333])
