@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 
 from nnc.commands import rules
 from nnc.commands.base import Forward
-from nnc.commands.parameters import Flag, finite, one_of, optional
+from nnc.commands.parameters import Flag, finite, number, one_of, optional
 from nnc.commands.registry import register
+from nnc.commands.slots import Slot
 from nnc.core import shapes
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
-from nnc.core.errors import ShapeError
+from nnc.core.errors import DTypeError, OperandError, ShapeError
 from nnc.core.shapes import Spec, spell
 
 __all__ = ["scaled_dot_product_attention"]
@@ -26,8 +27,14 @@ class scaled_dot_product_attention(Forward):
     `q` is `[B, H, L, D]`, `k` `[B, Hk, S, D]`, `v` `[B, Hk, S, Dv]` and `y` `[B, H, L, Dv]`, or all
     lack the head axis. Each key head serves a run of `H/Hk` query heads. `mask` broadcasts to the
     scores: a float one is added, and a bool one keeps its true entries. `is_causal` also hides the
-    keys `j > i` from query `i`, or `j > i + S - L` if aligned to the bottom right. A query that
-    sees no key gives zeros.
+    keys `j > i` from query `i`, or `j > i + S - L` if aligned to the bottom right. A key that
+    is hidden by a bool or by causality may hold anything, but its value must be finite.
+
+    Only with `fill` is there a fifth input, `keep`, which is bool and broadcasts like `mask`. Where
+    it is false, `fill` replaces the score, before a float `mask` is added.
+
+    `guard` says which queries get weights of zero where the softmax is NaN: with `"hidden"`, those
+    that see no key; with `"nan"`, also those that have a NaN or +inf score; with `"none"`, none.
     """
 
     scale: Annotated[float | None, optional(finite)] = None
@@ -35,12 +42,23 @@ class scaled_dot_product_attention(Forward):
     causal_align: Annotated[
         Literal["top_left", "bottom_right"], one_of("top_left", "bottom_right")
     ] = "top_left"
-    inputs = "q, k, v, mask?"
-    backward_reads = "dy, q, k, v, mask?"
-    no_gradient = "mask"
+    fill: Annotated[float | None, optional(number)] = None
+    guard: Annotated[Literal["hidden", "nan", "none"], one_of("hidden", "nan", "none")] = "hidden"
+    inputs = "q, k, v, mask?, keep?"
+    backward_reads = "dy, q, k, v, mask?, keep?"
+    no_gradient = "keep"
+    auxiliary = "mask"
 
-    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None) -> Spec:
-        added = None if mask and mask.dtype is DType.BOOL else mask
+    def input_slots(self, operand_count: int) -> tuple[Slot, ...]:
+        """`keep` has no position without `fill`, since callers of the backward count positions."""
+        return self.reads[:-1] if self.fill is None else self.reads
+
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: Spec | None = None) -> Spec:
+        if self.fill is not None and not keep:
+            raise OperandError("fill needs the input keep, which says where it goes")
+        if keep and keep.dtype is not DType.BOOL:
+            raise DTypeError(f"keep must be bool, found {keep.dtype}")
+        added = None if mask and mask.dtype is DType.BOOL and not keep else mask
         dtype = rules.common_dtype(q=q, k=k, v=v, mask=added)
         if q.rank not in (3, 4) or not q.rank == k.rank == v.rank:
             found = f"q {spell(q.shape)}, k {spell(k.shape)} and v {spell(v.shape)}"
@@ -50,8 +68,10 @@ class scaled_dot_product_attention(Forward):
         if q.rank == 4:
             _require_whole_groups(q.shape[1], k.shape[1])
         scores = (*q.shape[:-1], k.shape[-2])
-        if mask and not shapes.broadcasts_to(mask.shape, scores):
-            raise ShapeError(f"mask must broadcast to {spell(scores)}, found {spell(mask.shape)}")
+        for name, each in (("mask", mask), ("keep", keep)):
+            if each and not shapes.broadcasts_to(each.shape, scores):
+                found = spell(each.shape)
+                raise ShapeError(f"{name} must broadcast to {spell(scores)}, found {found}")
         return Spec((*q.shape[:-1], v.shape[-1]), dtype)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:

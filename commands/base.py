@@ -49,7 +49,7 @@ class Call(NamedTuple):
     def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
         """The keyword arguments of an implementation: the inputs it reads, and all outputs."""
         given = slots.by_name(self.input_slots, inputs)
-        read = {slot.name: given[slot.name] for slot in self.command.reads}
+        read = {slot.name: given[slot.name] for slot in self.command.reads if slot.name in given}
         return read | slots.by_name(self.output_slots, outputs)
 
     @property
@@ -331,8 +331,13 @@ class Backward(Command):
         known = slots.by_name(input_slots, used)
 
         fixed = {slot.name for slot in slots.parse(forward.no_gradient)}
+        auxiliary = {slot.name for slot in slots.parse(forward.auxiliary)}
+        # Classes and bool masks have no gradient. If nothing is a float, the fault is the dtype.
+        if any(spec and spec.dtype.is_float for spec in used):
+            operands = zip(input_slots, used, strict=True)
+            fixed |= auxiliary & {s.name for s, x in operands if x and not x.dtype.is_float}
         if outputs is None:
-            unasked = fixed | {slot.name for slot in slots.parse(forward.auxiliary)}
+            unasked = fixed | auxiliary
             outputs = [None if slot.optional or slot.name in unasked else True for slot in sources]
         wanted = slots.padded(outputs, output_slots, "outputs")
 

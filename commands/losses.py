@@ -75,7 +75,7 @@ class binary_crossentropy(ElementLoss):
 
     pos_weight: NonNegative = 1
     reduction: OverElements = "mean"
-    no_gradient = "target"
+    auxiliary = "target"
 
 
 @register
@@ -85,7 +85,8 @@ class sigmoid_binary_crossentropy(ElementLoss):
     pos_weight: NonNegative = 1
     reduction: OverElements = "mean"
     outputs = "loss, prob?"
-    no_gradient = "target, prob"
+    no_gradient = "prob"
+    auxiliary = "target"
 
 
 class ClassLoss(Loss):
@@ -96,7 +97,7 @@ class ClassLoss(Loss):
     reduction: OverRows = "mean"
     inputs = "x, labels"
     backward_reads = "dloss, x, labels"
-    no_gradient = "labels"
+    auxiliary = "labels"
     in_place = "dx=x"
 
     def infer(self, x: Spec, labels: Spec) -> Specs:
@@ -126,4 +127,4 @@ class softmax_crossentropy(ClassLoss):
     """The `categorical_crossentropy` of `prob = softmax(x)`, computed from the logits."""
 
     outputs = "loss, prob?"
-    no_gradient = "labels, prob"
+    no_gradient = "prob"

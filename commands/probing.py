@@ -52,7 +52,8 @@ def _guess(parameter: Parameter, number: int) -> object:
 
 def _answers(command: Forward, shape: Shape, count: int, dtype: DType) -> Iterator[type | None]:
     """For each way to fill the required slots, the class of the refusal, or None."""
-    data, auxiliary = Spec(shape, dtype), {slot.name for slot in slots.parse(command.no_gradient)}
+    special = f"{command.no_gradient} {command.auxiliary}"
+    data, auxiliary = Spec(shape, dtype), {slot.name for slot in slots.parse(special)}
     for other in (dtype, DType.INT64, DType.BOOL) if auxiliary else (dtype,):
         inputs = [
             None if slot.optional else Spec(shape, other) if slot.name in auxiliary else data

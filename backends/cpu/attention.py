@@ -48,7 +48,7 @@ def _emit_in_parts(builder: CpuBuilder, y: Region, job: Attention) -> None:
         top = builder.reduced("max", (*rows, 1, 1), real, peaks)
         shares = builder.mapped("attention_power", real, [peaks, top])
         sums = builder.reduced("products", (*rows, 1, features + 1), real, sums, y=shares)
-    builder.map("attention_share", y, [sums[..., 0, :-1], sums[..., 0, -1:]])
+    builder.map(job.share_formula, y, [sums[..., 0, :-1], sums[..., 0, -1:]])
 
 
 def emit_gradients(
@@ -95,7 +95,7 @@ def _launch(
     sums: Sequence[Region | None] = (),
     parts: int = 1,
 ) -> None:
-    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.mask, dy)
+    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.keep, job.bias, dy)
     (keys, key_features), queries, value_features = (
         job.k.shape[-2:],
         job.q.shape[-2],
@@ -122,5 +122,7 @@ def _launch(
         "group": job.q.shape[2],
         "parts": parts,
         "factor": job.factor,
+        "fill": job.fill,
+        "guard": getattr(lib, f"NNC_GUARD_{job.guard.upper()}"),
     }
     builder.launch(kernel, real, "nnc_attention", fields, *operands, *sums)

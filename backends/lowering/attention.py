@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -16,6 +17,7 @@ from nnc.core.dtypes import DType
 _SHORTEST_BLOCK = 64
 # In this many blocks, causal attention computes 9/16 of the scores.
 _CAUSAL_BLOCKS = 8
+_SHARES = {"hidden": "attention_share", "nan": "guarded_attention_share", "none": "divide"}
 
 
 class Attention(NamedTuple):
@@ -24,10 +26,19 @@ class Attention(NamedTuple):
     q: Region
     k: Region
     v: Region
-    mask: Region | None
+    keep: Region | None
+    bias: Region | None
+    """Added to the scores, after `fill` has replaced those that are not kept."""
+    fill: float
+    guard: str
     factor: float
     reach: int
     """Query `i` sees no key beyond `i + reach`."""
+
+    @property
+    def share_formula(self) -> str:
+        """The formula that divides by the total of a query's powers."""
+        return _SHARES[self.guard]
 
     @staticmethod
     def of(
@@ -37,14 +48,24 @@ class Attention(NamedTuple):
         k: Region,
         v: Region,
         mask: Region | None,
+        keep: Region | None,
     ) -> Attention:
         """`k` and `v` get the compute dtype."""
         (queries, depth), keys, real = q.shape[-2:], k.shape[-2], compute_dtype(q.dtype)
+        if mask and mask.dtype is DType.BOOL:
+            keep, mask = mask, None
+        keep, bias = (
+            x and _grouped(x.broadcast_to((*q.shape[:-1], keys)), k) for x in (keep, mask)
+        )
         return Attention(
             _grouped(q, k),
             _grouped(builder.converted(k, real), k),
             _grouped(builder.converted(v, real), k),
-            mask and _grouped(mask.broadcast_to((*q.shape[:-1], keys)), k),
+            keep,
+            bias,
+            -math.inf if command.fill is None else command.fill,
+            # Without keys there are no weights that could be NaN, and the empty sum is zero.
+            command.guard if keys else "hidden",
             command.factor(depth),
             command.reach(queries, keys),
         )
@@ -90,10 +111,14 @@ class _Block:
         builder.map("scale", self.scaled_q, [self.queries(job.q)], job.factor)
 
         self.powers = scores = self.product(self.scaled_q, _transposed(self.keys(job.k)))
-        self._hide(scores)
+        self.fill_unkept(scores, job.fill)
+        if job.bias:
+            builder.map("biased_score", scores, [scores, self.scores(job.bias)])
+        self.fill_beyond_reach(scores, -math.inf)
         column = (*scores.shape[:-1], 1)
         peaks = builder.reduced("max", column, self._real, scores)
-        builder.map("attention_power", self.powers, [scores, peaks])
+        power = "guarded_attention_power" if job.guard == "nan" else "attention_power"
+        builder.map(power, self.powers, [scores, peaks])
         self.totals = builder.reduced("sum", column, self._real, self.powers)
 
     def queries(self, x: Region) -> Region:
@@ -102,23 +127,28 @@ class _Block:
     def keys(self, x: Region) -> Region:
         return x.along(3, 0, self._key_count)
 
+    def scores(self, x: Region) -> Region:
+        """This block's part of something that broadcasts to all scores."""
+        x = x if x.shape[3] == 1 else self.queries(x)
+        return x.along(4, 0, min(self._key_count, x.shape[4]))
+
     def product(self, a: Region, b: Region) -> Region:
         c = self._builder.scratch((*a.shape[:-1], b.shape[-1]), self._real)
         _multiply(self._builder, c, a, b)
         return c
 
-    def _hide(self, scores: Region) -> None:
+    def fill_unkept(self, scores: Region, fill: float) -> None:
+        if self._job.keep:
+            self._builder.map("kept_score", scores, [scores, self.scores(self._job.keep)], fill)
+
+    def fill_beyond_reach(self, scores: Region, fill: float) -> None:
         builder, job = self._builder, self._job
-        if job.mask:
-            mask = self.queries(job.mask).along(4, 0, self._key_count)
-            formula = "kept_score" if mask.dtype is DType.BOOL else "biased_score"
-            builder.map(formula, scores, [scores, mask])
         seen_by_all = max(self._first + job.reach + 1, 0)
         if seen_by_all < self._key_count:
             corner = scores[..., seen_by_all:]
             rows = builder.numbered(self._stop - self._first, self._real)
             inputs = [corner, rows[:, None], rows[: corner.shape[-1]]]
-            builder.map("causal_score", corner, inputs, self._first + job.reach - seen_by_all)
+            builder.map("causal_score", corner, inputs, self._first + job.reach - seen_by_all, fill)
 
 
 def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
@@ -143,13 +173,14 @@ def _attention(
     v: Region,
     mask: Region | None,
     y: Region,
+    keep: Region | None = None,
 ) -> None:
-    job, y = Attention.of(builder, command, q, k, v, mask), _grouped(y, k)
+    job, y = Attention.of(builder, command, q, k, v, mask, keep), _grouped(y, k)
     if isinstance(builder, FusesAttention) and builder.emit_attention(y, job):
         return
     for block in _blocks(builder, job):
         mixed = block.product(block.powers, block.keys(job.v))
-        builder.map("attention_share", block.queries(y), [mixed, block.totals])
+        builder.map(job.share_formula, block.queries(y), [mixed, block.totals])
 
 
 @lowerings.backward(cmd.scaled_dot_product_attention)
@@ -164,18 +195,27 @@ def _attention_backward(
     dq: Region | None,
     dk: Region | None,
     dv: Region | None,
-    dmask: None,
+    dmask: Region | None,
+    keep: Region | None = None,
+    dkeep: None = None,
 ) -> None:
-    job, real = Attention.of(builder, command, q, k, v, mask), compute_dtype(q.dtype)
+    job, real = Attention.of(builder, command, q, k, v, mask, keep), compute_dtype(q.dtype)
     gradients = [x and _grouped(x, k) for x in (dq, dk, dv)]
-    if isinstance(builder, FusesAttention) and builder.emit_attention_gradients(
-        job, _grouped(dy, k), gradients
+    # A fused kernel never has the gradients of the scores in memory, which `dmask` is summed from.
+    if (
+        not dmask
+        and isinstance(builder, FusesAttention)
+        and builder.emit_attention_gradients(job, _grouped(dy, k), gradients)
     ):
         return
-    # The blocks add up their shares of these two, which must be rounded only once.
-    k_sum, v_sum = (x and (x if x.dtype is real else builder.like(x, real)) for x in (dk, dv))
-    for total in filter(None, (k_sum, v_sum)):
+    # The blocks add up their shares of these, which must be rounded only once.
+    summed = dk, dv, dmask
+    sums = [x and (x if x.dtype is real else builder.like(x, real)) for x in summed]
+    for total in filter(None, sums):
         builder.fill(total, 0)
+    k_sum, v_sum, mask_sum = sums
+    # A hidden score's gradient of 0 must not turn into NaN at a key or query that is not finite.
+    finite_k = dq and builder.mapped("finite_or_zero", real, [job.k])
 
     def accumulate(total: Region, block: _Block, per_score: Region, per_query: Region) -> None:
         part = block.keys(_grouped(total, k))
@@ -183,20 +223,39 @@ def _attention_backward(
 
     for block in _blocks(builder, job):
         weights, dmixed = block.powers, builder.converted(block.queries(_grouped(dy, k)), real)
-        builder.map("attention_share", weights, [block.powers, block.totals])
+        builder.map(job.share_formula, weights, [block.powers, block.totals])
         if v_sum:
             accumulate(v_sum, block, weights, dmixed)
-        if not (dq or dk):
+        if not (dq or dk or dmask):
             continue
         dscores = dweights = block.product(dmixed, _transposed(block.keys(job.v)))
         weighted = builder.reduced("products", block.totals.shape, real, dweights, y=weights)
         builder.map("softmax_gradient", dscores, [dweights, weights, weighted])
+        block.fill_beyond_reach(dscores, 0)
+        if mask_sum:
+            _add_to_broadcast(builder, block.scores(_grouped_mask(mask_sum, q, k)), dscores)
+        block.fill_unkept(dscores, 0)
         if k_sum:
+            builder.map("finite_or_zero", block.scaled_q, [block.scaled_q])
             accumulate(k_sum, block, dscores, block.scaled_q)
-        if dq:
-            dscaled = block.product(dscores, block.keys(job.k))
+        if dq and finite_k:
+            dscaled = block.product(dscores, block.keys(finite_k))
             builder.map("scale", block.queries(_grouped(dq, k)), [dscaled], job.factor)
 
-    for gradient, summed in ((dk, k_sum), (dv, v_sum)):
-        if gradient and summed and summed is not gradient:
-            builder.copy(gradient, summed)
+    for gradient, in_real in zip(summed, sums, strict=True):
+        if gradient and in_real and in_real is not gradient:
+            builder.copy(gradient, in_real)
+
+
+def _grouped_mask(mask: Region, q: Region, k: Region) -> Region:
+    """As `_grouped`, with size 1 on the axes along which `mask` is broadcast."""
+    mask = mask.reshape((1,) * (q.rank - mask.rank) + mask.shape)
+    return mask[:, :, None] if q.rank == 4 and mask.shape[1] == 1 else _grouped(mask, k)
+
+
+def _add_to_broadcast(builder: Primitives, total: Region, terms: Region) -> None:
+    """Adds to each element of `total` the terms that it is broadcast to."""
+    if total.size and terms.size:
+        if total.shape != terms.shape:
+            terms = builder.reduced("sum", total.shape, total.dtype, terms)
+        builder.map("ewsum", total, [total, terms])

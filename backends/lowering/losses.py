@@ -61,10 +61,14 @@ def _element_loss_backward(
     dtarget: Region | None,
 ) -> None:
     inputs, share = [_beside(x, dloss), x, target], 1 / _divisor(command, x, dloss)
-    # Only the losses that depend on `x - target` alone have a `dtarget`.
-    for gradient, factor in ((dx, share), (dtarget, -share)):
-        if gradient:
-            builder.map(f"{command.name}_gradient", gradient, inputs, factor, *_scalars(command))
+    scalars = _scalars(command)
+    if dx:
+        builder.map(f"{command.name}_gradient", dx, inputs, share, *scalars)
+    if dtarget and isinstance(command, cmd.mse | cmd.smooth_l1):
+        # These depend on `x - target` alone.
+        builder.map(f"{command.name}_gradient", dtarget, inputs, -share, *scalars)
+    elif dtarget:
+        builder.map(f"{command.name}_target_gradient", dtarget, inputs[:2], share, *scalars)
 
 
 class _Labels:
@@ -158,16 +162,26 @@ def _crossentropy_backward(
     dloss: Region,
     x: Region,
     labels: Region,
-    dx: Region,
-    dlabels: None,
+    dx: Region | None,
+    dlabels: Region | None,
 ) -> None:
     rows, dloss = _Labels(builder, command, x, labels), _beside(x, dloss)
     weights = builder.like(dloss, rows.real)
     rows.divide(weights, dloss)
+    # `dx` may be the very same view as `x`, so it is written only after `dlabels`.
+    share = 1 - command.label_smoothing
     if isinstance(command, cmd.categorical_crossentropy):
-        builder.map("categorical_gradient", dx, [weights, rows.targets(), x])
+        if dlabels:
+            builder.map("categorical_label_gradient", dlabels, [weights, x], share)
+        if dx:
+            builder.map("categorical_gradient", dx, [weights, rows.targets(), x])
         return
-    _, powers, totals = _exponentiate(builder, x, dx)
+    peaks, powers, totals = _exponentiate(builder, x, None if dlabels else dx)
+    if dlabels:
+        inputs = [weights, x, peaks, builder.mapped("ewlog", rows.real, [totals])]
+        builder.map("softmax_label_gradient", dlabels, inputs, share)
+    if not dx:
+        return
     if rows.are_classes:
         inputs = [weights, powers, builder.copied(totals, rows.real), *rows.one_hot_operands()]
         builder.map("softmax_class_gradient", dx, inputs, rows.on, rows.off)

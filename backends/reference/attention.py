@@ -17,20 +17,41 @@ def _grouped(x: Array, k: Array) -> Array:
     return x.reshape(len(x), k.shape[1], x.shape[1] // max(k.shape[1], 1), *x.shape[2:])
 
 
-def _weights(
-    command: scaled_dot_product_attention, q: Array, k: Array, mask: Array | None
-) -> Array:
-    """Grouped, and without the last keys if they are beyond the reach of every query."""
-    queries, keys = q.shape[-2], k.shape[-2]
-    reach = command.reach(queries, keys)
-    scores = command.factor(q.shape[-1]) * (_grouped(q, k) @ _grouped(k, k).mT)
-    if mask is not None:
-        mask = _grouped(np.broadcast_to(mask, (*q.shape[:-1], keys)), k)
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    scores = np.where(np.tri(queries, keys, reach, bool), scores, -np.inf)[..., : queries + reach]
-    peaks = scores.max(-1, keepdims=True, initial=-np.inf)
-    powers = np.exp(scores - peaks)
-    return np.where(peaks == -np.inf, 0, powers / total(powers, [powers.ndim - 1]))
+class _Softmax:
+    """Grouped weights, without the last keys if they are beyond the reach of every query."""
+
+    def __init__(
+        self,
+        command: scaled_dot_product_attention,
+        q: Array,
+        k: Array,
+        mask: Array | None,
+        keep: Array | None,
+    ) -> None:
+        queries, keys = q.shape[-2], k.shape[-2]
+        reach = command.reach(queries, keys)
+        self.count = min(queries + reach, keys)
+
+        def spread(x: Array | float) -> Array:
+            return _grouped(np.broadcast_to(x, (*q.shape[:-1], keys)), k)[..., : self.count]
+
+        if mask is not None and mask.dtype == bool:
+            keep, mask = mask, None
+        self.is_kept = spread(True if keep is None else keep)
+        self.is_in_reach = np.tri(queries, self.count, reach, bool)
+        scores = command.factor(q.shape[-1]) * (_grouped(q, k) @ _grouped(k, k).mT)
+        fill = -np.inf if command.fill is None else command.fill
+        scores = np.where(self.is_kept, scores[..., : self.count], fill)
+        scores = np.where(self.is_in_reach, scores + spread(0 if mask is None else mask), -np.inf)
+        peaks = scores.max(-1, keepdims=True, initial=-np.inf)
+        powers = np.exp(scores - peaks)
+        guards = {"hidden": peaks == -np.inf, "nan": ~np.isfinite(peaks), "none": False}
+        self.is_guarded = guards[command.guard]
+        self.weights = np.where(self.is_guarded, 0, powers / total(powers, [powers.ndim - 1]))
+
+
+def _finite_or_zero(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0)
 
 
 @forward(scaled_dot_product_attention)
@@ -41,10 +62,11 @@ def _attention(
     v: Array,
     mask: Array | None,
     y: Array,
+    keep: Array | None = None,
 ) -> None:
-    weights = _weights(command, q, k, mask)
-    mixed = weights @ _grouped(v, k)[..., : weights.shape[-1], :]
-    _grouped(y, k)[...] = np.where(weights.any(-1, keepdims=True), mixed, 0)
+    softmax = _Softmax(command, q, k, mask, keep)
+    mixed = softmax.weights @ _grouped(v, k)[..., : softmax.count, :]
+    _grouped(y, k)[...] = np.where(softmax.is_guarded & (command.guard == "hidden"), 0, mixed)
 
 
 @backward(scaled_dot_product_attention)
@@ -58,19 +80,29 @@ def _attention_backward(
     dq: Array | None,
     dk: Array | None,
     dv: Array | None,
-    dmask: None,
+    dmask: Array | None,
+    keep: Array | None = None,
+    dkeep: None = None,
 ) -> None:
-    weights, dy = _weights(command, q, k, mask), _grouped(dy, k)
+    softmax = _Softmax(command, q, k, mask, keep)
+    weights, dy = softmax.weights, _grouped(dy, k)
 
     def seen(x: Array) -> Array:
-        return _grouped(x, k)[..., : weights.shape[-1], :]
+        return _grouped(x, k)[..., : softmax.count, :]
 
     dweights = dy @ seen(v).mT
     dscores = weights * (dweights - total(weights * dweights, [weights.ndim - 1]))
-    dproducts = command.factor(q.shape[-1]) * dscores
+    dscores = np.where(softmax.is_in_reach, dscores, 0)
+    if dmask is not None:
+        every = np.zeros((*q.shape[:-1], k.shape[-2]))
+        _grouped(every, k)[..., : softmax.count] = dscores
+        sum_into(dmask, every)
+    # A hidden score's gradient of 0 must not turn into NaN at a key or query that is not finite.
+    dproducts = command.factor(q.shape[-1]) * np.where(softmax.is_kept, dscores, 0)
     if dq is not None:
-        _grouped(dq, k)[...] = dproducts @ seen(k)
-    for gradient, terms in ((dk, dproducts.mT @ _grouped(q, k)), (dv, weights.mT @ dy)):
+        _grouped(dq, k)[...] = dproducts @ _finite_or_zero(seen(k))
+    products = dproducts.mT @ _finite_or_zero(_grouped(q, k))
+    for gradient, terms in ((dk, products), (dv, weights.mT @ dy)):
         if gradient is not None:
             gradient[...] = 0
             sum_into(seen(gradient), terms)

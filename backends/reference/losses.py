@@ -63,18 +63,31 @@ def _distance_backward(
             gradient[...] = sign * slope * _spread(command, dloss, x)
 
 
+def _floored_logarithms(x: Array) -> tuple[Array, Array]:
+    return np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
+
+
 @forward(binary_crossentropy)
 def _binary(command: binary_crossentropy, x: Array, target: Array, loss: Array) -> None:
-    yes, no = np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
+    yes, no = _floored_logarithms(x)
     _reduce(command, loss, -command.pos_weight * target * yes - (1 - target) * no)
 
 
 @backward(binary_crossentropy)
 def _binary_backward(
-    command: binary_crossentropy, dloss: Array, x: Array, target: Array, dx: Array, dtarget: None
+    command: binary_crossentropy,
+    dloss: Array,
+    x: Array,
+    target: Array,
+    dx: Array | None,
+    dtarget: Array | None,
 ) -> None:
-    excess = (1 - target) * x - command.pos_weight * target * (1 - x)
-    dx[...] = _spread(command, dloss, x) * excess / np.maximum(x * (1 - x), 1e-12)
+    if dx is not None:
+        excess = (1 - target) * x - command.pos_weight * target * (1 - x)
+        dx[...] = _spread(command, dloss, x) * excess / np.maximum(x * (1 - x), 1e-12)
+    if dtarget is not None:
+        yes, no = _floored_logarithms(x)
+        dtarget[...] = _spread(command, dloss, x) * (no - command.pos_weight * yes)
 
 
 @forward(sigmoid_binary_crossentropy)
@@ -93,11 +106,15 @@ def _sigmoid_binary_backward(
     dloss: Array,
     x: Array,
     target: Array,
-    dx: Array,
-    dtarget: None,
+    dx: Array | None,
+    dtarget: Array | None,
 ) -> None:
-    yes, no = 1 / (1 + np.exp(-x)), 1 / (1 + np.exp(x))
-    dx[...] = _spread(command, dloss, x) * ((1 - target) * yes - command.pos_weight * target * no)
+    weights = _spread(command, dloss, x)
+    if dx is not None:
+        yes, no = 1 / (1 + np.exp(-x)), 1 / (1 + np.exp(x))
+        dx[...] = weights * ((1 - target) * yes - command.pos_weight * target * no)
+    if dtarget is not None:
+        dtarget[...] = weights * (command.pos_weight * np.logaddexp(0, -x) - np.logaddexp(0, x))
 
 
 def _targets(command: ClassLoss, x: Array, labels: Array) -> tuple[Array, Array]:
@@ -131,10 +148,21 @@ def _crossentropy(
 
 @backward(categorical_crossentropy, softmax_crossentropy)
 def _crossentropy_backward(
-    command: ClassLoss, dloss: Array, x: Array, labels: Array, dx: Array, dlabels: None
+    command: ClassLoss,
+    dloss: Array,
+    x: Array,
+    labels: Array,
+    dx: Array | None,
+    dlabels: Array | None,
 ) -> None:
     targets, counted = _targets(command, x, labels)
     weights = dloss.reshape(-1, 1) / (counted.sum() if command.averages else 1)
+    if dlabels is not None:
+        logarithms = _log_softmax(x) if isinstance(command, softmax_crossentropy) else np.log(x)
+        terms = np.where(weights == 0, 0, -weights * logarithms)
+        dlabels[...] = (1 - command.label_smoothing) * terms
+    if dx is None:
+        return
     if isinstance(command, softmax_crossentropy):
         slopes = np.exp(_log_softmax(x)) * total(targets, [1]) - targets
         dx[...] = np.where(counted, weights * slopes, 0)

@@ -9,21 +9,26 @@ enum { NNC_MAX_GRADIENT_FEATURES = 256, NNC_ATTENTION_WEIGHT_BYTES = 655360 };
 // The keys of one task of lone_queries.c.
 enum { NNC_KEYS_PER_PART = 1024 };
 
+// Which queries get weights of zero where the softmax is NaN: the command's `guard`.
+typedef enum { NNC_GUARD_HIDDEN, NNC_GUARD_NAN, NNC_GUARD_NONE } nnc_guard;
+
 // One operand of one head. Strides are in bytes.
 typedef struct {
     int64_t row_stride, column_stride;
     nnc_dtype dtype;
 } nnc_head;
 
-// Operands: y, q, k, v and an optional mask. k and v have the compute type.
+// Operands: y, q, k, v, and an optional keep and bias. k and v have the compute type.
 // The gradients take an optional dq in place of y, and go on with dy and optional sums for dk and
 // dv.
 typedef struct {
     nnc_walk heads;
-    nnc_head operands[6];
+    nnc_head operands[7];
     int64_t queries, keys, key_features, value_features;
     int64_t reach; // query i sees no key beyond i + reach
     int64_t panels_per_task;
     int64_t group, parts; // of the gradients: the heads and the tasks of each key head
     double factor;
+    double fill; // replaces the scores that are not kept
+    nnc_guard guard;
 } nnc_attention;

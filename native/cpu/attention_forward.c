@@ -29,6 +29,16 @@ static void exponentiate(const panel *panel, workspace *memory, int64_t keys, bo
     }
 }
 
+// Gives each query whose softmax is NaN the sum of the values under weights of zero.
+static void zero_nan_weights(const panel *panel, workspace *memory, int64_t keys) {
+    for (int64_t f = 0; f < panel->attention->value_features; f++) {
+        real sum = 0;
+        for (int64_t j = 0; j < keys; j++) sum += 0 * element_at(panel, V, j, f);
+        for (int64_t v = 0; v < panel->vectors; v++)
+            memory->y[f][v] = choose(memory->totals[v] >= 0, memory->y[f][v], splat(sum));
+    }
+}
+
 static void attend(const panel *panel, workspace *memory) {
     const nnc_attention *attention = panel->attention;
     int64_t key_features = attention->key_features, value_features = attention->value_features;
@@ -47,9 +57,12 @@ static void attend(const panel *panel, workspace *memory) {
                  value_features, keys, first > 0, block_span(panel, K, first + keys, key_features));
     }
 
+    if (attention->guard == NNC_GUARD_NAN && !is_finite(panel, &memory->totals, 1))
+        zero_nan_weights(panel, memory, end);
+    nnc_guard guard = attention->guard;
     for (int64_t f = 0; f < value_features; f++)
         for (int64_t v = 0; v < panel->vectors; v++)
-            memory->y[f][v] = formula_attention_share(memory->y[f][v], memory->totals[v]);
+            memory->y[f][v] = share_of(guard, memory->y[f][v], memory->totals[v]);
     store_panel(panel, tile_at(panel, Y, panel->first_query, 0), memory->y, value_features);
 }
 

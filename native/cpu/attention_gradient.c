@@ -1,7 +1,6 @@
 // The gradients of attention, a panel of queries at a time. A panel's weights for all keys stay in
 // the cache, so each of the five products is taken once.
 #include "cpu/attention_panel.h"
-#include "shared/running.h"
 
 // A task sums its panels' shares of these, as [run of PANEL_COLUMNS features][key].
 enum { DQ = Y, DK = OPERANDS, DV };
@@ -20,6 +19,10 @@ typedef struct {
 _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a panel must fit a thread's workspace");
 
 static const span NOTHING;
+
+// The gradient of a hidden score is 0, and must stay so when it multiplies a key or a query that is
+// not finite. Where such a key or query is seen, the score's own gradient carries the NaN.
+INLINE vec finite_or_zero(vec x) { return choose(magnitude(x) < REAL_HIGHEST, x, splat(0)); }
 
 static void untranspose(const panel *panel, panel_row *to, panel_row *from, int64_t features) {
     for (int64_t first = 0; first < features; first += PANEL_COLUMNS) {
@@ -58,16 +61,31 @@ static void exponentiate(const panel *panel, workspace *memory, int64_t keys, pa
             }
             total += block_total, weighted += block_weighted;
         }
-        shares[v] = formula_attention_share(splat(1), total);
+        nnc_guard guard = panel->attention->guard;
+        if (guard == NNC_GUARD_NAN && isnan(fold_lanes(total, plus))) {
+            for (int64_t j = 0; j < keys; j++)
+                memory->weights[j][v] = choose(total > 0, memory->weights[j][v], splat(0));
+            weighted = choose(total > 0, weighted, splat(0));
+        }
+        shares[v] = share_of(guard, splat(1), total);
         drifts[v] = weighted * shares[v];
     }
 }
 
-static bool is_finite(const panel *panel, panel_row *values, int64_t features) {
-    vec zeros = splat(0);
-    for (int64_t f = 0; f < features; f++)
-        for (int64_t v = 0; v < panel->vectors; v++) zeros += 0 * values[f][v];
-    return fold_lanes(zeros, plus) == 0;
+// The slow way to dq, for when the product has met a key that may be hidden and not finite.
+static void sum_finite_keys(const panel *panel, workspace *memory, int64_t keys) {
+    int64_t features = panel->attention->key_features;
+    memset(memory->dq, 0, features * sizeof(panel_row));
+    for (int64_t first = 0; first < keys; first += KEY_BLOCK)
+        for (int64_t f = 0; f < features; f++) {
+            panel_row sums = {0};
+            for (int64_t j = first; j < lesser(first + KEY_BLOCK, keys); j++) {
+                vec k = finite_or_zero(splat(element_at(panel, K, j, f)));
+                for (int64_t v = 0; v < panel->vectors; v++)
+                    sums[v] = multiply_add(k, memory->dweights[j][v], sums[v]);
+            }
+            for (int64_t v = 0; v < panel->vectors; v++) memory->dq[f][v] += sums[v];
+        }
 }
 
 static void differentiate(const panel *panel, workspace *memory, panel_row *dk, panel_row *dv) {
@@ -75,7 +93,11 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
     int64_t key_features = attention->key_features, value_features = attention->value_features;
     load_queries(panel, memory->q);
     load_panel(panel, memory->dy, tile_at(panel, DY, panel->first_query, 0), value_features);
-    untranspose(panel, memory->q_rows, memory->q, key_features);
+    panel_row *finite_q = memory->dq; // which is not in use yet
+    for (int64_t f = 0; f < key_features; f++)
+        for (int64_t v = 0; v < panel->vectors; v++)
+            finite_q[f][v] = finite_or_zero(memory->q[f][v]);
+    untranspose(panel, memory->q_rows, finite_q, key_features);
     untranspose(panel, memory->dy_rows, memory->dy, value_features);
 
     // A weight of 0 does not stop a NaN in dy, wherever the panels happen to end.
@@ -90,6 +112,8 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
     }
     panel_row shares, drifts;
     exponentiate(panel, memory, end, shares, drifts);
+    // A replaced score has no gradient. Mostly its weight of 0 sees to that, and saves a pass.
+    bool weights_hide = (real)attention->fill == REAL_LOWEST && is_finite(panel, &drifts, 1);
 
     memset(memory->dq, 0, key_features * sizeof(panel_row));
     for (int64_t first = 0; first < end; first += KEY_BLOCK) {
@@ -100,6 +124,10 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
                 weights[j][v] *= shares[v];
                 dscores[j][v] = weights[j][v] * (dscores[j][v] - drifts[v]);
             }
+        if (!weights_hide) {
+            fill_unkept(panel, dscores, first, keys, 0);
+            fill_beyond_reach(panel, dscores, first, keys, 0);
+        }
         if (dv)
             add_over_queries(*panel, dv + first, weights, memory->dy_rows, keys, value_features);
         if (dk) add_over_queries(*panel, dk + first, dscores, memory->q_rows, keys, key_features);
@@ -107,6 +135,7 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
                  keys, true, NOTHING);
     }
     if (!panel->operands[DQ]) return;
+    if (!is_finite(panel, memory->dq, key_features)) sum_finite_keys(panel, memory, end);
     for (int64_t f = 0; f < key_features; f++)
         for (int64_t v = 0; v < panel->vectors; v++) memory->dq[f][v] *= (real)attention->factor;
     store_panel(panel, tile_at(panel, DQ, panel->first_query, 0), memory->dq, key_features);

@@ -11,11 +11,12 @@
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
+#include "shared/running.h"
 
 #define EXPORT_FORMULA(name, outputs, tensors, arity)
 #include "shared/attention_formulas.h"
 
-enum { Y, Q, K, V, MASK, DY, OPERANDS };
+enum { Y, Q, K, V, KEEP, BIAS, DY, OPERANDS };
 // The scores of this many keys fit the first-level cache.
 enum { KEY_BLOCK = 128 };
 
@@ -115,24 +116,33 @@ static inline void multiply(const panel *panel, panel_row *c, strided_tile a, pa
     }
 }
 
-static inline void apply_mask(const panel *panel, panel_row *scores, int64_t first_key,
-                              int64_t keys) {
-    panel_row *given = panel->memory->mask;
-    strided_tile from = tile_at(panel, MASK, panel->first_query, first_key);
-    load_panel(panel, given, from, keys);
+static inline void fill_unkept(const panel *panel, panel_row *scores, int64_t first_key,
+                               int64_t keys, real fill) {
+    if (!panel->operands[KEEP]) return;
+    panel_row *keep = panel->memory->mask;
+    load_panel(panel, keep, tile_at(panel, KEEP, panel->first_query, first_key), keys);
     for (int64_t j = 0; j < keys; j++)
         for (int64_t v = 0; v < panel->vectors; v++)
-            scores[j][v] = from.dtype == NNC_BOOL ? formula_kept_score(scores[j][v], given[j][v])
-                                                  : formula_biased_score(scores[j][v], given[j][v]);
+            scores[j][v] = formula_kept_score(scores[j][v], keep[j][v], splat(fill));
 }
 
-static inline void hide_beyond_reach(const panel *panel, panel_row *scores, int64_t first_key,
-                                     int64_t keys) {
+static inline void add_bias(const panel *panel, panel_row *scores, int64_t first_key,
+                            int64_t keys) {
+    if (!panel->operands[BIAS]) return;
+    panel_row *bias = panel->memory->mask;
+    load_panel(panel, bias, tile_at(panel, BIAS, panel->first_query, first_key), keys);
+    for (int64_t j = 0; j < keys; j++)
+        for (int64_t v = 0; v < panel->vectors; v++)
+            scores[j][v] = formula_biased_score(scores[j][v], bias[j][v]);
+}
+
+static inline void fill_beyond_reach(const panel *panel, panel_row *scores, int64_t first_key,
+                                     int64_t keys, real fill) {
     int64_t reach = panel->first_query + panel->attention->reach - first_key;
     for (int64_t j = reach < 0 ? 0 : reach + 1; j < keys; j++)
         for (int64_t v = 0; v < panel->vectors; v++)
             scores[j][v] = formula_causal_score(scores[j][v], lane_numbers() + (real)(v * LANES),
-                                                splat((real)j), splat((real)reach));
+                                                splat((real)j), splat((real)reach), splat(fill));
 }
 
 static inline void load_queries(const panel *panel, panel_row *q) {
@@ -153,8 +163,27 @@ static inline void score(const panel *panel, panel_row *scores, panel_row *q, in
     const nnc_attention *attention = panel->attention;
     multiply(panel, scores, tile_at(panel, K, first_key, 0), q, keys, attention->key_features,
              false, block_span(panel, V, first_key, attention->value_features));
-    if (panel->operands[MASK]) apply_mask(panel, scores, first_key, keys);
-    hide_beyond_reach(panel, scores, first_key, keys);
+    fill_unkept(panel, scores, first_key, keys, (real)attention->fill);
+    add_bias(panel, scores, first_key, keys);
+    fill_beyond_reach(panel, scores, first_key, keys, REAL_LOWEST);
+}
+
+INLINE vec share_of(nnc_guard guard, vec part, vec total) {
+    if (guard == NNC_GUARD_NONE) return part / total;
+    return guard == NNC_GUARD_NAN ? formula_guarded_attention_share(part, total)
+                                  : formula_attention_share(part, total);
+}
+
+// Whether every lane of some rows is finite.
+static inline bool is_finite(const panel *panel, panel_row *rows, int64_t count) {
+    vec zeros = splat(0);
+    for (int64_t r = 0; r < count; r++)
+        for (int64_t v = 0; v < panel->vectors; v++) zeros += 0 * rows[r][v];
+    return fold_lanes(zeros, plus) == 0;
+}
+
+static inline real element_at(const panel *panel, int operand, int64_t key, int64_t feature) {
+    return *(const real *)tile_at(panel, operand, key, feature).data;
 }
 
 // A NaN never becomes the peak, but reaches the result through its own power.

@@ -12,7 +12,7 @@
 #define EXPORT_FORMULA(name, outputs, tensors, arity)
 #include "shared/attention_formulas.h"
 
-enum { Y, Q, K, V, MASK, OPERANDS };
+enum { Y, Q, K, V, KEEP, BIAS, OPERANDS };
 enum { STRANDS = 4, BYTES_AHEAD = 1024 };
 
 #define EACH_STRAND UNROLLED for (int s = 0; s < strands; s++)
@@ -54,13 +54,18 @@ INLINE void mix(workspace *memory, plain_tile v, int64_t features, int64_t key, 
     }
 }
 
-static void apply_mask(workspace *memory, const strided_tile *given, int64_t keys) {
-    load_tile((plain_tile){(char *)memory->mask, 0}, given, 1, keys);
-    for (int64_t j = 0; j < keys; j += LANES) {
-        vec scores = load(memory->scores + j), hides = load(memory->mask + j);
-        store(memory->scores + j, given->dtype == NNC_BOOL ? formula_kept_score(scores, hides)
-                                                           : formula_biased_score(scores, hides));
-    }
+static void fill_unkept(workspace *memory, const strided_tile *keep, int64_t keys, real fill) {
+    load_tile((plain_tile){(char *)memory->mask, 0}, keep, 1, keys);
+    for (int64_t j = 0; j < keys; j += LANES)
+        store(memory->scores + j,
+              formula_kept_score(load(memory->scores + j), load(memory->mask + j), splat(fill)));
+}
+
+static void add_bias(workspace *memory, const strided_tile *bias, int64_t keys) {
+    load_tile((plain_tile){(char *)memory->mask, 0}, bias, 1, keys);
+    for (int64_t j = 0; j < keys; j += LANES)
+        store(memory->scores + j,
+              formula_biased_score(load(memory->scores + j), load(memory->mask + j)));
 }
 
 // Turns scores into powers. Those from `seen` on are out of reach.
@@ -90,8 +95,9 @@ static void part_task(const void *job, int64_t task) {
     seek(&head, &attention->heads, OPERANDS, task / parts);
 
     for (int64_t query = 0; query < attention->queries; query++) {
-        const int64_t rows[OPERANDS] = {query, query, first, first, query};
-        const int64_t columns[OPERANDS] = {[Y] = part * (value_features + 2), [MASK] = first};
+        const int64_t rows[OPERANDS] = {query, query, first, first, query, query};
+        const int64_t columns[OPERANDS] = {
+            [Y] = part * (value_features + 2), [KEEP] = first, [BIAS] = first};
         strided_tile at[OPERANDS];
         for (int i = 0; i < OPERANDS; i++) {
             const nnc_head *operand = &attention->operands[i];
@@ -109,9 +115,15 @@ static void part_task(const void *job, int64_t task) {
         for (int64_t j = 0; j < apart; j++) score(memory, k, key_features, j, apart, STRANDS);
         for (int64_t j = STRANDS * apart; j < keys; j++) score(memory, k, key_features, j, 0, 1);
 
-        if (call->operands[MASK]) apply_mask(memory, &at[MASK], keys);
-        exponentiate(memory->scores, keys, query + attention->reach + 1 - first,
-                     results + value_features, results + value_features + 1);
+        if (call->operands[KEEP]) fill_unkept(memory, &at[KEEP], keys, (real)attention->fill);
+        if (call->operands[BIAS]) add_bias(memory, &at[BIAS], keys);
+        real *total = results + value_features, *peak = total + 1;
+        exponentiate(memory->scores, keys, query + attention->reach + 1 - first, total, peak);
+        if (attention->guard == NNC_GUARD_NAN && isnan(*total)) {
+            // The total stays NaN, which tells the other parts that their weights are zeros too.
+            memset(memory->scores, 0, keys * REAL_BYTES);
+            *peak = 0;
+        }
 
         memset(memory->y, 0, (value_features + LANES) * REAL_BYTES);
         for (int64_t j = 0; j < apart; j++) mix(memory, v, value_features, j, apart, STRANDS);

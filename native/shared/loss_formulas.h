@@ -34,6 +34,13 @@ FORMULA(binary_crossentropy_gradient, 3, vec dloss, vec x, vec target, vec share
     return share * dloss * (excess / maximum(x * (1 - x), splat(1e-12)));
 }
 
+// Both binary losses are linear in the target, so their slope is the rise from 0 to 1.
+FORMULA(binary_crossentropy_target_gradient, 2, vec dloss, vec x, vec share, vec pos_weight) {
+    vec rise = formula_binary_crossentropy(x, splat(1), pos_weight) -
+               formula_binary_crossentropy(x, splat(0), pos_weight);
+    return share * dloss * rise;
+}
+
 FORMULA(sigmoid_binary_crossentropy, 2, vec x, vec target, vec pos_weight) {
     vec rounding = logarithm_1p(exponential(-magnitude(x)));
     return pos_weight * target * (formula_relu(-x) + rounding) +
@@ -45,6 +52,13 @@ FORMULA(sigmoid_binary_crossentropy_gradient, 3, vec dloss, vec x, vec target, v
     vec odds = exponential(-magnitude(x));
     vec yes = choose(x < 0, odds, splat(1)), no = choose(x < 0, splat(1), odds);
     return share * dloss * (((1 - target) * yes - pos_weight * target * no) / (1 + odds));
+}
+
+FORMULA(sigmoid_binary_crossentropy_target_gradient, 2, vec dloss, vec x, vec share,
+        vec pos_weight) {
+    vec rounding = logarithm_1p(exponential(-magnitude(x)));
+    vec rise = pos_weight * formula_relu(-x) - formula_relu(x) + (pos_weight - 1) * rounding;
+    return share * dloss * rise;
 }
 
 FORMULA(class_targets, 3, vec counted, vec label, vec column, vec on, vec off) {
@@ -59,9 +73,18 @@ FORMULA(categorical_gradient, 3, vec weight, vec target, vec x) {
     return choose(target == 0, splat(0), -weight * target / x);
 }
 
+// `share` is what label smoothing leaves of a label.
+FORMULA(categorical_label_gradient, 2, vec weight, vec x, vec share) {
+    return share * formula_categorical_crossentropy(weight, x);
+}
+
 // The logarithm is added last, as a large peak would round it away.
 FORMULA(softmax_crossentropy, 4, vec target, vec x, vec peak, vec log_total) {
     return choose(target == 0, splat(0), target * (peak - x + log_total));
+}
+
+FORMULA(softmax_label_gradient, 4, vec weight, vec x, vec peak, vec log_total, vec share) {
+    return share * formula_softmax_crossentropy(weight, x, peak, log_total);
 }
 
 FORMULA(softmax_class_gradient, 6, vec weight, vec power, vec total, vec counted, vec label,

@@ -93,6 +93,12 @@ class Trial:
         sources = [*self.inputs, *[None] * (len(call.inputs) - len(self.inputs))]
         if self.command.forward.fans_out:
             sources = [None] * len(sources)
+        auxiliary = {slot.name for slot in slots.parse(self.command.forward.auxiliary)}
+        fixed |= {
+            slot.name
+            for slot, spec in zip(call.input_slots, call.inputs, strict=True)
+            if slot.name in auxiliary and spec and not spec.dtype.is_float
+        }
         outputs = [
             None if slot.name in fixed else spec
             for slot, spec in zip(call.input_slots, call.inputs, strict=True)

@@ -81,3 +81,67 @@ def test_weights_are_never_subnormal(queries, target):
     weights = target.compute(attention(), q, k, np.eye(120, dtype=np.float32)[None])
     assert weights[..., :60].all()
     assert not weights[..., 61:].any()
+
+
+def gradients(target, command, dy, *inputs):
+    operands = [None if x is None else target.tensor(x) for x in (dy, *inputs)]
+    return [d.to("cpu").numpy() for d in target.execute(command.backward, operands)[:3]]
+
+
+# These reach the kernel for lone queries, the products and the panels, and several blocks of keys.
+SIZES = pytest.mark.parametrize(("queries", "keys"), [(2, 1030), (5, 7), (20, 7), (70, 140)])
+
+
+@SIZES
+@pytest.mark.parametrize("hidden_by", ["mask", "order", "fill"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_hidden_keys_and_queries_leave_the_gradients_alone(value, hidden_by, queries, keys, target):
+    dy, q, k, v = normal((1, queries, 3), (1, queries, 4), (1, keys, 4), (1, keys, 3))
+    keep = np.outer(np.arange(queries) > 0, np.arange(keys) < keys - 1)
+    command, *masks = {
+        "mask": (attention(), keep),
+        "fill": (attention(fill=-1e38), None, keep),
+        "order": (attention(is_causal=True),),
+    }[hidden_by]
+    clean = gradients(target, command, dy, q, k, v, *masks)
+    # In causal order, only the queries after the first see the second key.
+    k[0, -1 if masks else 1], q[0, 0] = value, value if masks else q[0, 0]
+    spoiled = gradients(target, command, dy, q, k, v, *masks)
+    if not masks:
+        clean, spoiled = ([each[0][:, 0]] for each in (clean, spoiled))
+    for found, expected in zip(spoiled, clean, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13)
+
+
+@SIZES
+def test_a_nan_softmax_does_not_reach_the_gradient_of_a_hidden_key(queries, keys, target):
+    dy, q, k, v = normal((1, queries, 3), (1, queries, 4), (1, keys, 4), (1, keys, 3))
+    k[0, 0] = np.nan
+    _, dk, _ = gradients(target, attention(), dy, q, k, v, np.arange(keys) < 5)
+    assert np.isnan(dk[0, :5]).all()
+    assert not dk[0, 5:].any()
+
+
+@SIZES
+@pytest.mark.parametrize("guard", ["hidden", "nan", "none"])
+@pytest.mark.parametrize("score", [np.nan, np.inf, -np.inf])
+def test_each_guard_zeroes_its_own_kind_of_query(score, guard, queries, keys, target):
+    dy, q, k, v = normal((1, queries, 3), (1, queries, 4), (1, keys, 4), (1, keys, 3))
+    mask, command = np.zeros((queries, keys)), attention(guard=guard)
+    others = target.compute(command, q, k, v, mask)[:, 1:]
+    mask[0, -1 if score != -np.inf else slice(None)] = score
+    is_zeroed = guard == "nan" or (guard == "hidden" and score == -np.inf)
+    y = target.compute(command, q, k, v, mask)
+    np.testing.assert_array_equal(y[0, 0], [0 if is_zeroed else np.nan] * 3)
+    np.testing.assert_array_equal(y[:, 1:], others)
+    for found in gradients(target, command, dy, q, k, v, mask):
+        assert np.isfinite(found).all() == is_zeroed
+
+
+@SIZES
+def test_zeroed_nan_weights_do_not_hide_a_nan_value(queries, keys, target):
+    q, k, v = normal((1, queries, 4), (1, keys, 4), (1, keys, 2))
+    q[0, 0], v[0, 3, 1] = np.nan, np.nan
+    np.testing.assert_array_equal(
+        target.compute(attention(guard="nan"), q, k, v)[0, 0], [0, np.nan]
+    )

@@ -1,6 +1,7 @@
 import numpy as np
 
 from nnc import cmd
+from nnc.backends.reference.sums import sum_into
 from tests.samples.record import Case, Operand, around, samples, scaled
 
 attention = cmd.scaled_dot_product_attention
@@ -18,23 +19,26 @@ def kept(*shape):
     return Operand(shape, dtype="bool")
 
 
-def attending(heads, queries, keys, features=(4, 3), mask=None, key_heads=None, **params):
+def attending(
+    heads, queries, keys, features=(4, 3), mask=None, key_heads=None, keep=None, **params
+):
     """`heads` is the batch size, and may go on to the number of heads."""
     shared = heads if key_heads is None else (heads[0], key_heads)
     q, k, v = (*heads, queries, features[0]), (*shared, keys, features[0]), (*shared, keys)
-    return Case(attention(**params), q, k, (*v, features[1]), mask)
+    return Case(attention(**params), q, k, (*v, features[1]), mask, *[keep] * bool(keep))
 
 
 def attention_terms(trial):
     """The same products on absolute values. A rounded score is a relative error of its weight."""
     command, named = trial.command.forward, trial.named
     q, k, v, mask = named["q"], named["k"], named["v"], named.get("mask")
+    keep = named.get("keep")
     if not (q.size and k.size and v.size):
         return [1] * len(trial.outputs)
     group, factor = q.shape[1] // k.shape[1] if q.ndim == 4 else 1, command.factor(q.shape[-1])
     k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
     identity = np.broadcast_to(np.eye(k.shape[-2]), (*k.shape[:-1], k.shape[-2]))
-    weights = command(q, k, identity, mask, backend="reference").numpy()
+    weights = command(q, k, identity, mask, keep, backend="reference").numpy()
     q, k, v = abs(factor * q), abs(k), abs(v)
     exponents = q @ k.mT + (0 if mask is None else np.nan_to_num(abs(mask), posinf=0))
     weights = weights * (1 + exponents + (weights * exponents).sum(-1, keepdims=True))
@@ -49,7 +53,12 @@ def attention_terms(trial):
     dy = abs(named["dy"])
     dweights = dy @ v.mT
     dscores = weights * (dweights + dweights.max(-1, keepdims=True))
-    return [abs(factor) * dscores @ k, over_group(dscores.mT @ q), over_group(weights.mT @ dy)]
+    # A term that is not finite adds nothing to the gradients that it is hidden from.
+    dscores, q, k = (np.nan_to_num(x, posinf=0) for x in (dscores, q, k))
+    dmask = np.zeros(() if mask is None else mask.shape)
+    sum_into(dmask, dscores)
+    dk, dv = over_group(dscores.mT @ q), over_group(weights.mT @ dy)
+    return [abs(factor) * dscores @ k, dk, dv, dmask, None]
 
 
 samples(
@@ -68,6 +77,13 @@ samples(
             Operand((1, 4, 2), scaled(0.1, -30)),
             (1, 4, 2),
         ),
+        attending((2, 4), 3, 5, key_heads=2, mask=(4, 1, 5), **TOP_LEFT),
+        attending((2, 2), 9, 3, mask=(2, 1, 9, 1), guard="nan"),
+        attending((2,), 9, 2, mask=(), guard="none"),
+        attending((1, 2), 9, 2, keep=kept(9, 2), fill=-3e38),
+        attending((2,), 3, 4, mask=(3, 4), keep=kept(2, 1, 4), fill=-1, **BOTTOM_RIGHT),
+        attending((2,), 8, 0, mask=(8, 1), guard="none"),
+        attending((0, 2), 3, 4, mask=(3, 4)),
         attending((0, 2), 3, 4),
         attending((1, 0), 3, 4),
         attending((2,), 0, 4),
@@ -85,6 +101,9 @@ samples(
         attending((1,), 70, 300, mask=Operand((70, 300), hiding), **BOTTOM_RIGHT),
         attending((2, 2), 37, 260, mask=kept(2, 1, 1, 260), scale=4),
         attending((1, 4), 1, 1031, (32, 17), key_heads=2),
+        attending((2, 2), 140, 150, mask=(2, 1, 150), **TOP_LEFT),
+        attending((1,), 70, 260, keep=kept(70, 260), fill=0.5, guard="nan"),
+        attending((1,), 2, 1030, mask=(1030,), keep=kept(2, 1030), fill=0.5, guard="none"),
         attending((67, 3), 9, 9),
         # Lone queries, in parts of 1024 keys.
         *(attending((2,), 1, keys, (19, 35)) for keys in around(1024)),
@@ -108,6 +127,11 @@ samples(
         (attending((1, 3), 2, 2, key_heads=0), "0 heads of k must divide the 3"),
         (attending((1,), 2, 3, mask=(3, 2)), "mask must broadcast"),
         (attending((1,), 2, 3, mask=Operand((2, 3), dtype="int32")), "mask must be float32"),
+        (attending((1,), 2, 3, fill=0), "fill needs the input keep"),
+        (attending((1,), 2, 3, keep=kept(2, 3)), "at most 4 inputs"),
+        (attending((1,), 2, 3, keep=(2, 3), fill=0), "keep must be bool"),
+        (attending((1,), 2, 3, keep=kept(3, 2), fill=0), "keep must broadcast"),
+        (attending((1,), 2, 3, mask=kept(2, 3), keep=kept(2, 3), fill=0), "mask must be float32"),
     ],
     magnitudes=attention_terms,
 )

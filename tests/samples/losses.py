@@ -57,8 +57,14 @@ def both_sides(trial):
         return relative(trial)
     position = [slot.name for slot in trial.call.input_slots].index("target")
     target = trial.named["target"]
-    no, yes = (trial.with_input(position, np.full_like(target, t)).expected[0] for t in (0, 1))
-    return [(1 - target) * abs(no) + target * abs(yes), None]
+    with_dx = trial.replace(outputs=[trial.call.inputs[position], None])
+    no, yes = (with_dx.with_input(position, np.full_like(target, t)).expected[0] for t in (0, 1))
+    command, x, dloss = trial.command.forward, trial.named["x"], trial.named["dloss"]
+    each = command.replace(reduction="none")
+    ends = sum(each(x, np.full_like(x, t), backend="reference").numpy() for t in (0, 1))
+    count = x.size / max(dloss.size, 1) if command.averages else 1
+    weights = abs(dloss).reshape(dloss.shape + (1,) * (x.ndim - dloss.ndim)) / max(count, 1)
+    return [(1 - target) * abs(no) + target * abs(yes), weights * ends]
 
 
 element_loss(cmd.mse())
@@ -117,7 +123,8 @@ def class_terms(trial):
         return [trial.expected[0] + sums * np.max(mass, initial=1), prob]
     ignored = np.sum(labels == command.ignore_index) if labels.ndim == 1 else 0
     weights = abs(named["dloss"]).reshape(-1, 1) / (len(x) - ignored if command.averages else 1)
-    return [2 * weights * mass * np.nan_to_num(prob) + abs(trial.expected[0]), None]
+    dx, dlabels = (0 if each is None else abs(each) for each in trial.expected)
+    return [2 * weights * mass * np.nan_to_num(prob) + dx, weights + dlabels]
 
 
 def class_loss(loss, draw, *further):
