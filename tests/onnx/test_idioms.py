@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import nnc
+from nnc import cmd
 from tests.onnx.models import check, commands, noise, write
 
 NUMBERS = {
@@ -154,7 +156,7 @@ def test_attention_with_every_kind_of_mask(scores, tmp_path):
         ("z = Identity(qk)", 1),
     ],
 )
-def test_attention_that_the_command_cannot_express(scores, key_heads, tmp_path):
+def test_attention_that_stays_spelled_out(scores, key_heads, tmp_path):
     assert ATTENTION not in commands(attention_model(tmp_path, scores, key_heads=key_heads)[0])
 
 
@@ -189,5 +191,107 @@ def test_a_causal_table_cut_to_the_lengths(tmp_path):
         for past, n in ((0, 5), (5, 1), (37, 3))
     ]
     graph = check(write(tmp_path, text, table=np.tri(40, dtype=bool), origin=[0]), *feeds)
-    assert commands(graph) == ["concat", "where", ATTENTION]
+    assert commands(graph) == ["concat", ATTENTION]
     assert graph["y"].shape == ("b", 2, "l", 8)
+
+
+def fused(folder, inputs, body, *feeds):
+    """A graph with one attention, once it has agreed with the peer."""
+    text = f"({inputs}) => (float[] y) {{ {LITERALS} never = Div(minus_half, zero) {body} }}"
+    graph = check(write(folder, text, 18), *feeds)
+    assert commands(graph).count(ATTENTION) == 1
+    return graph
+
+
+OPERANDS = "float[1, l, 4] q, float[1, 4, s] kt, float[1, s, 3] v"
+
+
+def operands(queries, keys):
+    return {"q": noise(1, queries, 4), "kt": noise(1, 4, keys), "v": noise(1, keys, 3)}
+
+
+def gradients(graph, feed, *names):
+    symbols = graph.backward("y", names)
+    return [d.numpy() for d in graph.compile(outputs=symbols).run(feed).values()]
+
+
+@pytest.mark.parametrize("queries", [2, 5, 40])
+@pytest.mark.parametrize("fill", ["never", "lowest"])
+def test_a_masked_key_may_hold_anything(fill, queries, tmp_path):
+    feed = operands(queries, 6) | {"keep": np.arange(6) < 3}
+    feed["kt"][..., 3:] = np.nan, np.inf, -np.inf
+    body = f"s = MatMul(q, kt) z = Where(keep, s, {fill}) p = Softmax(z) y = MatMul(p, v)"
+    graph = fused(tmp_path, f"{OPERANDS}, bool[s] keep", body, feed)
+    assert all(np.isfinite(d).all() for d in gradients(graph, feed, "q", "kt", "v"))
+
+
+@pytest.mark.parametrize("queries", [2, 5, 40])
+def test_a_guard_zeroes_the_weights_of_a_missing_query(queries, tmp_path):
+    feed = operands(queries, 6)
+    feed["q"][0, 1] = np.nan
+    body = "s = MatMul(q, kt) p = Softmax(s) n = IsNaN(p) w = Where(n, zero, p) y = MatMul(w, v)"
+    assert not fused(tmp_path, OPERANDS, body, feed).compile().run(feed)["y"].numpy()[0, 1].any()
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_scores_that_are_filled_in_pass_on_no_gradient(queries, tmp_path):
+    feed = operands(queries, 6) | {"keep": np.arange(queries)[:, None] > 0}
+    body = "s = MatMul(q, kt) z = Where(keep, s, lowest) p = Softmax(z) y = MatMul(p, v)"
+    (dq,) = gradients(fused(tmp_path, f"{OPERANDS}, bool[l, 1] keep", body, feed), feed, "q")
+    assert not dq[0, 0].any()
+    assert dq[0, 1:].all()
+
+
+def test_a_term_made_from_the_keys_keeps_its_gradient(tmp_path):
+    """With `-k²/2`, the scores are squared distances, so moving all of q and k changes nothing."""
+    body = """axis = Constant<value_ints=[1]>() n = ReduceSumSquare(kt, axis) t = Mul(n, minus_half)
+              s = MatMul(q, kt) z = Add(s, t) p = Softmax(z) y = MatMul(p, v)"""
+    feed = operands(20, 6)
+    dq, dkt = gradients(fused(tmp_path, OPERANDS, body, feed), feed, "q", "kt")
+    np.testing.assert_allclose(dkt.sum(2), -dq.sum(1), atol=1e-4)
+
+
+def test_attention_broadcasts_named_sizes_that_turn_out_to_be_one(tmp_path):
+    inputs = (
+        "float[a, b, l, 4] q, float[c, d, 4, s] kt, float[e, f, t, 3] v, float[g, h, m, t] bias"
+    )
+    body = "s = MatMul(q, kt) z = Add(s, bias) p = Softmax(z) y = MatMul(p, v)"
+    full = {"q": (2, 3, 5, 4), "kt": (2, 3, 4, 6), "v": (2, 3, 6, 3), "bias": (2, 3, 5, 6)}
+    whole = {name: noise(*shape) for name, shape in full.items()}
+    places = [(name, axis) for name in full for axis in (0, 1)] + [("q", 2), ("kt", 3), ("bias", 2)]
+    feeds = [whole | {name: whole[name].take([0], axis)} for name, axis in places]
+    fused(tmp_path, inputs, body, whole, *feeds)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "w = Identity(p)",
+        "n = IsNaN(p) w = Where(n, zero, p)",
+        """axis = Constant<value_ints=[-1]>() m = ReduceMax(bias, axis) n = Equal(m, never)
+           w = Where(n, zero, p)""",
+    ],
+    ids=["plain", "isnan", "max"],
+)
+def test_attention_without_keys_gives_zeros(weights, tmp_path):
+    body = f"s = MatMul(q, kt) z = Add(s, bias) p = Softmax(z) {weights} y = MatMul(w, v)"
+    hidden = operands(2, 3) | {"bias": np.float32([[0, 1, -np.inf], [-np.inf] * 3])}
+    plan = fused(tmp_path, f"{OPERANDS}, float[l, s] bias", body, hidden).compile()
+    assert plan.run(operands(2, 0) | {"bias": noise(2, 0)})["y"].tolist() == [[[0] * 3] * 2]
+
+
+def test_a_learned_bias_trains_without_being_named(tmp_path):
+    body = "s = MatMul(q, kt) z = Add(s, bias) p = Softmax(z) y = MatMul(p, v)"
+    graph = nnc.load(write(tmp_path, f"({OPERANDS}) => (float[] y) {{ {body} }}", bias=noise(2, 6)))
+    loss = graph.add(cmd.reduce_sum(keepdims=False), ["y"])
+    graph.minimize(loss, cmd.sgd(rate=1)).compile(outputs=[loss]).run(operands(2, 6))
+    assert (graph.parameters["bias"].numpy() != noise(2, 6)).all()
+
+
+def test_an_epsilon_that_is_computed_from_a_weight_stays_a_weight(tmp_path):
+    """As in filter response normalisation."""
+    body = f"{LITERALS} a = Abs(epsilon) d = Identity(x) {ROOT.replace('tiny', 'a')} y = Div(x, r)"
+    path = write(tmp_path, f"(float[3, 6] x) => (float[] y) {{ {body} }}", epsilon=np.float32(0.1))
+    (found,) = gradients(check(path, feed := {"x": noise(3, 6)}), feed, "epsilon")
+    radicands = np.mean(feed["x"] ** 2, 1, keepdims=True) + 0.1
+    assert found == pytest.approx(np.sum(-feed["x"] / radicands**1.5 / 2), rel=1e-5)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from nnc import cmd
 from nnc.commands.base import Command
 from nnc.formats.onnx.builder import Builder
 from nnc.graph.symbols import Kind, Node, Symbol
@@ -42,9 +43,19 @@ class Matcher:
             yield pair[1], pair[0]
 
     def scalar(self, symbol: Symbol) -> float | None:
-        """The value of a lone number. Tools store literals as initialisers, so those count."""
+        """The value of a lone number. Tools store literals as initialisers, so those count.
+
+        A number that is computed from one, as in `abs(epsilon)`, is meant to be learned instead.
+        """
         value = self.builder.known(symbol) if is_single(symbol) else None
-        return float(value.array.flat[0]) if value and not value.names_sizes else None
+        if not value or value.names_sizes or (value.is_trained and not self._is_stored(symbol)):
+            return None
+        return float(value.array.flat[0])
+
+    def _is_stored(self, symbol: Symbol) -> bool:
+        """Whether only views and casts lie between an initialiser and `symbol`."""
+        operations = filter(None, map(self.operation, self.ancestors(symbol)))
+        return all(isinstance(each, View | cmd.datatype_conversion) for each in operations)
 
     def literal(self, symbol: Symbol) -> float | None:
         """`scalar`, but not where training could change it."""
@@ -83,7 +94,7 @@ class Matcher:
 
 
 def is_learned(sources: Iterable[Symbol]) -> bool:
-    """Whether a mask made of these needs its gradient, which fused attention does not give."""
+    """Whether a mask made of these holds weights. Fused attention trains those only on request."""
     return any(each.kind is Kind.PARAMETER and not is_single(each) for each in sources)
 
 

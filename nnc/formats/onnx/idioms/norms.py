@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from nnc import cmd
 from nnc.commands.normalization import NormOverAxes
 from nnc.core import shapes
+from nnc.core.dtypes import DType
 from nnc.formats.onnx.idioms.matching import Matcher
 from nnc.graph.symbols import Symbol
 
@@ -16,13 +18,15 @@ def normalised(matcher: Matcher, y: Symbol) -> Symbol | None:
     for d, radicand in _divisions_by_roots(matcher, y):
         for variance, offset in matcher.either_way(radicand, cmd.add()):
             epsilon, axes = matcher.scalar(offset), _averaged_axes(matcher, variance)
-            if epsilon is None or not epsilon >= 0 or not axes or d.spec != y.spec:
+            if epsilon is None or not 0 <= epsilon < math.inf or not axes or d.spec != y.spec:
                 continue
             (squares,) = matcher.inputs(variance, cmd.reduce_mean)
             if matcher.same(_squared(matcher, squares), d) and squares.spec == d.spec:
                 x, axis = _centred(matcher, d, axes), axes[0] if len(axes) == 1 else axes
                 norm = cmd.layer_norm if x else cmd.rmsnorm
-                return matcher.builder.apply(norm(axis, float(f"{epsilon:.8g}")), x or d)
+                # Eight digits turn a float32 back into the number that its author wrote.
+                epsilon = epsilon if y.dtype is DType.FLOAT64 else float(f"{epsilon:.8g}")
+                return matcher.builder.apply(norm(axis, epsilon), x or d)
     return None
 
 

@@ -16,7 +16,8 @@ def flattened_product(matcher: Matcher, y: Symbol) -> Symbol | None:
             return None
         rows, w, *bias = matcher.inputs(product, command)
         is_plain = rows.ndim == w.ndim == 2 and all(each.ndim <= 1 for each in bias)
-        splits_rows = y.ndim > 2 and y.shape[-1] == product.shape[-1]
+        # Without columns, the reshape is free to change the number of rows too.
+        splits_rows = y.ndim > 2 and y.shape[-1] == product.shape[-1] != 0
         if is_plain and splits_rows and matcher.has_one_reader(product):
             (x,) = matcher.inputs(rows, Reshape) or [rows]
             shape = (*y.shape[:-1], rows.shape[1])

@@ -13,6 +13,7 @@ from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError
+from nnc.formats.onnx.idioms.attention import sees_a_key
 from nnc.formats.onnx.idioms.matching import is_learned
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.activations import scaled
@@ -71,11 +72,14 @@ def _attention(
         align = "top_left" if past == 0 else "bottom_right"
         command, right = command.replace(is_causal=True, causal_align=align), -1
     limits = _limits(op, queries, keys, past, lengths, left, right)
-    mask = _mask(op, mask, limits, keys, dtype)
+    bias, is_seen = _masks(op, mask, limits, keys, dtype)
+    masks = (bias, is_seen) if bias and is_seen else (bias or is_seen,)
+    command = command.replace(fill=-math.inf) if bias and is_seen else command
 
     if is_fused:
-        return _join_heads(op.cast(op.apply(command, *operands, mask), q.dtype), query.ndim), k, v
-    y, stages = _spelled_out(op, command, cap, mask, *operands)
+        return _join_heads(op.cast(op.apply(command, *operands, *masks), q.dtype), query.ndim), k, v
+    command.resolve([each and each.spec for each in (*operands, *masks)])
+    y, stages = _spelled_out(op, command, cap, bias, is_seen, *operands)
     return _join_heads(op.cast(y, q.dtype), query.ndim), k, v, op.cast(stages[stage], q.dtype)
 
 
@@ -99,10 +103,10 @@ def _limits(
     return limits
 
 
-def _mask(
+def _masks(
     op: Op, mask: Symbol | None, limits: list[Symbol], keys: Size, dtype: DType
-) -> Symbol | None:
-    """One mask for all: bool, or to be added."""
+) -> tuple[Symbol | None, Symbol | None]:
+    """What is added to the scores, and which of them are seen at all."""
     is_added = mask and mask.dtype is not DType.BOOL
     mask = op.cast(mask, dtype) if mask and is_added else mask
     # Since opset 24, keys beyond the end of a mask are hidden.
@@ -111,10 +115,11 @@ def _mask(
         padding[-1][1] = dims.larger(keys - mask.shape[-1], 0)
         mask = op.apply(cmd.pad(padding, value=-math.inf if is_added else 0), mask)
     conditions = [*limits, mask] if mask and not is_added else limits
+    bias = mask if is_added else None
     if not conditions:
-        return mask
+        return bias, None
     is_seen = functools.reduce(functools.partial(op.apply, cmd.logical_and()), conditions)
-    return _hidden_unless(op, is_seen, mask) if mask and is_added else is_seen
+    return bias and _hidden_unless(op, is_seen, bias), is_seen
 
 
 def _hidden_unless(op: Op, is_seen: Symbol, scores: Symbol) -> Symbol:
@@ -125,12 +130,12 @@ def _spelled_out(
     op: Op,
     command: cmd.scaled_dot_product_attention,
     cap: float,
-    mask: Symbol | None,
+    bias: Symbol | None,
+    is_seen: Symbol | None,
     *operands: Symbol,
 ) -> tuple[Symbol, list[Symbol]]:
     """The result, and the scores as multiplied, capped, masked and normalised."""
     q, k, v = operands
-    command.resolve([each and each.spec for each in (*operands, mask)])
     if not isinstance(depth := q.shape[-1], int) and command.scale is None:
         raise ShapeError("a default scale for heads of a named size is not supported")
 
@@ -143,14 +148,13 @@ def _spelled_out(
 
     raw = scaled(op, by_groups(q, k, True), command.factor(depth if isinstance(depth, int) else 0))
     capped = scaled(op, op.apply(cmd.tanh(), scaled(op, raw, 1 / cap)), cap) if cap > 0 else raw
-    if not mask:
-        weights = op.apply(cmd.softmax(), masked := capped)
+    masked = op.apply(cmd.add(), capped, bias) if bias else capped
+    masked = _hidden_unless(op, is_seen, masked) if is_seen else masked
+    if not (bias or is_seen):
+        weights = op.apply(cmd.softmax(), masked)
     else:
-        is_bool = mask.dtype is DType.BOOL
-        masked = _hidden_unless(op, mask, capped) if is_bool else op.apply(cmd.add(), capped, mask)
         # A query that sees no key gives zeros. Its softmax must not make NaN, even in a gradient.
-        best = op.apply(cmd.reduce_max(-1), masked)
-        is_blind = op.apply(cmd.isinf(positive=False), best)
+        is_blind = op.apply(cmd.logical_not(), sees_a_key(op, masked))
         weights = op.apply(cmd.softmax(), op.apply(cmd.masked_fill(), masked, is_blind))
         weights = op.apply(cmd.masked_fill(), weights, is_blind)
     return by_groups(weights, v, False), [raw, capped, masked, weights]
