@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnc.backends import overlap
 from nnc.backends.base import find_backend, named_backend
-from nnc.backends.program import Hazard, Program
+from nnc.backends.program import NO_HAZARDS, Extent, Hazards, Program
 from nnc.backends.region import Region
 from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
@@ -87,31 +88,32 @@ class Site(NamedTuple):
 
     def plan(self) -> PreparedCall:
         """The plan for operands that lie apart, or coincide where the command allows it."""
-        return self._planned(staged=set(), hazards=[] if self.allocates else list(self._hazards()))
+        return self._planned(set(), NO_HAZARDS if self.allocates else self._hazards())
 
     def overlapping_plan(self, addresses: list[int]) -> PreparedCall:
         """A plan in which outputs that overlap an input are written elsewhere first."""
-        regions = {region.buffer: region for region in (*self.inputs, *self.outputs) if region}
-        names = {
-            region.buffer: slot.name
-            for slot, region in zip(self.call.output_slots, self.outputs, strict=True)
-            if region
-        }
-        staged = set()
-        for written, other, low, high, may_coincide in self._hazards():
-            distance = addresses[other] - addresses[written]
-            if not low < distance < high or (distance == 0 and may_coincide):
+        operands = [
+            overlap.Operand(region, addresses[region.buffer], is_written)
+            for side, is_written in ((self.inputs, False), (self.outputs, True))
+            for region in _occupied(side)
+        ]
+        in_place, staged = self._in_place(), set()
+        for (written, address, _), (other, other_address, is_output) in overlap.suspects(operands):
+            distance = other_address - address
+            if distance == 0 and written.buffer in in_place[other.buffer]:
                 continue
-            if regions[written].layout.overlaps(regions[other].layout, distance):
-                if other in names:
-                    raise OperandError(
-                        f"{self.call.command.title}: outputs {names[written]} and {names[other]} "
-                        "must not share memory"
-                    )
-                staged.add(written)
-        return self._planned(staged, hazards=[])
+            if written.layout.overlaps(other.layout, distance):
+                if is_output:
+                    raise self._shared_outputs(written, other)
+                staged.add(written.buffer)
+        return self._planned(staged, NO_HAZARDS)
 
-    def _planned(self, staged: set[int], hazards: list[Hazard]) -> PreparedCall:
+    def _shared_outputs(self, *pair: Region) -> OperandError:
+        slots = zip(self.call.output_slots, self.outputs, strict=True)
+        names = " and ".join(slot.name for slot, region in slots if region in pair)
+        return OperandError(f"{self.call.command.title}: outputs {names} must not share memory")
+
+    def _planned(self, staged: set[int], hazards: Hazards) -> PreparedCall:
         # A call without operands has only its backend to go by.
         device = next(iter(self.devices), "") or as_device(
             named_backend(self.backend or "cpu").device
@@ -143,26 +145,31 @@ class Site(NamedTuple):
             run, program.handle, routine.scratch_bytes, device, program, allocated, direct
         )
 
-    def _hazards(self) -> Iterator[Hazard]:
-        written = [(index, out) for index, out in enumerate(self.outputs) if out and out.size]
-        read = [
-            (index, source) for index, source in enumerate(self.inputs) if source and source.size
-        ]
-        for (output, target), (index, source) in itertools.product(written, read):
-            in_place = self.call.may_share(output, index) and target.layout.same_places(
-                source.layout
-            )
-            yield _hazard(target, source, in_place)
-        for (_, first), (_, second) in itertools.combinations(written, 2):
-            yield _hazard(first, second, False)
+    def _in_place(self) -> defaultdict[int, set[int]]:
+        """For each input's buffer, those of the outputs that may be the very same view."""
+        found = defaultdict(set)
+        for target, positions in zip(self.outputs, self.call.in_place_inputs(), strict=True):
+            for source in _occupied([self.inputs[position] for position in positions]):
+                if target and target.layout.same_places(source.layout):
+                    found[source.buffer].add(target.buffer)
+        return found
+
+    def _hazards(self) -> Hazards:
+        in_place, inputs = self._in_place(), _occupied(self.inputs)
+        return Hazards(
+            [_extent(region) for region in _occupied(self.outputs)],
+            [_extent(region, len(in_place[region.buffer])) for region in inputs],
+            [buffer for region in inputs for buffer in in_place[region.buffer]],
+        )
 
 
-def _hazard(written: Region, other: Region, may_coincide: bool) -> Hazard:
-    (low, high), (other_low, other_high) = (
-        [bound * region.dtype.itemsize for bound in region.layout.extent]
-        for region in (written, other)
-    )
-    return Hazard(written.buffer, other.buffer, low - other_high, high - other_low, may_coincide)
+def _occupied(regions: Sequence[Region | None]) -> list[Region]:
+    return [region for region in regions if region and region.size]
+
+
+def _extent(region: Region, in_place_count: int = 0) -> Extent:
+    low, high = (bound * region.dtype.itemsize for bound in region.layout.extent)
+    return Extent(region.buffer, low, high, in_place_count)
 
 
 def _require_writable(name: str, tensor: Tensor) -> None:

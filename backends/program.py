@@ -23,14 +23,24 @@ class Placed(NamedTuple):
     places: Sequence[tuple[int, int]]
 
 
-class Hazard(NamedTuple):
-    """Mirrors `nnc_hazard`."""
+class Extent(NamedTuple):
+    """Mirrors `nnc_extent`."""
 
-    written: int
-    other: int
+    buffer: int
     low: int
     high: int
-    may_coincide: bool
+    in_place_count: int = 0
+
+
+class Hazards(NamedTuple):
+    """The arrays of an `nnc_hazards`."""
+
+    outputs: Sequence[Extent] = ()
+    inputs: Sequence[Extent] = ()
+    in_place: Sequence[int] = ()
+
+
+NO_HAZARDS = Hazards()
 
 
 class Program:
@@ -39,7 +49,7 @@ class Program:
     def __init__(
         self,
         parts: Iterable[Placed],
-        hazards: Sequence[Hazard] = (),
+        hazards: Hazards = NO_HAZARDS,
         stoppable_parts: int | None = None,
     ) -> None:
         """Past the first `stoppable_parts`, signals wait for the end of a run."""
@@ -56,13 +66,16 @@ class Program:
         self._arrays = (
             ffi.new("nnc_step[]", steps),
             ffi.new("nnc_operand[]", operands),
-            ffi.new("nnc_hazard[]", list(hazards)),
+            ffi.new("nnc_extent[]", hazards.outputs),
+            ffi.new("nnc_extent[]", hazards.inputs),
+            ffi.new("int64_t[]", hazards.in_place),
         )
+        checks = (*self._arrays[2:], len(hazards.outputs), len(hazards.inputs))
         stoppable = sum(len(part.routine.steps) for part in self._parts[:stoppable_parts])
-        self.handle = ffi.new("nnc_program *", (*self._arrays, len(steps), len(hazards), stoppable))
+        self.handle = ffi.new("nnc_program *", (*self._arrays[:2], checks, len(steps), stoppable))
 
     @staticmethod
-    def of(title: str, routine: Routine, buffers: int, hazards: Sequence[Hazard] = ()) -> Program:
+    def of(title: str, routine: Routine, buffers: int, hazards: Hazards = NO_HAZARDS) -> Program:
         """One routine over its own buffers."""
         return Program([Placed(title, routine, [(i, 0) for i in range(buffers)])], hazards)
 

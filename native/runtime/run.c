@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <time.h>
 
+#include "runtime/overlap.h"
 #include "runtime/workers.h"
 
 // Prompt enough for Ctrl-C, and rare enough that waiting for the GIL costs little.
@@ -30,19 +31,9 @@ static int64_t coarse_milliseconds(void) {
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-static bool may_overlap(const nnc_program *program, const uintptr_t *buffers) {
-    for (int64_t i = 0; i < program->hazard_count; i++) {
-        const nnc_hazard *hazard = &program->hazards[i];
-        int64_t distance = (int64_t)(buffers[hazard->other] - buffers[hazard->written]);
-        if (hazard->low < distance && distance < hazard->high &&
-            !(distance == 0 && hazard->may_coincide))
-            return true;
-    }
-    return false;
-}
-
 int nnc_run(const nnc_program *program, const uintptr_t *buffers) {
-    if (may_overlap(program, buffers)) return NNC_OVERLAP;
+    if (program->hazards.output_count > 0 && nnc_may_overlap(&program->hazards, buffers))
+        return NNC_OVERLAP;
     if (!nnc_workspace()) {
         fault = (nnc_fault){-1, "cannot allocate a thread's working memory"};
         return NNC_NO_MEMORY;

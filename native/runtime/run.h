@@ -29,18 +29,24 @@ typedef struct {
     int64_t operand_count;
 } nnc_step;
 
-// Two buffers may share memory if low < (address of `other` - address of `written`) < high.
+// The memory that an operand may touch: from `low` up to `high` bytes past its buffer's address.
 typedef struct {
-    int32_t written, other;
-    int64_t low, high;
-    bool may_coincide; // a distance of 0 is a permitted in-place use
-} nnc_hazard;
+    int64_t buffer, low, high;
+    int64_t in_place_count; // of an input: how many outputs may be the very same view
+} nnc_extent;
+
+// What a run checks before it starts: that no output meets another operand, except in place.
+typedef struct {
+    const nnc_extent *outputs, *inputs;
+    const int64_t *in_place; // the buffers of those outputs, for one input after the other
+    int64_t output_count, input_count;
+} nnc_hazards;
 
 typedef struct {
     const nnc_step *steps;
     const nnc_operand *operands; // of all steps, one after the other
-    const nnc_hazard *hazards;
-    int64_t step_count, hazard_count;
+    nnc_hazards hazards;
+    int64_t step_count;
     int64_t stoppable_steps; // those after them update state, and must run all or not at all
 } nnc_program;
 

@@ -10,7 +10,10 @@ from tests.builds.sanitizers import steady_addresses
 from tests.promises.process import PATIENCE_SECONDS, run_python
 
 HERE = Path(__file__).parent
-RUNTIME = [f"runtime/{name}.c" for name in ("foreign", "libraries", "processor", "run", "workers")]
+RUNTIME = [
+    f"runtime/{name}.c"
+    for name in ("foreign", "libraries", "overlap", "processor", "run", "workers")
+]
 RACES = ["-D_GNU_SOURCE", "-fsanitize=thread"]
 
 
