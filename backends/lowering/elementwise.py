@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from nnc import cmd
 from nnc.backends.lowering.backend import formula_of, lowerings
-from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.base import Forward
 from nnc.core.dtypes import DType
 
+_MOST_TERMS_IN_A_ROW = 32
+# Up to here it is cheapest to multiply all the other factors anew for each gradient.
+_FEW_FACTORS = 8
 _ROUTINE_UNARY = (
     *(cmd.ewexp, cmd.ewsqrt, cmd.ewlog),
     *(cmd.relu, cmd.leaky_relu, cmd.sigmoid, cmd.tanh, cmd.swish, cmd.gelu),
@@ -140,6 +143,12 @@ def _cmul_backward(
 
 def _folded(builder: Primitives, formula: str, model: Region, x: Sequence[Region]) -> Region:
     """The sum or product of `x`, unrounded. It broadcasts to the shape of `model`."""
+    if formula == "ewsum" and len(x) > _MOST_TERMS_IN_A_ROW:
+        # Pairwise summation, which does not drift.
+        total = _folded(builder, formula, model, x[: len(x) // 2])
+        with builder.scope():
+            builder.map(formula, total, [total, _folded(builder, formula, model, x[len(x) // 2 :])])
+        return total
     result, *rest = x
     total = builder.like(model, compute_dtype(model.dtype)) if rest else result
     for operand in rest:
@@ -168,6 +177,16 @@ def _ewsum_backward(
 def _ewprod_backward(
     builder: Primitives, command: Forward, dy: Region, x: list[Region], dx: list[Region | None]
 ) -> None:
+    if len(x) > _FEW_FACTORS:
+        # The mantissa, the exponent and the two counts of shared/factor_formulas.h.
+        whole = [builder.like(dy, WIDE) for _ in range(4)]
+        one, zero = (builder.filled((), WIDE, value) for value in (1, 0))
+        builder.map("with_factor", whole, [one, zero, zero, zero, dy])
+        for factor in x:
+            builder.map("with_factor", whole, [*whole, factor])
+        for factor, gradient in zip(x, dx, strict=True):
+            map_unbroadcast(builder, "without_factor", gradient, [*whole, factor])
+        return
     for index, gradient in enumerate(dx):
         if gradient:
             with builder.scope():

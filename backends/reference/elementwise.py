@@ -119,10 +119,20 @@ def _ewsum_backward(command: Forward, dy: Array, dx: list[Array | None]) -> None
         sum_into(gradient, dy)
 
 
+def _running_products(factors: list[Array]) -> list[tuple[Array, Array]]:
+    """Each as a mantissa and an exponent, so that a zero never meets a product that overflowed."""
+    products = [np.frexp(np.ones(()))]
+    for mantissa, exponent in map(np.frexp, factors):
+        product, carry = np.frexp(products[-1][0] * mantissa)
+        products.append((product, products[-1][1] + exponent + carry))
+    return products
+
+
 @backward(cmd.ewprod)
 def _ewprod_backward(command: Forward, dy: Array, x: list[Array], dx: list[Array | None]) -> None:
-    for index, gradient in enumerate(dx):
-        sum_into(gradient, functools.reduce(np.multiply, x[:index] + x[index + 1 :], dy))
+    before, after = _running_products([dy, *x[:-1]])[1:], _running_products(x[:0:-1])[::-1]
+    for gradient, left, right in zip(dx, before, after, strict=True):
+        sum_into(gradient, np.ldexp(left[0] * right[0], left[1] + right[1]))
 
 
 @forward(cmd.ewdiv)

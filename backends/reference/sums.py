@@ -43,4 +43,5 @@ def sum_into(gradient: Array | None, terms: Array) -> None:
     if gradient is not None:
         shape = (1,) * (terms.ndim - gradient.ndim) + gradient.shape
         repeated = [axis for axis, size in enumerate(shape) if size == 1]
-        gradient[...] = total(terms, repeated).reshape(gradient.shape)
+        # A sum starts from +0, so it would lose the sign of a lone -0.
+        gradient[...] = (total(terms, repeated) if repeated else terms).reshape(gradient.shape)

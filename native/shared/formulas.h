@@ -148,6 +148,10 @@ FORMULA(normalize_gradient, 6, vec dy, vec x, vec mean, vec factor, vec drift, v
     return factor * (dy - drift - (x - mean) * tilt);
 }
 
+#ifdef NNC_REAL_F64
+#include "shared/factor_formulas.h"
+#endif
+
 #include "shared/attention_formulas.h"
 #include "shared/optimizer_formulas.h"
 #include "shared/random_formulas.h"
