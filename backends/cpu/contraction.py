@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 BLOCK_DEPTH = 512
 # Long sums into few results are split into parts, so that there is work for many cores.
 SPLIT_DEPTH, WANTED_TASKS = 4096, 32
+# The sums of blocks are added in a row, and would drift in a longer part. Parts add up in float64.
+DEEPEST_PART = 512 * BLOCK_DEPTH
 # Operands up to this size may be rearranged whole before the product.
 LARGEST_COPY = 32 << 20
 UNFOLDING_CYCLES = 2  # for each element
@@ -131,7 +133,8 @@ def _arranged(
 
 def _parts(way: Arrangement, panel: int) -> int:
     tasks = count(way.batch) * ceil_div(count(way.rows), 256) * ceil_div(way.columns.size, panel)
-    return max(min(WANTED_TASKS // tasks, count(way.depth) // SPLIT_DEPTH), 1)
+    depth = count(way.depth)
+    return max(min(WANTED_TASKS // tasks, depth // SPLIT_DEPTH), ceil_div(depth, DEEPEST_PART))
 
 
 def _emit_in_parts(

@@ -6,21 +6,25 @@ import math
 from typing import Any
 
 from nnc import cmd
+from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.backend import as_image, channels_last, lowerings
-from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.pooling import Pool
 from nnc.commands.windows import Slide
+from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 
 _WHOLE = Slide(kernel=1, stride=1, dilation=1, before=0, after=0)
+# The gradient adds up the windows of each input one by one. For more than these it uses float64.
+_MOST_PLAIN_TERMS = 256
 
 
-def _stages(builder: Primitives, *twins: Region | None) -> list[Region]:
+def _stages(builder: Primitives, real: DType, *twins: Region | None) -> list[Region]:
     """Where the kernel finds `twins`, which must share their strides: in place, or in scratch."""
     first, *others = regions = list(filter(None, twins))
     fits = first.shape[1] == 1 or first.strides[1] == 1
-    real, order = compute_dtype(first.dtype), channels_last(first.rank)
+    order = channels_last(first.rank)
     if first.dtype is real and fits and all(first.layout.same_places(r.layout) for r in others):
         return regions
     dense = Layout.dense(first.shape, real, order)
@@ -58,7 +62,8 @@ def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict
 @lowerings.forward(cmd.max_pool, cmd.average_pool)
 def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
-    (source,), (target,) = _stages(builder, x), _stages(builder, y)
+    real = compute_dtype(x.dtype)
+    (source,), (target,) = _stages(builder, real, x), _stages(builder, real, y)
     _move(builder, source, x)
     arguments = _arguments(command, slides, source, target)
     builder.launch("pool", target.dtype, "nnc_pool", arguments, target, source)
@@ -68,7 +73,8 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
 @lowerings.forward(cmd.argmax_pool)
 def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
-    (source,), cost = _stages(builder, x), math.prod(slide.kernel for slide in slides)
+    (source,) = _stages(builder, compute_dtype(x.dtype), x)
+    cost = math.prod(slide.kernel for slide in slides)
     _move(builder, source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
         fields, operands = {"pool": _arguments(command, slides, source, target)}, (target, source)
@@ -77,12 +83,23 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
         )
 
 
+def _most_readers(slides: list[Slide], y: Region) -> int:
+    """How many windows can have a cell on one input."""
+    return math.prod(
+        min(ceil_div(slide.kernel * math.gcd(slide.stride, slide.dilation), slide.stride), outputs)
+        for slide, outputs in zip(slides, y.shape[2:], strict=True)
+    )
+
+
 @lowerings.backward(cmd.max_pool, cmd.average_pool)
 def _pool_backward(builder: Primitives, command: Pool, **operands: Region) -> None:
     slides = command.slides(operands["dx"].shape)
     images = {name: as_image(command, region) for name, region in operands.items()}
-    staged = dict(zip(("dx", "x"), _stages(builder, images["dx"], images.get("x")), strict=False))
-    staged |= zip(("dy", "y"), _stages(builder, images["dy"], images.get("y")), strict=False)
+    is_long = _most_readers(slides, images["dy"]) > _MOST_PLAIN_TERMS
+    real = WIDE if is_long else compute_dtype(images["dx"].dtype)
+    staged: dict[str, Region] = {}
+    for twins in (("dx", "x"), ("dy", "y")):
+        staged |= zip(twins, _stages(builder, real, *map(images.get, twins)), strict=False)
     for name in ("dy", "x", "y"):
         if name in images:
             _move(builder, staged[name], images[name])

@@ -3,6 +3,7 @@
 #include "cpu/walk.h"
 #include "runtime/run.h"
 #include "runtime/workers.h"
+#include "shared/running.h"
 #include "shared/windows.h"
 
 enum { Y, X };
@@ -85,13 +86,19 @@ INLINE void find_maximum(const nnc_pool *pool, window at, char *const *operands,
     EACH_VECTOR write_lanes(operands[Y] + at.output, run, v, found[v]);
 }
 
+// Compensated summation: what the total cannot hold of a block's sum opens the next block.
+INLINE void join_total(vec *total, vec *recent) {
+    running sum = plus_exactly((running){*total, splat(0)}, *recent);
+    *total = sum.total, *recent = choose(is_nan(sum.lost), splat(0), sum.lost);
+}
+
 INLINE void find_average(const nnc_pool *pool, window at, char *const *operands, channel_run run) {
     vec total[RUN_VECTORS] = {0}, recent[RUN_VECTORS] = {0};
     unsigned cells = 0;
     EACH_CELL (cell, pool, at) {
         EACH_VECTOR recent[v] += read_lanes(operands[X] + cell, run, v);
         if (++cells % SUM_BLOCK == 0) {
-            EACH_VECTOR total[v] += recent[v], recent[v] = splat(0);
+            EACH_VECTOR join_total(&total[v], &recent[v]);
         }
     }
     EACH_VECTOR write_lanes(operands[Y] + at.output, run, v, (total[v] + recent[v]) / divisor_of(at));

@@ -3,6 +3,7 @@
 
 namespace VARIANT(pooling) {
 
+#include "shared/running.h"
 #include "shared/windows.h"
 
 enum { Y, X };
@@ -67,35 +68,60 @@ INLINE double divisor_of(window at) {
     return (double)at.depth.counted * (double)at.height.counted * (double)at.width.counted;
 }
 
+// A long sum must not drift. It has a wider type, or else carries its rounding errors.
+#ifdef NNC_REAL_F64
+struct long_sum {
+    running sum = {0, 0};
+    __device__ void add(real term) { sum = plus_exactly(sum, term); }
+    __device__ double value() const { return settled(sum); }
+};
+#else
+struct long_sum {
+    double sum = 0;
+    __device__ void add(real term) { sum += term; }
+    __device__ double value() const { return sum; }
+};
+#endif
+
 KERNEL forward_kernel(JOB(nnc_pool) job) {
     const nnc_pool &pool = job.arguments;
     EACH_THREAD (item, element_count(pool, false)) {
         place output = place_of(pool, item, false), cell = output;
         window at = window_of(pool, output);
         real largest = REAL_LOWEST;
-        double total = 0;
+        long_sum total;
         EACH_CELL (cell, at, dilations(pool)) {
             real x = input_at(job.operands[X], pool, cell);
             if (pool.is_max)
                 largest = maximum(largest, x);
             else
-                total += x;
+                total.add(x);
         }
         output_at(job.operands[Y], pool, output) =
-            pool.is_max ? largest : (real)(total / divisor_of(at));
+            pool.is_max ? largest : (real)(total.value() / divisor_of(at));
     }
 }
 
-// The outputs whose windows cover an input.
-INLINE window_span covering(const nnc_pool_axis &axis, int64_t input) {
-    int64_t reach = input + axis.before, span = (axis.kernel - 1) * axis.dilation + 1;
-    return {reach < span ? 0 : (reach - span) / axis.stride + 1,
-            lesser(reach / axis.stride + 1, axis.outputs), 0};
+// The outputs whose windows have a cell on an input. They lie `reader_spacing` apart.
+INLINE window_span readers_of(const nnc_pool_axis &axis, int64_t input) {
+    int64_t reach = input + axis.before, end = lesser(reach / axis.stride + 1, axis.outputs);
+    if (axis.dilation == 1)
+        return {reach < axis.kernel ? 0 : (reach - axis.kernel) / axis.stride + 1, end, 0};
+    for (int64_t tap = lesser(axis.kernel - 1, reach / axis.dilation); tap >= 0; tap--) {
+        int64_t start = reach - tap * axis.dilation;
+        if (start % axis.stride == 0) return {start / axis.stride, end, 0};
+    }
+    return {0, 0, 0};
 }
 
-// Whether a window that covers an input has a cell on it.
-INLINE bool is_tapped(const nnc_pool_axis &axis, int64_t input, int64_t output) {
-    return axis.dilation == 1 || (input + axis.before - output * axis.stride) % axis.dilation == 0;
+// The dilation, over its greatest common divisor with the stride.
+INLINE int64_t reader_spacing(const nnc_pool_axis &axis) {
+    int64_t divisor = axis.dilation;
+    for (int64_t rest = axis.stride % divisor; rest;) {
+        int64_t next = divisor % rest;
+        divisor = rest, rest = next;
+    }
+    return axis.dilation / divisor;
 }
 
 INLINE bool is_first_maximum(const job<nnc_pool> &job, place input, place output) {
@@ -114,17 +140,15 @@ INLINE bool is_first_maximum(const job<nnc_pool> &job, place input, place output
 
 KERNEL backward_kernel(JOB(nnc_pool) job) {
     const nnc_pool &pool = job.arguments;
+    const place spacings = {1, reader_spacing(pool.width), reader_spacing(pool.height),
+                            reader_spacing(pool.depth), 1};
     EACH_THREAD (item, element_count(pool, true)) {
         place input = place_of(pool, item, true), output = input;
-        window readers = {covering(pool.depth, input.depth), covering(pool.height, input.height),
-                          covering(pool.width, input.width)};
+        window readers = {readers_of(pool.depth, input.depth),
+                          readers_of(pool.height, input.height),
+                          readers_of(pool.width, input.width)};
         real total = 0;
-        const place every = {1, 1, 1, 1, 1};
-        EACH_CELL (output, readers, every) {
-            if (!(is_tapped(pool.depth, input.depth, output.depth) &&
-                  is_tapped(pool.height, input.height, output.height) &&
-                  is_tapped(pool.width, input.width, output.width)))
-                continue;
+        EACH_CELL (output, readers, spacings) {
             real dy = output_at(job.operands[DY], pool, output);
             if (!pool.is_max)
                 total += dy / (real)divisor_of(window_of(pool, output));

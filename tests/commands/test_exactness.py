@@ -60,6 +60,43 @@ def test_tenths_do_not_drift(shape, dtype, target):
         np.testing.assert_allclose(found, expected, rtol=tolerance, err_msg=declaration.name)
 
 
+@pytest.mark.large
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("image", [(1_000_003,), (1024, 1025), (101, 102, 103)])
+def test_a_large_window_does_not_drift(image, dtype, target):
+    x = np.full((1, 2, *image), 0.1, dtype)
+    x[0, 1].flat[5] = np.inf
+    found = target.compute(cmd.average_pool(image), x).ravel()
+    np.testing.assert_allclose(found, [x.flat[0], np.inf], rtol=20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("declaration", [cmd.average_pool, cmd.max_pool])
+def test_the_gradient_of_many_overlapping_windows_does_not_drift(declaration, target):
+    command, x = declaration(2000, stride=1), np.zeros((1, 1, 3999), np.float32)
+    x[..., 1999] = 1  # which every window covers
+    y, dx = target.compute(command, x), target.tensor(x)
+    inputs = [target.tensor(each) for each in (np.full_like(y, 0.1), x, y)]
+    target.execute(command.backward, inputs, [dx])
+    expected = 200 if declaration is cmd.max_pool else 0.1
+    assert read(dx)[0, 0, 1999] == pytest.approx(expected, rel=2**-22)
+
+
+@pytest.mark.one_isa
+def test_a_sum_of_many_operands_does_not_drift(target):
+    (total,) = target.execute(cmd.ewsum(), [target.tensor([0.1], "float32")] * 3000)
+    assert total.item() == pytest.approx(300, rel=2**-21)
+
+
+@pytest.mark.large
+def test_a_very_long_product_does_not_drift():
+    tenths = nnc.full(1024, 0.1).view((2**18, 1, 1024), strides=(0, 0, 1))
+    ones, dw = nnc.full(1024, 1).view((2**18, 1024, 1), strides=(0, 1, 0)), nnc.zeros((1, 1))
+    nnc.cmd_exec(cmd.gemm().backward, [ones, tenths.permute(0, 2, 1), dw.copy()], [None, dw])
+    assert dw.item() == pytest.approx(0.1 * 2**28, rel=1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "centre"), [("float32", 2.0**20), ("float64", 2.0**45)])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_variance_is_taken_about_the_mean(dtype, centre, order, target):
