@@ -80,8 +80,9 @@ class Filtering(Forward):
 class convolution(Filtering):
     """Cross-correlation over zero padding.
 
-    `w` is [out, in/groups, *kernel] and `bias` is [out]. `"same"` padding gives
-    `ceil(n / stride)` outputs, with an odd cell going after.
+    `w` is [out, in/groups, *kernel], or [out, *kernel, in/groups] under `layout="nhwc"`, and
+    `bias` is [out]. `"same"` padding gives `ceil(n / stride)` outputs, with an odd cell going
+    after.
     """
 
     stride: Counts = 1
@@ -105,8 +106,8 @@ class convolution(Filtering):
 class convolution_transpose(Filtering):
     """Adds `x[i]·w[j]` at position `i·stride + j·dilation - before`.
 
-    `w` is [in, out/groups, *kernel]. `output_padding` lengthens the far end, and `"same"`
-    padding gives `n·stride` outputs.
+    `w` is [in, out/groups, *kernel], or [in, *kernel, out/groups] under `layout="nhwc"`.
+    `output_padding` lengthens the far end, and `"same"` padding gives `n·stride` outputs.
     """
 
     stride: Counts = 1
