@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from nnc import cmd
-from nnc.backends.axes import even_step
-from nnc.backends.lowering import blocks
+from nnc.backends.axes import ceil_div, even_step
+from nnc.backends.lowering import blocks, phase_groups, unfolding
 from nnc.backends.lowering.backend import as_image, channels_last, lowerings
 from nnc.backends.lowering.phases import Phase, Phases, gathering, part, read_part, spreading
 from nnc.backends.lowering.primitives import (
@@ -26,22 +27,46 @@ from nnc.backends.region import Region
 from nnc.commands.convolution import Filtering
 from nnc.commands.windows import Slide
 
+# A padded copy of this many times an image's elements is mostly padding, and decides the slabs.
+_MOSTLY_PADDING = 16
+
 
 def _slabs(
-    builder: Primitives, x: Region, y: Region, w: Region, slide: Slide
+    builder: Primitives, x: Region, y: Region, w: Region, slides: list[Slide], transposed: bool
 ) -> Iterator[tuple[range, range]]:
     """Ranges of images, and of `y`'s first spatial axis."""
     images, lines, slab_bytes = y.shape[0], y.shape[2], builder.slab_bytes
     if 1 not in (x.strides[1], y.strides[1]):
         # Both get transposed, which is faster within the cache. But each slab packs `w` again.
         slab_bytes = min(max(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
-    image_bytes = max(x.size, y.size) // images * compute_dtype(x.dtype).itemsize
+    itemsize = compute_dtype(x.dtype).itemsize
+    image_bytes = max(x.size, y.size) // images * itemsize
     image_step = even_step(images, slab_bytes // max(image_bytes, 1))
     # A slab is never thinner than the window, or its neighbours would copy most of it again.
-    window = slide.kernel * slide.dilation
+    window = slides[0].kernel * slides[0].dilation
+    if transposed and phase_groups.is_sparse(slides[0], x.shape[2]):
+        window = slides[0].kernel
     line_step = even_step(lines, max(lines * slab_bytes // max(image_bytes, 1), window))
+
+    def padded_bytes(lines: int) -> int:
+        axes = zip(slides, x.shape[2:], (lines, *y.shape[3:]), strict=True)
+        return math.prod(_padded_length(*axis, transposed) for axis in axes) * x.shape[1] * itemsize
+
+    if padded_bytes(line_step) > _MOSTLY_PADDING * x.size // images * itemsize:
+        while not transposed and line_step > 1 and padded_bytes(line_step) > builder.slab_bytes:
+            line_step = ceil_div(line_step, 2)
+        image_step = min(image_step, max(builder.slab_bytes // padded_bytes(line_step), 1))
     for image, line in itertools.product(range(0, images, image_step), range(0, lines, line_step)):
         yield range(images)[image : image + image_step], range(lines)[line : line + line_step]
+
+
+def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) -> int:
+    """About how many cells of an axis of `x`, with its padding, are copied for so many outputs."""
+    if not transposed:
+        return unfolding.copied_length(*gathering(slide, range(outputs)))
+    if phase_groups.is_sparse(slide, inputs):
+        return inputs
+    return ceil_div(outputs + (slide.kernel - 1) * slide.dilation, slide.stride)
 
 
 def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups: int) -> Region:
@@ -131,14 +156,22 @@ def convolve(
         if builder.emit_depthwise(job, epilogue):
             return
     in_blocks = blocks.spread if transposed else blocks.gather
-    for images, lines in _slabs(builder, x, y, w, slides[0]) if y.size else ():
+    in_groups = transposed and phase_groups.pay(slides, x.shape[2:], y.shape[2:])
+    for images, lines in _slabs(builder, x, y, w, slides, transposed) if y.size else ():
         slab = functools.partial(_slab, images=images, lines=lines)
         target, source, last = slab(y), part(x, images), epilogue.viewed(y.shape, slab)
-        phases = _slab_phases(phases_of, slides, y, lines)
         with builder.scope():
+            if in_groups:
+                _convolve_groups(builder, target, source, w, slides, lines, last)
+                continue
+            phases = _slab_phases(phases_of, slides, y, lines)
             shortcut = _has_shortcut(builder, target, x, w, phases, gradient=False)
-            if shortcut or not in_blocks(builder, target, source, w, slides, lines.start, last):
-                _convolve_phases(builder, target, source, w, phases, last, shortcut)
+            if not shortcut and in_blocks(builder, target, source, w, slides, lines.start, last):
+                continue
+            if not transposed:
+                source, phase = unfolding.unfolded(builder, source, [only for (only,) in phases])
+                phases = [[only] for only in phase]
+            _convolve_phases(builder, target, source, w, phases, last, shortcut)
 
 
 def _convolve_phases(
@@ -171,6 +204,43 @@ def _convolve_phases(
         builder.finish_product(y, product, epilogue)
 
 
+def _convolve_groups(
+    builder: Primitives,
+    y: Region,
+    x: Region,
+    w: Region,
+    slides: list[Slide],
+    lines: range,
+    epilogue: Epilogue,
+) -> None:
+    """The contractions have a further axis in front for each group of phases."""
+    outputs = [lines, *map(range, y.shape[3:])]
+    axes = list(map(phase_groups.groups_of, slides, x.shape[2:], outputs))
+    lows = [min([0, *(group.reach.start for group in axis)]) for axis in axes]
+    sizes = [
+        max([size, *(group.reach.stop for group in axis)]) - low
+        for axis, size, low in zip(axes, y.shape[2:], lows, strict=True)
+    ]
+    canvas = builder.scratch((*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank))
+    builder.fill(canvas, 0)
+    kept = (range(-low, size - low) for low, size in zip(lows, y.shape[2:], strict=True))
+    product = part(canvas, *kept, first_axis=2)
+    x, starts = read_part(builder, x, [[g.phase for g in axis] for axis in axes], zeros=True)
+    for groups in itertools.product(*axes):
+        phases, counts = [group.phase for group in groups], [group.size for group in groups]
+        spacings = [g.spacing * step for g, step in zip(groups, product.strides[2:], strict=True)]
+        builder.contract(
+            _repeated(_results(product, phases, w.shape[0]), counts, spacings),
+            _repeated(_windows(x, starts, phases, w.shape[0]), [1] * len(axes), [0] * len(axes)),
+            _repeated(_filters(w, phases), counts, w.strides[3:]),
+        )
+    builder.finish_product(y, product, epilogue)
+
+
+def _repeated(region: Region, counts: Sequence[int], strides: Sequence[int]) -> Region:
+    return region.strided((*counts, *region.shape), (*strides, *region.strides))
+
+
 def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: list[Slide]) -> None:
     """The gradient of the filter with which a plain convolution turned `x` into `y`."""
     if not (dy.size and x.size):
@@ -178,7 +248,7 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         return
     if _is_depthwise(dw) and builder.emit_depthwise_gradient(Depthwise(dy, x, dw[:, 0, 0], slides)):
         return
-    slabs = list(_slabs(builder, x, dy, dw, slides[0]))
+    slabs = list(_slabs(builder, x, dy, dw, slides, transposed=False))
     groups, real = dw.shape[0], compute_dtype(dw.dtype)
     total = dw if len(slabs) == 1 or dw.dtype is real else builder.like(dw, real)
     for index, (images, lines) in enumerate(slabs):
@@ -191,7 +261,8 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
                 builder, source, part(x, images), total, slides, lines.start, index > 0
             ):
                 continue
-            padded, starts = read_part(builder, part(x, images), phases, zeros=not shortcut)
+            image, phase = unfolding.unfolded(builder, part(x, images), phase)
+            padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not shortcut)
             if shortcut:
                 job = _sliding(source, padded, total, phase, starts)
                 builder.emit_sliding_gradient(job, accumulates=index > 0)

@@ -87,10 +87,9 @@ def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool =
 
     The result is channels-last, unless a view in `any_order` will do.
     """
-    inside, real = _inside(x, spans), compute_dtype(x.dtype)
-    if spans == inside and x.dtype is real and (any_order or x.shape[1] == 1 or x.strides[1] == 1):
+    if is_readable(x, spans, any_order):
         return part(x, *spans, first_axis=2)
-    order = channels_last(x.rank)
+    inside, real, order = _inside(x, spans), compute_dtype(x.dtype), channels_last(x.rank)
     interior = result = builder.scratch((*x.shape[:2], *map(len, spans)), real, order)
     for axis, (span, kept) in enumerate(zip(spans, inside, strict=True), 2):
         low = min(kept.start - span.start, len(span))
@@ -99,6 +98,12 @@ def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool =
         interior = interior.along(axis, low, low + len(kept))
     builder.copy(interior, part(x, *inside, first_axis=2))
     return result
+
+
+def is_readable(x: Region, spans: list[range], any_order: bool = False) -> bool:
+    """Whether `padded` needs no copy."""
+    is_ordered = any_order or x.shape[1] == 1 or x.strides[1] == 1
+    return is_ordered and x.dtype is compute_dtype(x.dtype) and spans == _inside(x, spans)
 
 
 def _inside(x: Region, spans: list[range]) -> list[range]:

@@ -39,8 +39,8 @@ class _Products(NamedTuple):
         """Write `image`: each window's value, spread over its cells by the filter."""
         canvas = Canvas(np.zeros_like(image), self.slides, windows.shape[2:])
         for tap in canvas.taps():
-            cells = canvas[tap]
-            cells += (self._matrices(w, tap).mT @ self._grouped(windows)).reshape(cells.shape)
+            cells = self._matrices(w, tap).mT @ self._grouped(windows)
+            canvas.add(tap, cells.reshape(*image.shape[:2], *windows.shape[2:]))
         image[...] = canvas.image
 
     def correlate(self, image: Array, w: Array, windows: Array) -> None:

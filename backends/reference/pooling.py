@@ -47,7 +47,7 @@ def _max_pool_backward(command: max_pool, dy: Array, x: Array, y: Array, dx: Arr
     unclaimed = np.ones_like(y, bool)
     for tap in values.taps():
         wins = unclaimed & inside[tap] & ((values[tap] == y) | np.isnan(values[tap]))
-        gradient[tap][...] += np.where(wins, dy, 0)
+        gradient.add(tap, np.where(wins, dy, 0))
         unclaimed &= ~wins
     dx[...] = gradient.image
 
@@ -66,7 +66,7 @@ def _average_pool_backward(command: average_pool, dy: Array, dx: Array) -> None:
     gradient = Canvas(np.zeros_like(dx), slides, dy.shape[2:])
     shares = dy / _divisors(command, slides, dx, dy)
     for tap in gradient.taps():
-        gradient[tap][...] += shares
+        gradient.add(tap, shares)
     dx[...] = gradient.image
 
 

@@ -1,13 +1,13 @@
-"""Sliding windows, as one strided view of a padded image for each cell of the kernel."""
+"""Sliding windows, as one strided slice of an image for each cell of the kernel."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from nnc.commands.windows import Slide, channels_first
-from nnc.core import shapes
 from nnc.core.dtypes import Array
 
 
@@ -17,30 +17,37 @@ def nchw(layout: str, image: Array) -> Array:
 
 
 class Canvas:
-    """An image [N, C, *spatial] with room around it for every one of `windows` per axis."""
+    """An image [N, C, *spatial] under so many `windows` per axis, with `border` all around it."""
 
     def __init__(
         self, image: Array, slides: Sequence[Slide], windows: Sequence[int], border: float = 0
     ) -> None:
-        self._slides, self._windows = slides, windows
-        inside, sizes = [], []
-        for slide, size, count in zip(slides, image.shape[2:], windows, strict=True):
-            reach = (count - 1) * slide.stride + (slide.kernel - 1) * slide.dilation + 1
-            inside.append(slice(slide.before, slide.before + size))
-            sizes.append(max(slide.before + size, reach))
-        shape = shapes.concrete(shapes.checked((*image.shape[:2], *sizes)))
-        self._padded = np.full(shape, border, image.dtype)
-        self.image = self._padded[:, :, *inside]
-        self.image[...] = image
+        self.image, self._slides, self._windows, self._border = image, slides, windows, border
 
     def taps(self) -> Iterator[tuple[int, ...]]:
         """The cells of the kernel, in row-major order."""
         return np.ndindex(*(slide.kernel for slide in self._slides))
 
     def __getitem__(self, tap: tuple[int, ...]) -> Array:
-        """What each window has at one cell of the kernel: a view [N, C, *windows]."""
-        spans = []
-        for slide, cell, count in zip(self._slides, tap, self._windows, strict=True):
-            first = cell * slide.dilation
-            spans.append(slice(first, first + count * slide.stride, slide.stride))
-        return self._padded[:, :, *spans]
+        """What each window has at one cell of the kernel: [N, C, *windows]."""
+        cells = np.full((*self.image.shape[:2], *self._windows), self._border, self.image.dtype)
+        windows, pixels = self._meeting(tap)
+        cells[:, :, *windows] = self.image[:, :, *pixels]
+        return cells
+
+    def add(self, tap: tuple[int, ...], values: Array) -> None:
+        """Add each window's value to the pixel that it has at one cell of the kernel, if any."""
+        windows, pixels = self._meeting(tap)
+        self.image[:, :, *pixels] += values[:, :, *windows]
+
+    def _meeting(self, tap: tuple[int, ...]) -> tuple[list[slice], list[slice]]:
+        """The windows that have this cell inside the image, and the pixels that it lies on."""
+        windows, pixels = [], []
+        axes = zip(self._slides, tap, self._windows, self.image.shape[2:], strict=True)
+        for slide, cell, count, size in axes:
+            first = cell * slide.dilation - slide.before
+            places = range(first, first + count * slide.stride, slide.stride)
+            windows.append(slice(bisect_left(places, 0), bisect_left(places, size)))
+            inside = places[windows[-1]]
+            pixels.append(slice(inside.start, inside.stop, inside.step))
+        return windows, pixels

@@ -1,0 +1,86 @@
+"""im2col for windows that read little of what they span, under a large stride or dilation.
+
+A padded copy of the whole span would then be far larger than the convolution's work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nnc.backends.lowering.backend import channels_last
+from nnc.backends.lowering.phases import Phase, is_readable
+from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+
+# An axis is unfolded if its windows span this many times the cells that they read.
+_SPARSENESS = 4
+# A padded copy of up to so many elements takes less time than the steps that would avoid it.
+_SMALL_COPY = 1 << 16
+
+
+def copied_length(phase: Phase) -> int:
+    """The cells of one axis that are copied for `phase`: all that it spans, or those it reads."""
+    span, reads = phase.end - phase.first, len(phase.outputs) * len(phase.taps)
+    return reads if span > _SPARSENESS * reads else span
+
+
+def unfolded(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, list[Phase]]:
+    """An image and a phase for each axis that give the same windows, and are cheap to pad.
+
+    On an axis that is unfolded, the inputs of each tap lie side by side, tap after tap.
+    """
+    spans = [range(phase.first, phase.end) for phase in phases]
+    lengths = list(map(copied_length, phases))
+    is_small = math.prod([*x.shape[:2], *map(len, spans)]) <= _SMALL_COPY
+    if is_small or lengths == list(map(len, spans)) or is_readable(x, spans):
+        return x, list(phases)
+
+    real, order = compute_dtype(x.dtype), channels_last(x.rank)
+    image = builder.scratch((*x.shape[:2], *lengths), real, order)
+    if x.size:
+        with builder.scope():
+            offsets, is_padding = _places(builder, x, phases)
+            picked = image if x.dtype is real else builder.like(image, x.dtype)
+            origin = x.strided(image.shape, (*x.strides[:2], *[0] * len(phases)))
+            builder.emit_gather(picked, origin, offsets, 0, 1)
+            builder.map("masked_fill", image, [picked, is_padding], 0)
+    else:
+        builder.fill(image, 0)
+    return image, [
+        phase._replace(first=0)
+        if length == len(span)
+        else phase._replace(first=0, stride=1, dilation=len(phase.outputs))
+        for phase, span, length in zip(phases, spans, lengths, strict=True)
+    ]
+
+
+def _places(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, Region]:
+    """For each cell of the copy, the offset of the nearest pixel, and whether it is padding."""
+    offsets = is_padding = builder.filled((), DType.INT64, 0)
+    for phase, size, stride in zip(phases, x.shape[2:], x.strides[2:], strict=True):
+        positions = _positions(builder, phase)
+        nearest = builder.mapped("clamp", DType.INT64, [positions], 0, size - 1)
+        outside = builder.mapped("not_equal", DType.INT64, [positions, nearest])
+        offsets = _outer_sum(builder, offsets, nearest, 1, stride)
+        is_padding = _outer_sum(builder, is_padding, outside, 1, 1)
+    return offsets, is_padding
+
+
+def _positions(builder: Primitives, phase: Phase) -> Region:
+    """Where on its axis of the image each cell of the copy lies."""
+    length = copied_length(phase)
+    if length == phase.end - phase.first:
+        steps = builder.numbered(length, DType.INT64)
+    else:
+        taps, outputs = (builder.numbered(len(r), DType.INT64) for r in (phase.taps, phase.outputs))
+        steps = _outer_sum(builder, taps, outputs, phase.dilation, phase.stride).reshape((length,))
+    return builder.mapped("affine", DType.INT64, [steps], 1, phase.first)
+
+
+def _outer_sum(builder: Primitives, a: Region, b: Region, alpha: int, beta: int) -> Region:
+    """`alpha·a + beta·b`, with the one axis of `b` after those of `a`."""
+    total = builder.scratch((*a.shape, *b.shape), DType.INT64)
+    builder.map("add", total, [a[..., None], b], alpha, beta)
+    return total
