@@ -162,7 +162,8 @@ def convolve(
         target, source, last = slab(y), part(x, images), epilogue.viewed(y.shape, slab)
         with builder.scope():
             if in_groups:
-                _convolve_groups(builder, target, source, w, slides, lines, last)
+                if not in_blocks(builder, target, source, w, slides, lines.start, last):
+                    _convolve_groups(builder, target, source, w, slides, lines, last)
                 continue
             phases = _slab_phases(phases_of, slides, y, lines)
             shortcut = _has_shortcut(builder, target, x, w, phases, gradient=False)
