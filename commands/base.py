@@ -19,6 +19,9 @@ Specs: TypeAlias = Sequence[Spec | None]
 # For each output: its spec if the caller has one, True to have it inferred, None to skip it.
 Wanted: TypeAlias = Sequence[Spec | bool | None]
 
+# Sharing memory only saves some, so a call with more pairs than these to ask about does without.
+_MOST_PAIRS = 2048
+
 
 class Call(NamedTuple):
     """A checked use of a command, with one entry for each position."""
@@ -35,11 +38,13 @@ class Call(NamedTuple):
         return self.command.forward.may_share(self, output, source)
 
     def in_place_inputs(self) -> list[list[int]]:
-        """For each output, the positions of the inputs that `may_share` allows."""
+        """For each output, the positions of inputs that `may_share` allows."""
         every = range(len(self.inputs))
         single = [position for position in every if not self.input_slots[position].variadic]
         # `in_place` pairs two variadic slots by position, which spares asking about all pairs.
         declared = type(self.command.forward).may_share is Forward.may_share
+        if not declared and len(every) * len(self.outputs) > _MOST_PAIRS:
+            return [[] for _ in self.outputs]
         found = []
         for output, slot in enumerate(self.output_slots):
             asked = {*single, *every[output : output + 1]} if declared and slot.variadic else every

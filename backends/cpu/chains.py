@@ -88,11 +88,16 @@ class _Recorder(CpuBuilder):
             for buffer in {region.buffer for region in _regions(job)} & self._temporaries.keys():
                 spans[buffer] = spans.get(buffer, (index,))[0], index
 
+        born: list[list[int]] = [[] for _ in jobs]
+        for buffer, (first, last) in spans.items():
+            if first < last:
+                born[first].append(buffer)
+
         def private(stop: int) -> set[int]:
-            return {b for b, (first, last) in spans.items() if start <= first < last < stop}
+            return {b for buffers in born[start:stop] for b in buffers if spans[b][1] < stop}
 
         while start < len(jobs):
-            stops = range(min(start + lib.NNC_MAP_TILES, len(jobs)), start + 1, -1)
+            stops = range(start + _reach(jobs[start : start + lib.NNC_MAP_TILES]), start + 1, -1)
             stop = next((n for n in stops if _joinable(jobs[start:n], private(n))), start + 1)
             yield jobs[start:stop], private(stop)
             start = stop
@@ -107,6 +112,16 @@ def _regions(job: Job) -> list[Region]:
     return list(
         filter(None, job.operands if isinstance(job, Step) else (*job.outputs, *job.inputs))
     )
+
+
+def _reach(jobs: Sequence[Job]) -> int:
+    """How many of `jobs` have few enough operands for one pass, even if no temporary counts."""
+    operands: set[Region] = set()
+    for count, job in enumerate(jobs):
+        operands.update(region for region in _regions(job) if region.buffer >= 0)
+        if len(operands) > lib.NNC_WALK_OPERANDS:
+            return count
+    return len(jobs)
 
 
 def _joinable(jobs: Sequence[Job], passing: set[int]) -> bool:

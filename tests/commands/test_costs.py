@@ -66,6 +66,22 @@ def test_variadic_nodes(command, target):
     assert_linear(gradients)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("command", [cmd.ewsum(), cmd.ewprod()], ids=repr)
+def test_a_wide_link_of_a_chain(command, target):
+    def gradients(count):
+        g = nnc.Graph()
+        parts = [g.input(f"x{index}", (5,)) for index in range(count)]
+        y = g.add(cmd.neg(), [g.add(command, parts)])
+        plan = target.compile(g, outputs=g.backward(g.add(cmd.ewexp(), [y]), wrt=parts))
+        feed = {x.name: target.tensor(np.ones(5, np.float32)) for x in parts}
+        total = count if isinstance(command, cmd.ewsum) else 1
+        for gradient in plan.run(feed).values():
+            assert read(gradient) == pytest.approx(-np.exp(-total), rel=1e-6, abs=1e-30)
+
+    assert_linear(gradients)
+
+
 def routine(target, command, shapes, outputs=None):
     call = command.resolve([Spec(shape, nnc.DType.FLOAT32) for shape in shapes], outputs)
     sides = ([s and Layout.dense(*s) for s in side] for side in (call.inputs, call.outputs))
