@@ -11,9 +11,8 @@ from typing import TypeAlias, TypeVar
 from nnc.backends.builder import Builder, Routine
 from nnc.backends.queues import Queue
 from nnc.backends.region import Region
-from nnc.commands.base import Call, Command, Forward
+from nnc.commands.base import Call, Command, Forward, is_built_in
 from nnc.commands.fusion import Fusion
-from nnc.commands.registry import is_built_in
 from nnc.core import lazy, plugins
 from nnc.core.errors import DeviceError, Error, brief, suggestion
 from nnc.core.layout import Layout

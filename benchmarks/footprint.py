@@ -9,7 +9,7 @@ import nnc
 from benchmarks import exports, networks
 from benchmarks.harness import Case
 from benchmarks.training import BATCH, SIDE, trainer
-from nnc.graph import arena
+from nnc.compiler import arena
 
 MOST_INSTALLED_BYTES = 15e6
 
@@ -37,7 +37,7 @@ def _inference(name: str, graph: nnc.Graph, sizes: Mapping[str, int]) -> Iterato
     yield _arena(name, plan, sizes)
     read = sum(
         need.pack.layout.nbytes if need.pack else nnc.empty(*need.symbol.spec).nbytes
-        for need in plan.schedule_for(sizes).needs
+        for need in plan.schedule_for(sizes).constants
     )
     own = 4 * nnc.describe(graph, sizes=sizes).parameters
     yield _case(f"{name}: the weights that a plan reads", read, "the parameters", own, 1 / 1.1)

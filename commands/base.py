@@ -5,19 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from nnc.commands import rules, slots
 from nnc.commands.fields import Declaration
+from nnc.commands.operation import Operation, Sizes, Wanted
+from nnc.commands.operation import Specs as Specs
 from nnc.commands.slots import Slot
 from nnc.core import dims, shapes
-from nnc.core.dims import Size
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
-
-Specs: TypeAlias = Sequence[Spec | None]
-# For each output: its spec if the caller has one, True to have it inferred, None to skip it.
-Wanted: TypeAlias = Sequence[Spec | bool | None]
 
 # Sharing memory only saves some, so a call with more pairs than these to ask about does without.
 _MOST_PAIRS = 2048
@@ -76,11 +73,10 @@ class Call(NamedTuple):
         return slots.by_name(self.input_slots + self.output_slots, self.inputs + self.outputs)
 
 
-class Command:
+class Command(Operation):
     """An operation with its parameters, in one direction. Equal commands are the same object."""
 
-    name: ClassVar[str]
-    is_backward: ClassVar[bool] = False
+    is_view: ClassVar[Literal[False]] = False
     # `cmd_exec` installs itself here, so that commands need not import the layers above them.
     executor: ClassVar[Callable[..., Any]]
 
@@ -100,7 +96,6 @@ class Command:
 
     @property
     def title(self) -> str:
-        """What messages call this command."""
         return self.forward.name + (" backward" if self.is_backward else "")
 
     @property
@@ -113,7 +108,7 @@ class Command:
         """Whether a parameter uses a named dimension, as some may in a graph."""
         return dims.mentioned(tuple(self.params.values()))
 
-    def sized(self, sizes: Mapping[str, Size]) -> Command:
+    def sized(self, sizes: Sizes) -> Command:
         """This command with its named dimensions replaced."""
         if not self.names_sizes:
             return self
@@ -126,6 +121,17 @@ class Command:
             return self._resolve(inputs, outputs)
         except Error as error:
             raise error.within(self.title) from None
+
+    def infer_node(
+        self, inputs: Specs, outputs: Wanted | None, sizes: Sizes
+    ) -> tuple[Specs, Specs]:
+        self.sized(sizes)  # refuses a name that no input has
+        call = self.resolve(inputs, outputs)
+        return call.inputs, call.outputs
+
+    def in_mode(self, training: bool) -> Command:
+        """This command, with `training=None` replaced by the given mode."""
+        return self.forward.in_mode(training).backward
 
     def _resolve(self, inputs: Specs, outputs: Wanted | None) -> Call:
         raise NotImplementedError
@@ -244,12 +250,11 @@ class Forward(Command, metaclass=Declaration):
         return slots.expand(self.reads, operand_count)
 
     @property
-    def is_random(self) -> bool:
-        """Whether it draws random numbers, so that its inputs alone do not settle its outputs."""
-        return False
+    def is_pure(self) -> bool:
+        """Another package's command may do more than compute, so it never counts as pure."""
+        return is_built_in(type(self)) and not self.is_random
 
     def in_mode(self, training: bool) -> Forward:
-        """This command with `training=None`, if it has that, settled."""
         undecided = self.params.get("training", False) is None
         return self.replace(training=training) if undecided else self
 
@@ -308,6 +313,10 @@ class Backward(Command):
     @property
     def forward(self) -> Forward:
         return self._forward
+
+    @property
+    def is_pure(self) -> bool:
+        return self._forward.is_pure
 
     @property
     def reads(self) -> tuple[Slot, ...]:
@@ -387,6 +396,10 @@ class Backward(Command):
 
     def __repr__(self) -> str:
         return f"{self._forward!r}.backward"
+
+
+def is_built_in(declaration: object) -> bool:
+    return isinstance(declaration, type) and declaration.__module__.startswith("nnc.commands.")
 
 
 def _specs(known: Mapping[str, Any]) -> list[Spec]:

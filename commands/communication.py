@@ -42,6 +42,11 @@ class Collective(Communication):
     """In both directions, every output is the sum of all inputs, taken in their order."""
 
     @property
+    def is_pure(self) -> bool:
+        """Other ranks take part, and wait for this call."""
+        return False
+
+    @property
     def route(self) -> tuple[int | None, int | None]:
         """The rank whose inputs count, and the rank that gets their sum. None means all.
 

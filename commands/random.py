@@ -113,6 +113,9 @@ class dropout(ShapeKeeping):
     def is_random(self) -> bool:
         return self.training is not False
 
+    def is_identity(self, x: Spec) -> bool:
+        return not self.is_random
+
     @property
     def gain(self) -> float:
         """The factor on what is kept in training."""

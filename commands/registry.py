@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from nnc.commands.base import Forward
+from nnc.commands.base import Forward, is_built_in
 from nnc.core import plugins
 from nnc.core.errors import Error, ParameterError, brief, suggestion
 
@@ -40,10 +40,6 @@ def register(declaration: D) -> D:
     if _declarations.setdefault(declaration.name, declaration) is not declaration:
         raise ParameterError(f"a command named {declaration.name!r} is already registered")
     return declaration
-
-
-def is_built_in(declaration: object) -> bool:
-    return isinstance(declaration, type) and declaration.__module__.startswith("nnc.commands.")
 
 
 def _yields(name: str) -> bool:

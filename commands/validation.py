@@ -8,9 +8,8 @@ import typing
 from collections.abc import Collection
 
 from nnc.commands import slots
-from nnc.commands.base import Forward
+from nnc.commands.base import Forward, is_built_in
 from nnc.commands.parameters import Expected
-from nnc.commands.registry import is_built_in
 from nnc.core.errors import Error, ParameterError, brief, suggestion
 
 # The keys of a node in a graph file, and what every command has.

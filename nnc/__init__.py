@@ -38,32 +38,32 @@ _DEFERRED = {
     "Graph": "nnc.graph.graph",
     "Plan": "nnc.graph.plan",
     "Recipe": "nnc.training",
-    "Symbol": "nnc.graph.symbols",
-    "Trainer": "nnc.graph.training",
+    "Symbol": "nnc.ir.symbols",
+    "Trainer": "nnc.graph.trainer",
     "describe": "nnc.inspection.description",
     "find_nan": "nnc.inspection.nans",
-    "initialize": "nnc.graph.initializers",
-    "load": "nnc.formats",
+    "initialize": "nnc.ir.initializers",
+    "load": "nnc.graph.loading",
     "load_recipe": "nnc.training",
     "profile": "nnc.inspection.profiling",
-    "read_input": "nnc.formats",
+    "read_input": "nnc.graph.loading",
     "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
     "train": "nnc.training",
 }
 
 if TYPE_CHECKING:
-    from nnc.formats import load, read_input
     from nnc.graph.graph import Graph
-    from nnc.graph.initializers import initialize
+    from nnc.graph.loading import load, read_input
     from nnc.graph.plan import Plan
     from nnc.graph.subgraphs import subgraph
-    from nnc.graph.symbols import Symbol
-    from nnc.graph.training import Trainer
+    from nnc.graph.trainer import Trainer
     from nnc.inspection.description import describe
     from nnc.inspection.nans import find_nan
     from nnc.inspection.profiling import profile
     from nnc.inspection.schemas import schema
+    from nnc.ir.initializers import initialize
+    from nnc.ir.symbols import Symbol
     from nnc.training import DivergenceError, Recipe, load_recipe, train
 else:
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -20,11 +21,20 @@ from nnc.native import calls, lib
 
 Operands: TypeAlias = "Sequence[TensorLike | None]"
 
-_MOST_PLANS = 4096
 _key_of, _run_on = calls.key_of, calls.run_on
 _scratch = ScratchPool(largest_kept=256 << 20)
-_plans: dict[tuple[Any, ...], PreparedCall] = {}
-on_new_implementation(_plans.clear)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cache_entry(*key: object) -> list[PreparedCall]:
+    """The place of a prepared call in the cache, which is empty until the caller fills it.
+
+    Preparing takes the operands themselves, which must not become part of the key.
+    """
+    return []
+
+
+on_new_implementation(_cache_entry.cache_clear)
 
 
 def cmd_exec(
@@ -52,14 +62,15 @@ def cmd_exec(
         operands = [_converted(command, *placed, count) for placed in enumerate(operands)]
         key = _key_of(Tensor, operands, command, backend, count, outputs is None)
     try:
-        plan = _plans[key]
-    except (KeyError, TypeError):
-        plan = None
-    if plan is None:
+        entry = _cache_entry(*key)
+    except TypeError:  # a command or backend of the wrong type, which `Site.of` explains
+        entry = []
+    if not entry:
         site = Site.of(command, operands, count, outputs is None, backend)
         if len(site.devices) > 1:
             return _between_devices(site, operands, count, stream)
-        plan = _remember(key, site.plan())
+        entry.append(site.plan())
+    plan = entry[0]
 
     if outputs is None:
         operands += [layout and Tensor.allocate(layout, plan.device) for layout in plan.allocated]
@@ -78,10 +89,10 @@ def cmd_exec(
         addresses = _addresses(operands)
         start = next(filter(None, addresses))
         key += tuple(address and address - start for address in addresses[1:])
-        plan = _plans.get(key)
-        if plan is None:
+        if not (entry := _cache_entry(*key)):
             site = Site.of(command, operands, count, False, backend)
-            plan = _remember(key, site.overlapping_plan(addresses))
+            entry.append(site.overlapping_plan(addresses))
+        plan = entry[0]
         status = _run(plan, operands, stream)
     if status:
         raise plan.program.failure(status)
@@ -135,14 +146,6 @@ def _between_devices(
     for source, target in [(x.copy(y.device), y) for x, y in pairs if y is not None]:
         cmd_exec(data_transfer(), [source], [target])
     return tuple(operands[input_count:])
-
-
-def _remember(key: tuple[object, ...], plan: PreparedCall) -> PreparedCall:
-    if len(_plans) >= _MOST_PLANS:
-        for oldest in list(_plans)[: _MOST_PLANS // 2]:
-            _plans.pop(oldest, None)
-    _plans[key] = plan
-    return plan
 
 
 def _listed(operands: object, what: str) -> list[Any]:

@@ -13,8 +13,8 @@ from nnc.backends.cpu.foreign import Kernel
 from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.reference.adapter import by_position, emit_numpy
 from nnc.commands import slots
-from nnc.commands.base import Forward
-from nnc.commands.registry import is_built_in, registered
+from nnc.commands.base import Forward, is_built_in
+from nnc.commands.registry import registered
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import (
     DeviceError,

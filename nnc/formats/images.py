@@ -17,7 +17,7 @@ from nnc.core.shapes import Spec, spell
 from nnc.formats import limits
 from nnc.formats.conversion import converted
 from nnc.formats.files import attempt, check_readable
-from nnc.graph.preprocessing import ImageForm
+from nnc.ir.preprocessing import ImageForm
 
 if TYPE_CHECKING:
     from PIL.Image import Image

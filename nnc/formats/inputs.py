@@ -12,7 +12,7 @@ from nnc.core.errors import Error, FileError, GraphError, suggestion
 from nnc.formats import arrays
 from nnc.formats.conversion import converted
 from nnc.formats.files import attempt
-from nnc.graph.graph import Graph
+from nnc.ir.builder import Builder
 
 _TABLES = (".csv", ".tsv", ".txt")
 _IMAGES = (
@@ -38,7 +38,7 @@ def holds_several(path: Path) -> bool:
     return arrays.is_npz(path) or is_table(path)
 
 
-def read_input(graph: Graph, name: str, paths: Sequence[Path]) -> Array:
+def read_input(graph: Builder, name: str, paths: Sequence[Path]) -> Array:
     """The value that files give an input, in its dtype."""
     values = read_stored(graph, name, paths)
     try:
@@ -48,7 +48,12 @@ def read_input(graph: Graph, name: str, paths: Sequence[Path]) -> Array:
 
 
 def read_stored(
-    graph: Graph, name: str, paths: Sequence[Path], key: str | None = None, *, mapped: bool = False
+    graph: Builder,
+    name: str,
+    paths: Sequence[Path],
+    key: str | None = None,
+    *,
+    mapped: bool = False,
 ) -> Array:
     """As `read_input`, but an array keeps the dtype that it is stored in.
 
@@ -70,9 +75,9 @@ def read_stored(
     return read_table(path, name, graph.inputs[name].spec, columns)
 
 
-def _read_images(graph: Graph, name: str, paths: Sequence[Path]) -> Array:
+def _read_images(graph: Builder, name: str, paths: Sequence[Path]) -> Array:
     from nnc.formats.images import read_images
-    from nnc.graph.preprocessing import ImageForm
+    from nnc.ir.preprocessing import ImageForm
 
     spec, stated = graph.inputs[name].spec, graph.preprocessing.get(name)
     if stated is None or stated.image is None:

@@ -26,9 +26,10 @@ from nnc.formats.document import Entry, Table
 from nnc.formats.pairs import Weights
 from nnc.formats.spelling import VERSION, is_dtype, read_dtype, read_view
 from nnc.formats.variables import Variables
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Symbol
-from nnc.graph.views import Slice, View
+from nnc.ir.builder import Builder
+from nnc.ir.function import Function
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Slice, View
 
 _SECTIONS = (
     "nnc",
@@ -46,10 +47,10 @@ _COMMAND_KEYS = ("cmd", "in", "out", "backward")
 PREVIOUS = "^"
 
 
-def read_graph(path: Path, weights: Weights) -> Graph:
+def read_graph(path: Path, weights: Weights) -> Function:
     try:
         with open_file(path, weights) as (root, arrays):
-            return Reader(root, arrays).graph
+            return Reader(root, arrays).graph.function()
     except Error:
         raise
     except MemoryError:
@@ -87,7 +88,7 @@ class Reader:
 
     def __init__(self, root: Table, weights: Mapping[str, object]) -> None:
         body = blocks.expand(root)
-        self.graph = Graph()
+        self.graph = Builder()
         self.seed = body.sections.get("seed", "0").count()
         self._root = body.sections
         self._variables = Variables(self.graph, weights, self.seed)
@@ -218,7 +219,7 @@ class Reader:
         return names
 
     def _out(self, entry: Entry, name: str | None, scope: _Scope) -> dict[str, Any] | None:
-        """An entry of `out` as `Graph.add` takes it."""
+        """An entry of `out` as `Builder.add` takes it."""
         if entry.is_null:
             return None
         out: dict[str, Any] = {}

@@ -6,17 +6,17 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from typing import get_args
 
 from nnc.commands.fields import Parameter
 from nnc.commands.parameters import OptionalDType
-from nnc.core import dims, shapes
+from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType, as_dtype
 from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import IndexEntry
 from nnc.formats.document import Entry, Table
-from nnc.graph.views import Expand, Permute, Reshape, Slice, Strided, View
+from nnc.ir.views import VIEWS, View
 
 VERSION = 1
 
@@ -32,14 +32,6 @@ _ABBREVIATIONS = {
     DType.INT64: ("i64", "64s"),
 }
 SHORT_DTYPES = {short: dtype for dtype, shorts in _ABBREVIATIONS.items() for short in shorts}
-VIEWS: Mapping[str, type[View]] = {
-    "reshape": Reshape,
-    "permute": Permute,
-    "expand": Expand,
-    "slice": Slice,
-    "strided": Strided,
-}
-_VIEW_NAMES = {view: name for name, view in VIEWS.items()}
 _INTEGER = re.compile("[-+]?[0-9]{1,100}")
 _WORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
 
@@ -70,14 +62,6 @@ def read_view(node: Table) -> View:
         if "index" in arguments:
             arguments["index"] = _parse_index(arguments["index"])
         return VIEWS[name](**arguments)
-
-
-def spell_view(view: View) -> tuple[str, dict[str, Any]]:
-    """A view's name, and those of its arguments that differ from their defaults."""
-    if isinstance(view, Slice):
-        return "slice", {"index": ", ".join(map(_spell_index_entry, view.index))}
-    values = ((field, getattr(view, field.name)) for field in dataclasses.fields(view))
-    return _VIEW_NAMES[type(view)], {f.name: value for f, value in values if value != f.default}
 
 
 def _parse_index(index: object) -> tuple[IndexEntry, ...]:
@@ -113,11 +97,3 @@ def _parse_index_entry(text: str) -> IndexEntry:
 
 def _parse_bound(text: str) -> Size | None:
     return int(text) if _INTEGER.fullmatch(text) else dims.parse(text) if text else None
-
-
-def _spell_index_entry(entry: IndexEntry) -> str:
-    if entry is None or entry is ...:
-        return "None" if entry is None else "..."
-    bounds = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else (entry,)
-    texts = ("" if bound is None else str(shapes.as_size(bound, "an index")) for bound in bounds)
-    return ":".join(texts).removesuffix(":")

@@ -21,7 +21,7 @@ from nnc.core.shapes import Shape, Spec, spell
 from nnc.formats.conversion import cast
 from nnc.formats.files import attempt, check_readable
 from nnc.formats.sheets import Sheet
-from nnc.graph.preprocessing import Columns
+from nnc.ir.preprocessing import Columns
 
 _WORDS = {"true": "1", "false": "0"}
 _SPECIAL = re.compile(r"[-+]?(inf|infinity|nan)")

@@ -17,8 +17,8 @@ from nnc.formats.arrays import Archive
 from nnc.formats.conversion import converted
 from nnc.formats.document import Entry, Table
 from nnc.formats.spelling import read_dtype
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Symbol
+from nnc.ir.builder import Builder
+from nnc.ir.symbols import Symbol
 
 _STORED_KEYS = ("shape", "dtype", "from")
 INIT_OPTIONS = ("mean", "std", "low", "high")
@@ -27,7 +27,7 @@ INIT_OPTIONS = ("mean", "std", "low", "high")
 class Variables:
     """Adds them to a graph."""
 
-    def __init__(self, graph: Graph, weights: Mapping[str, object], seed: int) -> None:
+    def __init__(self, graph: Builder, weights: Mapping[str, object], seed: int) -> None:
         self.weights = weights
         self._graph = graph
         self._seed = seed
@@ -67,7 +67,7 @@ class Variables:
         return self._initial(name, fields, _read_shape(fields["shape"]))
 
     def _initial(self, name: str, fields: Table, shape: tuple[int, ...]) -> Tensor:
-        from nnc.graph.initializers import initialize  # NumPy's generators take 10 ms to load
+        from nnc.ir.initializers import initialize  # NumPy's generators take 10 ms to load
 
         dtype = read_dtype(fields.get("dtype", "float32"))
         options = {key: fields[key].value for key in INIT_OPTIONS if key in fields}

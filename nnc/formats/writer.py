@@ -21,28 +21,28 @@ from nnc.core.shapes import Spec
 from nnc.formats import blocks, document, files, pairs
 from nnc.formats.arrays import write_safetensors
 from nnc.formats.conversion import widened
-from nnc.formats.spelling import VERSION, spell_view
+from nnc.formats.spelling import VERSION
 from nnc.formats.variables import literal
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, specs_of
+from nnc.ir.values import Kind, Value, variable_of
 
 _MOST_INLINE_ELEMENTS = 16
 _RESERVED_BY_SAFETENSORS = "__metadata__"
 
 
-def write_graph(graph: Graph, path: Path) -> None:
+def write_graph(function: Function, path: Path) -> None:
     if path.suffix.lower() in (".safetensors", ".npz", ".onnx"):
         raise FileError(f"{path}: a graph is saved as YAML, so name the file .yaml")
     with files.attempt("write it", path):
         weights: dict[str, Array] = {}
         sections = {
-            "inputs": {name: _input(graph, name) for name in graph.inputs},
-            **_variables(graph, weights),
-            "nodes": [_node(node) for node in graph.nodes],
+            "inputs": {name: _input(function, name) for name in function.inputs},
+            **_variables(function, weights),
+            "nodes": [_node(node) for node in function.nodes],
         }
         rest = _dump({key: section for key, section in sections.items() if section})
-        rest += _dump({"outputs": _outputs(graph.outputs)})
+        rest += _dump({"outputs": _outputs(function.outputs)})
 
         def contents(weights_name: str | None) -> bytes:
             header = {"nnc": VERSION} | ({"weights": weights_name} if weights_name else {})
@@ -63,21 +63,19 @@ class _Line(dict[str, Any]):
     """A mapping that is written on one line, as tuples are."""
 
 
-def _variables(graph: Graph, weights: dict[str, Array]) -> dict[str, dict[str, _Line]]:
+def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[str, _Line]]:
     """Declare every variable, used or not, and put in `weights` those that are not spelled out."""
     sections: dict[str, dict[str, _Line]] = {"parameters": {}, "constants": {}}
-    for name, symbol in graph.symbols.items():
-        if symbol.variable is None or name != symbol.name:
-            continue
-        array = symbol.variable.tensor.to("cpu").numpy()
-        is_parameter = symbol.kind is Kind.PARAMETER
-        fields = None if is_parameter else _inline(array, symbol.dtype)
+    for value in function.variables:
+        name, array = value.name, variable_of(value).tensor.to("cpu").numpy()
+        is_parameter = value.kind is Kind.PARAMETER
+        fields = None if is_parameter else _inline(array, value.dtype)
         if fields is None:
-            fields, key = _spec(symbol.spec), name
-            while name == _RESERVED_BY_SAFETENSORS and key in graph:
+            fields, key = _spec(value.spec), name
+            while name == _RESERVED_BY_SAFETENSORS and key in function.values:
                 key = fields["from"] = f"{key}_"
             weights[key] = array
-        if is_parameter and not symbol.trainable:
+        if is_parameter and not value.trainable:
             fields["trainable"] = False
         sections["parameters" if is_parameter else "constants"][name] = fields
     return sections
@@ -94,10 +92,10 @@ def _inline(array: Array, dtype: DType) -> _Line | None:
     return _Line(data=data, dtype=dtype.value)
 
 
-def _input(graph: Graph, name: str) -> _Line:
-    stated = graph.preprocessing[name]._asdict() if name in graph.preprocessing else {}
+def _input(function: Function, name: str) -> _Line:
+    stated = function.preprocessing[name]._asdict() if name in function.preprocessing else {}
     present = {key: value for key, value in stated.items() if value is not None}
-    return _Line(_spec(graph.inputs[name].spec) | present)
+    return _Line(_spec(function.inputs[name].spec) | present)
 
 
 def _spec(spec: Spec) -> _Line:
@@ -107,8 +105,8 @@ def _spec(spec: Spec) -> _Line:
 
 def _node(node: Node) -> _Line:
     operation, inputs, outputs = node
-    if isinstance(operation, View):
-        name, arguments = spell_view(operation)
+    if operation.is_view:
+        name, arguments = operation.serialise()
         return _Line({"view": name, "in": _names(inputs), "out": _names(outputs), **arguments})
     forward = operation.forward
     if registered.get(forward.name) is not type(forward):
@@ -124,26 +122,26 @@ def _node(node: Node) -> _Line:
 
 
 def _infers_outputs(command: Command, node: Node) -> bool:
-    inputs, outputs = (tuple(s and s.spec for s in side) for side in (node.inputs, node.outputs))
+    inputs, outputs = specs_of(node.inputs), specs_of(node.outputs)
     with contextlib.suppress(Error):
         return command.resolve(inputs, [spec and True for spec in outputs]).outputs == outputs
     return False
 
 
-def _trimmed(symbols: tuple[Symbol | None, ...]) -> tuple[Symbol | None, ...]:
-    return _trimmed(symbols[:-1]) if symbols and symbols[-1] is None else symbols
+def _trimmed(values: tuple[Value | None, ...]) -> tuple[Value | None, ...]:
+    return _trimmed(values[:-1]) if values and values[-1] is None else values
 
 
-def _names(symbols: Sequence[Symbol | None]) -> object:
-    return _lone([symbol and symbol.name for symbol in symbols])
+def _names(values: Sequence[Value | None]) -> object:
+    return _lone([value and value.name for value in values])
 
 
 def _lone(entries: Sequence[object]) -> object:
     return entries[0] if len(entries) == 1 and entries[0] else entries
 
 
-def _outputs(outputs: Mapping[str, Symbol]) -> object:
-    sources = {name: symbol.name for name, symbol in outputs.items()}
+def _outputs(outputs: Mapping[str, Value]) -> object:
+    sources = {name: value.name for name, value in outputs.items()}
     return tuple(sources) if all(name == source for name, source in sources.items()) else sources
 
 

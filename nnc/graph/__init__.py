@@ -1,1 +1,1 @@
-"""Static graphs: building them, optimising them, and running them as one native program."""
+"""The public Graph, Plan and Trainer: thin layers over the IR, compiler, runtime and formats."""

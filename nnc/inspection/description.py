@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nnc.compiler.executable import Executable
 from nnc.core.shapes import Spec
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.graph.schedule import Schedule
-from nnc.graph.symbols import Kind, Symbol
 from nnc.inspection import drawing, subjects, text
 from nnc.inspection.origins import Origin, Origins
+from nnc.ir.values import Kind, Value
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,21 @@ def describe(
     shapes, and count as 1 in figures.
     """
     plan = subjects.as_plan(subject, optimize=False)
-    origins = Origins(plan)
+    function, origins = plan.executor.function, Origins(plan)
     known = subjects.known_sizes(plan, inputs, sizes)
     counted = subjects.completed(plan, known)
     shown = {name: known.get(name, size) for name, size in plan.dimensions.items()}
-    schedule = _schedule(plan, counted, assumed=counted != known)
-    flops: Counter[tuple[Symbol | None, ...]] = Counter()
-    for node, call, _ in schedule.tasks if schedule else ():
+    executable = _executable(plan, counted, assumed=counted != known)
+    flops: Counter[tuple[Value | None, ...]] = Counter()
+    for node, call, _ in executable.tasks if executable else ():
         flops[node.outputs] += call.flops
 
-    def specs(symbols: Sequence[Symbol | None]) -> dict[str, Spec]:
+    def specs(symbols: Sequence[Value | None]) -> dict[str, Spec]:
         return {origins.name(s): subjects.sized(s.spec, shown) for s in symbols if s}
 
     uncounted = {name: value.size for name, value in plan.graph.parameters.items()}
     nodes = []
-    for node in (*plan.nodes, *plan.updates):
+    for node in function.nodes:
         origin = origins.of(node)
         nodes.append(
             NodeFacts(
@@ -106,22 +106,22 @@ def describe(
                 inputs=tuple(specs(node.inputs)),
                 outputs=specs(node.outputs),
                 parameters=sum(uncounted.pop(name, 0) for name in origin.weights),
-                flops=flops[node.outputs] if schedule else None,
+                flops=flops[node.outputs] if executable else None,
             )
         )
     bound = [s for node in plan.nodes for s in node.inputs if s and s.kind is Kind.BOUND]
     return Description(
-        inputs=specs([*plan.inputs.values(), *bound]),
+        inputs=specs([*function.inputs.values(), *bound]),
         nodes=nodes,
-        outputs={name: origins.name(symbol) for name, symbol in plan.outputs.items()},
+        outputs={name: origins.name(symbol) for name, symbol in function.outputs.items()},
         sizes=counted,
         parameters=sum(node.parameters for node in nodes),
-        flops=flops.total() if schedule else None,
-        arena_bytes=schedule.arena_bytes if schedule else None,
+        flops=flops.total() if executable else None,
+        arena_bytes=executable.arena_bytes if executable else None,
     )
 
 
-def _schedule(plan: Plan, sizes: Mapping[str, int], assumed: bool) -> Schedule | None:
+def _executable(plan: Plan, sizes: Mapping[str, int], assumed: bool) -> Executable | None:
     try:
         return plan.schedule_for(sizes)
     except subjects.MISFITS:

@@ -13,13 +13,14 @@ from nnc.core.creation import tensor
 from nnc.core.dtypes import Array
 from nnc.core.shapes import spell
 from nnc.core.tensor import Tensor
-from nnc.graph import passes
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.graph.symbols import Kind, Node, Symbol, view_roots
 from nnc.inspection import subjects
 from nnc.inspection.origins import Origins
 from nnc.inspection.stepping import Stepper
+from nnc.ir.builder import Builder
+from nnc.ir.nodes import Node, view_roots
+from nnc.ir.values import Kind, Value
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
     plan = subjects.as_plan(subject, optimize=False)
     stepper, origins = Stepper(plan, {} if inputs is None else inputs), Origins(plan)
     roots = view_roots(plan.nodes)
-    infinities: dict[Symbol | None, str] = {}  # for each symbol with one, where it began
+    infinities: dict[Value | None, str] = {}  # for each symbol with one, where it began
     for node, symbol, value in _values(plan, stepper, inputs or {}):
         if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
             continue
@@ -69,21 +70,21 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
 
 def _values(
     plan: Plan, stepper: Stepper, inputs: Mapping[str, Any]
-) -> Iterator[tuple[Node | None, Symbol, Tensor]]:
+) -> Iterator[tuple[Node | None, Value, Tensor]]:
     """What the run is given, then what each node writes."""
-    results = [*plan.outputs.values(), *(s for node in plan.updates for s in node.inputs if s)]
-    read = (symbol for node in passes.prune(plan.graph.nodes, results) for symbol in node.inputs)
-    for symbol in dict.fromkeys([*read, *results]):
+    source = plan.executor.source
+    read = (symbol for node in source.nodes for symbol in node.inputs)
+    for symbol in dict.fromkeys([*read, *source.results]):
         if symbol and symbol.variable:
             yield None, symbol, symbol.variable.tensor
         elif symbol and symbol.kind is Kind.INPUT and symbol.name in inputs:
             yield None, symbol, tensor(inputs[symbol.name], symbol.dtype)
-    for index, task in enumerate(stepper.schedule.tasks):
+    for index, task in enumerate(stepper.executable.tasks):
         for symbol, value in stepper.run(index).items():
             yield task.node, symbol, value
 
 
-def _kind(symbol: Symbol, graph: Graph) -> str:
+def _kind(symbol: Value, graph: Builder) -> str:
     if symbol.kind is Kind.UPDATED:
         return "parameter" if symbol.name in graph.parameters else "state"
     return "input" if symbol.kind is Kind.BOUND else symbol.kind.value

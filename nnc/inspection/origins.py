@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnc.graph import passes
+from nnc.compiler.passes.constant_folding import constant_values
 from nnc.graph.plan import Plan
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
 from nnc.inspection import text
+from nnc.ir.nodes import Node
+from nnc.ir.values import Kind, Value
 
 _STORED = (Kind.PARAMETER, Kind.CONSTANT, Kind.UPDATED)
 
@@ -38,27 +38,27 @@ class Origins:
     """A node covers what lies between its inputs and its outputs, so no pass keeps records."""
 
     def __init__(self, plan: Plan) -> None:
-        written = plan.graph.nodes
+        written, outputs = plan.executor.source.body, plan.executor.function.outputs
         self._replacements = plan.replacements
         self._producers = {s: (i, n) for i, n in enumerate(written) for s in n.outputs if s}
-        self._aliases = {symbol: name for name, symbol in reversed(list(plan.outputs.items()))}
-        self._boundary = passes.fixed_symbols(written)
+        self._aliases = {value: name for name, value in reversed(list(outputs.items()))}
+        self._boundary = constant_values(plan.executor.source)
         self._boundary.update(s for node in plan.nodes for s in node.outputs if s)
-        self._weights: dict[Symbol, dict[Symbol, None]] = {}
+        self._weights: dict[Value, dict[Value, None]] = {}
         for node in written:
-            sources = [self._weights_of(symbol) for symbol in node.inputs if symbol]
+            sources = [self._weights_of(value) for value in node.inputs if value]
             if sources and all(sources):
                 merged = {weight: None for source in sources for weight in source}
                 self._weights.update(dict.fromkeys(filter(None, node.outputs), merged))
 
-    def name(self, symbol: Symbol) -> str:
+    def name(self, value: Value) -> str:
         """An output that only has a numbered name goes by that under which runs return it."""
-        return self._aliases.get(symbol, symbol.name) if "#" in symbol.name else symbol.name
+        return self._aliases.get(value, value.name) if "#" in value.name else value.name
 
     def of(self, node: Node) -> Origin:
         covered = self._covered(node)
-        working = [each for each in covered if not isinstance(each.operation, View)] or covered
-        read = (symbol for each in covered for symbol in each.inputs if symbol)
+        working = [each for each in covered if not each.operation.is_view] or covered
+        read = (value for each in covered for value in each.inputs if value)
         weights = {weight: weight.spec.size for s in read for weight in self._weights_of(s)}
         # A lone constant number tells nothing of the layer.
         named = (w for w, size in weights.items() if size > 1 or w.kind is not Kind.CONSTANT)
@@ -72,16 +72,16 @@ class Origins:
     def _name_of(self, node: Node) -> str:
         return self.name(next(filter(None, node.outputs)))
 
-    def _weights_of(self, symbol: Symbol) -> dict[Symbol, None]:
-        return {symbol: None} if symbol.kind in _STORED else self._weights.get(symbol, {})
+    def _weights_of(self, value: Value) -> dict[Value, None]:
+        return {value: None} if value.kind in _STORED else self._weights.get(value, {})
 
     def _covered(self, node: Node) -> list[Node]:
         found: dict[int, Node] = {}
-        pending = [symbol for symbol in node.outputs if symbol and symbol not in node.inputs]
+        pending = [value for value in node.outputs if value and value not in node.inputs]
         while pending:
             index, producer = self._producers.get(pending.pop(), (-1, None))
             if producer and index not in found:
                 found[index] = producer
                 sources = (self._replacements.get(s, s) for s in producer.inputs if s)
-                pending += [symbol for symbol in sources if symbol not in self._boundary]
+                pending += [value for value in sources if value not in self._boundary]
         return [found[index] for index in sorted(found)] or [node]

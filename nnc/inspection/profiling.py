@@ -128,7 +128,7 @@ def profile(
     except subjects.MISFITS as error:
         assumed = subjects.spell_sizes({name: 1 for name in chosen if name not in known})
         raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
-    if any(isinstance(task.call.command.forward, Collective) for task in stepper.schedule.tasks):
+    if any(isinstance(task.call.command.forward, Collective) for task in stepper.executable.tasks):
         runs = runs or _FEWEST_RUNS  # every rank must take as many, whatever its clock says
     stamps, whole = _measure(stepper, runs)
     medians, origins = np.median(np.diff(stamps), axis=0) / 1e9, Origins(plan)
@@ -140,14 +140,14 @@ def profile(
             flops=call.flops,
             moved_bytes=call.moved_bytes,
         )
-        for (node, call, _), seconds in zip(stepper.schedule.tasks, medians.tolist(), strict=True)
+        for (node, call, _), seconds in zip(stepper.executable.tasks, medians.tolist(), strict=True)
     ]
-    return Profile(nodes, whole, chosen, stepper.schedule.arena_bytes, stamps)
+    return Profile(nodes, whole, chosen, stepper.executable.arena_bytes, stamps)
 
 
 def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
     """The stamps of runs in parts, and the median seconds of the whole runs between them."""
-    program, addresses, queue = stepper.schedule.program, stepper.addresses, stepper.queue
+    program, addresses, queue = stepper.executable.program, stepper.addresses, stepper.queue
     program.run(addresses, queue)  # touches the arena and wakes the threads
     stamps: list[list[int]] = []
     wholes, deadline = [], perf_counter_ns() + _BUDGET_NANOSECONDS

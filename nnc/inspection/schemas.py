@@ -15,10 +15,11 @@ from nnc.commands.optimizers import Optimizer
 from nnc.commands.parameters import Schema, list_schema, schema_of
 from nnc.core import shapes
 from nnc.core.dtypes import DType
-from nnc.formats.spelling import SHORT_DTYPES, VERSION, VIEWS, is_dtype
+from nnc.formats.spelling import SHORT_DTYPES, VERSION, is_dtype
 from nnc.formats.variables import INIT_OPTIONS
-from nnc.graph.initializers import INITS
-from nnc.graph.preprocessing import IMAGE_KEYS
+from nnc.ir.initializers import INITS
+from nnc.ir.preprocessing import IMAGE_KEYS
+from nnc.ir.views import VIEWS
 from nnc.training.recipe import SETTINGS
 from nnc.training.section import DECAYS
 

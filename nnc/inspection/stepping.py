@@ -8,7 +8,7 @@ from typing import Any
 from nnc.backends.program import Program
 from nnc.core.tensor import Tensor
 from nnc.graph.plan import Plan
-from nnc.graph.symbols import Symbol
+from nnc.ir.values import Value
 from nnc.native import ffi
 
 
@@ -16,17 +16,17 @@ class Stepper:
     """The steps and the arena are those of `Plan.run`, but a trainer's updates go to copies."""
 
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
-        self.schedule, self._buffers, self.queue = plan.rehearsal(inputs)
+        self.executable, self._buffers, self.queue = plan.rehearsal(inputs)
         # Converted once, or a list of hundreds would cost each node microseconds.
         self.addresses = ffi.new("uintptr_t[]", [buffer.address for buffer in self._buffers])
-        self.programs = [Program([part]) for part in self.schedule.program.parts]
+        self.programs = [Program([part]) for part in self.executable.program.parts]
         """One for each of the schedule's tasks."""
 
-    def run(self, task: int) -> dict[Symbol, Tensor]:
+    def run(self, task: int) -> dict[Value, Tensor]:
         """What a task writes. Later tasks may overwrite it."""
         self.programs[task].run(self.addresses, self.queue)
-        node, call, layouts = self.schedule.tasks[task]
-        places = self.schedule.program.parts[task].places[1 + len(call.inputs) :]
+        node, call, layouts = self.executable.tasks[task]
+        places = self.executable.program.parts[task].places[1 + len(call.inputs) :]
         written = {}
         for symbol, layout, (index, offset) in zip(node.outputs, layouts, places, strict=False):
             if symbol and layout and layout.size:

@@ -17,6 +17,7 @@ import numpy as np
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, brief
 from nnc.formats import arrays, files
+from nnc.ir.fingerprint import digest
 from nnc.training import migration
 from nnc.training.identity import (
     FROZEN,
@@ -24,7 +25,6 @@ from nnc.training.identity import (
     UNFROZEN,
     WEIGHTS,
     Imported,
-    digest,
     identify,
     imported_parameters,
     schedule_so_far,

@@ -6,22 +6,19 @@ of them may depend on how nnc translates an imported model, since that changes b
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from nnc.commands.base import Command
-from nnc.core import dims, shapes
+from nnc.compiler.passes.dead_code import live_nodes
+from nnc.core import shapes
 from nnc.core.dtypes import Array
-from nnc.core.errors import ShapeError
-from nnc.graph.passes import prune
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.training import variable_of
-from nnc.graph.views import View
+from nnc.ir.fingerprint import declaration, describe, digest
+from nnc.ir.nodes import Node
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind, Value, variable_of
 from nnc.training.batches import Batches
 from nnc.training.recipe import Recipe
 
@@ -75,26 +72,21 @@ def imported_parameters(recipe: Recipe) -> dict[str, Imported]:
     }
 
 
-def own_nodes(recipe: Recipe) -> list[Node]:
+def own_nodes(recipe: Recipe) -> list[Node[Symbol]]:
     """Those that the loss needs, without what an imported model was translated into."""
-    nodes = [node for node in recipe.nodes() if not any(s and s.origin for s in node.outputs)]
-    return prune(nodes, [recipe.graph.symbol(recipe.loss)])
+    nodes = [node for node in recipe.nodes() if not any(s.origin for s in node.results)]
+    return live_nodes(nodes, [recipe.graph.symbol(recipe.loss)])
 
 
-def variables(nodes: Iterable[Node]) -> list[Symbol]:
-    return list(dict.fromkeys(s for node in nodes for s in node.inputs if s and s.variable))
+def variables(nodes: Iterable[Node[Symbol]]) -> list[Symbol]:
+    return list(dict.fromkeys(s for node in nodes for s in node.operands if s.variable))
 
 
 def value_of(symbol: Symbol) -> Array:
     return variable_of(symbol).tensor.to("cpu").numpy()
 
 
-def declaration(symbol: Symbol) -> object:
-    """None for what goes by position, since the names that a graph makes up are no promise."""
-    return None if symbol.kind in (Kind.COMPUTED, Kind.BOUND) else [symbol.name, str(symbol.spec)]
-
-
-def _lasting_name(symbol: Symbol) -> object:
+def _lasting_name(symbol: Value) -> object:
     """A value of an imported model is known by that model and the name that it has there."""
     if symbol.origin and symbol.kind is not Kind.PARAMETER:
         return [symbol.origin.model, symbol.origin.name]
@@ -115,35 +107,6 @@ def probes(recipe: Recipe) -> list[dict[str, int]]:
     ]
 
 
-def describe(
-    nodes: Sequence[Node], sizes: Mapping[str, int] | None, name: Callable[[Symbol], object]
-) -> Iterator[object]:
-    """A symbol for which `name` gives None goes by its position."""
-    positions: dict[Symbol, int] = {}
-
-    def operand(symbol: Symbol) -> object:
-        return name(symbol) or positions.setdefault(symbol, len(positions))
-
-    for operation, inputs, outputs in nodes:
-        yield _describe_operation(operation, sizes)
-        for side in (inputs, outputs):
-            yield {slot: operand(symbol) for slot, symbol in enumerate(side) if symbol}
-
-
-def _describe_operation(operation: Command | View, sizes: Mapping[str, int] | None) -> object:
-    from nnc.formats.spelling import spell_view
-
-    try:
-        if isinstance(operation, View):
-            return spell_view(operation if sizes is None else operation.sized(sizes))
-        params = operation.forward.explicit_params
-        if sizes is not None:
-            params = {name: dims.substitute(value, sizes) for name, value in params.items()}
-    except ShapeError:  # the graph cannot take these sizes
-        return None
-    return operation.title, params
-
-
 def _sample(batches: Batches | None) -> Iterator[object]:
     if batches:
         width = sum(array[:1].size for array in batches.arrays.values())
@@ -152,13 +115,3 @@ def _sample(batches: Batches | None) -> Iterator[object]:
         yield len(batches.rows)
         for start in range(0, len(chosen), batches.size):
             yield from batches.read(chosen[start : start + batches.size]).values()
-
-
-def digest(parts: Iterable[object]) -> str:
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            state.update(part.tobytes())
-        else:
-            state.update(json.dumps(part, default=str, sort_keys=True).encode())
-    return state.hexdigest()

@@ -12,7 +12,8 @@ from nnc import cmd
 from nnc.core.dtypes import Array
 from nnc.core.tensor import Tensor
 from nnc.formats.conversion import widened
-from nnc.graph.symbols import Node, Symbol
+from nnc.ir.nodes import Node
+from nnc.ir.values import Value
 
 _OF_CLASSES = (cmd.softmax_crossentropy, cmd.categorical_crossentropy)
 # The score above which each binary loss means yes.
@@ -60,15 +61,14 @@ class Tally:
 class Meter:
     """Takes the loss from a plan's results, and judges the scores that its cross-entropy read."""
 
-    def __init__(self, nodes: Sequence[Node], loss: Symbol) -> None:
+    def __init__(self, nodes: Sequence[Node], loss: Value) -> None:
         entropies = (n for n in nodes if isinstance(n.operation, (*_OF_CLASSES, *_THRESHOLDS)))
         self._entropy = next(entropies, None)
-        self._symbols = [loss, *filter(None, self._entropy.inputs if self._entropy else ())]
-        self.outputs = {symbol.name: symbol for symbol in self._symbols}
+        self.outputs = [loss, *(self._entropy.operands if self._entropy else ())]
 
     def count(self, results: Mapping[str, Tensor], samples: int) -> Tally:
         """The sums over one batch."""
-        loss, *judged = (widened(results[s.name].to("cpu").numpy()) for s in self._symbols)
+        loss, *judged = (widened(results[s.name].to("cpu").numpy()) for s in self.outputs)
         tally = Tally(samples, samples * loss.item())
         if judged:
             verdicts = self._verdicts(*judged)

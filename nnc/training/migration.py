@@ -15,8 +15,11 @@ import numpy as np
 from nnc import cmd
 from nnc.core import dims
 from nnc.core.dtypes import Array
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import Expand, Reshape, Slice, Strided, View
+from nnc.ir import fingerprint
+from nnc.ir.nodes import Node
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind, Value
+from nnc.ir.views import Expand, Reshape, Slice, Strided
 from nnc.training import identity
 from nnc.training.identity import FROZEN, GRAPH, WEIGHTS
 from nnc.training.recipe import Recipe
@@ -32,14 +35,14 @@ def graph_difference(recipe: Recipe, record: Mapping[str, Any], stored: Snapshot
     is_version_1 = record["version"] == 1
     sizes = [None] if is_version_1 else identity.probes(recipe)
     now = {
-        GRAPH: identity.digest(
-            part for each in sizes for part in identity.describe(nodes, each, _released_name)
+        GRAPH: fingerprint.digest(
+            part for each in sizes for part in fingerprint.describe(nodes, each, _released_name)
         ),
-        WEIGHTS: identity.digest(map(identity.value_of, tied)),
-        FROZEN: identity.digest(symbol.name for symbol in tied if symbol in frozen),
+        WEIGHTS: fingerprint.digest(map(identity.value_of, tied)),
+        FROZEN: fingerprint.digest(symbol.name for symbol in tied if symbol in frozen),
     }
     if now[GRAPH] != then[GRAPH]:
-        origins = [s.origin for node in nodes for s in node.outputs if s and s.origin]
+        origins = [s.origin for node in nodes for s in node.results if s.origin]
         if not all(origin.is_plain for origin in origins):
             return _evident_difference(recipe, read, stored, now[FROZEN] == then[FROZEN])
         if not (_may_have_lost_size_texts if is_version_1 else _may_have_other_sizes)(nodes):
@@ -83,8 +86,9 @@ def _initialiser(symbol: Symbol) -> Symbol:
     return source if source.variable else symbol
 
 
-def _released_name(symbol: Symbol) -> object:
-    return identity.declaration(_initialiser(symbol) if symbol.variable else symbol)
+def _released_name(symbol: Value) -> object:
+    assert isinstance(symbol, Symbol)
+    return fingerprint.declaration(_initialiser(symbol) if symbol.variable else symbol)
 
 
 def _evident_difference(
@@ -135,9 +139,7 @@ def _is_as_at_first(symbol: Symbol, held: Mapping[str, Array]) -> bool:
 
 def _may_have_lost_size_texts(nodes: Sequence[Node]) -> bool:
     """Version 1 digests sizes as text, and its writer's text for a derived size is lost."""
-    operations = (
-        n.operation if isinstance(n.operation, View) else n.operation.forward for n in nodes
-    )
+    operations = (node.operation.forward for node in nodes)
     spells_sizes = any(
         isinstance(each, Reshape | Strided | cmd.strided_copy) for each in operations
     )
@@ -146,7 +148,7 @@ def _may_have_lost_size_texts(nodes: Sequence[Node]) -> bool:
 
 def _may_derive_sizes(node: Node) -> bool:
     """Only a name for the first axis, such as a batch that nothing slices, is sure to stay one."""
-    shapes = [s.shape for s in (*node.inputs, *node.outputs) if s and dims.mentioned(s.shape)]
+    shapes = [s.shape for s in (*node.operands, *node.results) if dims.mentioned(s.shape)]
     is_cut = isinstance(node.operation, Slice) and bool(shapes)
     return is_cut or any(dims.mentioned(s[1:]) or not dims.is_name(str(s[0])) for s in shapes)
 
@@ -160,8 +162,8 @@ def _may_have_other_sizes(nodes: Sequence[Node]) -> bool:
 
 
 def _fits_a_derived_size(node: Node) -> bool:
-    shapes = {s.shape for s in node.inputs if s and dims.mentioned(s.shape)}
+    shapes = {s.shape for s in node.operands if dims.mentioned(s.shape)}
     if isinstance(node.operation, Slice | Expand):
-        shapes |= {s.shape for s in node.outputs if s}
+        shapes |= {s.shape for s in node.results}
     sizes = (str(size) for shape in shapes for size in shape if dims.mentioned(size))
     return len(shapes) > 1 and not all(map(dims.is_name, sizes))

@@ -13,15 +13,18 @@ from nnc import cmd
 from nnc.commands import parameters
 from nnc.commands.optimizers import Optimizer
 from nnc.commands.parameters import Converter, checked
+from nnc.compiler.autodiff import upstream
+from nnc.compiler.global_batch import with_named_batch
+from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import shapes
 from nnc.core.errors import Error, GraphError, ParameterError, brief
-from nnc.graph.autodiff import upstream
 from nnc.graph.graph import Graph
-from nnc.graph.initializers import random_stream
-from nnc.graph.passes import prune
-from nnc.graph.subgraphs import rebuild, with_any_batch
-from nnc.graph.symbols import Node, Symbol
-from nnc.graph.training import Trainer
+from nnc.graph.subgraphs import extract
+from nnc.graph.trainer import Trainer
+from nnc.ir.initializers import random_stream
+from nnc.ir.nodes import Node
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Value
 from nnc.schedules import Schedule
 from nnc.training.batches import Batches
 from nnc.training.metrics import Meter
@@ -95,17 +98,18 @@ class Recipe:
         dropped: set[Symbol | None] = {self.graph.symbol(self.loss)}
         for node in self.graph.nodes:
             if not dropped.isdisjoint(node.inputs):
-                dropped.update(filter(None, node.outputs))
+                dropped.update(node.results)
         return [name for name, symbol in self.graph.outputs.items() if symbol not in dropped]
 
     def prepare(self, data_parallel: bool = False) -> tuple[Graph, Trainer, Meter]:
         """A copy of what the loss needs of the graph, its trainer, and a meter for both."""
-        loss, frozen = self.graph.symbol(self.loss), self.frozen()
-        nodes = [_held_still(node, frozen) for node in self.nodes()]
+        function = self.graph.function()
+        loss = function[self.graph.symbol(self.loss).name]
+        frozen = {function[symbol.name] for symbol in self.frozen()}
+        nodes = [_held_still(node, frozen) for node in live_nodes(function.nodes, [loss])]
         meter = Meter(nodes, loss)
-        graph = rebuild(self.graph, nodes, meter.outputs, frozen)
-        if data_parallel:
-            graph = with_any_batch(graph)
+        function = extract(function.with_nodes(nodes).returning(*meter.outputs), frozen)
+        graph = Graph.from_function(with_named_batch(function) if data_parallel else function)
         trainer = graph.minimize(
             graph[loss.name],
             self.optimizer,
@@ -117,9 +121,9 @@ class Recipe:
         )
         return graph, trainer, meter
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[Node[Symbol]]:
         """Those that the loss needs."""
-        return prune(self.graph.nodes, [self.graph.symbol(self.loss)])
+        return live_nodes(self.graph.nodes, [self.graph.symbol(self.loss)])
 
     def frozen(self) -> set[Symbol]:
         """Running statistics are among them, which is why patterns match buffers here."""
@@ -165,7 +169,7 @@ class Recipe:
         return training, validation
 
 
-def _held_still(node: Node, frozen: set[Symbol]) -> Node:
+def _held_still(node: Node, frozen: set[Value]) -> Node:
     """A batch norm whose running statistics are frozen goes by them, as it does in inference."""
     command = node.operation
     if isinstance(command, cmd.batch_norm) and not frozen.isdisjoint(node.inputs[3:]):

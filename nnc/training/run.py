@@ -13,9 +13,9 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
-from nnc.graph.initializers import random_stream
 from nnc.graph.plan import Plan
 from nnc.graph.subgraphs import subgraph
+from nnc.ir.initializers import random_stream
 from nnc.training.batches import Batches
 from nnc.training.metrics import Epoch, Tally
 from nnc.training.recipe import Recipe

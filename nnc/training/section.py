@@ -44,8 +44,9 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
         section = root["train"].table().only(*_KEYS)
         reader = Reader(root, stored)
         reader.extend(section)
-        loss = reader.symbol(section.get("loss", PREVIOUS))
-    graph, optimizer = reader.graph, _optimizer(section["optimizer"])
+        loss = reader.symbol(section.get("loss", PREVIOUS)).name
+    graph = Graph.from_function(reader.graph.function())
+    optimizer = _optimizer(section["optimizer"])
     options: dict[str, Any] = {key: section[key].value for key in _PLAIN_KEYS if key in section}
     for key in ("freeze", "unfreeze"):
         if not (patterns := section.get(key)).is_null:
@@ -57,7 +58,13 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
             validation = stack.enter_context(_open_data(held, path.parent, graph))
         with section.blame():
             recipe = Recipe(
-                graph, loss, optimizer, data, validation=validation, seed=reader.seed, **options
+                graph,
+                graph[loss],
+                optimizer,
+                data,
+                validation=validation,
+                seed=reader.seed,
+                **options,
             )
     schedule = _schedule(section.get("schedule").table(), recipe.steps)
     recipe = dataclasses.replace(recipe, schedule=schedule)

@@ -14,7 +14,7 @@ import nnc
 from nnc import cmd
 from nnc.formats import files
 from nnc.formats.arrays import open_arrays
-from nnc.graph.initializers import initialize
+from nnc.ir.initializers import initialize
 from tests.formats.describe import describe
 
 DIGITS = """\

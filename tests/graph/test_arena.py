@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from nnc.compiler.arena import Block, place
 from nnc.core.storage import ALIGNMENT, aligned
-from nnc.graph.arena import Block, place
 
 
 @pytest.mark.parametrize("seed", range(20))

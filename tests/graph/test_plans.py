@@ -7,7 +7,7 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.graph.plan import MOST_SPECIALISATIONS
+from nnc.runtime.executor import MOST_SPECIALISATIONS
 from tests.graph.helpers import noise, normalised, operations, results
 
 
@@ -39,7 +39,7 @@ def features(shape=(2, 4, 5, 5)):
 def test_inputs_are_checked_by_each_run(feed, message):
     graph = nnc.Graph()
     total = graph.add(cmd.add(), [graph.input("a", ("n", 3)), graph.input("b", ("n", 1))])
-    graph.add(nnc.graph.views.Slice(1), [total], "y")
+    graph.add(nnc.ir.views.Slice(1), [total], "y")
     with pytest.raises(nnc.Error, match=message):
         graph.compile(outputs="y").run(feed)
 
@@ -52,9 +52,9 @@ def test_specialisations_are_bounded_and_share_their_packs():
         x = noise(rows, 64)
         np.testing.assert_allclose(results(plan, x=x)["y"], x @ w, atol=1e-4)
     gc.collect()
-    kept = plan._specialisations.values()
-    assert len(kept) == MOST_SPECIALISATIONS
-    assert len({tensor.address for chosen in kept for tensor in chosen.bound[1]}) == 1
+    assert plan.executor._specialisations.cache_info().currsize == MOST_SPECIALISATIONS
+    packs = [plan.rehearsal({"x": noise(rows, 64)}).buffers[-1] for rows in (30, 40, 50)]
+    assert len({pack.address for pack in packs}) == 1
 
 
 def test_a_size_may_come_from_an_input_that_no_node_reads():

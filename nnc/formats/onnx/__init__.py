@@ -15,10 +15,10 @@ from pathlib import Path
 
 from nnc.core.errors import FileError
 from nnc.formats.arrays import open_arrays
-from nnc.graph.graph import Graph
+from nnc.ir.function import Function
 
 
-def read_model(path: Path, weights: Path | Mapping[str, object] | None) -> Graph:
+def read_model(path: Path, weights: Path | Mapping[str, object] | None) -> Function:
     """The graph in an ONNX file. Each of `weights` replaces the initialiser of its name."""
     if not importlib.util.find_spec("onnx"):
         raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")

@@ -14,14 +14,15 @@ from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape
 from nnc.formats.onnx.evaluation import Evaluator, Known, settled
 from nnc.formats.onnx.float_arithmetic import before_rounding
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Kind, Symbol
+from nnc.ir import builder
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind
 
 
 class Builder:
     def __init__(self, reserved: Collection[str]) -> None:
         """`reserved` has the model's own names, which symbols made along the way must avoid."""
-        self.graph = Graph()
+        self.graph = builder.Builder()
         self._reserved = reserved
         self._evaluator = Evaluator(self.graph)
         self._literals: dict[Hashable, Symbol] = {}

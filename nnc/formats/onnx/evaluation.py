@@ -9,16 +9,18 @@ import numpy as np
 
 from nnc import cmd
 from nnc.commands.base import Command
-from nnc.core import dims, shapes
+from nnc.core import dims
+from nnc.core.creation import as_tensor
 from nnc.core.dims import Dim
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import ParameterError
-from nnc.core.layout import Layout
-from nnc.execute import cmd_exec
 from nnc.formats.onnx import size_arithmetic
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.ir.builder import Builder
+from nnc.ir.interpreter import evaluate
+from nnc.ir.nodes import Node
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind
+from nnc.ir.views import View
 
 # Shapes and arguments are far smaller. What is larger stays a recipe, which a plan folds.
 _SMALL = 1024
@@ -38,7 +40,7 @@ class Known(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Builder) -> None:
         self._graph = graph
         self._values: dict[Symbol, Known | None] = {}
 
@@ -88,7 +90,7 @@ class Evaluator:
                 node = self._graph.producer(each)
                 pending += filter(None, node.inputs if node else ())
 
-    def _evaluate(self, node: Node) -> None:
+    def _evaluate(self, node: Node[Symbol]) -> None:
         values = [symbol and self.value(symbol) for symbol in node.inputs]
         known = [value for value in values if value]
         outputs = [symbol for symbol in node.outputs if symbol]
@@ -110,10 +112,10 @@ def _has_at_most(count: int, symbol: Symbol) -> bool:
     return not dims.mentioned(symbol.shape) and symbol.spec.size <= count
 
 
-def _obstacle(node: Node) -> str:
+def _obstacle(node: Node[Symbol]) -> str:
     """Why the outputs of a node are not known, although its inputs are."""
     operation = node.operation
-    if not isinstance(operation, View) and operation.forward.is_random:
+    if operation.forward.is_random:
         return "it depends on random numbers"
     for symbol in filter(None, node.outputs):
         if not _has_at_most(_LARGE, symbol):
@@ -122,21 +124,20 @@ def _obstacle(node: Node) -> str:
     return f"it depends on named sizes through {operation.name}, which nnc cannot follow here"
 
 
-def _results(node: Node, values: list[Known | None], outputs: list[Symbol]) -> list[Array]:
+def _results(node: Node[Symbol], values: list[Known | None], outputs: list[Symbol]) -> list[Array]:
     operation, arrays = node.operation, [value.array for value in values if value]
     if operation.names_sizes:
         return _numbered(operation, outputs[0])
-    if isinstance(operation, View):
-        return [_viewed(operation, arrays[0], outputs[0].dtype)]
+    if operation.is_view:
+        return [_viewed(node, arrays[0])]
     if operation.forward.is_random:
         return []
     if any(value and value.names_sizes for value in values):
         is_whole = len(arrays) == len(values)
         result = size_arithmetic.apply(operation, arrays, outputs[0].dtype) if is_whole else None
         return [] if result is None else [result]
-    results = [s and np.empty(shapes.concrete(s.shape), s.dtype.numpy) for s in node.outputs]
-    cmd_exec(operation, [value and value.array for value in values], list(results))
-    return [result for result in results if result is not None]
+    inputs = [value and as_tensor(value.array) for value in values]
+    return [each.numpy() for each in evaluate(node, inputs) if each is not None]
 
 
 def _numbered(operation: Command | View, output: Symbol) -> list[Array]:
@@ -146,10 +147,8 @@ def _numbered(operation: Command | View, output: Symbol) -> list[Array]:
     return [np.array([operation.start + i * operation.step for i in range(output.spec.size)])]
 
 
-def _viewed(view: View, source: Array, dtype: DType) -> Array:
-    applied = view.apply(Layout.dense(source.shape, dtype), {})
-    assert applied, "every view applies to a row-major source"
-    layout, start = applied
-    steps = zip(np.indices(layout.shape, sparse=True), layout.strides, strict=True)
-    positions = np.broadcast_to(start + sum(index * step for index, step in steps), layout.shape)
-    return np.take(source, positions.reshape(-1)).reshape(layout.shape)
+def _viewed(node: Node[Symbol], source: Array) -> Array:
+    """Applies a view to positions, since tensors cannot hold named sizes."""
+    (positions,) = evaluate(node, [as_tensor(np.arange(source.size).reshape(source.shape))])
+    assert positions is not None
+    return np.take(source, positions.numpy().reshape(-1)).reshape(positions.shape)

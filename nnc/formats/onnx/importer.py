@@ -13,6 +13,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from nnc.commands import rules
+from nnc.compiler.passes.dead_code import remove_unused
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
@@ -26,14 +27,15 @@ from nnc.formats.onnx.idioms.matching import Matcher
 from nnc.formats.onnx.initialisers import Holder, Initialisers
 from nnc.formats.onnx.operator import OPERATORS, Op
 from nnc.formats.onnx.refusal import Problems, unforeseen
-from nnc.graph.graph import Graph
-from nnc.graph.symbols import Kind, Origin, Symbol
+from nnc.ir.function import Function
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind, Origin
 
 NEWEST_OPSET = 29
 """A later one may give an operator a meaning that its function does not know."""
 
 
-def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Graph:
+def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Function:
     """`path` is for messages, and tells where external data lies."""
     problems = Problems(path)
     with problems.as_a_whole():
@@ -65,7 +67,7 @@ class _Importer:
         self._guessed: set[str] = set()
         """What comes after a refusal, so that its shape may be wrong."""
 
-    def run(self, weights: Mapping[str, object]) -> Graph:
+    def run(self, weights: Mapping[str, object]) -> Function:
         self._add_variables(weights)
         for node, opset in self._initialisers.rewire(self._steps):
             self._add_node(node, opset)
@@ -75,9 +77,8 @@ class _Importer:
         self._problems.refuse_if_any()
         for output in self._source.output:
             self._graph.output(output.name, self._symbols[output.name])
-        self._graph.prune()
         self._record_origins()
-        return self._graph
+        return remove_unused(self._graph.function())
 
     def _record_origins(self) -> None:
         model = str(self._fingerprint)

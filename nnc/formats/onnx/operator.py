@@ -25,7 +25,7 @@ from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import spell
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.protos import array_of
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 Function: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
 F = TypeVar("F", bound=Function)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from nnc.formats.onnx.idioms import activations, attention, norms, reshapes, softmax
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 _IDIOMS = (
     activations.gelu,

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from nnc import cmd
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 # The coefficient of each term, which is named by its letters in order: "gx", or "xxx" for x³.
 Polynomial: TypeAlias = Mapping[str, float]

@@ -15,8 +15,8 @@ from nnc.core.errors import ShapeError
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.idioms.matching import Matcher, is_learned, is_single
 from nnc.formats.onnx.operator import Op
-from nnc.graph.symbols import Symbol
-from nnc.graph.views import Expand, Permute, Reshape
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Expand, Permute, Reshape
 
 # A `where` is taken for a mask if it puts a number this low in place of the scores.
 _HIDING = -1e30

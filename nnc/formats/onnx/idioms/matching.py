@@ -9,8 +9,10 @@ from typing import Any
 from nnc import cmd
 from nnc.commands.base import Command
 from nnc.formats.onnx.builder import Builder
-from nnc.graph.symbols import Kind, Node, Symbol
-from nnc.graph.views import View
+from nnc.ir.nodes import Node
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind, Value
+from nnc.ir.views import View
 
 
 class Matcher:
@@ -18,9 +20,9 @@ class Matcher:
         """`readers` counts the uses of each of the model's names."""
         self.builder = builder
         self._readers = readers
-        self._producers: dict[Symbol, Node | None] = {}
+        self._producers: dict[Symbol, Node[Symbol] | None] = {}
 
-    def producer(self, symbol: Symbol) -> Node | None:
+    def producer(self, symbol: Symbol) -> Node[Symbol] | None:
         if symbol not in self._producers:
             self._producers[symbol] = self.builder.graph.producer(symbol)
         return self._producers[symbol]
@@ -72,7 +74,7 @@ class Matcher:
         first, second = self.producer(a), self.producer(b)
         if not first or not second or first.operation != second.operation:
             return False
-        is_repeatable = isinstance(first.operation, View) or not first.operation.forward.is_random
+        is_repeatable = first.operation.is_view or not first.operation.forward.is_random
         return (
             is_repeatable
             and (a.spec, first.outputs.index(a)) == (b.spec, second.outputs.index(b))
@@ -93,10 +95,10 @@ class Matcher:
             depth -= 1
 
 
-def is_learned(sources: Iterable[Symbol]) -> bool:
+def is_learned(sources: Iterable[Value]) -> bool:
     """Whether a mask made of these holds weights. Fused attention trains those only on request."""
     return any(each.kind is Kind.PARAMETER and not is_single(each) for each in sources)
 
 
-def is_single(symbol: Symbol) -> bool:
+def is_single(symbol: Value) -> bool:
     return all(size == 1 for size in symbol.shape)

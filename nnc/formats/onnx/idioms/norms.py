@@ -10,7 +10,7 @@ from nnc.commands.normalization import NormOverAxes
 from nnc.core import shapes
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def normalised(matcher: Matcher, y: Symbol) -> Symbol | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nnc import cmd
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.graph.symbols import Symbol
-from nnc.graph.views import Reshape
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Reshape
 
 
 def flattened_product(matcher: Matcher, y: Symbol) -> Symbol | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnc import cmd
 from nnc.commands.reduction import Reduction
 from nnc.formats.onnx.idioms.matching import Matcher
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def softmax(matcher: Matcher, y: Symbol) -> Symbol | None:

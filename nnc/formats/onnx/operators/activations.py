@@ -6,7 +6,7 @@ import math
 
 from nnc import cmd
 from nnc.formats.onnx.operator import Op, operator, same_as
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 same_as("Tanh", cmd.tanh())
 same_as("Sigmoid", cmd.sigmoid())

@@ -11,7 +11,7 @@ from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, spell
 from nnc.formats.onnx.operator import Op, operator
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 # Exporters write "to the end" as the largest int32 or int64, or as a number close to one.
 _ENDLESS = 2**31 - 2

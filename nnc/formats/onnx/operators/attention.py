@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from nnc import cmd
 from nnc.commands import rules
+from nnc.compiler.autodiff import upstream
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
@@ -18,8 +19,7 @@ from nnc.formats.onnx.idioms.matching import is_learned
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.activations import scaled
 from nnc.formats.onnx.operators.arranging import reshaped
-from nnc.graph.autodiff import upstream
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def _split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:

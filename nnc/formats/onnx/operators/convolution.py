@@ -9,7 +9,7 @@ from nnc.core.shapes import Shape, spell
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators import windows
 from nnc.formats.onnx.operators.windows import compact, per_axis
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 @operator("Conv")

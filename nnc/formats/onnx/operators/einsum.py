@@ -13,7 +13,7 @@ from nnc.core.errors import ParameterError, ShapeError, brief
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import reshaped
 from nnc.formats.onnx.operators.matrix import product
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 # These label the axes of an ellipsis, of which the last ones line up.

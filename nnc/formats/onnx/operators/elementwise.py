@@ -9,7 +9,7 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.formats.onnx.operator import Op, operator, same_as
 from nnc.formats.onnx.protos import dtype_of
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 # Before opset 7, broadcasting took attributes. Nothing reads those, so such a node is refused.
 _ONE_COMMAND = {

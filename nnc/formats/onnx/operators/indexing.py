@@ -10,7 +10,7 @@ from nnc.core import shapes
 from nnc.core.dtypes import INDICES, DType
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import sliced
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 @operator("Gather")

@@ -7,7 +7,7 @@ from nnc.commands import rules
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.formats.onnx.operator import Op, operator
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 @operator("MatMul")

@@ -14,7 +14,7 @@ from nnc.core.errors import ShapeError
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import reshaped
 from nnc.formats.onnx.protos import dtype_of
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 @operator("Softmax", "LogSoftmax")

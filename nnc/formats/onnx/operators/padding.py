@@ -8,7 +8,7 @@ from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.formats.onnx.operator import Op, operator
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 _MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "wrap"}
 

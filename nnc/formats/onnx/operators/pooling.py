@@ -11,7 +11,7 @@ from nnc.core.errors import ParameterError
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators import windows
 from nnc.formats.onnx.operators.windows import compact, per_axis
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def _window(op: Op, x: Symbol) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import sliced
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def _command(op: Op, declaration: Callable[..., Reduction], axes: Symbol | None) -> Reduction:

@@ -17,7 +17,7 @@ from nnc.formats.onnx.float_arithmetic import is_own_quotient
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.arranging import reshaped, sliced
 from nnc.formats.onnx.operators.windows import compact
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 _WHOLE = (0, 1)
 _MOST_AXES = 3

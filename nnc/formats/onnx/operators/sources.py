@@ -15,7 +15,7 @@ from nnc.core.errors import ParameterError
 from nnc.formats.onnx.float_arithmetic import as_whole
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.protos import dtype_of
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 _CONSTANT_DTYPES = {
     "value": None,

@@ -10,7 +10,7 @@ from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.formats.onnx.operator import Op
-from nnc.graph.symbols import Symbol
+from nnc.ir.symbols import Symbol
 
 
 def per_axis(op: Op, name: str, x: Symbol, default: int = 1) -> list[int]:

@@ -1,4 +1,15 @@
-"""Variables, and the order among the threads that read and write them."""
+"""The parameter store: keeps runs consistent while other threads change parameters.
+
+A graph shares its variables with all its plans and trainers, and a training step overwrites them in
+place. The store works as a sequence lock (seqlock). A writer takes the lock, announces the next
+version, writes, and then publishes that version. A reader takes no lock: it notes the version,
+runs, and checks afterwards that no write has begun since. If one has, the reader discards its
+result and runs again under the lock. Readers therefore run side by side at no cost, and never
+return a result that mixes old and new weights.
+
+Each variable also records the version that last wrote it. From that, a plan can tell which of its
+folded and packed constants are out of date.
+"""
 
 from __future__ import annotations
 
@@ -11,51 +22,26 @@ from typing import TypeVar, TypeVarTuple
 
 from nnc.core.errors import Error, GraphError
 from nnc.core.tensor import Tensor
+from nnc.ir.values import Variable
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Variable:
-    """The one current value of a parameter, a constant, optimiser state or a bound tensor."""
-
-    __slots__ = ("tensor", "trainable", "written")
-
-    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
-        self.tensor = tensor
-        self.trainable = trainable
-        self.written = 0
-        """The version of its store that last changed it."""
-
-    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Tensor, bool, bool]]:
-        """A copy belongs to a new store, whose versions start again."""
-        return _unpickle, (self.tensor, self.tensor.writable, self.trainable)
-
-
-def _unpickle(tensor: Tensor, writable: bool, trainable: bool) -> Variable:
-    return Variable(tensor if writable else tensor.read_only(), trainable)
-
-
-class Store:
-    """Guards the variables that a graph shares with its plans and trainers.
-
-    Writers take turns. Readers take no lock, so they run side by side at no cost, and one that a
-    write has overlapped reads again in a turn of its own.
-    """
-
+class ParameterStore:
     def __init__(self) -> None:
         self.version = 0
         """How many writes have ended."""
         self.replacements = 0
-        """How many of them came from outside a training step."""
+        """How many of those writes came from outside a training step."""
         self._begun = 0
         self._writer: int | None = None
-        self._make_locks()
+        self.reset_locks()
         with _registry_lock:
             _stores.add(self)
 
     def read(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """`action(*arguments)`, on the values between two writes. It may be called twice."""
+        """Calls `action` on a consistent state of the variables, which may take two calls."""
         version = self.version
         if self._begun == version:
             try:
@@ -68,13 +54,14 @@ class Store:
         return self.hold(lambda: action(*arguments))
 
     def hold(self, action: Callable[[], T]) -> T:
-        """`action()`, while no other thread writes."""
-        # Locks are not fair: without the gate, a loop of steps could keep this waiting for ever.
+        """Calls `action` while no other thread writes."""
+        # Python's locks are not fair, so a loop of training steps could starve this thread.
+        # Holding the gate stops new writers from competing for the lock.
         with contextlib.nullcontext() if self._is_writing() else self._gate, self._lock:
             return action()
 
     def write(self, variables: Iterable[Variable], action: Callable[[], T]) -> T:
-        """`action()`, which may change `variables`: in place, or by replacing their tensors."""
+        """Calls `action`, which may overwrite the tensors of `variables` or replace them."""
         thread = threading.get_ident()
         if self._writer == thread:
             raise GraphError("parameters cannot be changed from inside a training step")
@@ -82,8 +69,8 @@ class Store:
             pass
         with self._lock:
             version = self.version + 1
-            # All is marked first, and Python handles no signal before the stores of this
-            # `finally`. So wherever Ctrl-C lands, nobody goes on using what is out of date.
+            # The variables are marked before they change, and Python handles no signal between the
+            # assignments in `finally`. So wherever Ctrl-C lands, no stale constant survives.
             try:
                 self._writer, self._begun = thread, version
                 self.mark(variables)
@@ -105,43 +92,46 @@ class Store:
         self.write(variables, lambda: list(stores))
         self.replacements += 1
 
-    def __reduce__(self) -> tuple[type[Store], tuple[()]]:
+    def __reduce__(self) -> tuple[type[ParameterStore], tuple[()]]:
         """A copy of a graph has variables of its own, and so locks of its own."""
-        return Store, ()
+        return ParameterStore, ()
+
+    def lock_for_fork(self, stack: contextlib.ExitStack) -> None:
+        if not self._is_writing():
+            stack.enter_context(self._gate)
+            stack.enter_context(self._lock)
 
     def _is_writing(self) -> bool:
         """Whether this thread is inside a write, as a schedule or a signal handler may be."""
         return self._writer == threading.get_ident()
 
-    def _make_locks(self) -> None:
+    def reset_locks(self) -> None:
         self._lock, self._gate = threading.RLock(), threading.RLock()
 
 
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_stores: weakref.WeakSet[ParameterStore] = weakref.WeakSet()
 _registry_lock = threading.RLock()
 _forking = threading.local()
 
 
 def _hold_all() -> None:
-    """A child process would keep for ever the half of a step that another thread had done."""
+    """Waits for all writes before a fork, or the child would inherit half of a training step."""
     _forking.held = held = contextlib.ExitStack()
     held.enter_context(_registry_lock)
     for store in _stores:
-        if not store._is_writing():
-            held.enter_context(store._gate)
-            held.enter_context(store._lock)
+        store.lock_for_fork(held)
 
 
 def _release_all() -> None:
     _forking.held.close()
 
 
-def _start_afresh() -> None:
+def _reset_in_child() -> None:
     """Threads that were waiting for these locks do not exist in the child."""
     global _registry_lock
     _registry_lock = threading.RLock()
     for store in _stores:
-        store._make_locks()
+        store.reset_locks()
 
 
-os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_start_afresh)
+os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_reset_in_child)

@@ -1,34 +1,35 @@
-"""Views of symbols. Their offsets and strides refer to logical row-major order."""
+"""Views: operations that give a value another shape or strides, without copying it.
+
+The offsets and strides of a view count elements in logical row-major order, so its meaning does
+not depend on the layout that the scheduler chooses for its source.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, Self
 
+from nnc.commands.operation import Operation, Sizes, Specs, Wanted
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
-from nnc.core.errors import ShapeError
+from nnc.core.errors import OperandError, ShapeError
 from nnc.core.layout import Layout
-from nnc.core.shapes import Shape, Spec, spell
-
-Sizes: TypeAlias = Mapping[str, Size]
+from nnc.core.shapes import IndexEntry, Shape, Spec, spell
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
-    """A node that looks at its input differently and computes nothing."""
-
-    name: ClassVar[str]
+class View(Operation):
+    is_view: ClassVar[Literal[True]] = True
 
     @property
-    def title(self) -> str:
-        return self.name
+    def forward(self) -> Self:
+        return self
 
     @functools.cached_property
     def text(self) -> str:
-        """Equal for equal views, and hashable, which a slice is not."""
+        """A hashable key for this view. The view itself is none, since it may hold slices."""
         return repr(self)
 
     @property
@@ -39,17 +40,29 @@ class View:
         """This view with its named dimensions replaced."""
         return type(self)(*dims.substitute(self._fields(), sizes))
 
+    def in_mode(self, training: bool) -> Self:
+        return self
+
+    def infer_node(
+        self, inputs: Specs, outputs: Wanted | None, sizes: Sizes
+    ) -> tuple[Specs, Specs]:
+        if len(inputs) != 1 or inputs[0] is None or (outputs is not None and outputs != [True]):
+            raise OperandError(f"{self.name} takes one input and the name of one output")
+        return inputs, [Spec(self.shape_of(inputs[0], sizes), inputs[0].dtype)]
+
+    def serialise(self) -> tuple[str, dict[str, Any]]:
+        """The name that graph files use for this view, and its arguments other than defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        name = next(name for name, kind in VIEWS.items() if kind is type(self))
+        return name, {field.name: value for field, value in values if value != field.default}
+
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
-        """Check this view of `source`, and give its shape. `sizes` has the named dimensions."""
+        """Checks that this view applies to `source`, and returns the shape of the result."""
         raise NotImplementedError
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int] | None:
         """The view's layout and offset, or None if the source must be made row-major first."""
         raise NotImplementedError
-
-    def keeps_all(self, source: Spec) -> bool:
-        """Whether this view shows `source` just as it is."""
-        return False
 
     def _fields(self) -> tuple[Any, ...]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
@@ -74,8 +87,8 @@ class Reshape(View):
         layout = source.reshape(shapes.concrete(self.shape_of(source.spec, sizes)))
         return layout and (layout, 0)
 
-    def keeps_all(self, source: Spec) -> bool:
-        return not self.names_sizes and self.shape == source.shape
+    def is_identity(self, x: Spec) -> bool:
+        return not self.names_sizes and self.shape == x.shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +127,8 @@ class Expand(View):
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
         return source.broadcast_to(shapes.concrete(self.shape_of(source.spec, sizes))), 0
 
-    def keeps_all(self, source: Spec) -> bool:
-        return not self.names_sizes and shapes.broadcast(source.shape, self.shape) == source.shape
+    def is_identity(self, x: Spec) -> bool:
+        return not self.names_sizes and shapes.broadcast(x.shape, self.shape) == x.shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,8 +153,11 @@ class Slice(View):
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
         return source.select(dims.substitute(self.index, sizes))
 
-    def keeps_all(self, source: Spec) -> bool:
-        return all(entry == slice(None) for entry in shapes.index_entries(self.index, source.rank))
+    def is_identity(self, x: Spec) -> bool:
+        return all(entry == slice(None) for entry in shapes.index_entries(self.index, x.rank))
+
+    def serialise(self) -> tuple[str, dict[str, Any]]:
+        return "slice", {"index": ", ".join(map(_format_index_entry, self.index))}
 
     def placement(self, source: Shape) -> tuple[Shape, Size]:
         """The strides and offset of this view in a row-major source."""
@@ -203,8 +219,23 @@ class Strided(View):
         return tuple(dims.substitute((self.shape, self.offset, self.strides), sizes))
 
 
-WHOLE = Slice(...)
-"""Gives a symbol a second name."""
+VIEWS: Mapping[str, type[View]] = {
+    "reshape": Reshape,
+    "permute": Permute,
+    "expand": Expand,
+    "slice": Slice,
+    "strided": Strided,
+}
+IDENTITY = Slice(...)
+"""Gives a value a second name."""
+
+
+def _format_index_entry(entry: IndexEntry) -> str:
+    if entry is None or entry is ...:
+        return "None" if entry is None else "..."
+    bounds = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else (entry,)
+    texts = ("" if bound is None else str(shapes.as_size(bound, "an index")) for bound in bounds)
+    return ":".join(texts).removesuffix(":")
 
 
 def _row_major(shape: Shape) -> Shape:
@@ -212,7 +243,7 @@ def _row_major(shape: Shape) -> Shape:
 
 
 def _bounded_step(part: slice, size: Size) -> Size:
-    """A step beyond the axis is never taken, and might be too large for a stride."""
+    """Clamps a slice's step to the size of its axis, since a huge one could overflow a stride."""
     step: int = part.step or 1
     return step if abs(step) == 1 else dims.smaller(abs(step), size) * (1 if step > 0 else -1)
 

@@ -1,8 +1,14 @@
-"""Places blocks with known lifetimes in one stretch of memory.
+"""Static memory planning: places blocks with known lifetimes in one allocation, the arena.
 
-The largest block goes first, into the lowest gap that is free throughout its life. If that wastes
-space, nearby orders are tried. A segment tree over time knows which addresses are taken when, and
-keeps the whole near linear. Many blocks first get a quick try, in the order of time.
+Two blocks may share addresses if they are never live at the same step. The smallest such placement
+is NP-hard to find (it is "dynamic storage allocation"), but the peak of the live bytes is a lower
+bound, and greedy placement usually comes close to it.
+
+The main method is greedy by size: the largest block goes first, each into the lowest gap that is
+free throughout its lifetime. A segment tree over the steps records which addresses are taken when,
+which keeps the search near linear. If the result is more than 2% above the peak, the order is
+perturbed and the placement repeated, and the best attempt wins. With many blocks, a cheaper linear
+scan in order of first use is tried first, and kept if it is good enough.
 """
 
 from __future__ import annotations
@@ -29,9 +35,10 @@ class Block:
 # Another order is tried while the arena exceeds the peak by more than this, within these limits.
 _GOOD_ENOUGH, _MOST_ATTEMPTS, _MOST_PLACEMENTS = 1.02, 32, 10_000
 _NEGLIGIBLE_BYTES = 16 << 10
-# Past this many occupied ranges a block goes on top of all, or wide graphs would be quadratic.
+# After skipping this many occupied ranges, a block goes above all of them. Otherwise graphs with
+# many live values would take quadratic time.
 _MOST_HOPS = 100
-# The quick try takes a fifth of the time, which tells where each run has a new sequence length.
+# The linear scan takes a fifth of the time, which matters when each run has a new sequence length.
 _MANY_BLOCKS = 64
 
 
@@ -39,9 +46,9 @@ def place(blocks: Sequence[Block]) -> int:
     """Set each block's offset, and return the size of the arena."""
     blocks = [block for block in blocks if block.nbytes]
     enough = peak(blocks) * _GOOD_ENOUGH + _NEGLIGIBLE_BYTES
-    if len(blocks) >= _MANY_BLOCKS and (size := _place_as_they_come(blocks, enough)):
+    if len(blocks) >= _MANY_BLOCKS and (size := _linear_scan(blocks, enough)):
         return size
-    attempts, chance = [], random.Random(0)
+    attempts, generator = [], random.Random(0)
     order = sorted(blocks, key=lambda block: -block.nbytes)
     for _ in range(min(1 + _MOST_PLACEMENTS // max(len(blocks), 1), _MOST_ATTEMPTS)):
         size = _place_in_order(order)
@@ -49,7 +56,7 @@ def place(blocks: Sequence[Block]) -> int:
         if size <= enough:
             break
         # Long-lived blocks gain the most, since placing them late splits the most gaps.
-        order.sort(key=lambda b: -b.nbytes * (2 + b.last - b.first) ** chance.uniform(0, 0.5))
+        order.sort(key=lambda b: -b.nbytes * (2 + b.last - b.first) ** generator.uniform(0, 0.5))
     size, offsets = min(attempts)
     for block, offset in zip(blocks, offsets, strict=True):
         block.offset = offset
@@ -65,8 +72,8 @@ def peak(blocks: Sequence[Block]) -> int:
     return max(itertools.accumulate(changes[step] for step in sorted(changes)), default=0)
 
 
-def _place_as_they_come(blocks: Sequence[Block], most_bytes: float) -> int | None:
-    """Each into the lowest gap at its first step. None if that is too wasteful or too slow."""
+def _linear_scan(blocks: Sequence[Block], most_bytes: float) -> int | None:
+    """Places each block at its first step. Gives up if that is too wasteful or too slow."""
     live: list[tuple[int, int, int]] = []
     size = 0
     for block in sorted(blocks, key=lambda block: block.first):
@@ -85,7 +92,7 @@ def _place_as_they_come(blocks: Sequence[Block], most_bytes: float) -> int | Non
 
 def _place_in_order(blocks: Sequence[Block]) -> int:
     leaves = 1 << max((block.last for block in blocks), default=0).bit_length()
-    # For each node of the tree, the addresses taken for all of its time, and for any of it.
+    # For each node of the tree, the addresses taken during all of its steps, and during any.
     always: defaultdict[int, list[int]] = defaultdict(list)
     ever: defaultdict[int, list[int]] = defaultdict(list)
     size = 0

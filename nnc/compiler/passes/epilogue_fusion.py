@@ -1,31 +1,33 @@
-"""Fuses what follows a product into it."""
+"""Epilogue fusion: moves additions and an activation into the convolution or gemm before them.
+
+The kernel then applies them to each tile of its result, which saves their passes over memory.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
 
 from nnc import cmd
 from nnc.commands.base import Forward
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Unary
 from nnc.commands.fusion import fused
-from nnc.graph.passes.rewriting import Rewrite
-from nnc.graph.symbols import Node, Symbol
+from nnc.compiler.passes.rewriting import Rewriter
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node
 
 
-def fuse(nodes: Sequence[Node], outputs: Iterable[Symbol]) -> list[Node]:
-    """Move additions and activations into the convolution or matrix product before them."""
-    rewrite = Rewrite(nodes, outputs)
-    for node in nodes:
-        # The latest producer first: moving an earlier one would keep its input alive for longer.
-        for symbol in sorted(node.inputs, key=rewrite.position, reverse=True):
-            product = rewrite.sole_producer(symbol)
+def fuse_epilogues(function: Function) -> Function:
+    rewriter = Rewriter(function)
+    for node in function.nodes:
+        # The fused node runs in the place of `node`, which keeps the producer's inputs alive for
+        # longer. The latest producer is tried first, since it moves the least.
+        for value in sorted(node.inputs, key=rewriter.position, reverse=True):
+            product = rewriter.sole_producer(value)
             if product and (combined := _fused(product, node)):
-                rewrite.append(combined, absorbed=product)
+                rewriter.append(combined, replacing=product)
                 break
         else:
-            rewrite.append(node)
-    return rewrite.result()
+            rewriter.append(node)
+    return rewriter.result()
 
 
 def _fused(product: Node, node: Node) -> Node | None:
@@ -34,7 +36,7 @@ def _fused(product: Node, node: Node) -> Node | None:
         first = first.product
     if not isinstance(first, Filtering | cmd.gemm) or not isinstance(follower, Forward):
         return None
-    # An epilogue takes no scalars, but text only chooses among formulas.
+    # An epilogue has no numeric parameters. A text parameter is fine, since it selects a formula.
     if isinstance(follower, Unary) and all(isinstance(v, str) for v in follower.params.values()):
         return Node(fused(first, follower), tuple(inputs), node.outputs)
     is_sum = isinstance(follower, cmd.add) and follower.alpha == follower.beta == 1

@@ -1,7 +1,7 @@
-"""All that can be decided about a command from its operands' layouts, decided once.
+"""Lowers one command for given operand layouts, and caches the result.
 
-Networks repeat their layers, and a new sequence length leaves many nodes as they were. So most
-nodes of a new specialisation cost one look-up here.
+Networks repeat their layers, and a new sequence length leaves many nodes unchanged, so scheduling
+most nodes costs one look-up in this cache.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ class Prepared(NamedTuple):
     call: Call
     outputs: Layouts
     routine: Routine
-    idle: frozenset[int]
+    unused: frozenset[int]
     """The routine's buffers that no step touches."""
-    replaceable: tuple[frozenset[int], ...]
+    in_place: tuple[frozenset[int], ...]
     """For each output, the inputs that it may overwrite."""
 
 
@@ -36,7 +36,10 @@ def prepare(
     constants: tuple[int, ...],
     outputs: tuple[Layout | Spec | None, ...],
 ) -> Prepared:
-    """`constants` lists the fixed inputs. For an output's spec, the backend chooses the layout."""
+    """Lowers `command`, whose inputs at the positions `constants` may be packed ahead of time.
+
+    Where `outputs` has only a spec, the backend chooses the layout.
+    """
     wanted = [output.spec if isinstance(output, Layout) else output for output in outputs]
     call = command.resolve([layout and layout.spec for layout in inputs], wanted)
 
@@ -50,7 +53,7 @@ def prepare(
     routine = backend.prepare(call, inputs, layouts, constants)
     buffers = frozenset(range(1 + len(inputs) + len(outputs) + len(routine.packs)))
     touched = {region.buffer for step in routine.steps for region in step.operands if region}
-    replaceable = tuple(
+    in_place = tuple(
         frozenset(
             position
             for position in allowed
@@ -58,7 +61,7 @@ def prepare(
         )
         for layout, allowed in zip(layouts, call.in_place_inputs(), strict=True)
     )
-    return Prepared(call, layouts, routine, buffers - touched, replaceable)
+    return Prepared(call, layouts, routine, buffers - touched, in_place)
 
 
 on_new_implementation(prepare.cache_clear)

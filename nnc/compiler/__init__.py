@@ -1,0 +1,1 @@
+"""Turns functions into executables: optimisation, differentiation, scheduling and the arena."""

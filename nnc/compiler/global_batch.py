@@ -1,0 +1,139 @@
+"""Makes each rank's loss that of the global batch, which is all ranks' samples together.
+
+Wherever a sum or mean reduces over the batch, an all-reduce follows it. Sums, means, masked means
+and penalties on weights then each get the weight that they would have in one process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nnc import cmd
+from nnc.commands.communication import Collective
+from nnc.commands.losses import ClassLoss, Loss
+from nnc.commands.replication import pooled
+from nnc.compiler.passes.dead_code import live_nodes
+from nnc.core import dims
+from nnc.core.dims import Dim, Size
+from nnc.core.dtypes import DType
+from nnc.core.errors import ShapeError
+from nnc.core.shapes import Spec
+from nnc.ir.emitter import Emitter
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, specs_of
+from nnc.ir.values import Kind, Value
+from nnc.ir.views import Reshape
+
+
+class Batch:
+    """The dimension named "batch" in the inputs of a loss, or else their common first one."""
+
+    def __init__(self, nodes: Sequence[Node], loss: Value, named: Mapping[str, Dim]) -> None:
+        read = (s for node in live_nodes(nodes, [loss]) for s in node.inputs if s)
+        inputs = [s for s in read if s.kind is Kind.INPUT and s.ndim]
+        self._named = named
+        self.size: Size | None = None
+        """None if the inputs have no such dimension."""
+        if any("batch" in value.shape for value in inputs):
+            self.size = named["batch"]
+        elif len({value.shape[0] for value in inputs}) == 1:
+            self.size = inputs[0].shape[0]
+        self.input = next((s for s in inputs if self.size in (*s.shape, None)), None)
+        """The input whose samples are counted."""
+        self.axis = self.input.shape.index(self.size) if self.input and self.size else 0
+
+    def is_in(self, size: Size) -> bool:
+        """Whether `size` depends on the batch's named size."""
+        return dims.evaluate(size, {**self._named, str(self.size): 1}) != size
+
+    def is_reduced(self, x: Value, axes: Sequence[int]) -> bool:
+        if isinstance(self.size, Dim):
+            holders = {axis for axis, size in enumerate(x.shape) if self.is_in(size)}
+            return bool(holders) and holders.issubset(axes)
+        return 0 in axes and (len(axes) == x.ndim or x.shape[0] == self.size)
+
+
+def reduce_across_ranks(step: Emitter, loss: Value, batch: Batch) -> None:
+    """Inserts the all-reduces into the nodes of `step`. `loss` has one element."""
+    nodes = step.nodes
+    needed = {s for node in live_nodes(nodes, [loss]) for s in node.outputs}
+    # Whatever feeds one of the graph's own collectives is left as the user wrote it.
+    terms = (s for n in nodes if isinstance(n.operation, Collective) for s in n.inputs if s)
+    needed -= {s for node in live_nodes(nodes, terms) for s in node.outputs}
+    local_values: set[Value | None] = set()  # those that differ from rank to rank
+    combined = step.nodes = []
+    for node in nodes:
+        local_values.update(s for s in node.inputs if s and s.kind in (Kind.INPUT, Kind.BOUND))
+        local_values.update(s for s in node.outputs if s and any(map(batch.is_in, s.shape)))
+        if local_values.isdisjoint((*node.inputs, *node.outputs)) or isinstance(
+            node.operation, cmd.comm_allreduce
+        ):
+            combined.append(node)
+            continue
+        result = node.outputs[0]
+        reduction = _all_reduce_for(node, batch) if result in needed else None
+        if not reduction and loss in node.outputs:
+            # No sum or mean has reduced over the batch, so the ranks' losses are averaged.
+            result, reduction = loss, (pooled(averages=True), batch.input)
+        local_values.update(filter(None, node.outputs))
+        if not (result and reduction):
+            combined.append(node)
+            continue
+        local_values.remove(result)
+        local, share = (
+            step.value("local", result.spec),
+            step.value("share", Spec((), DType.FLOAT64)),
+        )
+        combined.append(node.renamed({result: local}))
+        combined.append(Node(reduction[0], (local, reduction[1]), (result, share)))
+
+
+def _all_reduce_for(node: Node, batch: Batch) -> tuple[pooled, Value | None] | None:
+    """For a sum or mean over the batch, the command to follow it, and a mean's terms to count."""
+    command = node.operation
+    if not isinstance(command, Loss | cmd.reduce_sum | cmd.reduce_mean):
+        return None
+    x, labels = node.inputs[0], node.inputs[-1]
+    assert x
+    assert labels
+    if isinstance(command, Loss):
+        rank = 1 if isinstance(command, ClassLoss) else x.ndim
+        axes, averages = tuple(range(command.kept_axes(rank), x.ndim)), command.averages
+    else:
+        axes, averages = command.axes(x.ndim), isinstance(command, cmd.reduce_mean)
+    if not batch.is_reduced(x, axes):
+        return None
+    if averages and isinstance(command, ClassLoss) and not labels.dtype.is_float:
+        return pooled(averages, command.ignore_index), labels
+    return pooled(averages), x if averages else None
+
+
+def with_named_batch(function: Function) -> Function:
+    """Names the fixed first size of the inputs "batch", so that ranks can take parts of a batch."""
+    fixed = {v.shape[0] for v in function.inputs.values() if isinstance(v.shape[0], int)}
+    if not fixed:
+        return function
+    (samples,), batch = fixed, dims.parse("batch")
+    specs = {v: Spec((batch, *v.shape[1:]), v.dtype) for v in function.inputs.values()}
+    sizes = {str(size): size for spec in specs.values() for size in spec.shape}
+
+    nodes = []
+    for operation, inputs, outputs in function.nodes:
+        given = [value and specs.get(value, value.spec) for value in inputs]
+        if isinstance(operation, Reshape) and operation.shape and given[0]:
+            first, *others = operation.shape
+            if dims.mentioned(given[0].shape[:1]) and type(first) is int and first % samples == 0:
+                operation = Reshape((first // samples * batch, *others))
+        try:
+            _, inferred = operation.infer_node(given, [value and True for value in outputs], sizes)
+        except ShapeError:  # the inputs do not imply the outputs, so the declared shapes are used
+            declared = [
+                Spec((batch, *s.shape[1:]), s.dtype) if s and s.shape[:1] == (samples,) else s
+                for s in specs_of(outputs)
+            ]
+            _, inferred = operation.infer_node(given, declared, sizes)
+        specs |= {v: spec for v, spec in zip(outputs, inferred, strict=True) if v and spec}
+        nodes.append(Node(operation, inputs, outputs))
+    return function.with_nodes(nodes).clone(
+        lambda v: Value(v.name, specs[v], v.kind) if v in specs else v
+    )

@@ -1,0 +1,59 @@
+"""Common-subexpression elimination (CSE), which also removes identities."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+from nnc.core.dtypes import DType
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, specs_of
+from nnc.ir.values import Kind, Value
+
+# Exporters repeat scalars and short lists for each use, so small constants are compared by their
+# contents. Comparing whole weights would be slow.
+_LARGEST_COMPARED_CONSTANT = 64
+
+
+def eliminate_common_subexpressions(function: Function) -> tuple[Function, dict[Value, Value]]:
+    """Also returns the value that replaces each result of a removed node."""
+    kept: list[Node] = []
+    replacements: dict[Value, Value] = {}
+    earlier: dict[Hashable, Node] = {}
+    for original in function.nodes:
+        node = original.renamed(replacements)
+        values: Sequence[Value | None] = node.outputs
+        if _is_identity(node):
+            values = node.inputs[:1]
+        # A node without inputs fills its output, which is cheaper to repeat than to keep alive.
+        elif node.is_pure and any(node.inputs):
+            values = earlier.setdefault(_expression(node), node).outputs
+        if values is node.outputs:
+            kept.append(node)
+        else:
+            pairs = zip(node.outputs, values, strict=False)
+            replacements.update((old, new) for old, new in pairs if old and new)
+    outputs = {name: replacements.get(value, value) for name, value in function.outputs.items()}
+    return dataclasses.replace(function, nodes=kept, outputs=outputs), replacements
+
+
+def _is_identity(node: Node) -> bool:
+    operation, inputs, (result, *others) = node
+    if not (inputs and inputs[0] and result) or any(others):
+        return False
+    return operation.is_identity(inputs[0].spec)
+
+
+def _expression(node: Node) -> Hashable:
+    """A key that is equal for nodes that compute the same. Commands are interned."""
+    operation = node.operation.text if node.operation.is_view else node.operation
+    return operation, tuple(map(_operand, node.inputs)), specs_of(node.outputs)
+
+
+def _operand(value: Value | None) -> Hashable:
+    if value and value.kind is Kind.CONSTANT and value.variable:
+        tensor = value.variable.tensor
+        # NumPy can only read bfloat16 through an optional package.
+        if tensor.size <= _LARGEST_COMPARED_CONSTANT and tensor.dtype is not DType.BFLOAT16:
+            return value.spec, tensor.to("cpu").numpy().tobytes()
+    return value

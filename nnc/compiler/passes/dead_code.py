@@ -1,0 +1,47 @@
+"""Dead-code elimination (DCE)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, V
+from nnc.ir.values import Value
+
+
+def eliminate_dead_code(function: Function) -> Function:
+    return function.with_nodes(live_nodes(function.nodes, function.results))
+
+
+def remove_unused(function: Function, inputs: bool = False) -> Function:
+    """Eliminates dead code, and drops the variables, and optionally inputs, that nothing reads."""
+    nodes = live_nodes(function.nodes, function.results)
+    used = {*function.results, *(value for node in nodes for value in node.inputs)}
+    kept = {name: value for name, value in function.inputs.items() if value in used or not inputs}
+    return dataclasses.replace(
+        function,
+        inputs=kept,
+        variables=[value for value in function.variables if value in used],
+        nodes=nodes,
+        preprocessing={name: how for name, how in function.preprocessing.items() if name in kept},
+    )
+
+
+def live_nodes(nodes: Sequence[Node[V]], results: Iterable[Value]) -> list[Node[V]]:
+    """The nodes that `results` depend on, without the optional outputs that nothing reads."""
+    live: set[Value | None] = {*results}
+    kept = []
+    for node in reversed(nodes):
+        if not live.isdisjoint(written := node.results):
+            live.update(node.inputs)
+            kept.append(node if live.issuperset(written) else _without_dead_outputs(node, live))
+    return kept[::-1]
+
+
+def _without_dead_outputs(node: Node[V], live: Collection[Value | None]) -> Node[V]:
+    outputs = (
+        None if slot.optional and value not in live else value
+        for slot, value in zip(node.call().output_slots, node.outputs, strict=True)
+    )
+    return node._replace(outputs=tuple(outputs))

@@ -1,0 +1,43 @@
+"""The order in which the optimisation passes run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nnc.backends.base import Backend
+from nnc.commands.fusion import chained, fused
+from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
+from nnc.compiler.passes.constant_folding import fold_constants
+from nnc.compiler.passes.cse import eliminate_common_subexpressions
+from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
+from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node
+from nnc.ir.values import Value
+
+
+class Optimised(NamedTuple):
+    function: Function
+    folded: Sequence[Node]
+    """The nodes that depend on weights alone, to evaluate whenever those have changed."""
+    replacements: Mapping[Value, Value]
+    """Maps each value that CSE has removed to the one that took its place."""
+
+
+def optimise(function: Function, backend: Backend) -> Optimised:
+    function, replacements = eliminate_common_subexpressions(function)
+    function, folded = fold_constants(fold_batch_norm(function))
+    if backend.supports(fused):
+        function = fuse_epilogues(function)
+    if backend.supports(chained):
+        function = fuse_elementwise(function)
+    return Optimised(function, folded, replacements)
+
+
+def in_mode(function: Function, training: bool) -> Function:
+    """Puts the commands that have `training=None`, such as dropout, into the given mode."""
+    return function.with_nodes(
+        Node(operation.in_mode(training), inputs, outputs)
+        for operation, inputs, outputs in function.nodes
+    )

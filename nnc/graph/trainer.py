@@ -1,0 +1,112 @@
+"""The public trainer: a graph whose plans take one step of an optimiser each time they run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nnc.backends import ranks
+from nnc.backends.ranks.job import job
+from nnc.commands.optimizers import Optimizer
+from nnc.commands.parameters import between, checked, integer
+from nnc.compiler.training import training_step
+from nnc.core.errors import GraphError, ParameterError, brief
+from nnc.core.tensor import Tensor
+from nnc.graph.graph import Graph, References, resolve
+from nnc.graph.plan import Plan
+from nnc.ir.symbols import Symbol
+from nnc.runtime.data_parallel import Replica
+from nnc.runtime.executor import Options, StepRunner
+from nnc.runtime.training import TrainingState
+from nnc.schedules import Schedule
+
+
+class Trainer(Graph):
+    """What `Graph.minimize` returns. It shares the parameters of the graph that it came from."""
+
+    def __init__(
+        self,
+        model: Graph,
+        loss: Symbol | str,
+        optimizer: Optimizer,
+        wrt: References | None,
+        schedule: Schedule | None,
+        clip_norm: float | None,
+        seed: int,
+        data_parallel: bool = False,
+    ) -> None:
+        super().__init__()
+        self.store = model.store
+        rank = job().rank if data_parallel and ranks.launched() > 1 else None
+        with contextlib.nullcontext() if rank is None else job().sharing_failures():
+            _check_arguments(optimizer, schedule)
+            seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
+            function = model.function()
+            chosen = None if wrt is None else [function[s.name] for s in resolve(model, wrt)]
+            function, operands = training_step(
+                function, function[model.symbol(loss).name], optimizer, chosen, clip_norm, rank
+            )
+            self._adopt(function)
+            self._twins: dict[Symbol | str, Symbol] = {
+                symbol: self[symbol.name] for symbol in model.symbols.values()
+            }
+            self._state = TrainingState(operands, self.store, optimizer, schedule, seed)
+            exchange = operands.exchange
+            self._replica = exchange and Replica(function, exchange, self._state, self.store)
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        return self._state.step
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the next step."""
+        return self._state.rate
+
+    def state(self) -> dict[str, Tensor]:
+        """Host copies of the step count, "step", and the optimiser's slots, such as "fc.bias/m".
+
+        A 16-bit parameter also has its float32 master copy here, such as "fc.bias/master".
+        """
+        return self._state.snapshot()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Continue from copies of what `state` returned. An error changes nothing."""
+        self._state.restore(state)
+
+    def follow_first_rank(self) -> None:
+        """If data-parallel, give every rank the parameters and optimiser state of rank 0."""
+        if self._replica:
+            self._replica.synchronise()
+
+    def symbol(self, reference: Symbol | str) -> Symbol:
+        """Also accepts a symbol of the model, in place of the trainer's copy of it."""
+        is_symbol = isinstance(reference, Symbol)
+        return super().symbol(self._twins.get(reference, reference) if is_symbol else reference)
+
+    def minimize(self, *arguments: Any, **options: Any) -> Trainer:
+        raise GraphError("this graph is a trainer already: call minimize on its model")
+
+    def prune(self) -> None:
+        raise GraphError("a trainer's step needs more than its outputs do: prune its model")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise GraphError("a trainer is no graph file: save its model, and what state() returns")
+
+    def _plan(self, outputs: Mapping[str, Symbol], options: Options) -> Plan:
+        runner: StepRunner = self._state
+        if self._replica:
+            options, runner = self._replica.runner_for(options)
+        return Plan(self, outputs, self.store, options, runner)
+
+
+def _check_arguments(optimizer: object, schedule: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise ParameterError(
+            f"expected an optimiser, such as cmd.adamw(), found {brief(optimizer)}"
+        )
+    if schedule is not None and not callable(schedule):
+        raise ParameterError(f"schedule must be a function of the step, found {brief(schedule)}")

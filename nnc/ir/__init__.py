@@ -1,0 +1,1 @@
+"""The intermediate representation: values, nodes and functions, with their builder."""

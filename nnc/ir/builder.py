@@ -1,0 +1,359 @@
+"""Builds a function node by node. Every addition is checked, and an error changes nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypeGuard, cast
+
+from nnc.commands.base import Command
+from nnc.commands.parameters import checked, flag
+from nnc.core import dims, shapes
+from nnc.core.creation import TensorLike, as_tensor, tensor
+from nnc.core.dims import Dim
+from nnc.core.dtypes import DTypeLike, as_dtype
+from nnc.core.errors import Error, GraphError, OperandError, ShapeError, brief, suggestion
+from nnc.core.shapes import ShapeLike, Spec
+from nnc.core.tensor import Tensor
+from nnc.ir.emitter import NameSupply
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, specs_of
+from nnc.ir.preprocessing import Preprocessing
+from nnc.ir.symbols import Symbol
+from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.views import View
+
+Operand: TypeAlias = "Symbol | str | TensorLike | None"
+Out: TypeAlias = "str | Mapping[str, Any] | None"
+
+
+class Builder:
+    """The mutable counterpart of a `Function`. File readers use it, and `Graph` extends it."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[str, Symbol] = {}
+        self._inputs: dict[str, Symbol] = {}
+        self._preprocessing: dict[str, Preprocessing] = {}
+        self._outputs: dict[str, Symbol] = {}
+        self._dimensions: dict[str, Dim] = {}
+        self._parameters: dict[str, Variable] = {}
+        self._constants: dict[str, Variable] = {}
+        self._nodes: list[Node[Symbol]] = []
+        self._updates: Sequence[Node] = ()
+        self._aliases: dict[Value, Value] = {}
+        self._names = NameSupply(self._symbols)
+
+    @property
+    def inputs(self) -> Mapping[str, Symbol]:
+        return MappingProxyType(self._inputs)
+
+    @property
+    def dimensions(self) -> Mapping[str, Dim]:
+        """The sizes to which the inputs give names."""
+        return MappingProxyType(self._dimensions)
+
+    @property
+    def preprocessing(self) -> Mapping[str, Preprocessing]:
+        """The `image` and `columns` of each input for which `preprocess` has stated them."""
+        return MappingProxyType(self._preprocessing)
+
+    @property
+    def outputs(self) -> Mapping[str, Symbol]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def symbols(self) -> Mapping[str, Symbol]:
+        """Every symbol by name. An output appears under the name of the output, too."""
+        return MappingProxyType(self._symbols)
+
+    @property
+    def nodes(self) -> tuple[Node[Symbol], ...]:
+        return tuple(self._nodes)
+
+    def producer(self, symbol: Symbol) -> Node[Symbol] | None:
+        """The node that computes `symbol`, if any. Recent nodes are found fastest."""
+        nodes = reversed(self._nodes) if symbol.kind is Kind.COMPUTED else ()
+        return next((node for node in nodes if symbol in node.outputs), None)
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """The current value of each parameter, read-only. Training changes these in place."""
+        return _Tensors(self._parameters)
+
+    @property
+    def constants(self) -> Mapping[str, Tensor]:
+        return _Tensors(self._constants)
+
+    def __getitem__(self, name: str) -> Symbol:
+        if name not in self:
+            raise GraphError(f"unknown symbol {brief(name)}{suggestion(name, self._symbols)}")
+        return self._symbols[name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._symbols
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._symbols)
+
+    def input(self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32") -> Symbol:
+        """Declare an input. A size may be a name, which takes its value when the plan runs."""
+        self._require_unused(name)
+        try:
+            spec = Spec(shapes.as_shape(shape), as_dtype(dtype))
+            named = {str(size): size for size in spec.shape if isinstance(size, Dim)}
+            for text in itertools.filterfalse(dims.is_name, named):
+                raise ShapeError(f"a size must be a whole number or a name, found {text!r}")
+        except Error as error:
+            raise error.within(f"input {name!r}") from None
+        self._dimensions.update(named)
+        self._inputs[name] = self._register(Symbol(self, Value(name, spec, Kind.INPUT)))
+        return self._inputs[name]
+
+    def preprocess(
+        self,
+        name: str,
+        *,
+        image: Mapping[str, Any] | None = None,
+        columns: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """State how pictures, or a table's columns, become an input. Plans take arrays as they are.
+
+        `nnc.read_input` and the command line follow this, and `save` keeps it.
+        """
+        if name not in self or name not in self._inputs:
+            raise GraphError(f"unknown input {brief(name)}{suggestion(name, self._inputs)}")
+        try:
+            self._preprocessing[name] = Preprocessing.of(self._inputs[name].spec, image, columns)
+        except Error as error:
+            raise error.within(f"input {name!r}") from None
+
+    def parameter(
+        self, name: str, value: object, *, copy: bool = True, trainable: bool = True
+    ) -> Symbol:
+        """Add a copy of `value` that `assign` and training may change.
+
+        With `copy=False`, the graph may take over the tensor, and the caller must not use it again.
+        A buffer, which has `trainable=False`, is trained only if `wrt` names it.
+        """
+        return self._add_variable(
+            name, value, Kind.PARAMETER, copy, checked("trainable", trainable, flag)
+        )
+
+    def constant(self, name: str, value: object, *, copy: bool = True) -> Symbol:
+        """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
+        return self._add_variable(name, value, Kind.CONSTANT, copy)
+
+    def add(
+        self,
+        command: Command | View,
+        inputs: Sequence[Operand] = (),
+        out: Out | Sequence[Out] = None,
+    ) -> Any:
+        """Add a node. Returns its symbol, or a tuple if it has several.
+
+        An input is a symbol, its name, None, or a concrete tensor that every run reads afresh.
+        `out` names the outputs, with None for one to leave out. Where a shape cannot be inferred,
+        give a mapping of `name` with `shape` and `dtype`, or with `like`.
+        """
+        entries = None if out is None else shapes.listed(out)
+        try:
+            node = self._node(command, inputs, entries)
+        except Error as error:
+            names = (e.get("name") if isinstance(e, Mapping) else e for e in entries or ())
+            name = next((name for name in names if isinstance(name, str)), None)
+            raise error.within(f"node {name!r}" if name else f"node {len(self._nodes)}") from None
+        for symbol in (*node.operands, *node.results):
+            if symbol.name not in self._symbols:
+                self._register(symbol)
+        self._nodes.append(node)
+        made: tuple[Value | None, ...] = tuple(node.results)
+        if entries is not None:
+            made = (*node.outputs, *[None] * len(entries))[: len(entries)]
+        return made[0] if len(made) == 1 else made
+
+    def output(self, name: str, symbol: Symbol | str | None = None) -> Symbol:
+        """Have plans return `symbol` under `name`. Without `symbol`, it is the one of that name."""
+        found = self.symbol(name if symbol is None else symbol)
+        if name not in self or self._symbols[name] is not found:
+            self._require_unused(name)
+        self._symbols[name] = self._outputs[name] = found
+        return found
+
+    def rename(self, symbol: Symbol | str, name: str) -> None:
+        """Give a computed symbol another name."""
+        found = self.symbol(symbol)
+        if found.kind is not Kind.COMPUTED or found.name in self._outputs:
+            raise GraphError(f"{found.name!r} is an input, output or variable, and keeps its name")
+        self._require_unused(name)
+        self._symbols[name] = self._symbols.pop(found.name)
+        found.name = name
+
+    def symbol(self, reference: Symbol | str) -> Symbol:
+        """Looks up a name, or checks that a symbol belongs to this graph."""
+        if not isinstance(reference, Symbol):
+            return self[reference]
+        if self._symbols.get(reference.name) is not reference:
+            raise GraphError(f"symbol {reference.name!r} belongs to another graph")
+        return reference
+
+    def function(self, outputs: Mapping[str, Symbol] | None = None) -> Function:
+        """A snapshot of this graph, with its own outputs or the given ones.
+
+        The snapshot shares the variables. `snapshot[symbol.name]` is the value for a symbol.
+        """
+        return Function(
+            self._inputs,
+            [s for name, s in self._symbols.items() if s.variable and name == s.name],
+            [*self._nodes, *self._updates],
+            self._outputs if outputs is None else outputs,
+            self._aliases,
+            self._preprocessing,
+        ).clone(lambda s: Value(s.name, s.spec, s.kind, s.variable, s.origin))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {symbol.spec}" for name, symbol in self._inputs.items())
+        outputs = ", ".join(f"{name}: {symbol.spec}" for name, symbol in self._outputs.items())
+        return f"<graph of {len(self._nodes)} nodes: ({inputs}) -> ({outputs})>"
+
+    def _adopt(self, function: Function) -> None:
+        """Replaces the contents by those of `function`. Symbols whose names it has stay valid."""
+        symbols: dict[str, Symbol] = {}
+        declared = set(function.variables)
+
+        def symbol_for(value: Value) -> Value:
+            if value.kind is Kind.UPDATED and value not in declared:
+                return value  # optimiser state and new values take up no names
+            known = self._symbols.get(value.name)
+            symbols[value.name] = Symbol(self, value) if known is None else known
+            return symbols[value.name]
+
+        own = function.clone(symbol_for)
+        outputs = {name: symbols[value.name] for name, value in own.outputs.items()}
+        # The tables are updated in place, since users may hold live views of them.
+        for name in self._symbols.keys() - symbols.keys() - outputs.keys():
+            for table in (self._symbols, self._parameters, self._constants):
+                table.pop(name, None)
+        for symbol in symbols.values():
+            self._register(symbol)
+        self._symbols.update(outputs)
+        self._outputs.update(outputs)
+        self._inputs.update({name: symbols[name] for name in own.inputs})
+        self._dimensions.update(own.dimensions)
+        self._preprocessing.update(own.preprocessing)
+        self._nodes = cast("list[Node[Symbol]]", list(own.body))
+        self._updates, self._aliases = own.updates, dict(own.aliases)
+
+    def _result_type(self, operation: Command | View) -> type[Symbol]:
+        return Symbol
+
+    def _node(
+        self, operation: object, inputs: object, entries: Sequence[Any] | None
+    ) -> Node[Symbol]:
+        if not isinstance(inputs, list | tuple):
+            raise OperandError(f"inputs must be a list of operands, found {type(inputs).__name__}")
+        declared = [self._declared(entry) for entry in entries or ()]
+        names = [name for name, _ in declared if name is not None]
+        if len(set(names)) < len(names):
+            raise GraphError(f"a symbol is written once, but out is {brief(names)}")
+        sources = [self._operand(operand, names) for operand in inputs]
+        wanted = None if entries is None else [spec for _, spec in declared]
+        if not isinstance(operation, Command | View):
+            raise OperandError(f"expected a command, such as cmd.relu(), found {brief(operation)}")
+        used, specs = operation.infer_node(specs_of(sources), wanted, self._dimensions)
+        given = itertools.chain((name for name, _ in declared), itertools.repeat(None))
+        kind = self._result_type(operation)
+        outputs = [
+            spec and kind(self, Value(name or self._names.fresh(operation.name, names), spec))
+            for spec, name in zip(specs, given, strict=False)
+        ]
+        read = [sources[index] if spec else None for index, spec in enumerate(used)]
+        return Node(operation, tuple(read), tuple(outputs))
+
+    def _operand(self, operand: object, reserved: Sequence[str]) -> Symbol | None:
+        if operand is None or isinstance(operand, Symbol | str):
+            return None if operand is None else self.symbol(operand)
+        bound = as_tensor(operand)
+        name = self._names.fresh("tensor", reserved)
+        return Symbol(self, Value(name, bound.layout.spec, Kind.BOUND, Variable(bound)))
+
+    def _declared(self, entry: object) -> tuple[str | None, Spec | bool | None]:
+        """Parses an entry of `out` into a name and what `infer_node` takes for that output."""
+        if entry is None:
+            return None, None
+        fields: Mapping[str, Any] = entry if isinstance(entry, Mapping) else {"name": entry}
+        keys = ("name", "shape", "dtype", "like")
+        for key in fields.keys() - keys:
+            raise GraphError(f"unknown key {brief(key)} in out{suggestion(key, keys)}")
+        if "name" in fields:
+            self._require_unused(fields["name"])
+        if "like" in fields:
+            model = self._operand(fields["like"], ())
+            shape, dtype = ((), "float32") if model is None else model.spec
+        elif "shape" in fields:
+            shape, dtype = (), "float32"
+        elif "dtype" in fields:
+            raise GraphError("a dtype in out needs a shape or like beside it")
+        else:
+            return fields.get("name"), True
+        sizes = shapes.as_shape(fields.get("shape", shape))
+        sizes = tuple(dims.evaluate(size, self._dimensions) for size in sizes)
+        return fields.get("name"), Spec(sizes, as_dtype(fields.get("dtype", dtype)))
+
+    def _add_variable(
+        self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
+    ) -> Symbol:
+        self._require_unused(name)
+        try:
+            own = (value if not copy and _is_storable(value) else tensor(value)).read_only()
+        except Error as error:
+            raise error.within(f"{kind} {name!r}") from None
+        variable = Variable(own, trainable)
+        return self._register(Symbol(self, Value(name, own.layout.spec, kind, variable)))
+
+    def _register(self, symbol: Symbol) -> Symbol:
+        self._symbols[symbol.name] = symbol
+        if symbol.variable and symbol.kind is not Kind.BOUND:
+            table = self._constants if symbol.kind is Kind.CONSTANT else self._parameters
+            table[symbol.name] = symbol.variable
+        return symbol
+
+    def _require_unused(self, name: object) -> None:
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"a name must be text, and not empty, found {brief(name)}")
+        if name in self._symbols:
+            raise GraphError(f"the name {name!r} is taken: a symbol is written once")
+
+
+class _Tensors(Mapping[str, Tensor]):
+    """A live, read-only mapping from names to the tensors of variables."""
+
+    def __init__(self, variables: Mapping[str, Variable]) -> None:
+        self._variables = variables
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._variables:
+            raise _UnknownNameError(
+                f"unknown name {brief(name)}{suggestion(name, self._variables)}"
+            )
+        return self._variables[name].tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._variables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+
+class _UnknownNameError(GraphError, KeyError):
+    __str__ = GraphError.__str__
+
+
+def _is_storable(value: object) -> TypeGuard[Tensor]:
+    """True for a writable, contiguous CPU tensor."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.device == "cpu" and value.writable and value.layout.is_contiguous

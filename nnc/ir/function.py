@@ -1,0 +1,91 @@
+"""Functions: the immutable form of a graph, which every pass takes and returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+
+from nnc.core.dims import Dim
+from nnc.ir.nodes import Node
+from nnc.ir.preprocessing import Preprocessing
+from nnc.ir.values import Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Function:
+    """Nodes in topological order, from inputs and variables to outputs."""
+
+    inputs: Mapping[str, Value]
+    variables: Sequence[Value]
+    """The named parameters, constants and captured tensors, whether or not a node reads them."""
+    nodes: Sequence[Node]
+    outputs: Mapping[str, Value]
+    aliases: Mapping[Value, Value]
+    """Maps a result to the variable that it overwrites. The nodes that write these come last."""
+    preprocessing: Mapping[str, Preprocessing]
+    """How files become inputs."""
+
+    def __post_init__(self) -> None:
+        for name, field in vars(self).items():
+            frozen = MappingProxyType(dict(field)) if isinstance(field, Mapping) else tuple(field)
+            object.__setattr__(self, name, frozen)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.values[name]
+
+    @functools.cached_property
+    def values(self) -> Mapping[str, Value]:
+        """The inputs, variables, results of the body, and outputs, by name."""
+        results = (value for node in self.body for value in node.results)
+        named = {value.name: value for value in (*self.variables, *results)}
+        return {**self.inputs, **named, **self.outputs}
+
+    @property
+    def dimensions(self) -> dict[str, Dim]:
+        """The sizes to which the inputs give names."""
+        sizes = (size for value in self.inputs.values() for size in value.shape)
+        return {str(size): size for size in sizes if isinstance(size, Dim)}
+
+    @property
+    def results(self) -> list[Value]:
+        """The values that outlive a run: the outputs, and the new values of variables."""
+        return [*self.outputs.values(), *self.aliases]
+
+    @functools.cached_property
+    def body(self) -> Sequence[Node]:
+        """The nodes before the first one that overwrites a variable."""
+        count = len(self.nodes)
+        while count and not self.aliases.keys().isdisjoint(self.nodes[count - 1].outputs):
+            count -= 1
+        return self.nodes[:count]
+
+    @property
+    def updates(self) -> Sequence[Node]:
+        """The nodes that overwrite variables."""
+        return self.nodes[len(self.body) :]
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Function:
+        return dataclasses.replace(self, nodes=tuple(nodes))
+
+    def returning(self, *outputs: Value) -> Function:
+        """This function with other outputs, and without effects on variables."""
+        named = {value.name: value for value in outputs}
+        return dataclasses.replace(self, nodes=self.body, outputs=named, aliases={})
+
+    def clone(self, copy_value: Callable[[Value], Value]) -> Function:
+        """Copies this function, calling `copy_value` once for each value."""
+        copy = functools.cache(copy_value)
+
+        def copies(values: Iterable[Value | None]) -> tuple[Value | None, ...]:
+            return tuple([None if value is None else copy(value) for value in values])
+
+        return Function(
+            {name: copy(value) for name, value in self.inputs.items()},
+            list(map(copy, self.variables)),
+            [Node(each, copies(inputs), copies(outputs)) for each, inputs, outputs in self.nodes],
+            {name: copy(value) for name, value in self.outputs.items()},
+            {copy(new): copy(old) for new, old in self.aliases.items()},
+            self.preprocessing,
+        )

@@ -1,0 +1,105 @@
+"""The tensors that flow through a function, in static single assignment (SSA) form."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from nnc.core.dtypes import DType
+from nnc.core.shapes import Shape, Spec
+from nnc.core.tensor import Tensor
+
+
+class Kind(enum.StrEnum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    CONSTANT = "constant"
+    BOUND = "bound"
+    """A tensor that is captured by reference, so that each run sees its current contents."""
+    UPDATED = "updated"
+    """A parameter or optimiser state that each run overwrites, or the value that it then has."""
+    COMPUTED = "computed"
+
+
+class Variable:
+    """The storage of a parameter, a constant, optimiser state or a captured tensor.
+
+    Copies of a value share its variable, which is how plans see the effects of training.
+    """
+
+    __slots__ = ("tensor", "trainable", "written")
+
+    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
+        self.tensor = tensor
+        self.trainable = trainable
+        self.written = 0
+        """The version of the parameter store in which the tensor last changed."""
+
+    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Tensor, bool, bool]]:
+        """Leaves out `written`, since a copy belongs to a new store, whose versions start at 0."""
+        return _unpickle, (self.tensor, self.tensor.writable, self.trainable)
+
+
+def _unpickle(tensor: Tensor, writable: bool, trainable: bool) -> Variable:
+    return Variable(tensor if writable else tensor.read_only(), trainable)
+
+
+class Origin(NamedTuple):
+    """Identifies a value of an imported model, however nnc translates that model into nodes."""
+
+    model: str
+    """A digest of the model's file."""
+    name: str
+    """The value's name in the file. For a variable, the name of its initialiser."""
+    is_plain: bool
+    """Whether every release has translated the model into the same nodes."""
+
+
+class Value:
+    """A tensor that is written once. Its sizes may be named, and it compares by identity."""
+
+    __slots__ = ("kind", "name", "origin", "spec", "variable")
+
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        kind: Kind = Kind.COMPUTED,
+        variable: Variable | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.kind = kind
+        self.variable = variable
+        self.origin = origin
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.spec.rank
+
+    @property
+    def trainable(self) -> bool:
+        """Whether this is a parameter that `minimize` trains by default."""
+        return self.variable is not None and self.variable.trainable
+
+    if TYPE_CHECKING:  # tells type checkers that `value and x` is either None or x
+
+        def __bool__(self) -> Literal[True]: ...
+
+    def __repr__(self) -> str:
+        return f"<symbol {self.name!r} {self.spec}>"
+
+
+def variable_of(value: Value) -> Variable:
+    assert value.variable, f"{value.name!r} has no storage"
+    return value.variable

@@ -1,0 +1,1 @@
+"""Runs executables: their inputs, packed weights, the parameter store and training state."""

@@ -1,0 +1,171 @@
+"""The state that a trainer keeps between steps, and the work around each step."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nnc import cmd
+from nnc.backends.lowering import NativeBackend
+from nnc.commands import rules
+from nnc.commands.optimizers import Moments, Optimizer
+from nnc.commands.parameters import between, checked
+from nnc.compiler.training import STEP, StepOperands
+from nnc.core.creation import as_tensor, tensor, zeros
+from nnc.core.dtypes import DType
+from nnc.core.errors import Error, GraphError, brief, suggestion
+from nnc.core.shapes import concrete
+from nnc.core.tensor import Tensor
+from nnc.ir.values import Value, Variable, variable_of
+from nnc.runtime.executor import Arguments, Executor
+from nnc.runtime.store import ParameterStore
+from nnc.schedules import Schedule
+
+_finite = between(0, sys.float_info.max)
+_SMALLEST_NORMAL_FLOAT16 = 2**-14
+
+
+class TrainingState:
+    def __init__(
+        self,
+        operands: StepOperands,
+        store: ParameterStore,
+        optimizer: Optimizer,
+        schedule: Schedule | None,
+        seed: int,
+    ) -> None:
+        self._operands, self._state, self._store = operands, operands.state, store
+        self._optimizer, self._schedule = optimizer, schedule
+        self._seed = seed - 2**64 * (seed >= 2**63)  # the key is signed
+        # The version of the store at which the master weights last matched their parameters.
+        self._synchronised = -1
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(map(variable_of, self._state.values()))
+
+    @property
+    def step(self) -> int:
+        return int(self._store.read(lambda: variable_of(self._state[STEP]).tensor.item()))
+
+    @property
+    def rate(self) -> float:
+        return self._rate_at(self.step + 1)
+
+    def run(self, executor: Executor, arguments: Callable[[], Arguments]) -> list[Tensor]:
+        """Takes a step. It never goes on a stream, since the store must know when it has ended."""
+        given = arguments()
+        return self._store.write(executor.updated, lambda: self.take_step(executor, given))
+
+    def take_step(self, executor: Executor, arguments: Arguments) -> list[Tensor]:
+        """The body of `run`, for a caller that is inside a write of the store."""
+        self.prepare_dry_run()
+        self._synchronised = self._store.version + 1
+        for variable in executor.updated:
+            if variable.tensor.device != executor.device:
+                variable.tensor = variable.tensor.to(executor.device).read_only()
+        # Native code holds signals back once the updates begin. Python code cannot.
+        is_native = isinstance(executor.backend, NativeBackend)
+        with contextlib.nullcontext() if is_native else ctrl_c_deferred():
+            return executor.run(arguments)
+
+    def prepare_dry_run(self) -> None:
+        """Sets the operands of the next step."""
+        step, operands = self.step + 1, self._operands
+        hyperparameters = [step, self._rate_at(step), 1]
+        variable_of(operands.hyperparameters).tensor = tensor(hyperparameters, DType.FLOAT64)
+        variable_of(operands.key).tensor = tensor([self._seed, step], DType.INT64)
+        for master, value in self._corrected_masters().items():
+            variable_of(master).tensor = value.read_only()
+
+    def forget_masters(self) -> None:
+        """Has the next step check the master weights against their parameters."""
+        self._synchronised = -1
+
+    def snapshot(self) -> dict[str, Tensor]:
+        def copies() -> dict[str, Tensor]:
+            stored = {value: variable_of(value).tensor for value in self._state.values()}
+            current = stored | self._corrected_masters()
+            return {value.name: each.copy("cpu") for value, each in current.items()}
+
+        return self._store.hold(copies)
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise GraphError(f"expected a mapping from names to tensors, found {brief(state)}")
+        for name in state:
+            if name not in self._state:
+                raise GraphError(f"unknown state {brief(name)}{suggestion(name, self._state)}")
+        masters = self._operands.masters.values()
+        if masters and state.keys().isdisjoint(master.name for master in masters):
+            state = self._migrated(state)
+        copies = {}
+        for name, value in self._state.items():
+            if name not in state:
+                raise GraphError(f"state {name!r} is missing: expected {value.spec}")
+            try:
+                copies[name] = as_tensor(state[name]).copy("cpu")
+            except Error as error:
+                raise error.within(f"state {name!r}") from None
+            rules.require_spec(f"state {name!r}", copies[name].layout.spec, value.spec)
+        checked(f"state {STEP!r}", copies[STEP].item(), between(0, 2**53))
+        self._store.replace({variable_of(self._state[name]): copies[name] for name in copies})
+
+    def _migrated(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Converts a state of version 0.1, which had 16-bit slots and no master weights."""
+        state, optimizer = dict(state), self._optimizer
+        widen = cmd.datatype_conversion(DType.FLOAT32)
+        for parameter, master in self._operands.masters.items():
+            # A master that does not round to its parameter is replaced by it in the next step.
+            state[master.name] = zeros(concrete(master.shape))
+            names = [f"{parameter.name}/{slot}" for slot in optimizer.state_slots]
+            narrow = [
+                n for n in names if n in state and as_tensor(state[n]).dtype is parameter.dtype
+            ]
+            state |= {name: widen(state[name]) for name in narrow}
+            is_float16 = parameter.dtype is DType.FLOAT16 and narrow == names
+            if is_float16 and isinstance(optimizer, Moments):
+                # A second moment that has underflowed is raised to the least that the first allows.
+                m, v = (as_tensor(state[name]).to("cpu").numpy() for name in names[:2])
+                floor = np.where(v < _SMALLEST_NORMAL_FLOAT16, optimizer.least_v * m * m, v)
+                state[names[1]] = np.maximum(v, floor)
+        return state
+
+    def _corrected_masters(self) -> dict[Value, Tensor]:
+        """The master weights, with the elements replaced that `assign` or another trainer wrote."""
+        if self._synchronised == self._store.version:
+            return {}
+        corrected = {}
+        for parameter, master in self._operands.masters.items():
+            narrow, wide = (variable_of(value).tensor.to("cpu") for value in (parameter, master))
+            agree = cmd.equal()(cmd.datatype_conversion(narrow.dtype)(wide), narrow)
+            widened = cmd.datatype_conversion(wide.dtype)(narrow)
+            corrected[master] = cmd.where()(agree, wide, widened)
+        return corrected
+
+    def _rate_at(self, step: int) -> float:
+        factor = 1 if self._schedule is None else self._schedule(step)
+        factor = checked(f"the schedule's factor at step {step}", factor, _finite)
+        return float(self._optimizer.params["rate"] * factor)
+
+
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Delays Ctrl-C until the block ends, for Python code that must not stop halfway."""
+    previous, caught = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            previous(*caught[0])
