@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 from nnc.backends.builder import Builder, Routine
 from nnc.backends.queues import Queue
 from nnc.backends.region import Region
-from nnc.commands.base import Call, Command, Forward, is_built_in
+from nnc.commands.framework.base import Call, Command, Forward, is_built_in
 from nnc.commands.fusion import Fusion
 from nnc.core import lazy, plugins
 from nnc.core.errors import DeviceError, Error, brief, suggestion

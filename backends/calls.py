@@ -11,8 +11,8 @@ from nnc.backends import overlap
 from nnc.backends.base import find_backend, named_backend
 from nnc.backends.program import NO_HAZARDS, Extent, Hazards, Program
 from nnc.backends.region import Region
-from nnc.commands.base import Call, Command
 from nnc.commands.communication import data_transfer
+from nnc.commands.framework.base import Call, Command
 from nnc.core.devices import as_device
 from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout

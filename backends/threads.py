@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from nnc.commands.parameters import between, checked, integer
+from nnc.commands.framework.parameters import between, checked, integer
 from nnc.native import lib
 
 _chosen = _is_default = False

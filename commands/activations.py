@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Annotated, Any, Literal
 
-from nnc.commands import rules
-from nnc.commands.base import Command
 from nnc.commands.elementwise import Elementwise, Unary
-from nnc.commands.parameters import Finite, one_of
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Command
+from nnc.commands.framework.parameters import Finite, one_of
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import NUMBERS
 from nnc.core.errors import ParameterError
 from nnc.core.shapes import Spec

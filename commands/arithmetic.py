@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nnc.commands.elementwise import Binary, Unary
-from nnc.commands.parameters import Flag
-from nnc.commands.registry import register
+from nnc.commands.framework.parameters import Flag
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import INTEGERS, NUMBERS
 
 __all__ = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, ShapeKeeping, Specs
-from nnc.commands.parameters import (
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, ShapeKeeping, Specs
+from nnc.commands.framework.parameters import (
     Axis,
     Extent,
     Flag,
@@ -18,7 +18,7 @@ from nnc.commands.parameters import (
     one_or_list,
     or_size,
 )
-from nnc.commands.registry import register
+from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dtypes import EVERY_DTYPE, INDICES, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError

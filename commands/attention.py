@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from nnc.commands import rules
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Flag, finite, number, one_of, optional
-from nnc.commands.registry import register
-from nnc.commands.slots import Slot
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Flag, finite, number, one_of, optional
+from nnc.commands.framework.registry import register
+from nnc.commands.framework.slots import Slot
 from nnc.core import shapes
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType

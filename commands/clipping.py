@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nnc.commands.base import Forward
-from nnc.commands.parameters import NonNegative
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import NonNegative
 from nnc.core.shapes import Spec
 
 # PyTorch's, added to the norm.

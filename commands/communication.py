@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import margin
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import margin
+from nnc.commands.framework.registry import register
 from nnc.core.shapes import Spec
 
 __all__ = ["comm_allreduce", "comm_broadcast", "comm_reduce", "data_transfer"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from nnc.commands import rules
-from nnc.commands.base import Forward
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell

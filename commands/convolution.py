@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import rules, windows
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Count, Counts, ImageLayout, Margins, Padding
-from nnc.commands.registry import register
+from nnc.commands import windows
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Count, Counts, ImageLayout, Margins, Padding
+from nnc.commands.framework.registry import register
 from nnc.commands.windows import Slide, Sweep
 from nnc.core import dims
 from nnc.core.dims import Size

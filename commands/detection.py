@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Fraction
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import Fraction
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, ShapeKeeping
-from nnc.commands.parameters import Number, number, optional
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, ShapeKeeping
+from nnc.commands.framework.parameters import Number, number, optional
+from nnc.commands.framework.registry import register
 from nnc.core import dims
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError

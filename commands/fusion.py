@@ -6,9 +6,9 @@ import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-from nnc.commands import rules
-from nnc.commands.base import Call, Command, Forward, Specs
-from nnc.commands.parameters import unchecked
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Call, Command, Forward, Specs
+from nnc.commands.framework.parameters import unchecked
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Spec
 

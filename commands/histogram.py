@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Count, Finite, finite, one_of, optional
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import Count, Finite, finite, one_of, optional
+from nnc.commands.framework.registry import register
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Axis, Extent, Flag, margin, one_of
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import Axis, Extent, Flag, margin, one_of
+from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, INDICES, DType
 from nnc.core.errors import ShapeError

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnc.commands import rules
 from nnc.commands.elementwise import Elementwise
-from nnc.commands.parameters import Flag
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.parameters import Flag
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.shapes import Spec
 

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from typing import Annotated, Literal, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Fraction, NonNegative, between, integer, one_of, optional
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import (
+    Fraction,
+    NonNegative,
+    between,
+    integer,
+    one_of,
+    optional,
+)
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import FLOATS, INDICES
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell

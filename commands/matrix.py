@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import rules
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Flag
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Flag
+from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Shape, Spec, spell

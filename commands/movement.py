@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import (
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import (
     Axis,
     MarginPairs,
     Number,
@@ -17,7 +17,7 @@ from nnc.commands.parameters import (
     list_of,
     one_of,
 )
-from nnc.commands.registry import register
+from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import FLOATS, INDICES, as_dtype
 from nnc.core.errors import DTypeError, ParameterError, ShapeError

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import (
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import (
     Axis,
     Count,
     Finite,
@@ -17,7 +17,7 @@ from nnc.commands.parameters import (
     integer,
     one_or_list,
 )
-from nnc.commands.registry import register
+from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, OperandError, ParameterError, ShapeError

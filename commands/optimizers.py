@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from nnc.commands import rules, slots
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import (
+from nnc.commands.framework import rules, slots
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import (
     Flag,
     Forgetting,
     Fraction,
@@ -16,8 +16,8 @@ from nnc.commands.parameters import (
     Step,
     unchecked,
 )
-from nnc.commands.registry import register
-from nnc.commands.slots import Slot
+from nnc.commands.framework.registry import register
+from nnc.commands.framework.slots import Slot
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError
 from nnc.core.shapes import Spec

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import rules, windows
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Counts, Flag, ImageLayout, OptionalCounts, Padding
-from nnc.commands.registry import register
+from nnc.commands import windows
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Counts, Flag, ImageLayout, OptionalCounts, Padding
+from nnc.commands.framework.registry import register
 from nnc.commands.windows import Slide, Sweep
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError

@@ -10,11 +10,11 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, ShapeKeeping, Specs
-from nnc.commands.parameters import Finite, Flag, Fraction, Mode, Seed, integer, unchecked
-from nnc.commands.registry import register
-from nnc.commands.slots import Slot
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, ShapeKeeping, Specs
+from nnc.commands.framework.parameters import Finite, Flag, Fraction, Mode, Seed, integer, unchecked
+from nnc.commands.framework.registry import register
+from nnc.commands.framework.slots import Slot
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.core.shapes import Spec

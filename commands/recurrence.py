@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
-from nnc.commands import rules
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Flag, between, integer, margin
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Flag, between, integer, margin
+from nnc.commands.framework.registry import register
 from nnc.core.dtypes import INDICES
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Shape, Spec, spell

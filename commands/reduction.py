@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from nnc.commands import rules
-from nnc.commands.base import Forward, ShapeKeeping
-from nnc.commands.parameters import Axes, Axis, Flag, NonNegative
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, ShapeKeeping
+from nnc.commands.framework.parameters import Axes, Axis, Flag, NonNegative
+from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
 from nnc.core.errors import ShapeError

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from nnc.commands.base import Forward, Specs
-from nnc.commands.parameters import Flag, integer, optional
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import Flag, integer, optional
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Spec
 

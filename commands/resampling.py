@@ -6,9 +6,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from nnc.commands import rules, windows
-from nnc.commands.base import Forward
-from nnc.commands.parameters import (
+from nnc.commands import windows
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import (
     Counts,
     Expected,
     Flag,
@@ -29,7 +30,7 @@ from nnc.commands.parameters import (
     positive,
     schema_of,
 )
-from nnc.commands.registry import register
+from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dims import Size, floats
 from nnc.core.errors import ParameterError, ShapeError

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
-from nnc.commands import rules
-from nnc.commands.base import Forward
-from nnc.commands.parameters import integer, list_of, or_size
-from nnc.commands.registry import register
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import integer, list_of, or_size
+from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from nnc.cli import commands
-from nnc.commands.base import Forward, is_built_in
-from nnc.commands.registry import registered
+from nnc.commands.framework.base import Forward, is_built_in
+from nnc.commands.framework.registry import registered
 from nnc.formats.files import write_whole
 
 PAGE = Path(__file__).with_name("commands.md")

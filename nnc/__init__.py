@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from nnc import cmd, schedules
-from nnc.backends.ranks import rank, rank_count
+from nnc.backends.distributed import rank, rank_count
 from nnc.backends.streams import Signal, Stream
 from nnc.backends.threads import get_num_threads, set_num_threads
-from nnc.commands.base import Command
-from nnc.commands.registry import command
+from nnc.commands.framework.base import Command
+from nnc.commands.framework.registry import command
 from nnc.core import lazy
 from nnc.core.creation import empty, from_dlpack, from_numpy, full, tensor, zeros
 from nnc.core.devices import devices, release_memory

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from nnc.backends import ranks
+from nnc.backends import distributed
 from nnc.backends.base import on_new_implementation
 from nnc.backends.calls import PreparedCall, Site
 from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
-from nnc.commands.base import Command
 from nnc.commands.communication import Collective, Communication, data_transfer
 from nnc.commands.elementwise import ewsum
+from nnc.commands.framework.base import Command
 from nnc.core.creation import TensorLike, as_tensor
 from nnc.core.errors import DeviceError, Error, OperandError
 from nnc.core.tensor import Tensor
@@ -136,7 +136,9 @@ def _between_devices(
         # Summed once, so that every device gets the same bits.
         terms = [source.to(places[0]) for source in sources]
         total = ewsum()(*terms) if terms[1:] else terms[0]
-        sources = [command(total) if ranks.exchange_of(command) else total] * len(site.outputs)
+        sources = [command(total) if distributed.exchange_of(command) else total] * len(
+            site.outputs
+        )
     if site.allocates:
         return tuple(
             x.copy(place) for x, place, y in zip(sources, places, site.outputs, strict=False) if y

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
-from nnc.commands.parameters import between, checked, integer
+from nnc.commands.framework.parameters import between, checked, integer
 from nnc.core.errors import ParameterError, brief
 
 __all__ = ["Schedule", "cosine", "step", "warmup"]

@@ -10,7 +10,7 @@ from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
 from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.commands.fusion import chained
 from nnc.core.errors import DeviceError
 

@@ -10,7 +10,7 @@ from typing import Any
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.region import Region
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.core import shapes
 from nnc.core.dtypes import DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, OperandError, ParameterError, brief

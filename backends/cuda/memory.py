@@ -15,8 +15,8 @@ from typing import Any
 
 from nnc.backends.axes import ceil_div
 from nnc.backends.cuda import installation, runtime
-from nnc.commands.base import Command
 from nnc.commands.communication import data_transfer
+from nnc.commands.framework.base import Command
 from nnc.core.devices import index_of
 from nnc.core.errors import OutOfMemoryError
 from nnc.native import ffi, lib

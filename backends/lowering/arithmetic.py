@@ -7,7 +7,7 @@ from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.elementwise import map_unbroadcast, unbroadcast
 from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.region import Region
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 
 
 @lowerings.backward(cmd.sign, cmd.floor, cmd.ceil, cmd.round)

@@ -11,9 +11,9 @@ from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.region import Region
 from nnc.commands.arranging import concat
 from nnc.commands.attention import scaled_dot_product_attention
-from nnc.commands.base import Command, Forward
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Elementwise
+from nnc.commands.framework.base import Command, Forward
 from nnc.commands.fusion import chained, fused
 from nnc.commands.normalization import Norm, batch_norm
 from nnc.commands.pooling import Pool

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends import ranks
+from nnc.backends import distributed
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 
 
 @lowerings.forward(cmd.data_transfer)
@@ -34,7 +34,7 @@ def _share_sum(
     y: list[Region | None] | Region,
 ) -> None:
     targets = list(filter(None, y if isinstance(y, list) else [y]))
-    exchange, first = ranks.exchange_of(command), targets[0]
+    exchange, first = distributed.exchange_of(command), targets[0]
     total = builder.scratch(first.shape, compute_dtype(first.dtype)) if exchange else targets.pop(0)
     lowerings[cmd.ewsum, False](builder, cmd.ewsum(), x if isinstance(x, list) else [x], total)
     if exchange:

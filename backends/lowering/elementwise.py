@@ -8,7 +8,7 @@ from nnc import cmd
 from nnc.backends.lowering.backend import formula_of, lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import DType
 
 _MOST_TERMS_IN_A_ROW = 32

@@ -12,7 +12,7 @@ from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.commands.random import keyed
 from nnc.core.dtypes import DType
 from nnc.native import lib

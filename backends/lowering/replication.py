@@ -21,7 +21,7 @@ def _pooled(
     y: Region,
     share: Region,
 ) -> None:
-    from nnc.backends.ranks import exchanges
+    from nnc.backends.distributed import exchanges
 
     both = builder.scratch((x.size + 1,), WIDE)
     values, count = both[:-1].reshape(x.shape), both[-1:]
@@ -41,7 +41,7 @@ def _pooled(
 def _pooled_backward(
     builder: Primitives, command: pooled, dy: Region, share: Region, dx: Region, dterms: None
 ) -> None:
-    from nnc.backends.ranks import exchanges
+    from nnc.backends.distributed import exchanges
 
     total = builder.copied(dy, WIDE)
     builder.on_host(total, exchanges.pool_gradient)
@@ -52,7 +52,7 @@ def _pooled_backward(
 def _milestone(
     builder: Primitives, command: Milestone, controls: Region, x: Region, new_controls: Region
 ) -> None:
-    from nnc.backends.ranks import exchanges
+    from nnc.backends.distributed import exchanges
 
     emit_python(builder, lambda _: exchanges.reach(command), [controls])
     builder.copy(new_controls, controls)

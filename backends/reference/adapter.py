@@ -11,8 +11,8 @@ from nnc.backends.base import Implementations
 from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.region import Region
-from nnc.commands import slots
-from nnc.commands.base import Forward
+from nnc.commands.framework import slots
+from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import OutOfMemoryError
 from nnc.core.storage import host_array

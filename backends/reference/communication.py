@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnc.backends import ranks
+from nnc.backends import distributed
 from nnc.backends.reference.adapter import backward, forward
 from nnc.commands import communication
-from nnc.commands.base import Command
 from nnc.commands.communication import Collective, data_transfer
+from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
 
 _COLLECTIVES = (
@@ -35,7 +35,7 @@ def _data_transfer_backward(
 @forward(*_COLLECTIVES)
 def _share_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
     total = np.array(np.sum(x, 0) if isinstance(x, list) else x)
-    if exchange := ranks.exchange_of(command):
+    if exchange := distributed.exchange_of(command):
         exchange(total)
     for target in y if isinstance(y, list) else [y]:
         if target is not None:

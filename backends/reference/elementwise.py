@@ -11,7 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.sums import sum_into
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import Array, DType
 
 

@@ -8,7 +8,7 @@ from nnc import cmd
 from nnc.backends.reference.adapter import backward
 from nnc.backends.reference.elementwise import formula
 from nnc.backends.reference.sums import sum_into
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import Array
 
 formula(cmd.isnan, np.isnan)

@@ -14,7 +14,7 @@ from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.reference.adapter import backward, implementations
 from nnc.backends.region import Region
-from nnc.commands.base import Forward
+from nnc.commands.framework.base import Forward
 from nnc.commands.random import dropout, keyed, random_normal, random_uniform
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout

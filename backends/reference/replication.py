@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nnc.backends.ranks import exchanges
+from nnc.backends.distributed import exchanges
 from nnc.backends.reference.adapter import backward, forward
 from nnc.commands.replication import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import Array

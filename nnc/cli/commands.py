@@ -8,10 +8,10 @@ import sys
 from collections.abc import Collection, Iterable
 
 from nnc.backends.base import backend_names, named_backend
-from nnc.commands import registry, slots
-from nnc.commands.base import Forward
-from nnc.commands.probing import accepted_dtypes
-from nnc.commands.slots import Slot
+from nnc.commands.framework import registry, slots
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.probing import accepted_dtypes
+from nnc.commands.framework.slots import Slot
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS
 from nnc.core.errors import Error
 from nnc.inspection import text

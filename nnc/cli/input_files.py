@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import nnc
 from nnc.core.dtypes import Array
-from nnc.formats import arrays, inputs
+from nnc.formats.data import arrays, inputs
 
 
 class _Source(NamedTuple):

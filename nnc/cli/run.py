@@ -10,8 +10,9 @@ import numpy as np
 import nnc
 from nnc.cli import graph_file, input_files
 from nnc.core.dtypes import Array
-from nnc.formats import arrays, files
-from nnc.formats.conversion import widened
+from nnc.formats import files
+from nnc.formats.data import arrays
+from nnc.formats.data.conversion import widened
 
 # NumPy prints only the corners of a larger array.
 _MOST_PRINTED_ELEMENTS = 200

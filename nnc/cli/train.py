@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 
 import nnc
-from nnc.backends import ranks
-from nnc.backends.ranks.world import World
+from nnc.backends import distributed
+from nnc.backends.distributed.world import World
 from nnc.cli import graph_file
 
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    world = World() if arguments.separate else ranks.joined()
+    world = World() if arguments.separate else distributed.joined()
     try:
         with world.sharing_failures():
             _train(arguments, world)

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from nnc import cmd
-from nnc.commands import slots
-from nnc.commands.base import Command
+from nnc.commands.framework import slots
+from nnc.commands.framework.base import Command
 from nnc.core import dims, shapes
 from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
 from nnc.core.shapes import Shape, Spec

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from nnc.backends.builder import Pack
 from nnc.backends.program import Program
-from nnc.commands.base import Call
+from nnc.commands.framework.base import Call
 from nnc.compiler.arena import Block
 from nnc.core.layout import Layout
 from nnc.ir.nodes import Node

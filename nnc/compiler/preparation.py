@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend, on_new_implementation
 from nnc.backends.builder import Routine
-from nnc.commands.base import Call, Command
+from nnc.commands.framework.base import Call, Command
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
 

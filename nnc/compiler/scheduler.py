@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeAlias
 from nnc.backends.base import Backend
 from nnc.backends.builder import SCRATCH, Routine
 from nnc.backends.program import Placed, Program
-from nnc.commands.base import Command
 from nnc.commands.communication import data_transfer
+from nnc.commands.framework.base import Command
 from nnc.compiler import arena
 from nnc.compiler.arena import Block
 from nnc.compiler.executable import Constant, Executable, Task, buffer_table

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from nnc.backends.cpu.foreign import Kernel
-from nnc.commands.parameters import Axes, Axis, Count, Flag, Number, between, one_of
-from nnc.commands.registry import register
-from nnc.commands.rules import broadcast_shape, common_dtype, require_shape
+from nnc.commands.framework.parameters import Axes, Axis, Count, Flag, Number, between, one_of
+from nnc.commands.framework.registry import register
+from nnc.commands.framework.rules import broadcast_shape, common_dtype, require_shape
 from nnc.core.shapes import Spec
 from nnc.extend.declaration import Forward
 from nnc.extend.implementations import backward, forward

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnc.commands import base, slots
-from nnc.commands.slots import Slot
+from nnc.commands.framework import base, slots
+from nnc.commands.framework.slots import Slot
 from nnc.core.dtypes import as_dtype
 from nnc.core.errors import ShapeError, brief
 from nnc.core.shapes import Spec, as_shape

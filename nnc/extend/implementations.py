@@ -12,9 +12,9 @@ from nnc.backends.base import Implementation, add_implementation
 from nnc.backends.cpu.foreign import Kernel
 from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.reference.adapter import by_position, emit_numpy
-from nnc.commands import slots
-from nnc.commands.base import Forward, is_built_in
-from nnc.commands.registry import registered
+from nnc.commands.framework import slots
+from nnc.commands.framework.base import Forward, is_built_in
+from nnc.commands.framework.registry import registered
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import (
     DeviceError,

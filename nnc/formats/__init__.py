@@ -18,13 +18,13 @@ def read(path: PathLike, weights: PathLike | Mapping[str, object] | None) -> Fun
         from nnc.formats.onnx import read_model
 
         return read_model(as_path(path), as_weights(weights))
-    from nnc.formats.reader import read_graph
+    from nnc.formats.yaml.reader import read_graph
 
     return read_graph(as_path(path), as_weights(weights))
 
 
 def write(function: Function, path: PathLike) -> None:
-    from nnc.formats.writer import write_graph
+    from nnc.formats.yaml.writer import write_graph
 
     write_graph(function, as_path(path))
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, 
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from nnc import formats
-from nnc.commands import rules
-from nnc.commands.base import Command
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Command
 from nnc.commands.logic import Predicate
 from nnc.compiler.passes.dead_code import remove_unused
 from nnc.core import shapes

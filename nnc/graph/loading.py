@@ -27,7 +27,7 @@ def read_input(graph: Graph, name: str, *paths: PathLike) -> Array:
 
     It has the input's dtype, and any preprocessing that the graph states.
     """
-    from nnc.formats import inputs
+    from nnc.formats.data import inputs
 
     if not isinstance(graph, Graph) or not isinstance(name, str) or not paths:
         raise GraphError("expected a graph, the name of an input, and at least one file")

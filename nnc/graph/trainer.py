@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.backends import ranks
-from nnc.backends.ranks.job import job
+from nnc.backends import distributed
+from nnc.backends.distributed.world import World
+from nnc.commands.framework.parameters import between, checked, integer
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.parameters import between, checked, integer
 from nnc.compiler.training import training_step
 from nnc.core.errors import GraphError, ParameterError, brief
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph, References, resolve
 from nnc.graph.plan import Plan
 from nnc.ir.symbols import Symbol
-from nnc.runtime.data_parallel import Replica
 from nnc.runtime.executor import Options, StepRunner
 from nnc.runtime.training import TrainingState
 from nnc.schedules import Schedule
@@ -39,8 +37,9 @@ class Trainer(Graph):
     ) -> None:
         super().__init__()
         self.store = model.store
-        rank = job().rank if data_parallel and ranks.launched() > 1 else None
-        with contextlib.nullcontext() if rank is None else job().sharing_failures():
+        world = distributed.joined() if data_parallel else World()
+        rank = world.rank if world.size > 1 else None
+        with world.sharing_failures():
             _check_arguments(optimizer, schedule)
             seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
             function = model.function()
@@ -53,8 +52,11 @@ class Trainer(Graph):
                 symbol: self[symbol.name] for symbol in model.symbols.values()
             }
             self._state = TrainingState(operands, self.store, optimizer, schedule, seed)
-            exchange = operands.exchange
-            self._replica = exchange and Replica(function, exchange, self._state, self.store)
+            self._replica = None
+            if operands.exchange:
+                from nnc.runtime.data_parallel import Replica
+
+                self._replica = Replica(function, operands.exchange, self._state, self.store)
 
     @property
     def step(self) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnc.commands.communication import Collective
-from nnc.commands.parameters import checked, count, optional
+from nnc.commands.framework.parameters import checked, count, optional
 from nnc.core.dtypes import Array
 from nnc.core.shapes import Spec
 from nnc.formats import PathLike, as_path, files

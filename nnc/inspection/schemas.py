@@ -8,15 +8,15 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nnc.commands import parameters, registry, slots
-from nnc.commands.base import Forward
-from nnc.commands.fields import Parameter
+from nnc.commands.framework import parameters, registry, slots
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.fields import Parameter
+from nnc.commands.framework.parameters import Schema, list_schema, schema_of
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.parameters import Schema, list_schema, schema_of
 from nnc.core import shapes
 from nnc.core.dtypes import DType
-from nnc.formats.spelling import SHORT_DTYPES, VERSION, is_dtype
-from nnc.formats.variables import INIT_OPTIONS
+from nnc.formats.yaml.syntax import SHORT_DTYPES, VERSION, is_dtype
+from nnc.formats.yaml.variables import INIT_OPTIONS
 from nnc.ir.initializers import INITS
 from nnc.ir.preprocessing import IMAGE_KEYS
 from nnc.ir.views import VIEWS

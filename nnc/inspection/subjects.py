@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnc.commands.parameters import between, checked, integer
+from nnc.commands.framework.parameters import between, checked, integer
 from nnc.core import dims
 from nnc.core.creation import full, tensor
 from nnc.core.errors import BoundsError, GraphError, ParameterError, ShapeError, brief, suggestion

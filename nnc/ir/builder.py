@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeGuard, cast
 
-from nnc.commands.base import Command
-from nnc.commands.parameters import checked, flag
+from nnc.commands.framework.base import Command
+from nnc.commands.framework.parameters import checked, flag
 from nnc.core import dims, shapes
 from nnc.core.creation import TensorLike, as_tensor, tensor
 from nnc.core.dims import Dim

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.ir.nodes import Node, specs_of

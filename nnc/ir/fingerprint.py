@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core import dims
 from nnc.core.errors import ShapeError
 from nnc.ir.nodes import Node

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.random import RandomState
 
-from nnc.commands import rules
-from nnc.commands.parameters import between, checked, number
+from nnc.commands.framework import rules
+from nnc.commands.framework.parameters import between, checked, number
 from nnc.core import shapes
 from nnc.core.creation import full, tensor
 from nnc.core.dtypes import Array, DTypeLike, as_dtype

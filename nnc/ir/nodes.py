@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from nnc.commands.base import Call, Command
+from nnc.commands.framework.base import Call, Command
 from nnc.core.shapes import Spec
 from nnc.ir.values import Kind, Value
 from nnc.ir.views import View

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from nnc.commands import parameters
-from nnc.commands.parameters import Converter, Expected, checked
+from nnc.commands.framework import parameters
+from nnc.commands.framework.parameters import Converter, Expected, checked
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec, spell

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from nnc.commands.operation import Operation, Sizes, Specs, Wanted
+from nnc.commands.framework.operation import Operation, Sizes, Specs, Wanted
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import OperandError, ShapeError

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from nnc.backends.ranks.buckets import Buckets
-from nnc.backends.ranks.job import job
-from nnc.commands import rules
+from nnc.backends.distributed.buckets import Buckets
+from nnc.backends.distributed.job import job
+from nnc.commands.framework import rules
 from nnc.commands.random import keyed
 from nnc.compiler.data_parallel import Exchange
 from nnc.core import dims, shapes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.errors import Error, GraphError, ShapeError, brief, suggestion
 from nnc.core.layout import Layout

@@ -13,9 +13,9 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.lowering import NativeBackend
-from nnc.commands import rules
+from nnc.commands.framework import rules
+from nnc.commands.framework.parameters import between, checked
 from nnc.commands.optimizers import Moments, Optimizer
-from nnc.commands.parameters import between, checked
 from nnc.compiler.training import STEP, StepOperands
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnc.commands.base import Command, Specs
+from nnc.commands.framework.base import Command, Specs
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array, as_dtype
 from nnc.core.errors import OperandError, brief

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnc.commands import slots
-from nnc.commands.base import Call, Command
+from nnc.commands.framework import slots
+from nnc.commands.framework.base import Call, Command
 from nnc.core import creation
 from nnc.core.dtypes import Array, DTypeLike
 from nnc.core.errors import DTypeError

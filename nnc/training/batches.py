@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 from numpy.random import RandomState
 
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, GraphError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
-from nnc.formats.conversion import converted
+from nnc.formats.data.conversion import converted
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,8 @@ import numpy as np
 
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, brief
-from nnc.formats import arrays, files
+from nnc.formats import files
+from nnc.formats.data import arrays
 from nnc.ir.fingerprint import digest
 from nnc.training import migration
 from nnc.training.identity import (

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nnc.backends import ranks
-from nnc.backends.ranks.world import World
-from nnc.commands.parameters import between, checked
+from nnc.backends import distributed
+from nnc.backends.distributed.world import World
+from nnc.commands.framework.parameters import between, checked
 from nnc.core.errors import ParameterError, brief
 from nnc.formats import PathLike, as_path
 from nnc.graph.graph import Graph
@@ -53,7 +53,7 @@ def train(
         raise ParameterError(f"expected an nnc.Recipe, found {brief(recipe)}", "recipe")
     checked("checkpoint_seconds", checkpoint_seconds, between(0, math.inf))
     out = Folder(as_path(folder))
-    world = ranks.joined() if data_parallel else World()
+    world = distributed.joined() if data_parallel else World()
     with world.sharing_failures():
         if plot and world.rank == 0:
             report.require_plotting(out.plot)

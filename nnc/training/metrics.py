@@ -11,7 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.core.dtypes import Array
 from nnc.core.tensor import Tensor
-from nnc.formats.conversion import widened
+from nnc.formats.data.conversion import widened
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 

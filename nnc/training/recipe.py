@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nnc import cmd
-from nnc.commands import parameters
+from nnc.commands.framework import parameters
+from nnc.commands.framework.parameters import Converter, checked
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.parameters import Converter, checked
 from nnc.compiler.autodiff import upstream
 from nnc.compiler.global_batch import with_named_batch
 from nnc.compiler.passes.dead_code import live_nodes

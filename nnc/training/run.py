@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnc.backends.ranks.world import World
+from nnc.backends.distributed.world import World
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.tensor import Tensor

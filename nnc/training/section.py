@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from nnc import schedules
+from nnc.commands.framework.registry import registered
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.registry import registered
 from nnc.core.dtypes import Array
 from nnc.core.errors import brief, suggestion
-from nnc.formats import arrays, inputs
-from nnc.formats.document import Entry, Scalar, Table
-from nnc.formats.pairs import Weights
-from nnc.formats.reader import PREVIOUS, Reader, open_file, read_command
+from nnc.formats.data import arrays, inputs
+from nnc.formats.yaml.document import Entry, Scalar, Table
+from nnc.formats.yaml.pairs import Weights
+from nnc.formats.yaml.reader import PREVIOUS, Reader, open_file, read_command
 from nnc.graph.graph import Graph
 from nnc.training.recipe import Recipe
 

@@ -8,8 +8,8 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.commands import slots
-from nnc.commands.registry import registered
+from nnc.commands.framework import slots
+from nnc.commands.framework.registry import registered
 from tests.samples import SAMPLES
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
-from nnc.commands.base import Forward
-from nnc.commands.parameters import unchecked
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import unchecked
 
 pytestmark = [pytest.mark.native, pytest.mark.parametrize("dtype", ["float32", "float64"])]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from nnc.backends.base import find_backend
-from nnc.commands.parameters import schema_of
-from nnc.commands.registry import registered
+from nnc.commands.framework.parameters import schema_of
+from nnc.commands.framework.registry import registered
 from nnc.testing import compare_backends
 from tests.commands.placement import STYLES, check_on_views
 from tests.commands.trial import (

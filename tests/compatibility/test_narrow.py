@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnc.formats import arrays
+from nnc.formats.data import arrays
 from tests.compatibility import narrow
 from tests.training.outcome import contents, log
 

@@ -2,7 +2,7 @@ import pytest
 
 from nnc import extend
 from nnc.backends import base
-from nnc.commands import registry
+from nnc.commands.framework import registry
 
 
 @pytest.fixture(autouse=True)

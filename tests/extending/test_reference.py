@@ -5,8 +5,8 @@ import pytest
 from docs import generate
 from nnc import extend
 from nnc.cli import main
-from nnc.commands.probing import accepted_dtypes
-from nnc.commands.registry import registered
+from nnc.commands.framework.probing import accepted_dtypes
+from nnc.commands.framework.registry import registered
 from tests.promises.process import run_python
 from tests.samples import SAMPLES
 

@@ -8,8 +8,8 @@ import pytest
 import nnc
 from nnc import cmd, extend
 from nnc.cli import main
-from nnc.commands.registry import registered
-from nnc.commands.validation import check_declaration
+from nnc.commands.framework.registry import registered
+from nnc.commands.framework.validation import check_declaration
 from tests.promises.process import run_python
 
 
@@ -171,7 +171,8 @@ def test_known_names_cost_nothing():
 
         nnc.command("relu")(nnc.zeros(4), backend="cpu")
         nnc.command("mish")
-        lazy = {"importlib.metadata", "nnc.commands.validation", "nnc.extend", "nnc.testing"}
+        lazy = {"importlib.metadata", "nnc.extend", "nnc.testing"}
+        lazy.add("nnc.commands.framework.validation")
         print(sorted(lazy & set(sys.modules)))
         import nnc.testing
         print(sorted({"ml_dtypes", "pytest", "torch"} & set(sys.modules)))

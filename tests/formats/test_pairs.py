@@ -14,8 +14,9 @@ from safetensors.numpy import save_file
 
 import nnc
 from nnc import cmd
-from nnc.formats import document, files, pairs
-from nnc.formats.variables import Variables
+from nnc.formats import files
+from nnc.formats.yaml import document, pairs
+from nnc.formats.yaml.variables import Variables
 
 PATH = Path("m.yaml")
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import nnc
 from nnc import cmd
 from nnc.formats import files
-from nnc.formats.arrays import open_arrays
+from nnc.formats.data.arrays import open_arrays
 from nnc.ir.initializers import initialize
 from tests.formats.describe import describe
 

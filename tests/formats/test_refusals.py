@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnc
-from nnc.formats import limits
+from nnc.formats.yaml import limits
 
 HEAD = "nnc: 1\ninputs: {image: {shape: [2, 3]}}\n"
 

@@ -11,7 +11,7 @@ import yaml
 
 import nnc
 from nnc import cmd
-from nnc.formats import limits, writer
+from nnc.formats.yaml import limits, writer
 from tests.formats.describe import describe
 
 AWKWARD_NAMES = [

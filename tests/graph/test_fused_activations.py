@@ -6,7 +6,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.commands.elementwise import Unary
-from nnc.commands.registry import registered
+from nnc.commands.framework.registry import registered
 from tests.graph.helpers import noise, operations
 from tests.targets import read
 

@@ -11,10 +11,10 @@ import yaml
 
 import nnc
 from nnc.cli import main
-from nnc.commands.base import Forward
-from nnc.commands.parameters import Count, Expected, one_of, schema_of
-from nnc.commands.registry import registered
-from nnc.formats import blocks, reader
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Count, Expected, one_of, schema_of
+from nnc.commands.framework.registry import registered
+from nnc.formats.yaml import blocks, reader
 from nnc.training import section
 from tests.graph.random_graphs import random_graph
 from tests.samples import SAMPLES

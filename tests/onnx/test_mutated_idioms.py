@@ -5,7 +5,7 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.formats.onnx import idioms
+from nnc.formats.onnx import patterns
 from tests.onnx import mutants
 
 # Each way to draw a model, and how many are drawn.
@@ -62,7 +62,7 @@ def test_recognition_changes_nothing(draw, target, tmp_path, monkeypatch):
         model = mutants.Model(np.random.default_rng(seed))
         path = model.save(tmp_path, draw(model))
         with monkeypatch.context() as patch:
-            patch.setattr(idioms, "_IDIOMS", ())
+            patch.setattr(patterns, "_IDIOMS", ())
             spelled_out = nnc.load(path)
         graph = nnc.load(path)
         if operations(graph) == operations(spelled_out):

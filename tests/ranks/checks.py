@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nnc
 from nnc import cmd
-from nnc.backends import ranks, threads
-from nnc.backends.ranks import job as jobs
-from nnc.backends.ranks.buckets import Buckets
+from nnc.backends import distributed, threads
+from nnc.backends.distributed import job as jobs
+from nnc.backends.distributed.buckets import Buckets
 
 DEVICE = sys.argv[1]
 RANK, COUNT = nnc.rank(), nnc.rank_count()
@@ -49,7 +49,7 @@ def host(tensor):
 
 
 def gathered(value):
-    return ranks.joined().gather("a check", value)
+    return distributed.joined().gather("a check", value)
 
 
 def values(graph):

@@ -7,8 +7,8 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.backends import ranks
-from nnc.backends.ranks import launchers
+from nnc.backends import distributed
+from nnc.backends.distributed import launchers
 from nnc.cli import main
 from tests.promises.process import run_python
 from tests.ranks.launch import launch, run_checks
@@ -176,7 +176,7 @@ def test_a_launcher_that_cannot_be_asked_its_size_is_refused(variable, value, st
 
 def test_a_batch_script_is_a_lone_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")
-    assert (ranks.launched(), nnc.rank(), nnc.rank_count()) == (1, 0, 1)
+    assert (distributed.launched(), nnc.rank(), nnc.rank_count()) == (1, 0, 1)
 
 
 def test_a_lone_process_trains_without_mpi():
@@ -187,7 +187,8 @@ def test_a_lone_process_trains_without_mpi():
         g = nnc.Graph()
         loss = g.output("loss", g.add(nnc.cmd.comm_allreduce(), [g.parameter("w", 1.0)]))
         g.minimize(loss, nnc.cmd.sgd(rate=0.25), data_parallel=True).compile().run()
-        print(g.parameters["w"].item(), {"mpi4py", "nnc.backends.ranks.job"} & set(sys.modules))
+        loaded = {"mpi4py", "nnc.backends.distributed.job"} & set(sys.modules)
+        print(g.parameters["w"].item(), loaded)
     """)
     assert printed == "0.75 set()"
     with pytest.raises(nnc.ParameterError, match="root must be below the number of ranks, 1"):

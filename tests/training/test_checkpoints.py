@@ -15,8 +15,8 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.backends.ranks.world import World
-from nnc.formats import arrays
+from nnc.backends.distributed.world import World
+from nnc.formats.data import arrays
 from nnc.training.checkpoint import Checkpoint
 from nnc.training.run import Run
 from tests.promises.process import PATIENCE_SECONDS

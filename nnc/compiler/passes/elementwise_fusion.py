@@ -11,8 +11,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from nnc import cmd
-from nnc.commands.base import Command
 from nnc.commands.elementwise import Elementwise
+from nnc.commands.framework.base import Command
 from nnc.commands.fusion import Link, chained
 from nnc.compiler.passes.rewriting import use_counts
 from nnc.ir.function import Function

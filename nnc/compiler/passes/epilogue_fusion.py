@@ -6,9 +6,9 @@ The kernel then applies them to each tile of its result, which saves their passe
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.commands.base import Forward
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Unary
+from nnc.commands.framework.base import Forward
 from nnc.commands.fusion import fused
 from nnc.compiler.passes.rewriting import Rewriter
 from nnc.ir.function import Function

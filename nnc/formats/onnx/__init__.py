@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nnc.core.errors import FileError
-from nnc.formats.arrays import open_arrays
+from nnc.formats.data.arrays import open_arrays
 from nnc.ir.function import Function
 
 

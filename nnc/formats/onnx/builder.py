@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnc import cmd
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core.dims import floats
 from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc import cmd
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core import dims
 from nnc.core.creation import as_tensor
 from nnc.core.dims import Dim

@@ -12,21 +12,21 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.compiler.passes.dead_code import remove_unused
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.onnx import idioms, nodes, operators, protos  # noqa: F401
+from nnc.formats.onnx import nodes, operators, patterns, protos  # noqa: F401
 from nnc.formats.onnx.builder import Builder
+from nnc.formats.onnx.diagnostics import Problems, unforeseen
 from nnc.formats.onnx.dimensions import Dimensions
 from nnc.formats.onnx.fingerprint import Fingerprint, is_plain
-from nnc.formats.onnx.idioms.matching import Matcher
 from nnc.formats.onnx.initialisers import Holder, Initialisers
 from nnc.formats.onnx.operator import OPERATORS, Op
-from nnc.formats.onnx.refusal import Problems, unforeseen
+from nnc.formats.onnx.patterns.matching import Matcher
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
@@ -224,7 +224,7 @@ class _Importer:
             if name and result:
                 result = self._builder.simplest(result, name)
                 is_new = result not in self._named
-                results[position] = idioms.recognised(self._matcher, result) if is_new else result
+                results[position] = patterns.recognised(self._matcher, result) if is_new else result
         return results
 
     def _under_name(self, symbol: Symbol, name: str) -> Symbol:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import onnx
 from onnx import AttributeProto
 
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief

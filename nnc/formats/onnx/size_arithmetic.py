@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nnc import cmd
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.commands.reduction import Reduction
 from nnc.core import dims
 from nnc.core.dims import Size, floats

@@ -8,17 +8,17 @@ import math
 from onnx import TensorProto
 
 from nnc import cmd
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.compiler.autodiff import upstream
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError
-from nnc.formats.onnx.idioms.attention import sees_a_key
-from nnc.formats.onnx.idioms.matching import is_learned
 from nnc.formats.onnx.operator import Op, operator
 from nnc.formats.onnx.operators.activations import scaled
 from nnc.formats.onnx.operators.arranging import reshaped
+from nnc.formats.onnx.patterns.attention import sees_a_key
+from nnc.formats.onnx.patterns.matching import is_learned
 from nnc.ir.symbols import Symbol
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnc import cmd
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import INDICES, DType
 from nnc.formats.onnx.operator import Op, operator

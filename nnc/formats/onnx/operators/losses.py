@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.commands import rules
+from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.operator import Op, operator

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnx import TensorProto
 
 from nnc import cmd
-from nnc.commands.base import Command
+from nnc.commands.framework.base import Command
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError

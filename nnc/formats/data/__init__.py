@@ -1,0 +1,1 @@
+"""Data files: arrays, CSV tables and pictures, as NumPy arrays."""

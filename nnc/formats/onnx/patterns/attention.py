@@ -1,0 +1,246 @@
+"""`softmax(scale·q·kᵀ + mask)·v`, wherever its scale and masks were applied."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+from nnc import cmd
+from nnc.commands.framework.base import Command
+from nnc.core import dims
+from nnc.core.dims import Dim, Size
+from nnc.core.dtypes import DType
+from nnc.core.errors import ShapeError
+from nnc.formats.onnx.builder import Builder
+from nnc.formats.onnx.operator import Op
+from nnc.formats.onnx.patterns.matching import Matcher, is_learned, is_single
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Expand, Permute, Reshape
+
+# A `where` is taken for a mask if it puts a number this low in place of the scores.
+_HIDING = -1e30
+_TRIED_SIZES = (2, 1009)
+
+
+@dataclass
+class _Parts:
+    """What was met on the way from the softmax back to `q` and `k`."""
+
+    zeroes_nan: bool = False
+    """Whether weights that are NaN are replaced by zeros."""
+    guarding_mask: Symbol | None = None
+    """A query gets weights of zero if its row of this mask is all -inf."""
+    added: list[Symbol] = field(default_factory=list)
+    fill: tuple[Symbol, Symbol, bool] | None = None
+    """A condition, the value that replaces a score, and whether that is where it holds."""
+    scale: float = 1
+    scalings: list[tuple[Command, Symbol]] = field(default_factory=list)
+    """Factors and divisors that are no literals, and so must stay nodes."""
+
+    @property
+    def masks(self) -> list[Symbol]:
+        return [*self.added, *(self.fill[:2] if self.fill else ())]
+
+
+def attention(matcher: Matcher, y: Symbol) -> Symbol | None:
+    if len(mixed := matcher.inputs(y, cmd.gemm())) != 2 or y.ndim not in (3, 4):
+        return None
+    parts = _Parts()
+    weights, v = _unguarded(matcher, mixed[0], parts), mixed[1]
+    if matcher.operation(weights) is not cmd.softmax():
+        return None
+    scores = _unmasked(matcher, matcher.inputs(weights, cmd.softmax())[0], parts)
+    if len(product := matcher.inputs(scores := _unscaled(matcher, scores, parts), cmd.gemm())) != 2:
+        return None
+    q, keys = (_unscaled(matcher, operand, parts) for operand in product)
+    if not (_shapes_suit(q, keys, v, scores, parts.masks) and math.isfinite(parts.scale)):
+        return None
+    if is_learned(source for mask in parts.masks for source in matcher.ancestors(mask)):
+        return None
+    if parts.guarding_mask and parts.fill:  # both would need the command's one `keep`
+        return None
+
+    for command, factor in parts.scalings:
+        q = matcher.builder.apply(command, q, factor)
+    operands = _broadcast(matcher, q, _transposed(matcher, keys), v, y, weights.shape[-1])
+    return _fused(matcher, parts, *operands)
+
+
+def _fused(matcher: Matcher, parts: _Parts, q: Symbol, k: Symbol, v: Symbol) -> Symbol:
+    builder, apply = matcher.builder, matcher.builder.apply
+    command = cmd.scaled_dot_product_attention(
+        _scale(parts.scale, q), guard="nan" if parts.zeroes_nan else "none"
+    )
+    terms = parts.added[::-1]
+    bias = functools.reduce(functools.partial(apply, cmd.add()), terms) if terms else None
+    if parts.guarding_mask:
+        # A guarded query gets harmless scores, and its result is then multiplied by zero.
+        sees = sees_a_key(builder, parts.guarding_mask)
+        bias = apply(cmd.where(), sees, bias, builder.constant(0, q.dtype))
+        result = apply(command.replace(fill=0), q, k, v, bias, sees)
+        return apply(cmd.mul(), result, builder.cast(sees, q.dtype))
+    if not parts.fill:
+        return apply(command, q, k, v, bias)
+    condition, value, is_first = parts.fill
+    keep, fill = _negated(matcher, condition) if is_first else condition, matcher.literal(value)
+    if fill == -math.inf and not bias:
+        return apply(command, q, k, v, keep)
+    return apply(command.replace(fill=fill), q, k, v, bias, keep)
+
+
+def _unguarded(matcher: Matcher, weights: Symbol, parts: _Parts) -> Symbol:
+    """Without the `where(condition, 0, p)` by which a query that sees no key gets zeros."""
+    if not (choice := matcher.inputs(weights, cmd.where())):
+        return weights
+    condition, zero, plain = choice
+    if matcher.scalar(zero) != 0 or plain.spec != weights.spec:
+        return weights
+    # PyTorch asks `isnan(p)`, and ONNX's own function `max(mask) == -inf`.
+    parts.zeroes_nan = plain in matcher.inputs(condition, cmd.isnan())
+    parts.guarding_mask = _mask_asked_about(matcher, condition, plain)
+    return plain if parts.zeroes_nan or parts.guarding_mask else weights
+
+
+def _mask_asked_about(matcher: Matcher, condition: Symbol, weights: Symbol) -> Symbol | None:
+    """The added mask of `weights`, if `condition` is `max(mask) == -inf`."""
+    for peak, floor in matcher.either_way(condition, cmd.equal()):
+        masks = matcher.inputs(peak, cmd.reduce_max([-1]))
+        for scores in matcher.inputs(weights, cmd.softmax()):
+            for _, mask in matcher.either_way(scores, cmd.add()):
+                if mask in masks and matcher.literal(floor) == -math.inf:
+                    return mask
+    return None
+
+
+def sees_a_key(builder: Builder | Op, mask: Symbol) -> Symbol:
+    """`max(mask) != -inf`, found by counting, since an empty set of keys has no maximum."""
+    is_seen = builder.apply(cmd.not_equal(), mask, builder.constant(-math.inf, mask.dtype))
+    count = builder.apply(cmd.reduce_sum(-1), builder.cast(is_seen, DType.FLOAT32))
+    return builder.cast(count, DType.BOOL)
+
+
+def _negated(matcher: Matcher, condition: Symbol) -> Symbol:
+    for opposite in matcher.inputs(condition, cmd.logical_not()):
+        return opposite
+    return matcher.builder.apply(cmd.logical_not(), condition)
+
+
+def _unmasked(matcher: Matcher, scores: Symbol, parts: _Parts) -> Symbol:
+    while terms := matcher.inputs(scores, cmd.add()):
+        leads_to_product = any(
+            matcher.inputs(s, cmd.gemm()) for s in matcher.ancestors(terms[0], 4)
+        )
+        scores, mask = terms if leads_to_product else terms[::-1]
+        parts.added.append(mask)
+    if choice := matcher.inputs(scores, cmd.where()):
+        condition, *branches = choice
+        for is_first, (value, kept) in ((True, branches), (False, branches[::-1])):
+            if (matcher.literal(value) or 0) <= _HIDING:
+                parts.fill = condition, value, is_first
+                return kept
+    return scores
+
+
+def _unscaled(matcher: Matcher, x: Symbol, parts: _Parts) -> Symbol:
+    while True:
+        steps: list[tuple[Command, Symbol, Symbol]]
+        steps = [(cmd.mul(), *pair) for pair in matcher.either_way(x, cmd.mul())]
+        if len(quotient := matcher.inputs(x, cmd.ewdiv())) == 2:
+            steps = [(cmd.ewdiv(), quotient[0], quotient[1])]
+        step = next((s for s in steps if is_single(s[2]) and s[1].spec == x.spec), None)
+        if step is None:
+            return x
+        command, x, factor = step
+        if number := matcher.literal(factor):
+            parts.scale *= number if command is cmd.mul() else 1 / number
+        else:
+            parts.scalings.append((command, factor))
+
+
+def _shapes_suit(q: Symbol, keys: Symbol, v: Symbol, scores: Symbol, masks: list[Symbol]) -> bool:
+    """Whether no operand is sure to be broadcast.
+
+    The command would repeat the work on such an operand, which the spelled-out form shares.
+    """
+
+    def match(a: Size, b: Size) -> bool:
+        return a == b or (1 not in (a, b) and (isinstance(a, Dim) or isinstance(b, Dim)))
+
+    if not q.ndim == keys.ndim == v.ndim or any(mask.ndim > q.ndim for mask in masks):
+        return False
+    batches = (zip(q.shape[:-2], other.shape, strict=False) for other in (keys, v))
+    spans = (zip(mask.shape[::-1], scores.shape[::-1], strict=False) for mask in masks)
+    return all(match(*pair) for pairs in batches for pair in pairs) and all(
+        size == 1 or match(size, full) for pairs in spans for size, full in pairs
+    )
+
+
+def _broadcast(
+    matcher: Matcher, q: Symbol, k: Symbol, v: Symbol, y: Symbol, keys: Size
+) -> tuple[Symbol, Symbol, Symbol]:
+    """The operands, expanded wherever a named size may turn out to be 1 and be broadcast."""
+
+    def expanded(x: Symbol, *sizes: Size) -> Symbol:
+        wanted = [1 if full == own else full for full, own in zip(sizes, x.shape, strict=False)]
+        return x if set(wanted) == {1} else x.expand((*wanted, *[1] * (x.ndim - len(wanted))))
+
+    batch = y.shape[:-2]
+    shared = _unrepeated(matcher, k), _unrepeated(matcher, v)
+    if shared[0] is not k and shared[0].shape[1] == shared[1].shape[1]:
+        (k, v), batch = shared, (batch[0], 1)
+    # A mask may repeat a lone key, but only if `v` has more rows than `k`.
+    keys = 1 if k.shape[-2] == v.shape[-2] else keys
+    queries = y.shape[-2] if _may_repeat_a_lone_query(q, y) else 1
+    return expanded(q, *y.shape[:-2], queries), expanded(k, *batch, keys), expanded(v, *batch)
+
+
+def _may_repeat_a_lone_query(q: Symbol, y: Symbol) -> bool:
+    """Whether a mask can have several rows while `q` has one.
+
+    A causal table that is cut to the number of queries cannot, and the result then keeps that
+    number's name, where each layer would otherwise wrap it in a longer expression. The answer
+    comes from trying sizes. If it is wrong, the command refuses the mask's shape.
+    """
+    if not dims.is_name(name := str(q.shape[-2])):
+        return True
+    trials = (dict.fromkeys(q.graph.dimensions, size) | {name: 1} for size in _TRIED_SIZES)
+    try:
+        return any(dims.evaluate(y.shape[-2], sizes) not in (0, 1) for sizes in trials)
+    except ShapeError:
+        return True
+
+
+def _transposed(matcher: Matcher, keys: Symbol) -> Symbol:
+    """`keys` with its last two axes swapped, by undoing the model's own swap where possible."""
+    order = [*range(keys.ndim - 2), keys.ndim - 1, keys.ndim - 2]
+    for source in matcher.inputs(keys, Permute):
+        order = [matcher.operation(keys).axes[axis] % keys.ndim for axis in order]
+        return source if order == sorted(order) else source.permute(order)
+    # One exporter merges batch and heads for the swap, which would take a copy.
+    for swapped in matcher.inputs(keys, Reshape):
+        if matcher.operation(swapped) == Permute((0, 2, 1)):
+            (merged,) = matcher.inputs(swapped, Permute)
+            for k in matcher.inputs(merged, Reshape):
+                is_same = k.shape == tuple(keys.shape[axis] for axis in order)
+                if is_same and k.shape[-2:] == merged.shape[1:]:
+                    return k
+    return keys.permute(order)
+
+
+def _unrepeated(matcher: Matcher, x: Symbol) -> Symbol:
+    """Without the repeats by which a head of keys or values serves a run of query heads."""
+    for repeated in matcher.inputs(x, Reshape) if x.ndim == 4 else ():
+        for single in matcher.inputs(repeated, Expand) if repeated.ndim == 5 else ():
+            batch, heads, _, *rows = repeated.shape
+            merges_heads = [x.shape[0], *x.shape[2:]] == [batch, *rows]
+            if merges_heads and single.shape == (batch, heads, 1, *rows):
+                return single[:, :, 0]
+    return x
+
+
+def _scale(scale: float, q: Symbol) -> float | None:
+    """None for the default, which a model has only after rounding."""
+    depth, tolerance = q.shape[-1], 0 if q.dtype is DType.FLOAT64 else 2**-22
+    is_usual = isinstance(depth, int) and math.isclose(scale * depth**0.5, 1, rel_tol=tolerance)
+    return None if is_usual else scale

@@ -1,0 +1,27 @@
+"""Reshapes that only serve ONNX's own limits."""
+
+from __future__ import annotations
+
+from nnc import cmd
+from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Reshape
+
+
+def flattened_product(matcher: Matcher, y: Symbol) -> Symbol | None:
+    """Gemm takes only matrices. Without the reshapes around it, what follows can join it."""
+    for product in matcher.inputs(y, Reshape):
+        command = matcher.operation(product)
+        if not isinstance(command, cmd.gemm) or command.transpose_a:
+            return None
+        rows, w, *bias = matcher.inputs(product, command)
+        is_plain = rows.ndim == w.ndim == 2 and all(each.ndim <= 1 for each in bias)
+        # Without columns, the reshape is free to change the number of rows too.
+        splits_rows = y.ndim > 2 and y.shape[-1] == product.shape[-1] != 0
+        if is_plain and splits_rows and matcher.has_one_reader(product):
+            (x,) = matcher.inputs(rows, Reshape) or [rows]
+            shape = (*y.shape[:-1], rows.shape[1])
+            return matcher.builder.apply(
+                command, x if x.shape == shape else x.reshape(shape), w, *bias
+            )
+    return None

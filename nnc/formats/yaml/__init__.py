@@ -1,0 +1,1 @@
+"""Graph files: reads a function from YAML and its weights, and writes one back."""

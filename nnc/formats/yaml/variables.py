@@ -1,0 +1,133 @@
+"""A graph file's parameters and constants: declared there, held by its weights, or both."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from nnc.commands.framework import rules
+from nnc.core import shapes
+from nnc.core.creation import as_tensor, tensor
+from nnc.core.dtypes import DType
+from nnc.core.errors import GraphError, ShapeError, brief, suggestion
+from nnc.core.shapes import Spec
+from nnc.core.tensor import Tensor
+from nnc.formats.data.arrays import Archive
+from nnc.formats.data.conversion import converted
+from nnc.formats.yaml.document import Entry, Table
+from nnc.formats.yaml.syntax import read_dtype
+from nnc.ir.builder import Builder
+from nnc.ir.symbols import Symbol
+
+_STORED_KEYS = ("shape", "dtype", "from")
+INIT_OPTIONS = ("mean", "std", "low", "high")
+
+
+class Variables:
+    """Adds them to a graph."""
+
+    def __init__(self, graph: Builder, weights: Mapping[str, object], seed: int) -> None:
+        self.weights = weights
+        self._graph = graph
+        self._seed = seed
+        self._declared: set[tuple[str, object]] = set()
+
+    def declare(self, sections: Table, prefix: str) -> None:
+        """Add those in the sections of the file or of a block."""
+        for section, evaluate in (("parameters", self._parameter), ("constants", self._constant)):
+            for key, entry in sections.get(section).table().pairs.values():
+                name = prefix + key.name()
+                value = evaluate(name, entry.table(), prefix)
+                with key.blame():
+                    # Uses of a block under one name share its variables.
+                    if (name, key.mark) in self._declared:
+                        rules.require_spec(repr(name), value.layout.spec, self._graph[name].spec)
+                    elif section == "constants":
+                        self._graph.constant(name, value, copy=False)
+                    else:
+                        trainable = entry.table().get("trainable", "true").value
+                        self._graph.parameter(name, value, copy=False, trainable=trainable)
+                self._declared.add((name, key.mark))
+
+    def adopt(self, name: str, mention: Entry) -> Symbol:
+        """Add a tensor of the weights that nothing declares."""
+        value = self._weight(name, mention)
+        return (self._graph.parameter if value.dtype.is_float else self._graph.constant)(
+            name, value, copy=False
+        )
+
+    def _parameter(self, name: str, fields: Table, prefix: str) -> Tensor:
+        fields.only(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
+        source = _source(name, fields, prefix)
+        if "init" not in fields or source in self.weights:
+            if "init" in fields:  # a wrong one is refused whatever the weights hold
+                self._initial(name, fields, ())
+            return self._stored(source, fields)
+        return self._initial(name, fields, _read_shape(fields["shape"]))
+
+    def _initial(self, name: str, fields: Table, shape: tuple[int, ...]) -> Tensor:
+        from nnc.ir.initializers import initialize  # NumPy's generators take 10 ms to load
+
+        dtype = read_dtype(fields.get("dtype", "float32"))
+        options = {key: fields[key].value for key in INIT_OPTIONS if key in fields}
+        with fields.blame():
+            return initialize(name, shape, fields["init"].value, dtype, self._seed, **options)
+
+    def _constant(self, name: str, fields: Table, prefix: str) -> Tensor:
+        fields.only(*_STORED_KEYS, "data")
+        if "data" not in fields:
+            return self._stored(_source(name, fields, prefix), fields)
+        fields.only("data", "shape", "dtype")
+        dtype = read_dtype(fields["dtype"]) if "dtype" in fields else None
+        shape = _read_shape(fields["shape"]) if "shape" in fields else None
+        with fields["data"].blame():
+            value = literal(fields["data"].value, dtype)
+            return value if shape is None else value.reshape(shape)
+
+    def _stored(self, source: str, fields: Table) -> Tensor:
+        if source not in self.weights:
+            raise fields.error(
+                f"the weights do not hold {brief(source)}, and it has no init or data"
+                f"{suggestion(source, self.weights)}",
+                GraphError,
+            )
+        value = self._weight(source, fields)
+        shape = _read_shape(fields["shape"]) if "shape" in fields else value.shape
+        dtype = read_dtype(fields["dtype"]) if "dtype" in fields else value.dtype
+        if "init" in fields and shape != value.shape:
+            raise fields.error(
+                f"{source!r} of the weights must have shape {shapes.spell(shape)}, found "
+                f"{shapes.spell(value.shape)}; to start it from init, give it a name they lack",
+                ShapeError,
+            )
+        with fields.blame():
+            rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(shape, dtype))
+        return value
+
+    def _weight(self, name: str, mention: Entry) -> Tensor:
+        with mention.blame():
+            value = self.weights[name]
+            # What comes from a file is ours alone, but a mapping of the user's may change later.
+            return as_tensor(value) if isinstance(self.weights, Archive) else tensor(value)
+
+
+def literal(data: object, dtype: DType | None) -> Tensor:
+    """The tensor that a constant's `data` and `dtype` stand for."""
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise ShapeError(f"the rows of data must be equally long, found {brief(data)}") from None
+    if dtype is None:
+        dtype = tensor(data).dtype
+    return tensor(converted(array, dtype))
+
+
+def _source(name: str, fields: Table, prefix: str) -> str:
+    """What the weights call a variable."""
+    return prefix + fields["from"].name() if "from" in fields else name
+
+
+def _read_shape(entry: Entry) -> tuple[int, ...]:
+    with entry.blame():
+        return shapes.concrete(shapes.as_shape(entry.value))
