@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copyreg
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,6 +35,14 @@ def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
             f"expected a size: a whole number, a name or arithmetic on them, found {brief(text)}"
         ) from None
     return size
+
+
+def _reduce(size: Dim) -> tuple[Any, tuple[str]]:
+    """Pickles a size as its text, since a deep one nests too far for pickle's recursion."""
+    return parse, (str(size),)
+
+
+copyreg.pickle(Dim, _reduce)
 
 
 class _Reader:

@@ -96,11 +96,6 @@ class Dim:
     def __repr__(self) -> str:
         return repr(str(self))
 
-    def __reduce__(self) -> tuple[Callable[[str], Size], tuple[str]]:
-        from nnc.core.dims.parsing import parse
-
-        return parse, (str(self),)
-
 
 def _arithmetic() -> Any:
     """The module that simplifies, which is itself written in terms of `Dim`."""
