@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias, TypeVar
 
-from nnc.backends.builder import Builder, Routine
+from nnc.backends.builder import Builder, Subprogram
 from nnc.backends.queues import Queue
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Call, Command, Forward, is_built_in
@@ -85,7 +85,7 @@ class Backend:
 
     def prepare(
         self, call: Call, inputs: Layouts, outputs: Layouts, constants: Collection[int] = ()
-    ) -> Routine:
+    ) -> Subprogram:
         """The steps of one call. `constants` lists inputs that stay the same from run to run."""
         operands = [
             None if layout is None else Region(1 + index, 0, layout)
@@ -142,13 +142,17 @@ class _Overlay(Backend):
         return self._below.preferred_order(command, inputs, rank)
 
 
-# Imported on first use. Each module has a `backend_for(variant)`.
-_MODULES = {name: f"nnc.backends.{name}" for name in ("cpu", "cuda", "reference")}
+_built_in: dict[str, str] = {}
 _overlay = functools.cache(_Overlay)
 # What other packages have given each backend, for each command and direction, the latest first.
 _added: dict[str, dict[tuple[type[Forward], bool], list[Implementation]]] = {}
 _forgetters: list[Callable[[], None]] = []
 _forgetting_methods: dict[weakref.ref[object], Callable[[object], None]] = {}
+
+
+def register_backend(name: str, module: str) -> None:
+    """Names the module of a built-in backend, which has a `backend_for(variant)`."""
+    _built_in[name] = module
 
 
 def add_implementation(
@@ -180,18 +184,18 @@ def _added_to(backend: str, declaration: type[Forward], backward: bool) -> list[
 
 def backend_names() -> list[str]:
     """The built-in ones, then those that have been added."""
-    return list(_MODULES | _added)
+    return list(_built_in | _added)
 
 
 def named_backend(name: object) -> Backend:
     """The backend called `name`, which may end in a variant: "cpu", "cpu:avx2", "cuda:tf32"."""
     family, _, variant = name.partition(":") if isinstance(name, str) else ("", "", "")
-    if family not in _MODULES:
+    if family not in _built_in:
         if not isinstance(name, str) or not (name in _added or _load(name)):
             known = dict.fromkeys([*backend_names(), *plugins.offered(ENTRY_POINTS)])
             raise DeviceError(f"unknown backend {brief(name)}{suggestion(name, known)}")
         return _overlay(name)
-    backend: Backend = lazy.import_module(_MODULES[family]).backend_for(variant)
+    backend: Backend = lazy.import_module(_built_in[family]).backend_for(variant)
     return backend
 
 

@@ -16,7 +16,7 @@ from nnc.core.shapes import MAX_ELEMENTS, spell
 from nnc.core.storage import aligned
 from nnc.native import CData
 
-# A routine's buffers are its scratch memory, then its operands in order, then its packs.
+# A subprogram's buffers are its scratch memory, then its operands in order, then its packs.
 SCRATCH = 0
 
 
@@ -34,14 +34,14 @@ class Pack(NamedTuple):
     key: Hashable
     """Packs of one operand with equal keys have the same content."""
     layout: Layout
-    plan: Callable[[], Routine]
-    """Its routine reads the operand as buffer 1 and writes the pack as buffer 2.
+    plan: Callable[[], Subprogram]
+    """Its subprogram reads the operand as buffer 1 and writes the pack as buffer 2.
 
     It is planned on demand, since most specialisations find their packs already made.
     """
 
 
-class Routine(NamedTuple):
+class Subprogram(NamedTuple):
     steps: tuple[Step, ...]
     scratch_bytes: int
     packs: tuple[Pack, ...]
@@ -55,8 +55,8 @@ class Builder:
         self._constants = constants
         self._steps: list[Step] = []
         self._packs: dict[Hashable, tuple[int, Pack]] = {}
-        self._steady: set[tuple[int, int]] = set()
-        self._steady_packs: dict[Hashable, Region] = {}
+        self._invariant: set[tuple[int, int]] = set()
+        self._invariant_packs: dict[Hashable, Region] = {}
         self._scratch_used = self._scratch_kept = 0
         self._scratch_peak = 0
 
@@ -84,13 +84,15 @@ class Builder:
         yield
         self._scratch_used = max(used, self._scratch_kept)
 
-    def repeat(self, times: range, body: Callable[[int], None], steady: Sequence[Region]) -> None:
+    def repeat(
+        self, times: range, body: Callable[[int], None], invariant: Sequence[Region]
+    ) -> None:
         """`body(time)` for each of `times`, of which only the first three are planned.
 
-        Its regions must move evenly with time. `steady` ones do not change, and are packed once.
+        Its regions must move evenly with time. `invariant` ones do not change, and are packed once.
         """
         used = self._scratch_used
-        self._steady = {(region.buffer, region.offset) for region in steady if len(times) > 1}
+        self._invariant = {(region.buffer, region.offset) for region in invariant if len(times) > 1}
         turns = []
         for time in times[:3]:
             first = len(self._steps)
@@ -100,12 +102,12 @@ class Builder:
         if len(times) > 3:
             pairs = list(zip(*turns[1:], strict=True))
             self._steps += [_continued(a, b, n) for n in range(1, len(times) - 2) for a, b in pairs]
-        self._steady, self._steady_packs = set(), {}
+        self._invariant, self._invariant_packs = set(), {}
         self._scratch_used, self._scratch_kept = used, 0
 
     def is_constant(self, region: Region) -> bool:
         """Whether `region` keeps its values from run to run, or throughout a `repeat`."""
-        return region.buffer in self._constants or (region.buffer, region.offset) in self._steady
+        return region.buffer in self._constants or (region.buffer, region.offset) in self._invariant
 
     def packed(
         self,
@@ -119,18 +121,18 @@ class Builder:
         """
         key = (fill, source.offset, source.layout, layout)
         if source.buffer not in self._constants:
-            if target := self._steady_packs.get((source.buffer, key)):
+            if target := self._invariant_packs.get((source.buffer, key)):
                 return target
             target = self.scratch(layout.shape, layout.dtype, layout.order)
             if self.is_constant(source):
-                self._steady_packs[source.buffer, key] = target
+                self._invariant_packs[source.buffer, key] = target
                 self._scratch_kept = self._scratch_used
             fill(self, source, target)
             return target
         if (source.buffer, key) not in self._packs:
 
             @functools.cache
-            def plan() -> Routine:
+            def plan() -> Subprogram:
                 setup = self.fresh(2)
                 fill(setup, Region(1, source.offset, source.layout), Region(2, 0, layout))
                 return setup.finish()
@@ -139,9 +141,9 @@ class Builder:
             self._packs[source.buffer, key] = (self._first_pack + len(self._packs), pack)
         return Region(self._packs[source.buffer, key][0], 0, layout)
 
-    def finish(self) -> Routine:
+    def finish(self) -> Subprogram:
         packs = tuple(pack for _, pack in self._packs.values())
-        return Routine(tuple(self._steps), self._scratch_peak, packs)
+        return Subprogram(tuple(self._steps), self._scratch_peak, packs)
 
 
 def _continued(earlier: Step, later: Step, turns: int) -> Step:

@@ -34,7 +34,7 @@ class PreparedCall:
     """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
 
 
-class Site(NamedTuple):
+class BoundCall(NamedTuple):
     """A checked call on concrete layouts. Buffer 0 is scratch; the operands follow as passed."""
 
     call: Call
@@ -53,7 +53,7 @@ class Site(NamedTuple):
         input_count: int,
         allocates: bool,
         backend: str | None,
-    ) -> Site:
+    ) -> BoundCall:
         if not isinstance(command, Command):
             raise OperandError(f"expected a command, such as cmd.relu(), found {brief(command)}")
         if command.names_sizes:
@@ -84,7 +84,7 @@ class Site(NamedTuple):
                 and (tensor := operands[region.buffer - 1]) is not None
             ):
                 devices.setdefault(tensor.device, []).append(slot.name)
-        return Site(call, backend, devices, inputs, outputs, 1 + len(layouts), allocates)
+        return BoundCall(call, backend, devices, inputs, outputs, 1 + len(layouts), allocates)
 
     def plan(self) -> PreparedCall:
         """The plan for operands that lie apart, or coincide where the command allows it."""
@@ -131,18 +131,18 @@ class Site(NamedTuple):
             if source and source is not target:
                 copy = data_transfer().resolve([source.layout.spec])
                 backend.lower(builder, copy, [source], [target])
-        routine = builder.finish()
-        program = Program.of(self.call.command.title, routine, self.buffer_count, hazards)
+        subprogram = builder.finish()
+        program = Program.of(self.call.command.title, subprogram, self.buffer_count, hazards)
         allocated = tuple(region and region.layout for region in self.outputs)
         run = backend.queue(device).run
         is_direct = (
             run is lib.nnc_run
-            and not routine.scratch_bytes
+            and not subprogram.scratch_bytes
             and self.buffer_count <= 1 + lib.NNC_MAX_OPERANDS
         )
         direct = int(ffi.cast("uintptr_t", program.handle)) if is_direct else 0
         return PreparedCall(
-            run, program.handle, routine.scratch_bytes, device, program, allocated, direct
+            run, program.handle, subprogram.scratch_bytes, device, program, allocated, direct
         )
 
     def _in_place(self) -> defaultdict[int, set[int]]:

@@ -1,4 +1,4 @@
-"""Routines linked into an array of steps that one native call runs."""
+"""Subprograms linked into an array of steps that one native call runs."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nnc.backends import callbacks
-from nnc.backends.builder import Routine
+from nnc.backends.builder import Subprogram
 from nnc.backends.queues import Queue
 from nnc.core.errors import BoundsError, DeviceError, Error, OutOfMemoryError
 from nnc.native import ffi, lib
 
 
-class Placed(NamedTuple):
-    """A routine, and for each of its buffers the program's buffer and a byte offset in that."""
+class LinkedSubprogram(NamedTuple):
+    """A subprogram, and for each of its buffers the program's buffer and a byte offset in that."""
 
     title: str
-    routine: Routine
-    places: Sequence[tuple[int, int]]
+    subprogram: Subprogram
+    bindings: Sequence[tuple[int, int]]
 
 
 class Extent(NamedTuple):
@@ -48,7 +48,7 @@ class Program:
 
     def __init__(
         self,
-        parts: Iterable[Placed],
+        parts: Iterable[LinkedSubprogram],
         hazards: Hazards = NO_HAZARDS,
         stoppable_parts: int | None = None,
     ) -> None:
@@ -56,11 +56,11 @@ class Program:
         self._parts = list(parts)
         self._ends: list[int] = []
         steps, operands = [], []
-        for _, routine, places in self._parts:
-            for step in routine.steps:
+        for _, subprogram, bindings in self._parts:
+            for step in subprogram.steps:
                 steps.append((step.kernel, step.arguments, len(step.operands)))
                 for region in step.operands:
-                    buffer, offset = (-1, 0) if region is None else places[region.buffer]
+                    buffer, offset = (-1, 0) if region is None else bindings[region.buffer]
                     operands.append((buffer, offset + (region.offset if region else 0)))
             self._ends.append(len(steps))
         self._arrays = (
@@ -71,16 +71,20 @@ class Program:
             ffi.new("int64_t[]", hazards.in_place),
         )
         checks = (*self._arrays[2:], len(hazards.outputs), len(hazards.inputs))
-        stoppable = sum(len(part.routine.steps) for part in self._parts[:stoppable_parts])
+        stoppable = sum(len(part.subprogram.steps) for part in self._parts[:stoppable_parts])
         self.handle = ffi.new("nnc_program *", (*self._arrays[:2], checks, len(steps), stoppable))
 
     @staticmethod
-    def of(title: str, routine: Routine, buffers: int, hazards: Hazards = NO_HAZARDS) -> Program:
-        """One routine over its own buffers."""
-        return Program([Placed(title, routine, [(i, 0) for i in range(buffers)])], hazards)
+    def of(
+        title: str, subprogram: Subprogram, buffers: int, hazards: Hazards = NO_HAZARDS
+    ) -> Program:
+        """One subprogram over its own buffers."""
+        return Program(
+            [LinkedSubprogram(title, subprogram, [(i, 0) for i in range(buffers)])], hazards
+        )
 
     @property
-    def parts(self) -> Sequence[Placed]:
+    def parts(self) -> Sequence[LinkedSubprogram]:
         return self._parts
 
     def run(self, addresses: Sequence[int], queue: Queue) -> None:

@@ -23,7 +23,7 @@ class Queue:
 class Event:
     """A point in a queue's work."""
 
-    def has_passed(self) -> bool:
+    def is_done(self) -> bool:
         return True
 
     def synchronize(self) -> None:

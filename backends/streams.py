@@ -26,7 +26,7 @@ class Signal:
 
     @property
     def done(self) -> bool:
-        return self._event.has_passed()
+        return self._event.is_done()
 
     def synchronize(self) -> None:
         """Block until that work is done."""
@@ -97,7 +97,7 @@ class Stream:
         self.__dict__.pop("_queue", None)  # not vars(): at exit, built-in names may be gone
 
     def _let_go(self) -> None:
-        while self._held and self._held[0][0].has_passed():
+        while self._held and self._held[0][0].is_done():
             self._held.popleft()
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from nnc.backends import distributed
 from nnc.backends.base import on_new_implementation
-from nnc.backends.calls import PreparedCall, Site
+from nnc.backends.calls import BoundCall, PreparedCall
 from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
 from nnc.commands.communication import Collective, Communication, data_transfer
@@ -63,13 +63,13 @@ def cmd_exec(
         key = _key_of(Tensor, operands, command, backend, count, outputs is None)
     try:
         entry = _cache_entry(*key)
-    except TypeError:  # a command or backend of the wrong type, which `Site.of` explains
+    except TypeError:  # a command or backend of the wrong type, which `BoundCall.of` explains
         entry = []
     if not entry:
-        site = Site.of(command, operands, count, outputs is None, backend)
-        if len(site.devices) > 1:
-            return _between_devices(site, operands, count, stream)
-        entry.append(site.plan())
+        bound = BoundCall.of(command, operands, count, outputs is None, backend)
+        if len(bound.devices) > 1:
+            return _between_devices(bound, operands, count, stream)
+        entry.append(bound.plan())
     plan = entry[0]
 
     if outputs is None:
@@ -90,8 +90,8 @@ def cmd_exec(
         start = next(filter(None, addresses))
         key += tuple(address and address - start for address in addresses[1:])
         if not (entry := _cache_entry(*key)):
-            site = Site.of(command, operands, count, False, backend)
-            entry.append(site.overlapping_plan(addresses))
+            bound = BoundCall.of(command, operands, count, False, backend)
+            entry.append(bound.overlapping_plan(addresses))
         plan = entry[0]
         status = _run(plan, operands, stream)
     if status:
@@ -119,29 +119,29 @@ def _run(plan: PreparedCall, operands: list[Tensor | None], stream: Stream | Non
 
 
 def _between_devices(
-    site: Site, operands: list[Any], input_count: int, stream: object
+    bound: BoundCall, operands: list[Any], input_count: int, stream: object
 ) -> tuple[Any, ...]:
     """Only communication may span devices. It always waits for all streams, and for its own end."""
-    command = site.call.command
+    command = bound.call.command
     if not isinstance(command.forward, Communication):
         found = ", ".join(
-            f"{', '.join(names)} on {device}" for device, names in site.devices.items()
+            f"{', '.join(names)} on {device}" for device, names in bound.devices.items()
         )
         raise DeviceError(f"{command.title}: operands must be on one device, found {found}")
     if stream is not None:
         require_stream(stream, getattr(stream, "device", ""))
-    sources = [operands[region.buffer - 1] for region in site.inputs if region]
+    sources = [operands[region.buffer - 1] for region in bound.inputs if region]
     places = [source.device for source in sources]
     if isinstance(command.forward, Collective):
         # Summed once, so that every device gets the same bits.
         terms = [source.to(places[0]) for source in sources]
         total = ewsum()(*terms) if terms[1:] else terms[0]
-        sources = [command(total) if distributed.exchange_of(command) else total] * len(
-            site.outputs
+        sources = [command(total) if distributed.collective_of(command) else total] * len(
+            bound.outputs
         )
-    if site.allocates:
+    if bound.allocates:
         return tuple(
-            x.copy(place) for x, place, y in zip(sources, places, site.outputs, strict=False) if y
+            x.copy(place) for x, place, y in zip(sources, places, bound.outputs, strict=False) if y
         )
     pairs = zip(sources, operands[input_count:], strict=False)
     # Every input is read before any output is written.

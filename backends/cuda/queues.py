@@ -15,7 +15,7 @@ class CudaEvent(Event):
         self._index = index
         self.handle = ffi.gc(handle, functools.partial(runtime.api().drop_event, index))
 
-    def has_passed(self) -> bool:
+    def is_done(self) -> bool:
         return self._check(blocks=False)
 
     def synchronize(self) -> None:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-from nnc.backends.distributed.launchers import announced
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
+from nnc.backends.distributed.launchers import announced_size
 from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
@@ -17,43 +17,43 @@ from nnc.core.errors import ParameterError
 
 def rank() -> int:
     """Which of an MPI job's processes this is, from 0. The first call waits for all of them."""
-    return joined().rank
+    return default_group().rank
 
 
 def rank_count() -> int:
     """How many processes the MPI job has, or 1. The first call waits for all of them."""
-    return joined().size
+    return default_group().size
 
 
-def launched() -> int:
+def world_size() -> int:
     """How many processes a launcher has started. MPI starts now only if nothing else can tell."""
-    if size := announced():
+    if size := announced_size():
         return size
-    from nnc.backends.distributed.job import job
+    from nnc.backends.distributed.mpi import mpi_group
 
-    return job().size
+    return mpi_group().size
 
 
-def joined() -> World:
+def default_group() -> ProcessGroup:
     """This process's job, or a world of its own if no launcher has started it as one of several."""
-    if launched() == 1:
-        return World()
-    from nnc.backends.distributed.job import job
+    if world_size() == 1:
+        return ProcessGroup()
+    from nnc.backends.distributed.mpi import mpi_group
 
-    return job()
+    return mpi_group()
 
 
-def exchange_of(command: Command) -> Callable[[Array], None] | None:
+def collective_of(command: Command) -> Callable[[Array], None] | None:
     """What turns the sum of a collective's inputs here into its result, if there are ranks."""
     assert isinstance(command.forward, Collective)
     source, target = command.forward.route[:: -1 if command.is_backward else 1]
-    if (root := source or target or 0) >= (count := launched()):
+    if (root := source or target or 0) >= (count := world_size()):
         raise ParameterError(f"root must be below the number of ranks, {count}, found {root}")
     if count == 1:
         return None
-    from nnc.backends.distributed.job import job
+    from nnc.backends.distributed.mpi import mpi_group
 
-    return lambda total: job().sum(repr(command), total, source, target)
+    return lambda total: mpi_group().sum(repr(command), total, source, target)
 
 
 def _end_job_on_exceptions() -> None:
@@ -62,14 +62,14 @@ def _end_job_on_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         show(kind, error, trace)
-        if os.getpid() == process and announced() != 1:
-            from nnc.backends.distributed.job import end_job
+        if os.getpid() == process and announced_size() != 1:
+            from nnc.backends.distributed.mpi import abort_job
 
-            end_job()
+            abort_job()
 
     process, sys.excepthook = os.getpid(), hook
 
 
 # Now, since a rank may well raise before its first exchange.
-if announced() != 1:
+if announced_size() != 1:
     _end_job_on_exceptions()

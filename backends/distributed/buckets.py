@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from nnc.backends.distributed.job import Job, pieces
+from nnc.backends.distributed.mpi import MpiGroup, pieces
 from nnc.core.creation import empty
 from nnc.core.devices import driver_of
 from nnc.core.dtypes import Array, DType
@@ -40,7 +40,7 @@ class Buckets:
     current: ClassVar[Buckets | None] = None
     """Those of the step in progress, for its program to find."""
 
-    def __init__(self, job: Job, layouts: Sequence[Layout], device: str) -> None:
+    def __init__(self, job: MpiGroup, layouts: Sequence[Layout], device: str) -> None:
         self._job, self._device = job, device
         self._buckets: list[_Bucket] = []
         self._memory: list[Tensor] = []
@@ -64,7 +64,7 @@ class Buckets:
         self._full = self._started = 0
         self._job.is_idle = is_idle
         try:
-            with self._job.sharing_failures():
+            with self._job.propagating_errors():
                 yield
         finally:
             Buckets.current, self._job.is_idle = None, False
@@ -91,7 +91,7 @@ class Buckets:
     def finish(self) -> None:
         """Once this returns, every rank has come this far, and the slots hold their sums."""
         self._stop_nudging()
-        self._job.meet("the end of a backward pass")
+        self._job.checked_barrier("the end of a backward pass")
         self._sum_the_rest()
         for bucket in self._buckets:
             self._copy(bucket.address, address_of(bucket.host), bucket.host.nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnc.backends.distributed.buckets import Buckets
-from nnc.backends.distributed.job import job
+from nnc.backends.distributed.mpi import mpi_group
 from nnc.commands.replication import Milestone, contributed, pooled
 from nnc.core.dtypes import Array
 from nnc.core.errors import GraphError
@@ -14,20 +14,20 @@ from nnc.core.errors import GraphError
 def pool(command: pooled, values: Array) -> None:
     """The last element is the number of terms, and becomes the share."""
     if not command.averages:
-        job().sum("a sum over the batch", values)
+        mpi_group().sum("a sum over the batch", values)
         values[-1] = 1
         return
-    count = 0 if job().is_idle else values[-1]
+    count = 0 if mpi_group().is_idle else values[-1]
     # The mean of nothing is NaN.
     values[:-1] = values[:-1] * count if count else 0
-    job().sum("a mean over the batch", values)
+    mpi_group().sum("a mean over the batch", values)
     with np.errstate(invalid="ignore"):
         values[:-1] /= values[-1]
     values[-1] = count and count / values[-1]
 
 
 def pool_gradient(dy: Array) -> None:
-    job().sum("the gradient of a sum or mean", dy)
+    mpi_group().sum("the gradient of a sum or mean", dy)
 
 
 def reach(milestone: Milestone) -> None:

@@ -13,7 +13,7 @@ _RANKS = ("PMI_ID", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "MP_C
 _CONNECTIONS = ("PMI_PORT", "PMI_FD", "PMIX_NAMESPACE")
 
 
-def announced() -> int | None:
+def announced_size() -> int | None:
     """How many processes there are, or None if a launcher has left that for MPI to find out."""
     mpi = sys.modules.get("mpi4py.MPI")
     counted: int = 1

@@ -34,7 +34,7 @@ def _share_sum(
     y: list[Region | None] | Region,
 ) -> None:
     targets = list(filter(None, y if isinstance(y, list) else [y]))
-    exchange, first = distributed.exchange_of(command), targets[0]
+    exchange, first = distributed.collective_of(command), targets[0]
     total = builder.scratch(first.shape, compute_dtype(first.dtype)) if exchange else targets.pop(0)
     lowerings[cmd.ewsum, False](builder, cmd.ewsum(), x if isinstance(x, list) else [x], total)
     if exchange:

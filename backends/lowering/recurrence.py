@@ -106,7 +106,7 @@ class _Pass:
             self._timeline.hold(t, self.h[t], self._old_h[t])
             self._timeline.hold(t, self._c[t], self._old_c[t])
 
-        builder.repeat(self._times, step, steady=[w_hh, w_hr or w_hh])
+        builder.repeat(self._times, step, invariant=[w_hh, w_hr or w_hh])
 
     def _step_weights(self) -> tuple[Region, Region | None]:
         builder, cell, real = self._builder, self._cell, self._gates.dtype
@@ -135,7 +135,7 @@ class _Pass:
             if dc_before is not dc:
                 builder.copy(dc, dc_before)
 
-        builder.repeat(self._times[::-1], step, steady=[w_hh, w_hr or w_hh])
+        builder.repeat(self._times[::-1], step, invariant=[w_hh, w_hr or w_hh])
         timeline.trim(self._gates, self._gates)
         timeline.trim(dy, dy)
 

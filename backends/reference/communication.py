@@ -35,7 +35,7 @@ def _data_transfer_backward(
 @forward(*_COLLECTIVES)
 def _share_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
     total = np.array(np.sum(x, 0) if isinstance(x, list) else x)
-    if exchange := distributed.exchange_of(command):
+    if exchange := distributed.collective_of(command):
         exchange(total)
     for target in y if isinstance(y, list) else [y]:
         if target is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nnc
 from nnc.backends import distributed
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.cli import graph_file
 
 
@@ -39,17 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    world = World() if arguments.separate else distributed.joined()
+    world = ProcessGroup() if arguments.separate else distributed.default_group()
     try:
-        with world.sharing_failures():
+        with world.propagating_errors():
             _train(arguments, world)
     except nnc.Error as error:
-        if world.rank and world.has_shared(error):
+        if world.rank and world.was_propagated(error):
             raise SystemExit(1) from None  # rank 0 says why
         raise
 
 
-def _train(arguments: argparse.Namespace, world: World) -> None:
+def _train(arguments: argparse.Namespace, world: ProcessGroup) -> None:
     # Only now, or every other subcommand would wait for them.
     from nnc.training.folder import Folder
     from nnc.training.loop import CHECKPOINT_SECONDS

@@ -10,7 +10,7 @@ import functools
 from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend, on_new_implementation
-from nnc.backends.builder import Routine
+from nnc.backends.builder import Subprogram
 from nnc.commands.framework.base import Call, Command
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
@@ -21,9 +21,9 @@ Layouts: TypeAlias = tuple[Layout | None, ...]
 class Prepared(NamedTuple):
     call: Call
     outputs: Layouts
-    routine: Routine
+    subprogram: Subprogram
     unused: frozenset[int]
-    """The routine's buffers that no step touches."""
+    """The subprogram's buffers that no step touches."""
     in_place: tuple[frozenset[int], ...]
     """For each output, the inputs that it may overwrite."""
 
@@ -50,9 +50,9 @@ def prepare(
         return Layout.dense(concrete(spec.shape), spec.dtype, orders[spec.rank])
 
     layouts = tuple(chosen(output) if isinstance(output, Spec) else output for output in outputs)
-    routine = backend.prepare(call, inputs, layouts, constants)
-    buffers = frozenset(range(1 + len(inputs) + len(outputs) + len(routine.packs)))
-    touched = {region.buffer for step in routine.steps for region in step.operands if region}
+    subprogram = backend.prepare(call, inputs, layouts, constants)
+    buffers = frozenset(range(1 + len(inputs) + len(outputs) + len(subprogram.packs)))
+    touched = {region.buffer for step in subprogram.steps for region in step.operands if region}
     in_place = tuple(
         frozenset(
             position
@@ -61,7 +61,7 @@ def prepare(
         )
         for layout, allowed in zip(layouts, call.in_place_inputs(), strict=True)
     )
-    return Prepared(call, layouts, routine, buffers - touched, in_place)
+    return Prepared(call, layouts, subprogram, buffers - touched, in_place)
 
 
 on_new_implementation(prepare.cache_clear)

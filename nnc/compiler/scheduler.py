@@ -13,8 +13,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend
-from nnc.backends.builder import SCRATCH, Routine
-from nnc.backends.program import Placed, Program
+from nnc.backends.builder import SCRATCH, Subprogram
+from nnc.backends.program import LinkedSubprogram, Program
 from nnc.commands.communication import data_transfer
 from nnc.commands.framework.base import Command
 from nnc.compiler import arena
@@ -87,7 +87,7 @@ class _Scheduler:
         self._views: dict[tuple[str, Layout], tuple[Layout, int] | None] = {}
         self._live_until: dict[Block, int] = {}
         self._constants: dict[Hashable, Constant] = {}
-        self._calls: list[tuple[str, Routine, list[Location | None]]] = []
+        self._calls: list[tuple[str, Subprogram, list[Location | None]]] = []
         self._tasks: list[Task] = []
 
     def run(self) -> Executable:
@@ -106,7 +106,7 @@ class _Scheduler:
             program, self._tasks, arena_bytes, blocks, self._arguments, outputs, constants
         )
 
-    def _link(self) -> list[Placed]:
+    def _link(self) -> list[LinkedSubprogram]:
         """Resolves every location to the number of a buffer and an offset in it."""
         table: list[Hashable] = buffer_table(
             None, self._arguments, range(len(self._outputs)), self._constants
@@ -122,8 +122,8 @@ class _Scheduler:
             return numbers[memory.key if isinstance(memory, Constant) else memory], offset
 
         return [
-            Placed(title, routine, list(map(resolve, locations)))
-            for title, routine, locations in self._calls
+            LinkedSubprogram(title, subprogram, list(map(resolve, locations)))
+            for title, subprogram, locations in self._calls
         ]
 
     def _add(self, nodes: Sequence[Node], first_index: int) -> None:
@@ -236,10 +236,10 @@ class _Scheduler:
         inputs: Sequence[Location | None],
         outputs: Sequence[Location | None],
     ) -> None:
-        routine, locations = prepared.routine, [None, *inputs, *outputs]
-        if routine.scratch_bytes:
-            locations[SCRATCH] = Location(self._allocate(routine.scratch_bytes, -1), 0, _BYTES)
-        for pack in routine.packs:
+        subprogram, locations = prepared.subprogram, [None, *inputs, *outputs]
+        if subprogram.scratch_bytes:
+            locations[SCRATCH] = Location(self._allocate(subprogram.scratch_bytes, -1), 0, _BYTES)
+        for pack in subprogram.packs:
             source = locations[pack.source]
             assert source
             assert isinstance(source.memory, Constant)
@@ -254,7 +254,7 @@ class _Scheduler:
                 memory.last = len(self._calls)
             elif type(memory) is Constant:
                 self._constants.setdefault(memory.key, memory)
-        self._calls.append((title, routine, locations))
+        self._calls.append((title, subprogram, locations))
         self._tasks.append(Task(node, prepared.call, prepared.outputs))
 
 

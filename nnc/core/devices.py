@@ -1,4 +1,4 @@
-"""Devices by name. All but the CPU have a driver, which is imported when it is first needed."""
+"""Device names, and the drivers that manage the memory of every device but the CPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from typing import Protocol
 
 from nnc.core import lazy
 from nnc.core.errors import DeviceError, brief
-
-_DRIVERS = {"cuda": "nnc.backends.cuda.memory"}
 
 
 class Driver(Protocol):
@@ -36,13 +34,19 @@ class Driver(Protocol):
 
 
 _releasers: list[Callable[[], None]] = []
+_driver_modules: dict[str, str] = {}
 _loaded: dict[str, Driver] = {}
+
+
+def register_driver(kind: str, module: str) -> None:
+    """Names the module that is the `Driver` of a kind of device. It is imported on first use."""
+    _driver_modules[kind] = module
 
 
 def driver_of(device: str) -> Driver:
     kind = device.partition(":")[0]
     if kind not in _loaded:
-        _loaded[kind] = lazy.import_module(_DRIVERS[kind])
+        _loaded[kind] = lazy.import_module(_driver_modules[kind])
     return _loaded[kind]
 
 
@@ -51,7 +55,7 @@ def as_device(name: object) -> str:
     if isinstance(name, str) and name == "cpu":
         return "cpu"
     parts = re.fullmatch(r"([a-z]+)(?::([0-9]{1,6}))?", name) if isinstance(name, str) else None
-    if not parts or parts[1] not in _DRIVERS:
+    if not parts or parts[1] not in _driver_modules:
         raise DeviceError(f"unknown device {brief(name)}; expected 'cpu', 'cuda' or 'cuda:N'")
     index, count = int(parts[2] or 0), driver_of(parts[1]).device_count()
     if index >= count:
@@ -66,7 +70,7 @@ def index_of(device: str) -> int:
 def devices() -> list[str]:
     """The names of this machine's devices. `nnc info` says why a GPU is missing from them."""
     names = ["cpu"]
-    for kind in _DRIVERS:
+    for kind in _driver_modules:
         try:
             names += [f"{kind}:{index}" for index in range(driver_of(kind).device_count())]
         except DeviceError:

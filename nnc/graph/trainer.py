@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnc.backends import distributed
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.commands.framework.parameters import between, checked, integer
 from nnc.commands.optimizers import Optimizer
 from nnc.compiler.training import training_step
@@ -37,9 +37,9 @@ class Trainer(Graph):
     ) -> None:
         super().__init__()
         self.store = model.store
-        world = distributed.joined() if data_parallel else World()
+        world = distributed.default_group() if data_parallel else ProcessGroup()
         rank = world.rank if world.size > 1 else None
-        with world.sharing_failures():
+        with world.propagating_errors():
             _check_arguments(optimizer, schedule)
             seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
             function = model.function()

@@ -26,9 +26,9 @@ class Stepper:
         """What a task writes. Later tasks may overwrite it."""
         self.programs[task].run(self.addresses, self.queue)
         node, call, layouts = self.executable.tasks[task]
-        places = self.executable.program.parts[task].places[1 + len(call.inputs) :]
+        bindings = self.executable.program.parts[task].bindings[1 + len(call.inputs) :]
         written = {}
-        for symbol, layout, (index, offset) in zip(node.outputs, layouts, places, strict=False):
+        for symbol, layout, (index, offset) in zip(node.outputs, layouts, bindings, strict=False):
             if symbol and layout and layout.size:
                 buffer = self._buffers[index]
                 address = buffer.address + offset

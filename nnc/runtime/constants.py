@@ -111,9 +111,9 @@ class ConstantPool:
 
 
 def _pack(source: Tensor, offset: int, pack: Pack) -> Tensor:
-    routine, target = pack.plan(), Tensor.allocate(pack.layout, source.device)
-    scratch = Storage.allocate(routine.scratch_bytes, source.device)
+    subprogram, target = pack.plan(), Tensor.allocate(pack.layout, source.device)
+    scratch = Storage.allocate(subprogram.scratch_bytes, source.device)
     addresses = [scratch.address, source.address + offset, target.address]
     queue = find_backend(None, source.device).queue(source.device)
-    Program.of("packing", routine, 3).run(addresses, queue)
+    Program.of("packing", subprogram, 3).run(addresses, queue)
     return target

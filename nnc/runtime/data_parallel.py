@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from nnc.backends.distributed.buckets import Buckets
-from nnc.backends.distributed.job import job
+from nnc.backends.distributed.mpi import mpi_group
 from nnc.commands.framework import rules
 from nnc.commands.random import keyed
 from nnc.compiler.data_parallel import Exchange
@@ -44,7 +44,7 @@ class Replica:
         self._parameters = [variable_of(v) for v in step.variables if v.kind in _PARAMETERS]
         facts = ["minimize", *_facts(step)]
         self._name = f"trainer {fingerprint.digest(facts)[:8]}"
-        job().meet(*facts)
+        mpi_group().checked_barrier(*facts)
         self.synchronise()
 
     def synchronise(self) -> None:
@@ -53,14 +53,16 @@ class Replica:
     def runner_for(self, options: Options) -> tuple[Options, ReplicaRunner]:
         """Spreads the ranks of a host over its GPUs, and allocates the buckets of a new plan."""
         if options.device == "cuda":
-            index = job().seat % driver_of("cuda").device_count()
+            index = mpi_group().local_rank % driver_of("cuda").device_count()
             options = options._replace(device=f"cuda:{index}")
         return options, ReplicaRunner(self, as_device(options.device))
 
     def begin_step(self, rows: int) -> None:
         """Exchanges batch sizes, and restores rank 0's state wherever a rank has diverged."""
         is_changed = self._replacements != self.store.replacements
-        reports = job().gather(f"a step of {self._name}", (rows, self.state.step, is_changed))
+        reports = mpi_group().all_gather(
+            f"a step of {self._name}", (rows, self.state.step, is_changed)
+        )
         counts, steps, changes = zip(*reports, strict=True)
         if not any(counts):
             raise ShapeError("every rank's batch is empty")
@@ -72,11 +74,11 @@ class Replica:
     def _broadcast(self) -> None:
         variables = [*self._parameters, *self.state.variables]
         self.store.mark(variables)
-        with job().lock, ctrl_c_deferred():
-            job().meet(f"the start of {self._name}")
+        with mpi_group().lock, ctrl_c_deferred():
+            mpi_group().checked_barrier(f"the start of {self._name}")
             for variable in variables:
-                job().broadcast(_bytes(copy := variable.tensor.copy("cpu")))
-                if job().rank:
+                mpi_group().broadcast(_bytes(copy := variable.tensor.copy("cpu")))
+                if mpi_group().rank:
                     variable.tensor = copy.read_only()
             self._replacements = self.store.replacements
             self.state.forget_masters()
@@ -88,12 +90,12 @@ class ReplicaRunner:
     def __init__(self, replica: Replica, device: str) -> None:
         self._replica, self._batch = replica, replica.exchange.batch
         self._slots = list(map(variable_of, replica.exchange.slots))
-        self._buckets = Buckets(job(), [slot.tensor.layout for slot in self._slots], device)
+        self._buckets = Buckets(mpi_group(), [slot.tensor.layout for slot in self._slots], device)
         replica.store.hold(self._bind_slots)
 
     def run(self, executor: Executor, arguments: Callable[[], Arguments]) -> list[Tensor]:
         # Ctrl-C must not let one rank miss a step that the others take.
-        with ctrl_c_deferred(), job().sharing_failures():
+        with ctrl_c_deferred(), mpi_group().propagating_errors():
             given = arguments()
             return self._replica.store.write(executor.updated, lambda: self._step(executor, given))
 
@@ -110,11 +112,11 @@ class ReplicaRunner:
             counted = given[executor.function.inputs[batch.input.name]]
             rules.require_spec(f"input {batch.input.name!r}", counted.layout.spec, batch.input.spec)
             rows = counted.shape[batch.axis]
-        with job().lock:
+        with mpi_group().lock:
             self._replica.begin_step(rows)
             self._bind_slots()
             with self._buckets.step(is_idle=not rows):
-                job().meet(f"step {state.step + 1} at rate {state.rate:.6g}")
+                mpi_group().checked_barrier(f"step {state.step + 1} at rate {state.rate:.6g}")
                 if rows or not isinstance(batch.size, Dim):
                     return state.take_step(executor, given)
                 return self._padded_step(executor, given)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nnc.backends import distributed
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.commands.framework.parameters import between, checked
 from nnc.core.errors import ParameterError, brief
 from nnc.formats import PathLike, as_path
@@ -53,12 +53,12 @@ def train(
         raise ParameterError(f"expected an nnc.Recipe, found {brief(recipe)}", "recipe")
     checked("checkpoint_seconds", checkpoint_seconds, between(0, math.inf))
     out = Folder(as_path(folder))
-    world = distributed.joined() if data_parallel else World()
-    with world.sharing_failures():
+    world = distributed.default_group() if data_parallel else ProcessGroup()
+    with world.propagating_errors():
         if plot and world.rank == 0:
             report.require_plotting(out.plot)
         run, checkpoint = Run(recipe, device, world), Checkpoint(out.checkpoint, recipe)
-        world.meet("the start of a run", *checkpoint.facts())
+        world.checked_barrier("the start of a run", *checkpoint.facts())
         if world.rank:
             model = _follow(run)
         else:
@@ -68,7 +68,7 @@ def train(
                 out.save_model(model := run.model())
                 if plot:
                     report.write_plot(out.plot, run.history)
-        world.meet("the end of the run")
+        world.checked_barrier("the end of the run")
     return Trained(model, run.history)
 
 
@@ -125,7 +125,7 @@ def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet
 
 
 @contextlib.contextmanager
-def _stop_requests(world: World) -> Iterator[Callable[[], bool]]:
+def _stop_requests(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
     """Note the first Ctrl-C or SIGTERM, and deliver it at the end. A second one acts at once.
 
     It gives a function with which all ranks ask whether any of them has had one.
@@ -147,7 +147,7 @@ def _stop_requests(world: World) -> Iterator[Callable[[], bool]]:
         restore()
 
     def is_stopping() -> bool:
-        found = [n for asked in world.gather("a look for signals", requests[:1]) for n in asked]
+        found = [n for asked in world.all_gather("a look for signals", requests[:1]) for n in asked]
         requests.extend(found)
         return bool(found)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.tensor import Tensor
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
 
 class Run:
-    def __init__(self, recipe: Recipe, device: str, world: World) -> None:
+    def __init__(self, recipe: Recipe, device: str, world: ProcessGroup) -> None:
         self.recipe, self.world = recipe, world
         self._graph, self._trainer, self._meter = recipe.prepare(data_parallel=world.size > 1)
         self._learn = self._trainer.compile(device=device)
@@ -100,7 +100,7 @@ class Run:
     def follow_first_rank(self) -> None:
         """Bring every rank to where rank 0 is."""
         self._trainer.follow_first_rank()
-        logs = self.world.gather("the log so far", (self.tally, self.history))
+        logs = self.world.all_gather("the log so far", (self.tally, self.history))
         self.tally, self.history = logs[0]
 
     def model(self) -> Graph:
@@ -120,7 +120,7 @@ class Run:
                 own = self._meter.count(plan.run(batches.read(rows)), len(rows))
         except Error as error:
             raise error.within(place) from None
-        for part in self.world.gather(f"the metrics of {place}", own):
+        for part in self.world.all_gather(f"the metrics of {place}", own):
             if not math.isfinite(part.weighted_loss):
                 raise DivergenceError(f"{place}: the loss is {part.weighted_loss}")
             tally.add(part)

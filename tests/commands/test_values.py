@@ -59,7 +59,7 @@ def test_samples_vary_every_parameter_and_make_every_choice(name):
         schema = schema_of(parameter.convert)
         choices = {c for part in schema.get("anyOf", [schema]) for c in part.get("enum", [])}
         assert choices <= values, key
-        assert len(values) > 1 or key == "root", key  # other roots need tests/ranks
+        assert len(values) > 1 or key == "root", key  # other roots need tests/distributed
 
 
 def test_every_command_is_implemented(target):

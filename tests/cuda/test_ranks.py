@@ -1,5 +1,5 @@
-from tests.ranks.launch import run_checks
+from tests.distributed.launch import run_checks
 
 
 def test_ranks_exchange_through_host_memory():
-    run_checks(2, "tests.ranks.checks", "cuda")
+    run_checks(2, "tests.distributed.checks", "cuda")

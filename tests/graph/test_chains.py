@@ -17,7 +17,7 @@ def compiled(graph, **feed):
 
 
 def passes(plan):
-    return sum(len(part.routine.steps) for part in plan.schedule_for({}).program.parts)
+    return sum(len(part.subprogram.steps) for part in plan.schedule_for({}).program.parts)
 
 
 def over(*shape, dtype="float32"):

@@ -13,7 +13,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.backends.base import find_backend
-from nnc.backends.program import Placed, Program
+from nnc.backends.program import LinkedSubprogram, Program
 from nnc.backends.queues import Queue
 from tests.graph.helpers import batch, classifier, copies, results, same, total
 from tests.promises.process import run_python
@@ -100,8 +100,8 @@ def test_signals_wait_for_the_end_of_steps_that_must_not_stop(stoppable):
     count = np.zeros(1 << 18, np.float32)
     layout, turns = nnc.from_numpy(count).layout, set()
     call, one = cmd.add().resolve([layout.spec] * 2), nnc.full(count.shape, 1)
-    routine = find_backend("cpu", "cpu").prepare(call, [layout] * 2, [layout])
-    increment = Placed("increment", routine, [(0, 0), (0, 0), (1, 0), (0, 0)])
+    subprogram = find_backend("cpu", "cpu").prepare(call, [layout] * 2, [layout])
+    increment = LinkedSubprogram("increment", subprogram, [(0, 0), (0, 0), (1, 0), (0, 0)])
     previous = signal.signal(signal.SIGALRM, lambda *_: turns.add(count[0]))
     signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
     try:

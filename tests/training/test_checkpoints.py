@@ -15,7 +15,7 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.formats.data import arrays
 from nnc.training.checkpoint import Checkpoint
 from nnc.training.run import Run
@@ -197,7 +197,7 @@ def test_a_damaged_checkpoint_is_refused(cli, damage, message):
 def test_no_changed_byte_goes_unnoticed(project):
     recipe = nnc.load_recipe("g.yaml")
     nnc.train(recipe, "out")
-    run, checkpoint = Run(recipe, "cpu", World()), Checkpoint(CHECKPOINT, recipe)
+    run, checkpoint = Run(recipe, "cpu", ProcessGroup()), Checkpoint(CHECKPOINT, recipe)
     whole = CHECKPOINT.read_bytes()
     for position in range(0, len(whole), 3):
         damaged = bytearray(whole)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
+from tests.distributed.launch import launch, started
 from tests.promises.process import PATIENCE_SECONDS
-from tests.ranks.launch import launch, started
 from tests.training.conftest import FIXTURES
 
 TRAIN = ("-m", "nnc", "train", "g.yaml", "--output", "ranks")

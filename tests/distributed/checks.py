@@ -15,14 +15,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnc
 from nnc import cmd
 from nnc.backends import distributed, threads
-from nnc.backends.distributed import job as jobs
+from nnc.backends.distributed import mpi
 from nnc.backends.distributed.buckets import Buckets
 
 DEVICE = sys.argv[1]
 RANK, COUNT = nnc.rank(), nnc.rank_count()
 BACKENDS = [None, "reference"] if DEVICE == "cpu" else [None]
 # Several buckets, with gradients that straddle them.
-jobs.MESSAGE_BYTES = 128
+mpi.MESSAGE_BYTES = 128
 # For each step, the samples of each rank.
 SHARES = [[4, 4, 4], [5, 2, 3], [0, 3, 2], [2, 0, 0]]
 checks = []
@@ -49,7 +49,7 @@ def host(tensor):
 
 
 def gathered(value):
-    return distributed.joined().gather("a check", value)
+    return distributed.default_group().all_gather("a check", value)
 
 
 def values(graph):

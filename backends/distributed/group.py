@@ -8,24 +8,24 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class World:
-    """A lone process, for which every exchange is trivial. `Job` is the real thing."""
+class ProcessGroup:
+    """A lone process, for which every exchange is trivial. `MpiGroup` is the real thing."""
 
     rank, size = 0, 1
-    seat = 0
+    local_rank = 0
     """Which of its host's ranks this is."""
 
-    def meet(self, *facts: str) -> None:
+    def checked_barrier(self, *facts: str) -> None:
         """Wait for the others, and raise on all ranks unless they state the same facts."""
 
-    def gather(self, purpose: str, value: T) -> list[T]:
+    def all_gather(self, purpose: str, value: T) -> list[T]:
         """The `value` of each rank."""
         return [value]
 
-    def sharing_failures(self) -> contextlib.AbstractContextManager[None]:
+    def propagating_errors(self) -> contextlib.AbstractContextManager[None]:
         """If this raises, the other ranks raise a `RankError` with the cause when they meet."""
         return contextlib.nullcontext()
 
-    def has_shared(self, error: BaseException) -> bool:
+    def was_propagated(self, error: BaseException) -> bool:
         """Whether all ranks know of `error`."""
         return False

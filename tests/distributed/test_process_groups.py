@@ -10,8 +10,8 @@ from nnc import cmd
 from nnc.backends import distributed
 from nnc.backends.distributed import launchers
 from nnc.cli import main
+from tests.distributed.launch import launch, run_checks
 from tests.promises.process import run_python
-from tests.ranks.launch import launch, run_checks
 
 SCRIPT = """
 import os, signal, sys, time
@@ -35,7 +35,7 @@ print("finished")
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_train_as_one_process_and_exchange_tensors(count):
-    run_checks(count, "tests.ranks.checks", "cpu")
+    run_checks(count, "tests.distributed.checks", "cpu")
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_one_rank_ends_a_job_of_unstated_size(when):
 def test_what_a_launcher_has_announced(variables, size, monkeypatch):
     for pair in variables.split():
         monkeypatch.setenv(*pair.split("="))
-    assert launchers.announced() == size
+    assert launchers.announced_size() == size
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_launcher_that_cannot_be_asked_its_size_is_refused(variable, value, st
 
 def test_a_batch_script_is_a_lone_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")
-    assert (distributed.launched(), nnc.rank(), nnc.rank_count()) == (1, 0, 1)
+    assert (distributed.world_size(), nnc.rank(), nnc.rank_count()) == (1, 0, 1)
 
 
 def test_a_lone_process_trains_without_mpi():
@@ -187,7 +187,7 @@ def test_a_lone_process_trains_without_mpi():
         g = nnc.Graph()
         loss = g.output("loss", g.add(nnc.cmd.comm_allreduce(), [g.parameter("w", 1.0)]))
         g.minimize(loss, nnc.cmd.sgd(rate=0.25), data_parallel=True).compile().run()
-        loaded = {"mpi4py", "nnc.backends.distributed.job"} & set(sys.modules)
+        loaded = {"mpi4py", "nnc.backends.distributed.mpi"} & set(sys.modules)
         print(g.parameters["w"].item(), loaded)
     """)
     assert printed == "0.75 set()"

@@ -26,7 +26,7 @@ import numpy as np
 
 from nnc.backends import threads
 from nnc.backends.distributed import launchers, watchdog
-from nnc.backends.distributed.world import World
+from nnc.backends.distributed.group import ProcessGroup
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, ParameterError, RankError
 
@@ -48,7 +48,7 @@ class _Statement(NamedTuple):
     leaves: bool = False
 
 
-class Job(World):
+class MpiGroup(ProcessGroup):
     def __init__(self, timeout: float) -> None:
         from mpi4py import MPI
 
@@ -66,12 +66,12 @@ class Job(World):
         atexit.register(self._leave)
         self._divide_host()
 
-    def meet(self, *facts: str) -> None:
+    def checked_barrier(self, *facts: str) -> None:
         self._meet(_Statement(facts))
 
-    def gather(self, purpose: str, value: T) -> list[T]:
+    def all_gather(self, purpose: str, value: T) -> list[T]:
         with self.lock:
-            self.meet(purpose)
+            self.checked_barrier(purpose)
             return self._meetings.allgather(value)
 
     def sum(
@@ -82,7 +82,7 @@ class Job(World):
         With a `target`, the other ranks get zeros.
         """
         with self.lock:
-            self.meet(f"{purpose} of {array.dtype} {list(array.shape)}")
+            self.checked_barrier(f"{purpose} of {array.dtype} {list(array.shape)}")
             if source is not None:
                 self.broadcast(array, source)
                 return
@@ -120,11 +120,11 @@ class Job(World):
         except BaseException as error:
             # MPI cannot take back a collective, and may yet write to memory that we let go of.
             print(f"nnc: {_describe(error)}", file=sys.stderr)
-            end_job()
+            abort_job()
             raise
 
     @contextlib.contextmanager
-    def sharing_failures(self) -> Iterator[None]:
+    def propagating_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -134,7 +134,7 @@ class Job(World):
                 self._shared = error
             raise
 
-    def has_shared(self, error: BaseException) -> bool:
+    def was_propagated(self, error: BaseException) -> bool:
         return error is self._shared
 
     def _meet(self, statement: _Statement) -> None:
@@ -171,24 +171,24 @@ class Job(World):
         """A launcher may have bound each rank to cores of its own, or left them to share all."""
         host = self._mpi.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        places = self.gather("its start", (host, cores))
-        self.seat = sum(other == host for other, _ in places[: self.rank])
+        places = self.all_gather("its start", (host, cores))
+        self.local_rank = sum(other == host for other, _ in places[: self.rank])
         threads.share_cores(sum(other == host and bool(cores & theirs) for other, theirs in places))
 
 
-_job: Job | None = None
+_job: MpiGroup | None = None
 _joining = threading.Lock()
 
 
-def job() -> Job:
+def mpi_group() -> MpiGroup:
     """The job of a process that is one of several. The first call waits for all of them."""
     global _job
     with _joining:
-        _job = _job or _start(launchers.announced())
+        _job = _job or _start(launchers.announced_size())
         return _job
 
 
-def end_job() -> None:
+def abort_job() -> None:
     """End every rank, now."""
     if _job and _job.size == 1:
         return
@@ -214,7 +214,7 @@ def pieces(array: Array) -> list[Array]:
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
-def _start(size: int | None) -> Job:
+def _start(size: int | None) -> MpiGroup:
     """`size` is what the launcher has announced, if it has."""
     timeout = _timeout()
     processes = f"{size} processes" if size else f"the processes ({launchers.sign()})"
@@ -244,7 +244,7 @@ def _start(size: int | None) -> Job:
         started = processes if size else f"this process ({launchers.sign()})"
         found = count if size else "1 and has not heard from it"
         raise RankError(f"the launcher started {started}, but MPI counts {found}: {remedy}")
-    return Job(timeout)
+    return MpiGroup(timeout)
 
 
 def _lacks_pmix() -> bool:
