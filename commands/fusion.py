@@ -43,8 +43,8 @@ class fused(Fusion):
         return product + after * y.size
 
 
-class Link(NamedTuple):
-    """One command of a chain. Values are numbered: the chain's inputs, then what links make."""
+class GroupMember(NamedTuple):
+    """One command of a group. Values are numbered: the group's inputs, then what links make."""
 
     command: Command
     inputs: tuple[int | None, ...]
@@ -53,10 +53,10 @@ class Link(NamedTuple):
     """Of the outputs."""
 
 
-class chained(Fusion):
+class fused_elementwise(Fusion):
     """Element-wise commands, forward or backward, whose outputs all have one shape."""
 
-    links: Annotated[tuple[Link, ...], unchecked]
+    members: Annotated[tuple[GroupMember, ...], unchecked]
     results: Annotated[tuple[int, ...], unchecked]
     """The values that are outputs."""
     inputs = "x..."
@@ -64,39 +64,39 @@ class chained(Fusion):
 
     @property
     def title(self) -> str:
-        return " + ".join(link.command.title for link in self.links)
+        return " + ".join(member.command.title for member in self.members)
 
     def calls(self, x: tuple[Spec, ...]) -> tuple[Call, ...]:
-        """One for each link."""
+        """One for each member."""
         return _calls(self, x)
 
     def infer(self, x: list[Spec]) -> Specs:
         made = {
             value: spec
-            for link, call in zip(self.links, self.calls(tuple(x)), strict=True)
-            for value, spec in zip(link.outputs, call.outputs, strict=True)
+            for member, call in zip(self.members, self.calls(tuple(x)), strict=True)
+            for value, spec in zip(member.outputs, call.outputs, strict=True)
         }
         return [made[value] for value in self.results]
 
     def may_share(self, call: Call, output: int, source: int) -> bool:
-        """If no later link reads the input, and the link that writes the output allows it."""
+        """If no later member reads the input, and the member that writes the output allows it."""
         result, calls = self.results[output], self.calls(tuple(filter(None, call.inputs)))
-        last = max(index for index, link in enumerate(self.links) if source in link.inputs)
-        if result not in (link := self.links[last]).outputs:
-            return any(result in later.outputs for later in self.links[last:])
-        positions = (position for position, value in enumerate(link.inputs) if value == source)
-        return all(calls[last].may_share(link.outputs.index(result), p) for p in positions)
+        last = max(index for index, member in enumerate(self.members) if source in member.inputs)
+        if result not in (member := self.members[last]).outputs:
+            return any(result in later.outputs for later in self.members[last:])
+        positions = (position for position, value in enumerate(member.inputs) if value == source)
+        return all(calls[last].may_share(member.outputs.index(result), p) for p in positions)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
         return sum(call.flops for call in self.calls(tuple(known["x"])))
 
 
 @functools.lru_cache(maxsize=1024)
-def _calls(chain: chained, x: tuple[Spec, ...]) -> tuple[Call, ...]:
+def _calls(group: fused_elementwise, x: tuple[Spec, ...]) -> tuple[Call, ...]:
     shape = rules.broadcast_shape(**{f"x[{index}]": spec for index, spec in enumerate(x)})
     specs: dict[int | None, Spec | None] = dict(enumerate(x))
     calls = []
-    for command, inputs, outputs, dtypes in chain.links:
+    for command, inputs, outputs, dtypes in group.members:
         wanted = [Spec(shape, dtype) if dtype else None for dtype in dtypes]
         calls.append(command.resolve([specs.get(value) for value in inputs], wanted))
         specs.update(zip(outputs, wanted, strict=True))

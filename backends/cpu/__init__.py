@@ -11,7 +11,7 @@ from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
 from nnc.commands.framework.base import Forward
-from nnc.commands.fusion import chained
+from nnc.commands.fusion import fused_elementwise
 from nnc.core.errors import DeviceError
 
 __all__ = ["available_isas", "backend_for"]
@@ -25,7 +25,7 @@ class CpuBackend(NativeBackend):
         self.isa = isa
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
-        if declaration is chained:
+        if declaration is fused_elementwise:
             return [functools.partial(chains.emit, self)]
         return super().candidates(declaration, backward)
 

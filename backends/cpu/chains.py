@@ -12,7 +12,7 @@ from nnc.backends.cpu.builder import CpuBuilder
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.primitives import Map
 from nnc.backends.region import Region
-from nnc.commands.fusion import chained
+from nnc.commands.fusion import fused_elementwise
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.native import CData, lib
@@ -21,18 +21,22 @@ Job: TypeAlias = Map | Step
 
 
 def emit(
-    backend: Backend, builder: CpuBuilder, chain: chained, x: list[Region], y: list[Region]
+    backend: Backend,
+    builder: CpuBuilder,
+    group: fused_elementwise,
+    x: list[Region],
+    y: list[Region],
 ) -> None:
     recorder = _Recorder(builder.library)
-    values = dict(enumerate(x)) | dict(zip(chain.results, y, strict=True))
-    calls = chain.calls(tuple(region.layout.spec for region in x))
-    for link, call in zip(chain.links, calls, strict=True):
-        for value, spec in zip(link.outputs, call.outputs, strict=True):
+    values = dict(enumerate(x)) | dict(zip(group.results, y, strict=True))
+    calls = group.calls(tuple(region.layout.spec for region in x))
+    for member, call in zip(group.members, calls, strict=True):
+        for value, spec in zip(member.outputs, call.outputs, strict=True):
             if spec and value is not None and value not in values:
                 values[value] = recorder.like(y[0], spec.dtype)
         inputs, outputs = (
             [None if value is None else values[value] for value in side]
-            for side in (link.inputs, link.outputs)
+            for side in (member.inputs, member.outputs)
         )
         backend.lower(recorder, call, inputs, outputs)
     recorder.replay(builder)

@@ -14,7 +14,7 @@ from nnc.commands.attention import scaled_dot_product_attention
 from nnc.commands.convolution import Filtering
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command, Forward
-from nnc.commands.fusion import chained, fused
+from nnc.commands.fusion import fused, fused_elementwise
 from nnc.commands.normalization import Norm, batch_norm
 from nnc.commands.pooling import Pool
 from nnc.commands.random import dropout, keyed
@@ -57,8 +57,8 @@ class NativeBackend(Backend):
         super().__init__(name, device, builder, lowerings)
 
     def preferred_order(self, command: Command, inputs: Layouts, rank: int) -> Sequence[int] | None:
-        if isinstance(command, chained):
-            return self._order_of_chain(command, inputs, rank)
+        if isinstance(command, fused_elementwise):
+            return self._order_of_group(command, inputs, rank)
         forward = command.product if isinstance(command, fused) else command.forward
         if isinstance(forward, Filtering | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
@@ -73,13 +73,17 @@ class NativeBackend(Backend):
         peers = peers[::-1] if command.is_backward else peers
         return max(peers, key=lambda layout: layout.size).order if peers else None
 
-    def _order_of_chain(self, chain: chained, inputs: Layouts, rank: int) -> Sequence[int] | None:
+    def _order_of_group(
+        self, group: fused_elementwise, inputs: Layouts, rank: int
+    ) -> Sequence[int] | None:
         """That which its links would hand on, one after the other."""
         layouts: dict[int | None, Layout | None] = dict(enumerate(inputs))
-        calls = chain.calls(tuple(layout.spec for layout in inputs if layout))
-        for link, call in zip(chain.links, calls, strict=True):
-            order = self.preferred_order(link.command, list(map(layouts.get, link.inputs)), rank)
-            for value, spec in zip(link.outputs, call.outputs, strict=True):
+        calls = group.calls(tuple(layout.spec for layout in inputs if layout))
+        for member, call in zip(group.members, calls, strict=True):
+            order = self.preferred_order(
+                member.command, list(map(layouts.get, member.inputs)), rank
+            )
+            for value, spec in zip(member.outputs, call.outputs, strict=True):
                 layouts[value] = spec and Layout.dense(concrete(spec.shape), spec.dtype, order)
         return order
 

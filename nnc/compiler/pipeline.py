@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc.backends.base import Backend
-from nnc.commands.fusion import chained, fused
+from nnc.commands.fusion import fused, fused_elementwise
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.constant_folding import fold_constants
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
@@ -30,7 +30,7 @@ def optimise(function: Function, backend: Backend) -> Optimised:
     function, folded = fold_constants(fold_batch_norm(function))
     if backend.supports(fused):
         function = fuse_epilogues(function)
-    if backend.supports(chained):
+    if backend.supports(fused_elementwise):
         function = fuse_elementwise(function)
     return Optimised(function, folded, replacements)
 

@@ -45,8 +45,8 @@ def operations(plan):
     """A backward has a prime, and the links of a chain are joined by plus signs."""
 
     def spelled(operation):
-        if operation.name == "chained":
-            return "+".join(spelled(link.command) for link in operation.links)
+        if operation.name == "fused_elementwise":
+            return "+".join(spelled(member.command) for member in operation.members)
         return operation.name + "'" * getattr(operation, "is_backward", False)
 
     return [spelled(node.operation) for node in plan.nodes]

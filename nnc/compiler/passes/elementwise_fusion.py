@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nnc import cmd
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command
-from nnc.commands.fusion import Link, chained
+from nnc.commands.fusion import GroupMember, fused_elementwise
 from nnc.compiler.passes.rewriting import use_counts
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
@@ -99,11 +99,15 @@ def _merged(members: Sequence[Node], uses: Counter[Value | None]) -> Node:
     written = dict.fromkeys(value for node in members for value in node.results)
     inputs = [value for value in read if value not in written]
     numbers: dict[Value | None, int] = {v: index for index, v in enumerate([*inputs, *written])}
-    links = []
+    grouped = []
     for command, sources, targets in members:
         assert isinstance(command, Command)
         reads, writes = (tuple(map(numbers.get, side)) for side in (sources, targets))
-        links.append(Link(command, reads, writes, tuple(v and v.dtype for v in targets)))
+        grouped.append(GroupMember(command, reads, writes, tuple(v and v.dtype for v in targets)))
     # The last result comes first, because messages name a node after its first output.
     results = tuple(value for value in reversed(written) if uses[value] > read[value])
-    return Node(chained(tuple(links), tuple(numbers[v] for v in results)), tuple(inputs), results)
+    return Node(
+        fused_elementwise(tuple(grouped), tuple(numbers[v] for v in results)),
+        tuple(inputs),
+        results,
+    )
