@@ -23,7 +23,7 @@ from nnc.core.shapes import Shape, Spec, spell
 __all__ = ["convolution", "convolution_transpose"]
 
 
-class Filtering(Forward):
+class ConvolutionBase(Forward):
     inputs = "x, w, bias?"
     backward_reads = "dy, x, w"
 
@@ -78,7 +78,7 @@ class Filtering(Forward):
 
 
 @register
-class convolution(Filtering):
+class convolution(ConvolutionBase):
     """Cross-correlation over zero padding.
 
     `w` is [out, in/groups, *kernel], or [out, *kernel, in/groups] under `layout="nhwc"`, and
@@ -104,7 +104,7 @@ class convolution(Filtering):
 
 
 @register
-class convolution_transpose(Filtering):
+class convolution_transpose(ConvolutionBase):
     """Adds `x[i]·w[j]` at position `i·stride + j·dilation - before`.
 
     `w` is [in, out/groups, *kernel], or [in, *kernel, out/groups] under `layout="nhwc"`.

@@ -26,7 +26,7 @@ from nnc.core.shapes import Shape, Spec, spell
 __all__ = ["batch_norm", "group_norm", "layer_norm", "log_softmax", "lrn", "rmsnorm", "softmax"]
 
 
-class Shares(Forward):
+class SoftmaxBase(Forward):
     axis: Axis = -1
     backward_reads = "dy, y"
     in_place = "y=x, dx=dy"
@@ -42,12 +42,12 @@ class Shares(Forward):
 
 
 @register
-class softmax(Shares):
+class softmax(SoftmaxBase):
     """`exp(x) / Σexp(x)` along one axis. It does not overflow, and `-inf` gives 0."""
 
 
 @register
-class log_softmax(Shares):
+class log_softmax(SoftmaxBase):
     """`x - log Σexp(x)` along one axis. It keeps its digits where `softmax` would give 0 or 1.
 
     As in `softmax`, a NaN or `+inf` makes its whole row NaN.

@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar
 from nnc.commands.framework import rules, slots
 from nnc.commands.framework.base import Forward, Specs
 from nnc.commands.framework.parameters import (
+    DecayRate,
     Flag,
-    Forgetting,
     Fraction,
     NonNegative,
     Number,
@@ -79,15 +79,15 @@ class sgd(Optimizer):
         return ("m",) if self.momentum else ()
 
 
-class Moments(Optimizer):
+class AdamBase(Optimizer):
     """Keeps running means of the gradient and its square, whose bias depends on the `step`."""
 
     step: Step = None
     rate: NonNegative = 1e-3
     scale: Number = 1
     decay: NonNegative = 0
-    beta1: Forgetting = 0.9
-    beta2: Forgetting = 0.999
+    beta1: DecayRate = 0.9
+    beta2: DecayRate = 0.999
     epsilon: NonNegative = 1e-8
 
     @property
@@ -103,7 +103,7 @@ class Moments(Optimizer):
 
 
 @register
-class adam(Moments):
+class adam(AdamBase):
     """Adam, at a `step` that counts from 1.
 
     With `g = scale·g + decay·x`: `new_m = beta1·m + (1 - beta1)·g`, `new_v` likewise from `beta2`
@@ -142,7 +142,7 @@ class adamw(adam):
 
 
 @register
-class lamb(Moments):
+class lamb(AdamBase):
     """Adam's direction, with a length that follows the weights' own.
 
     With the moments of `adamw`: `u = m̂ / (√v̂ + epsilon) + decay·x`, and

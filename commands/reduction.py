@@ -60,7 +60,7 @@ class Extreme(Reduction):
     needs_elements = True
 
 
-class Spread(Reduction):
+class VarianceBase(Reduction):
     correction: NonNegative = 1
 
 
@@ -121,14 +121,14 @@ class reduce_prod(Reduction):
 
 
 @register
-class reduce_var(Spread):
+class reduce_var(VarianceBase):
     """`Σ(x - mean)² / max(n - correction, 0)`."""
 
     backward_reads = "dy, x"
 
 
 @register
-class reduce_std(Spread):
+class reduce_std(VarianceBase):
     """The root of `reduce_var`. The gradient is 0 where `y = 0`."""
 
     backward_reads = "dy, x, y"

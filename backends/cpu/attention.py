@@ -48,7 +48,7 @@ def _emit_in_parts(builder: CpuBuilder, y: Region, job: Attention) -> None:
         top = builder.reduced("max", (*rows, 1, 1), real, peaks)
         shares = builder.mapped("attention_power", real, [peaks, top])
         sums = builder.reduced("products", (*rows, 1, features + 1), real, sums, y=shares)
-    builder.map(job.share_formula, y, [sums[..., 0, :-1], sums[..., 0, -1:]])
+    builder.map(job.normalize_formula, y, [sums[..., 0, :-1], sums[..., 0, -1:]])
 
 
 def emit_gradients(
@@ -117,11 +117,11 @@ def _launch(
         "keys": keys,
         "key_features": key_features,
         "value_features": value_features,
-        "reach": job.reach,
+        "reach": job.causal_offset,
         "panels_per_task": max(SMALLEST_TASK // multiplications, 1),
         "group": job.q.shape[2],
         "parts": parts,
-        "factor": job.factor,
+        "factor": job.scale,
         "fill": job.fill,
         "guard": getattr(lib, f"NNC_GUARD_{job.guard.upper()}"),
     }

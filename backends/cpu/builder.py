@@ -14,7 +14,7 @@ from nnc.backends.lowering.primitives import (
     Map,
     Primitives,
     Reduction,
-    Sliding,
+    UnitStrideConv,
 )
 from nnc.backends.region import Region
 
@@ -45,13 +45,13 @@ class CpuBuilder(Primitives):
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         contraction.emit(self, c, a, b, epilogue)
 
-    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
+    def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
         return winograd.pays(self, job, gradient, worth)
 
-    def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:
+    def emit_winograd(self, job: UnitStrideConv, epilogue: Epilogue) -> None:
         winograd.emit(self, job, epilogue)
 
-    def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
+    def emit_winograd_gradient(self, job: UnitStrideConv, accumulates: bool) -> None:
         winograd.emit_gradient(self, job, accumulates)
 
     def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
@@ -80,5 +80,5 @@ class CpuBuilder(Primitives):
 class DirectBuilder(CpuBuilder):
     """Sums every convolution's products as they are defined."""
 
-    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
+    def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
         return False

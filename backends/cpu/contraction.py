@@ -98,7 +98,7 @@ def emit(
             columns=dense[-1],
         )
         _launch(builder, way, product, a, b, NO_EPILOGUE)
-    builder.finish_product(c, product, epilogue._replace(addends=tuple(addends)))
+    builder.apply_epilogue(c, product, epilogue._replace(addends=tuple(addends)))
 
 
 def _arranged(

@@ -63,7 +63,7 @@ def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
     w = builder.converted(job.w, real, (*range(1, job.w.rank), 0))
     builder.launch("depthwise", real, "nnc_depthwise", fields, job.y, job.x, w, bias)
     if addends:
-        builder.finish_product(y, job.y, epilogue._replace(addends=tuple(addends)))
+        builder.apply_epilogue(y, job.y, epilogue._replace(addends=tuple(addends)))
     return True
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nnc.backends.axes import ceil_div, even_step
 from nnc.backends.cpu.contraction import activation_fields, lie_far, packed_panels
 from nnc.backends.lowering.backend import channels_last
-from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Sliding
+from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, UnitStrideConv
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
@@ -51,7 +51,7 @@ class _Shape(NamedTuple):
     """For a vector of each cell of a patch, which spills more from fewer registers."""
 
     @staticmethod
-    def of(builder: CpuBuilder, job: Sliding) -> _Shape:
+    def of(builder: CpuBuilder, job: UnitStrideConv) -> _Shape:
         (images, filters, planes, *sides), (_, channels, plane_taps, *taps) = (
             _volume(region).shape for region in (job.y, job.w)
         )
@@ -103,7 +103,7 @@ class _Blocks(NamedTuple):
     shares_filters: bool = False
 
 
-def pays(builder: CpuBuilder, job: Sliding, gradient: bool, worth: float) -> bool:
+def pays(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float) -> bool:
     taps = job.w.shape[2:]
     if (
         DType.FLOAT64 in (job.x.dtype, job.y.dtype)
@@ -116,7 +116,7 @@ def pays(builder: CpuBuilder, job: Sliding, gradient: bool, worth: float) -> boo
     return _relative_cost(builder, job, gradient, worth) * MARGIN < 1
 
 
-def _relative_cost(builder: CpuBuilder, job: Sliding, gradient: bool, worth: float) -> float:
+def _relative_cost(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float) -> float:
     shape, w = _Shape.of(builder, job), job.w
     cycles = (_gradient_blocks if gradient else _forward_blocks)(shape).cycles
     vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
@@ -191,12 +191,12 @@ def _gradient_blocks(shape: _Shape) -> _Blocks:
     return _Blocks(_cycles(shape, *passes) if tiles else math.inf, tiles, channels, panels)
 
 
-def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
+def emit(builder: CpuBuilder, job: UnitStrideConv, epilogue: Epilogue) -> None:
     y = job.y
     if not all(x.dtype is REAL and x.strides[1] == 1 for x in (y, *epilogue.addends)):
         product = builder.scratch(y.shape, REAL, channels_last(job.y.rank))
         emit(builder, job._replace(y=product), NO_EPILOGUE)
-        builder.finish_product(y, product, epilogue)
+        builder.apply_epilogue(y, product, epilogue)
         return
     shape = _Shape.of(builder, job)
     blocks = _forward_blocks(shape)
@@ -219,7 +219,7 @@ def emit(builder: CpuBuilder, job: Sliding, epilogue: Epilogue) -> None:
     builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
 
 
-def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
+def emit_gradient(builder: CpuBuilder, job: UnitStrideConv, accumulates: bool) -> None:
     shape = _Shape.of(builder, job)
     blocks = _gradient_blocks(shape)
     filter_blocks = ceil_div(shape.filters, blocks.panels * shape.panel)
@@ -240,12 +240,12 @@ def emit_gradient(builder: CpuBuilder, job: Sliding, accumulates: bool) -> None:
     )
     if not direct:
         total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if parts > 1 else partial
-        builder.finish_product(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
+        builder.apply_epilogue(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
 
 
 def _fields(
     builder: CpuBuilder,
-    job: Sliding,
+    job: UnitStrideConv,
     shape: _Shape,
     blocks: _Blocks,
     addends: tuple[Region, ...],

@@ -137,7 +137,7 @@ def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilog
     else:
         _emit_in_pieces(builder, Roles.of(product, a, b), (product, a, b), accumulates=False)
     if product is not c:
-        builder.finish_product(c, product, epilogue)
+        builder.apply_epilogue(c, product, epilogue)
 
 
 def _dense_result(builder: CudaBuilder, operands: Sequence[Region], real: DType) -> Region:

@@ -92,7 +92,7 @@ def _trilu_backward(builder: Primitives, command: cmd.trilu, dy: Region, dx: Reg
 
 @lowerings.forward(cmd.arange)
 def _arange(builder: Primitives, command: cmd.arange, y: Region) -> None:
-    numbers = builder.numbered(y.size, WIDE if y.dtype.is_float else DType.INT64)
+    numbers = builder.arange(y.size, WIDE if y.dtype.is_float else DType.INT64)
     builder.map("affine", y, [numbers], command.step, command.start)
 
 
@@ -102,7 +102,7 @@ def _one_hot(
 ) -> None:
     axis = command.axis % y.rank
     y = y.permute((*range(axis), *range(axis + 1, y.rank), axis))
-    origin, classes = builder.filled((), DType.INT64, 0), builder.numbered(y.shape[-1], DType.INT64)
+    origin, classes = builder.filled((), DType.INT64, 0), builder.arange(y.shape[-1], DType.INT64)
     marked = builder.mapped("offset_by_index", DType.INT64, [indices, origin], y.shape[-1], 1)
     is_marked = builder.like(y, DType.BOOL)
     builder.map("equal", is_marked, [marked[..., None], classes])

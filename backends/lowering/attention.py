@@ -31,12 +31,12 @@ class Attention(NamedTuple):
     """Added to the scores, after `fill` has replaced those that are not kept."""
     fill: float
     guard: str
-    factor: float
-    reach: int
+    scale: float
+    causal_offset: int
     """Query `i` sees no key beyond `i + reach`."""
 
     @property
-    def share_formula(self) -> str:
+    def normalize_formula(self) -> str:
         """The formula that divides by the total of a query's powers."""
         return _SHARES[self.guard]
 
@@ -106,9 +106,9 @@ class _Block:
     def __init__(self, builder: Primitives, job: Attention, first: int, stop: int) -> None:
         self._builder, self._job, self._real = builder, job, job.k.dtype
         self._first, self._stop = first, stop
-        self._key_count = min(max(stop + job.reach, 0), job.k.shape[3])
+        self._key_count = min(max(stop + job.causal_offset, 0), job.k.shape[3])
         self.scaled_q = builder.scratch(self.queries(job.q).shape, self._real)
-        builder.map("scale", self.scaled_q, [self.queries(job.q)], job.factor)
+        builder.map("scale", self.scaled_q, [self.queries(job.q)], job.scale)
 
         self.powers = scores = self.product(self.scaled_q, _transposed(self.keys(job.k)))
         self.fill_unkept(scores, job.fill)
@@ -143,12 +143,14 @@ class _Block:
 
     def fill_beyond_reach(self, scores: Region, fill: float) -> None:
         builder, job = self._builder, self._job
-        seen_by_all = max(self._first + job.reach + 1, 0)
+        seen_by_all = max(self._first + job.causal_offset + 1, 0)
         if seen_by_all < self._key_count:
             corner = scores[..., seen_by_all:]
-            rows = builder.numbered(self._stop - self._first, self._real)
+            rows = builder.arange(self._stop - self._first, self._real)
             inputs = [corner, rows[:, None], rows[: corner.shape[-1]]]
-            builder.map("causal_score", corner, inputs, self._first + job.reach - seen_by_all, fill)
+            builder.map(
+                "causal_score", corner, inputs, self._first + job.causal_offset - seen_by_all, fill
+            )
 
 
 def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
@@ -156,8 +158,8 @@ def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
     batch, key_heads, group, queries, _ = job.q.shape
     keys = job.k.shape[3]
     most = builder.slab_bytes // max(batch * key_heads * group * keys * job.k.dtype.itemsize, 1)
-    if job.reach < keys - 1:
-        most = min(most, max(queries, job.reach) // _CAUSAL_BLOCKS)
+    if job.causal_offset < keys - 1:
+        most = min(most, max(queries, job.causal_offset) // _CAUSAL_BLOCKS)
     step = even_step(max(queries, 1), max(most, _SHORTEST_BLOCK))
     for first in range(0, queries, step):
         with builder.scope():
@@ -180,7 +182,7 @@ def _attention(
         return
     for block in _blocks(builder, job):
         mixed = block.product(block.powers, block.keys(job.v))
-        builder.map(job.share_formula, block.queries(y), [mixed, block.totals])
+        builder.map(job.normalize_formula, block.queries(y), [mixed, block.totals])
 
 
 @lowerings.backward(cmd.scaled_dot_product_attention)
@@ -223,7 +225,7 @@ def _attention_backward(
 
     for block in _blocks(builder, job):
         weights, dmixed = block.powers, builder.converted(block.queries(_grouped(dy, k)), real)
-        builder.map(job.share_formula, weights, [block.powers, block.totals])
+        builder.map(job.normalize_formula, weights, [block.powers, block.totals])
         if v_sum:
             accumulate(v_sum, block, weights, dmixed)
         if not (dq or dk or dmask):
@@ -240,7 +242,7 @@ def _attention_backward(
             accumulate(k_sum, block, dscores, block.scaled_q)
         if dq and finite_k:
             dscaled = block.product(dscores, block.keys(finite_k))
-            builder.map("scale", block.queries(_grouped(dq, k)), [dscaled], job.factor)
+            builder.map("scale", block.queries(_grouped(dq, k)), [dscaled], job.scale)
 
     for gradient, in_real in zip(summed, sums, strict=True):
         if gradient and in_real and in_real is not gradient:

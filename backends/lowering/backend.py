@@ -11,7 +11,7 @@ from nnc.backends.lowering.primitives import Primitives
 from nnc.backends.region import Region
 from nnc.commands.arranging import concat
 from nnc.commands.attention import scaled_dot_product_attention
-from nnc.commands.convolution import Filtering
+from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command, Forward
 from nnc.commands.fusion import fused, fused_elementwise
@@ -60,7 +60,7 @@ class NativeBackend(Backend):
         if isinstance(command, fused_elementwise):
             return self._order_of_group(command, inputs, rank)
         forward = command.product if isinstance(command, fused) else command.forward
-        if isinstance(forward, Filtering | Pool):
+        if isinstance(forward, ConvolutionBase | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
         if command is forward and isinstance(forward, scaled_dot_product_attention):
             inputs = inputs[:1]  # heads that were split off by a view are then joined by one

@@ -18,7 +18,7 @@ from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
     Epilogue,
     Primitives,
-    Sliding,
+    UnitStrideConv,
     compute_dtype,
 )
 from nnc.backends.region import Region
@@ -44,7 +44,7 @@ def gather(
         return False
     filters, present = _blocked_filters(builder, w[0], slides)
     x = _blocked_inputs(builder, y, x, slides, start)
-    builder.emit_sliding(Sliding(y, x, filters, (0,) * len(slides), present), epilogue)
+    builder.emit_winograd(UnitStrideConv(y, x, filters, (0,) * len(slides), present), epilogue)
     return True
 
 
@@ -61,9 +61,11 @@ def correlate(
         return False
     dw, x = dw[0], _blocked_inputs(builder, dy, x, slides, start)
     sums = builder.scratch((dw.shape[0], x.shape[1], *_taps(slides)), x.dtype, x.layout.order)
-    builder.emit_sliding_gradient(Sliding(dy, x, sums, (0,) * len(slides)), accumulates=False)
+    builder.emit_winograd_gradient(
+        UnitStrideConv(dy, x, sums, (0,) * len(slides)), accumulates=False
+    )
     sums = part(_unblocked(builder, sums, slides), *map(range, dw.shape))
-    builder.finish_product(dw, sums, NO_EPILOGUE.plus(dw if accumulates else None))
+    builder.apply_epilogue(dw, sums, NO_EPILOGUE.plus(dw if accumulates else None))
     return True
 
 
@@ -96,9 +98,9 @@ def spread(
     x, starts = read_part(builder, x, [[phase] for phase in phases], zeros=False)
     firsts = tuple(phase.first - origin for phase, origin in zip(phases, starts, strict=True))
     product = builder.scratch(shape, x.dtype, channels_last(y.rank))
-    builder.emit_sliding(Sliding(product, x, filters, firsts, present), NO_EPILOGUE)
+    builder.emit_winograd(UnitStrideConv(product, x, filters, firsts, present), NO_EPILOGUE)
     product = part(_unblocked(builder, product, slides), *kept, first_axis=2)
-    builder.finish_product(y, product, epilogue)
+    builder.apply_epilogue(y, product, epilogue)
     return True
 
 
@@ -117,8 +119,8 @@ def _pays(
         return False
     filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if spreads else cells), *taps))
     worth = w.size / filters.size * (2 if spreads and w.shape[1] < FEW_CHANNELS else 1)
-    job = Sliding(y, x, filters, (0,) * len(slides))
-    return worth >= LEAST_SHARE and builder.has_shortcut(job, gradient, worth)
+    job = UnitStrideConv(y, x, filters, (0,) * len(slides))
+    return worth >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
 
 
 def _stand_in(region: Region, shape: Sequence[int]) -> Region:

@@ -13,7 +13,7 @@ def _each_tile(builder: Primitives, kernel: str, planes: Region, tiles: Region) 
     """In float64, where the difference of any two float16 is exact, and so every code is."""
     fields = {"height": planes.shape[-2], "width": planes.shape[-1]}
     count = tiles.size // tiles.shape[-1]
-    builder.each(kernel, DType.FLOAT64, "nnc_tiled_planes", fields, count, 64, planes, tiles)
+    builder.for_each(kernel, DType.FLOAT64, "nnc_tiled_planes", fields, count, 64, planes, tiles)
 
 
 @lowerings.forward(cmd.compression_lssc)

@@ -20,11 +20,11 @@ from nnc.backends.lowering.primitives import (
     Depthwise,
     Epilogue,
     Primitives,
-    Sliding,
+    UnitStrideConv,
     compute_dtype,
 )
 from nnc.backends.region import Region
-from nnc.commands.convolution import Filtering
+from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.windows import Slide
 
 # A padded copy of this many times an image's elements is mostly padding, and decides the slabs.
@@ -106,8 +106,8 @@ def _filters(w: Region, phases: Sequence[Phase]) -> Region:
 
 def _sliding(
     y: Region, x: Region, w: Region, phases: Sequence[Phase], starts: list[int]
-) -> Sliding:
-    return Sliding(
+) -> UnitStrideConv:
+    return UnitStrideConv(
         _outputs(y, phases),
         x,
         part(w[0], *(phase.taps for phase in phases), first_axis=2),
@@ -115,13 +115,13 @@ def _sliding(
     )
 
 
-def _has_shortcut(
+def _prefers_winograd(
     builder: Primitives, y: Region, x: Region, w: Region, phases: list[list[Phase]], gradient: bool
 ) -> bool:
     """Whether the device has something better than a contraction, for every phase."""
     plain = all(p.stride == p.dilation == 1 for axis in phases for p in axis)
     return (plain and w.shape[0] == 1) and all(
-        builder.has_shortcut(_sliding(y, x, w, phase, [0] * len(phase)), gradient)
+        builder.prefers_winograd(_sliding(y, x, w, phase, [0] * len(phase)), gradient)
         for phase in itertools.product(*phases)
     )
 
@@ -166,7 +166,7 @@ def convolve(
                     _convolve_groups(builder, target, source, w, slides, lines, last)
                 continue
             phases = _slab_phases(phases_of, slides, y, lines)
-            shortcut = _has_shortcut(builder, target, x, w, phases, gradient=False)
+            shortcut = _prefers_winograd(builder, target, x, w, phases, gradient=False)
             if not shortcut and in_blocks(builder, target, source, w, slides, lines.start, last):
                 continue
             if not transposed:
@@ -196,13 +196,13 @@ def _convolve_phases(
             outputs = functools.partial(_outputs, phases=phase)
             with builder.scope():
                 job = _sliding(product, x, w, phase, starts)
-                builder.emit_sliding(job, fused.viewed(y.shape, outputs))
+                builder.emit_winograd(job, fused.viewed(y.shape, outputs))
         else:
             results = functools.partial(_results, phases=phase, groups=groups)
             windows, last = _windows(x, starts, phase, groups), fused.viewed(y.shape, results)
             builder.contract(results(product), windows, _filters(w, phase), last)
     if not direct:
-        builder.finish_product(y, product, epilogue)
+        builder.apply_epilogue(y, product, epilogue)
 
 
 def _convolve_groups(
@@ -235,7 +235,7 @@ def _convolve_groups(
             _repeated(_windows(x, starts, phases, w.shape[0]), [1] * len(axes), [0] * len(axes)),
             _repeated(_filters(w, phases), counts, w.strides[3:]),
         )
-    builder.finish_product(y, product, epilogue)
+    builder.apply_epilogue(y, product, epilogue)
 
 
 def _repeated(region: Region, counts: Sequence[int], strides: Sequence[int]) -> Region:
@@ -257,7 +257,7 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         phase = [only for (only,) in phases]
         source = _slab(dy, images, lines)
         with builder.scope():
-            shortcut = _has_shortcut(builder, source, x, total, phases, gradient=True)
+            shortcut = _prefers_winograd(builder, source, x, total, phases, gradient=True)
             if not shortcut and blocks.correlate(
                 builder, source, part(x, images), total, slides, lines.start, index > 0
             ):
@@ -266,7 +266,7 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
             padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not shortcut)
             if shortcut:
                 job = _sliding(source, padded, total, phase, starts)
-                builder.emit_sliding_gradient(job, accumulates=index > 0)
+                builder.emit_winograd_gradient(job, accumulates=index > 0)
                 continue
             builder.contract(
                 _filters(total, phase),
@@ -278,7 +278,7 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         builder.copy(dw, total)
 
 
-def _grouped(command: Filtering, w: Region, swapped: bool) -> Region:
+def _grouped(command: ConvolutionBase, w: Region, swapped: bool) -> Region:
     w, groups = as_image(command, w), command.params["groups"]
     w = w.reshape((groups, w.shape[0] // groups, *w.shape[1:]))
     return w.permute((0, 2, 1, *range(3, w.rank))) if swapped else w
@@ -291,7 +291,7 @@ def _per_channel(bias: Region, rank: int) -> Region:
 @lowerings.forward(cmd.convolution, cmd.convolution_transpose)
 def _forward(
     builder: Primitives,
-    command: Filtering,
+    command: ConvolutionBase,
     x: Region,
     w: Region,
     bias: Region | None,
@@ -308,7 +308,7 @@ def _forward(
 @lowerings.backward(cmd.convolution, cmd.convolution_transpose)
 def _backward(
     builder: Primitives,
-    command: Filtering,
+    command: ConvolutionBase,
     dy: Region,
     x: Region,
     w: Region,

@@ -39,7 +39,7 @@ def _suppress(builder: Primitives, boxes: Region, order: Region, threshold: floa
 
     def launch(kernel: str, first: int, count: int) -> None:
         fields = {"length": length, "first": first, "threshold": threshold}
-        builder.each(kernel, WIDE, "nnc_suppression", fields, count, GROUP, *operands)
+        builder.for_each(kernel, WIDE, "nnc_suppression", fields, count, GROUP, *operands)
 
     launch("find_rivals", 0, order.size)
     for first in range(0, length, GROUP):
@@ -86,7 +86,7 @@ def _nms_backward(
     builder.require_range("indices", indices, -1, length)
     # All lists lie end to end, each after a spare row that takes what an index of -1 sends.
     rows = builder.scratch(chosen.shape, INDEX)
-    builder.map("add", rows, [chosen, builder.numbered(lists, WIDE)[:, None, None]], 1, length + 1)
+    builder.map("add", rows, [chosen, builder.arange(lists, WIDE)[:, None, None]], 1, length + 1)
     builder.map("add", rows, [rows, builder.filled((), INDEX, 1)], 1, 1)
     for dx, dy in ((dboxes, dkept_boxes), (dscores, dkept_scores)):
         if dx and dy:

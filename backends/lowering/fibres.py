@@ -35,7 +35,7 @@ def along_fibres(
         "dtype": DTYPE_CODES[source.dtype],
     }
     real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]
-    builder.each(kernel, real, "nnc_fibres", fields, count(starts), cost, *operands)
+    builder.for_each(kernel, real, "nnc_fibres", fields, count(starts), cost, *operands)
 
 
 @lowerings.forward(cmd.cumsum)

@@ -17,7 +17,7 @@ _FEWEST_VALUES = 1024
 
 def _require_increasing(builder: Primitives, edges: Region) -> None:
     rises = builder.scratch((edges.size - 1,), WIDE)
-    builder.each("find_rises", WIDE, "nnc_bare_items", {}, rises.size, 1, rises, edges)
+    builder.for_each("find_rises", WIDE, "nnc_bare_items", {}, rises.size, 1, rises, edges)
     builder.require_range("edges", rises, 1, 2, "increase by steps above 0")
 
 
@@ -45,7 +45,7 @@ def _histogram(
         **dict(zip(("min", "max"), command.bounds, strict=True)),
         "log_rate": math.log(command.rate) if command.mode == "log" else 0,
     }
-    builder.each(
+    builder.for_each(
         "count_values", real, "nnc_histogram", fields, parts, share, partial, values, edges
     )
     builder.reduce("sum", counts[None], partial)

@@ -153,7 +153,7 @@ def _scatter_backward(
 def _replacement_gradients(places: Places, dy: Region) -> tuple[Region, Region]:
     """Only the last write to a place has a gradient."""
     builder = places.builder
-    turns = builder.numbered(math.prod(places.shape), DType.INT64).reshape(places.shape)
+    turns = builder.arange(math.prod(places.shape), DType.INT64).reshape(places.shape)
     last = builder.filled(dy.shape, DType.INT64, -1)
     places.scatter(last, turns)
     written = builder.mapped("not_equal", DType.BOOL, [last, builder.filled((), DType.INT64, -1)])

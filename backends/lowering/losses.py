@@ -92,7 +92,7 @@ class _Labels:
         """What the formulas of integer classes take in place of the targets."""
         count = self._x.shape[1]
         dtype = self.real if count <= _MOST_FLOAT32_CLASSES else WIDE
-        return [self.counted, self.classes, self._builder.numbered(count, dtype)]
+        return [self.counted, self.classes, self._builder.arange(count, dtype)]
 
     def targets(self) -> Region:
         """The smoothed rows. Those that do not count are zeros."""

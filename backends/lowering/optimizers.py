@@ -9,7 +9,7 @@ from nnc import cmd
 from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.optimizers import Moments, Optimizer, scheduled
+from nnc.commands.optimizers import AdamBase, Optimizer, scheduled
 from nnc.core.dtypes import DType
 
 Regions: TypeAlias = list[Region]
@@ -39,7 +39,9 @@ def _step(
     else:
         fields["controls"] = (params.get("step", 1), params["rate"], 1)
     table = builder.scratch((len(_Factors._fields),), real)
-    builder.each("derive_step_factors", real, "nnc_step_settings", fields, 1, 1, table, controls)
+    builder.for_each(
+        "derive_step_factors", real, "nnc_step_settings", fields, 1, 1, table, controls
+    )
     factors = _Factors(*(table[index] for index in range(table.size)))
     inputs, outputs = (
         [region for slot in side if (region := operands.get(slot.name))]
@@ -69,7 +71,7 @@ def _sgd(
     builder.map("momentum_sgd", [new_x, *new_m], inputs, *scalars)
 
 
-def _moment_scalars(command: Moments) -> tuple[float, ...]:
+def _moment_scalars(command: AdamBase) -> tuple[float, ...]:
     return command.beta1, 1 - command.beta1, command.beta2, 1 - command.beta2, command.epsilon
 
 

@@ -78,7 +78,7 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
     _move(builder, source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
         fields, operands = {"pool": _arguments(command, slides, source, target)}, (target, source)
-        builder.each(
+        builder.for_each(
             "locate_maxima", source.dtype, "nnc_pool_positions", fields, y.size, cost, *operands
         )
 

@@ -34,7 +34,7 @@ class Epilogue(NamedTuple):
         return self._replace(addends=tuple(view(a.broadcast_to(shape)) for a in self.addends))
 
 
-class Sliding(NamedTuple):
+class UnitStrideConv(NamedTuple):
     """A convolution with one group, no stride and no dilation.
 
     `y[n, k, *o] = Σ w[k, c, *t]·x[n, c, *(firsts + o + t)]`, with zeros outside `x`.
@@ -130,7 +130,7 @@ class Primitives(Builder):
             real = compute_dtype(*(region.dtype for region in (*outputs, *inputs)))
             self.emit_map(Map(formula, real, outputs, inputs, scalars))
 
-    def each(
+    def for_each(
         self,
         kernel: str,
         real: DType,
@@ -161,7 +161,7 @@ class Primitives(Builder):
             check = ((low, high), requirement)
             self.launch("require_range", DType.INT64, "nnc_range_check", check, *ends)
 
-    def fresh_key(self) -> Region:
+    def random_key(self) -> Region:
         """Two int64 that differ from run to run."""
         key = self.scratch((2,), DType.INT64)
         self.launch("entropy", DType.FLOAT32, "nnc_items", {}, key)
@@ -222,9 +222,9 @@ class Primitives(Builder):
             if a.size and b.size:
                 self.emit_contract(c, a, b, epilogue)
             else:
-                self.finish_product(c, self.filled(c.shape, compute_dtype(c.dtype), 0), epilogue)
+                self.apply_epilogue(c, self.filled(c.shape, compute_dtype(c.dtype), 0), epilogue)
 
-    def finish_product(self, c: Region, product: Region, epilogue: Epilogue) -> None:
+    def apply_epilogue(self, c: Region, product: Region, epilogue: Epilogue) -> None:
         """Apply an epilogue that no kernel has fused. `product` is scratch, and is spoiled."""
         addends, activation = epilogue
         rest = None if activation == "relu" and addends else activation
@@ -246,10 +246,10 @@ class Primitives(Builder):
         self.fill(region, value)
         return region
 
-    def numbered(self, count: int, real: DType) -> Region:
+    def arange(self, count: int, real: DType) -> Region:
         """0, 1, 2 and so on, as float32, float64 or int64."""
         region = self.scratch((count,), real)
-        self.each("number_columns", real, "nnc_bare_items", {}, count, 1, region)
+        self.for_each("number_columns", real, "nnc_bare_items", {}, count, 1, region)
         return region
 
     def copied(self, x: Region, dtype: DType, order: Sequence[int] | None = None) -> Region:
@@ -328,17 +328,17 @@ class Primitives(Builder):
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         raise NotImplementedError
 
-    def has_shortcut(self, job: Sliding, gradient: bool, worth: float = 1) -> bool:
+    def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
         """Whether the next two methods beat `worth` times the job's plain sums.
 
         They get a channels-last `x`.
         """
         return False
 
-    def emit_sliding(self, job: Sliding, epilogue: Epilogue) -> None:
+    def emit_winograd(self, job: UnitStrideConv, epilogue: Epilogue) -> None:
         raise NotImplementedError
 
-    def emit_sliding_gradient(self, job: Sliding, accumulates: bool) -> None:
+    def emit_winograd_gradient(self, job: UnitStrideConv, accumulates: bool) -> None:
         """Writes the gradient of `w`, or adds to it, given that of `y`."""
         raise NotImplementedError
 

@@ -24,14 +24,16 @@ def _state(
     """The 128 bits that all of a call's numbers follow from."""
     seed = command.params["seed"]
     if seed is None and key is None:
-        key = builder.fresh_key()
+        key = builder.random_key()
     fields = {
         "seed": (seed or 0) % 2**64,
         "stream": stream % 2**64,
         "key_stride": key.strides[0] if key else 0,
     }
     state = builder.scratch((4,), DType.INT32)
-    builder.each("derive_random_state", DType.FLOAT32, "nnc_random_seed", fields, 1, 1, state, key)
+    builder.for_each(
+        "derive_random_state", DType.FLOAT32, "nnc_random_seed", fields, 1, 1, state, key
+    )
     return state
 
 
@@ -42,7 +44,9 @@ def _offsets(builder: Primitives, command: Forward, y: Region, **source: Any) ->
     state = _state(builder, command, **source)
     fields, items = {"count": y.size}, ceil_div(y.size, each)
     with builder.dense_output(y, real) as offsets:
-        builder.each("draw_offsets", real, "nnc_random_draw", fields, items, each, offsets, state)
+        builder.for_each(
+            "draw_offsets", real, "nnc_random_draw", fields, items, each, offsets, state
+        )
         yield offsets
 
 
@@ -79,7 +83,7 @@ def _dropout(
             fields = {"count": kept.size, "threshold": math.ceil(command.p * 2**32)}
             each, state = lib.NNC_RANDOM_WORDS, _state(builder, command, **source)
             items = ceil_div(kept.size, each)
-            builder.each(
+            builder.for_each(
                 "draw_mask", DType.FLOAT32, "nnc_random_draw", fields, items, each, kept, state
             )
         else:

@@ -27,13 +27,15 @@ def ranking(builder: Primitives, scores: Region, count: int, ascending: bool = F
     fields = {"length": length, "score_count": score_count, "ascending": ascending}
     if count < score_count:
         heaps, cost = fields | {"run": count}, score_count // parts
-        builder.each("keep_best", real, "nnc_ranking", heaps, lists * parts, cost, order, scores)
+        builder.for_each(
+            "keep_best", real, "nnc_ranking", heaps, lists * parts, cost, order, scores
+        )
     else:
-        builder.copy(order, builder.numbered(length, DType.INT64))
+        builder.copy(order, builder.arange(length, DType.INT64))
     for level in range((length - 1).bit_length()):
         piece = min(2 << level, builder.run_length)
         merge, items = fields | {"run": 1 << level, "piece": piece}, lists * ceil_div(length, piece)
-        builder.each(
+        builder.for_each(
             "merge_ranks", real, "nnc_ranking", merge, items, 8 * piece, spare, scores, order
         )
         order, spare = spare, order

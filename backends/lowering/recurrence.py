@@ -34,7 +34,7 @@ class _Timeline:
         self._left: Region | None = None
         if lengths and lengths.size:
             builder.require_range("lengths", lengths, 1, self.steps + 1)
-            times = builder.numbered(self.steps, self.real)[:, None, None]
+            times = builder.arange(self.steps, self.real)[:, None, None]
             self._left = self.scratch(1)
             builder.map("add", self._left, [lengths[:, None], times], 1, -1)
             self._zero = builder.filled((), self.real, 0)

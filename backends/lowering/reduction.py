@@ -9,7 +9,7 @@ from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.moments import Moments
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.reduction import Reduction, Spread
+from nnc.commands.reduction import Reduction, VarianceBase
 
 # With fewer terms than this, the extra sums of `Moments` cost more than a second pass.
 _ONE_PASS_TERMS = 64
@@ -32,7 +32,7 @@ def _terms(command: Reduction, x: Region) -> int:
     return math.prod(x.shape[axis] for axis in command.axes(x.rank))
 
 
-def _freedom(command: Spread, x: Region) -> float:
+def _freedom(command: VarianceBase, x: Region) -> float:
     return max(_terms(command, x) - command.correction, 0)
 
 
@@ -63,7 +63,7 @@ def _reduce_norm2(builder: Primitives, command: Reduction, x: Region, y: Region)
 
 
 @lowerings.forward(cmd.reduce_var, cmd.reduce_std)
-def _reduce_spread(builder: Primitives, command: Spread, x: Region, y: Region) -> None:
+def _reduce_spread(builder: Primitives, command: VarianceBase, x: Region, y: Region) -> None:
     y, root = _kept(command, x, y), isinstance(command, cmd.reduce_std)
     freedom = _freedom(command, x)
     if _terms(command, x) < _ONE_PASS_TERMS:
@@ -130,7 +130,12 @@ def _prod_backward(
 
 @lowerings.backward(cmd.reduce_var, cmd.reduce_std)
 def _spread_backward(
-    builder: Primitives, command: Spread, dy: Region, x: Region, dx: Region, y: Region | None = None
+    builder: Primitives,
+    command: VarianceBase,
+    dy: Region,
+    x: Region,
+    dx: Region,
+    y: Region | None = None,
 ) -> None:
     dy, freedom = _kept(command, x, dy), _freedom(command, x)
     if y is None:

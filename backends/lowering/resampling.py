@@ -42,7 +42,7 @@ def _bands(
     for kernel, rows in passes if transposed else passes[:1]:
         tables.append(builder.scratch((rows, _BAND_FIELDS), DType.INT64))
         tables.append(builder.scratch((taps, outputs), real))
-        builder.each(kernel, real, "nnc_axis_sampling", fields, rows, 8 * taps, *tables)
+        builder.for_each(kernel, real, "nnc_axis_sampling", fields, rows, 8 * taps, *tables)
     return tables[-2], tables[-1]
 
 
@@ -79,7 +79,7 @@ def _resample_axis(
     }
     patches = target.size // (rows * columns) * ceil_div(rows, height) * ceil_div(columns, width)
     operands = (target, source, *matrix)
-    builder.each(
+    builder.for_each(
         "resample", target.dtype, "nnc_resample", fields, patches, width * height, *operands
     )
 
@@ -174,7 +174,7 @@ class _Rois:
                 "sampling_ratio": command.sampling_ratio,
                 "aligned": command.aligned,
             }
-            builder.each(
+            builder.for_each(
                 "weigh_roi_cells", WIDE, "nnc_roi_axis", fields, count, 64, bands, weights, rois
             )
             self._tables += [bands, weights]
@@ -197,7 +197,7 @@ class _Rois:
         # A cell reads some 16 pixels.
         count, cost = owners * ceil_div(channels, run), 16 * run * rois * down * across // owners
         operands = (image, cells, *self._tables)
-        self._builder.each(kernel, self.real, "nnc_roi_align", fields, count, cost, *operands)
+        self._builder.for_each(kernel, self.real, "nnc_roi_align", fields, count, cost, *operands)
 
 
 @lowerings.forward(cmd.roi_align)

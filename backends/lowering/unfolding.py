@@ -72,9 +72,9 @@ def _positions(builder: Primitives, phase: Phase) -> Region:
     """Where on its axis of the image each cell of the copy lies."""
     length = copied_length(phase)
     if length == phase.end - phase.first:
-        steps = builder.numbered(length, DType.INT64)
+        steps = builder.arange(length, DType.INT64)
     else:
-        taps, outputs = (builder.numbered(len(r), DType.INT64) for r in (phase.taps, phase.outputs))
+        taps, outputs = (builder.arange(len(r), DType.INT64) for r in (phase.taps, phase.outputs))
         steps = _outer_sum(builder, taps, outputs, phase.dilation, phase.stride).reshape((length,))
     return builder.mapped("affine", DType.INT64, [steps], 1, phase.first)
 

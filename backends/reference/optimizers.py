@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnc.backends.reference.adapter import forward
-from nnc.commands.optimizers import Moments, Optimizer, adam, adamw, lamb, rmsprop, scheduled, sgd
+from nnc.commands.optimizers import AdamBase, Optimizer, adam, adamw, lamb, rmsprop, scheduled, sgd
 from nnc.core.dtypes import Array
 
 
@@ -53,7 +53,7 @@ def _sgd(
 
 
 def _adam(
-    command: Moments,
+    command: AdamBase,
     step: float,
     g: Array,
     x: Array,

@@ -11,7 +11,7 @@ from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.elementwise import unary
 from nnc.backends.reference.sums import average, log_shares, log_total, rows
 from nnc.commands import reduction
-from nnc.commands.reduction import Reduction, Spread
+from nnc.commands.reduction import Reduction, VarianceBase
 from nnc.core.dtypes import Array
 
 Formula = Callable[..., Any]
@@ -63,11 +63,11 @@ def _deviations(x: Array) -> Any:
     return x - average(x, [x.ndim - 1])
 
 
-def _freedom(command: Spread, x: Array) -> float:
+def _freedom(command: VarianceBase, x: Array) -> float:
     return max(float(x.shape[-1] - command.correction), 0)
 
 
-def _variance(command: Spread, x: Array) -> Any:
+def _variance(command: VarianceBase, x: Array) -> Any:
     return np.square(_deviations(x)).sum(-1) / _freedom(command, x)
 
 

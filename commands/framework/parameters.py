@@ -187,7 +187,7 @@ _SIDES = list_schema(schema_of(margin), minItems=2, maxItems=2)
 
 
 @accepts(**schema_of(number), minimum=0, exclusiveMaximum=1)
-def _forgetting(value: object) -> object:
+def _decay_rate(value: object) -> object:
     if not 0 <= (result := number(value)) < 1:
         raise Expected("at least 0 and below 1")
     return result
@@ -223,7 +223,7 @@ NonNegative: TypeAlias = Annotated[float, between(0, float("inf"))]
 Fraction: TypeAlias = Annotated[float, between(0, 1)]
 Finite: TypeAlias = Annotated[float, finite]
 Positive: TypeAlias = Annotated[float, positive]
-Forgetting: TypeAlias = Annotated[float, _forgetting]
+DecayRate: TypeAlias = Annotated[float, _decay_rate]
 Step: TypeAlias = Annotated[int | None, optional(between(1, math.inf, integer))]
 Seed: TypeAlias = Annotated[int | None, optional(integer)]
 Count: TypeAlias = Annotated[int, count]

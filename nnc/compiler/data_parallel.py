@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nnc import cmd
 from nnc.backends.lowering.backend import channels_last
-from nnc.commands.convolution import Filtering
+from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.replication import collected, contributed
 from nnc.compiler.autodiff import differentiate
 from nnc.compiler.global_batch import Batch, reduce_across_ranks
@@ -102,6 +102,6 @@ def _slot_tensor(term: Value, dtype: DType, producer: Node) -> Tensor:
     dtype = DType.FLOAT64 if dtype is DType.FLOAT64 else DType.FLOAT32
     # All ranks must agree on the order in memory, so it follows from the graph and not the device.
     forward = producer.operation.forward
-    is_filter = isinstance(forward, Filtering) and forward.params["layout"] == "nchw"
+    is_filter = isinstance(forward, ConvolutionBase) and forward.params["layout"] == "nchw"
     order = channels_last(term.ndim) if is_filter and term.ndim > 2 else None
     return Tensor.allocate(Layout.dense(concrete(term.shape), dtype, order), "cpu")

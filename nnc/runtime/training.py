@@ -15,7 +15,7 @@ from nnc import cmd
 from nnc.backends.lowering import NativeBackend
 from nnc.commands.framework import rules
 from nnc.commands.framework.parameters import between, checked
-from nnc.commands.optimizers import Moments, Optimizer
+from nnc.commands.optimizers import AdamBase, Optimizer
 from nnc.compiler.training import STEP, StepOperands
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType
@@ -130,7 +130,7 @@ class TrainingState:
             ]
             state |= {name: widen(state[name]) for name in narrow}
             is_float16 = parameter.dtype is DType.FLOAT16 and narrow == names
-            if is_float16 and isinstance(optimizer, Moments):
+            if is_float16 and isinstance(optimizer, AdamBase):
                 # A second moment that has underflowed is raised to the least that the first allows.
                 m, v = (as_tensor(state[name]).to("cpu").numpy() for name in names[:2])
                 floor = np.where(v < _SMALLEST_NORMAL_FLOAT16, optimizer.least_v * m * m, v)

@@ -6,7 +6,7 @@ The kernel then applies them to each tile of its result, which saves their passe
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.commands.convolution import Filtering
+from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Unary
 from nnc.commands.framework.base import Forward
 from nnc.commands.fusion import fused
@@ -34,7 +34,7 @@ def _fused(product: Node, node: Node) -> Node | None:
     first, follower, inputs = product.operation, node.operation, [*product.inputs, None, None][:5]
     if isinstance(first, fused) and first.activation is None:
         first = first.product
-    if not isinstance(first, Filtering | cmd.gemm) or not isinstance(follower, Forward):
+    if not isinstance(first, ConvolutionBase | cmd.gemm) or not isinstance(follower, Forward):
         return None
     # An epilogue has no numeric parameters. A text parameter is fine, since it selects a formula.
     if isinstance(follower, Unary) and all(isinstance(v, str) for v in follower.params.values()):
