@@ -19,6 +19,14 @@ from tests.targets import CUDA, read
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.fixture
+def no_cached_calls():
+    """Calls that were planned under other limits must not be reused, in the test or after it."""
+    nnc.execute._cache_entry.cache_clear()
+    yield
+    nnc.execute._cache_entry.cache_clear()
+
+
 def routine(command, *shapes, dtype=nnc.DType.FLOAT32):
     inputs = [
         shape if isinstance(shape, Layout) else Layout.dense(shape, dtype) for shape in shapes
@@ -63,24 +71,24 @@ def test_workspace_is_bounded():
     assert found.scratch_bytes < contraction.WORKSPACE_BYTES + 3 * CudaBuilder.slab_bytes
 
 
+@pytest.mark.usefixtures("no_cached_calls")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", ["gemm", "convolution", "convolution_transpose"])
 def test_products_in_small_pieces(name, dtype, monkeypatch):
     monkeypatch.setattr(contraction, "WORKSPACE_BYTES", 256)
     monkeypatch.setattr(CudaBuilder, "slab_bytes", 512)
-    monkeypatch.setattr(nnc.execute, "_plans", {})
     for each in trial.small_trials(name, dtype) + trial.small_trials(f"{name}.backward", dtype):
         placement.check_on_views(each, CUDA, "dense", "scattered")
 
 
 @pytest.mark.parametrize("workspace", [256, 4096, 1 << 20])
+@pytest.mark.usefixtures("no_cached_calls")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", ["gemm", "convolution", "convolution_transpose"])
 def test_products_split_along_their_depth(name, dtype, workspace, monkeypatch):
     limits = {"LONGEST_RUN": 5, "LONGEST_RUN_OF_16_BITS": 7, "SHORTEST_RUN": 3, "_FEW_CALLS": 2}
     for limit, value in (limits | {"WORKSPACE_BYTES": workspace}).items():
         monkeypatch.setattr(contraction, limit, value)
-    monkeypatch.setattr(nnc.execute, "_plans", {})
     for each in trial.small_trials(name, dtype) + trial.small_trials(f"{name}.backward", dtype):
         placement.check_on_views(each, CUDA, "dense", "scattered")
 
