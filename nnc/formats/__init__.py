@@ -1,4 +1,4 @@
-"""Functions and data in files. A format's module, and its libraries, are imported on first use."""
+"""Reads and writes graphs and data. Each format and its libraries are imported on first use."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from nnc.core.errors import FileError, brief
 from nnc.ir.function import Function
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Weights: TypeAlias = Path | Mapping[str, object] | None
 
 
 def read(path: PathLike, weights: PathLike | Mapping[str, object] | None) -> Function:
@@ -33,7 +34,7 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def as_weights(value: object) -> Path | Mapping[str, object] | None:
+def as_weights(value: object) -> Weights:
     return value if value is None or isinstance(value, Mapping) else as_path(value)
 
 

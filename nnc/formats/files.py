@@ -78,7 +78,7 @@ def write_whole(path: Path, write: Writer) -> None:
         draft.replace(path)
 
 
-def write_pair(
+def atomic_write_pair(
     index: Path, contents: Callable[[str], bytes], data: Path, write_data: Writer
 ) -> None:
     """Replace two files, of which `index` holds the name of `data` and `contents` makes it.
@@ -111,7 +111,7 @@ def write_pair(
                 spare.unlink(missing_ok=True)
 
 
-def is_in_place(file: BinaryIO, path: Path) -> bool:
+def is_same_file(file: BinaryIO, path: Path) -> bool:
     """Whether `path` still names an open file. No new file can take the number of an open one."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
@@ -135,7 +135,7 @@ def _turn(target: Path) -> Iterator[bool]:
         flags = os.O_CREAT | (os.O_RDONLY if is_foreign else os.O_RDWR)
         with open(os.open(path, flags, 0o666), "rb") as lock:
             # The previous holder removes the file, and a lock on a removed file keeps nobody out.
-            if _try_lock(lock) and is_in_place(lock, path):
+            if _try_lock(lock) and is_same_file(lock, path):
                 try:
                     yield True
                 finally:

@@ -16,7 +16,7 @@ from nnc.commands.optimizers import Optimizer
 from nnc.core import shapes
 from nnc.core.dtypes import DType
 from nnc.formats.yaml.syntax import SHORT_DTYPES, VERSION, is_dtype
-from nnc.formats.yaml.variables import INIT_OPTIONS
+from nnc.formats.yaml.weight_loader import INIT_OPTIONS
 from nnc.ir.initializers import INITS
 from nnc.ir.preprocessing import IMAGE_KEYS
 from nnc.ir.views import VIEWS

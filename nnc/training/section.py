@@ -13,17 +13,19 @@ from nnc.commands.framework.registry import registered
 from nnc.commands.optimizers import Optimizer
 from nnc.core.dtypes import Array
 from nnc.core.errors import brief, suggestion
+from nnc.formats import Weights
 from nnc.formats.data import arrays, inputs
-from nnc.formats.yaml.document import Entry, Scalar, Table
-from nnc.formats.yaml.pairs import Weights
-from nnc.formats.yaml.reader import PREVIOUS, Reader, open_file, read_command
+from nnc.formats.yaml.blocks import GRAPH_KEYS
+from nnc.formats.yaml.document import Entry, Map, Scalar
+from nnc.formats.yaml.graph_file import open_graph_file
+from nnc.formats.yaml.reader import PREVIOUS, Reader
+from nnc.formats.yaml.syntax import read_command
 from nnc.graph.graph import Graph
 from nnc.training.recipe import Recipe
 
-_GRAPH_KEYS = ("inputs", "parameters", "constants", "nodes")
 _PLAIN_KEYS = ("epochs", "batch_size", "shuffle", "clip_norm")
 _KEYS = (
-    *_GRAPH_KEYS,
+    *GRAPH_KEYS,
     *_PLAIN_KEYS,
     "loss",
     "optimizer",
@@ -38,10 +40,10 @@ DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
 def read_recipe(path: Path, weights: Weights) -> Recipe | None:
     """None if the file has no `train` section."""
-    with open_file(path, weights) as (root, stored):
+    with open_graph_file(path, weights) as (root, stored):
         if "train" not in root:
             return None
-        section = root["train"].table().only(*_KEYS)
+        section = root["train"].as_map().check_keys(*_KEYS)
         reader = Reader(root, stored)
         reader.extend(section)
         loss = reader.symbol(section.get("loss", PREVIOUS)).name
@@ -50,13 +52,13 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
     options: dict[str, Any] = {key: section[key].value for key in _PLAIN_KEYS if key in section}
     for key in ("freeze", "unfreeze"):
         if not (patterns := section.get(key)).is_null:
-            options[key] = [entry.name() for entry in patterns.listed()]
+            options[key] = [entry.name() for entry in patterns.as_list()]
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(_open_data(section["data"], path.parent, graph))
         held = section.get("validation")
         if isinstance(validation := held.value, str | dict):
             validation = stack.enter_context(_open_data(held, path.parent, graph))
-        with section.blame():
+        with section.locate_errors():
             recipe = Recipe(
                 graph,
                 graph[loss],
@@ -66,18 +68,16 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
                 seed=reader.seed,
                 **options,
             )
-    schedule = _schedule(section.get("schedule").table(), recipe.steps)
+    schedule = _schedule(section.get("schedule").as_map(), recipe.steps)
     recipe = dataclasses.replace(recipe, schedule=schedule)
-    with section.blame():
+    with section.locate_errors():
         recipe.prepare()  # what only differentiation finds out is a fault of this file too
     return recipe
 
 
 def _optimizer(entry: Entry) -> Optimizer:
     node = (
-        entry
-        if isinstance(entry, Table)
-        else Table(entry.mark, [(Scalar(entry.mark, "cmd"), entry)])
+        entry if isinstance(entry, Map) else Map(entry.mark, [(Scalar(entry.mark, "cmd"), entry)])
     )
     command = read_command(node, ("cmd",))
     if not isinstance(command, Optimizer):
@@ -89,8 +89,8 @@ def _optimizer(entry: Entry) -> Optimizer:
 @contextlib.contextmanager
 def _open_data(entry: Entry, folder: Path, graph: Graph) -> Iterator[Mapping[str, Array]]:
     """Arrays by input: those of one npz or CSV file, or each from a file or folder of its own."""
-    if isinstance(entry, Table):
-        sources = entry.only(*graph.inputs).pairs
+    if isinstance(entry, Map):
+        sources = entry.check_keys(*graph.inputs).pairs
         yield {name: _array(graph, name, source, folder) for name, (_, source) in sources.items()}
         return
     path = folder / entry.name()
@@ -103,31 +103,31 @@ def _open_data(entry: Entry, folder: Path, graph: Graph) -> Iterator[Mapping[str
             f"found {entry.name()!r}"
         )
     with contextlib.ExitStack() as stack:
-        with entry.blame():
+        with entry.locate_errors():
             held = stack.enter_context(arrays.open_arrays(path))
         yield held
 
 
 def _array(graph: Graph, name: str, source: Entry, folder: Path) -> Array:
     key = None
-    if isinstance(source, Table):
-        key = source["from"].name() if "from" in source.only("file", "from") else None
+    if isinstance(source, Map):
+        key = source["from"].name() if "from" in source.check_keys("file", "from") else None
         source = source["file"]
     path = folder / source.name()
-    with source.blame():
+    with source.locate_errors():
         return inputs.read_stored(graph, name, [path], key, mapped=True)
 
 
-def _schedule(fields: Table, steps: int) -> schedules.Schedule | None:
+def _schedule(fields: Map, steps: int) -> schedules.Schedule | None:
     decay = fields["decay"].name() if "decay" in fields else None
     if decay and decay not in DECAYS:
         raise fields["decay"].error(f"unknown decay {brief(decay)}{suggestion(decay, DECAYS)}")
-    fields.only("warmup", "decay", *(DECAYS[decay] if decay else ()))
+    fields.check_keys("warmup", "decay", *(DECAYS[decay] if decay else ()))
     warmup, options = fields.get("warmup", "0").count(), fields.values_except(("warmup", "decay"))
     schedule = None
     if decay == "step":
         options["every"] = fields["every"].value
-    with fields.blame():
+    with fields.locate_errors():
         if decay == "cosine":
             schedule = schedules.cosine(**{"steps": max(steps - warmup, 1), **options})
         elif decay == "step":

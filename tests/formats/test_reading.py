@@ -272,3 +272,21 @@ def test_the_manual_shows_files_that_load(load):
         ["conv.weight"],
         ["layers.0.fc.weight", "layers.1.fc.weight"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "index"),
+    [
+        ("", ()),
+        ("01, +1:003", np.s_[1, 1:3]),
+        ("-02,\N{NO-BREAK SPACE}::-1", np.s_[-2, ::-1]),
+        ("None, ..., :min(2, 10)", np.s_[None, ..., :2]),
+    ],
+)
+def test_an_index_may_have_signs_leading_zeros_and_any_spaces(load, text, index):
+    graph = load(
+        "nnc: 1\ninputs: {x: {shape: [3, 4]}}\n"
+        f"nodes: [{{view: slice, index: '{text}', out: y}}]\noutputs: [y]"
+    )
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    assert graph.compile().run({"x": x})["y"].tolist() == x[index].tolist()

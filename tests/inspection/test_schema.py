@@ -14,7 +14,7 @@ from nnc.cli import main
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import Count, Expected, one_of, schema_of
 from nnc.commands.framework.registry import registered
-from nnc.formats.yaml import blocks, reader
+from nnc.formats.yaml import blocks, graph_file
 from nnc.training import section
 from tests.graph.random_graphs import random_graph
 from tests.samples import SAMPLES
@@ -117,7 +117,7 @@ def test_a_files_schema_checks_every_parameter_of_a_command(name):
 
 def test_it_knows_the_keys_that_the_reader_does():
     sections = nnc.schema([])["properties"]
-    assert sections.keys() == set(reader._SECTIONS)
+    assert sections.keys() == set(graph_file.SECTIONS)
     assert sections["train"]["properties"].keys() == set(section._KEYS)
     block = sections["blocks"]["additionalProperties"]["anyOf"][1]
     assert block["properties"].keys() == set(blocks._BLOCK_KEYS)

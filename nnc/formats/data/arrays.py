@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +97,14 @@ def write_safetensors(
     # It stores an array's memory as it lies, whatever the strides.
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     save_file(dense, path, metadata)
+
+
+def safetensors_key(name: str, taken: Container[str]) -> str:
+    """Returns the key for one of the `taken` names. Safetensors reserves `__metadata__`."""
+    key = name
+    while name == "__metadata__" and key in taken:
+        key += "_"
+    return key
 
 
 class Archive(Mapping[str, Array]):

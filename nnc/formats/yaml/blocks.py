@@ -1,4 +1,8 @@
-"""Reusable blocks: their arguments are filled in, and their size is known, before any is built."""
+"""Expands blocks, the macros of a graph file, by substituting their arguments.
+
+A block is expanded once for each set of arguments, and repeats are counted but not unrolled. The
+size of the whole graph is therefore checked against the limits before any node is built.
+"""
 
 from __future__ import annotations
 
@@ -11,83 +15,86 @@ from typing import NamedTuple
 from nnc.core.collector import collector_paused
 from nnc.core.errors import Error, suggestion
 from nnc.formats.yaml import limits
-from nnc.formats.yaml.document import Entry, List, Scalar, Table, check_extent
+from nnc.formats.yaml.document import Entry, List, Map, Scalar, check_limits
 
-_BLOCK_KEYS = ("arguments", "inputs", "parameters", "constants", "nodes", "outputs")
-_USE_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
+GRAPH_KEYS = ("inputs", "parameters", "constants", "nodes")
+"""The sections that the top level, a block and the `train` section have in common."""
+_BLOCK_KEYS = ("arguments", *GRAPH_KEYS, "outputs")
+_CALL_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
 
 
 @dataclasses.dataclass
 class Body:
-    """The file's top level, or a block with its arguments filled in."""
+    """The file's top level, or a block with its arguments substituted."""
 
-    sections: Table
-    steps: list[Table | Use] = dataclasses.field(default_factory=list)
-    # What it comes to with every block and repeat written out.
+    sections: Map
+    steps: list[Map | BlockCall] = dataclasses.field(default_factory=list)
+    # The totals with every block and repeat unrolled, to check against the limits.
     nodes: int = 0
     values: int = 0
     depth: int = 0
 
 
-class Use(NamedTuple):
-    """A node that runs a block: once, several times in a row, or not at all."""
+class BlockCall(NamedTuple):
+    """A node that runs a block once, several times (`repeat`) or not at all (`if`)."""
 
-    node: Table
+    node: Map
     body: Body
-    rounds: range
+    iterations: range
 
     def prefix(self, index: int) -> str:
-        """What the names inside one round start with."""
+        """Returns the prefix of the names inside one iteration, such as `layer.3.`."""
         name = f"{self.node['name'].name()}." if "name" in self.node else ""
         return f"{name}{index}." if "repeat" in self.node else name
 
 
 @contextlib.contextmanager
-def inside(use: Table) -> Iterator[None]:
-    """Add to errors a line that says where the block was used."""
+def call_traceback(call: Map) -> Iterator[None]:
+    """Appends a line to errors that says where the block was called."""
     try:
         yield
     except Error as error:
-        error.args = (f"{error}\n{use.place}: in block {use['block'].name()!r}, used here",)
+        error.args = (f"{error}\n{call.place}: in block {call['block'].name()!r}, used here",)
         raise
 
 
-def expand(root: Table, section: Table | None = None) -> Body:
-    """The nodes of a file's top level, or of one section of it."""
+def expand(root: Map, section: Map | None = None) -> Body:
+    """Expands the nodes of the file's top level, or those of `section`."""
     with collector_paused():
-        return _Expander(root.get("blocks").table()).body(section or root, ())
+        return _Expander(root.get("blocks").as_map()).body(section or root, ())
 
 
 class _Expander:
-    def __init__(self, blocks: Table) -> None:
+    def __init__(self, blocks: Map) -> None:
         self._blocks = {key.name(): _definition(entry) for key, entry in blocks.pairs.values()}
-        # Entries compare by identity, so uses share a body only if errors would read the same.
+        # Keyed by the block and its argument entries, which compare by identity. Calls therefore
+        # share an expansion only if its errors would point at the same lines.
         self._bodies: dict[tuple[object, ...], Body] = {}
-        self._filled_values = 0
+        self._substituted_values = 0
 
-    def body(self, sections: Table, callers: tuple[str, ...]) -> Body:
+    def body(self, sections: Map, callers: tuple[str, ...]) -> Body:
         body = Body(sections, values=sections.size)
         nodes = sections.get("nodes")
-        for entry in () if nodes.is_null else nodes.listed():
-            node = entry.table()
+        for entry in () if nodes.is_null else nodes.as_list():
+            node = entry.as_map()
             body.nodes += 1
             if "block" in node and "cmd" not in node:
-                use = self._use(node, callers)
-                rounds = use.rounds.stop - use.rounds.start
-                body.steps.append(use)
-                body.nodes += rounds * use.body.nodes + max(rounds - 1, 0)
-                body.values += rounds * use.body.values
-                body.depth = max(body.depth, use.body.depth + 1)
+                call = self._call(node, callers)
+                iterations = call.iterations.stop - call.iterations.start
+                body.steps.append(call)
+                body.nodes += iterations * call.body.nodes + max(iterations - 1, 0)
+                body.values += iterations * call.body.values
+                body.depth = max(body.depth, call.body.depth + 1)
             else:
                 body.steps.append(node)
             if body.nodes > limits.NODES:
                 raise node.error(
                     f"a file is limited to {limits.NODES:,} nodes, counting every block and repeat"
                 )
-            check_extent(node.mark, body.values)
+            check_limits(node.mark, body.values)
         return body
 
-    def _use(self, node: Table, callers: tuple[str, ...]) -> Use:
+    def _call(self, node: Map, callers: tuple[str, ...]) -> BlockCall:
         name = node["block"].name()
         if name not in self._blocks:
             raise node["block"].error(f"unknown block {name!r}{suggestion(name, self._blocks)}")
@@ -102,28 +109,28 @@ class _Expander:
         if len(callers) + (body.depth if body else 0) >= limits.BLOCK_DEPTH:
             raise node.error(f"blocks are limited to {limits.BLOCK_DEPTH} levels")
         if body is None:
-            with inside(node):
-                sections = _filled(definition, arguments).table()
-                # A block that is skipped adds nothing to its caller's size, but takes as long.
-                self._filled_values += sections.size
-                check_extent(node.mark, self._filled_values)
+            with call_traceback(node):
+                sections = _substitute(definition, arguments).as_map()
+                # A skipped block adds nothing to its caller's size, but expanding it takes time.
+                self._substituted_values += sections.size
+                check_limits(node.mark, self._substituted_values)
                 body = self._bodies[key] = self.body(sections, (*callers, name))
-        return Use(node, body, _rounds(node))
+        return BlockCall(node, body, _iterations(node))
 
 
-def _definition(entry: Entry) -> Table:
-    block = entry.table().only(*_BLOCK_KEYS)
-    for name, (key, _) in block.get("arguments").signature().items():
-        if name in _USE_KEYS or name == "cmd":
+def _definition(entry: Entry) -> Map:
+    block = entry.as_map().check_keys(*_BLOCK_KEYS)
+    for name, (key, _) in block.get("arguments").named_values().items():
+        if name in _CALL_KEYS or name == "cmd":
             raise key.error(f"an argument cannot be called {name!r}, which is a key of nodes")
         if not (name.isidentifier() and name.isascii()):
             raise key.error(f"an argument's name is ASCII letters, digits and _, found {name!r}")
     return block
 
 
-def _arguments(definition: Table, node: Table) -> dict[str, Entry]:
-    declared = definition.get("arguments").signature()
-    node.only(*declared, *_USE_KEYS)
+def _arguments(definition: Map, node: Map) -> dict[str, Entry]:
+    declared = definition.get("arguments").named_values()
+    node.check_keys(*declared, *_CALL_KEYS)
     arguments = {}
     for name, (_, default) in declared.items():
         value = node.find(name) or default
@@ -133,24 +140,26 @@ def _arguments(definition: Table, node: Table) -> dict[str, Entry]:
     return arguments
 
 
-def _rounds(node: Table) -> range:
+def _iterations(node: Map) -> range:
     if "from" in node and "repeat" not in node:
         raise node["from"].error("'from' numbers the rounds of a 'repeat', but there is none")
     first, count = node.get("from", "0").count(), node.get("repeat", "1").count()
     return range(first, first + count) if node.get("if", "true").flag() else range(0)
 
 
-def _filled(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
-    """`entry` with each `$name` replaced. One that stands alone becomes the argument itself."""
+def _substitute(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
+    """Replaces each `$name` in `entry`. A `$name` on its own may become a list or a mapping."""
     if isinstance(entry, Scalar):
-        return _substituted(entry, arguments) if "$" in entry.text else entry
+        return _substitute_scalar(entry, arguments) if "$" in entry.text else entry
     if isinstance(entry, List):
-        return List(entry.mark, [_filled(child, arguments) for child in entry.entries])
-    pairs = entry.table().pairs.values()
-    return Table(entry.mark, [(_filled(k, arguments), _filled(v, arguments)) for k, v in pairs])
+        return List(entry.mark, [_substitute(child, arguments) for child in entry.entries])
+    pairs = entry.as_map().pairs.values()
+    return Map(
+        entry.mark, [(_substitute(k, arguments), _substitute(v, arguments)) for k, v in pairs]
+    )
 
 
-def _substituted(entry: Scalar, arguments: Mapping[str, Entry]) -> Entry:
+def _substitute_scalar(entry: Scalar, arguments: Mapping[str, Entry]) -> Entry:
     if entry.text[0] == "$" and (argument := arguments.get(entry.text[1:])):
         return argument
     template = string.Template(entry.text)

@@ -1,7 +1,8 @@
-"""YAML as a tree of entries that know where they were written.
+"""Parses YAML into a tree of entries that carry their line and column, for error messages.
 
-It is built from the parser's events, so that limits hold before anything walks it, and no tag is
-ever constructed. Scalars keep their text: a name is taken as written, whatever else it spells.
+The tree is built from the parser's events and not by PyYAML's constructors. That enforces the
+limits before anything walks the tree, and no tag ever creates an object. Scalars keep their text,
+so a name such as `1e3` is taken as written and not as a number.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import yaml
 
@@ -21,7 +22,6 @@ from nnc.formats.yaml import limits
 
 Mark: TypeAlias = Any
 """A file's name, with a line and column that count from 0."""
-Pair: TypeAlias = "tuple[Scalar, Entry]"
 
 # YAML 1.2's core schema, plus 1_000, inf and nan. PyYAML follows 1.1, where 1e-5 is text.
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
@@ -42,12 +42,12 @@ _USE_A_POINT = "write decimals with a point, not a comma"
 
 
 class Entry:
-    """A scalar, list or mapping. Asking one to be what it is not raises an error at its place."""
+    """A scalar, list or mapping. An accessor for the wrong type raises an error with its place."""
 
     __slots__ = ("mark",)
     mark: Mark
     size: int
-    """How many entries this one stands for, itself included."""
+    """The number of entries in this subtree, with aliases expanded."""
     depth: int
 
     @property
@@ -57,6 +57,7 @@ class Entry:
 
     @property
     def place(self) -> str:
+        """The location as "file:line:column"."""
         return _place(self.mark)
 
     @property
@@ -67,58 +68,59 @@ class Entry:
         return kind(message).within(self.place)
 
     @contextlib.contextmanager
-    def blame(self) -> Iterator[None]:
-        """Give this place to errors from code that knows nothing of files."""
+    def locate_errors(self) -> Iterator[None]:
+        """Puts this entry's place in front of errors from code that knows nothing of files."""
         try:
             yield
         except Error as error:
-            culprit = self._culprit(error)
-            error.args = (f"{error}{culprit._advice()}",)
+            culprit = self.culprit(error)
+            error.args = (f"{error}{culprit.hint()}",)
             raise error.within(culprit.place) from None
 
     def name(self) -> str:
-        raise self._unexpected("a name")
+        raise self.unexpected("a name")
 
     def flag(self) -> bool:
         if not isinstance(value := self.value, bool):
-            raise self._unexpected("true or false")
+            raise self.unexpected("true or false")
         return value
 
     def count(self) -> int:
         if type(value := self.value) is not int or value < 0:
-            raise self._unexpected("a whole number, 0 or more")
+            raise self.unexpected("a whole number, 0 or more")
         return value
 
-    def table(self) -> Table:
-        """This mapping. Nothing at all is an empty one."""
+    def as_map(self) -> Map:
+        """Returns this entry as a mapping. Null counts as an empty one."""
         if not self.is_null:
-            raise self._unexpected("a mapping")
-        return Table(self.mark, ())
+            raise self.unexpected("a mapping")
+        return Map(self.mark, ())
 
-    def listed(self) -> Sequence[Entry]:
-        """The entries of a list, or a lone entry as the only one."""
+    def as_list(self) -> Sequence[Entry]:
+        """Returns the entries of a list. Any other entry counts as a list of one."""
         return (self,)
 
-    def signature(self) -> dict[str, tuple[Entry, Entry | None]]:
-        """Names of which some have values, as in `[a, b: 1]`, each with its own entry."""
+    def named_values(self) -> dict[str, tuple[Entry, Entry | None]]:
+        """Reads names with optional values, as in `[a, b: 1]`, into {name: (key, value)}."""
         found: dict[str, tuple[Entry, Entry | None]] = {}
-        for entry in () if self.is_null else self.listed():
-            for key, value in entry.pairs.values() if isinstance(entry, Table) else [(entry, None)]:
+        for entry in () if self.is_null else self.as_list():
+            for key, value in entry.pairs.values() if isinstance(entry, Map) else [(entry, None)]:
                 if key.name() in found:
                     raise key.error(f"{key.name()!r} is listed twice")
                 found[key.name()] = key, value
         return found
 
-    def _culprit(self, error: Error) -> Entry:
+    def culprit(self, error: Error) -> Entry:
+        """Returns the entry that `error` should point at: this one, or a child that it names."""
         return self
 
-    def _advice(self) -> str:
-        """The end of a message, if this entry may not mean what its writer thought."""
+    def hint(self) -> str:
+        """Returns advice to append to an error if this entry looks like a common mistake."""
         return ""
 
-    def _unexpected(self, expected: str) -> Error:
+    def unexpected(self, expected: str) -> Error:
         found = "nothing" if self.is_null else brief(self.value)
-        return self.error(f"expected {expected}, found {found}{self._advice()}")
+        return self.error(f"expected {expected}, found {found}{self.hint()}")
 
 
 class Scalar(Entry):
@@ -143,14 +145,14 @@ class Scalar(Entry):
     def name(self) -> str:
         return self.text if self.text and not self.is_null else super().name()
 
-    def _advice(self) -> str:
+    def hint(self) -> str:
         if _DECIMAL_COMMA.fullmatch(self.text) and not self.quoted:
             return f"; {_USE_A_POINT}"
         is_quoted_value = self.quoted and self.text and NOT_TEXT.match(self.text)
         return "; its quotes make it text" if is_quoted_value else ""
 
 
-class _Nest(Entry):
+class _Collection(Entry):
     __slots__ = ("depth", "size")
 
     def _measure(self, children: Iterable[Entry]) -> None:
@@ -159,10 +161,10 @@ class _Nest(Entry):
             size += child.size
             depth = depth if depth > child.depth else child.depth
         self.size, self.depth = size + 1, depth + 1
-        check_extent(self.mark, self.size, self.depth)
+        check_limits(self.mark, self.size, self.depth)
 
 
-class List(_Nest):
+class List(_Collection):
     __slots__ = ("entries",)
 
     def __init__(self, mark: Mark, entries: Sequence[Entry]) -> None:
@@ -174,34 +176,34 @@ class List(_Nest):
     def value(self) -> list[Any]:
         return [entry.value for entry in self.entries]
 
-    def listed(self) -> Sequence[Entry]:
+    def as_list(self) -> Sequence[Entry]:
         return self.entries
 
 
-class Table(_Nest):
-    """A mapping. Its keys are text."""
+class Map(_Collection):
+    """A mapping with text for keys. YAML's merge key, `<<`, is resolved on construction."""
 
     __slots__ = ("pairs",)
-    _MERGE: ClassVar[str] = "<<"
 
     def __init__(self, mark: Mark, pairs: Iterable[tuple[Entry, Entry]]) -> None:
         self.mark = mark
-        self.pairs: dict[str, Pair] = {}
+        self.pairs: dict[str, tuple[Scalar, Entry]] = {}
         merged: list[Entry] = []
         for key, value in pairs:
             if not isinstance(key, Scalar):
-                raise key._unexpected("a name as the key")
-            if key.text == self._MERGE and not key.quoted:
-                merged += value.listed()
+                raise key.unexpected("a name as the key")
+            if key.text == "<<" and not key.quoted:
+                merged += value.as_list()
             elif key.text in self.pairs:
                 first = self.pairs[key.text][0].mark.line + 1
                 raise key.error(f"the key {key.text!r} is repeated: line {first} has it too")
             elif key.text.isdecimal() and isinstance(value, Scalar) and not value.text:
+                # YAML splits `{rate: 0,5}` into `rate: 0` and a key `5` without a value.
                 raise key.error(f"stray number {key.text}: {_USE_A_POINT}")
             else:
                 self.pairs[key.text] = key, value
         for other in merged:
-            for text, pair in other.table().pairs.items():
+            for text, pair in other.as_map().pairs.items():
                 self.pairs.setdefault(text, pair)
         self._measure(itertools.chain.from_iterable(self.pairs.values()))
 
@@ -209,7 +211,7 @@ class Table(_Nest):
     def value(self) -> dict[str, Any]:
         return self.values_except(())
 
-    def table(self) -> Table:
+    def as_map(self) -> Map:
         return self
 
     def __contains__(self, key: str) -> bool:
@@ -224,11 +226,11 @@ class Table(_Nest):
         return self.pairs[key][1] if key in self.pairs else None
 
     def get(self, key: str, default: str = "") -> Entry:
-        """The entry at `key`, or else the scalar that `default` spells."""
+        """Returns the entry at `key`, or else a scalar with the YAML text `default`."""
         return self.find(key) or Scalar(self.mark, default)
 
-    def only(self, *keys: str) -> Table:
-        """This mapping, which must have no other keys."""
+    def check_keys(self, *keys: str) -> Map:
+        """Raises an error for any key that is not in `keys`. Returns this mapping."""
         for text, (key, _) in self.pairs.items():
             if text not in keys:
                 raise key.error(f"unknown key {brief(text)}{suggestion(text, keys)}")
@@ -237,13 +239,13 @@ class Table(_Nest):
     def values_except(self, keys: Collection[str]) -> dict[str, Any]:
         return {text: entry.value for text, (_, entry) in self.pairs.items() if text not in keys}
 
-    def _culprit(self, error: Error) -> Entry:
+    def culprit(self, error: Error) -> Entry:
         if isinstance(error, ParameterError) and error.parameter in self.pairs:
             return self[error.parameter]
         return self
 
 
-def check_extent(mark: Mark, size: int, depth: int = 0) -> None:
+def check_limits(mark: Mark, size: int, depth: int = 0) -> None:
     if depth > limits.NESTING:
         raise FileError(f"{_place(mark)}: nesting is limited to {limits.NESTING} levels")
     if size > limits.VALUES:
@@ -254,7 +256,7 @@ def check_extent(mark: Mark, size: int, depth: int = 0) -> None:
 
 
 def parse(data: bytes, name: str) -> Entry:
-    """The one document in the file called `name`."""
+    """Parses a file that holds one YAML document. `name` is the file's name, for messages."""
     start = yaml.Mark(name, 0, 0, 0, None, 0)
     if len(data) > limits.FILE_BYTES:
         raise FileError(f"{_place(start)}: a graph file is limited to {limits.FILE_BYTES:,} bytes")
@@ -281,11 +283,14 @@ def parse(data: bytes, name: str) -> Entry:
 
 
 def _compose(events: Iterable[Any]) -> list[Entry]:
-    """Written flat, since a file at the limits has millions of events."""
+    """Builds the tree of each document from parser events.
+
+    This is one flat loop, for speed: a file at the limits has millions of events.
+    """
     anchors: dict[str, Entry] = {}
     unfinished: list[tuple[Any, list[Entry]]] = []
     siblings: list[Entry] = []
-    total, most = 0, limits.VALUES
+    total, max_values = 0, limits.VALUES
     for event in events:
         entry: Entry
         kind = type(event)
@@ -297,14 +302,14 @@ def _compose(events: Iterable[Any]) -> list[Entry]:
             if kind is yaml.SequenceEndEvent:
                 entry = List(event.start_mark, children)
             else:
-                entry = Table(event.start_mark, zip(children[::2], children[1::2], strict=True))
+                entry = Map(event.start_mark, zip(children[::2], children[1::2], strict=True))
             total += 1
         elif getattr(event, "tag", None):
             raise FileError(f"{_place(event.start_mark)}: tags are not allowed: {brief(event.tag)}")
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
             unfinished.append((event, siblings))
             siblings = []
-            check_extent(event.start_mark, total, len(unfinished))
+            check_limits(event.start_mark, total, len(unfinished))
             continue
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
@@ -316,8 +321,8 @@ def _compose(events: Iterable[Any]) -> list[Entry]:
             total += entry.size
         else:
             continue
-        if total > most:
-            check_extent(event.start_mark, total)
+        if total > max_values:
+            check_limits(event.start_mark, total)
         if event.anchor:
             anchors[event.anchor] = entry
         siblings.append(entry)
@@ -329,7 +334,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> FileError:
     message = f"{_place(mark)}: invalid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != mark.line:
         message += f", {error.context} from line {error.context_mark.line + 1}"
-    # A key that a wrong blank follows swallows its value, and shows only on the next line.
+    # After a key, the wrong kind of space makes the value part of the key. The parser only fails
+    # on the next line, so the previous line is searched too.
     lines = b"".join(data.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
     for blank, name in (("\t", "tabs"), ("\N{NO-BREAK SPACE}", "no-break spaces")):
         if blank.encode() in lines:

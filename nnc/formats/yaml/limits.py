@@ -1,15 +1,15 @@
-"""Bounds on a graph file, so that a short one cannot ask for endless time or memory."""
+"""Limits on a graph file, so that a short one cannot ask for unbounded time or memory."""
 
 FILE_BYTES = 64 * 2**20
 NESTING = 32
-"""Lists and mappings inside one another."""
+"""The depth of nested lists and mappings."""
 VALUES = 8_000_000
-"""Scalars, lists and mappings, once aliases, blocks and repeats are written out."""
+"""The number of scalars, lists and mappings, after expanding aliases, blocks and repeats."""
 NODES = 1_000_000
-"""Nodes and uses of blocks, once blocks and repeats are written out."""
+"""The number of nodes and block calls, after expanding blocks and repeats."""
 BLOCK_DEPTH = 16
-"""Blocks that use one another."""
+"""The depth of nested block calls."""
 TEMPLATE_CHARACTERS = 1024
-"""Text that a block makes of its arguments, and the name of a block's use."""
+"""The length of a text with a block's arguments substituted, and of a block call's name."""
 PIXELS = 2 * 89_478_485
-"""Of a resized picture. Pillow refuses a file of more."""
+"""The size of a resized image. Pillow refuses to open a larger file."""

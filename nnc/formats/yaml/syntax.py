@@ -1,26 +1,28 @@
-"""How graph files spell dtypes and views, in both directions."""
+"""Parses the values in a graph file: dtypes, shapes, commands, views and slice notation."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
+from nnc.commands.framework.base import Command, Forward
 from nnc.commands.framework.fields import Parameter
 from nnc.commands.framework.parameters import OptionalDType
+from nnc.commands.framework.registry import declaration_of
 from nnc.core import dims
-from nnc.core.dims import Size
 from nnc.core.dtypes import DType, as_dtype
-from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
-from nnc.core.shapes import IndexEntry
-from nnc.formats.yaml.document import Entry, Table
+from nnc.core.errors import ParameterError, brief, suggestion
+from nnc.core.shapes import IndexEntry, Shape, as_shape
+from nnc.formats.yaml.document import Entry, Map
 from nnc.ir.views import VIEWS, View
 
 VERSION = 1
 
-# As safetensors and ccv abbreviate them.
+# The abbreviations that safetensors and ccv use.
 _ABBREVIATIONS = {
     DType.FLOAT16: ("f16", "16f"),
     DType.BFLOAT16: ("bf16", "16bf"),
@@ -32,68 +34,93 @@ _ABBREVIATIONS = {
     DType.INT64: ("i64", "64s"),
 }
 SHORT_DTYPES = {short: dtype for dtype, shorts in _ABBREVIATIONS.items() for short in shorts}
-_INTEGER = re.compile("[-+]?[0-9]{1,100}")
-_WORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
+_LEADING_ZEROS = re.compile(r"(?<![\w.])0+(?=[0-9])")
+_INDEX_KEYWORDS: Mapping[str, IndexEntry] = {"...": ..., "None": None}
 
 
 def read_dtype(entry: Entry) -> DType:
     name = entry.name().lower()
-    with entry.blame():
+    with entry.locate_errors():
         return as_dtype(SHORT_DTYPES.get(name, name))
 
 
 def is_dtype(parameter: Parameter) -> bool:
-    """Whether a command's parameter names a dtype, which a file may then spell as any other."""
+    """Returns True if a command's parameter is a dtype, so that a file may abbreviate it."""
     return parameter.convert is get_args(OptionalDType)[1]
 
 
-def read_view(node: Table) -> View:
+def read_shape(entry: Entry) -> Shape:
+    with entry.locate_errors():
+        return as_shape(entry.value)
+
+
+def read_operation(node: Map) -> Command | View:
+    if "cmd" not in node:
+        if "view" in node:
+            return _read_view(node)
+        raise node.error(f"a node needs 'cmd', 'view' or 'block', found {brief(list(node.pairs))}")
+    command = read_command(node, ("cmd", "in", "out", "backward"))
+    is_backward = "backward" in node and node["backward"].flag()
+    with node.locate_errors():
+        return command.backward if is_backward else command
+
+
+def read_command(node: Map, other_keys: Sequence[str]) -> Forward:
+    """Reads the command that `cmd` names. All keys but `other_keys` are its parameters."""
+    name = node["cmd"].name()
+    with node["cmd"].locate_errors():
+        declaration = declaration_of(name)
+    known = [*declaration.parameters, *other_keys]
+    for text, (key, _) in node.pairs.items():
+        if text not in known:
+            message = f"{name}: unknown parameter {brief(text)}{suggestion(text, known)}"
+            raise ParameterError(message, text).within(key.place)
+    values = node.values_except(other_keys)
+    for text, value in values.items():
+        if isinstance(value, str) and is_dtype(declaration.parameters[text]):
+            values[text] = read_dtype(node[text])
+    with node.locate_errors():
+        return declaration(**values)
+
+
+def _read_view(node: Map) -> View:
     name = node["view"].name()
     if name not in VIEWS:
         raise node["view"].error(f"unknown view {brief(name)}{suggestion(name, VIEWS)}")
     fields = dataclasses.fields(VIEWS[name])
-    node.only("view", "in", "out", *(field.name for field in fields))
+    node.check_keys("view", "in", "out", *(field.name for field in fields))
     arguments = {
         field.name: node[field.name].value
         for field in fields
         if field.name in node or field.default is dataclasses.MISSING
     }
-    with node.blame():
+    with node.locate_errors():
         if "index" in arguments:
             arguments["index"] = _parse_index(arguments["index"])
         return VIEWS[name](**arguments)
 
 
 def _parse_index(index: object) -> tuple[IndexEntry, ...]:
+    """Parses NumPy's slice notation, such as "..., 1:n + 1, None", as a Python subscript."""
     if type(index) not in (int, str):
         raise ParameterError(f'index must be text like ":, 1:3", found {brief(index)}', "index")
-    parts = _split_entries(str(index)) if str(index).strip() else ()
-    return tuple(_parse_index_entry(part.strip()) for part in parts)
-
-
-def _split_entries(index: str) -> Iterator[str]:
-    """Commas within brackets belong to a size, such as "min(n, 8)"."""
-    start = depth = 0
-    for mark in re.finditer("[(),]", index):
-        depth += {"(": 1, ")": -1, ",": 0}[mark[0]]
-        if mark[0] == "," and not depth:
-            yield index[start : mark.start()]
-            start = mark.end()
-    yield index[start:]
-
-
-def _parse_index_entry(text: str) -> IndexEntry:
-    if text in _WORDS:
-        return _WORDS[text]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if text.count(":") in (1, 2):
-        with contextlib.suppress(ShapeError):
-            return slice(*(_parse_bound(bound.strip()) for bound in text.split(":")))
+    # Unlike Python, graph files allow leading zeros and every kind of white space.
+    if not (text := _LEADING_ZEROS.sub("", " ".join(str(index).split()))):
+        return ()
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        source = f"x[{text}\n,]".encode()  # The comma makes a tuple even of one entry.
+        match ast.parse(source, mode="eval").body:
+            case ast.Subscript(value=ast.Name(), slice=ast.Tuple(elts=entries)):
+                return tuple(_index_entry(entry, source) for entry in entries)
     raise ParameterError(
         f"an index holds numbers, start:stop:step, ... and None, found {brief(text)}", "index"
     )
 
 
-def _parse_bound(text: str) -> Size | None:
-    return int(text) if _INTEGER.fullmatch(text) else dims.parse(text) if text else None
+def _index_entry(node: ast.expr, source: bytes) -> IndexEntry:
+    def text(part: ast.expr) -> str:
+        return source[part.col_offset : part.end_col_offset].decode().removeprefix("+")
+
+    if isinstance(node, ast.Slice):
+        return slice(*(b and dims.parse(text(b)) for b in (node.lower, node.upper, node.step)))
+    return _INDEX_KEYWORDS[text(node)] if text(node) in _INDEX_KEYWORDS else int(text(node))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import yaml
@@ -19,17 +19,16 @@ from nnc.core.dtypes import Array, DType
 from nnc.core.errors import Error, FileError
 from nnc.core.shapes import Spec
 from nnc.formats import files
-from nnc.formats.data.arrays import write_safetensors
+from nnc.formats.data.arrays import safetensors_key, write_safetensors
 from nnc.formats.data.conversion import widened
-from nnc.formats.yaml import blocks, document, pairs
+from nnc.formats.yaml import blocks, document, graph_file
 from nnc.formats.yaml.syntax import VERSION
-from nnc.formats.yaml.variables import literal
+from nnc.formats.yaml.weight_loader import literal
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.values import Kind, Value, variable_of
 
-_MOST_INLINE_ELEMENTS = 16
-_RESERVED_BY_SAFETENSORS = "__metadata__"
+_MAX_INLINE_ELEMENTS = 16
 
 
 def write_graph(function: Function, path: Path) -> None:
@@ -49,32 +48,33 @@ def write_graph(function: Function, path: Path) -> None:
             header = {"nnc": VERSION} | ({"weights": weights_name} if weights_name else {})
             return _dump(header) + rest
 
-        # What is beyond the reader's limits must not replace a file that it can read.
-        blocks.expand(document.parse(contents(None), str(path)).table())
+        # Check the reader's limits first, so as not to replace a good file by an unreadable one.
+        blocks.expand(document.parse(contents(None), str(path)).as_map())
         if weights:
             stem = path.stem if path.suffix.lower() in (".yaml", ".yml") else path.name
-            metadata = pairs.metadata_for(contents(f"{stem}.safetensors"))
+            weights_path = path.with_name(f"{stem}.safetensors")
+            metadata = {graph_file.DIGEST_KEY: graph_file.digest(contents(weights_path.name))}
             write_weights = functools.partial(write_safetensors, arrays=weights, metadata=metadata)
-            files.write_pair(path, contents, path.with_name(f"{stem}.safetensors"), write_weights)
+            files.atomic_write_pair(path, contents, weights_path, write_weights)
         else:
             files.write_whole(path, lambda draft: draft.write_bytes(contents(None)))
 
 
-class _Line(dict[str, Any]):
-    """A mapping that is written on one line, as tuples are."""
+class _FlowMap(dict[str, Any]):
+    """A mapping that is written in YAML's flow style, on one line. So are tuples."""
 
 
-def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[str, _Line]]:
-    """Declare every variable, used or not, and put in `weights` those that are not spelled out."""
-    sections: dict[str, dict[str, _Line]] = {"parameters": {}, "constants": {}}
+def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[str, _FlowMap]]:
+    """Declares every variable, used or not. Values that are not inlined are put in `weights`."""
+    sections: dict[str, dict[str, _FlowMap]] = {"parameters": {}, "constants": {}}
     for value in function.variables:
         name, array = value.name, variable_of(value).tensor.to("cpu").numpy()
         is_parameter = value.kind is Kind.PARAMETER
         fields = None if is_parameter else _inline(array, value.dtype)
         if fields is None:
-            fields, key = _spec(value.spec), name
-            while name == _RESERVED_BY_SAFETENSORS and key in function.values:
-                key = fields["from"] = f"{key}_"
+            fields, key = _spec(value.spec), safetensors_key(name, function.values)
+            if key != name:
+                fields["from"] = key
             weights[key] = array
         if is_parameter and not value.trainable:
             fields["trainable"] = False
@@ -82,44 +82,44 @@ def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[
     return sections
 
 
-def _inline(array: Array, dtype: DType) -> _Line | None:
-    """A small constant as text, if that gives back every bit."""
-    if not 0 < array.size <= _MOST_INLINE_ELEMENTS:
+def _inline(array: Array, dtype: DType) -> _FlowMap | None:
+    """Returns the fields of a small constant, or None unless its text reads back bit for bit."""
+    if not 0 < array.size <= _MAX_INLINE_ELEMENTS:
         return None
-    # Through text, which is the shortest that names each value in its own dtype.
+    # Going through `str` gives the shortest decimal that identifies each value in its own dtype.
     data = (widened(array).astype(str).astype(np.float64) if dtype.is_float else array).tolist()
     if literal(data, dtype).numpy().tobytes() != array.tobytes():
         return None
-    return _Line(data=data, dtype=dtype.value)
+    return _FlowMap(data=data, dtype=dtype.value)
 
 
-def _input(function: Function, name: str) -> _Line:
+def _input(function: Function, name: str) -> _FlowMap:
     stated = function.preprocessing[name]._asdict() if name in function.preprocessing else {}
     present = {key: value for key, value in stated.items() if value is not None}
-    return _Line(_spec(function.inputs[name].spec) | present)
+    return _FlowMap(_spec(function.inputs[name].spec) | present)
 
 
-def _spec(spec: Spec) -> _Line:
+def _spec(spec: Spec) -> _FlowMap:
     dtype = {} if spec.dtype is DType.FLOAT32 else {"dtype": spec.dtype.value}
-    return _Line(shape=spec.shape, **dtype)
+    return _FlowMap(shape=spec.shape, **dtype)
 
 
-def _node(node: Node) -> _Line:
+def _node(node: Node) -> _FlowMap:
     operation, inputs, outputs = node
     if operation.is_view:
         name, arguments = operation.serialise()
-        return _Line({"view": name, "in": _names(inputs), "out": _names(outputs), **arguments})
+        return _FlowMap({"view": name, "in": _names(inputs), "out": _names(outputs), **arguments})
     forward = operation.forward
     if registered.get(forward.name) is not type(forward):
         raise FileError(f"{node.title}: command {forward.name!r} must be registered to be saved")
-    # The length of a list tells how many operands a variadic slot has.
+    # Trailing empty operands stay if a slot is variadic, since the list's length gives its size.
     if not any(slots.is_variadic(slots.parse(side)) for side in (forward.inputs, forward.outputs)):
-        inputs, outputs = _trimmed(inputs), _trimmed(outputs)
+        inputs, outputs = _trim_empty(inputs), _trim_empty(outputs)
     out = _names(outputs)
     if not _infers_outputs(operation, node):
-        out = _lone([s and _Line(name=s.name, **_spec(s.spec)) for s in outputs])
+        out = _unwrap_single([s and _FlowMap(name=s.name, **_spec(s.spec)) for s in outputs])
     head = {"cmd": forward.name} | ({"backward": True} if operation.is_backward else {})
-    return _Line({**head, "in": _names(inputs), "out": out, **forward.explicit_params})
+    return _FlowMap({**head, "in": _names(inputs), "out": out, **forward.explicit_params})
 
 
 def _infers_outputs(command: Command, node: Node) -> bool:
@@ -129,15 +129,15 @@ def _infers_outputs(command: Command, node: Node) -> bool:
     return False
 
 
-def _trimmed(values: tuple[Value | None, ...]) -> tuple[Value | None, ...]:
-    return _trimmed(values[:-1]) if values and values[-1] is None else values
+def _trim_empty(values: tuple[Value | None, ...]) -> tuple[Value | None, ...]:
+    return _trim_empty(values[:-1]) if values and values[-1] is None else values
 
 
 def _names(values: Sequence[Value | None]) -> object:
-    return _lone([value and value.name for value in values])
+    return _unwrap_single([value and value.name for value in values])
 
 
-def _lone(entries: Sequence[object]) -> object:
+def _unwrap_single(entries: Sequence[object]) -> object:
     return entries[0] if len(entries) == 1 and entries[0] else entries
 
 
@@ -146,22 +146,16 @@ def _outputs(outputs: Mapping[str, Value]) -> object:
     return tuple(sources) if all(name == source for name, source in sources.items()) else sources
 
 
-if TYPE_CHECKING:
-    _SafeDumper = yaml.SafeDumper
-else:
-    _SafeDumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-
-
-class _Dumper(_SafeDumper):
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     def ignore_aliases(self, data: object) -> bool:
         return True
 
 
-# On top of YAML 1.1's rules, so that names are quoted for other tools as well as for the reader.
+# Quote the names that either nnc's reader or a YAML 1.1 reader would take for something else.
 _Dumper.add_implicit_resolver("!not-text", document.NOT_TEXT, None)
 _Dumper.add_representer(Dim, lambda dumper, size: dumper.represent_str(str(size)))
 _Dumper.add_representer(
-    _Line, lambda dumper, line: dumper.represent_mapping("tag:yaml.org,2002:map", line, True)
+    _FlowMap, lambda dumper, line: dumper.represent_mapping("tag:yaml.org,2002:map", line, True)
 )
 _Dumper.add_representer(
     tuple, lambda dumper, row: dumper.represent_sequence("tag:yaml.org,2002:seq", row, True)

@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 import nnc
 from nnc import cmd
 from nnc.formats import files
-from nnc.formats.yaml import document, pairs
-from nnc.formats.yaml.variables import Variables
+from nnc.formats.yaml import document, graph_file
+from nnc.formats.yaml.weight_loader import WeightLoader
 
 PATH = Path("m.yaml")
 
@@ -45,14 +45,14 @@ def loaded():
 
 def before_opening_weights(monkeypatch, actions):
     """Each attempt of a load does the next of `actions`. The result lists the attempts."""
-    attempts, actions, open_arrays = [], iter(actions), pairs.open_arrays
+    attempts, actions, open_arrays = [], iter(actions), graph_file.open_arrays
 
     def delayed(path):
         attempts.append(path)
         next(actions, lambda: None)()
         return open_arrays(path)
 
-    monkeypatch.setattr(pairs, "open_arrays", delayed)
+    monkeypatch.setattr(graph_file, "open_arrays", delayed)
     return attempts
 
 
@@ -83,14 +83,14 @@ def test_new_weights_for_the_same_graph_need_no_second_attempt(monkeypatch):
 
 def test_the_same_text_coming_back_does_not_vouch_for_the_weights_between(monkeypatch):
     before_opening_weights(monkeypatch, [saving(version(2))])
-    is_in_place, saves = files.is_in_place, iter([saving(version(1))])
+    is_same_file, saves = files.is_same_file, iter([saving(version(1))])
 
     def late(file, path):
         if path == PATH:
             next(saves, lambda: None)()
-        return is_in_place(file, path)
+        return is_same_file(file, path)
 
-    monkeypatch.setattr(files, "is_in_place", late)
+    monkeypatch.setattr(files, "is_same_file", late)
     assert loaded() == (1, 1)
 
 
@@ -109,13 +109,13 @@ def test_a_load_outlasts_the_interim_name_of_the_weights(monkeypatch):
 
 
 def test_a_save_after_the_weights_are_open_changes_nothing(monkeypatch):
-    declare = Variables.declare
-    monkeypatch.setattr(Variables, "declare", lambda *a: (version(2).save(PATH), declare(*a)))
+    declare = WeightLoader.declare
+    monkeypatch.setattr(WeightLoader, "declare", lambda *a: (version(2).save(PATH), declare(*a)))
     assert loaded() == (1, 1)
 
 
 def test_a_load_that_never_gets_a_whole_pair_says_so(monkeypatch):
-    monkeypatch.setattr(pairs, "_MOST_ATTEMPTS", 3)
+    monkeypatch.setattr(graph_file, "_MAX_ATTEMPTS", 3)
     before_opening_weights(monkeypatch, (saving(version(n)) for n in itertools.count(2)))
     with pytest.raises(nnc.FileError, match=r"^m.yaml: it was replaced 3 times"):
         loaded()
@@ -124,7 +124,7 @@ def test_a_load_that_never_gets_a_whole_pair_says_so(monkeypatch):
 def test_an_undisturbed_load_parses_once_and_hashes_nothing(monkeypatch):
     texts, parse = [], document.parse
     monkeypatch.setattr(document, "parse", lambda *a: (texts.append(a), parse(*a))[1])
-    monkeypatch.setattr(pairs, "_digest", lambda text: pytest.fail("the load hashed"))
+    monkeypatch.setattr(graph_file, "digest", lambda text: pytest.fail("the load hashed"))
     assert (loaded(), len(texts)) == ((1, 1), 1)
 
 

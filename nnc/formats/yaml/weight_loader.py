@@ -1,4 +1,8 @@
-"""A graph file's parameters and constants: declared there, held by its weights, or both."""
+"""Creates a graph file's parameters and constants.
+
+A value comes from the weights, from a parameter's `init` or from a constant's `data`. The weights
+take precedence over `init`, and a tensor in the weights needs no declaration in the file.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.formats.data.arrays import Archive
 from nnc.formats.data.conversion import converted
-from nnc.formats.yaml.document import Entry, Table
+from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.syntax import read_dtype
 from nnc.ir.builder import Builder
 from nnc.ir.symbols import Symbol
@@ -24,8 +28,8 @@ _STORED_KEYS = ("shape", "dtype", "from")
 INIT_OPTIONS = ("mean", "std", "low", "high")
 
 
-class Variables:
-    """Adds them to a graph."""
+class WeightLoader:
+    """Adds parameters and constants to a graph."""
 
     def __init__(self, graph: Builder, weights: Mapping[str, object], seed: int) -> None:
         self.weights = weights
@@ -33,59 +37,58 @@ class Variables:
         self._seed = seed
         self._declared: set[tuple[str, object]] = set()
 
-    def declare(self, sections: Table, prefix: str) -> None:
-        """Add those in the sections of the file or of a block."""
+    def declare(self, sections: Map, prefix: str) -> None:
+        """Adds the `parameters` and `constants` sections of the file or of a block."""
         for section, evaluate in (("parameters", self._parameter), ("constants", self._constant)):
-            for key, entry in sections.get(section).table().pairs.values():
+            for key, entry in sections.get(section).as_map().pairs.values():
                 name = prefix + key.name()
-                value = evaluate(name, entry.table(), prefix)
-                with key.blame():
-                    # Uses of a block under one name share its variables.
+                value = evaluate(name, entry.as_map(), prefix)
+                with key.locate_errors():
+                    # Calls of a block under the same name share its weights (weight tying).
                     if (name, key.mark) in self._declared:
                         rules.require_spec(repr(name), value.layout.spec, self._graph[name].spec)
                     elif section == "constants":
                         self._graph.constant(name, value, copy=False)
                     else:
-                        trainable = entry.table().get("trainable", "true").value
+                        trainable = entry.as_map().get("trainable", "true").value
                         self._graph.parameter(name, value, copy=False, trainable=trainable)
                 self._declared.add((name, key.mark))
 
-    def adopt(self, name: str, mention: Entry) -> Symbol:
-        """Add a tensor of the weights that nothing declares."""
+    def add_undeclared(self, name: str, mention: Entry) -> Symbol:
+        """Adds a tensor that only the weights declare: a float as a parameter, else a constant."""
         value = self._weight(name, mention)
-        return (self._graph.parameter if value.dtype.is_float else self._graph.constant)(
-            name, value, copy=False
-        )
+        add = self._graph.parameter if value.dtype.is_float else self._graph.constant
+        return add(name, value, copy=False)
 
-    def _parameter(self, name: str, fields: Table, prefix: str) -> Tensor:
-        fields.only(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
+    def _parameter(self, name: str, fields: Map, prefix: str) -> Tensor:
+        fields.check_keys(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
         source = _source(name, fields, prefix)
-        if "init" not in fields or source in self.weights:
-            if "init" in fields:  # a wrong one is refused whatever the weights hold
-                self._initial(name, fields, ())
-            return self._stored(source, fields)
-        return self._initial(name, fields, _read_shape(fields["shape"]))
+        if "init" in fields:
+            if source not in self.weights:
+                return self._initial(name, fields, _read_shape(fields["shape"]))
+            self._initial(name, fields, ())  # An invalid `init` is an error even if it is unused.
+        return self._stored(source, fields)
 
-    def _initial(self, name: str, fields: Table, shape: tuple[int, ...]) -> Tensor:
+    def _initial(self, name: str, fields: Map, shape: tuple[int, ...]) -> Tensor:
         from nnc.ir.initializers import initialize  # NumPy's generators take 10 ms to load
 
         dtype = read_dtype(fields.get("dtype", "float32"))
         options = {key: fields[key].value for key in INIT_OPTIONS if key in fields}
-        with fields.blame():
+        with fields.locate_errors():
             return initialize(name, shape, fields["init"].value, dtype, self._seed, **options)
 
-    def _constant(self, name: str, fields: Table, prefix: str) -> Tensor:
-        fields.only(*_STORED_KEYS, "data")
+    def _constant(self, name: str, fields: Map, prefix: str) -> Tensor:
+        fields.check_keys(*_STORED_KEYS, "data")
         if "data" not in fields:
             return self._stored(_source(name, fields, prefix), fields)
-        fields.only("data", "shape", "dtype")
+        fields.check_keys("data", "shape", "dtype")
         dtype = read_dtype(fields["dtype"]) if "dtype" in fields else None
         shape = _read_shape(fields["shape"]) if "shape" in fields else None
-        with fields["data"].blame():
+        with fields["data"].locate_errors():
             value = literal(fields["data"].value, dtype)
             return value if shape is None else value.reshape(shape)
 
-    def _stored(self, source: str, fields: Table) -> Tensor:
+    def _stored(self, source: str, fields: Map) -> Tensor:
         if source not in self.weights:
             raise fields.error(
                 f"the weights do not hold {brief(source)}, and it has no init or data"
@@ -101,33 +104,31 @@ class Variables:
                 f"{shapes.spell(value.shape)}; to start it from init, give it a name they lack",
                 ShapeError,
             )
-        with fields.blame():
+        with fields.locate_errors():
             rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(shape, dtype))
         return value
 
     def _weight(self, name: str, mention: Entry) -> Tensor:
-        with mention.blame():
+        with mention.locate_errors():
             value = self.weights[name]
-            # What comes from a file is ours alone, but a mapping of the user's may change later.
+            # An array from a file is not shared. The user's own is copied, since it may change.
             return as_tensor(value) if isinstance(self.weights, Archive) else tensor(value)
 
 
 def literal(data: object, dtype: DType | None) -> Tensor:
-    """The tensor that a constant's `data` and `dtype` stand for."""
+    """Converts a constant's `data` to a tensor. Without a `dtype`, one is inferred."""
     try:
         array = np.asarray(data)
     except ValueError:
         raise ShapeError(f"the rows of data must be equally long, found {brief(data)}") from None
-    if dtype is None:
-        dtype = tensor(data).dtype
-    return tensor(converted(array, dtype))
+    return tensor(converted(array, dtype or tensor(data).dtype))
 
 
-def _source(name: str, fields: Table, prefix: str) -> str:
-    """What the weights call a variable."""
+def _source(name: str, fields: Map, prefix: str) -> str:
+    """Returns the name under which the weights hold a variable."""
     return prefix + fields["from"].name() if "from" in fields else name
 
 
 def _read_shape(entry: Entry) -> tuple[int, ...]:
-    with entry.blame():
+    with entry.locate_errors():
         return shapes.concrete(shapes.as_shape(entry.value))
