@@ -7,7 +7,7 @@ from pathlib import Path
 from nnc.cli import commands
 from nnc.commands.framework.base import Forward, is_built_in
 from nnc.commands.framework.registry import registered
-from nnc.formats.files import write_whole
+from nnc.formats.files import atomic_write
 
 PAGE = Path(__file__).with_name("commands.md")
 MARK = "<!-- `python -m docs.generate` writes the rest of this page from the declarations. -->\n"
@@ -38,4 +38,4 @@ def _entry(declaration: type[Forward]) -> str:
 
 
 if __name__ == "__main__":
-    write_whole(PAGE, lambda draft: draft.write_bytes(current_page().encode()))
+    atomic_write(PAGE, lambda draft: draft.write_bytes(current_page().encode()))

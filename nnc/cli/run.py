@@ -12,7 +12,7 @@ from nnc.cli import graph_file, input_files
 from nnc.core.dtypes import Array
 from nnc.formats import files
 from nnc.formats.data import arrays
-from nnc.formats.data.conversion import widened
+from nnc.formats.data.casting import upcast_bfloat16
 
 # NumPy prints only the corners of a larger array.
 _MOST_PRINTED_ELEMENTS = 200
@@ -50,11 +50,11 @@ def execute(arguments: argparse.Namespace) -> None:
         raise error.within(arguments.file) from None
     outputs = {name: result.to("cpu").numpy() for name, result in results.items()}
     if arguments.output:
-        files.write_whole(arguments.output, lambda draft: arrays.write_npz(draft, outputs))
+        files.atomic_write(arguments.output, lambda draft: arrays.write_npz(draft, outputs))
         return
     for name, result in results.items():
         print(f"{name}: {result.layout.spec}")
-        print(_summary(widened(outputs[name])))
+        print(_summary(upcast_bfloat16(outputs[name])))
 
 
 def _npz(text: str) -> Path:

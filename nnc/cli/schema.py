@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> None:
     text = json.dumps(nnc.schema(commands.loadable()), indent=1)
     if arguments.output:
-        files.write_whole(arguments.output, lambda draft: draft.write_text(f"{text}\n", "ascii"))
+        files.atomic_write(arguments.output, lambda draft: draft.write_text(f"{text}\n", "ascii"))
     else:
         print(text)

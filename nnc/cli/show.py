@@ -33,6 +33,6 @@ def execute(arguments: argparse.Namespace) -> None:
     chosen = arguments.format or _DRAWINGS.get(path and path.suffix.lower(), "table")
     shown = {"table": description.table, "dot": description.dot, "svg": description.svg}[chosen]()
     if path:
-        files.write_whole(path, lambda draft: draft.write_text(f"{shown.rstrip()}\n", "utf-8"))
+        files.atomic_write(path, lambda draft: draft.write_text(f"{shown.rstrip()}\n", "utf-8"))
     else:
         print(shown.rstrip())

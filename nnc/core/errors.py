@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 
@@ -62,6 +63,15 @@ class RankError(Error, RuntimeError):
 
 class FileError(Error):
     """A file that cannot be read, understood or written."""
+
+
+@contextlib.contextmanager
+def error_context(place: object) -> Iterator[None]:
+    """Puts `place` before the message of any `Error` that the block raises."""
+    try:
+        yield
+    except Error as error:
+        raise error.within(place) from None
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

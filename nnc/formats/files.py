@@ -1,4 +1,8 @@
-"""Failures of files as errors, and files that are written whole or not at all."""
+"""File I/O that all formats share: clear errors, parallel reads and atomic writes.
+
+An atomic write fills a temporary file beside the target, syncs it to disk and renames it over the
+target. A crash therefore leaves either the old file or the new one, and never a part of one.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,16 @@ from nnc.backends.threads import get_num_threads
 from nnc.core.errors import Error, FileError
 
 Writer: TypeAlias = Callable[[Path], object]
-_DRAFT_DIGITS = 12
+_RANDOM_DIGITS = 12
 # Reading this many bytes takes about five times as long as starting a thread.
-_LEAST_SHARE = 2**20
+_MIN_BYTES_PER_THREAD = 2**20
 _LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 1000, 0.005
 _LFS_POINTER = b"version https://git-lfs"
 
 
 @contextlib.contextmanager
 def attempt(action: str, path: Path) -> Iterator[None]:
-    """Report any failure as "path: cannot <action>: cause"."""
+    """Reports any failure as "path: cannot <action>: cause"."""
     try:
         yield
     except Error:
@@ -36,7 +40,7 @@ def attempt(action: str, path: Path) -> Iterator[None]:
 
 
 def check_readable(path: Path) -> None:
-    """Refuse what would block a reader, or mislead its message."""
+    """Rejects pipes and devices, which could block, and Git LFS pointers, which look corrupt."""
     with attempt("read it", path):
         if path.exists() and not path.is_file():
             raise FileError(f"{path}: cannot read it: it is not a regular file")
@@ -46,8 +50,8 @@ def check_readable(path: Path) -> None:
 
 
 def read_into(target: memoryview, descriptor: int, offset: int) -> None:
-    """Fill `target` from a file. Threads share a large one, since fresh pages are slow to touch."""
-    count = max(min(get_num_threads(), len(target) // _LEAST_SHARE), 1)
+    """Fills `target` from a file. Threads split a large read, since its page faults are slow."""
+    count = max(min(get_num_threads(), len(target) // _MIN_BYTES_PER_THREAD), 1)
     ends = [len(target) * part // count for part in range(count + 1)]
     done = ends[:-1]
 
@@ -58,76 +62,84 @@ def read_into(target: memoryview, descriptor: int, offset: int) -> None:
                 raise EOFError("the file ends too soon")
             done[part] += found
 
-    def assist(part: int) -> None:
+    def try_read(part: int) -> None:
         with contextlib.suppress(OSError, EOFError):
             read(part)
 
-    with contextlib.ExitStack() as helpers:
+    with contextlib.ExitStack() as threads:
         for part in range(1, count):
-            with contextlib.suppress(RuntimeError):  # no thread to be had
-                (helper := threading.Thread(target=assist, args=[part])).start()
-                helpers.callback(helper.join)
+            with contextlib.suppress(RuntimeError):  # The system has no thread to spare.
+                (thread := threading.Thread(target=try_read, args=[part])).start()
+                threads.callback(thread.join)
         read(0)
-    for part in range(1, count):  # whatever a helper has left, or the reason for that
+    # Finish the part of any thread that did not start or failed, which also raises its error.
+    for part in range(1, count):
         read(part)
 
 
-def write_whole(path: Path, write: Writer) -> None:
-    """Replace `path` in one step by the file that `write` makes."""
-    with attempt("write it", path), _draft(path, write) as draft:
-        draft.replace(path)
+def atomic_write(path: Path, write: Writer) -> None:
+    """Replaces `path` atomically. `write` is called with the temporary path to write to."""
+    with attempt("write it", path), _temporary_file(path, write) as temporary:
+        temporary.replace(path)
 
 
 def atomic_write_pair(
     index: Path, contents: Callable[[str], bytes], data: Path, write_data: Writer
 ) -> None:
-    """Replace two files, of which `index` holds the name of `data` and `contents` makes it.
+    """Replaces two files, where `index` refers to `data` by name, so that they always match.
 
-    No rename covers both. So the new index first names a second link to the new data, and goes
-    back to the usual name once that holds the new data too. At every moment, the index and the
-    file that it names belong together. All writing precedes the first rename.
+    `contents` returns the bytes of the index for a given name of the data. No single rename can
+    replace two files. So all files are written first, the new data gets a second hard link under
+    a temporary name, and three renames follow:
 
-    Writers take turns for these renames. One that is kept waiting does the first alone, which is
-    safe at any time, and so leaves an index that names the second link.
+    1. The index is replaced by one that names the second link.
+    2. The data is replaced.
+    3. The index is replaced by one that names the data's usual name.
+
+    After each rename, the index and the file that it names belong together. Writers hold a lock
+    for the renames. One that times out on the lock does only the first, which is safe at any time,
+    and so leaves an index that names the second link.
     """
-    spare = _unused_name(data)
-    interim_text, final_text = contents(spare.name), contents(data.name)
+    second_link = _temporary_path(data)
+    interim_text, final_text = contents(second_link.name), contents(data.name)
     with (
         attempt("write it", index),
-        _draft(data, write_data) as new_data,
-        _draft(index, lambda path: path.write_bytes(interim_text)) as interim,
-        _draft(index, lambda path: path.write_bytes(final_text)) as final,
+        _temporary_file(data, write_data) as new_data,
+        _temporary_file(index, lambda path: path.write_bytes(interim_text)) as interim,
+        _temporary_file(index, lambda path: path.write_bytes(final_text)) as final,
     ):
         try:
-            _link(new_data, spare)
-            with _turn(data) as is_our_turn:
+            _link_or_copy(new_data, second_link)
+            with _write_lock(data) as is_locked:
                 interim.replace(index)
-                if is_our_turn:
+                if is_locked:
                     new_data.replace(data)
                     final.replace(index)
         finally:
-            # Asked of the folder, since Ctrl-C can fall between a rename and any note of it.
+            # Remove the link unless the index names it. The files left on disk tell which renames
+            # are done. A flag could not, since Ctrl-C may fall between a rename and setting it.
             if interim.exists() or not final.exists():
-                spare.unlink(missing_ok=True)
+                second_link.unlink(missing_ok=True)
 
 
 def is_same_file(file: BinaryIO, path: Path) -> bool:
-    """Whether `path` still names an open file. No new file can take the number of an open one."""
+    """Returns True if `path` still names `file`. An open file's inode is never reused."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except OSError:
         return False
 
 
-def remove_drafts(target: Path) -> None:
-    """Delete what killed writers of `target` left beside it. No writer may be at work."""
-    for draft in target.parent.glob(_draft_name(target, "[0-9a-f]" * _DRAFT_DIGITS, glob.escape)):
-        draft.unlink(missing_ok=True)
+def remove_temporaries(target: Path) -> None:
+    """Deletes the temporary files that killed writers of `target` left. None may be running."""
+    pattern = _temporary_name(target, "[0-9a-f]" * _RANDOM_DIGITS, glob.escape)
+    for temporary in target.parent.glob(pattern):
+        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _turn(target: Path) -> Iterator[bool]:
-    """Keep other writers of `target` out. Gives False if one of them does not finish in time."""
+def _write_lock(target: Path) -> Iterator[bool]:
+    """Locks out other writers of `target`. Yields False, without the lock, after a timeout."""
     path = target.with_name(f".{target.stem[:40]}.lock")
     for _ in range(_LOCK_ATTEMPTS):
         # Another user's lock file may be read-only, but NFS locks only what is open for writing.
@@ -147,7 +159,7 @@ def _turn(target: Path) -> Iterator[bool]:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """A file system that has no locks counts as giving one, since saving must work there too."""
+    """Returns False if the lock is held. A file system without locks gives True, so saves work."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -156,40 +168,40 @@ def _try_lock(file: BinaryIO) -> bool:
 
 
 @contextlib.contextmanager
-def _draft(target: Path, write: Writer) -> Iterator[Path]:
-    """A complete file on disk beside `target`, which is removed unless it gets renamed."""
+def _temporary_file(target: Path, write: Writer) -> Iterator[Path]:
+    """Writes and syncs a file beside `target`. It is removed on exit unless it was renamed."""
     if target.exists() and not target.is_file():
         raise FileError(f"{target}: cannot write it: it is not a regular file")
-    draft = _unused_name(target)
+    temporary = _temporary_path(target)
     try:
-        draft.touch(exist_ok=False)
-        mode = (target if target.exists() else draft).stat().st_mode
-        write(draft)
-        _flush(draft)
-        draft.chmod(mode)
-        yield draft
+        temporary.touch(exist_ok=False)
+        mode = (target if target.exists() else temporary).stat().st_mode
+        write(temporary)
+        _fsync(temporary)
+        temporary.chmod(mode)
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _unused_name(target: Path) -> Path:
-    return target.with_name(_draft_name(target, os.urandom(_DRAFT_DIGITS // 2).hex()))
+def _temporary_path(target: Path) -> Path:
+    return target.with_name(_temporary_name(target, os.urandom(_RANDOM_DIGITS // 2).hex()))
 
 
-def _draft_name(target: Path, digits: str, quote: Callable[[str], str] = str) -> str:
+def _temporary_name(target: Path, digits: str, quote: Callable[[str], str] = str) -> str:
     return f"{quote(target.stem[:40])}.{digits}{quote(target.suffix)}"
 
 
-def _link(source: Path, name: Path) -> None:
+def _link_or_copy(source: Path, name: Path) -> None:
     try:
         os.link(source, name)
     except OSError:  # FAT and some network file systems have no hard links
         import shutil
 
         shutil.copy(source, name)
-        _flush(name)
+        _fsync(name)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -73,7 +73,7 @@ class Profile:
                 details = {**vars(node), "output": str(node.output)}
                 events.append(_event(node.name, node.command, start, end, details))
         trace = json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
-        files.write_whole(as_path(path), lambda draft: draft.write_text(trace, "ascii"))
+        files.atomic_write(as_path(path), lambda draft: draft.write_text(trace, "ascii"))
 
     def __str__(self) -> str:
         return self.table()

@@ -14,7 +14,7 @@ from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, GraphError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
-from nnc.formats.data.conversion import converted
+from nnc.formats.data.casting import checked_cast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,9 @@ class Batches:
         batch = {}
         for name, array in self.arrays.items():
             try:
-                batch[name] = converted(np.ascontiguousarray(array[rows]), self.inputs[name].dtype)
+                batch[name] = checked_cast(
+                    np.ascontiguousarray(array[rows]), self.inputs[name].dtype
+                )
             except Error as error:
                 raise error.within(f"input {name!r}") from None
         return batch

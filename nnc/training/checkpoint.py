@@ -70,14 +70,13 @@ class Checkpoint:
             "history": [epoch._asdict() for epoch in snapshot.history],
         }
         metadata = {_RECORD: json.dumps(record | {"checksum": _checksum(record, held)})}
-        files.write_whole(self.path, lambda draft: arrays.write_safetensors(draft, held, metadata))
+        files.atomic_write(self.path, lambda draft: arrays.write_safetensors(draft, held, metadata))
 
     def restore(self, run: Run) -> None:
-        metadata = arrays.read_metadata(self.path)
-        if _RECORD not in metadata:
-            raise FileError(f"{self.path}: this is not a checkpoint of nnc")
-        with files.attempt("resume from it", self.path), arrays.open_arrays(self.path) as archive:
-            record = json.loads(metadata[_RECORD])
+        with arrays.open_arrays(self.path) as archive, files.attempt("resume from it", self.path):
+            if _RECORD not in archive.metadata:
+                raise FileError(f"{self.path}: this is not a checkpoint of nnc")
+            record = json.loads(archive.metadata[_RECORD])
             self._check_version(record["version"])
             held = dict(archive)
             stored = self._snapshot(record, held)

@@ -44,7 +44,7 @@ class Folder:
                 except BlockingIOError:
                     raise FileError(f"{self.path}: another run is training into it") from None
                 for path in (self.checkpoint, self.log, self.plot):
-                    files.remove_drafts(path)
+                    files.remove_temporaries(path)
                 for path in self.path.glob(_SAFETENSORS_DRAFTS):
                     path.unlink()
             yield
@@ -53,5 +53,5 @@ class Folder:
         model.save(self.model)
         # Only now: after a killed save, the earlier model may name a draft as its weights.
         with files.attempt("tidy it", self.path):
-            files.remove_drafts(self.model)
-            files.remove_drafts(self.weights)
+            files.remove_temporaries(self.model)
+            files.remove_temporaries(self.weights)

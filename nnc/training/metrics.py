@@ -11,7 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.core.dtypes import Array
 from nnc.core.tensor import Tensor
-from nnc.formats.data.conversion import widened
+from nnc.formats.data.casting import upcast_bfloat16
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 
@@ -68,7 +68,7 @@ class Meter:
 
     def count(self, results: Mapping[str, Tensor], samples: int) -> Tally:
         """The sums over one batch."""
-        loss, *judged = (widened(results[s.name].to("cpu").numpy()) for s in self.outputs)
+        loss, *judged = (upcast_bfloat16(results[s.name].to("cpu").numpy()) for s in self.outputs)
         tally = Tally(samples, samples * loss.item())
         if judged:
             verdicts = self._verdicts(*judged)

@@ -28,7 +28,7 @@ def write_log(path: Path, history: Sequence[Epoch]) -> None:
         with draft.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows([Epoch._fields, *history])
 
-    files.write_whole(path, write)
+    files.atomic_write(path, write)
 
 
 def require_plotting(path: Path) -> None:
@@ -50,4 +50,4 @@ def write_plot(path: Path, history: Sequence[Epoch]) -> None:
                 axes.plot([epoch.epoch for epoch in history], values, marker=".", label=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()
-    files.write_whole(path, lambda draft: figure.savefig(draft, dpi=150))
+    files.atomic_write(path, lambda draft: figure.savefig(draft, dpi=150))

@@ -23,7 +23,8 @@ def read(path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_released_checkpoint_resumes_in_float32(version, dtype, tmp_path, capsys):
     stored = HERE / f"checkpoints-{version}/narrow-{dtype}.safetensors"
-    assert json.loads(arrays.read_metadata(stored)["nnc.checkpoint"])["version"] == version
+    with arrays.open_arrays(stored) as archive:
+        assert json.loads(archive.metadata["nnc.checkpoint"])["version"] == version
     (out := tmp_path / "out").mkdir()
     shutil.copy(stored, out / "checkpoint.safetensors")
     shutil.copy(stored.with_suffix(".csv"), tmp_path / "log.csv")

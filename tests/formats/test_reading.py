@@ -189,6 +189,18 @@ def test_threads_share_the_reading_of_a_large_weight(tmp_path, monkeypatch, can_
             held["w"]
 
 
+def test_an_npz_member_is_found_by_its_whole_name_and_must_be_an_array(tmp_path):
+    path = tmp_path / "w.npz"
+    np.savez(path, **{"a": [1], "a.npy": [2], "pickled": np.array([{}])})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("text.npy", b"not an array")
+    with open_arrays(path) as held:
+        assert (held["a"].tolist(), held["a.npy"].tolist()) == ([1], [2])
+        for name in ("text", "pickled"):
+            with pytest.raises(nnc.FileError, match=f"w.npz: cannot read '{name}'"):
+                held[name]
+
+
 def test_unused_weights_are_not_read(load):
     np.savez("w.npz", **WEIGHTS)
     with zipfile.ZipFile("w.npz", "a") as archive:

@@ -26,7 +26,7 @@ from PIL import Image
 
 import nnc
 from nnc.core import dims
-from tests.formats.test_tables import FORMS
+from tests.formats.test_csv import FORMS
 from tests.stress import mutations
 
 ROOT = Path(__file__).parents[2]

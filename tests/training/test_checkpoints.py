@@ -27,7 +27,8 @@ CHECKPOINT = Path("out/checkpoint.safetensors")
 
 
 def record():
-    return json.loads(arrays.read_metadata(CHECKPOINT)["nnc.checkpoint"])
+    with arrays.open_arrays(CHECKPOINT) as archive:
+        return json.loads(archive.metadata["nnc.checkpoint"])
 
 
 @contextlib.contextmanager

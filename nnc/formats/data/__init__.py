@@ -1,1 +1,1 @@
-"""Data files: arrays, CSV tables and pictures, as NumPy arrays."""
+"""Reads data files into NumPy arrays: npy, npz, safetensors, CSV and images."""

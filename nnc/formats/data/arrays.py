@@ -1,4 +1,4 @@
-"""Files of arrays: npy, npz and safetensors, whole or in shards. None of them is ever unpickled."""
+"""Reads and writes npy, npz and safetensors files, sharded ones too. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -6,48 +6,38 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from numpy.lib import format as npy
 
 from nnc.core.creation import empty
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import DTypeError, Error, FileError, brief
-from nnc.formats.data.conversion import widened
+from nnc.core.errors import DTypeError, FileError, brief, error_context
+from nnc.formats.data.casting import upcast_bfloat16
 from nnc.formats.files import attempt, check_readable, read_into
 
-_SAFETENSORS_DTYPES = {
-    "F16": DType.FLOAT16,
-    "BF16": DType.BFLOAT16,
-    "F32": DType.FLOAT32,
-    "F64": DType.FLOAT64,
-    "I8": DType.INT8,
-    "U8": DType.UINT8,
-    "I32": DType.INT32,
-    "I64": DType.INT64,
-    "BOOL": DType.BOOL,
-}
-_KINDS_OF_DTYPE = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
+# A dtype's code in a safetensors file is one of these, followed by its bits, as in F32.
+_DTYPE_PREFIXES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
 
 
 def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
-    """The array in an npy file, or the one called `name` in an npz file, or its only one.
+    """Reads an npy file, or from an npz file the array called `name`, or else its only array.
 
-    A `mapped` npy file stays on disk, and is read as far as it is used.
+    With `mapped`, an npy file is memory-mapped and not loaded.
     """
     if is_npz(path):
-        with open_arrays(path) as held:
-            if name not in held and len(held) != 1:
-                raise FileError(f"{path}: expected an array called {name}, found {list(held)}")
-            return held[name if name in held else next(iter(held))]
+        with open_arrays(path) as arrays:
+            if name not in arrays and len(arrays) != 1:
+                raise FileError(f"{path}: expected an array called {name}, found {list(arrays)}")
+            return arrays[name if name in arrays else next(iter(arrays))]
     check_readable(path)
-    with attempt("read it as npy", path):
-        if mapped:
-            return npy.open_memmap(path, mode="r")
-        with path.open("rb") as file:
-            return npy.read_array(file, allow_pickle=False)
+    with attempt("read it as npy", path), path.open("rb") as file:
+        npy.read_magic(file)  # numpy.load would call any other file a pickle, and advise trust.
+        return cast(Array, np.load(path, "r" if mapped else None, allow_pickle=False))
 
 
 def is_npz(path: Path) -> bool:
@@ -56,16 +46,13 @@ def is_npz(path: Path) -> bool:
 
 @contextlib.contextmanager
 def open_arrays(path: Path) -> Iterator[Archive]:
-    """The arrays of an npz file, a safetensors file or an index of shards, by name.
-
-    Each is read when it is asked for.
-    """
+    """Opens an npz file, a safetensors file or an index of shards. Arrays are read on demand."""
     check_readable(path)
     kind, opener = {
-        ".npz": ("npz", _npz),
-        ".json": ("an index of safetensors shards", _shards),
-        ".safetensors": ("safetensors", _safetensors),
-    }.get(path.suffix.lower(), ("safetensors (the only other kind is npz)", _safetensors))
+        ".npz": ("npz", _open_npz),
+        ".json": ("an index of safetensors shards", _open_shards),
+        ".safetensors": ("safetensors", _open_safetensors),
+    }.get(path.suffix.lower(), ("safetensors (the only other kind is npz)", _open_safetensors))
     with contextlib.ExitStack() as stack:
         with attempt(f"read it as {kind}", path):
             arrays = stack.enter_context(opener(path))
@@ -73,20 +60,14 @@ def open_arrays(path: Path) -> Iterator[Archive]:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """bfloat16, which npy cannot hold, is widened to float32."""
+    """Writes an npz file. bfloat16, which it cannot hold, becomes float32."""
     import zipfile
 
-    # numpy.savez takes names as keywords, and mistakes some for its own.
+    # numpy.savez takes the names as keyword arguments, so it cannot store one called `file`.
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, widened(array), allow_pickle=False)
-
-
-def read_metadata(path: Path) -> dict[str, str]:
-    """The text that a safetensors file holds beside its arrays."""
-    with open_arrays(path) as archive:
-        return archive.metadata
+                npy.write_array(member, upcast_bfloat16(array), allow_pickle=False)
 
 
 def write_safetensors(
@@ -94,7 +75,7 @@ def write_safetensors(
 ) -> None:
     from safetensors.numpy import save_file
 
-    # It stores an array's memory as it lies, whatever the strides.
+    # The library writes an array's raw memory and ignores its strides.
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     save_file(dense, path, metadata)
 
@@ -108,7 +89,7 @@ def safetensors_key(name: str, taken: Container[str]) -> str:
 
 
 class Archive(Mapping[str, Array]):
-    """Each look-up reads a fresh array."""
+    """The arrays of an open file, by name. Each lookup reads the array again, into new memory."""
 
     def __init__(
         self,
@@ -139,42 +120,42 @@ class Archive(Mapping[str, Array]):
 
 
 @contextlib.contextmanager
-def _npz(path: Path) -> Iterator[Archive]:
-    import zipfile
-
-    with zipfile.ZipFile(path) as archive:
-        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+def _open_npz(path: Path) -> Iterator[Archive]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
 
         def read(name: str) -> Array:
-            with archive.open(members[name]) as member:
-                return npy.read_array(member, allow_pickle=False)
+            # Ask for the member's full name, or an array called "a.npy" would be taken for "a".
+            array = archive[f"{name}.npy" if f"{name}.npy" in archive else name]
+            if not isinstance(array, np.ndarray):  # NumPy returns other members as bytes.
+                raise ValueError("it is not in npy format")
+            return array
 
-        yield Archive(path, members, read)
+        yield Archive(path, archive.files, read)
 
 
 @contextlib.contextmanager
-def _safetensors(path: Path) -> Iterator[Archive]:
-    """The library checks the file. Reading straight into a tensor's memory then takes half as
-    long as its own reading, and a mapping would not survive the file's being overwritten.
+def _open_safetensors(path: Path) -> Iterator[Archive]:
+    """Opens a safetensors file. The library only validates it.
+
+    Reading straight into a tensor's memory takes half as long as the library's own reading. The
+    library's memory map would also let a later write to the file change what is read.
     """
     from safetensors import safe_open
 
-    # All is read through `file`, since `path` may come to name another file at any time.
+    # Everything is read through `file`, since a save may rename another file to `path`.
     with path.open("rb") as file, safe_open(path, framework="numpy"):
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, metadata = file.tell(), header.pop("__metadata__", None)
 
         def read(name: str) -> Array:
             entry = header[name]
-            if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            if (dtype := _dtype_name(entry["dtype"])) not in list(DType):
                 raise DTypeError(
-                    f"{path}: {name!r} has dtype {_spell_dtype(entry['dtype'])}, which nnc lacks: "
-                    f"convert it to one of {', '.join(_SAFETENSORS_DTYPES.values())}"
+                    f"{path}: {name!r} has dtype {dtype} ({entry['dtype']}), which nnc lacks: "
+                    f"convert it to one of {', '.join(DType)}"
                 )
-            try:
-                array = empty(entry["shape"], _SAFETENSORS_DTYPES[entry["dtype"]]).numpy()
-            except Error as error:
-                raise error.within(f"{path}: {name!r}") from None
+            with error_context(f"{path}: {name!r}"):
+                array = empty(entry["shape"], dtype).numpy()
             data = array.reshape(-1).view(np.uint8)
             read_into(data.data, file.fileno(), start + entry["data_offsets"][0])
             return array
@@ -182,14 +163,14 @@ def _safetensors(path: Path) -> Iterator[Archive]:
         yield Archive(path, sorted(header), read, metadata)
 
 
-def _spell_dtype(code: str) -> str:
-    """The name that NumPy or PyTorch users know, and the file's own: `float8_e4m3 (F8_E4M3)`."""
-    return f"{_KINDS_OF_DTYPE.get(code[0], code[0])}{code[1:].lower()} ({code})"
+def _dtype_name(code: str) -> str:
+    """Translates a safetensors code to the name in NumPy and PyTorch: F8_E4M3 to float8_e4m3."""
+    return re.sub("^[A-Z]+", lambda prefix: _DTYPE_PREFIXES.get(prefix[0], prefix[0]), code).lower()
 
 
 @contextlib.contextmanager
-def _shards(path: Path) -> Iterator[Archive]:
-    """Hugging Face's `model.safetensors.index.json`. A shard is opened once it is needed."""
+def _open_shards(path: Path) -> Iterator[Archive]:
+    """Opens Hugging Face's `model.safetensors.index.json`. Each shard is opened on first use."""
     places = _weight_map(path)
     with contextlib.ExitStack() as stack:
 
@@ -198,20 +179,17 @@ def _shards(path: Path) -> Iterator[Archive]:
             return stack.enter_context(open_arrays(path.parent / place))
 
         def read(name: str) -> Array:
-            place = places[name]
-            try:
-                held = shard(place)
-            except Error as error:
-                raise error.within(f"{path}: the shard that holds {name!r}") from None
-            if name not in held:
+            with error_context(f"{path}: the shard that holds {name!r}"):
+                arrays = shard(place := places[name])
+            if name not in arrays:
                 raise FileError(f"{path}: it says that {place} holds {name!r}, but it does not")
-            return held[name]
+            return arrays[name]
 
         yield Archive(path, places, read)
 
 
 def _weight_map(path: Path) -> dict[str, str]:
-    """The shard of each tensor, as a path from the index's folder."""
+    """Reads the shard of each tensor, as a path relative to the index's folder."""
     index = json.loads(path.read_bytes())
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict):

@@ -1,4 +1,4 @@
-"""Heeds the tags of a TIFF file that Pillow passes over, or refuses the file."""
+"""Handles the TIFF tags that Pillow ignores, and rejects the files that it would misread."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ _UNSIGNED = _UNCOMPRESSED = _HIGH_BIT_FIRST = 1
 _SEPARATE_PLANES = 2
 
 
-def decoded(file: TiffImageFile) -> Image.Image:
-    """The upright picture. Gray of over 8 bits becomes floats, from black at 0 to 65535."""
+def decode(file: TiffImageFile) -> Image.Image:
+    """Returns the upright image. Gray of over 8 bits becomes floats from 0 (black) to 65535."""
     tags = file.tag_v2
     bits = tags.get(Tag.BitsPerSample, (1,))[0]
     is_inverted = tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
     if tags.get(Tag.SampleFormat, (_UNSIGNED,))[0] != _UNSIGNED:
         raise FileError("its pixels have no fixed white: save them as npy")
     if tags.get(Tag.PlanarConfiguration) == _SEPARATE_PLANES:
-        # Pillow takes uncompressed planes as they lie, and loses the alpha plane of gray.
+        # Pillow copies uncompressed planes without converting them, and drops a gray image's alpha.
         is_plain = (
             bits == (1 if file.mode == "1" else 8)
             and not is_inverted
@@ -35,7 +35,7 @@ def decoded(file: TiffImageFile) -> Image.Image:
                 "samples (PlanarConfiguration 1), or as PNG"
             )
     file.load()  # This also applies the orientation.
-    if file.mode == "La":  # Pillow converts premultiplied gray to no other mode but this one.
+    if file.mode == "La":  # Pillow can convert premultiplied gray only to LA.
         return file.convert("LA")
     if not file.mode.startswith("I"):
         return file.copy()

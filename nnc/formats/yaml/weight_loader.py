@@ -18,7 +18,7 @@ from nnc.core.errors import GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.formats.data.arrays import Archive
-from nnc.formats.data.conversion import converted
+from nnc.formats.data.casting import checked_cast
 from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.syntax import read_dtype
 from nnc.ir.builder import Builder
@@ -121,7 +121,7 @@ def literal(data: object, dtype: DType | None) -> Tensor:
         array = np.asarray(data)
     except ValueError:
         raise ShapeError(f"the rows of data must be equally long, found {brief(data)}") from None
-    return tensor(converted(array, dtype or tensor(data).dtype))
+    return tensor(checked_cast(array, dtype or tensor(data).dtype))
 
 
 def _source(name: str, fields: Map, prefix: str) -> str:

@@ -20,7 +20,7 @@ from nnc.core.errors import Error, FileError
 from nnc.core.shapes import Spec
 from nnc.formats import files
 from nnc.formats.data.arrays import safetensors_key, write_safetensors
-from nnc.formats.data.conversion import widened
+from nnc.formats.data.casting import upcast_bfloat16
 from nnc.formats.yaml import blocks, document, graph_file
 from nnc.formats.yaml.syntax import VERSION
 from nnc.formats.yaml.weight_loader import literal
@@ -57,7 +57,7 @@ def write_graph(function: Function, path: Path) -> None:
             write_weights = functools.partial(write_safetensors, arrays=weights, metadata=metadata)
             files.atomic_write_pair(path, contents, weights_path, write_weights)
         else:
-            files.write_whole(path, lambda draft: draft.write_bytes(contents(None)))
+            files.atomic_write(path, lambda draft: draft.write_bytes(contents(None)))
 
 
 class _FlowMap(dict[str, Any]):
@@ -87,7 +87,9 @@ def _inline(array: Array, dtype: DType) -> _FlowMap | None:
     if not 0 < array.size <= _MAX_INLINE_ELEMENTS:
         return None
     # Going through `str` gives the shortest decimal that identifies each value in its own dtype.
-    data = (widened(array).astype(str).astype(np.float64) if dtype.is_float else array).tolist()
+    data = (
+        upcast_bfloat16(array).astype(str).astype(np.float64) if dtype.is_float else array
+    ).tolist()
     if literal(data, dtype).numpy().tobytes() != array.tobytes():
         return None
     return _FlowMap(data=data, dtype=dtype.value)

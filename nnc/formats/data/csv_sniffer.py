@@ -1,4 +1,8 @@
-"""Finds the table in a CSV file: its delimiter, its header, and the cells below that."""
+"""CSV sniffing: detects the delimiter, title rows and header, and yields the cells below them.
+
+The standard `csv` module splits the rows. Its `Sniffer` is not used, since it knows nothing of
+title rows, decimal commas or the column names that the graph expects.
+"""
 
 from __future__ import annotations
 
@@ -13,50 +17,50 @@ from typing import NamedTuple
 
 from nnc.core.errors import FileError, suggestion
 
-# How many rows tell the delimiter, and may hold titles and the header.
-_OPENING_ROWS = 20
-# A comma comes late, since it may be a decimal mark. numpy.savetxt writes blanks.
+# The delimiter, titles and header are detected from this many rows at the top.
+_SNIFFED_ROWS = 20
+# In order of preference. A comma ranks low, as it may be a decimal mark. numpy.savetxt uses spaces.
 _DELIMITERS = "\t;|, "
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\1*$', re.IGNORECASE)
-_TOTAL = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
+_TOTALS_LABEL = re.compile(r"(grand )?(totals?|sum|average|mean):?", re.IGNORECASE)
 _QUOTED = re.compile(r'"[^"]*"')
-# What is meant as a value, though it may be no number, cannot name a column.
+# Cells that are meant as data, even if they are not valid numbers, and so cannot be column names.
 _VALUE = re.compile(
     r"\W*\d[\W\d]*(e\W?\d+)?|\W?\d{1,3}(_\d{3})+(\.\d*)?|\W?(inf|infinity|nan)|true|false"
     r"|#\S*[!?]|#?n/?a|null",
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"\W?[\d.,]*\d(e\W?\d+)?", re.IGNORECASE)
-# What marks a missing value may name one column among others, but a row of nothing else is data.
-_PLACEHOLDER = re.compile(r"[\W_]*(none|nil|missing|unknown|nat|n\.?a|\\n)?[\W_]*", re.IGNORECASE)
+# A marker of a missing value can be one column's name, but a whole row of them is data.
+_MISSING_VALUE = re.compile(r"[\W_]*(none|nil|missing|unknown|nat|n\.?a|\\n)?[\W_]*", re.IGNORECASE)
 _EMPTY_CELL = '""'
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
-    """Without the empty ones at the end."""
+    """The cells, without trailing empty ones."""
     width: int
-    """With them."""
+    """The number of cells, including trailing empty ones."""
 
 
-class Sheet:
-    """A place in it is a line of the file and a column of the table."""
+class CsvTable:
+    """The table in a CSV file. Its errors give the line of the file and the table's column."""
 
     def __init__(self, data: bytes, name: str, expected: Collection[str]) -> None:
-        """A row with one of the `expected` names is a header even if it has years, say."""
+        """A row with one of the `expected` names is the header, even if other names are numbers."""
         self._name = name
-        # Numbers are ASCII, so a legacy code page can spoil only names.
+        # Undecodable bytes are replaced. Numbers are ASCII, so a legacy encoding harms only names.
         stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace")
         self._lines = stream.readlines()
         declared = _DECLARED_DELIMITER.match("".join(self._lines[:1]))
-        self.delimiter = declared[1] if declared else _likeliest_delimiter(self._lines)
-        opening = self._lines[bool(declared) : _OPENING_ROWS]
+        self.delimiter = declared[1] if declared else _sniff_delimiter(self._lines)
+        opening = self._lines[bool(declared) : _SNIFFED_ROWS]
         self._has_one_column = not any(self.delimiter in line for line in opening)
-        rows = list(itertools.islice(self._rows(2 if declared else 1), _OPENING_ROWS))
+        rows = list(itertools.islice(self._rows(2 if declared else 1), _SNIFFED_ROWS))
         if not rows:
             raise self.error(1, 0, "the file is empty")
-        rows = _without_titles(rows, expected)
+        rows = _skip_titles(rows, expected)
         top, has_header = rows[0], _is_header(rows[0].cells, expected)
         if has_header and len(rows) == 1:
             raise self.error(top.line, 0, "there are no numbers below this header")
@@ -64,15 +68,15 @@ class Sheet:
         self.top_line, self._first_line = top.line, rows[has_header].line
         # On the left may be an empty margin, or the row labels that pandas and R leave unnamed.
         sized = [top] if has_header else rows
-        self.columns = range(min(_indent(row.cells) for row in sized), len(top.cells))
+        self.columns = range(min(_first_filled(row.cells) for row in sized), len(top.cells))
 
-    def called(self, name: str) -> list[int]:
-        """The columns of exactly this name, or else of this name in any case."""
+    def columns_named(self, name: str) -> list[int]:
+        """Returns the columns with exactly this name, or else those that match it ignoring case."""
         exact = [index for index, own in enumerate(self.names) if own == name]
         return exact or [i for i, own in enumerate(self.names) if own.lower() == name.lower()]
 
     def column(self, name: str) -> int:
-        found = self.called(name)
+        found = self.columns_named(name)
         if len(found) == 1:
             return found[0]
         if found:
@@ -85,16 +89,16 @@ class Sheet:
             message = f"there is no column {name!r}{suggestion(name, filter(None, self.names))}"
         raise self.error(self.top_line, 0, message)
 
-    def misnamed(self, name: str, columns: Sequence[int]) -> str | None:
-        """Which of these columns may be meant by a name that the header lacks."""
+    def closest_name(self, name: str, columns: Sequence[int]) -> str | None:
+        """Returns the name among `columns` that may be a misspelling of `name`, if there is one."""
         own = {self.names[column].casefold(): self.names[column] for column in columns}
-        # What a legacy code page makes of each accented letter.
-        spoiled = re.sub(r"[^\0-\x7f]", "\N{REPLACEMENT CHARACTER}", name.lower())
-        near = [spoiled] if spoiled in own else difflib.get_close_matches(name.casefold(), own, 1)
+        # In a file with a legacy encoding, each accented letter was decoded as U+FFFD.
+        garbled = re.sub(r"[^\0-\x7f]", "\N{REPLACEMENT CHARACTER}", name.lower())
+        near = [garbled] if garbled in own else difflib.get_close_matches(name.casefold(), own, 1)
         return own[near[0]] if near else None
 
     def cells(self, columns: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
-        """Each row below the header: its line, and its cells in these columns."""
+        """Yields the line number of each row below the header, and its cells in `columns`."""
         width = self.columns.stop
         for line, cells, _ in self._rows(self._first_line):
             if len(cells) > width:
@@ -102,18 +106,18 @@ class Sheet:
                 raise self.error(line, width, message + self.comma_advice)
             if cells[0].startswith("```"):
                 raise self.error(line, 0, "remove the Markdown fence")
-            if not self.names and (column := _indent(cells)) < self.columns.start:
+            if not self.names and (column := _first_filled(cells)) < self.columns.start:
                 message = f"this column is empty in line {self.top_line}, where a number is due"
                 raise self.error(line, column, message)
             cells += [""] * (width - len(cells))
             yield line, [cells[column] for column in columns]
-        if _TOTAL.fullmatch(label := cells[_indent(cells)].strip()):
+        if _TOTALS_LABEL.fullmatch(label := cells[_first_filled(cells)].strip()):
             message = f"a last row called {label!r} would count as a sample: delete it"
-            raise self.error(line, _indent(cells), message)
+            raise self.error(line, _first_filled(cells), message)
 
     @property
     def comma_advice(self) -> str:
-        """For rows with too many cells."""
+        """The advice to append to an error about a row with too many cells."""
         advice = "; if a comma is a decimal mark, write a point, or `sep=;` as the first line"
         return advice if self.delimiter == "," else ""
 
@@ -121,13 +125,13 @@ class Sheet:
         return FileError(f"{self._name}:{line}:{column + 1}: {message}")
 
     def _rows(self, first_line: int) -> Iterator[Row]:
-        """Those that hold anything."""
+        """Yields the rows from `first_line` on, except blank rows and comments."""
         lines = itertools.islice(self._lines, first_line - 1, None)
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
         line = first_line
         try:
             for cells in reader:
-                # This is how a missing value in a table of one column differs from a blank row.
+                # In a table of one column, a line of `""` is a missing value and not a blank row.
                 if self._has_one_column and self._lines[line - 1].strip() == _EMPTY_CELL:
                     cells = [_EMPTY_CELL]
                 width = len(cells)
@@ -140,33 +144,36 @@ class Sheet:
             raise self.error(line, 0, f"a quote is left open or misplaced: {error}") from None
 
 
-def _likeliest_delimiter(lines: Sequence[str]) -> str:
-    """Titles and names may hold anything, so the later of the opening lines decide."""
-    opening = list(itertools.islice(filter(str.strip, lines), _OPENING_ROWS))
+def _sniff_delimiter(lines: Sequence[str]) -> str:
+    """Returns the first delimiter that at least half of the sampled lines contain.
+
+    Only the second half of the sample counts, since titles and names may hold any character.
+    """
+    opening = list(itertools.islice(filter(str.strip, lines), _SNIFFED_ROWS))
     bare = [_QUOTED.sub("_", line).strip("\n ") for line in opening[len(opening) // 2 :]]
     common = (d for d in _DELIMITERS if 2 * sum(d in line for line in bare) >= len(bare))
     return next(common, ",")
 
 
-def _without_titles(rows: list[Row], expected: Collection[str]) -> list[Row]:
-    """A title starts with text and is narrower than the table."""
+def _skip_titles(rows: list[Row], expected: Collection[str]) -> list[Row]:
+    """Drops leading title rows, which start with text and are narrower than the table."""
     widths = [len(row.cells) for row in rows[len(rows) // 2 :]]
-    width = min(widths, key=lambda each: (-widths.count(each), each))  # the usual one
+    width = min(widths, key=lambda each: (-widths.count(each), each))  # the most common
     count = 0
-    while len(cells := rows[count].cells) < width and not _is_value(cells[_indent(cells)]):
+    while len(cells := rows[count].cells) < width and not _is_value(cells[_first_filled(cells)]):
         count += 1
     if not _is_header(rows[count].cells, expected):
         # No header shows where the table starts, so a row that may belong to it is kept.
-        while count and _may_lead(rows[count - 1], rows[count], width):
+        while count and _may_belong_to_table(rows[count - 1], rows[count], width):
             count -= 1
             if _is_header(rows[count].cells, expected):
                 break
     return rows[count:]
 
 
-def _may_lead(row: Row, below: Row, width: int) -> bool:
-    """Whether a narrow row may be a sample that lacks values, or the header of too wide rows."""
-    if all(map(_is_placeholder, row.cells)):
+def _may_belong_to_table(row: Row, below: Row, width: int) -> bool:
+    """Returns True if a narrow row may be a sample with missing values, or too short a header."""
+    if all(map(_is_missing_value, row.cells)):
         return row.width >= width or row.line + 1 == below.line
     has_number = any(_NUMBER.fullmatch(cell.strip()) for cell in row.cells)
     return row.line + 1 == below.line and (has_number or row.width < width)
@@ -179,21 +186,21 @@ def _is_header(cells: list[str], expected: Collection[str]) -> bool:
     asked_for = {name.lower() for name in expected} & {cell.strip().lower() for cell in cells}
     if asked_for and not all(values):
         return True
-    return not any(values) and not all(map(_is_placeholder, cells))
+    return not any(values) and not all(map(_is_missing_value, cells))
 
 
 def _is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell.strip()))
 
 
-def _is_placeholder(cell: str) -> bool:
-    return bool(_PLACEHOLDER.fullmatch(cell))
+def _is_missing_value(cell: str) -> bool:
+    return bool(_MISSING_VALUE.fullmatch(cell))
 
 
 def _is_comment(cells: list[str], delimiter: str) -> bool:
-    """One that blanks or commas have not made into a header."""
+    """Returns True for a `# comment` line, unless delimiters split it, as in NumPy's `# a,b`."""
     return cells[0] == "#" if delimiter == " " else len(cells) == 1 and cells[0].startswith("# ")
 
 
-def _indent(cells: list[str]) -> int:
+def _first_filled(cells: list[str]) -> int:
     return next(index for index, cell in enumerate(cells) if cell.strip())
