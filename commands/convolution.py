@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import windows
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import Count, Counts, ImageLayout, Margins, Padding
 from nnc.commands.framework.registry import register
-from nnc.commands.windows import Slide, Sweep
+from nnc.commands.geometry import windows
+from nnc.commands.geometry.windows import Slide, Sweep
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError

@@ -9,28 +9,44 @@ import numpy as np
 
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, ShapeKeeping
-from nnc.commands.framework.parameters import Number, number, optional
+from nnc.commands.framework.parameters import Flag, Number, number, optional
 from nnc.commands.framework.registry import register
 from nnc.core import dims
-from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
+from nnc.core.dtypes import EVERY_DTYPE, FLOATS, INTEGERS, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Spec, spell
 
 __all__ = [
+    "abs",
     "add",
+    "atan",
+    "ceil",
     "clamp",
     "cmul",
+    "cos",
+    "erf",
     "ewdiv",
     "ewexp",
     "ewlog",
     "ewprod",
     "ewsqrt",
     "ewsum",
+    "floor",
     "masked_fill",
     "max",
     "min",
+    "mod",
     "mul",
+    "neg",
+    "pow",
+    "reciprocal",
+    "round",
     "scalar_mul",
+    "sign",
+    "sin",
+    "sub",
+    "tan",
+    "trunc_div",
 ]
 
 
@@ -241,3 +257,126 @@ class masked_fill(Unary):
 
     def check_integer_data(self, dtype: DType) -> None:
         rules.require_representable(dtype, "value", self.value)
+
+
+class Stepwise(Unary):
+    """A function whose gradient is 0."""
+
+    backward_reads = "dy"
+
+
+@register
+class abs(Unary):  # noqa: A001
+    """The absolute value. Its gradient is 0 at 0."""
+
+    dtypes = NUMBERS
+    backward_reads = "dy, x"
+
+
+@register
+class neg(Unary):
+    """`y = -x`."""
+
+    dtypes = NUMBERS
+    backward_reads = "dy"
+
+
+@register
+class sign(Stepwise):
+    """-1, 0 or 1, and NaN for NaN. The gradient is 0."""
+
+    dtypes = NUMBERS
+
+
+@register
+class reciprocal(Unary):
+    """`y = 1/x`."""
+
+    backward_reads = "dy, y"
+
+
+@register
+class floor(Stepwise):
+    """Rounds down. The gradient is 0."""
+
+
+@register
+class ceil(Stepwise):
+    """Rounds up. The gradient is 0."""
+
+
+@register
+class round(Stepwise):  # noqa: A001
+    """Rounds to the nearest whole number, and to the even one at a tie. The gradient is 0."""
+
+
+@register
+class erf(Unary):
+    """The error function."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class sin(Unary):
+    """The sine."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class cos(Unary):
+    """The cosine."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class tan(Unary):
+    """The tangent."""
+
+    backward_reads = "dy, y"
+
+
+@register
+class atan(Unary):
+    """The inverse tangent."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class sub(Binary):
+    """`y = a - b`."""
+
+    dtypes = NUMBERS
+    backward_reads = "dy"
+
+
+@register
+class pow(Binary):  # noqa: A001
+    """`a` to the power `b`, with the special cases of C's `pow`.
+
+    Integers wrap around, and their negative powers are 0 unless `a` is 1 or -1.
+    """
+
+    dtypes = NUMBERS
+
+
+@register
+class mod(Binary):
+    """The remainder of `a/b`. It has the sign of `b`, or with `fmod` that of `a`.
+
+    A divisor of 0 gives NaN, or 0 for integers.
+    """
+
+    fmod: Flag = False
+    dtypes = NUMBERS
+
+
+@register
+class trunc_div(Binary):
+    """The quotient of integers, rounded toward 0. A divisor of 0 gives 0."""
+
+    dtypes = INTEGERS
+    backward_reads = None

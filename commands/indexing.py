@@ -9,15 +9,16 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
 from nnc.commands.framework import rules
-from nnc.commands.framework.base import Forward, Specs
-from nnc.commands.framework.parameters import Axis, Extent, Flag, margin, one_of
+from nnc.commands.framework.base import Forward
+from nnc.commands.framework.parameters import Axis, margin, one_of
 from nnc.commands.framework.registry import register
 from nnc.core import shapes
-from nnc.core.dtypes import EVERY_DTYPE, INDICES, DType
-from nnc.core.errors import ShapeError
+from nnc.core.dtypes import FLOATS, INDICES
+from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import Shape, Spec, spell
 
-__all__ = ["gather_elements", "gather_nd", "scatter_elements", "scatter_nd", "top_k"]
+__all__ = ["gather_elements", "gather_nd", "index_select", "scatter_elements", "scatter_nd"]
+
 
 Update: TypeAlias = Annotated[str, one_of("none", "add", "mul", "min", "max")]
 
@@ -131,22 +132,26 @@ class scatter_nd(ByTuples, Scatter):
 
 
 @register
-class top_k(Forward):
-    """The `k` largest or smallest values along `axis`, in order, and their int64 `indices`.
+class index_select(Forward):
+    """`numpy.take`: the shape of `indices` replaces `axis`.
 
-    NaN is the largest, and the lower index comes first at a tie.
+    An integer index lies in [-n, n). A float index lies in [0, n) and blends the two rows around
+    it. The backward adds up the gradients of repeated indices.
     """
 
-    k: Extent
-    axis: Axis = -1
-    largest: Flag = True
-    outputs = "y, indices"
+    axis: Axis = 0
+    inputs = "x, indices"
     backward_reads = "dy, indices"
     no_gradient = "indices"
+    checks_values = True
+    flops_per_element = 0
 
-    def infer(self, x: Spec) -> Specs:
-        dtype, axis = rules.common_dtype(EVERY_DTYPE, x=x), shapes.axis_of(self.axis, x.rank)
-        if self.k > x.shape[axis]:
-            raise ShapeError(f"x {spell(x.shape)} has fewer than {self.k} values on axis {axis}")
-        shape = shapes.with_size(x.shape, axis, self.k)
-        return Spec(shape, dtype), Spec(shape, DType.INT64)
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        """The forward reads only the rows that it takes."""
+        return super().count_bytes({**known, "x": known["y"]})
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        if rules.common_dtype(INDICES + FLOATS, indices=indices).is_float and not x.dtype.is_float:
+            raise DTypeError(f"x must be a float to be blended by float indices, found {x.dtype}")
+        axis = shapes.axis_of(self.axis, x.rank)
+        return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)

@@ -6,61 +6,39 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from nnc.commands.framework import rules
-from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.base import Forward, ShapeKeeping, Specs
 from nnc.commands.framework.parameters import (
     Axis,
+    Flag,
     MarginPairs,
     Number,
-    NumberOrSize,
-    OptionalDType,
     integer,
     list_of,
+    margin,
     one_of,
+    one_or_list,
+    or_size,
 )
 from nnc.commands.framework.registry import register
-from nnc.core import shapes
-from nnc.core.dtypes import FLOATS, INDICES, as_dtype
-from nnc.core.errors import DTypeError, ParameterError, ShapeError
-from nnc.core.shapes import Spec
+from nnc.core import dims, shapes
+from nnc.core.dtypes import EVERY_DTYPE
+from nnc.core.errors import ParameterError, ShapeError
+from nnc.core.shapes import Spec, spell
 
 __all__ = [
-    "datatype_conversion",
+    "concat",
+    "flip",
     "format_transform",
-    "index_select",
     "noop",
     "pad",
     "permute",
-    "set",
+    "tile",
     "transpose",
+    "trilu",
 ]
 
+
 Format: TypeAlias = Annotated[str, one_of("nchw", "nhwc", "chwn")]
-
-
-@register
-class index_select(Forward):
-    """`numpy.take`: the shape of `indices` replaces `axis`.
-
-    An integer index lies in [-n, n). A float index lies in [0, n) and blends the two rows around
-    it. The backward adds up the gradients of repeated indices.
-    """
-
-    axis: Axis = 0
-    inputs = "x, indices"
-    backward_reads = "dy, indices"
-    no_gradient = "indices"
-    checks_values = True
-    flops_per_element = 0
-
-    def count_bytes(self, known: Mapping[str, Any]) -> int:
-        """The forward reads only the rows that it takes."""
-        return super().count_bytes({**known, "x": known["y"]})
-
-    def infer(self, x: Spec, indices: Spec) -> Spec:
-        if rules.common_dtype(INDICES + FLOATS, indices=indices).is_float and not x.dtype.is_float:
-            raise DTypeError(f"x must be a float to be blended by float indices, found {x.dtype}")
-        axis = shapes.axis_of(self.axis, x.rank)
-        return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
 class Rearrangement(Forward):
@@ -169,22 +147,77 @@ class pad(Forward):
 
 
 @register
-class datatype_conversion(Forward):
-    """Converts to the dtype of `y`, which `dtype` names if that output is to be inferred.
+class concat(Forward):
+    """Joins one or more tensors along `axis`. They agree on every other axis."""
 
-    Floats are rounded once, to nearest and ties to even. Integers take a float's whole part, and
-    bool is `x ≠ 0`.
-    """
+    axis: Axis = 0
+    inputs = "x..."
+    backward_reads = "dy, x..."
+    flops_per_element = 0
 
-    dtype: OptionalDType = None
+    def infer(self, x: list[Spec]) -> Spec:
+        dtype = rules.common_dtype(EVERY_DTYPE, **{f"x[{i}]": part for i, part in enumerate(x)})
+        axis, shape = shapes.axis_of(self.axis, x[0].rank), x[0].shape
+        for index, part in enumerate(x[1:], 1):
+            across = shapes.with_size(shape, axis, part.shape[axis]) if part.rank > axis else shape
+            if shapes.differ(part.shape, across):
+                raise ShapeError(
+                    f"x[{index}] must match x[0] {spell(x[0].shape)} but on axis {axis}, "
+                    f"found {spell(part.shape)}"
+                )
+            shape = tuple(map(dims.simplest, zip(shape, part.shape, strict=True)))
+        return Spec(shapes.with_size(shape, axis, sum(part.shape[axis] for part in x)), dtype)
+
+
+@register
+class tile(Forward):
+    """`x` laid end to end along each axis, as often as `repeats` says for that axis."""
+
+    repeats: Annotated[Sequence[Any], list_of(or_size(margin))]
     backward_reads = "dy"
     flops_per_element = 0
 
-    def infer(self, x: Spec) -> Specs:
-        return [None if self.dtype is None else Spec(x.shape, as_dtype(self.dtype))]
+    def infer(self, x: Spec) -> Spec:
+        if len(self.repeats) != x.rank:
+            message = f"repeats must have a count for each of {x.rank} axes"
+            raise ParameterError(f"{message}, found {len(self.repeats)}", "repeats")
+        pairs = zip(x.shape, self.repeats, strict=True)
+        return Spec(tuple(size * count for size, count in pairs), x.dtype)
 
-    def check_outputs(self, known: Mapping[str, Any]) -> None:
-        rules.require_shape("y", known["y"], known["x"].shape)
+
+@register
+class flip(ShapeKeeping):
+    """A copy that runs backwards along one axis, or a list of them."""
+
+    axis: Annotated[int | Sequence[int], one_or_list(integer)]
+    backward_reads = "dy"
+    flops_per_element = 0
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return shapes.axes_of(shapes.listed(self.axis), rank)
+
+    def infer(self, x: Spec) -> Spec:
+        self.axes(x.rank)
+        return x
+
+
+@register
+class trilu(ShapeKeeping):
+    """Each matrix in the last two axes, with zeros below its diagonal `k`, or else above it.
+
+    Diagonal `k` has the elements whose column less their row is `k`.
+    """
+
+    upper: Flag = True
+    k: Annotated[Any, or_size(integer)] = 0
+    backward_reads = "dy"
+    in_place = "y=x, dx=dy"
+    flops_per_element = 0
+
+    def infer(self, x: Spec) -> Spec:
+        if x.rank < 2:
+            raise ShapeError(f"x must have at least 2 axes, found shape {spell(x.shape)}")
+        return x
 
 
 @register
@@ -196,20 +229,3 @@ class noop(Forward):
 
     def infer(self) -> Specs:
         return ()
-
-
-@register
-class set(Forward):  # noqa: A001
-    """Fills every output with `value`, which in a graph may use named dimensions."""
-
-    value: NumberOrSize = 0
-    inputs = ""
-    outputs = "y..."
-    flops_per_element = 0
-
-    def infer(self) -> Specs:
-        return ()
-
-    def check_outputs(self, known: Mapping[str, Any]) -> None:
-        for y in () if self.names_sizes else known["y"]:
-            rules.require_representable(y.dtype, "value", self.value)

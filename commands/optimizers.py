@@ -24,6 +24,9 @@ from nnc.core.shapes import Spec
 
 __all__ = ["adam", "adamw", "lamb", "rmsprop", "sgd"]
 
+# PyTorch's, added to the norm.
+NORM_EPSILON = 1e-6
+
 
 class Optimizer(Forward):
     """Takes a gradient `g`, the weights `x` and their state. Gives the new weights and state."""
@@ -196,3 +199,14 @@ class scheduled(Forward):
     def infer(self, controls: Spec, g: Spec, x: Spec, **state: Spec) -> Specs:
         rules.require_spec("controls", controls, Spec((3,), DType.FLOAT64))
         return _alike(x, g._replace(dtype=x.dtype), **state)
+
+
+class clipped(Forward):
+    """An optimiser's controls, with the factor that brings the norm of all `g` within `limit`."""
+
+    limit: NonNegative
+    inputs = "controls, g..."
+    outputs = "new_controls"
+
+    def infer(self, controls: Spec, g: list[Spec]) -> Spec:
+        return controls

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from nnc.commands import windows
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import Counts, Flag, ImageLayout, OptionalCounts, Padding
 from nnc.commands.framework.registry import register
-from nnc.commands.windows import Slide, Sweep
+from nnc.commands.geometry import windows
+from nnc.commands.geometry.windows import Slide, Sweep
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
 from nnc.core.shapes import Shape, Spec

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from nnc.commands import windows
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import (
@@ -31,6 +30,7 @@ from nnc.commands.framework.parameters import (
     schema_of,
 )
 from nnc.commands.framework.registry import register
+from nnc.commands.geometry import windows
 from nnc.core import dims, shapes
 from nnc.core.dims import Size, floats
 from nnc.core.errors import ParameterError, ShapeError
@@ -163,7 +163,7 @@ class upsample(Forward):
 
     def samplings(self, x: Sequence[int], y: Sequence[int]) -> dict[int, AxisSampling]:
         """`sampling.samplings_of` in its released form, which knows no filters and no `roi`."""
-        from nnc.commands.sampling import samplings_of
+        from nnc.commands.geometry.sampling import samplings_of
 
         return {
             axis: AxisSampling(s.inputs, len(s.outputs), s.step, s.shift, s.divisor, self.blends)

@@ -1,12 +1,12 @@
 """A typed constructor for every built-in command, such as `cmd.convolution(stride=2)`."""
 
 from nnc.commands.activations import *
-from nnc.commands.arithmetic import *
-from nnc.commands.arranging import *
 from nnc.commands.attention import *
 from nnc.commands.communication import *
 from nnc.commands.compression import *
+from nnc.commands.conversion import *
 from nnc.commands.convolution import *
+from nnc.commands.creation import *
 from nnc.commands.detection import *
 from nnc.commands.elementwise import *
 from nnc.commands.histogram import *
@@ -22,4 +22,5 @@ from nnc.commands.random import *
 from nnc.commands.recurrence import *
 from nnc.commands.reduction import *
 from nnc.commands.resampling import *
+from nnc.commands.sorting import *
 from nnc.commands.views import *

@@ -13,7 +13,7 @@ from nnc.backends.lowering.primitives import (
     compute_dtype,
 )
 from nnc.backends.region import Region
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide
 from nnc.native import lib
 
 # A block of so many inputs and outputs stays in the second-level cache, with little margin.

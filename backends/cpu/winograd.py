@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnc.backends.axes import ceil_div, even_step
 from nnc.backends.cpu.contraction import activation_fields, lie_far, packed_panels
-from nnc.backends.lowering.backend import channels_last
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, UnitStrideConv
 from nnc.backends.region import Region
+from nnc.commands.geometry.windows import channels_last
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.native import lib

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc.backends.distributed.buckets import Buckets
 from nnc.backends.distributed.mpi import mpi_group
-from nnc.commands.replication import Milestone, contributed, pooled
+from nnc.commands.data_parallel import Milestone, contributed, pooled
 from nnc.core.dtypes import Array
 from nnc.core.errors import GraphError
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from nnc import cmd
 from nnc.backends.axes import even_step
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 

@@ -2,59 +2,42 @@
 
 from __future__ import annotations
 
-import os
-import pkgutil
 from collections.abc import Callable, Sequence
 
-from nnc.backends.base import Backend, Implementation, Implementations, Layouts
+from nnc.backends.base import Backend, Implementation, Layouts
 from nnc.backends.lowering.primitives import Primitives
-from nnc.backends.region import Region
-from nnc.commands.arranging import concat
+from nnc.backends.lowering.registry import lowerings
 from nnc.commands.attention import scaled_dot_product_attention
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Elementwise
-from nnc.commands.framework.base import Command, Forward
+from nnc.commands.framework.base import Command, Forward, is_built_in
 from nnc.commands.fusion import fused, fused_elementwise
+from nnc.commands.geometry.windows import channels_last
+from nnc.commands.movement import concat
 from nnc.commands.normalization import Norm, batch_norm
 from nnc.commands.pooling import Pool
 from nnc.commands.random import dropout, keyed
 from nnc.commands.resampling import upsample
-from nnc.commands.windows import channels_first
 from nnc.core import lazy
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 
 
-class _Lowerings(Implementations):
-    """Imports the modules of this package one by one, until it holds what is asked for."""
-
-    def find(self, declaration: type[Forward], backward: bool) -> Implementation | None:
-        for module in _likeliest_modules(declaration):
-            if (declaration, backward) in self:
-                break
-            lazy.import_module(f"{__package__}.{module}")
-        if found := self.get((declaration, backward)):
-            lazy.import_module(found.__module__)  # waits, if another thread is still at it
-        return found
-
-    def __missing__(self, key: tuple[type[Forward], bool]) -> Implementation:
-        if found := self.find(*key):
-            return found
-        raise KeyError(key)
-
-
-def _likeliest_modules(declaration: type[Forward]) -> list[str]:
-    family = declaration.__module__.rpartition(".")[2]
-    return sorted(_MODULES, key=lambda module: (module != family, module != "elementwise"))
-
-
-_MODULES = [module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)])]
-lowerings = _Lowerings()
+def find_lowering(declaration: type[Forward], backward: bool = False) -> Implementation | None:
+    """Returns a command's lowering, after importing the module named after its family."""
+    if is_built_in(declaration):
+        family = declaration.__module__.rpartition(".")[2]
+        lazy.import_module(f"{__package__}.{family}")
+    return lowerings.get((declaration, backward))
 
 
 class NativeBackend(Backend):
     def __init__(self, name: str, device: str, builder: Callable[..., Primitives]) -> None:
         super().__init__(name, device, builder, lowerings)
+
+    def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
+        lowering = find_lowering(declaration, backward)
+        return [lowering] if lowering else super().candidates(declaration, backward)
 
     def preferred_order(self, command: Command, inputs: Layouts, rank: int) -> Sequence[int] | None:
         if isinstance(command, fused_elementwise):
@@ -86,20 +69,3 @@ class NativeBackend(Backend):
             for value, spec in zip(member.outputs, call.outputs, strict=True):
                 layouts[value] = spec and Layout.dense(concrete(spec.shape), spec.dtype, order)
         return order
-
-
-def as_image(command: Forward, region: Region) -> Region:
-    """An operand in the command's `layout`, seen as [N, C, *spatial]."""
-    return region.permute(channels_first(command.params["layout"], region.rank))
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    """The order in memory, of an image's axes [N, C, *spatial], that windows slide over best."""
-    return (0, *range(2, rank), 1)
-
-
-def formula_of(command: Forward) -> tuple[str, list[float]]:
-    """The formula named after a command and its text parameters, and the others in their order."""
-    values = command.params.values()
-    name = "_".join([command.name, *(v for v in values if isinstance(v, str) and v != "none")])
-    return name, [value for value in values if not isinstance(value, str)]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from nnc import cmd
 from nnc.backends import distributed
-from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.elementwise import sum_or_product
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Command
 
@@ -36,7 +37,7 @@ def _share_sum(
     targets = list(filter(None, y if isinstance(y, list) else [y]))
     exchange, first = distributed.collective_of(command), targets[0]
     total = builder.scratch(first.shape, compute_dtype(first.dtype)) if exchange else targets.pop(0)
-    lowerings[cmd.ewsum, False](builder, cmd.ewsum(), x if isinstance(x, list) else [x], total)
+    sum_or_product(builder, cmd.ewsum(), x if isinstance(x, list) else [x], total)
     if exchange:
         builder.on_host(total, exchange)
     for target in targets:

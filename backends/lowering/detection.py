@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives
-from nnc.backends.lowering.ranking import ranking
+from nnc.backends.lowering.registry import lowerings
+from nnc.backends.lowering.sorting import argsort
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
@@ -61,7 +61,7 @@ def _nms(
     if not indices.size:
         return
     boxes, scores = _as_lists(boxes, indices), _as_lists(scores, indices)
-    order = ranking(builder, scores[..., 0], scores.shape[1])[..., None]
+    order = argsort(builder, scores[..., 0], scores.shape[1])[..., None]
     chosen = _suppress(builder, boxes, order, command.iou_threshold)
     builder.copy(_as_lists(indices, indices), chosen)
     for rows, source in ((kept_boxes, boxes), (kept_scores, scores)):

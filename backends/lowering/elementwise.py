@@ -5,8 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnc import cmd
-from nnc.backends.lowering.backend import formula_of, lowerings
+from nnc.backends.lowering.common.maps import (
+    gradient_formulas,
+    map_formula,
+    map_gradient_formula,
+    map_unbroadcast,
+    unbroadcast,
+)
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import DType
@@ -14,29 +21,29 @@ from nnc.core.dtypes import DType
 _MOST_TERMS_IN_A_ROW = 32
 # Up to here it is cheapest to multiply all the other factors anew for each gradient.
 _FEW_FACTORS = 8
-_ROUTINE_UNARY = (
-    *(cmd.ewexp, cmd.ewsqrt, cmd.ewlog),
-    *(cmd.relu, cmd.leaky_relu, cmd.sigmoid, cmd.tanh, cmd.swish, cmd.gelu),
-    *(cmd.hard_sigmoid, cmd.hard_swish, cmd.elu, cmd.softplus, cmd.mish),
-    *(cmd.abs, cmd.reciprocal, cmd.erf, cmd.sin, cmd.cos, cmd.tan, cmd.atan),
+
+_UNARY = (
+    *(cmd.ewexp, cmd.ewsqrt, cmd.ewlog, cmd.abs, cmd.reciprocal, cmd.erf),
+    *(cmd.sin, cmd.cos, cmd.tan, cmd.atan),
 )
-_ROUTINE_FORWARD = (
-    *(cmd.add, cmd.sub, cmd.mul, cmd.trunc_div, cmd.mod, cmd.pow, cmd.min, cmd.max, cmd.prelu),
-    *(cmd.neg, cmd.sign, cmd.floor, cmd.ceil, cmd.round),
-    *(cmd.isinf, cmd.equal, cmd.not_equal, cmd.less, cmd.less_equal, cmd.where),
+_ROUNDING = (cmd.sign, cmd.floor, cmd.ceil, cmd.round)
+_BINARY = (cmd.add, cmd.sub, cmd.mul, cmd.trunc_div, cmd.mod, cmd.pow, cmd.min, cmd.max)
+
+lowerings.forward(*_UNARY, *_ROUNDING, *_BINARY, cmd.neg)(map_formula)
+lowerings.backward(*_UNARY)(map_gradient_formula)
+lowerings.backward(cmd.pow)(
+    gradient_formulas(da=("base_gradient", "a", "b"), db=("exponent_gradient", "a", "b"))
 )
-
-
-@lowerings.forward(*_ROUTINE_FORWARD, *_ROUTINE_UNARY)
-def _formula(builder: Primitives, command: Forward, y: Region, **inputs: Region) -> None:
-    formula, scalars = formula_of(command)
-    builder.map(formula, y, list(inputs.values()), *scalars)
-
-
-@lowerings.backward(*_ROUTINE_UNARY)
-def _formula_gradient(builder: Primitives, command: Forward, dx: Region, **inputs: Region) -> None:
-    formula, scalars = formula_of(command)
-    builder.map(f"{formula}_gradient", dx, list(inputs.values()), *scalars)
+lowerings.backward(cmd.ewdiv)(
+    gradient_formulas(da=("divide", "b"), db=("divisor_gradient", "b", "y"))
+)
+lowerings.backward(cmd.max)(
+    gradient_formulas(da=("max_gradient", "a", "b"), db=("max_gradient", "b", "a"))
+)
+# One operand is the minimum exactly where the other is the maximum.
+lowerings.backward(cmd.min)(
+    gradient_formulas(da=("max_gradient", "b", "a"), db=("max_gradient", "a", "b"))
+)
 
 
 @lowerings.forward(cmd.scalar_mul)
@@ -73,41 +80,6 @@ def _mul_backward(
     for gradient, other in ((da, b), (db, a)):
         if gradient:
             unbroadcast(builder, gradient, dy, command.alpha, other)
-
-
-def unbroadcast(
-    builder: Primitives,
-    gradient: Region,
-    dy: Region,
-    factor: float = 1,
-    other: Region | None = None,
-) -> None:
-    """`factor·dy·other`, summed over the axes along which `gradient`'s input was broadcast."""
-    gradient = gradient.reshape((1,) * (dy.rank - gradient.rank) + gradient.shape)
-    if gradient.shape == dy.shape:
-        builder.map("mul" if other else "scale", gradient, [dy, other] if other else [dy], factor)
-        return
-    total = gradient if factor == 1 else builder.like(gradient, compute_dtype(dy.dtype))
-    builder.reduce("products" if other else "sum", total, dy, y=other)
-    if total is not gradient:
-        builder.map("scale", gradient, [total], factor)
-
-
-def map_unbroadcast(
-    builder: Primitives,
-    formula: str,
-    gradient: Region | None,
-    inputs: Sequence[Region],
-    *scalars: float,
-) -> None:
-    """As `unbroadcast`, of a formula whose first input is `dy`, if the gradient is wanted."""
-    dy = inputs[0]
-    if gradient and gradient.shape == dy.shape:
-        builder.map(formula, gradient, inputs, *scalars)
-    elif gradient:
-        with builder.scope():
-            terms = builder.mapped(formula, compute_dtype(dy.dtype), inputs, *scalars)
-            unbroadcast(builder, gradient, terms)
 
 
 def _multiply_pairs(builder: Primitives, y: Region, a: Region, b: Region, sign: int) -> None:
@@ -158,7 +130,7 @@ def _folded(builder: Primitives, formula: str, model: Region, x: Sequence[Region
 
 
 @lowerings.forward(cmd.ewsum, cmd.ewprod)
-def _fold(builder: Primitives, command: Forward, x: list[Region], y: Region) -> None:
+def sum_or_product(builder: Primitives, command: Forward, x: list[Region], y: Region) -> None:
     if len(x) == 1:
         builder.copy(y, x[0])
     else:
@@ -200,36 +172,6 @@ def _ewdiv(builder: Primitives, command: Forward, a: Region | None, b: Region, y
     builder.map("divide" if a else "reciprocal", y, [a, b] if a else [b])
 
 
-@lowerings.backward(cmd.ewdiv)
-def _ewdiv_backward(
-    builder: Primitives,
-    command: Forward,
-    dy: Region,
-    b: Region,
-    y: Region,
-    da: Region | None,
-    db: Region | None,
-) -> None:
-    map_unbroadcast(builder, "divide", da, [dy, b])
-    map_unbroadcast(builder, "divisor_gradient", db, [dy, b, y])
-
-
-@lowerings.backward(cmd.min, cmd.max)
-def _extreme_backward(
-    builder: Primitives,
-    command: Forward,
-    dy: Region,
-    a: Region,
-    b: Region,
-    da: Region | None,
-    db: Region | None,
-) -> None:
-    # One side is the least just where the other is the greatest.
-    first, second = (a, b) if isinstance(command, cmd.max) else (b, a)
-    map_unbroadcast(builder, "max_gradient", da, [dy, first, second])
-    map_unbroadcast(builder, "max_gradient", db, [dy, second, first])
-
-
 @lowerings.forward(cmd.clamp)
 def _clamp(builder: Primitives, command: cmd.clamp, x: Region, y: Region) -> None:
     builder.map("clamp", y, [x], *command.bounds(x.dtype))
@@ -266,3 +208,35 @@ def _masked_fill_backward(
     builder: Primitives, command: cmd.masked_fill, dy: Region, mask: Region, dx: Region, dmask: None
 ) -> None:
     _masked_fill(builder, command.replace(value=0), dy, mask, dx)
+
+
+@lowerings.backward(*_ROUNDING)
+def _step_backward(builder: Primitives, command: Forward, dy: Region, dx: Region) -> None:
+    builder.fill(dx, 0)
+
+
+@lowerings.backward(cmd.neg)
+def _neg_backward(builder: Primitives, command: Forward, dy: Region, dx: Region) -> None:
+    builder.map("neg", dx, [dy])
+
+
+@lowerings.backward(cmd.sub)
+def _sub_backward(
+    builder: Primitives, command: Forward, dy: Region, da: Region | None, db: Region | None
+) -> None:
+    _add_backward(builder, cmd.add(beta=-1), dy, da, db)
+
+
+@lowerings.backward(cmd.mod)
+def _mod_backward(
+    builder: Primitives,
+    command: cmd.mod,
+    dy: Region,
+    a: Region,
+    b: Region,
+    da: Region | None,
+    db: Region | None,
+) -> None:
+    if da:
+        unbroadcast(builder, da, dy)
+    map_unbroadcast(builder, "modulus_gradient", db, [dy, a, b], command.fmod)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from nnc.backends.lowering.backend import formula_of, lowerings
+from nnc.backends.lowering.backend import find_lowering
+from nnc.backends.lowering.common.maps import formula_of
 from nnc.backends.lowering.primitives import Epilogue, Primitives
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.fusion import fused
 
@@ -21,4 +23,6 @@ def _fused(
 ) -> None:
     activation = formula_of(command.activation)[0] if command.activation else None
     epilogue = Epilogue(tuple(filter(None, (first, second))), activation)
-    lowerings[type(command.product), False](builder, command.product, x, w, bias, y, epilogue)
+    product = find_lowering(type(command.product))
+    assert product is not None
+    product(builder, command.product, x, w, bias, y, epilogue)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.elementwise import map_unbroadcast
+from nnc.backends.lowering.common.maps import map_formula, map_unbroadcast
 from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
 
@@ -17,6 +17,9 @@ _SWAPPED: dict[type[Forward], str] = {
     cmd.logical_or: "max",
     cmd.logical_xor: "not_equal",
 }
+
+lowerings.forward(cmd.isinf, cmd.equal, cmd.not_equal, cmd.less, cmd.less_equal)(map_formula)
+lowerings.forward(cmd.where)(map_formula)
 
 
 @lowerings.forward(*_SWAPPED)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.losses import ClassLoss, ElementLoss
 from nnc.core.dtypes import DType

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.elementwise import unbroadcast
+from nnc.backends.lowering.common.maps import unbroadcast
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Primitives
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 
 

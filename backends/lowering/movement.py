@@ -2,78 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.movement import Rearrangement
 from nnc.core.dtypes import DType
-
-
-def _check_rows(builder: Primitives, indices: Region, rows: int) -> None:
-    builder.require_range("indices", indices, 0 if indices.dtype.is_float else -rows, rows)
-
-
-def _neighbours(builder: Primitives, indices: Region, rows: int) -> tuple[Region, Region]:
-    """The rows below and above each float index, and their weights, each along a new first axis."""
-    around = builder.scratch((2, *indices.shape), DType.INT64)
-    weights = builder.scratch(around.shape, WIDE)
-    builder.copy(around[0], indices)
-    builder.map("next_row", around[1], [around[0]], rows - 1)
-    builder.map("add", weights[1], [indices, around[0]], 1, -1)
-    builder.map("affine", weights[0], [weights[1]], -1, 1)
-    return around, weights
-
-
-@lowerings.forward(cmd.index_select)
-def _index_select(
-    builder: Primitives, command: cmd.index_select, x: Region, indices: Region, y: Region
-) -> None:
-    axis = command.axis % x.rank
-    rows, row_stride, inner = x.shape[axis], x.strides[axis], (None,) * (x.rank - 1 - axis)
-    _check_rows(builder, indices, rows)
-    if not y.size:
-        return
-    first_row = x.strided(
-        (*x.shape[:axis], *[1] * indices.rank, *x.shape[axis + 1 :]),
-        (*x.strides[:axis], *[0] * indices.rank, *x.strides[axis + 1 :]),
-    )
-    if not indices.dtype.is_float:
-        wide = indices if indices.dtype is DType.INT64 else builder.copied(indices, DType.INT64)
-        builder.emit_gather(y, first_row, wide[(..., *inner)], rows, row_stride)
-        return
-    around, weights = _neighbours(builder, indices, rows)
-    sides = [builder.like(y), builder.like(y)]
-    for side, gathered in enumerate(sides):
-        builder.emit_gather(gathered, first_row, around[(side, ..., *inner)], rows, row_stride)
-    fraction = builder.copied(weights[(1, ..., *inner)], compute_dtype(y.dtype))
-    builder.map("blend", y, [*sides, fraction])
-
-
-@lowerings.backward(cmd.index_select)
-def _index_select_backward(
-    builder: Primitives,
-    command: cmd.index_select,
-    dy: Region,
-    indices: Region,
-    dx: Region,
-    dindices: None,
-) -> None:
-    axis = command.axis % dx.rank
-    _check_rows(builder, indices, dx.shape[axis])
-    if not (dy.size and dx.size):
-        builder.fill(dx, 0)
-        return
-    flat = (*dx.shape[:axis], indices.size, *dx.shape[axis + 1 :])
-    dy = builder.reshaped(dy, flat)
-    if indices.dtype.is_float:
-        rows, weights = _neighbours(builder, indices, dx.shape[axis])
-    else:
-        rows, weights = builder.dense_input(indices, DType.INT64), None
-    rows_first = (axis, *range(axis), *range(axis + 1, dx.rank))
-    builder.emit_scatter(dx.permute(rows_first), dy.permute(rows_first), rows, weights)
 
 
 @lowerings.forward(cmd.transpose, cmd.format_transform, cmd.permute)
@@ -88,27 +24,9 @@ def _rearrange_backward(
     builder.copy(dx.permute(command.order(dx.rank)), dy)
 
 
-@lowerings.forward(cmd.datatype_conversion)
-def _convert(builder: Primitives, command: cmd.datatype_conversion, x: Region, y: Region) -> None:
-    builder.copy(y, x)
-
-
-@lowerings.backward(cmd.datatype_conversion)
-def _convert_backward(
-    builder: Primitives, command: cmd.datatype_conversion, dy: Region, dx: Region
-) -> None:
-    builder.copy(dx, dy)
-
-
 @lowerings.forward(cmd.noop)
 def _noop(builder: Primitives, command: cmd.noop) -> None:
     pass
-
-
-@lowerings.forward(cmd.set)
-def _set(builder: Primitives, command: cmd.set, y: list[Region]) -> None:
-    for target in y:
-        builder.fill(target, command.value)
 
 
 def _cropped(command: cmd.pad, padded: Region, axes: int) -> Region:
@@ -165,3 +83,82 @@ def _pad_backward(builder: Primitives, command: cmd.pad, dy: Region, dx: Region)
                     share = builder.reduced("sum", source.shape, dy.dtype, border)
                 builder.map("add", source, [source, share], 1, 1)
     builder.copy(dx, _cropped(command, dy, dy.rank))
+
+
+def _places(whole: Region, parts: Sequence[Region], axis: int) -> Iterator[Region]:
+    axis, start = axis % whole.rank, 0
+    for part in parts:
+        yield whole.along(axis, start, start := start + part.shape[axis])
+
+
+@lowerings.forward(cmd.concat)
+def _concat(builder: Primitives, command: cmd.concat, x: list[Region], y: Region) -> None:
+    for part, place in zip(x, _places(y, x, command.axis), strict=True):
+        builder.copy(place, part)
+
+
+@lowerings.backward(cmd.concat)
+def _concat_backward(
+    builder: Primitives, command: cmd.concat, dy: Region, x: list[Region], dx: list[Region | None]
+) -> None:
+    for gradient, place in zip(dx, _places(dy, x, command.axis), strict=True):
+        if gradient:
+            builder.copy(gradient, place)
+
+
+def _copies(whole: Region, axis: int, size: int) -> Region:
+    """With a new first axis that counts the pieces of `size` along `axis`."""
+    piece = whole.along(axis, 0, size)
+    count, stride = whole.shape[axis] // size, size * whole.strides[axis]
+    return whole.strided((count, *piece.shape), (stride, *piece.strides))
+
+
+@lowerings.forward(cmd.tile)
+def _tile(builder: Primitives, command: cmd.tile, x: Region, y: Region) -> None:
+    if not y.size:
+        return
+    builder.copy(y.strided(x.shape, y.strides), x)
+    for axis in reversed(range(y.rank)):
+        grown = y.strided((*x.shape[:axis], *y.shape[axis:]), y.strides)
+        copies = _copies(grown, axis, x.shape[axis])
+        builder.copy(copies.along(0, 1, copies.shape[0]), copies.along(0, 0, 1))
+
+
+@lowerings.backward(cmd.tile)
+def _tile_backward(builder: Primitives, command: cmd.tile, dy: Region, dx: Region) -> None:
+    if not dy.size:
+        builder.fill(dx, 0)
+        return
+    for axis, size in enumerate(dx.shape):
+        if size < dy.shape[axis]:
+            total = builder.like(dy.along(axis, 0, size), WIDE)
+            builder.reduce("sum", _copies(total, axis, size), _copies(dy, axis, size))
+            dy = total
+    builder.copy(dx, dy)
+
+
+@lowerings.forward(cmd.flip)
+def _flip(builder: Primitives, command: cmd.flip, x: Region, y: Region) -> None:
+    builder.copy(y, x.flipped(*command.axes(x.rank)))
+
+
+@lowerings.backward(cmd.flip)
+def _flip_backward(builder: Primitives, command: cmd.flip, dy: Region, dx: Region) -> None:
+    _flip(builder, command, dy, dx)
+
+
+@lowerings.forward(cmd.trilu)
+def _trilu(builder: Primitives, command: cmd.trilu, x: Region, y: Region) -> None:
+    if not y.size:
+        return
+    rows, columns = x.shape[-2:]
+    # A flag for each diagonal, from the lowest on, seen with each row one place further back.
+    dropped = builder.filled((rows + columns,), DType.BOOL, command.upper)
+    boundary = max(command.k + rows - 1 + (not command.upper), 0)
+    builder.fill(dropped[min(boundary, dropped.size) :], not command.upper)
+    builder.map("masked_fill", y, [x, dropped.strided((rows, columns), (-1, 1), rows - 1)], 0)
+
+
+@lowerings.backward(cmd.trilu)
+def _trilu_backward(builder: Primitives, command: cmd.trilu, dy: Region, dx: Region) -> None:
+    _trilu(builder, command, dy, dx)

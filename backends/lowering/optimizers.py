@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
-from nnc.commands.optimizers import AdamBase, Optimizer, scheduled
+from nnc.commands.optimizers import NORM_EPSILON, AdamBase, Optimizer, clipped, scheduled
 from nnc.core.dtypes import DType
 
 Regions: TypeAlias = list[Region]
@@ -120,3 +120,19 @@ _UPDATES: dict[type[Optimizer], Callable[..., None]] = {
     cmd.lamb: _lamb,
     cmd.rmsprop: _rmsprop,
 }
+
+
+@lowerings.forward(clipped)
+def _clipped(
+    builder: Primitives, command: clipped, controls: Region, g: list[Region], new_controls: Region
+) -> None:
+    squares = builder.scratch((len(g),), WIDE)
+    for index, gradient in enumerate(g):
+        builder.reduce("squares", squares[index].reshape([1] * gradient.rank), gradient)
+    norm = builder.reduced("sum", (1,), WIDE, squares, root=True)
+    bounds = builder.filled((2,), WIDE, command.limit)
+    builder.map("add", bounds[1:], [norm, builder.filled((), WIDE, NORM_EPSILON)], 1, 1)
+    builder.copy(new_controls[:2], controls[:2])
+    builder.map(
+        "divide", new_controls[2:], [bounds[:1], builder.reduced("max", (1,), WIDE, bounds)]
+    )

@@ -7,11 +7,12 @@ from typing import Any
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.backend import as_image, channels_last, lowerings
+from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
+from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.commands.pooling import Pool
-from nnc.commands.windows import Slide
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 

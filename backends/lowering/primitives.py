@@ -11,7 +11,7 @@ from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.region import Region
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array

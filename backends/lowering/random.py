@@ -9,8 +9,8 @@ from typing import Any
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
 from nnc.commands.random import keyed

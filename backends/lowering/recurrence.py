@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Epilogue, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.recurrence import CellWeights
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
-from nnc.backends.lowering.moments import Moments
+from nnc.backends.lowering.common.logsumexp import logsumexp_terms
+from nnc.backends.lowering.common.moments import Moments
+from nnc.backends.lowering.common.scans import scan
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.reduction import Reduction, VarianceBase
 
@@ -143,3 +145,31 @@ def _spread_backward(
     else:
         factor = builder.mapped("std_factor", WIDE, [dy, _kept(command, x, y)], freedom)
     builder.map("centred_product", dx, [x, _mean(builder, command, x, dy), factor])
+
+
+@lowerings.forward(cmd.reduce_logsumexp)
+def _logsumexp(builder: Primitives, command: cmd.reduce_logsumexp, x: Region, y: Region) -> None:
+    axes = command.axes(x.rank)
+    builder.map("ewsum", y.reshape(x.shape_reduced(axes)), logsumexp_terms(builder, x, axes))
+
+
+@lowerings.backward(cmd.reduce_logsumexp)
+def _logsumexp_backward(
+    builder: Primitives, command: cmd.reduce_logsumexp, dy: Region, x: Region, dx: Region
+) -> None:
+    axes = command.axes(x.rank)
+    terms = logsumexp_terms(builder, x, axes)
+    builder.map("logsumexp_gradient", dx, [dy.reshape(x.shape_reduced(axes)), x, *terms])
+
+
+@lowerings.forward(cmd.cumsum)
+def _cumsum(builder: Primitives, command: cmd.cumsum, x: Region, y: Region) -> None:
+    axis = command.axis % x.rank
+    if command.reverse:
+        x, y = x.flipped(axis), y.flipped(axis)
+    scan(builder, "accumulate_fibres", axis, y, x, exclusive=command.exclusive)
+
+
+@lowerings.backward(cmd.cumsum)
+def _cumsum_backward(builder: Primitives, command: cmd.cumsum, dy: Region, dx: Region) -> None:
+    _cumsum(builder, command.replace(reverse=not command.reverse), dy, dx)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div, even_step
-from nnc.backends.lowering.backend import channels_last, lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
-from nnc.commands.sampling import Sampling, samplings_of
-from nnc.commands.windows import channels_first
+from nnc.commands.geometry.sampling import Sampling, samplings_of
+from nnc.commands.geometry.windows import channels_first, channels_last
 from nnc.core.dtypes import DType
 
 _BAND_FIELDS = 3  # as in `band`, whose first field is its first column

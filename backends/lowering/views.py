@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.views import strided_copy, strided_sum
 from nnc.core.dtypes import DType

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.sums import sum_into, total
-from nnc.commands.attention import scaled_dot_product_attention
 from nnc.core.dtypes import Array
 
 
@@ -22,7 +22,7 @@ class _Softmax:
 
     def __init__(
         self,
-        command: scaled_dot_product_attention,
+        command: cmd.scaled_dot_product_attention,
         q: Array,
         k: Array,
         mask: Array | None,
@@ -54,9 +54,9 @@ def _finite_or_zero(x: Array) -> Array:
     return np.where(np.isfinite(x), x, 0)
 
 
-@forward(scaled_dot_product_attention)
+@forward(cmd.scaled_dot_product_attention)
 def _attention(
-    command: scaled_dot_product_attention,
+    command: cmd.scaled_dot_product_attention,
     q: Array,
     k: Array,
     v: Array,
@@ -69,9 +69,9 @@ def _attention(
     _grouped(y, k)[...] = np.where(softmax.is_guarded & (command.guard == "hidden"), 0, mixed)
 
 
-@backward(scaled_dot_product_attention)
+@backward(cmd.scaled_dot_product_attention)
 def _attention_backward(
-    command: scaled_dot_product_attention,
+    command: cmd.scaled_dot_product_attention,
     dy: Array,
     q: Array,
     k: Array,

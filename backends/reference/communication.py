@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends import distributed
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands import communication
-from nnc.commands.communication import Collective, data_transfer
+from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
 
 _COLLECTIVES = (
-    communication.comm_allreduce,
-    communication.comm_broadcast,
-    communication.comm_reduce,
+    cmd.comm_allreduce,
+    cmd.comm_broadcast,
+    cmd.comm_reduce,
 )
 
 
-@forward(data_transfer)
-def _data_transfer(command: data_transfer, x: list[Array], y: list[Array | None]) -> None:
+@forward(cmd.data_transfer)
+def _data_transfer(command: cmd.data_transfer, x: list[Array], y: list[Array | None]) -> None:
     for source, target in zip(x, y, strict=True):
         if target is not None:
             target[...] = source
 
 
-@backward(data_transfer)
+@backward(cmd.data_transfer)
 def _data_transfer_backward(
-    command: data_transfer, dy: list[Array], dx: list[Array | None]
+    command: cmd.data_transfer, dy: list[Array], dx: list[Array | None]
 ) -> None:
     _data_transfer(command, dy, dx)
 

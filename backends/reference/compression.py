@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands.compression import compression_lssc
 from nnc.core.dtypes import Array
 
 _TILE = np.dtype([("low", "<f2"), ("high", "<f2"), ("codes", "<u4")])
 
 
-@forward(compression_lssc)
-def _compress(command: compression_lssc, x: Array, y: Array) -> None:
+@forward(cmd.compression_lssc)
+def _compress(command: cmd.compression_lssc, x: Array, y: Array) -> None:
     height, width = x.shape[-2:]
     down, across, row, column = np.indices((*y.shape[-3:-1], 4, 4)).reshape(4, *y.shape[-3:-1], 16)
     inside = (4 * down + row < height) & (4 * across + column < width)
@@ -24,8 +24,8 @@ def _compress(command: compression_lssc, x: Array, y: Array) -> None:
     tiles["codes"] = (codes * 4.0 ** np.arange(16)).sum(-1, keepdims=True)
 
 
-@backward(compression_lssc)
-def _expand(command: compression_lssc, dy: Array, dx: Array) -> None:
+@backward(cmd.compression_lssc)
+def _expand(command: cmd.compression_lssc, dy: Array, dx: Array) -> None:
     row, column = np.indices(dx.shape[-2:])
     tiles = dy.view(_TILE)[..., row // 4, column // 4, 0]
     low, high = (tiles[end].astype(np.float64) for end in ("low", "high"))

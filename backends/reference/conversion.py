@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.reference.adapter import implementations
 from nnc.backends.region import Region
-from nnc.commands.movement import datatype_conversion
 from nnc.core.dtypes import Array, DType
 from nnc.core.storage import host_array
 
@@ -23,8 +23,8 @@ def _rounded_to_odd(x: Array) -> Array:
     return odd.view(np.float32)
 
 
-@implementations.forward(datatype_conversion)
-def _convert(builder: Builder, command: datatype_conversion, x: Region, y: Region) -> None:
+@implementations.forward(cmd.datatype_conversion)
+def _convert(builder: Builder, command: cmd.datatype_conversion, x: Region, y: Region) -> None:
     def convert(addresses: list[int]) -> None:
         values = host_array(addresses[0], x.layout, writable=False).ravel()
         with np.errstate(all="ignore"):
@@ -37,6 +37,8 @@ def _convert(builder: Builder, command: datatype_conversion, x: Region, y: Regio
     emit_python(builder, convert, [x, y])
 
 
-@implementations.backward(datatype_conversion)
-def _convert_back(builder: Builder, command: datatype_conversion, dy: Region, dx: Region) -> None:
+@implementations.backward(cmd.datatype_conversion)
+def _convert_back(
+    builder: Builder, command: cmd.datatype_conversion, dy: Region, dx: Region
+) -> None:
     _convert(builder, command, dy, dx)

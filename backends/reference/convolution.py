@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.sums import total
 from nnc.backends.reference.windows import Canvas, nchw
-from nnc.commands.convolution import convolution, convolution_transpose
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
 
 
@@ -60,13 +60,17 @@ class _Products(NamedTuple):
         return _cell(w, tap).reshape(self.groups, len(w) // self.groups, w.shape[1])
 
 
-@forward(convolution, convolution_transpose)
+@forward(cmd.convolution, cmd.convolution_transpose)
 def _convolution(
-    command: convolution | convolution_transpose, x: Array, w: Array, bias: Array | None, y: Array
+    command: cmd.convolution | cmd.convolution_transpose,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    y: Array,
 ) -> None:
     products = _Products(command.slides(x.shape, w.shape), command.groups)
     x, w, y = (nchw(command.layout, array) for array in (x, w, y))
-    if isinstance(command, convolution):
+    if isinstance(command, cmd.convolution):
         products.gather(x, w, y)
     else:
         products.scatter(y, w, x)
@@ -74,9 +78,9 @@ def _convolution(
         np.moveaxis(y, 1, -1)[...] += bias
 
 
-@backward(convolution, convolution_transpose)
+@backward(cmd.convolution, cmd.convolution_transpose)
 def _convolution_backward(
-    command: convolution | convolution_transpose,
+    command: cmd.convolution | cmd.convolution_transpose,
     dy: Array,
     x: Array,
     w: Array,
@@ -86,7 +90,7 @@ def _convolution_backward(
 ) -> None:
     products = _Products(command.slides(x.shape, w.shape), command.groups)
     dy, x, w = (nchw(command.layout, array) for array in (dy, x, w))
-    transposed = isinstance(command, convolution_transpose)
+    transposed = isinstance(command, cmd.convolution_transpose)
     if dx is not None and transposed:
         products.gather(dy, w, nchw(command.layout, dx))
     elif dx is not None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.ranges import within
-from nnc.commands.detection import nms
 from nnc.core.dtypes import Array
 
 
@@ -23,9 +23,9 @@ def _kept(boxes: Array, scores: Array, threshold: float) -> list[int]:
     return kept
 
 
-@forward(nms)
+@forward(cmd.nms)
 def _nms(
-    command: nms,
+    command: cmd.nms,
     boxes: Array,
     scores: Array,
     indices: Array,
@@ -42,9 +42,9 @@ def _nms(
                 rows[batch][: len(kept)] = source[batch][kept]
 
 
-@backward(nms)
+@backward(cmd.nms)
 def _nms_backward(
-    command: nms,
+    command: cmd.nms,
     dkept_boxes: Array | None,
     dkept_scores: Array | None,
     indices: Array,

@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import forward
-from nnc.commands.histogram import histogram
 from nnc.core.dtypes import Array
 from nnc.core.errors import BoundsError
 
 
-def _cells(command: histogram, x: Array, edges: Array | None, count: int) -> Array:
+def _cells(command: cmd.histogram, x: Array, edges: Array | None, count: int) -> Array:
     low, high = command.bounds
     if edges is not None:
         for step in np.diff(edges)[~(edges[1:] > edges[:-1])]:
@@ -25,9 +25,9 @@ def _cells(command: histogram, x: Array, edges: Array | None, count: int) -> Arr
     return np.asarray(middle + np.sign(x) * np.clip(steps, 0, middle))
 
 
-@forward(histogram)
+@forward(cmd.histogram)
 def _histogram(
-    command: histogram, x: Array, edges: Array | None, counts: Array, stats: Array | None
+    command: cmd.histogram, x: Array, edges: Array | None, counts: Array, stats: Array | None
 ) -> None:
     x = x.ravel()
     cells = np.where(np.isnan(x), counts.size - 1, _cells(command, x, edges, counts.size))

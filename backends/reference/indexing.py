@@ -46,7 +46,7 @@ def _gather(command: Gather, x: Array, indices: Array, y: Array) -> None:
 
 
 @backward(cmd.gather_elements, cmd.gather_nd)
-def _gather_backward(command: Gather, dy: Array, indices: Array, dx: Array, dindices: None) -> None:
+def gather_backward(command: Gather, dy: Array, indices: Array, dx: Array, dindices: None) -> None:
     dx[...] = _combined(np.zeros_like(dx), _places(command, dx, indices), dy, "add")
 
 
@@ -90,14 +90,40 @@ def _scatter_backward(
     sum_into(dupdates, slopes[dy.size :].reshape(picks.shape))
 
 
-@forward(cmd.top_k)
-def _top_k(command: cmd.top_k, x: Array, y: Array, indices: Array) -> None:
-    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    order = np.argsort(-ranks if command.largest else ranks, command.axis, kind="stable")
-    indices[...] = order.take(np.arange(command.k), command.axis)
-    y[...] = np.take_along_axis(x, indices, command.axis)
+def _sources(indices: Array, size: int) -> list[tuple[Array, Array | None]]:
+    """The rows that each index reads, with their weights if they are blended."""
+    blends = indices.dtype.kind == "f"
+    within("indices", indices, 0 if blends else -size, size)
+    if not blends:
+        return [(indices.ravel(), None)]
+    fraction, whole = np.modf(indices.ravel())
+    row = whole.astype(np.int64)
+    return [(row, 1 - fraction), (np.minimum(row + 1, size - 1), fraction)]
 
 
-@backward(cmd.top_k)
-def _top_k_backward(command: cmd.top_k, dy: Array, indices: Array, dx: Array) -> None:
-    _gather_backward(cmd.gather_elements(command.axis), dy, indices, dx, None)
+def _picks_last(picked: Array, shape: tuple[int, ...], axis: int, count: int) -> Array:
+    """A view of what was picked from a tensor of `shape`, with one last axis for the picks."""
+    axis %= len(shape)
+    return np.moveaxis(picked.reshape(*shape[:axis], count, *shape[axis + 1 :]), axis, -1)
+
+
+@forward(cmd.index_select)
+def _index_select(command: cmd.index_select, x: Array, indices: Array, y: Array) -> None:
+    table = np.moveaxis(x, command.axis, -1)
+    first, *others = (
+        table[..., row] if weight is None else table[..., row] * weight
+        for row, weight in _sources(indices, table.shape[-1])
+    )
+    _picks_last(y, x.shape, command.axis, indices.size)[...] = sum(others, first)
+
+
+@backward(cmd.index_select)
+def _index_select_backward(
+    command: cmd.index_select, dy: Array, indices: Array, dx: Array, dindices: None
+) -> None:
+    table = np.moveaxis(dx, command.axis, -1)
+    dy = _picks_last(dy, dx.shape, command.axis, indices.size)
+    table[...] = 0
+    for row, weight in _sources(indices, table.shape[-1]):
+        shares = dy if weight is None else dy * weight
+        np.add.at(table.T, row, shares.T)

@@ -6,19 +6,11 @@ import math
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.ranges import within
 from nnc.backends.reference.sums import average, total
-from nnc.commands.losses import (
-    ClassLoss,
-    ElementLoss,
-    binary_crossentropy,
-    categorical_crossentropy,
-    mse,
-    sigmoid_binary_crossentropy,
-    smooth_l1,
-    softmax_crossentropy,
-)
+from nnc.commands.losses import ClassLoss, ElementLoss
 from nnc.core.dtypes import Array
 
 
@@ -33,20 +25,20 @@ def _spread(command: ElementLoss, dloss: Array, x: Array) -> Array:
     return np.expand_dims(dloss / count, tuple(range(dloss.ndim, x.ndim)))
 
 
-@forward(mse)
-def _mse(command: mse, x: Array, target: Array, loss: Array) -> None:
+@forward(cmd.mse)
+def _mse(command: cmd.mse, x: Array, target: Array, loss: Array) -> None:
     _reduce(command, loss, np.square(x - target))
 
 
-@forward(smooth_l1)
-def _smooth_l1(command: smooth_l1, x: Array, target: Array, loss: Array) -> None:
+@forward(cmd.smooth_l1)
+def _smooth_l1(command: cmd.smooth_l1, x: Array, target: Array, loss: Array) -> None:
     distance, beta = abs(x - target), command.beta
     _reduce(command, loss, np.where(distance < beta, distance**2 / (2 * beta), distance - beta / 2))
 
 
-@backward(mse, smooth_l1)
+@backward(cmd.mse, cmd.smooth_l1)
 def _distance_backward(
-    command: mse | smooth_l1,
+    command: cmd.mse | cmd.smooth_l1,
     dloss: Array,
     x: Array,
     target: Array,
@@ -54,7 +46,7 @@ def _distance_backward(
     dtarget: Array | None,
 ) -> None:
     d = x - target
-    if isinstance(command, mse):
+    if isinstance(command, cmd.mse):
         slope = 2 * d
     else:
         slope = np.where(abs(d) < command.beta, d / command.beta, np.sign(d))
@@ -67,15 +59,15 @@ def _floored_logarithms(x: Array) -> tuple[Array, Array]:
     return np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
 
 
-@forward(binary_crossentropy)
-def _binary(command: binary_crossentropy, x: Array, target: Array, loss: Array) -> None:
+@forward(cmd.binary_crossentropy)
+def _binary(command: cmd.binary_crossentropy, x: Array, target: Array, loss: Array) -> None:
     yes, no = _floored_logarithms(x)
     _reduce(command, loss, -command.pos_weight * target * yes - (1 - target) * no)
 
 
-@backward(binary_crossentropy)
+@backward(cmd.binary_crossentropy)
 def _binary_backward(
-    command: binary_crossentropy,
+    command: cmd.binary_crossentropy,
     dloss: Array,
     x: Array,
     target: Array,
@@ -90,9 +82,13 @@ def _binary_backward(
         dtarget[...] = _spread(command, dloss, x) * (no - command.pos_weight * yes)
 
 
-@forward(sigmoid_binary_crossentropy)
+@forward(cmd.sigmoid_binary_crossentropy)
 def _sigmoid_binary(
-    command: sigmoid_binary_crossentropy, x: Array, target: Array, loss: Array, prob: Array | None
+    command: cmd.sigmoid_binary_crossentropy,
+    x: Array,
+    target: Array,
+    loss: Array,
+    prob: Array | None,
 ) -> None:
     yes, no = -np.logaddexp(0, -x), -np.logaddexp(0, x)
     _reduce(command, loss, -command.pos_weight * target * yes - (1 - target) * no)
@@ -100,9 +96,9 @@ def _sigmoid_binary(
         prob[...] = 1 / (1 + np.exp(-x))
 
 
-@backward(sigmoid_binary_crossentropy)
+@backward(cmd.sigmoid_binary_crossentropy)
 def _sigmoid_binary_backward(
-    command: sigmoid_binary_crossentropy,
+    command: cmd.sigmoid_binary_crossentropy,
     dloss: Array,
     x: Array,
     target: Array,
@@ -134,19 +130,19 @@ def _log_softmax(x: Array) -> Array:
     return logarithms
 
 
-@forward(categorical_crossentropy, softmax_crossentropy)
+@forward(cmd.categorical_crossentropy, cmd.softmax_crossentropy)
 def _crossentropy(
     command: ClassLoss, x: Array, labels: Array, loss: Array, prob: Array | None = None
 ) -> None:
     targets, counted = _targets(command, x, labels)
-    logarithms = _log_softmax(x) if isinstance(command, softmax_crossentropy) else np.log(x)
+    logarithms = _log_softmax(x) if isinstance(command, cmd.softmax_crossentropy) else np.log(x)
     terms = total(np.where(targets == 0, 0, -targets * logarithms), [1]).ravel()
     loss[...] = terms if loss.ndim else terms.sum() / (counted.sum() if command.averages else 1)
     if prob is not None:
         prob[...] = np.exp(logarithms)
 
 
-@backward(categorical_crossentropy, softmax_crossentropy)
+@backward(cmd.categorical_crossentropy, cmd.softmax_crossentropy)
 def _crossentropy_backward(
     command: ClassLoss,
     dloss: Array,
@@ -158,12 +154,12 @@ def _crossentropy_backward(
     targets, counted = _targets(command, x, labels)
     weights = dloss.reshape(-1, 1) / (counted.sum() if command.averages else 1)
     if dlabels is not None:
-        logarithms = _log_softmax(x) if isinstance(command, softmax_crossentropy) else np.log(x)
+        logarithms = _log_softmax(x) if isinstance(command, cmd.softmax_crossentropy) else np.log(x)
         terms = np.where(weights == 0, 0, -weights * logarithms)
         dlabels[...] = (1 - command.label_smoothing) * terms
     if dx is None:
         return
-    if isinstance(command, softmax_crossentropy):
+    if isinstance(command, cmd.softmax_crossentropy):
         slopes = np.exp(_log_softmax(x)) * total(targets, [1]) - targets
         dx[...] = np.where(counted, weights * slopes, 0)
     else:

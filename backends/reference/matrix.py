@@ -4,36 +4,36 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.sums import sum_into
-from nnc.commands.matrix import gemm
 from nnc.core.dtypes import Array
 
 
-def _left(command: gemm, a: Array) -> Array:
+def _left(command: cmd.gemm, a: Array) -> Array:
     """A view of `a`, or of its gradient, as [..., rows, depth]."""
     if a.ndim == 1:
         return a[None, :]
     return a.mT if command.transpose_a else a
 
 
-def _right(command: gemm, b: Array) -> Array:
+def _right(command: cmd.gemm, b: Array) -> Array:
     """A view of `b`, or of its gradient, as [..., depth, columns]."""
     if b.ndim == 1:
         return b[:, None]
     return b.mT if command.transpose_b else b
 
 
-@forward(gemm)
-def _gemm(command: gemm, a: Array, b: Array, bias: Array | None, y: Array) -> None:
+@forward(cmd.gemm)
+def _gemm(command: cmd.gemm, a: Array, b: Array, bias: Array | None, y: Array) -> None:
     y[...] = (_left(command, a) @ _right(command, b)).reshape(y.shape)
     if bias is not None:
         y += bias
 
 
-@backward(gemm)
+@backward(cmd.gemm)
 def _gemm_backward(
-    command: gemm,
+    command: cmd.gemm,
     dy: Array,
     a: Array,
     b: Array,

@@ -4,30 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.elementwise import unary
 from nnc.backends.reference.sums import average, log_shares, sum_into, total
-from nnc.commands.normalization import (
-    Norm,
-    batch_norm,
-    group_norm,
-    layer_norm,
-    log_softmax,
-    lrn,
-    rmsnorm,
-    softmax,
-)
+from nnc.commands.normalization import Norm
 from nnc.core.dtypes import Array
 
 
-@forward(softmax)
-def _softmax(command: softmax, x: Array, y: Array) -> None:
+@forward(cmd.softmax)
+def _softmax(command: cmd.softmax, x: Array, y: Array) -> None:
     powers = np.exp(x - x.max(command.axis, keepdims=True))
     y[...] = powers / total(powers, [command.axis])
 
 
-@backward(softmax)
-def _softmax_backward(command: softmax, dy: Array, y: Array, dx: Array) -> None:
+@backward(cmd.softmax)
+def _softmax_backward(command: cmd.softmax, dy: Array, y: Array, dx: Array) -> None:
     dx[...] = y * (dy - total(dy * y, [command.axis]))
 
 
@@ -35,7 +27,7 @@ def _log_softmax(x: Array, axis: int) -> Array:
     return np.where(np.isposinf(x).any(axis, keepdims=True), np.nan, log_shares(x, axis))
 
 
-unary(log_softmax, _log_softmax, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
+unary(cmd.log_softmax, _log_softmax, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
 
 
 def _over_neighbours(x: Array, before: int, after: int) -> Array:
@@ -45,18 +37,18 @@ def _over_neighbours(x: Array, before: int, after: int) -> Array:
     return sums
 
 
-def _bases(command: lrn, x: Array) -> Array:
+def _bases(command: cmd.lrn, x: Array) -> Array:
     squares = _over_neighbours(x * x, *command.reach(x.shape[1]))
     return command.bias + command.alpha / command.size * squares
 
 
-@forward(lrn)
-def _lrn(command: lrn, x: Array, y: Array) -> None:
+@forward(cmd.lrn)
+def _lrn(command: cmd.lrn, x: Array, y: Array) -> None:
     y[...] = x / _bases(command, x) ** command.beta
 
 
-@backward(lrn)
-def _lrn_backward(command: lrn, dy: Array, x: Array, dx: Array) -> None:
+@backward(cmd.lrn)
+def _lrn_backward(command: cmd.lrn, dy: Array, x: Array, dx: Array) -> None:
     bases, rate = _bases(command, x), 2 * command.alpha * command.beta / command.size
     direct = dy / bases**command.beta
     readers = _over_neighbours(direct * x / bases, *command.reach(x.shape[1])[::-1])
@@ -64,7 +56,7 @@ def _lrn_backward(command: lrn, dy: Array, x: Array, dx: Array) -> None:
 
 
 def _statistics(
-    command: batch_norm, x: Array, mean: Array | None, var: Array | None
+    command: cmd.batch_norm, x: Array, mean: Array | None, var: Array | None
 ) -> tuple[Array, Array]:
     """The mean and variance that `x`, with its channels last, is normalised by."""
     if command.training or mean is None or var is None:
@@ -73,9 +65,9 @@ def _statistics(
     return mean, var
 
 
-@forward(batch_norm)
+@forward(cmd.batch_norm)
 def _batch_norm(
-    command: batch_norm,
+    command: cmd.batch_norm,
     x: Array,
     scale: Array | None,
     bias: Array | None,
@@ -100,9 +92,9 @@ def _batch_norm(
         new[...] = moved if command.training else old
 
 
-@backward(batch_norm)
+@backward(cmd.batch_norm)
 def _batch_norm_backward(
-    command: batch_norm,
+    command: cmd.batch_norm,
     dy: Array,
     x: Array,
     scale: Array | None,
@@ -139,7 +131,7 @@ def _normalised(command: Norm, x: Array) -> tuple[Array, Array]:
     return x / deviation, deviation
 
 
-@forward(layer_norm, rmsnorm, group_norm)
+@forward(cmd.layer_norm, cmd.rmsnorm, cmd.group_norm)
 def _norm(
     command: Norm, x: Array, scale: Array | None, y: Array, bias: Array | None = None
 ) -> None:
@@ -148,7 +140,7 @@ def _norm(
     y[...] = (result + (0 if bias is None else bias.reshape(shape))).reshape(x.shape)
 
 
-@backward(layer_norm, rmsnorm, group_norm)
+@backward(cmd.layer_norm, cmd.rmsnorm, cmd.group_norm)
 def _norm_backward(
     command: Norm,
     dy: Array,

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import forward
-from nnc.commands.optimizers import AdamBase, Optimizer, adam, adamw, lamb, rmsprop, scheduled, sgd
+from nnc.commands.optimizers import NORM_EPSILON, AdamBase, Optimizer, clipped, scheduled
 from nnc.core.dtypes import Array
 
 
-@forward(sgd, adam, adamw, lamb, rmsprop)
+@forward(cmd.sgd, cmd.adam, cmd.adamw, cmd.lamb, cmd.rmsprop)
 def _step(command: Optimizer, **operands: Any) -> None:
     _update(command, command.params.get("step", 1), command.params["rate"], 1, **operands)
 
@@ -20,7 +21,7 @@ def _step(command: Optimizer, **operands: Any) -> None:
 @forward(scheduled)
 def _scheduled(command: scheduled, controls: Array, **operands: Any) -> None:
     optimizer, (step, rate, factor) = command.optimizer, controls
-    if isinstance(optimizer, sgd) and step == 1:
+    if isinstance(optimizer, cmd.sgd) and step == 1:
         optimizer = optimizer.replace(dampening=0)
     _update(optimizer, step, rate, factor, **operands)
 
@@ -39,7 +40,7 @@ def _update(
 
 
 def _sgd(
-    command: sgd,
+    command: cmd.sgd,
     step: float,
     g: Array,
     x: Array,
@@ -74,14 +75,14 @@ def _adam(
     return direction + command.decay * x if command.decouples_decay and command.decay else direction
 
 
-def _lamb(command: lamb, step: float, g: Array, x: Array, **state: Array) -> Array:
+def _lamb(command: cmd.lamb, step: float, g: Array, x: Array, **state: Array) -> Array:
     direction = _adam(command, step, g, x, **state)
     x_norm, norm = (np.sqrt(np.square(values).sum()) for values in (x, direction))
     return direction * (x_norm / norm if x_norm and norm else 1)
 
 
 def _rmsprop(
-    command: rmsprop,
+    command: cmd.rmsprop,
     step: float,
     g: Array,
     x: Array,
@@ -96,9 +97,15 @@ def _rmsprop(
 
 
 _DIRECTIONS: dict[type[Optimizer], Callable[..., Array]] = {
-    sgd: _sgd,
-    adam: _adam,
-    adamw: _adam,
-    lamb: _lamb,
-    rmsprop: _rmsprop,
+    cmd.sgd: _sgd,
+    cmd.adam: _adam,
+    cmd.adamw: _adam,
+    cmd.lamb: _lamb,
+    cmd.rmsprop: _rmsprop,
 }
+
+
+@forward(clipped)
+def _clipped(command: clipped, controls: Array, g: list[Array], new_controls: Array) -> None:
+    norm = np.sqrt(sum(np.square(gradient).sum() for gradient in g))
+    new_controls[...] = *controls[:2], np.minimum(command.limit / (norm + NORM_EPSILON), 1)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.windows import Canvas, nchw
-from nnc.commands.pooling import argmax_pool, average_pool, max_pool
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
 
 
@@ -19,15 +19,15 @@ def _cells(canvas: Canvas) -> Array:
     return np.stack([canvas[tap] for tap in canvas.taps()], axis=-1)
 
 
-@forward(max_pool)
-def _max_pool(command: max_pool, x: Array, y: Array) -> None:
+@forward(cmd.max_pool)
+def _max_pool(command: cmd.max_pool, x: Array, y: Array) -> None:
     slides = command.slides(x.shape)
     x, y = nchw(command.layout, x), nchw(command.layout, y)
     y[...] = _cells(Canvas(x, slides, y.shape[2:], border=-np.inf)).max(-1)
 
 
-@forward(argmax_pool)
-def _argmax_pool(command: argmax_pool, x: Array, y: Array) -> None:
+@forward(cmd.argmax_pool)
+def _argmax_pool(command: cmd.argmax_pool, x: Array, y: Array) -> None:
     slides = command.slides(x.shape)
     x, y = nchw(command.layout, x), nchw(command.layout, y)
     numbers = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
@@ -37,8 +37,8 @@ def _argmax_pool(command: argmax_pool, x: Array, y: Array) -> None:
     y[...] = np.take_along_axis(places, wins.argmax(-1, keepdims=True), -1)[..., 0]
 
 
-@backward(max_pool)
-def _max_pool_backward(command: max_pool, dy: Array, x: Array, y: Array, dx: Array) -> None:
+@backward(cmd.max_pool)
+def _max_pool_backward(command: cmd.max_pool, dy: Array, x: Array, y: Array, dx: Array) -> None:
     slides = command.slides(x.shape)
     dy, x, y, dx = (nchw(command.layout, array) for array in (dy, x, y, dx))
     values, inside, gradient = (
@@ -52,15 +52,15 @@ def _max_pool_backward(command: max_pool, dy: Array, x: Array, y: Array, dx: Arr
     dx[...] = gradient.image
 
 
-@forward(average_pool)
-def _average_pool(command: average_pool, x: Array, y: Array) -> None:
+@forward(cmd.average_pool)
+def _average_pool(command: cmd.average_pool, x: Array, y: Array) -> None:
     slides = command.slides(x.shape)
     x, y = nchw(command.layout, x), nchw(command.layout, y)
     y[...] = _cells(Canvas(x, slides, y.shape[2:])).sum(-1) / _divisors(command, slides, x, y)
 
 
-@backward(average_pool)
-def _average_pool_backward(command: average_pool, dy: Array, dx: Array) -> None:
+@backward(cmd.average_pool)
+def _average_pool_backward(command: cmd.average_pool, dy: Array, dx: Array) -> None:
     slides = command.slides(dx.shape)
     dy, dx = nchw(command.layout, dy), nchw(command.layout, dx)
     gradient = Canvas(np.zeros_like(dx), slides, dy.shape[2:])
@@ -70,7 +70,7 @@ def _average_pool_backward(command: average_pool, dy: Array, dx: Array) -> None:
     dx[...] = gradient.image
 
 
-def _divisors(command: average_pool, slides: Sequence[Slide], x: Array, y: Array) -> Array:
+def _divisors(command: cmd.average_pool, slides: Sequence[Slide], x: Array, y: Array) -> Array:
     """How many cells of each window count."""
     counts = np.ones(())
     for slide, size, windows in zip(slides, x.shape[2:], y.shape[2:], strict=True):

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
 from nnc.backends.reference.adapter import backward, implementations
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
-from nnc.commands.random import dropout, keyed, random_normal, random_uniform
+from nnc.commands.random import keyed
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array
@@ -56,16 +57,16 @@ def _offsets(state: Sequence[Any], count: int) -> Array:
 
 def _values(command: Forward, state: Sequence[Any], layout: Layout) -> Array:
     """What a random command draws, flat: for dropout, the mask."""
-    if isinstance(command, dropout):
+    if isinstance(command, cmd.dropout):
         words = _groups(state, layout.size).ravel()[: layout.size]
         kept = words >= math.ceil(command.p * _WORD) if command.is_random else words >= 0
         return np.full_like(kept, kept[0]) if command.entirety else kept
     offsets = _offsets(state, layout.size)
-    if isinstance(command, random_uniform):
+    if isinstance(command, cmd.random_uniform):
         low, high = command.low / 2, command.high / 2
         values: Array = (low + high) + (high - low) * (2 * offsets)
         return values.clip(*command.extremes(layout.dtype))
-    assert isinstance(command, random_normal)
+    assert isinstance(command, cmd.random_normal)
     # An offset is the probability of a tail, and its sign says which.
     sizes = np.array(list(map(statistics.NormalDist().inv_cdf, abs(offsets))))
     normal: Array = np.copysign(sizes, offsets)
@@ -89,17 +90,17 @@ def _draw(builder: Builder, command: Forward, y: Region, key: Region | None, str
     emit_python(builder, fill, [y, key] if key else [y])
 
 
-@implementations.forward(random_uniform, random_normal)
+@implementations.forward(cmd.random_uniform, cmd.random_normal)
 def _random_fill(
     builder: Builder, command: Forward, y: Region, key: Region | None = None, stream: int = 0
 ) -> None:
     _draw(builder, command, y, key, stream)
 
 
-@implementations.forward(dropout)
+@implementations.forward(cmd.dropout)
 def _dropout(
     builder: Builder,
-    command: dropout,
+    command: cmd.dropout,
     x: Region,
     y: Region,
     mask: Region | None,
@@ -108,11 +109,11 @@ def _dropout(
 ) -> None:
     mask = mask or builder.scratch(x.shape, DType.UINT8)
     _draw(builder, command, mask, key, stream)
-    implementations[dropout, True](builder, command, dy=x, mask=mask, dx=y)
+    implementations[cmd.dropout, True](builder, command, dy=x, mask=mask, dx=y)
 
 
-@backward(dropout)
-def _apply_mask(command: dropout, dy: Array, mask: Array, dx: Array) -> None:
+@backward(cmd.dropout)
+def _apply_mask(command: cmd.dropout, dy: Array, mask: Array, dx: Array) -> None:
     dx[...] = dy * mask * command.gain if command.is_random else dy
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.activations import sigmoid
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.ranges import within
-from nnc.commands.recurrence import CellWeights, lstm
+from nnc.commands.recurrence import CellWeights
 from nnc.core.dtypes import Array
 
 
@@ -68,7 +69,7 @@ class _Pass:
         return dx, dh, dc
 
 
-def _batch_first(command: lstm, x: Array) -> Array:
+def _batch_first(command: cmd.lstm, x: Array) -> Array:
     return x if command.batch_first else x.swapaxes(0, 1)
 
 
@@ -84,7 +85,7 @@ def _states(
 
 
 def _sequences(
-    command: lstm,
+    command: cmd.lstm,
     x: Array,
     h0: Array | None,
     c0: Array | None,
@@ -108,9 +109,9 @@ def _sequences(
         yield signal, passes
 
 
-@forward(lstm)
+@forward(cmd.lstm)
 def _lstm(
-    command: lstm,
+    command: cmd.lstm,
     x: Array,
     h0: Array | None,
     c0: Array | None,
@@ -128,9 +129,9 @@ def _lstm(
         hn[:, row], cn[:, row] = [one.h for one in passes], [one.c for one in passes]
 
 
-@backward(lstm)
+@backward(cmd.lstm)
 def _lstm_backward(
-    command: lstm,
+    command: cmd.lstm,
     dy: Array,
     dhn: Array | None,
     dcn: Array | None,

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.elementwise import unary
 from nnc.backends.reference.sums import average, log_shares, log_total, rows
-from nnc.commands import reduction
 from nnc.commands.reduction import Reduction, VarianceBase
 from nnc.core.dtypes import Array
 
@@ -71,39 +71,39 @@ def _variance(command: VarianceBase, x: Array) -> Any:
     return np.square(_deviations(x)).sum(-1) / _freedom(command, x)
 
 
-_define(reduction.reduce_sum, lambda _, x: x.sum(-1), lambda _, dy, x, y: dy)
+_define(cmd.reduce_sum, lambda _, x: x.sum(-1), lambda _, dy, x, y: dy)
 _define(
-    reduction.reduce_mean,
+    cmd.reduce_mean,
     lambda _, x: x.sum(-1) / x.shape[-1],
     lambda _, dy, x, y: dy / x.shape[-1],
 )
-_define(reduction.reduce_max, lambda _, x: x.max(-1), _shared_by_ties)
-_define(reduction.reduce_min, lambda _, x: x.min(-1), _shared_by_ties)
-_define(reduction.reduce_norm1, lambda _, x: np.abs(x).sum(-1), lambda _, dy, x, y: dy * np.sign(x))
-_define(reduction.reduce_norm2, _norm2, lambda _, dy, x, y: np.where(y == 0, 0, dy * (x / y)))
+_define(cmd.reduce_max, lambda _, x: x.max(-1), _shared_by_ties)
+_define(cmd.reduce_min, lambda _, x: x.min(-1), _shared_by_ties)
+_define(cmd.reduce_norm1, lambda _, x: np.abs(x).sum(-1), lambda _, dy, x, y: dy * np.sign(x))
+_define(cmd.reduce_norm2, _norm2, lambda _, dy, x, y: np.where(y == 0, 0, dy * (x / y)))
 _define(
-    reduction.reduce_prod,
+    cmd.reduce_prod,
     lambda _, x: x.prod(-1),
     lambda _, dy, x, y: dy * _product_of_the_others(x),
 )
 _define(
-    reduction.reduce_var,
+    cmd.reduce_var,
     _variance,
     lambda command, dy, x, y: 2 * dy * _deviations(x) / _freedom(command, x),
 )
 _define(
-    reduction.reduce_std,
+    cmd.reduce_std,
     lambda command, x: np.sqrt(_variance(command, x)),
     lambda command, dy, x, y: np.where(y == 0, 0, dy * _deviations(x) / (_freedom(command, x) * y)),
 )
 _define(
-    reduction.reduce_logsumexp,
+    cmd.reduce_logsumexp,
     lambda _, x: sum(log_total(x, [x.ndim - 1])),
     lambda _, dy, x, y: dy * np.exp(log_shares(x, x.ndim - 1)),
 )
-_define(reduction.reduce_isnan, lambda _, x: np.isnan(x).any(-1))
-_define(reduction.argmax, lambda _, x: x.argmax(-1))
-_define(reduction.argmin, lambda _, x: x.argmin(-1))
+_define(cmd.reduce_isnan, lambda _, x: np.isnan(x).any(-1))
+_define(cmd.argmax, lambda _, x: x.argmax(-1))
+_define(cmd.argmin, lambda _, x: x.argmin(-1))
 
 
 def _running_sums(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
@@ -114,7 +114,7 @@ def _running_sums(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
 
 
 unary(
-    reduction.cumsum,
+    cmd.cumsum,
     _running_sums,
     lambda dy, axis, exclusive, reverse: _running_sums(dy, axis, exclusive, not reverse),
 )

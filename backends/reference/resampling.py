@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.ranges import within
-from nnc.commands.resampling import roi_align, upsample
-from nnc.commands.sampling import Filter, Sampling, samplings_of
-from nnc.commands.windows import channels_first
+from nnc.commands.geometry.sampling import Filter, Sampling, samplings_of
+from nnc.commands.geometry.windows import channels_first
 from nnc.core.dtypes import Array
 from nnc.core.errors import BoundsError
 
@@ -73,8 +73,8 @@ def _taps(sampling: Sampling) -> _Taps:
     return _Taps(outputs[is_read.nonzero()[0]], sources[is_read].clip(0, last), weights[is_read])
 
 
-@forward(upsample)
-def _upsample(command: upsample, x: Array, y: Array) -> None:
+@forward(cmd.upsample)
+def _upsample(command: cmd.upsample, x: Array, y: Array) -> None:
     inside = [slice(None)] * y.ndim
     for axis, sampling in samplings_of(command, x.shape, y.shape).items():
         x = _taps(sampling).apply(x, axis, y.shape[axis])
@@ -83,14 +83,14 @@ def _upsample(command: upsample, x: Array, y: Array) -> None:
     y[*inside] = x[*inside]
 
 
-@backward(upsample)
-def _upsample_backward(command: upsample, dy: Array, dx: Array) -> None:
+@backward(cmd.upsample)
+def _upsample_backward(command: cmd.upsample, dy: Array, dx: Array) -> None:
     for axis, sampling in samplings_of(command, dx.shape, dy.shape).items():
         dy = _taps(sampling).transposed().apply(dy, axis, sampling.inputs)
     dx[...] = dy
 
 
-def _cell_taps(command: roi_align, low: float, high: float, cells: int, size: int) -> _Taps:
+def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size: int) -> _Taps:
     low, high = low * command.spatial_scale, high * command.spatial_scale
     extent = (high - low if command.aligned else max(high - low, 1)) / cells
     starts = low - command.aligned / 2 + np.arange(cells) * extent
@@ -107,7 +107,7 @@ def _cell_taps(command: roi_align, low: float, high: float, cells: int, size: in
 
 
 def _regions(
-    command: roi_align, rois: Array, x: Array, y: Array
+    command: cmd.roi_align, rois: Array, x: Array, y: Array
 ) -> Iterator[tuple[Array, Array, _Taps, _Taps]]:
     """Each roi's image and cells, with channels first, and the taps of its height and width."""
     within("the batch indices in rois", rois[:, 0], 0, len(x))
@@ -120,14 +120,16 @@ def _regions(
         yield x[int(batch)], cells, down, across
 
 
-@forward(roi_align)
-def _roi_align(command: roi_align, x: Array, rois: Array, y: Array) -> None:
+@forward(cmd.roi_align)
+def _roi_align(command: cmd.roi_align, x: Array, rois: Array, y: Array) -> None:
     for image, cells, down, across in _regions(command, rois, x, y):
         cells[...] = across.apply(down.apply(image, 1, cells.shape[1]), 2, cells.shape[2])
 
 
-@backward(roi_align)
-def _roi_align_backward(command: roi_align, dy: Array, rois: Array, dx: Array, drois: None) -> None:
+@backward(cmd.roi_align)
+def _roi_align_backward(
+    command: cmd.roi_align, dy: Array, rois: Array, dx: Array, drois: None
+) -> None:
     dx[...] = 0
     for image, cells, down, across in _regions(command, rois, dx, dy):
         rows = across.transposed().apply(cells, 2, image.shape[2])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nnc.commands.windows import Slide, channels_first
+from nnc.commands.geometry.windows import Slide, channels_first
 from nnc.core.dtypes import Array
 
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
-from nnc.backends.lowering.backend import channels_last
 from nnc.commands.convolution import ConvolutionBase
-from nnc.commands.replication import collected, contributed
+from nnc.commands.data_parallel import collected, contributed
+from nnc.commands.geometry.windows import channels_last
 from nnc.compiler.autodiff import differentiate
 from nnc.compiler.global_batch import Batch, reduce_across_ranks
 from nnc.core.creation import zeros

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from nnc import cmd
 from nnc.commands.communication import Collective
+from nnc.commands.data_parallel import pooled
 from nnc.commands.losses import ClassLoss, Loss
-from nnc.commands.replication import pooled
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import dims
 from nnc.core.dims import Dim, Size

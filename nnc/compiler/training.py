@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
-from nnc.commands.clipping import clipped
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import between, checked
-from nnc.commands.optimizers import Optimizer, scheduled
+from nnc.commands.optimizers import Optimizer, clipped, scheduled
 from nnc.commands.random import keyed
 from nnc.compiler.autodiff import differentiate, upstream
 from nnc.compiler.data_parallel import Exchange, Gradients, all_reduced_gradients

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nnc import cmd
-from nnc.backends.lowering.backend import lowerings
+from nnc.backends.lowering.registry import lowerings
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import unchecked
 

@@ -1,7 +1,7 @@
 import itertools
 
 from nnc import cmd
-from nnc.commands.windows import join
+from nnc.commands.geometry.windows import join
 from tests.samples.record import Case, around, samples, sum_of_terms
 
 # Batch, input and output channels, image, kernel, parameters.

@@ -1,5 +1,5 @@
 from nnc import cmd
-from nnc.commands.windows import join
+from nnc.commands.geometry.windows import join
 from tests.samples.record import (
     Case,
     Operand,

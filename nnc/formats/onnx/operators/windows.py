@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nnc.commands import windows
+from nnc.commands.geometry import windows
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError

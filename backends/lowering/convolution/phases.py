@@ -10,10 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from nnc.backends.lowering.backend import channels_last
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide, channels_last
 
 
 class Phase(NamedTuple):

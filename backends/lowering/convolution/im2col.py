@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nnc.backends.lowering.backend import channels_last
-from nnc.backends.lowering.phases import Phase, is_readable
+from nnc.backends.lowering.convolution.phases import Phase, is_readable
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
+from nnc.commands.geometry.windows import channels_last
 from nnc.core.dtypes import DType
 
 # An axis is unfolded if its windows span this many times the cells that they read.

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc.backends.distributed import exchanges
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands.replication import Milestone, collected, contributed, pooled
+from nnc.commands.data_parallel import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import Array
 
 

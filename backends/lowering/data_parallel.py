@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from nnc.backends.callbacks import emit_python
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
-from nnc.commands.replication import Milestone, collected, contributed, pooled
+from nnc.commands.data_parallel import Milestone, collected, contributed, pooled
 from nnc.core.dtypes import DType
 
 

@@ -46,6 +46,11 @@ def channels_first(layout: str, rank: int) -> tuple[int, ...]:
     return tuple(range(rank)) if layout == "nchw" else (0, rank - 1, *range(1, rank - 1))
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The order in memory, of an image's axes [N, C, *spatial], that windows slide over best."""
+    return (0, *range(2, rank), 1)
+
+
 def split(layout: str, shape: Sequence[T]) -> tuple[T, T, tuple[T, ...]]:
     """A shape's batch size, channels and spatial sizes."""
     batch, channels, *spatial = (shape[axis] for axis in channels_first(layout, len(shape)))

@@ -6,9 +6,9 @@ import math
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.indexing import Places
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 
@@ -16,7 +16,7 @@ from nnc.core.dtypes import DType
 _SCORES_PER_KEPT = 64
 
 
-def ranking(builder: Primitives, scores: Region, count: int, ascending: bool = False) -> Region:
+def argsort(builder: Primitives, scores: Region, count: int, ascending: bool = False) -> Region:
     """The indices of the best `count` scores along the last axis, from the best on."""
     *outer, score_count = scores.shape
     real, lists = compute_dtype(scores.dtype), math.prod(outer)
@@ -48,7 +48,7 @@ def _top_k(builder: Primitives, command: cmd.top_k, x: Region, y: Region, indice
         return
     axis = command.axis % x.rank
     last = (*range(axis), *range(axis + 1, x.rank), axis)
-    best = ranking(builder, x.permute(last), y.shape[axis], ascending=not command.largest)
+    best = argsort(builder, x.permute(last), y.shape[axis], ascending=not command.largest)
     builder.copy(indices.permute(last), best)
     Places.along(builder, axis, indices).gather(y, x)
 

@@ -12,9 +12,16 @@ from collections.abc import Iterator, Sequence
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div, even_step
-from nnc.backends.lowering import blocks, phase_groups, unfolding
-from nnc.backends.lowering.backend import as_image, channels_last, lowerings
-from nnc.backends.lowering.phases import Phase, Phases, gathering, part, read_part, spreading
+from nnc.backends.lowering.common.images import as_image
+from nnc.backends.lowering.convolution import im2col, phase_groups, space_to_depth
+from nnc.backends.lowering.convolution.phases import (
+    Phase,
+    Phases,
+    gathering,
+    part,
+    read_part,
+    spreading,
+)
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
     Depthwise,
@@ -23,9 +30,10 @@ from nnc.backends.lowering.primitives import (
     UnitStrideConv,
     compute_dtype,
 )
+from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.convolution import ConvolutionBase
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide, channels_last
 
 # A padded copy of this many times an image's elements is mostly padding, and decides the slabs.
 _MOSTLY_PADDING = 16
@@ -63,7 +71,7 @@ def _slabs(
 def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) -> int:
     """About how many cells of an axis of `x`, with its padding, are copied for so many outputs."""
     if not transposed:
-        return unfolding.copied_length(*gathering(slide, range(outputs)))
+        return im2col.copied_length(*gathering(slide, range(outputs)))
     if phase_groups.is_sparse(slide, inputs):
         return inputs
     return ceil_div(outputs + (slide.kernel - 1) * slide.dilation, slide.stride)
@@ -155,7 +163,7 @@ def convolve(
         job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
         if builder.emit_depthwise(job, epilogue):
             return
-    in_blocks = blocks.spread if transposed else blocks.gather
+    in_blocks = space_to_depth.spread if transposed else space_to_depth.gather
     in_groups = transposed and phase_groups.pay(slides, x.shape[2:], y.shape[2:])
     for images, lines in _slabs(builder, x, y, w, slides, transposed) if y.size else ():
         slab = functools.partial(_slab, images=images, lines=lines)
@@ -170,7 +178,7 @@ def convolve(
             if not shortcut and in_blocks(builder, target, source, w, slides, lines.start, last):
                 continue
             if not transposed:
-                source, phase = unfolding.unfolded(builder, source, [only for (only,) in phases])
+                source, phase = im2col.unfolded(builder, source, [only for (only,) in phases])
                 phases = [[only] for only in phase]
             _convolve_phases(builder, target, source, w, phases, last, shortcut)
 
@@ -258,11 +266,11 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
         source = _slab(dy, images, lines)
         with builder.scope():
             shortcut = _prefers_winograd(builder, source, x, total, phases, gradient=True)
-            if not shortcut and blocks.correlate(
+            if not shortcut and space_to_depth.correlate(
                 builder, source, part(x, images), total, slides, lines.start, index > 0
             ):
                 continue
-            image, phase = unfolding.unfolded(builder, part(x, images), phase)
+            image, phase = im2col.unfolded(builder, part(x, images), phase)
             padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not shortcut)
             if shortcut:
                 job = _sliding(source, padded, total, phase, starts)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnc import cmd
 from nnc.backends.axes import DTYPE_CODES, axes_of, count, merged, single, walk
-from nnc.backends.lowering.backend import lowerings
 from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
 
 
-def along_fibres(
-    builder: Primitives, kernel: str, axis: int, *operands: Region, **fields: Any
-) -> None:
+def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **fields: Any) -> None:
     """Run a kernel of shared/fibre_items.h. The other operands broadcast to the source."""
     source = operands[1]
     if not source.size:
@@ -36,16 +32,3 @@ def along_fibres(
     }
     real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]
     builder.for_each(kernel, real, "nnc_fibres", fields, count(starts), cost, *operands)
-
-
-@lowerings.forward(cmd.cumsum)
-def _cumsum(builder: Primitives, command: cmd.cumsum, x: Region, y: Region) -> None:
-    axis = command.axis % x.rank
-    if command.reverse:
-        x, y = x.flipped(axis), y.flipped(axis)
-    along_fibres(builder, "accumulate_fibres", axis, y, x, exclusive=command.exclusive)
-
-
-@lowerings.backward(cmd.cumsum)
-def _cumsum_backward(builder: Primitives, command: cmd.cumsum, dy: Region, dx: Region) -> None:
-    _cumsum(builder, command.replace(reverse=not command.reverse), dy, dx)

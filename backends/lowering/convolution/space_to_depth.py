@@ -12,8 +12,7 @@ import math
 from collections.abc import Sequence
 
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.backend import channels_last
-from nnc.backends.lowering.phases import Phase, gathering, padded, part, read_part
+from nnc.backends.lowering.convolution.phases import Phase, gathering, padded, part, read_part
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
     Epilogue,
@@ -22,7 +21,7 @@ from nnc.backends.lowering.primitives import (
     compute_dtype,
 )
 from nnc.backends.region import Region
-from nnc.commands.windows import Slide
+from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.core.layout import Layout
 
 # With a smaller share of real taps, as three have at stride 2, the copies eat up the gain.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnc.backends.axes import axes_of, ceil_div, merged, walk
-from nnc.backends.lowering.elementwise import unbroadcast
+from nnc.backends.lowering.common.maps import unbroadcast
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.core.layout import Layout

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnc.commands import windows
+from nnc.commands.geometry import windows
 from nnc.commands.resampling import upsample
 
 HALF = Fraction(1, 2)

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.phases import Phase
-from nnc.commands.windows import Slide
+from nnc.backends.lowering.convolution.phases import Phase
+from nnc.commands.geometry.windows import Slide
 
 # Up to so many phases are planned one by one, which needs no margin and lets Winograd take them.
 _FEW_PHASES = 32

@@ -1,0 +1,17 @@
+"""The commands that take the logarithm of a sum of exponentials."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.region import Region
+
+
+def logsumexp_terms(builder: Primitives, x: Region, axes: Sequence[int]) -> tuple[Region, Region]:
+    """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
+    shape, real = x.shape_reduced(axes), compute_dtype(x.dtype)
+    shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
+    rest = builder.reduced("sum", shape, WIDE, builder.mapped("power_below_peak", real, [x, shift]))
+    peaks = builder.reduced("ties", shape, WIDE, x, centre=shift)
+    return shift, builder.mapped("log_of_powers", real, [rest, peaks])

@@ -1,0 +1,34 @@
+"""Conversion between dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import OptionalDType
+from nnc.commands.framework.registry import register
+from nnc.core.dtypes import as_dtype
+from nnc.core.shapes import Spec
+
+__all__ = ["datatype_conversion"]
+
+
+@register
+class datatype_conversion(Forward):
+    """Converts to the dtype of `y`, which `dtype` names if that output is to be inferred.
+
+    Floats are rounded once, to nearest and ties to even. Integers take a float's whole part, and
+    bool is `x ≠ 0`.
+    """
+
+    dtype: OptionalDType = None
+    backward_reads = "dy"
+    flops_per_element = 0
+
+    def infer(self, x: Spec) -> Specs:
+        return [None if self.dtype is None else Spec(x.shape, as_dtype(self.dtype))]
+
+    def check_outputs(self, known: Mapping[str, Any]) -> None:
+        rules.require_shape("y", known["y"], known["x"].shape)

@@ -1,0 +1,1 @@
+"""Index arithmetic that commands and backends share: sliding windows and resampling positions."""

@@ -1,0 +1,36 @@
+"""Sorting, and selection by rank."""
+
+from __future__ import annotations
+
+from nnc.commands.framework import rules
+from nnc.commands.framework.base import Forward, Specs
+from nnc.commands.framework.parameters import Axis, Extent, Flag
+from nnc.commands.framework.registry import register
+from nnc.core import shapes
+from nnc.core.dtypes import EVERY_DTYPE, DType
+from nnc.core.errors import ShapeError
+from nnc.core.shapes import Spec, spell
+
+__all__ = ["top_k"]
+
+
+@register
+class top_k(Forward):
+    """The `k` largest or smallest values along `axis`, in order, and their int64 `indices`.
+
+    NaN is the largest, and the lower index comes first at a tie.
+    """
+
+    k: Extent
+    axis: Axis = -1
+    largest: Flag = True
+    outputs = "y, indices"
+    backward_reads = "dy, indices"
+    no_gradient = "indices"
+
+    def infer(self, x: Spec) -> Specs:
+        dtype, axis = rules.common_dtype(EVERY_DTYPE, x=x), shapes.axis_of(self.axis, x.rank)
+        if self.k > x.shape[axis]:
+            raise ShapeError(f"x {spell(x.shape)} has fewer than {self.k} values on axis {axis}")
+        shape = shapes.with_size(x.shape, axis, self.k)
+        return Spec(shape, dtype), Spec(shape, DType.INT64)
