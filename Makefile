@@ -6,7 +6,7 @@ export NNC_BUILD_DIR := $(CURDIR)/build/objects
 C_SOURCES := $(wildcard native/*/*.[ch] native/cuda/*.cu*)
 EXTENSION := nnc/_native.abi3.so
 OTHER_BUILDS := test-sanitized test-races test-clang test-aarch64
-# Only the modules that get used are compiled, on first use, and their bytecode must be kept.
+# pip skips compiling bytecode, to save time. Python must then be allowed to cache it on first use.
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 # Prints a list of requirements from pyproject.toml.
@@ -31,18 +31,18 @@ test: build .venv/.test
 test-cuda: build .venv/.test .venv/.cuda
 	$(BIN)/python -m tests.cuda -n auto $(ARGS)
 
-# The kernels' tests on another build of the extension. docs/testing.md says what each needs.
+# Runs the kernel tests on another build of the extension. docs/testing.md says what each needs.
 $(OTHER_BUILDS): test-%: .venv/.test
 	$(BIN)/python -m tests.builds $* -n auto $(ARGS)
 
-# With the oldest release of each dependency that pyproject.toml admits.
+# Runs the tests with the oldest release of each dependency that pyproject.toml allows.
 test-oldest: build .venv/.test .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -n auto $(ARGS)
 
 test-package: build
 	.ci/packages
 
-# For a GPU machine without a network: fetch on one that has it, then carry .wheels along.
+# For a GPU machine without a network: run this on a machine that has one, then copy .wheels.
 gpu-wheels:
 	PYTHON=$(PYTHON) .ci/gpu wheels
 
@@ -75,7 +75,7 @@ $(EXTENSION): .venv/.installed $(C_SOURCES) native/build.py native/sources.py
 	$(PIP_INSTALL) "setuptools>=77" --editable .
 	touch $@
 
-# The dependencies of one of pyproject.toml's extras.
+# Installs the dependencies of one of pyproject.toml's extras.
 .venv/.%: .venv/.installed
 	$(call requirements,['optional-dependencies']['$*']) > $@.txt
 	$(PIP_INSTALL) --requirement $@.txt

@@ -1,1 +1,1 @@
-"""nnc beside its peers. Run `python -m benchmarks --help`."""
+"""Benchmarks that compare nnc with other libraries. Run `python -m benchmarks --help`."""

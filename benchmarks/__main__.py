@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from random import Random
 
-# ONNX Runtime has no such switch, so it then stays out.
-HELD_TO_AVX2 = {
+# The environment for --avx2. ONNX Runtime has no such setting, so that mode leaves it out.
+AVX2_ONLY = {
     "NNC_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
@@ -27,15 +27,16 @@ def main() -> int:
     parser.add_argument("families", nargs="*", help="default: all")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--threads", type=int, help="default: as nnc chooses")
-    parser.add_argument("--draw", type=int, metavar="SEED", help="random shapes, not the listed")
-    parser.add_argument("--avx2", action="store_true", help="hold nnc and its peers to AVX2")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="use random shapes from this seed")
+    parser.add_argument("--avx2", action="store_true", help="restrict nnc and its peers to AVX2")
     parser.add_argument("--chart", type=Path, default="build/benchmark.svg", help="SVG or PNG")
     arguments = parser.parse_args()
 
-    # Libraries read these as they load. The first two would hold NumPy to older kernels.
+    # Libraries read their environment when they are imported, so it is set up first. If these two
+    # variables were inherited, they could restrict NumPy to older kernels.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
-    os.environ.update(HELD_TO_AVX2 if arguments.avx2 else {})
+    os.environ.update(AVX2_ONLY if arguments.avx2 else {})
     from benchmarks import chart, limits, tables
     from benchmarks.families import FAMILIES
 
@@ -58,7 +59,7 @@ def main() -> int:
 
 
 def _set_up(threads: int | None) -> str:
-    """Gives every library the same threads, and describes the machine."""
+    """Gives every library the same number of threads. Returns a description of the machine."""
     import threadpoolctl
     import torch
 

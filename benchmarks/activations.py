@@ -1,4 +1,4 @@
-"""Softmax, the norms and the activations on the shapes of transformers, in both directions."""
+"""Softmax, norms and activations on typical transformer shapes, forward and backward."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _softmax(shape: tuple[int, ...]) -> Iterator[Case]:
 
 
 def _layer_norm(shape: tuple[int, ...]) -> Iterator[Case]:
-    """PyTorch's kernels allocate their outputs, and its backward is given the statistics."""
+    """Unlike nnc, PyTorch allocates its outputs here, and its backward gets saved statistics."""
     row = shape[-1:]
     x, dy, scale, bias = random(*shape), random(*shape, seed=1), random(*row), random(*row, seed=1)
     yield _case(cmd.layer_norm(), [x, scale, bias], lambda x, w, b: torch.layer_norm(x, row, w, b))
@@ -73,7 +73,7 @@ def _gelu(shape: tuple[int, ...], approximate: Any) -> Iterator[Case]:
 def _into(
     function: Callable[..., Any], like: Array, keyword: str = "out", **options: Any
 ) -> Callable[..., Any]:
-    """`function` with its output made beforehand, as ours is."""
+    """Binds `function` to a preallocated output, since nnc's call gets one too."""
     return functools.partial(function, **{keyword: torch.empty(like.shape)}, **options)
 
 

@@ -48,7 +48,7 @@ def _attention(
 
 
 def _attention_backward(batch: int, heads: int, tokens: int, features: int, causal: bool) -> Case:
-    """PyTorch's is given the forward's result and statistics, which ours finds again."""
+    """PyTorch's backward reuses the forward's output and statistics. nnc recomputes them."""
     dy, *operands = (random(batch, heads, tokens, features, seed=seed) for seed in range(4))
     leaves = [torch.from_numpy(x).requires_grad_() for x in operands]
     y = torch.nn.functional.scaled_dot_product_attention(

@@ -1,4 +1,4 @@
-"""Element-wise nodes in a row, against PyTorch and against the same graph left unfused."""
+"""Element-wise fusion, compared with PyTorch and with the same graph left unfused."""
 
 from __future__ import annotations
 
@@ -48,6 +48,6 @@ def _case(
             "nnc unfused": functools.partial(graph.compile(optimize=False).run, tensors),
         },
         nbytes=4 * feed["a"].nbytes,
-        # What fits the caches gains too little from fusing to hold it to a target.
+        # Data that fits in the caches gains little from fusion, so it has no target.
         target=1.0 if feed["a"].nbytes > 8 << 20 else None,
     )

@@ -37,6 +37,6 @@ def draw(tables: Sequence[Table], title: str, path: Path) -> None:
     axes.set_xlabel("The fastest peer's time over nnc's. A dot is a case, a bar their mean.")
     axes.set_title(title, fontsize="small")
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Text stays text, and equal figures give equal files.
+    # Keep the SVG's labels as text rather than outlines, and make the file reproducible.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nnc"}):
         figure.savefig(path, metadata={"Date": None})

@@ -1,4 +1,4 @@
-"""Well-known architectures with random weights, as PyTorch's two exporters write them."""
+"""Well-known architectures with random weights, exported to ONNX by PyTorch's two exporters."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Subject(NamedTuple):
     outputs: list[str]
 
 
-class _Positional(nn.Module):
-    """Gives a model of the transformers library flat inputs and outputs."""
+class _FlatSignature(nn.Module):
+    """Wraps a transformers model so that it takes and returns plain tensors, as export needs."""
 
     def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
@@ -41,7 +41,8 @@ def _transformer(family: str, kind: str, attention: str, **settings: Any) -> Any
 
     config = getattr(transformers, f"{family}Config")(attn_implementation=attention, **settings)
     model = getattr(transformers, family + kind)(config)
-    # Exporters drop biases of 0 and merge equal tensors, which a trained model would not have.
+    # Exporters drop all-zero biases and merge equal tensors. A trained model has neither, so add
+    # noise.
     for weight in model.parameters():
         weight.data += 0.02 * torch.randn_like(weight)
     return model
@@ -68,7 +69,7 @@ def resnet50(small: bool, attention: str) -> Subject:
 def bert(small: bool, attention: str) -> Subject:
     settings = _SMALL_ENCODER | {"vocab_size": 50, "max_position_embeddings": 32} if small else {}
     model = _transformer("Bert", "Model", attention, **settings)
-    network = _Positional(model, lambda ids, mask: model(ids, mask).last_hidden_state)
+    network = _FlatSignature(model, lambda ids, mask: model(ids, mask).last_hidden_state)
     example = {
         "input_ids": torch.arange(10).view(2, 5),
         "attention_mask": torch.ones(2, 5, dtype=torch.int64).tril(2),
@@ -81,7 +82,7 @@ def vit(small: bool, attention: str) -> Subject:
     settings = _SMALL_ENCODER | {"image_size": 16, "patch_size": 4} if small else {}
     model = _transformer("ViT", "ForImageClassification", attention, num_labels=10, **settings)
     image = torch.randn(2, 3, *[model.config.image_size] * 2)
-    network = _Positional(model, lambda image: model(image).logits)
+    network = _FlatSignature(model, lambda image: model(image).logits)
     return Subject(network, {"image": image}, {"image": {0: "batch"}}, ["logits"])
 
 
@@ -121,22 +122,24 @@ def _decoder(model: Any, layers: int, heads: int, depth: int) -> Subject:
         **{f"past.{part}": {0: "batch", 2: "past"} for part in parts},
     }
     outputs = ["logits", *(f"present.{part}" for part in parts)]
-    return Subject(_Positional(model, step), example, named, outputs)
+    return Subject(_FlatSignature(model, step), example, named, outputs)
 
 
 class _UNet(nn.Module):
-    """One level around `inner`. It rises by a transposed convolution, or by interpolating."""
+    """One U-Net level around `inner`. It upsamples by transposed convolution or interpolation."""
 
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()
         self.encode = nn.Sequential(*_unit(inputs, width), *_unit(width, width))
         self.inner = None
         if depth:
-            rise: nn.Module = nn.ConvTranspose3d(2 * width, width, 2, 2)
+            upsample: nn.Module = nn.ConvTranspose3d(2 * width, width, 2, 2)
             if depth == 1:
                 larger = nn.Upsample(scale_factor=2, mode="trilinear")
-                rise = nn.Sequential(nn.Conv3d(2 * width, width, 1), larger)
-            self.inner = nn.Sequential(nn.MaxPool3d(2), _UNet(width, 2 * width, depth - 1), rise)
+                upsample = nn.Sequential(nn.Conv3d(2 * width, width, 1), larger)
+            self.inner = nn.Sequential(
+                nn.MaxPool3d(2), _UNet(width, 2 * width, depth - 1), upsample
+            )
             self.decode = nn.Sequential(*_unit(2 * width, width), *_unit(width, width))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -156,7 +159,7 @@ def unet(small: bool, attention: str) -> Subject:
 
 
 def minilm() -> Path:
-    """The one pretrained model here."""
+    """Downloads MiniLM, the only model here with pretrained weights."""
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
@@ -167,7 +170,7 @@ def export(subject: Subject, exporter: str, path: Path) -> None:
     options: dict[str, Any] = {"dynamo": False, "dynamic_axes": named, "opset_version": 17}
     if exporter == "dynamo":
         axes = tuple(named.values())
-        options = {"dynamic_shapes": (axes,) if isinstance(network, _Positional) else axes}
+        options = {"dynamic_shapes": (axes,) if isinstance(network, _FlatSignature) else axes}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             network.eval(),
@@ -181,7 +184,7 @@ def export(subject: Subject, exporter: str, path: Path) -> None:
 
 
 def cached(architecture: Callable[[bool, str], Subject], exporter: str) -> Path:
-    """A full-sized export, which is made once."""
+    """Returns the path of a full-sized export, which is created on first use."""
     folder = CACHE / f"{architecture.__name__}-{exporter}"
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

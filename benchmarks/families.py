@@ -25,7 +25,7 @@ from benchmarks.harness import Case
 class Family(NamedTuple):
     listed: Callable[[], Iterator[Case]]
     drawn: Callable[[Random], Iterator[Case]] | None = None
-    """Makes cases of random shapes, which nobody can have tuned for."""
+    """Makes cases with random shapes, to show that the speed is not tuned to the listed ones."""
     target: float | None = None
 
 

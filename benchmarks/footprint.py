@@ -1,4 +1,8 @@
-"""The memory that plans hold beside the least that they could, and the package's size."""
+"""Compares the memory that plans use with its lower bound, and measures the package's size.
+
+Weights are counted as a plan reads them. The process holds more, since the graph keeps the
+originals beside the packed copies.
+"""
 
 from __future__ import annotations
 
@@ -49,5 +53,5 @@ def _arena(name: str, plan: nnc.Plan, sizes: Mapping[str, int]) -> Case:
     return _case(f"{name}: the arena", schedule.arena_bytes, "live bytes", live, 1 / 1.1)
 
 
-def _case(name: str, ours: float, yardstick: str, theirs: float, target: float) -> Case:
-    return Case(name, lambda: ours, {yardstick: lambda: theirs}, target=target, weighs=True)
+def _case(name: str, ours: float, baseline: str, theirs: float, target: float) -> Case:
+    return Case(name, lambda: ours, {baseline: lambda: theirs}, target=target, returns_bytes=True)

@@ -1,6 +1,6 @@
-"""A GPU beside PyTorch and beside its own copy bandwidth. Every call is waited for.
+"""Compares nnc on a GPU with PyTorch and with the copy bandwidth. Every call is synchronous.
 
-It exits with 1 for a wrong result or an error, and otherwise with 3 if a speed target is missed.
+The exit status is 1 for a wrong result or an error, and otherwise 3 if a speed target is missed.
 """
 
 from __future__ import annotations
@@ -30,7 +30,9 @@ class Bench:
     def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
 
-    def waited(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Contender:
+    def synchronous(
+        self, function: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Contender:
         def call() -> Any:
             result = function(*arguments, **options)
             if self.device != "cpu":
@@ -53,14 +55,14 @@ class Bench:
                 yield Case(
                     f"{'×'.join(map(str, shape))} {dtype}",
                     self.ours(cmd.gemm(transpose_b=True), [a, b]),
-                    {"PyTorch": self.waited(torch.matmul, a, b.mT, out=y)},
+                    {"PyTorch": self.synchronous(torch.matmul, a, b.mT, out=y)},
                     flops=2 * y.numel() * shape[-1],
                     target=0.95,
                     tolerance=tolerance,
                 )
 
     def bandwidth(self) -> Iterator[Case]:
-        """Far larger than the caches, and long enough that a launch does not count."""
+        """Memory-bound commands, on operands so large that caches and launch time do not matter."""
         rows = 32768 // self.shrink**2
         x, other = self.random(rows, 8192), self.random(rows, 8192)
         y, half = torch.empty_like(x), x.half()
@@ -85,11 +87,11 @@ class Bench:
             yield Case(
                 name,
                 ours,
-                {"PyTorch": self.waited(by_torch, *inputs)},
+                {"PyTorch": self.synchronous(by_torch, *inputs)},
                 nbytes=nbytes,
                 tolerance=1e-3,
             )
-            copy = self.waited(spare[0, : nbytes // 2].copy_, spare[1, : nbytes // 2])
+            copy = self.synchronous(spare[0, : nbytes // 2].copy_, spare[1, : nbytes // 2])
             yield Case(
                 f"{name}, beside a copy",
                 ours,
@@ -107,13 +109,17 @@ class Bench:
             yield Case(
                 f"ResNet-{depth}, batch {batch}",
                 functools.partial(plan.run, {"image": nnc.from_dlpack(image)}),
-                {"PyTorch": self.waited(torch.inference_mode()(network.to(self.device)), image)},
+                {
+                    "PyTorch": self.synchronous(
+                        torch.inference_mode()(network.to(self.device)), image
+                    )
+                },
                 target=1 if (depth, batch) == (50, 1) else None,
             )
 
 
 def run(families: Sequence[Callable[[], Iterator[Case]]]) -> int:
-    """The exit status. A case that fails does not cost the figures of the others."""
+    """Runs every family, and returns the exit status. A failing case does not stop the others."""
     is_wrong = is_slow = False
     for family in families:
         cases = family()
@@ -122,7 +128,8 @@ def run(families: Sequence[Callable[[], Iterator[Case]]]) -> int:
                 is_slow |= report(family.__name__, cases).misses > 0
                 break
             except Exception as error:
-                # The next table goes on after this case, or is empty if the family itself raised.
+                # The loop starts a new table with the remaining cases. If the family's generator
+                # itself raised, none remain.
                 traceback.print_exc()
                 print(f"WRONG in {family.__name__}: {error}", flush=True)
                 is_wrong = True

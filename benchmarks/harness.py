@@ -1,4 +1,4 @@
-"""Times contenders in turns, after checking that they agree."""
+"""Times the contenders of a case, nnc and its peers, in turns after checking that they agree."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import numpy as np
 import nnc
 from nnc.core.dtypes import Array
 
-# Returns its result, or several, in any form that NumPy can read.
+# One library's way to run a case. It returns one or more results that NumPy can read.
 Contender: TypeAlias = Callable[[], Any]
 
 ROUNDS = 5
@@ -33,13 +33,13 @@ class Case:
     flops: float = 0
     nbytes: float = 0
     target: float | None = None
-    """The least ratio that we accept."""
-    weighs: bool = False
-    """Whether contenders return their peak memory in bytes, which then stands in for time."""
-    timed: bool = False
-    """Whether contenders return their own time in seconds."""
+    """The lowest acceptable ratio."""
+    returns_bytes: bool = False
+    """Whether contenders return their peak memory in bytes, which is compared instead of time."""
+    returns_seconds: bool = False
+    """Whether contenders time themselves, and return the seconds."""
     tolerance: float | None = 1e-4
-    """In relative norm. None if the peer is only a yardstick, and does other work."""
+    """How far results may differ, in relative norm. None if the peer does different work."""
 
 
 @dataclass
@@ -70,27 +70,27 @@ def prepared(
     inputs: Sequence[Array | None],
     outputs: Sequence[Sequence[int]] | None = None,
 ) -> Contender:
-    """A call with its output tensors made beforehand."""
+    """Returns a call of `command` whose output tensors are preallocated."""
     tensors = [None if array is None else nnc.from_numpy(array) for array in inputs]
     results = nnc.cmd_exec(command, tensors) if outputs is None else map(nnc.empty, outputs)
     return functools.partial(nnc.cmd_exec, command, tensors, list(results))
 
 
-def spelled(sizes: Sequence[int]) -> str:
+def shape_text(sizes: Sequence[int]) -> str:
     return "×".join(map(str, sizes))
 
 
-def between(chance: Random, low: int, high: int) -> int:
-    """A size that is as likely to be small as large, and often a round number."""
-    size = round(math.exp(chance.uniform(math.log(low), math.log(high))))
-    step = 1 << max(size.bit_length() - 3, 0) if chance.random() < 0.6 else 1
+def random_size(rng: Random, low: int, high: int) -> int:
+    """Draws a size log-uniformly, and often rounds it down to a multiple of a power of two."""
+    size = round(math.exp(rng.uniform(math.log(low), math.log(high))))
+    step = 1 << max(size.bit_length() - 3, 0) if rng.random() < 0.6 else 1
     return max(size // step * step, low)
 
 
 def measure(case: Case) -> Result:
-    """Each contender's best round, where a round's figure is the median of its calls."""
+    """Finds each contender's best round. A round's time is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
-    if case.weighs or case.timed:
+    if case.returns_bytes or case.returns_seconds:
         return Result(case, {name: contender() for name, contender in contenders.items()})
     if case.tolerance is not None:
         _require_agreement(case, case.tolerance)

@@ -1,4 +1,4 @@
-"""Real models, from the very ONNX file that the peers run."""
+"""Whole models, imported from the same ONNX file that the peers run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from benchmarks.models import sentences, tokens
 from benchmarks.runtimes import Feed, model_case
 
 TARGET = 0.7
-# More lengths than a plan keeps programs for, as when a long text is generated.
+# These KV-cache lengths outnumber a plan's cached specialisations. Every step therefore misses the
+# cache, as it does when a long text is generated.
 DECODED = range(100, 140)
 
 

@@ -1,4 +1,4 @@
-// Loops that do nothing but multiply, or nothing but read.
+// Micro-benchmarks for the machine's roofline: peak FLOP/s and peak read bandwidth.
 #include "cpu/vector.h"
 
 // Enough independent sums to hide the latency of a multiply-add.

@@ -1,4 +1,4 @@
-"""Measures how fast this machine can multiply and read, on nnc's threads and instruction set."""
+"""Measures the roofline, peak FLOP/s and bandwidth, with nnc's threads and instruction set."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ _FFI.cdef("int64_t multiply(int64_t); int64_t read_through(uintptr_t, int64_t, i
 
 @functools.cache
 def flops_per_second() -> float:
-    # On a shared machine, a core's other hardware thread can be busy for seconds.
+    # On a shared machine, a core's other hardware thread can be busy for seconds, so this
+    # takes the best of many rounds.
     return _best_rate(lambda _: _loops().multiply(5_000_000), rounds=500)
 
 
 @functools.cache
 def bytes_per_second(nbytes: int) -> float:
-    """Of reading so many bytes over and over, from whichever cache holds them."""
+    """The bandwidth of reading `nbytes` repeatedly, from whichever cache level holds that much."""
     share = nbytes // nnc.get_num_threads() // 4096 * 4096 + 4096
     data = nnc.empty((share * nnc.get_num_threads(),), "uint8")
     data.numpy()[:] = 0
@@ -40,7 +41,7 @@ def bytes_per_second(nbytes: int) -> float:
 
 
 def least_seconds(flops: float, nbytes: float) -> float:
-    """The time that arithmetic or memory needs, whichever is longer."""
+    """The roofline bound: the time for the arithmetic or for the reads, whichever is longer."""
     reading = nbytes / bytes_per_second(int(nbytes)) if nbytes else 0
     return max(flops / flops_per_second(), reading)
 

@@ -1,4 +1,4 @@
-"""Commands that memory bounds: reductions, index_select and batch norm, in both directions."""
+"""Memory-bound commands: reductions, index_select and batch norm, forward and backward."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import nnc
-from benchmarks.harness import Case, Contender, between, prepared, random, spelled
+from benchmarks.harness import Case, Contender, prepared, random, random_size, shape_text
 from nnc import cmd
 from nnc.core.dtypes import Array
 
@@ -38,20 +38,20 @@ def reduction() -> Iterator[Case]:
     yield from _reduction("sum", np.asfortranarray(matrix), (0,))
 
 
-def drawn_reductions(chance: Random) -> Iterator[Case]:
+def drawn_reductions(rng: Random) -> Iterator[Case]:
     def matrix(low: int, high: int) -> Array:
-        width = between(chance, low, high)
-        return random(between(chance, 1_000_000, 30_000_000) // width, width)
+        width = random_size(rng, low, high)
+        return random(random_size(rng, 1_000_000, 30_000_000) // width, width)
 
     for kind in _REDUCTIONS:
         for axis in (0, 1):
             yield from _reduction(kind, matrix(100, 10000), (axis,))
     yield from _reduction("sum", matrix(1, 1).ravel(), (0,))
-    side = between(chance, 14, 80)
-    shape = between(chance, 8, 32), between(chance, 32, 256), side, side
-    yield from _reduction(chance.choice(("sum", "mean")), random(*shape), (0, 2, 3))
-    yield from _reduction(chance.choice(list(_REDUCTIONS)), matrix(2, 12), (1,))
-    yield from _reduction("sum", matrix(100, 10000).T, (chance.randint(0, 1),))
+    side = random_size(rng, 14, 80)
+    shape = random_size(rng, 8, 32), random_size(rng, 32, 256), side, side
+    yield from _reduction(rng.choice(("sum", "mean")), random(*shape), (0, 2, 3))
+    yield from _reduction(rng.choice(list(_REDUCTIONS)), matrix(2, 12), (1,))
+    yield from _reduction("sum", matrix(100, 10000).T, (rng.randint(0, 1),))
 
 
 def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
@@ -61,7 +61,7 @@ def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
         "NumPy": functools.partial(by_numpy, x, axis=axes),
         "PyTorch": functools.partial(by_torch, tx, dim=axes),
     }
-    name = f"{kind} of {spelled(x.shape)} over {list(axes)}"
+    name = f"{kind} of {shape_text(x.shape)} over {list(axes)}"
     name += ", Fortran order" * (not x.flags.c_contiguous)
     yield Case(name, prepared(command, [x]), peers, nbytes=x.nbytes, target=TARGET)
     if not x.flags.c_contiguous:
@@ -71,7 +71,7 @@ def _reduction(kind: str, x: Array, axes: tuple[int, ...]) -> Iterator[Case]:
     dy = random(*y.shape, seed=1)
     tdy, dx = torch.from_numpy(dy), torch.empty(x.shape)
     if kind in ("sum", "mean"):
-        # Autograd would return a broadcast view, and write nothing.
+        # Autograd would return a broadcast view without writing anything, so the peers copy.
         share = 1 if kind == "sum" else y.size / x.size
         peers = {
             "NumPy": lambda: (np.copyto(dx.numpy(), dy * share), dx)[1],
@@ -92,13 +92,13 @@ def index_select() -> Iterator[Case]:
     yield from _index_select(16, 256, 32768)
 
 
-def drawn_selections(chance: Random) -> Iterator[Case]:
+def drawn_selections(rng: Random) -> Iterator[Case]:
     for bounds in (
         ((10_000, 80_000), (128, 1024), (2000, 20_000)),
         ((20_000, 500_000), (2, 32), (100_000, 800_000)),
         ((4, 200), (64, 512), (10_000, 60_000)),
     ):
-        yield from _index_select(*(between(chance, *each) for each in bounds))
+        yield from _index_select(*(random_size(rng, *each) for each in bounds))
 
 
 def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
@@ -123,7 +123,7 @@ def _index_select(rows: int, width: int, count: int) -> Iterator[Case]:
 
 
 def batch_norm() -> Iterator[Case]:
-    """In training, on channels-last images. PyTorch's backward is given the statistics."""
+    """Training-mode batch norm on channels-last images. PyTorch's backward reuses statistics."""
     for shape in ((8, 64, 64, 64), (8, 32, 32, 64), (8, 8, 8, 256), (32, 56, 56, 64)):
         yield from _batch_norm(shape)
 
@@ -144,13 +144,13 @@ def _batch_norm(shape: tuple[int, ...]) -> Iterator[Case]:
         return dx.movedim(1, -1), *others
 
     yield Case(
-        spelled(shape),
+        shape_text(shape),
         prepared(command, [x, scale, scale]),
         {"PyTorch": lambda: forward()[0].movedim(1, -1)},
         nbytes=2 * x.nbytes,
     )
     yield Case(
-        f"{spelled(shape)}, backward",
+        f"{shape_text(shape)}, backward",
         prepared(command.backward, [dy, None, None, x, scale], [shape, scale.shape, scale.shape]),
         {"PyTorch": backward},
         nbytes=3 * x.nbytes,

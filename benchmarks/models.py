@@ -26,13 +26,13 @@ def models() -> Iterator[Case]:
     yield _unet(48, 48, 48)
 
 
-def drawn(chance: Random) -> Iterator[Case]:
+def drawn(rng: Random) -> Iterator[Case]:
     for depth in (18, 50):
-        for batch in (1, chance.randint(2, 12)):
-            yield _resnet(depth, batch, chance.randint(128, 320), chance.randint(128, 320))
-    yield _minilm(1, chance.randint(16, 400))
-    yield _minilm(chance.randint(2, 16), chance.randint(16, 100))
-    yield _unet(*(8 * chance.randint(3, 9) for _ in range(3)))
+        for batch in (1, rng.randint(2, 12)):
+            yield _resnet(depth, batch, rng.randint(128, 320), rng.randint(128, 320))
+    yield _minilm(1, rng.randint(16, 400))
+    yield _minilm(rng.randint(2, 16), rng.randint(16, 100))
+    yield _unet(*(8 * rng.randint(3, 9) for _ in range(3)))
 
 
 def _resnet(depth: int, batch: int, height: int, width: int) -> Case:
@@ -60,7 +60,7 @@ def tokens(batch: int, length: int) -> np.typing.NDArray[np.int64]:
 
 
 def sentences(batch: int, length: int) -> Feed:
-    """Each has one more token of padding than the last."""
+    """Makes a padded batch, in which each sentence is one token shorter than the one before."""
     mask = (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64)
     ids = tokens(batch, length) * mask
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

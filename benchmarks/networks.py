@@ -42,7 +42,7 @@ def _conv_bn(
         nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
         nn.BatchNorm2d(outputs),
     )
-    # Equal tensors would let an exporter merge them.
+    # Random values keep an ONNX exporter from merging these tensors as duplicates.
     for statistic in (bn.weight, bn.bias, bn.running_var):
         assert statistic is not None
         nn.init.uniform_(statistic, 0.5, 1.5)

@@ -1,4 +1,4 @@
-"""The costs that surround the arithmetic."""
+"""Fixed overheads: one call, a graph of tiny nodes, importing nnc, and a cold start."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def overhead() -> Iterator[Case]:
         {"PyTorch": lambda: torch.add(ta, tb, out=ty)},
         target=1,
     )
-    # An installed package has its bytecode, which a checkout may lack.
+    # Compile the bytecode first: an installed package has it, but a checkout may not.
     for package in (nnc, nnc.commands, nnc.backends, nnc.native):
         compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as name:

@@ -1,4 +1,4 @@
-"""GEMM and convolution, timed whole from plain row-major operands, weight packing included."""
+"""GEMM and convolution on row-major operands. The time includes weight packing."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from random import Random
 import numpy as np
 import torch
 
-from benchmarks.harness import Case, Contender, between, prepared, random, spelled
+from benchmarks.harness import Case, Contender, prepared, random, random_size, shape_text
 from nnc import cmd
 
 GEMM_TARGET, CONVOLUTION_TARGET = 0.9, 1
@@ -21,25 +21,25 @@ def gemm() -> Iterator[Case]:
         yield _gemm((), size, size, size)
     yield _gemm((), 128, 1536, 384)
     yield _gemm((), 1, 4096, 1024)
-    yield _gemm((), 1, 4096, 1024, flip_b=True)
+    yield _gemm((), 1, 4096, 1024, transpose_b=True)
     yield _gemm((12,), 128, 64, 128)
-    for flip_a, flip_b in ((True, False), (False, True), (True, True)):
-        yield _gemm((), 1024, 1024, 1024, flip_a, flip_b)
+    for transpose_a, transpose_b in ((True, False), (False, True), (True, True)):
+        yield _gemm((), 1024, 1024, 1024, transpose_a, transpose_b)
 
 
-def drawn_gemms(chance: Random) -> Iterator[Case]:
+def drawn_gemms(rng: Random) -> Iterator[Case]:
     def flip() -> bool:
-        return chance.random() < 0.3
+        return rng.random() < 0.3
 
     for _ in range(8):
-        m, n, k = (between(chance, 48, 1500) for _ in range(3))
+        m, n, k = (random_size(rng, 48, 1500) for _ in range(3))
         yield _gemm((), m, n, k, flip(), flip())
-    for rows in (1, 1, between(chance, 2, 24), between(chance, 2, 24)):
-        n, k = (between(chance, 256, 4096) for _ in range(2))
-        yield _gemm((), rows, n, k, flip_b=chance.random() < 0.5)
+    for rows in (1, 1, random_size(rng, 2, 24), random_size(rng, 2, 24)):
+        n, k = (random_size(rng, 256, 4096) for _ in range(2))
+        yield _gemm((), rows, n, k, transpose_b=rng.random() < 0.5)
     for _ in range(2):
-        m, n, k = (between(chance, 24, 256) for _ in range(3))
-        yield _gemm((between(chance, 4, 32),), m, n, k, flip_b=flip())
+        m, n, k = (random_size(rng, 24, 256) for _ in range(3))
+        yield _gemm((random_size(rng, 4, 32),), m, n, k, transpose_b=flip())
 
 
 def _gemm(
@@ -47,14 +47,14 @@ def _gemm(
     m: int,
     n: int,
     k: int,
-    flip_a: bool = False,
-    flip_b: bool = False,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
 ) -> Case:
     a, b = (
-        random(*batch, *((k, m) if flip_a else (m, k))),
-        random(*batch, *((n, k) if flip_b else (k, n)), seed=1),
+        random(*batch, *((k, m) if transpose_a else (m, k))),
+        random(*batch, *((n, k) if transpose_b else (k, n)), seed=1),
     )
-    left, right = a.swapaxes(-1, -2) if flip_a else a, b.swapaxes(-1, -2) if flip_b else b
+    left, right = a.swapaxes(-1, -2) if transpose_a else a, b.swapaxes(-1, -2) if transpose_b else b
     y = np.empty((*batch, m, n), np.float32)
     peers: dict[str, Contender] = {
         "NumPy": functools.partial(np.matmul, left, right, out=y),
@@ -62,8 +62,11 @@ def _gemm(
             torch.matmul, torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(y)
         ),
     }
-    name = spelled((*batch, m, n, k)) + " aᵀ" * flip_a + " bᵀ" * flip_b
-    ours, nbytes = prepared(cmd.gemm(flip_a, flip_b), [a, b]), a.nbytes + b.nbytes + y.nbytes
+    name = shape_text((*batch, m, n, k)) + " aᵀ" * transpose_a + " bᵀ" * transpose_b
+    ours, nbytes = (
+        prepared(cmd.gemm(transpose_a, transpose_b), [a, b]),
+        a.nbytes + b.nbytes + y.nbytes,
+    )
     return Case(name, ours, peers, 2 * y.size * k, nbytes, GEMM_TARGET)
 
 
@@ -83,28 +86,28 @@ def convolution() -> Iterator[Case]:
     yield from _convolution((1, 64, 16, 16, 16), 32, 2, stride=2, transposed=True)
 
 
-def drawn_convolutions(chance: Random) -> Iterator[Case]:
-    """The same kinds of layer. As in networks, images shrink as channels grow."""
+def drawn_convolutions(rng: Random) -> Iterator[Case]:
+    """Random layers of the listed kinds. As in networks, more channels mean smaller images."""
 
     def image(rank: int, channels: int, batch: int = 1) -> tuple[int, ...]:
-        side = (between(chance, 50_000, 800_000) / channels) ** (1 / rank)
-        return batch, channels, *(round(side * chance.uniform(0.8, 1.25)) for _ in range(rank))
+        side = (random_size(rng, 50_000, 800_000) / channels) ** (1 / rank)
+        return batch, channels, *(round(side * rng.uniform(0.8, 1.25)) for _ in range(rank))
 
     def near(channels: int) -> int:
-        return between(chance, channels // 2, 2 * channels)
+        return random_size(rng, channels // 2, 2 * channels)
 
-    for batch in (1, between(chance, 2, 12)):
-        yield from _convolution(image(2, 3, batch), near(48), chance.choice((3, 5, 7)), stride=2)
+    for batch in (1, random_size(rng, 2, 12)):
+        yield from _convolution(image(2, 3, batch), near(48), rng.choice((3, 5, 7)), stride=2)
         for kernel, stride, most in ((3, 1, 128), (3, 2, 256), (3, 1, 512), (1, 1, 512)):
-            channels = between(chance, most // 4, most)
+            channels = random_size(rng, most // 4, most)
             yield from _convolution(image(2, channels, batch), near(channels), kernel, stride)
-    shape = image(2, near(128), between(chance, 1, 4))
-    yield from _convolution(shape, shape[1], *chance.choice(((3, 1), (3, 2), (5, 1))), 1, shape[1])
-    kernel, dilation = chance.choice((3, 5, 7)), between(chance, 2, 32)
+    shape = image(2, near(128), random_size(rng, 1, 4))
+    yield from _convolution(shape, shape[1], *rng.choice(((3, 1), (3, 2), (5, 1))), 1, shape[1])
+    kernel, dilation = rng.choice((3, 5, 7)), random_size(rng, 2, 32)
     yield from _convolution(image(1, near(64)), near(64), kernel, dilation=dilation)
     yield from _convolution(image(3, near(32)), near(32), 3)
-    yield from _convolution(image(2, chance.randint(5, 40), 2), chance.randint(5, 60), 3)
-    for rank, kernel, stride in ((1, 16, 8), (2, chance.randint(2, 4), 2), (3, 2, 2)):
+    yield from _convolution(image(2, rng.randint(5, 40), 2), rng.randint(5, 60), 3)
+    for rank, kernel, stride in ((1, 16, 8), (2, rng.randint(2, 4), 2), (3, 2, 2)):
         yield from _convolution(image(rank, near(96)), near(32), kernel, stride, transposed=True)
 
 
@@ -147,7 +150,7 @@ def _convolution(
             torch.ops.aten.convolution_backward, tdy, tx, tw, None, *settings, [True, True, False]
         )
     options = {"stride": stride, "dilation": dilation, "groups": groups}
-    name = f"{'transposed ' * transposed}{spelled(shape)} to {channels}, kernel {kernel}"
+    name = f"{'transposed ' * transposed}{shape_text(shape)} to {channels}, kernel {kernel}"
     name += "".join(f", {option} {value}" for option, value in options.items() if value != 1)
     flops = 2 * (x if transposed else dy).size * math.prod(w.shape[1:])
     nbytes, target = x.nbytes + w.nbytes + dy.nbytes, CONVOLUTION_TARGET

@@ -1,6 +1,7 @@
 """Data-parallel steps of ResNet-18, on two ranks of one thread each.
 
-As a script under mpiexec, this times each library alone and on both ranks, in turns.
+`ranks` runs this module as a script under mpiexec. The script times each library on one rank and on
+both, in turns.
 """
 
 from __future__ import annotations
@@ -26,15 +27,21 @@ PEER = "PyTorch DistributedDataParallel"
 
 
 def ranks() -> Iterator[Case]:
-    """Figures are the time for each rank's worth of samples, so a ratio is one of throughputs."""
+    """Step times are divided by the number of ranks, so the ratios compare throughput."""
     name = f"ResNet-18 step, {BATCH} images of {SIDE}x{SIDE} for each of {RANKS} ranks"
 
     def figure(contender: str) -> Contender:
         return lambda: _seconds()[contender]
 
     ours = figure("nnc")
-    yield Case(f"{name}: scaling", ours, {"one rank": figure("nnc alone")}, target=1.7, timed=True)
-    yield Case(name, ours, {PEER: figure("PyTorch")}, target=1, timed=True)
+    yield Case(
+        f"{name}: scaling",
+        ours,
+        {"one rank": figure("nnc alone")},
+        target=1.7,
+        returns_seconds=True,
+    )
+    yield Case(name, ours, {PEER: figure("PyTorch")}, target=1, returns_seconds=True)
     print(f"\nPyTorch's own scaling: {_seconds()['PyTorch alone'] / _seconds()['PyTorch']:.2f}")
 
 
@@ -70,12 +77,12 @@ def _time(folder: str) -> dict[str, float]:
     seconds = dict.fromkeys(contenders, math.inf)
     for _ in range(ROUNDS):
         for name, step in contenders.items():
-            distributed.barrier()  # which sleeps, unlike MPI's
+            distributed.barrier()  # gloo's barrier sleeps, whereas MPI's would spin
             started = time.perf_counter()
             if step:
                 step()
-            sharers = 1 if name.endswith("alone") else RANKS
-            seconds[name] = min(seconds[name], (time.perf_counter() - started) / sharers)
+            ranks_working = 1 if name.endswith("alone") else RANKS
+            seconds[name] = min(seconds[name], (time.perf_counter() - started) / ranks_working)
     distributed.destroy_process_group()
     return seconds
 

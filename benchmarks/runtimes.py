@@ -28,7 +28,7 @@ def onnx_runtime(path: Path) -> Runner:
 
 
 def open_vino(path: Path, feed: Feed | None) -> Runner:
-    """It does better if it knows the shapes, as `feed` tells them."""
+    """OpenVINO is faster with static shapes, so it is given those of `feed`, if there is one."""
     import openvino
 
     core = openvino.Core()
@@ -41,15 +41,16 @@ def open_vino(path: Path, feed: Feed | None) -> Runner:
 
 
 def model_case(name: str, plan: nnc.Plan, path: Path, *feeds: Feed, target: float) -> Case:
-    """`plan` beside the runtimes on an ONNX file. Each call takes the next of `feeds`."""
+    """Compares `plan` with the runtimes on an ONNX file. Calls cycle through `feeds`."""
 
     def contender(run: Runner) -> Contender:
         turns = itertools.cycle(feeds)
         return lambda: run(next(turns))
 
-    steady = len(feeds) == 1
-    peers = {"OpenVINO": contender(open_vino(path, feeds[0] if steady else None))}
-    if chosen_isa() == available_isas()[-1]:  # it cannot be held to a lesser instruction set
+    has_fixed_shapes = len(feeds) == 1
+    peers = {"OpenVINO": contender(open_vino(path, feeds[0] if has_fixed_shapes else None))}
+    # ONNX Runtime always uses the best instruction set, so it only competes when nnc does too.
+    if chosen_isa() == available_isas()[-1]:
         peers["ONNX Runtime"] = contender(onnx_runtime(path))
-    flops = steady and nnc.describe(plan, feeds[0]).flops
+    flops = has_fixed_shapes and nnc.describe(plan, feeds[0]).flops
     return Case(name, contender(plan.run), peers, flops or 0, target=target)

@@ -1,4 +1,4 @@
-"""How the time to load and compile a graph grows with its nodes. Linear is a ratio of 1."""
+"""Checks that loading and compiling take time linear in a graph's number of nodes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import numpy as np
 import nnc
 
 T = TypeVar("T")
-# The time for a node may grow by this much from the smallest graph to the largest.
+# The time per node may grow by this factor from the smallest graph to the largest.
 MOST_GROWTH = 2.0
 
 
@@ -33,7 +33,7 @@ def deep(count: int) -> Iterator[str]:
 
 
 def wide(count: int) -> Iterator[str]:
-    """Branches that are all alive at once, which is the arena's worst case."""
+    """Branches that are all live at once, which is the memory planner's worst case."""
     branches = range(count // 2)
     yield "nodes:\n- {cmd: tanh, out: b0}"
     yield from (f"- {{cmd: softmax, out: b{i + 1}}}" for i in branches)
@@ -42,7 +42,7 @@ def wide(count: int) -> Iterator[str]:
 
 
 def repeated(count: int) -> Iterator[str]:
-    """One long element-wise chain, from a block."""
+    """One long element-wise chain, made by repeating a block."""
     yield "blocks: {layer: {nodes: [{cmd: tanh}, {cmd: add, in: [^, x]}]}}"
     yield f"nodes: [{{block: layer, name: layers, repeat: {count // 2}, out: y}}]\noutputs: y"
 
@@ -51,7 +51,7 @@ FORMS = {form.__name__: form for form in (deep, wide, repeated)}
 
 
 def measure(form: Callable[[int], Iterator[str]], count: int, folder: Path) -> dict[str, float]:
-    """Microseconds of processor time for each node."""
+    """Returns the microseconds of CPU time per node, for loading and for compiling."""
     times = {}
 
     def timed(stage: str, action: Callable[[], T]) -> T:
@@ -80,7 +80,7 @@ def main() -> int:
     growth = 0.0
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.forms:
-            measure(FORMS[name], 20, Path(folder))  # imports are no part of it
+            measure(FORMS[name], 20, Path(folder))  # a warm-up, so that imports are not timed
             first: dict[str, float] = {}
             for count in arguments.nodes:
                 times = measure(FORMS[name], count, Path(folder))

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from benchmarks.harness import Case, Result, measure
 
-# Gives the least time for so many operations and bytes.
+# Takes FLOPs and bytes, and returns the shortest time in which the machine could process them.
 Limit = Callable[[float, float], float]
 
 
 class Table(NamedTuple):
-    """Holds figures alone: the cases, with their operands and models, come to over 20 GB."""
+    """A family's results. It keeps no cases, since their operands and models exceed 20 GB."""
 
     title: str
     ratios: list[float]
     misses: int
     target: float | None
-    """For the geometric mean."""
+    """The target for the geometric mean of the ratios."""
 
     @property
     def mean(self) -> float:
@@ -59,10 +59,10 @@ def _cells(result: Result, limit: Limit | None) -> list[str]:
         unit = "GFLOP/s" if case.flops else "GB/s"
         rate = f"{(case.flops or case.nbytes) / ours / 1e9:.0f} {unit}"
         share = f"{limit(case.flops, case.nbytes) / ours:.0%}" if limit else ""
-    spell = _megabytes if case.weighs else _duration
-    peer = f"{result.best_peer} {spell(result.seconds[result.best_peer])}"
+    as_text = _megabytes if case.returns_bytes else _duration
+    peer = f"{result.best_peer} {as_text(result.seconds[result.best_peer])}"
     ratio = f"{result.ratio:.2f}", _target(case.target, result.ratio)
-    return [case.name, spell(ours), rate, share, peer, *ratio]
+    return [case.name, as_text(ours), rate, share, peer, *ratio]
 
 
 def _heading(*titles: str) -> None:
@@ -83,7 +83,7 @@ def _megabytes(nbytes: float) -> str:
 
 
 def _duration(seconds: float) -> str:
-    seconds = float(f"{seconds:.3g}")  # or 999.7 µs would become 1e+03
+    seconds = float(f"{seconds:.3g}")  # round first, or 999.7 µs would print as 1e+03
     scale, unit = next(
         (s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if seconds >= s
     )

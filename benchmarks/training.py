@@ -25,8 +25,8 @@ def training() -> Iterator[Case]:
     return _cases(BATCH, SIDE)
 
 
-def drawn(chance: Random) -> Iterator[Case]:
-    return _cases(chance.randint(4, 24), chance.randint(64, 192))
+def drawn(rng: Random) -> Iterator[Case]:
+    return _cases(rng.randint(4, 24), rng.randint(64, 192))
 
 
 def _cases(batch: int, side: int) -> Iterator[Case]:
@@ -39,10 +39,10 @@ def _cases(batch: int, side: int) -> Iterator[Case]:
         peers = {peer: their_step(order, batch, side) for peer, order in PEERS.items()}
         yield Case(name, our_step(model, batch, side), peers, target=1.5)
         if sys.platform == "linux":
-            weigh = functools.partial(functools.partial, _peak_bytes, batch, side)
-            peers = {peer: weigh("torch", order) for peer, order in PEERS.items()}
+            peak = functools.partial(functools.partial, _peak_bytes, batch, side)
+            peers = {peer: peak("torch", order) for peer, order in PEERS.items()}
             name += ": peak memory beyond imports"
-            yield Case(name, weigh("nnc", model), peers, target=1, weighs=True)
+            yield Case(name, peak("nnc", model), peers, target=1, returns_bytes=True)
 
 
 def trainer(graph: nnc.Graph, data_parallel: bool = False) -> nnc.Plan:
@@ -94,8 +94,11 @@ def _resident_bytes(field: str) -> int:
     return 1024 * int(kilobytes)
 
 
-def _weigh(library: str, argument: str, batch: int, side: int, threads: int) -> int:
-    """From before the model is made. PyTorch's own code would otherwise outweigh the step."""
+def _measure_peak_bytes(library: str, argument: str, batch: int, side: int, threads: int) -> int:
+    """Returns how far resident memory rises while a model is built and takes three steps.
+
+    Imports are left out, since PyTorch's own code is larger than the memory of a step.
+    """
     make: Callable[[str, int, int], Contender] = our_step
     nnc.set_num_threads(threads)
     if library == "torch":
@@ -104,7 +107,7 @@ def _weigh(library: str, argument: str, batch: int, side: int, threads: int) -> 
         from benchmarks import networks  # noqa: F401
 
         torch.set_num_threads(threads)
-        torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more
+        torch.optim.SGD([torch.zeros(1)])  # the first optimiser triggers many more imports
         make = their_step
     before = _resident_bytes("VmRSS")
     step = make(argument, batch, side)
@@ -114,4 +117,4 @@ def _weigh(library: str, argument: str, batch: int, side: int, threads: int) -> 
 
 
 if __name__ == "__main__":
-    print(_weigh(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])))
+    print(_measure_peak_bytes(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])))

@@ -42,9 +42,9 @@ def main() -> None:
         sys.exit(str(error))
 
     logits = graph.compile().run({"image": image})["logits"]
-    chances = nnc.cmd.softmax()(logits).numpy()[0]
-    for index in np.argsort(-chances)[:5]:
-        print(f"{chances[index]:6.1%}  {labels[index]}")
+    probabilities = nnc.cmd.softmax()(logits).numpy()[0]
+    for index in np.argsort(-probabilities)[:5]:
+        print(f"{probabilities[index]:6.1%}  {labels[index]}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Teach the pretrained ResNet-18 new classes: those of a folder of photos, or else the digits.
+"""Fine-tune the pretrained ResNet-18 on a folder of photos, or by default on the digits.
 
 It needs `pip install huggingface_hub pillow`, and downloads the weights from huggingface.co once.
 """
@@ -27,7 +27,7 @@ Samples = dict[str, npt.NDArray[np.generic]]
 
 
 def read_folder(folder: Path, graph: nnc.Graph) -> tuple[Samples, list[str]]:
-    """The photos in each subfolder, and the subfolders' names, which are the classes."""
+    """Returns the labelled photos and the class names. Each subfolder is one class."""
     classes = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
     if len(classes) < 2:
         raise OSError(f"{folder}: expected a subfolder of photos for each of two or more classes")
@@ -37,7 +37,7 @@ def read_folder(folder: Path, graph: nnc.Graph) -> tuple[Samples, list[str]]:
 
 
 def read_digits(graph: nnc.Graph) -> tuple[Samples, list[str]]:
-    """Some digits, as small pictures. The graph is told to keep all its pictures that small."""
+    """Returns some digits as small pictures, and sets the graph's preprocessing to that size."""
     stated = graph.preprocessing["image"].image
     graph.preprocess("image", image=stated | {"resize": DIGIT_SIDE, "crop": DIGIT_SIDE})
     with np.load(HERE / "digits" / "train.npz") as digits, TemporaryDirectory() as folder:

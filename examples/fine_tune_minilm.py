@@ -1,7 +1,7 @@
 """Fine-tune MiniLM, read from ONNX, to tell who acts in a sentence: a person or an animal.
 
-"The nurse followed the fox" and "The fox followed the nurse" differ only in their order, so
-the whole network is trained, with a new head. It needs what rank_sentences.py needs.
+"The nurse followed the fox" and "The fox followed the nurse" differ only in word order, so
+the whole encoder is trained along with a new head. It needs the same packages as rank_sentences.py.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ BATCH = 16
 
 
 def sentences(people: list[str], animals: list[str]) -> tuple[list[str], np.ndarray]:
-    """Each pair in both orders, labelled 1 where the animal acts."""
+    """Makes sentences with each pair in both orders. The label is 1 where the animal acts."""
     texts = []
     for person, animal, verb in itertools.product(people, animals, VERBS):
         texts += [f"The {person} {verb} the {animal}.", f"The {animal} {verb} the {person}."]
@@ -42,18 +42,18 @@ def main() -> None:
         graph = nnc.load(model)
     except (OSError, nnc.Error) as error:
         sys.exit(str(error))
-    chance = np.random.default_rng(0)
-    head = graph.parameter("head.weight", chance.standard_normal((384, 2), np.float32))
+    rng = np.random.default_rng(0)
+    head = graph.parameter("head.weight", rng.standard_normal((384, 2), np.float32))
     graph.output("logits", graph.add(cmd.gemm(), [add_embedding(graph), head]))
     labels = graph.input("labels", ["batch_size"], "int64")
     loss = graph.add(cmd.softmax_crossentropy(), ["logits", labels], out="loss")
 
     # The held-out sentences have other people and other animals.
     held_texts, held_labels = sentences(PEOPLE[6:], ANIMALS[6:])
-    held, predict = tokenize(vocabulary, held_texts), graph.compile(outputs=["logits"])
+    held_out, predict = tokenize(vocabulary, held_texts), graph.compile(outputs=["logits"])
 
     def accuracy() -> float:
-        return np.mean(predict.run(held)["logits"].numpy().argmax(1) == held_labels)
+        return np.mean(predict.run(held_out)["logits"].numpy().argmax(1) == held_labels)
 
     before = accuracy()
     texts, answers = sentences(PEOPLE[:6], ANIMALS[:6])
@@ -62,7 +62,7 @@ def main() -> None:
     step = graph.minimize(loss, cmd.adamw(rate=1e-4), trained).compile(outputs=[loss])
     losses = []
     for number in range(1, arguments.steps + 1):
-        rows = chance.choice(len(texts), BATCH, replace=False)
+        rows = rng.choice(len(texts), BATCH, replace=False)
         losses.append(step.run({name: x[rows] for name, x in inputs.items()})["loss"].item())
         if number % 5 == 0:
             print(f"step {number:3}  loss {np.mean(losses[-5:]):.3f}")

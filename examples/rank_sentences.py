@@ -35,7 +35,7 @@ def download() -> tuple[str, str]:
 
 
 def tokenize(vocabulary: str, sentences: Sequence[str]) -> dict[str, np.ndarray]:
-    """The model's inputs, as long as the longest sentence. The file pads and cuts each to 128."""
+    """Returns the model's inputs, trimmed from the tokenizer's 128 to the longest sentence."""
     tokenizer = Tokenizer.from_file(vocabulary)
     if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
         tokenizer = tokenizer.compile()
@@ -49,7 +49,7 @@ def tokenize(vocabulary: str, sentences: Sequence[str]) -> dict[str, np.ndarray]
 
 
 def add_embedding(graph: nnc.Graph) -> nnc.Symbol:
-    """The sum of the states of a sentence's real tokens, scaled to length 1."""
+    """Adds the sentence embedding: the L2-normalised sum of the unpadded tokens' states."""
     mask = graph.add(cmd.datatype_conversion("float32"), ["attention_mask"])
     total = graph.add(cmd.gemm(), [mask[:, None], "last_hidden_state"])[:, 0]
     length = graph.add(cmd.reduce_norm2(axis=1), [total])

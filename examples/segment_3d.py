@@ -14,7 +14,7 @@ import nnc
 from nnc import cmd
 
 SIDE, BALLS = 16, 2
-# As strong as the signal, so that no voxel can be judged without its neighbours.
+# The noise is as strong as the signal, so a voxel cannot be classified without its neighbours.
 NOISE = 1.0
 
 Volumes = npt.NDArray[np.float32]
@@ -42,7 +42,7 @@ def build() -> nnc.Graph:
         command = cmd.convolution(stride=stride, padding=1)
         return layer(name, command, x, (channels, x.shape[1], 3, 3, 3), channels)
 
-    def enlarge(name: str, x: nnc.Symbol, skip: nnc.Symbol) -> nnc.Symbol:
+    def upsample(name: str, x: nnc.Symbol, skip: nnc.Symbol) -> nnc.Symbol:
         command, channels = cmd.convolution_transpose(stride=2), skip.shape[1]
         y = layer(name, command, x, (x.shape[1], channels, 2, 2, 2), channels)
         return relu(g.add(cmd.add(), [y, skip]))
@@ -54,13 +54,13 @@ def build() -> nnc.Graph:
     full = relu(convolve("stem", g.input("volume", shape), 8))
     half = relu(convolve("down1", full, 16, stride=2))
     quarter = relu(convolve("down2", half, 32, stride=2))
-    decoded = enlarge("up1", enlarge("up2", quarter, half), full)
+    decoded = upsample("up1", upsample("up2", quarter, half), full)
     logits = g.output("logits", convolve("head", decoded, 1))
     g.add(cmd.sigmoid_binary_crossentropy(), [logits, g.input("mask", shape)], "loss")
     return g
 
 
-def overlap(found: npt.NDArray[np.bool_], mask: Volumes) -> float:
+def iou(found: npt.NDArray[np.bool_], mask: Volumes) -> float:
     """Intersection over union."""
     return float((found & (mask > 0)).sum() / (found | (mask > 0)).sum())
 
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
-    held = make_volumes(32, seed=1)
+    held_out = make_volumes(32, seed=1)
     try:
         recipe = nnc.Recipe(
             build(),
@@ -81,16 +81,18 @@ def main() -> None:
             make_volumes(192, seed=0),
             epochs=arguments.epochs,
             batch_size=4,
-            validation=held,
+            validation=held_out,
         )
         recipe = dataclasses.replace(recipe, schedule=nnc.schedules.cosine(recipe.steps))
         model, _ = nnc.train(recipe, arguments.output, device=arguments.device)
     except nnc.Error as error:
         sys.exit(str(error))
 
-    logits = model.compile().run({"volume": held["volume"]})["logits"].numpy()
-    plain = max(overlap(held["volume"] > level, held["mask"]) for level in np.linspace(0, 3, 31))
-    print(f"intersection over union on held-out volumes: {overlap(logits > 0, held['mask']):.3f}")
+    logits = model.compile().run({"volume": held_out["volume"]})["logits"].numpy()
+    plain = max(
+        iou(held_out["volume"] > level, held_out["mask"]) for level in np.linspace(0, 3, 31)
+    )
+    print(f"intersection over union on held-out volumes: {iou(logits > 0, held_out['mask']):.3f}")
     print(f"the best threshold on single voxels reaches: {plain:.3f}")
 
 

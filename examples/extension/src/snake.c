@@ -1,4 +1,4 @@
-// The float32 kernels of `snake`. Its rule has checked the shapes already.
+// The float32 kernels of `snake`. The command's `infer` has already checked the shapes.
 #include <math.h>
 #include <stddef.h>
 
@@ -23,7 +23,7 @@ static void backward_channel(const void *job, int64_t channel) {
     const nnc_kernel_call *call = job;
     const float *dy = call->inputs[0].data, *x = call->inputs[1].data;
     const float *alpha = call->inputs[2].data;
-    float *dx = call->outputs[0].data, *dalpha = call->outputs[1].data; // null unless wanted
+    float *dx = call->outputs[0].data, *dalpha = call->outputs[1].data; // null if not requested
     int64_t size = call->inputs[1].size, channels = call->inputs[2].size;
     double gain = call->parameters[0], sum = 0;
     for (int64_t i = channel; i < size; i += channels) {

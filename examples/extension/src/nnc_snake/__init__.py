@@ -1,4 +1,4 @@
-"""Adds the command `snake` to nnc: its declaration, its definition, and kernels for float32."""
+"""Adds the command `snake` to nnc: its declaration, a NumPy reference, and float32 C kernels."""
 
 import sysconfig
 from pathlib import Path
