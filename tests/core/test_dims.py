@@ -27,7 +27,7 @@ def random_expression(rng, depth, sizes):
     return operation(a, b), operation(left, right)
 
 
-def test_simplifying_and_spelling_keep_the_value():
+def test_simplifying_and_formatting_keep_the_value():
     rng = random.Random(0)
     for _ in range(2000):
         sizes = {"n": rng.randint(0, 19), "m": rng.randint(0, 9)}

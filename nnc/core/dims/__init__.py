@@ -1,8 +1,23 @@
-"""Sizes that are unknown until a plan sees its inputs.
+"""Symbolic sizes: dimensions such as "batch" that are unknown until a plan sees its inputs.
 
-A `Dim` is a polynomial over named dimensions, so shape rules compute with it as with an int.
-Comparing one is never true: a rule written as `if size < 1: raise` lets it pass, and runs again
-on real numbers when the plan is specialised. `at_most` tells what holds for all sizes.
+A `Dim` is a polynomial with integer coefficients, so shape rules compute with it as with an int.
+Its variables, called factors, are names and the operations that a polynomial cannot express, such
+as `n//2` or `min(n, 512)`. Every operation simplifies its result, so that equal sizes usually get
+equal text, and that text stays short however many layers a model has. Graph files and checkpoints
+store the text, so it must not change.
+
+Comparing a `Dim` with `<` or `>` always gives False. A check written as `if size < 1: raise`
+therefore passes, and runs again on real numbers when the plan is specialised. Use `at_most` to ask
+what holds for every value of the names.
+
+    terms         the representation, and its text
+    bounds        interval analysis
+    piecewise     a canonical form for nested minima and maxima of one variable
+    arithmetic    sums, quotients, minima and maxima, simplified with the two above
+    broadcasting  the broadcast of two sizes
+    floats        sizes that are computed through floating-point arithmetic
+    evaluation    substitution of values for names
+    parsing       the inverse of `str`
 """
 
 from nnc.core.dims.arithmetic import (

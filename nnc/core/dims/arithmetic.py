@@ -7,30 +7,40 @@ import math
 from collections.abc import Iterable
 
 from nnc.core.dims import piecewise
-from nnc.core.dims.bounds import at_most, bounded, quotient_by_number
-from nnc.core.dims.terms import Dim, Factor, Size, Terms, collect, plus, terms_of, times
+from nnc.core.dims.bounds import at_most, bounded_factor, quotient_by_number
+from nnc.core.dims.terms import (
+    Dim,
+    Factor,
+    Size,
+    Terms,
+    collect,
+    linear_terms,
+    plus,
+    terms_of,
+    times,
+)
 
 _OPPOSITE = {"min": "max", "max": "min"}
 
 
 def differ(a: Size, b: Size) -> bool:
-    """Whether two sizes are known to be unequal."""
+    """Returns True if two sizes are known to be unequal."""
     return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 @functools.lru_cache(maxsize=4096)
 def add(a: Size, b: Size) -> Size:
-    return piecewise.merged(_with_quotients_joined(plus(a, b)))
+    return piecewise.merge_extremes(_join_quotients(plus(a, b)))
 
 
-def _with_quotients_joined(size: Size) -> Size:
-    """Applies Hermite's identity, by which `n//2 + (n + 1)//2` is `n`, and so for any divisor."""
+def _join_quotients(size: Size) -> Size:
+    """Applies Hermite's identity: `n//2 + (n + 1)//2` is `n`, and likewise for any divisor."""
     groups: dict[tuple[Size, int, int], Terms] = {}
-    for factors, scale in terms_of(size).items():
-        if len(factors) == 1 and (quotient := quotient_by_number(factors[0])):
+    for factor, scale in linear_terms(size):
+        if quotient := quotient_by_number(factor):
             dividend, divisor = quotient
             start = plus(dividend, -(terms_of(dividend).get((), 0) % divisor))
-            groups.setdefault((start, divisor, scale), {})[factors] = scale
+            groups.setdefault((start, divisor, scale), {})[(factor,)] = scale
     for (start, divisor, scale), group in groups.items():
         if len(group) == divisor:
             size = plus(plus(size, Dim(group), -1), start, scale)
@@ -38,42 +48,44 @@ def _with_quotients_joined(size: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def smaller(a: Size, b: Size) -> Size:
+    """Returns `min(a, b)`."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else _extreme("min", a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
+    """Returns `max(a, b)`."""
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else _extreme("max", a, b)
 
 
 def below(a: Size, b: Size) -> Size:
-    """1 if `a < b`, and else 0."""
+    """Returns `a < b` as a size, which is 1 if that holds and 0 if not."""
     return smaller(larger(b - a, 0), 1)
 
 
 def nonzero_or(a: Size, b: Size) -> Size:
-    """Python's `a or b`."""
+    """Returns Python's `a or b`."""
     if isinstance(a, int):
         return a or b
     if a == b or b == 0 or at_most(1, a) or (at_most(0, b) and at_most(b, a)) or divides(a, b):
         return a
-    return bounded("or", a, b)
+    return bounded_factor("or", a, b)
 
 
 def divides(divisor: Dim, size: Size) -> bool:
-    """Whether `size` is known to be `divisor` times a fraction, and so 0 wherever that is."""
+    """Returns True if `size` is known to be a rational multiple of `divisor`.
+
+    Such a size is 0 wherever `divisor` is 0.
+    """
     multiple = times(size, math.gcd(*divisor.terms.values()))
     return times(_partial_quotient(multiple, divisor), divisor) == multiple
 
 
 def scaled(size: Size, scale: float) -> Size:
-    """`floor(size·scale)` with the product rounded to a float, which makes 100 times 0.29 be 28."""
+    """Returns `floor(size·scale)`, with the product rounded to a float: 100 times 0.29 gives 28."""
     top, bottom = float(scale).as_integer_ratio()
     is_exact = bottom <= 2**16  # for any size that fits in memory
     return size * top // bottom if is_exact else float_floor(size * top, bottom)
@@ -82,49 +94,44 @@ def scaled(size: Size, scale: float) -> Size:
 def float_floor(dividend: Size, divisor: Size) -> Size:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return math.floor(dividend / divisor)
-    return bounded("float_floor", dividend, divisor)
+    return bounded_factor("float_floor", dividend, divisor)
 
 
 @functools.lru_cache(maxsize=4096)
 def _extreme(kind: str, a: Size, b: Size) -> Size:
-    if _settles(kind, a, b) or _settles(kind, b, a):
-        return a if _settles(kind, a, b) else b
-    candidates = [*_candidates(kind, a), *_candidates(kind, b)]
+    """Returns the `min` or `max` of two sizes, without the operands that can never be chosen."""
+    if _dominates(kind, a, b) or _dominates(kind, b, a):
+        return a if _dominates(kind, a, b) else b
+    candidates = [*_flatten_extreme(kind, a), *_flatten_extreme(kind, b)]
     kept: list[Size] = []
     for size in candidates:
-        if not any(_settles(kind, other, size) for other in kept):
-            kept = [other for other in kept if not _settles(kind, size, other)] + [size]
+        if not any(_dominates(kind, other, size) for other in kept):
+            kept = [other for other in kept if not _dominates(kind, size, other)] + [size]
     operands = kept if len(kept) < len(candidates) else [a, b]
     return functools.reduce(functools.partial(_extreme_of_two, kind), operands)
 
 
 def _extreme_of_two(kind: str, a: Size, b: Size) -> Size:
-    if not (found := piecewise.in_one_variable(a, b)):
-        return bounded(kind, a, b)
-    variable, (first, second) = found
-    return piecewise.as_size(piecewise.combined(first, second, piecewise.EXTREMES[kind]), variable)
+    found = piecewise.extreme(kind, a, b)
+    return piecewise.as_size(*found) if found else bounded_factor(kind, a, b)
 
 
-def _settles(kind: str, a: Size, b: Size) -> bool:
-    """Whether `a` is known to be the minimum, or the maximum, of the two."""
+def _dominates(kind: str, a: Size, b: Size) -> bool:
+    """Returns True if `a` is known to be the result of `min(a, b)` or `max(a, b)`."""
     return at_most(a, b) if kind == "min" else at_most(b, a)
 
 
-def _candidates(kind: str, size: Size) -> list[Size]:
-    """Sizes of which `size` is the minimum or the maximum: `min(a, b) + c` gives two."""
+def _flatten_extreme(kind: str, size: Size) -> list[Size]:
+    """Lists the operands of nested minima or maxima: `min(a, b) + c` gives `a + c` and `b + c`."""
     match _as_extreme(size):
         case (found, a, b) if found == kind:
-            return [*_candidates(kind, a), *_candidates(kind, b)]
+            return [*_flatten_extreme(kind, a), *_flatten_extreme(kind, b)]
     return [size]
 
 
 def _as_extreme(size: Size) -> tuple[str, Size, Size] | None:
-    """A sum with one minimum or maximum in it, as the minimum or maximum of two sums."""
-    extremes = [
-        (factors[0], scale)
-        for factors, scale in terms_of(size).items()
-        if len(factors) == 1 and factors[0].operation in _OPPOSITE
-    ]
+    """Rewrites a sum that contains one `min` or `max` as the `min` or `max` of two sums."""
+    extremes = [term for term in linear_terms(size) if term[0].operation in _OPPOSITE]
     if len(extremes) != 1 or extremes[0][0].is_long:
         return None
     factor, scale = extremes[0]
@@ -134,7 +141,10 @@ def _as_extreme(size: Size) -> tuple[str, Size, Size] | None:
 
 
 def divide(dividend: Size, divisor: Size, as_written: bool = False) -> Size:
-    """Floor division, simplified where one term of the divisor's explains the whole quotient."""
+    """Returns the floor of the quotient, simplified if polynomial division leaves no remainder.
+
+    Division by a number is simplified further, unless `as_written` is set.
+    """
     if divisor == 0:
         raise ZeroDivisionError("division by zero")
     if isinstance(dividend, int) and isinstance(divisor, int):
@@ -144,14 +154,14 @@ def divide(dividend: Size, divisor: Size, as_written: bool = False) -> Size:
     if rest == 0:
         return quotient
     if isinstance(divisor, int) and (isinstance(rest, int) or not as_written):
-        return plus(quotient, _divide_rest(rest, divisor) if divisor > 0 else -rest // -divisor)
+        return plus(quotient, _divide_by_int(rest, divisor) if divisor > 0 else -rest // -divisor)
     if as_written:
-        return bounded("//", dividend, divisor, is_simplified=False)
-    return bounded("//", dividend, divisor)
+        return bounded_factor("//", dividend, divisor, is_simplified=False)
+    return bounded_factor("//", dividend, divisor)
 
 
 def _partial_quotient(dividend: Size, divisor: Size) -> Size:
-    """The quotient of those terms that the leading term of `divisor` divides."""
+    """Does one step of polynomial division: divides each term that it can by the leading term."""
     lead, scale = max(terms_of(divisor).items(), key=lambda term: (len(term[0]), term[0]))
     return collect(
         (others, coefficient // scale)
@@ -161,7 +171,7 @@ def _partial_quotient(dividend: Size, divisor: Size) -> Size:
 
 
 def _without(factors: tuple[Factor, ...], unwanted: Iterable[Factor]) -> tuple[Factor, ...] | None:
-    """None unless `factors` has them all."""
+    """Removes `unwanted` from `factors`. Returns None if one of them is missing."""
     others = list(factors)
     for factor in unwanted:
         if factor not in others:
@@ -170,12 +180,12 @@ def _without(factors: tuple[Factor, ...], unwanted: Iterable[Factor]) -> tuple[F
     return tuple(others)
 
 
-def _divide_rest(dividend: Size, divisor: int) -> Size:
-    """One form for equal quotients keeps the sizes of strided and padded images short."""
+def _divide_by_int(dividend: Size, divisor: int) -> Size:
+    """Puts a quotient in canonical form, which keeps strided and padded image sizes short."""
     if isinstance(dividend, int):
         return dividend // divisor
     match _as_extreme(dividend):
-        # Inside a clamp, the quotient can join those of earlier layers.
+        # Moved inside a clamp, the quotient can merge with those of earlier layers.
         case (kind, a, b) if isinstance(a, int) or isinstance(b, int):
             return (smaller if kind == "min" else larger)(a // divisor, b // divisor)
     varying = {factors: scale for factors, scale in dividend.terms.items() if factors}
@@ -185,10 +195,9 @@ def _divide_rest(dividend: Size, divisor: int) -> Size:
     if (common := math.gcd(divisor, *varying.values())) > 1:
         reduced = collect((factors, scale // common) for factors, scale in dividend.terms.items())
         return reduced // (divisor // common)
-    for factors, scale in sorted(varying.items()):
-        if scale == len(factors) == 1 and (inner := quotient_by_number(factors[0])):
-            others = plus(dividend, Dim({factors: 1}), -1)
-            if not factors[0].is_long:
-                return plus(inner[0], others, inner[1]) // (inner[1] * divisor)
+    for factor, scale in sorted(linear_terms(dividend)):
+        if scale == 1 and not factor.is_long and (inner := quotient_by_number(factor)):
+            others = plus(dividend, Dim({(factor,): 1}), -1)
+            return plus(inner[0], others, inner[1]) // (inner[1] * divisor)
     whole = constant // divisor
-    return plus(whole, bounded("//", plus(dividend, -whole * divisor), divisor))
+    return plus(whole, bounded_factor("//", plus(dividend, -whole * divisor), divisor))

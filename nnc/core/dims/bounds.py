@@ -1,4 +1,4 @@
-"""The least and the most that a size can be, given that no name is below 0."""
+"""Interval analysis: the bounds of a size, given that no named dimension is negative."""
 
 from __future__ import annotations
 
@@ -6,39 +6,37 @@ import functools
 import math
 from typing import Any, TypeAlias
 
-from nnc.core.dims.terms import Dim, Factor, Size, applied, plus, terms_of, times
+from nnc.core.dims.terms import Dim, Factor, Size, linear_terms, new_factor, plus, terms_of, times
 
 Bounds: TypeAlias = tuple[float, float]
 
-# A looser bound is still true, and this keeps products of bounds within a float's range.
+# Bounds beyond this are loosened, which keeps their products within a float's range.
 _LARGEST = 2**64
-# How many quotients are put in, and how many minima and maxima are taken apart, for one question.
-_QUOTIENTS, _EXTREMES = 8, 3
+# The search budget of one query: how many quotients it expands, and how many minima and maxima it
+# splits into cases.
+_MAX_QUOTIENTS, _MAX_EXTREMES = 8, 3
 
 
 def at_most(a: Size, b: Size) -> bool:
-    """Whether `a ≤ b` is known to hold, whatever sizes the names stand for."""
+    """Returns True if `a ≤ b` is known to hold for every value of the names."""
     if isinstance(a, int) and isinstance(b, int):
         return a <= b
     return bounds(plus(b, a, -1))[0] >= 0
 
 
 @functools.lru_cache(maxsize=4096)
-def bounds(size: Size, quotients: int = _QUOTIENTS, extremes: int = _EXTREMES) -> Bounds:
-    terms = terms_of(size)
+def bounds(size: Size, quotients: int = _MAX_QUOTIENTS, extremes: int = _MAX_EXTREMES) -> Bounds:
+    """Returns a lower and an upper bound, by interval arithmetic and a limited case analysis."""
     found = [_interval(size)]
-    lone = sorted(
-        ((factors[0], scale) for factors, scale in terms.items() if len(factors) == 1),
-        key=lambda term: (-len(term[0]), term[0]),
-    )
-    for factor, scale in lone if sum(map(bool, terms)) > 1 else ():
+    linear = sorted(linear_terms(size), key=lambda term: (-len(term[0]), term[0]))
+    for factor, scale in linear if sum(map(bool, terms_of(size))) > 1 else ():
         if not factor.operation:
             continue
-        if factor.is_long:  # what has not simplified so far seldom repays a deep search
+        if factor.is_long:  # a deep search seldom helps with a factor that is this complex
             quotients, extremes = min(quotients, 2), min(extremes, 1)
         others = plus(size, Dim({(factor,): scale}), -1)
         if factor.operation in ("min", "max") and extremes:
-            # The size is the lesser or the greater of what it is with either operand.
+            # Bound the size with each operand in place of the factor, and combine the two cases.
             cases = [
                 bounds(plus(others, x, scale), quotients, extremes - 1) for x in factor.operands
             ]
@@ -46,26 +44,26 @@ def bounds(size: Size, quotients: int = _QUOTIENTS, extremes: int = _EXTREMES) -
             found.append((pick(low for low, _ in cases), pick(high for _, high in cases)))
             break
         if (quotient := quotient_by_number(factor)) and quotients:
-            # With `c*(a//c) = a - rest` put in, terms may cancel, as they do in `n - 4*(n//4)`.
+            # Substitute `c*(a//c) = a - remainder`, so that terms can cancel, as in `n - 4*(n//4)`.
             dividend, divisor = quotient
             whole = plus(times(others, divisor), dividend, scale)
             least, most = bounds(whole, quotients - 1, extremes)
-            rests = (0, scale * (divisor - 1))
-            found.append((-_floor(max(rests) - least, divisor), _floor(most - min(rests), divisor)))
+            low, high = sorted((0, scale * (divisor - 1)))  # the range of the scaled remainder
+            found.append((-_floor(high - least, divisor), _floor(most - low, divisor)))
             break
     return max(low for low, _ in found), min(high for _, high in found)
 
 
 def quotient_by_number(factor: Factor | None) -> tuple[Size, int] | None:
-    """The `a` and `c` of `a//c`, for a number `c` above 0."""
+    """Returns `(a, c)` if the factor is `a//c` for a positive number `c`."""
     match factor:
         case Factor(operation="//", operands=(dividend, int(divisor))) if divisor > 0:
             return dividend, divisor
     return None
 
 
-def bounded(operation: str, a: Size, b: Size, **facts: Any) -> Dim:
-    """`operation` on two sizes, as a factor that knows its bounds."""
+def bounded_factor(operation: str, a: Size, b: Size, **attributes: Any) -> Dim:
+    """Returns `operation(a, b)` as a new factor, unsimplified, with its bounds recorded."""
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
     match operation:
         case "min":
@@ -78,22 +76,23 @@ def bounded(operation: str, a: Size, b: Size, **facts: Any) -> Dim:
             low, high = _floor(a_low, b), _floor(a_high, b)
         case _:
             low, high = 0 if a_low >= 0 and b_low >= 0 else -math.inf, math.inf
-    return applied(operation, (a, b), bounds=_loosened(low, high), **facts)
+    return new_factor(operation, (a, b), bounds=_loosen(low, high), **attributes)
 
 
 def _interval(size: Size) -> Bounds:
+    """Bounds a size by plain interval arithmetic, which treats its terms as independent."""
     low: float = 0
     high: float = 0
     for factors, coefficient in terms_of(size).items():
         ends: Bounds = (coefficient, coefficient)
         for factor in factors:
             corners = [a and b and a * b for a in ends for b in factor.bounds]
-            ends = _loosened(min(corners), max(corners))
+            ends = _loosen(min(corners), max(corners))
         low, high = low + ends[0], high + ends[1]
     return low, high
 
 
-def _loosened(low: float, high: float) -> Bounds:
+def _loosen(low: float, high: float) -> Bounds:
     return (
         -math.inf if low < -_LARGEST else min(low, _LARGEST),
         math.inf if high > _LARGEST else max(high, -_LARGEST),

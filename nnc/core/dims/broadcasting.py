@@ -1,6 +1,7 @@
-"""The size that results where two sizes must fit each other.
+"""The result of broadcasting or equating two symbolic sizes.
 
-A plan checks on real numbers that they do fit, so a result only has to be right where they do.
+A plan checks on real numbers that the sizes are compatible, so a result only has to be right for
+the values at which they are.
 """
 
 from __future__ import annotations
@@ -11,20 +12,20 @@ from collections.abc import Iterable
 
 from nnc.core.dims import piecewise
 from nnc.core.dims.arithmetic import smaller
-from nnc.core.dims.bounds import at_most, bounded, quotient_by_number
+from nnc.core.dims.bounds import at_most, bounded_factor, quotient_by_number
 from nnc.core.dims.terms import Dim, Size, all_factors, is_long, named, names_in, only_factor
 from nnc.core.errors import ShapeError
 
-_MOST_TRIED = 64
+_MAX_CASES = 64
 
 
 def simplest(sizes: Iterable[Size]) -> Size:
-    """Of sizes that must be equal, the first of those with the fewest factors."""
+    """Chooses among sizes that must be equal. Returns the first that has the fewest factors."""
     return min(sizes, key=lambda size: len(all_factors(size)) if isinstance(size, Dim) else 0)
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """The size that two compatible sizes broadcast to."""
+    """Returns the size that two compatible sizes broadcast to."""
     if a == 1 or b == 1 or a == b:
         return b if a == 1 else a
     if isinstance(a, int) or isinstance(b, int):
@@ -34,18 +35,21 @@ def broadcast(a: Size, b: Size) -> Size:
 
 @functools.lru_cache(maxsize=4096)
 def _broadcast(a: Dim, b: Dim) -> Size:
-    results = [whole for whole, part in ((a, b), (b, a)) if _is_never_stretched(whole, part)]
-    return simplest(results) if results else bounded("broadcast", a, b)
+    results = [whole for whole, part in ((a, b), (b, a)) if _is_broadcast_result(whole, part)]
+    return simplest(results) if results else bounded_factor("broadcast", a, b)
 
 
-def _is_never_stretched(size: Dim, other: Dim) -> bool:
-    """Whether `other` is 1 wherever `size` is, or else negative, which no axis can be."""
+def _is_broadcast_result(size: Dim, other: Dim) -> bool:
+    """Returns True if `size` is known to be the broadcast of itself and `other`.
+
+    That holds if, wherever `size` is 1, `other` is 1 too, or is negative and so no valid size.
+    """
     if other in _operands(size, "broadcast") or at_most(2, size):
         return True
     if found := piecewise.in_one_variable(size, other):
         _, (own, others) = found
         for first, last in piecewise.solutions(own, 1):
-            xs = [first, last, *(x for x in piecewise.corners(others) if first < x < last)]
+            xs = [first, last, *(x for x in piecewise.breakpoints(others) if first < x < last)]
             values = {piecewise.value_at(others, x) for x in xs}
             if values != {1} and max(values) >= 0:
                 return False
@@ -53,12 +57,12 @@ def _is_never_stretched(size: Dim, other: Dim) -> bool:
     found = piecewise.in_one_variable(size)
     assert found, "a size is linear in itself"
     variable, (own,) = found
-    stretches = piecewise.solutions(own, 1)
-    return all(_is_one_between(other, variable, *stretch) for stretch in stretches)
+    intervals = piecewise.solutions(own, 1)
+    return all(_is_one_between(other, variable, *interval) for interval in intervals)
 
 
 def _is_one_between(size: Dim, variable: Dim, first: int, last: int) -> bool:
-    """Whether `size` is 1 or negative while `variable` lies between these values."""
+    """Returns True if `size` is known to be 1 or negative for `first ≤ variable ≤ last`."""
     from nnc.core.dims.evaluation import evaluate
 
     if is_long(size) or len(names_in(variable)) != 1 or last > 2**63:
@@ -69,8 +73,9 @@ def _is_one_between(size: Dim, variable: Dim, first: int, last: int) -> bool:
         return False
     first, last = max(first * divisor - offset, 0), (last + 1) * divisor - 1 - offset
     cases: Iterable[Size] = range(first, last + 1)
-    if last - first > _MOST_TRIED:
-        # A new name, which no user can write, keeps this from simplifying the same size for ever.
+    if last - first > _MAX_CASES:
+        # Cover the whole range with one fresh name. No user can write it, so its quote also marks a
+        # nested call, which would otherwise recurse for ever.
         if name.endswith("'"):
             return False
         cases = [first + smaller(named(name + "'"), last - first)]
@@ -83,7 +88,7 @@ def _is_one_between(size: Dim, variable: Dim, first: int, last: int) -> bool:
 
 
 def _operands(size: Size, function: str) -> list[Size]:
-    """All that `size` is made of, if it is nested calls of `function`."""
+    """Returns `size` and, if it consists of nested calls of `function`, all of their operands."""
     found, seen = [size], {size}
     for part in found:
         if (factor := only_factor(part)) and factor.operation == function:

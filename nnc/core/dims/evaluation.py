@@ -1,7 +1,8 @@
-"""Puts numbers, or other sizes, in the place of names."""
+"""Substitutes numbers, or other sizes, for the names in a size."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,20 +22,20 @@ OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
 
 
 def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
-    """`size` with its names replaced. A name that `sizes` lacks is an error."""
+    """Returns `size` with its names replaced. A name that `sizes` lacks is an error."""
     if isinstance(size, int):
         return size
-    if all(_stays(factor, sizes) for factor in terms.factors_of(size)):
+    if all(_is_unchanged(factor, sizes) for factor in terms.factors_of(size)):
         return size
     values: dict[Factor, Any] = {}
     for factor in terms.all_factors(size):
-        values[factor] = _compute(factor, values) if factor.operation else look_up(factor, sizes)
-    result: Size = _total(size, values)
+        values[factor] = _apply(factor, values) if factor.operation else look_up(factor, sizes)
+    result: Size = _evaluate_sum(size, values)
     return result
 
 
 def substitute(value: Any, sizes: Mapping[str, Size]) -> Any:
-    """`evaluate` for every size in a parameter, which may hold tuples and slices."""
+    """Evaluates every size in a command's parameter, which may contain tuples and slices."""
     if isinstance(value, tuple):
         return tuple([substitute(entry, sizes) for entry in value])
     if isinstance(value, slice):
@@ -43,7 +44,7 @@ def substitute(value: Any, sizes: Mapping[str, Size]) -> Any:
 
 
 def mentioned(value: object) -> bool:
-    """Whether `substitute` would find a named size in `value`."""
+    """Returns True if `value` is a `Dim`, or a tuple or slice that contains one."""
     if isinstance(value, slice):
         return mentioned((value.start, value.stop))
     return any(map(mentioned, value)) if isinstance(value, tuple) else isinstance(value, Dim)
@@ -56,27 +57,24 @@ def look_up(name: str, sizes: Mapping[str, Size]) -> Size:
         raise ShapeError(f"unknown dimension {name!r}{suggestion(name, sizes)}") from None
 
 
-def _stays(factor: Factor, sizes: Mapping[str, Size]) -> bool:
-    """Whether each name stands for itself, as it does while a graph is built."""
+def _is_unchanged(factor: Factor, sizes: Mapping[str, Size]) -> bool:
+    """Returns True if each name maps to itself, as it does while a graph is being built."""
     return factor.is_simplified and all(sizes.get(name) == name for name in factor.names)
 
 
-def _total(operand: Any, values: Mapping[Factor, Any]) -> Any:
+def _evaluate_sum(operand: Any, values: Mapping[Factor, Any]) -> Any:
     if not isinstance(operand, Dim):
         return operand
     if factor := terms.only_factor(operand):
         return values[factor]
-    total: Size = 0
+    total = 0
     for factors, coefficient in operand.terms.items():
-        term: Size = coefficient
-        for factor in factors:
-            term = term * values[factor]
-        total = total + term
-    return terms.limited(total) if isinstance(total, int) else total
+        total += math.prod(map(values.__getitem__, factors), start=coefficient)
+    return terms.check_bits(total) if isinstance(total, int) else total
 
 
-def _compute(factor: Factor, values: Mapping[Factor, Any]) -> Any:
-    operands = [_total(operand, values) for operand in factor.operands]
+def _apply(factor: Factor, values: Mapping[Factor, Any]) -> Any:
+    operands = [_evaluate_sum(operand, values) for operand in factor.operands]
     try:
         if factor.operation in OPERATIONS:
             return OPERATIONS[factor.operation](*operands)

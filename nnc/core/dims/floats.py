@@ -1,8 +1,8 @@
-"""Floats that depend on named sizes, such as the 60% of a length that a model keeps.
+"""Floats that depend on named sizes, such as 60% of a sequence's length.
 
-Each function computes in float64. A narrower dtype is a function that rounds, so a product in
-float32 is `float32(mul(a, b))`, which has the same bits as one that was made in float32.
-`int` and `less` lead back to whole numbers.
+Each function computes in float64. Rounding to a narrower dtype is a function too, so a product in
+float32 is `float32(mul(a, b))`, which has the same bits as one computed in float32. `int`, `less`
+and `equal` give integers again.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnc.core.dims.bounds import bounds
-from nnc.core.dims.terms import Dim, all_factors, applied, is_float, only_factor
+from nnc.core.dims.terms import Dim, all_factors, is_float, new_factor, only_factor
 from nnc.core.dtypes import FLOATS, DType
 
 Real: TypeAlias = "float | Dim"
@@ -24,7 +24,7 @@ class Function(NamedTuple):
     compute: Callable[..., Any]
     operands: int
     keeps_sign: bool = True
-    """Whether operands that are not negative give a result that is not negative."""
+    """True if non-negative operands always give a non-negative result."""
 
 
 def _rounding(dtype: DType) -> Function:
@@ -56,37 +56,37 @@ FUNCTIONS = {
     "equal": Function(np.equal, 2),
     "int": Function(np.trunc, 1),
 }
-_TRUTHS = ("less", "equal")
+_COMPARISONS = ("less", "equal")
 
 
 def call(name: str, *operands: Real) -> Any:
-    """A number if all the operands are numbers, and otherwise a `Dim`."""
-    function, is_whole = FUNCTIONS[name], name == "int" or name in _TRUTHS
+    """Applies a function. Returns a number if all operands are numbers, and otherwise a `Dim`."""
+    function, is_integer = FUNCTIONS[name], name == "int" or name in _COMPARISONS
     if not any(isinstance(operand, Dim) for operand in operands):
         with np.errstate(all="ignore"):
             value = float(function.compute(*np.array(operands, np.float64)))
-        if is_whole and not math.isfinite(value):
+        if is_integer and not math.isfinite(value):
             raise ArithmeticError(f"{value} is no whole number")
-        return int(value) if is_whole else value
+        return int(value) if is_integer else value
     if any(isinstance(operand, float) and math.isnan(operand) for operand in operands):
         raise ArithmeticError("NaN has no text")
-    is_positive = function.keeps_sign and all(_least(operand) >= 0 for operand in operands)
-    limits = (0, 1) if name in _TRUTHS else (0 if is_positive else -math.inf, math.inf)
-    return applied(name, operands, bounds=limits, is_float=not is_whole)
+    is_positive = function.keeps_sign and all(_lower_bound(operand) >= 0 for operand in operands)
+    limits = (0, 1) if name in _COMPARISONS else (0 if is_positive else -math.inf, math.inf)
+    return new_factor(name, operands, bounds=limits, is_float=not is_integer)
 
 
 def scaled_in_float32(size: Real, scale: Real) -> Any:
-    """The whole part of a product whose operands and result are rounded to float32."""
+    """Returns `int(size·scale)`, with the operands and the product rounded to float32."""
     product = call("mul", call("float32", size), call("float32", scale))
     return call("int", call("float32", product))
 
 
-def takes_part_in(value: object) -> bool:
-    """Whether a float is computed on the way to this value."""
+def involves_floats(value: object) -> bool:
+    """Returns True if any subexpression of `value` is a float."""
     return isinstance(value, Dim) and any(factor.is_float for factor in all_factors(value))
 
 
-def _least(operand: Real) -> float:
+def _lower_bound(operand: Real) -> float:
     if not isinstance(operand, Dim):
         return operand
     factor = only_factor(operand)

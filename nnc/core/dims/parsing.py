@@ -1,4 +1,4 @@
-"""Reads a size from its text."""
+"""Parses the text of a size."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nnc.core.dims import arithmetic, floats, terms
-from nnc.core.dims.bounds import bounded
+from nnc.core.dims.bounds import bounded_factor
 from nnc.core.dims.evaluation import OPERATIONS, look_up
 from nnc.core.dims.terms import Dim, Size
 from nnc.core.errors import ShapeError, brief
@@ -22,12 +22,13 @@ _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
 
 
 def parse(text: str, sizes: Mapping[str, Size] | None = None) -> Size:
-    """The value of an expression such as "2*batch + 1". Without `sizes`, names stay names.
+    """Returns the value of an expression such as "2*batch + 1". Without `sizes`, names stay names.
 
-    Quotients and extremes stay as written, since checkpoints of version 1 digest their text.
+    Quotients, minima and maxima are not simplified, because version 1 checkpoints hold a digest of
+    their text.
     """
     try:
-        size: Size = _Reader(sizes).whole_text(ast.parse(text.strip(), mode="eval").body)
+        size: Size = _Parser(sizes).top_level(ast.parse(text.strip(), mode="eval").body)
     except ShapeError:
         raise
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, ArithmeticError):
@@ -45,12 +46,12 @@ def _reduce(size: Dim) -> tuple[Any, tuple[str]]:
 copyreg.pickle(Dim, _reduce)
 
 
-class _Reader:
+class _Parser:
     def __init__(self, sizes: Mapping[str, Size] | None) -> None:
         self._sizes = sizes
         self._defined: dict[str, Any] = {}
 
-    def whole_text(self, node: ast.expr) -> Any:
+    def top_level(self, node: ast.expr) -> Any:
         match node:
             case ast.Call(func=ast.Name(id="let"), args=[body], keywords=definitions):
                 for definition in definitions:
@@ -88,11 +89,11 @@ class _Reader:
             raise SyntaxError
         named = isinstance(a, Dim) + isinstance(b, Dim)
         if a != b and named >= (2 if name == "broadcast" else 1):
-            return bounded(name, a, b, is_simplified=False)
+            return bounded_factor(name, a, b, is_simplified=False)
         return OPERATIONS[name](a, b)
 
     def _real(self, node: ast.expr) -> Any:
-        """The operand of a function on floats, which is the only place for a float's digits."""
+        """Parses an operand of a float function, the only place for a float literal."""
         match node:
             case ast.Constant(value=float(number)):
                 return number

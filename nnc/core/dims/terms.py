@@ -1,7 +1,12 @@
-"""How a size is stored and spelled: as a sum of products of factors. Nothing here simplifies."""
+"""The representation of a symbolic size as a sum of products of factors, and its text.
+
+`plus` and `times` only collect like terms. The operators `+` and `//` of `Dim` simplify further, in
+`arithmetic`.
+"""
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import math
 import operator
@@ -16,18 +21,19 @@ Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
 
 # Multiplying sums doubles their terms, and squaring doubles a number's digits, so a short
 # expression could otherwise ask for billions of either.
-_MOST_TERMS = 256
-_MOST_BITS = 1000
-_LONGEST_KEY = 256
+_MAX_TERMS = 256
+_MAX_BITS = 1000
+_MAX_KEY_LENGTH = 256
 _INFIX = ("//", "or")
 _SYMMETRIC = ("min", "max", "broadcast")
 
 
 class Factor(str):
-    """A name, or an operation that polynomials cannot express.
+    """A variable of a polynomial: a name, or an operation that polynomials cannot express.
 
-    The string is a key that is equal for equal factors. It is the factor's text, or a digest where
-    that is long, because an operand that occurs twice would double the text with each layer.
+    The string is a key that is equal for equal factors. It is the factor's text, or a digest of
+    that text if it is long. Without digests, an operand that occurs twice would double the key with
+    each layer.
     """
 
     operation = ""
@@ -36,19 +42,19 @@ class Factor(str):
     bounds: tuple[float, float] = (0, math.inf)
     is_float = False
     is_long = False
-    """Whether its key is a digest, or holds one."""
+    """True if the key is a digest, or contains one."""
     is_simplified = True
-    """False if it was read from text, and has been kept as it was written."""
+    """False if the factor was parsed from text and kept as it was written."""
 
 
 class Dim:
-    """A named dimension, or an expression in some. It equals its own text."""
+    """A named dimension, or an expression in named dimensions. It compares equal to its text."""
 
     __slots__ = ("_text", "key", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.key = _spell_sum(terms, str)
+        self.key = _format_sum(terms, str)
         self._text = ""
 
     def __add__(self, other: Size) -> Size:
@@ -90,7 +96,7 @@ class Dim:
 
     def __str__(self) -> str:
         if not self._text:
-            self._text = _spell_shared(self) if is_long(self) else self.key
+            self._text = _format_with_let(self) if is_long(self) else self.key
         return self._text
 
     def __repr__(self) -> str:
@@ -98,14 +104,14 @@ class Dim:
 
 
 def _arithmetic() -> Any:
-    """The module that simplifies, which is itself written in terms of `Dim`."""
+    """Imports the simplifier on first use, because that module is written in terms of `Dim`."""
     from nnc.core.dims import arithmetic
 
     return arithmetic
 
 
 def is_name(text: str) -> bool:
-    """Whether `text` can name a dimension."""
+    """Returns True if `text` is a valid name for a dimension."""
     return text.isidentifier() and not keyword.iskeyword(text)
 
 
@@ -115,16 +121,16 @@ def named(name: str) -> Dim:
     return Dim({(factor,): 1})
 
 
-def applied(operation: str, operands: tuple[Any, ...], **facts: Any) -> Dim:
-    """A size that is one new factor. `facts` are further attributes of `Factor`."""
-    text = _spell_operation(operation, operands, str)
-    inner = [factor for operand in operands for factor in factors_of(operand)]
-    factor = Factor(text if len(text) <= _LONGEST_KEY else _digest(text))
+def new_factor(operation: str, operands: tuple[Any, ...], **attributes: Any) -> Dim:
+    """Returns the size that consists of one new factor, with the given `Factor` attributes."""
+    text = _format_operation(operation, operands, str)
+    factor = Factor(text if len(text) <= _MAX_KEY_LENGTH else _digest(text))
     factor.operation, factor.operands = operation, operands
+    inner = _children(factor)
     factor.names = frozenset().union(*(each.names for each in inner))
-    factor.is_long = len(text) > _LONGEST_KEY or any(each.is_long for each in inner)
+    factor.is_long = len(text) > _MAX_KEY_LENGTH or any(each.is_long for each in inner)
     factor.is_simplified = all(each.is_simplified for each in inner)
-    vars(factor).update(facts)
+    vars(factor).update(attributes)
     return Dim({(factor,): 1})
 
 
@@ -143,20 +149,28 @@ def terms_of(size: Size) -> Terms:
 
 
 def factors_of(value: object) -> list[Factor]:
-    """Those of its own terms, without the ones inside their operands."""
+    """Returns the factors of a size's own terms, but not those nested in their operands."""
     return [factor for term in value.terms for factor in term] if isinstance(value, Dim) else []
 
 
 def only_factor(value: object) -> Factor | None:
-    """The factor of a size that is nothing but one."""
+    """Returns the factor if `value` consists of exactly one, and otherwise None."""
     if isinstance(value, Dim) and len(value.terms) == 1:
         ((factors, coefficient),) = value.terms.items()
         return factors[0] if len(factors) == coefficient == 1 else None
     return None
 
 
+def linear_terms(size: Size) -> list[tuple[Factor, int]]:
+    """Returns the factor and the coefficient of each term that has exactly one factor."""
+    return [(factors[0], scale) for factors, scale in terms_of(size).items() if len(factors) == 1]
+
+
 def all_factors(size: Dim) -> list[Factor]:
-    """Each factor once, after those in its operands. Deep models nest too far for recursion."""
+    """Returns every factor once, in post-order, so that operands come before their operation.
+
+    It uses an explicit stack, because the sizes of deep models nest too far for recursion.
+    """
     done: dict[Factor, None] = {}
     pending = [(factor, False) for factor in sorted(factors_of(size))]
     while pending:
@@ -165,11 +179,11 @@ def all_factors(size: Dim) -> list[Factor]:
             done[factor] = None
         elif factor not in done:
             pending.append((factor, True))
-            pending += [(inner, False) for inner in sorted(_inner(factor))]
+            pending += [(inner, False) for inner in sorted(_children(factor))]
     return list(done)
 
 
-def _inner(factor: Factor) -> list[Factor]:
+def _children(factor: Factor) -> list[Factor]:
     return [inner for operand in factor.operands for inner in factors_of(operand)]
 
 
@@ -178,7 +192,7 @@ def names_in(value: object) -> frozenset[str]:
 
 
 def is_float(value: object) -> bool:
-    """Whether this is a float, or an expression whose value is one."""
+    """Returns True for a float, and for an expression whose value is a float."""
     factor = only_factor(value)
     return factor.is_float if factor else isinstance(value, float)
 
@@ -188,23 +202,24 @@ def is_long(value: object) -> bool:
 
 
 def collect(terms: Iterable[tuple[tuple[Factor, ...], int]]) -> Size:
+    """Adds up like terms. Returns an int if only the constant term remains."""
     totals: Terms = {}
     for factors, coefficient in terms:
         totals[factors] = totals.get(factors, 0) + coefficient
-    kept = {factors: limited(coefficient) for factors, coefficient in totals.items() if coefficient}
-    if len(kept) > _MOST_TERMS or any(len(factors) > _MOST_TERMS for factors in kept):
-        raise ShapeError(f"a size may have at most {_MOST_TERMS} terms, each of as many factors")
+    kept = {factors: check_bits(total) for factors, total in totals.items() if total}
+    if len(kept) > _MAX_TERMS or any(len(factors) > _MAX_TERMS for factors in kept):
+        raise ShapeError(f"a size may have at most {_MAX_TERMS} terms, each of as many factors")
     return Dim(kept) if any(kept) else kept.get((), 0)
 
 
-def limited(number: int) -> int:
-    if number.bit_length() > _MOST_BITS:
-        raise ShapeError(f"a size may not hold numbers of more than {_MOST_BITS} bits")
+def check_bits(number: int) -> int:
+    if number.bit_length() > _MAX_BITS:
+        raise ShapeError(f"a size may not hold numbers of more than {_MAX_BITS} bits")
     return number
 
 
 def plus(a: Size, b: Size, scale: int = 1) -> Size:
-    """`a + scale·b`."""
+    """Returns `a + scale·b`, without simplifying."""
     added = [(factors, scale * coefficient) for factors, coefficient in terms_of(b).items()]
     return collect([*terms_of(a).items(), *added])
 
@@ -217,21 +232,21 @@ def times(a: Size, b: Size) -> Size:
     )
 
 
-def _spell_sum(terms: Mapping[tuple[Factor, ...], int], text_of: Callable[[Factor], str]) -> str:
-    def spell(factors: tuple[Factor, ...], coefficient: int) -> str:
+def _format_sum(terms: Mapping[tuple[Factor, ...], int], text_of: Callable[[Factor], str]) -> str:
+    def format_term(factors: tuple[Factor, ...], coefficient: int) -> str:
         number = [] if coefficient == 1 and factors else [str(coefficient)]
         return "*".join([*number, *map(text_of, factors)])
 
     ordered = sorted(terms.items(), key=lambda term: (not term[0], term[0]))
-    return " + ".join(spell(*term) for term in ordered).replace("+ -", "- ")
+    return " + ".join(format_term(*term) for term in ordered).replace("+ -", "- ")
 
 
-def _spell_operation(
+def _format_operation(
     operation: str, operands: tuple[Any, ...], text_of: Callable[[Factor], str]
 ) -> str:
     # Python has no literal for infinity, but reads a float that is too large as one.
     texts = [
-        _spell_sum(x.terms, text_of) if isinstance(x, Dim) else repr(x).replace("inf", "1e999")
+        _format_sum(x.terms, text_of) if isinstance(x, Dim) else repr(x).replace("inf", "1e999")
         for x in operands
     ]
     if operation not in _INFIX:
@@ -243,10 +258,10 @@ def _spell_operation(
     return f"({a}//{b})" if operation == "//" else f"({a} {operation} {b})"
 
 
-def _spell_shared(size: Dim) -> str:
-    """Spells each long or repeated factor once, as in `let(_1 + min(_1, m), _1=(n//2))`."""
+def _format_with_let(size: Dim) -> str:
+    """Formats each long or repeated factor only once, as in `let(_1 + min(_1, m), _1=(n//2))`."""
     factors = all_factors(size)
-    uses = Counter([*factors_of(size), *(inner for factor in factors for inner in _inner(factor))])
+    uses = Counter(itertools.chain(factors_of(size), *map(_children, factors)))
     prefix = "_"
     while any(name.startswith(prefix) for name in names_in(size)):
         prefix += "_"
@@ -256,10 +271,10 @@ def _spell_shared(size: Dim) -> str:
         if not factor.operation:
             texts[factor] = factor
             continue
-        texts[factor] = _spell_operation(factor.operation, factor.operands, texts.__getitem__)
-        if uses[factor] > 1 or len(texts[factor]) > _LONGEST_KEY:
+        texts[factor] = _format_operation(factor.operation, factor.operands, texts.__getitem__)
+        if uses[factor] > 1 or len(texts[factor]) > _MAX_KEY_LENGTH:
             name = f"{prefix}{len(definitions) + 1}"
             definitions.append(f"{name}={texts[factor]}")
             texts[factor] = name
-    text = _spell_sum(size.terms, texts.__getitem__)
+    text = _format_sum(size.terms, texts.__getitem__)
     return f"let({', '.join([text, *definitions])})" if definitions else text

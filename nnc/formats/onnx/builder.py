@@ -72,7 +72,7 @@ class Builder:
             return symbol
         # As data, a float may be infinite or NaN where no size could be, so its nodes stay.
         entries = value.array.flat if value.names_sizes else ()
-        if any(floats.takes_part_in(before_rounding(entry)[1]) for entry in entries):
+        if any(floats.involves_floats(before_rounding(entry)[1]) for entry in entries):
             return symbol
         return self.constant(value.array, symbol.dtype, name)
 
