@@ -199,7 +199,7 @@ class clamp(Unary):
 
     def bounds(self, dtype: DType) -> tuple[float, float]:
         """Both bounds. The end of the dtype's range stands in for one that limits nothing."""
-        lowest, highest = _range_of(dtype)
+        lowest, highest = range_of(dtype)
         return (
             lowest if self.min is None or self.min < lowest else self.min,
             highest if self.max is None or self.max > highest else self.max,
@@ -219,7 +219,7 @@ class clamp(Unary):
             raise ParameterError(f"no {dtype} lies between min {self.min} and max {self.max}")
 
 
-def _range_of(dtype: DType) -> tuple[float, float]:
+def range_of(dtype: DType) -> tuple[float, float]:
     if dtype.is_float:
         return -math.inf, math.inf
     return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)

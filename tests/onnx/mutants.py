@@ -1,4 +1,4 @@
-"""Draws spelled-out forms of the commands that the importer recognises, with random changes.
+"""Draws decomposed forms of the commands that the importer recognises, with random changes.
 
 Some changes keep the meaning and some do not. The importer has to be right about either kind.
 """
@@ -185,7 +185,7 @@ def product(m):
 
 
 def attention(m):
-    # These numbers of queries reach the kernel for lone queries, the products and the panels.
+    # These numbers of queries reach decode attention, the matrix products and flash attention.
     m.sizes.update(b=2, h=2, l=m.pick(1, 3, 5, 20), s=m.pick(0, 1, 6, 6, 6, 6))
     lead = m.pick(["b"], ["b", "h"])
     # Without keys there are no scores, but the command's factor still multiplies the queries.

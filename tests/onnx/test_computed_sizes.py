@@ -222,10 +222,10 @@ def test_an_argument_may_come_of_a_large_constant(tmp_path):
         ("ones = Expand(unit, n) odd = vendor.Odd(ones) r = ReduceSum(odd)", "vendor.Odd"),
     ],
 )
-def test_a_refusal_names_its_true_cause(body, cause, tmp_path):
-    with pytest.raises(nnc.FileError, match=cause) as refusal:
+def test_a_diagnostic_names_its_true_cause(body, cause, tmp_path):
+    with pytest.raises(nnc.FileError, match=cause) as caught:
         nnc.load(model(tmp_path, f"{body} k = Cast<to=7>(r) y = Expand(unit, k)"))
-    assert "input's data" not in str(refusal.value)
+    assert "input's data" not in str(caught.value)
 
 
 def test_the_declared_result_of_a_refused_node_is_not_taken_for_data(tmp_path):
@@ -233,9 +233,9 @@ def test_the_declared_result_of_a_refused_node_is_not_taken_for_data(tmp_path):
     stored = onnx.load(path)
     stored.graph.value_info.append(onnx.helper.make_tensor_value_info("k", 7, [1]))
     onnx.save(stored, path)
-    with pytest.raises(nnc.FileError, match=r"vendor\.Odd") as refusal:
+    with pytest.raises(nnc.FileError, match=r"vendor\.Odd") as caught:
         nnc.load(path)
-    assert "input's data" not in str(refusal.value)
+    assert "input's data" not in str(caught.value)
 
 
 CROP = """size{i} = Shape<end=1>(h{i}) f{i} = Cast<to=1>(size{i}) p{i} = Mul(f{i}, most)

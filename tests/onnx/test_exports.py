@@ -12,7 +12,7 @@ from nnc.runtime import constants
 from tests.onnx.models import check, commands, noise
 
 FOLDER = Path(__file__).with_name("exports")
-SPELLED_OUT = {"softmax", "erf", "tanh", "pow", "ewsqrt", "sigmoid", "isnan"}
+DECOMPOSED = {"softmax", "erf", "tanh", "pow", "ewsqrt", "sigmoid", "isnan"}
 
 
 def exports(*architectures):
@@ -28,7 +28,7 @@ def path(name, tmp_path):
 
 def require_fused_layers(graph):
     assert commands(graph).count("scaled_dot_product_attention") == 2
-    assert not SPELLED_OUT & set(commands(graph))
+    assert not DECOMPOSED & set(commands(graph))
     assert all(
         ".weight" in name or ".bias" in name or value.size > 1
         for name, value in graph.parameters.items()

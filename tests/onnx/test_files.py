@@ -16,7 +16,7 @@ LINEAR = "(float[n, 4] x) => (float[n, 3] y) { p = MatMul(x, w) y = Add(p, b) }"
 WEIGHTS = {"w": noise(4, 3), "b": noise(3)}
 
 
-def refusal(path):
+def error_of(path):
     with pytest.raises(nnc.FileError) as caught:
         nnc.load(path)
     assert str(caught.value).startswith(f"{path}: ")
@@ -34,7 +34,7 @@ def test_one_message_lists_all_that_is_unsupported(tmp_path):
         g, h, i = BatchNormalization<spatial=0>(f, x, x, x, x)
         y = Add(g, nowhere)
     }"""
-    assert refusal(write(tmp_path, text)).splitlines()[1:] == [
+    assert error_of(write(tmp_path, text)).splitlines()[1:] == [
         "  dtype uint16 is not supported (input 'small')",
         "  operator Det is not supported (node 'a', node 'f')",
         "  operator vendor.Special is not supported (node 'b')",
@@ -61,8 +61,8 @@ def test_one_message_lists_all_that_is_unsupported(tmp_path):
         ("y = MatMul(x, x)", 17, "inner sizes"),
     ],
 )
-def test_refusals(body, opset, message, tmp_path):
-    assert message in refusal(
+def test_diagnostics(body, opset, message, tmp_path):
+    assert message in error_of(
         write(tmp_path, f"(float[1, 4] x) => (float[] y) {{ {body} }}", opset)
     )
 
@@ -73,7 +73,7 @@ def test_an_old_opset_keeps_its_meaning(tmp_path):
     check(write(tmp_path, text, opset=9), {"x": noise(2, 3, 4)})
 
 
-def test_float_initialisers_are_parameters(tmp_path):
+def test_float_initializers_are_parameters(tmp_path):
     text = """(float[n, 4] x) => (float[] y, float[] z) {
         t = Transpose(w) u = Gather(t, rows) v = Mul(u, gain) y = Gemm<transB=1>(x, v)
         z = Identity(y) }"""
@@ -87,7 +87,7 @@ def test_float_initialisers_are_parameters(tmp_path):
     assert not replaced.compile().run(feed)["y"].numpy().any()
 
 
-def test_literals_that_pytorch_stores_as_initialisers_are_constants(tmp_path):
+def test_literals_that_pytorch_stores_as_initializers_are_constants(tmp_path):
     text = "(float[2, 2] x) => (float[] y) { a = Mul(x, gain) b = Mul(a, half) y = Add(b, mask) }"
     mask = np.array([[0, -np.inf], [0, 0]], np.float32)
     path = write(tmp_path, text, gain=np.float32(2), half=np.float32(0.5), mask=mask)
@@ -104,7 +104,7 @@ def test_damage_is_an_error(tmp_path):
     whole, chance = path.read_bytes(), random.Random(0)
     for length in range(0, len(whole) - 20, 7):
         path.write_bytes(whole[:length])
-        refusal(path)
+        error_of(path)
     refused = 0
     for _ in range(300):
         damaged = bytearray(whole)
@@ -115,7 +115,7 @@ def test_damage_is_an_error(tmp_path):
         except nnc.Error:
             refused += 1
     assert refused > 100
-    assert "No such file" in refusal(tmp_path / "absent.onnx")
+    assert "No such file" in error_of(tmp_path / "absent.onnx")
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_external_data_stays_inside_the_folder(location, split, tmp_path):
     split.with_name("link").symlink_to(tmp_path / "data")
     split.with_name("up").symlink_to(tmp_path)
     point_to(split, location=location.format(outside=tmp_path))
-    assert "outside the model's folder" in refusal(split)
+    assert "outside the model's folder" in error_of(split)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_external_data_stays_inside_the_folder(location, split, tmp_path):
 )
 def test_damaged_external_data(fields, message, split):
     point_to(split, **fields)
-    assert message in refusal(split)
+    assert message in error_of(split)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "data"])

@@ -1,4 +1,4 @@
-"""Which of a model's initialisers training changes, and which of them move as one."""
+"""Which of a model's initializers training changes, and which of them move as one."""
 
 from pathlib import Path
 
@@ -131,11 +131,11 @@ def test_equal_tensors_that_are_stored_once_train_apart(body, slots, through_ide
     values = {"w": W, "v": V, "ones": ONES, "zeros": ZEROS}
     names = [[f"layer{i}_{j}" for j in range(len(slots))] for i in range(2)]
     sources = dict(zip([*names[0], *names[1]], 2 * slots, strict=True))
-    spelled = body.format(*map(", ".join, names))
-    apart = load(tmp_path, spelled, w=W, v=V, **{n: values[s] for n, s in sources.items()})
+    nodes = body.format(*map(", ".join, names))
+    apart = load(tmp_path, nodes, w=W, v=V, **{n: values[s] for n, s in sources.items()})
     if through_identities:
         copies = " ".join(f"{name} = Identity({source})" for name, source in sources.items())
-        merged = load(tmp_path, f"{copies} {spelled}", **values)
+        merged = load(tmp_path, f"{copies} {nodes}", **values)
     else:
         merged = load(tmp_path, body.format(*2 * [", ".join(slots)]), **values)
     assert set(slots) <= set(merged.parameters)
@@ -143,7 +143,7 @@ def test_equal_tensors_that_are_stored_once_train_apart(body, slots, through_ide
     np.testing.assert_array_equal(output(merged), output(apart))
 
 
-def test_weights_replace_every_tensor_of_an_initialiser_or_one_of_them(tmp_path):
+def test_weights_replace_every_tensor_of_an_initializer_or_one_of_them(tmp_path):
     load(tmp_path, "c = Identity(b) " + BIASES.format("b", "c"), w=W, v=V, b=ZEROS)
     for weights, expected in [({"b": ONES}, [1, 1]), ({"c": ONES}, [0, 1])]:
         found = nnc.load(tmp_path / "model.onnx", weights=weights).parameters

@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import nnc
-from nnc.formats.onnx import protos
+from nnc.formats.onnx import model_file
 from nnc.formats.onnx.importer import OPERATORS
 from tests.onnx.models import commands
 from tests.targets import REFERENCE, read
@@ -38,7 +38,7 @@ IN_SCOPE = 1397
 
 def has_our_dtype(value):
     try:
-        return bool(protos.dtype_of(value.type.tensor_type.elem_type))
+        return bool(model_file.dtype_of(value.type.tensor_type.elem_type))
     except nnc.Error:
         return False
 

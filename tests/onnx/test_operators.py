@@ -146,7 +146,7 @@ def test_group_normalization_had_a_scale_for_each_group(tmp_path):
     assert older.compile().run(feed)["y"].tolist() == newer.compile().run(feed)["y"].tolist()
 
 
-def test_settings_stored_as_initialisers_are_not_trained(tmp_path):
+def test_settings_stored_as_initializers_are_not_trained(tmp_path):
     graph = nnc.load(write_on_images(tmp_path, 13, "float", "y = Clip(x, half, ten)"))
     assert (commands(graph), list(graph.parameters)) == (["clamp"], [])
 
@@ -199,6 +199,6 @@ def test_random_normal_like(tmp_path):
         (23, "y = RotaryEmbedding<rotary_embedding_dim=3>(x, x, x)", "in pairs"),
     ],
 )
-def test_refusals(opset, nodes, message, tmp_path):
+def test_diagnostics(opset, nodes, message, tmp_path):
     with pytest.raises(nnc.Error, match=message):
         nnc.load(write_on_images(tmp_path, opset, "float", nodes))

@@ -8,7 +8,7 @@ import pytest
 import nnc
 from nnc.formats.onnx import importer
 from tests.onnx.models import assert_close, check, commands, noise, write
-from tests.onnx.test_files import refusal
+from tests.onnx.test_files import error_of
 
 SIGNATURE = "(float[2, 4] x) => (float[2, 4] y)"
 FEED = {"x": noise(2, 4)}
@@ -98,15 +98,15 @@ DOUBLING = [
         ("y = vendor.F0(x)", DOUBLING, "expand to more than 1,000,000 nodes"),
     ],
 )
-def test_refusals_name_their_cause(body, functions, message, tmp_path):
+def test_diagnostics_name_their_cause(body, functions, message, tmp_path):
     text = f"{SIGNATURE} {{ {body} }} {' '.join(map(function, functions))}"
-    assert message in refusal(write(tmp_path, text))
+    assert message in error_of(write(tmp_path, text))
 
 
 def test_a_fault_of_the_importer_is_not_blamed_on_the_file(tmp_path, monkeypatch):
     path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = Det(x) y = Add(a, b) }}")
     monkeypatch.setattr(importer._Importer, "_translate", lambda *_: 1 / 0)
-    assert refusal(path).splitlines()[1:] == [
+    assert error_of(path).splitlines()[1:] == [
         "  Neg: nnc did not foresee this case, and stopped with ZeroDivisionError: "
         "division by zero (node 'a')",
         "  operator Det is not supported (node 'b')",

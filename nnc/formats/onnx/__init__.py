@@ -1,9 +1,20 @@
 """Imports ONNX models, through the onnx package.
 
-`nodes` inlines, prunes and sorts a model's nodes, and `initialisers` decides which variables its
-stored tensors become. `importer` then hands each node to its function in `operators/`, which calls
-the graph builder. `evaluation` follows the values that constants and shapes settle, so that shape
-arithmetic ends up in the sizes of views and never runs.
+The importer translates a model in one pass over its nodes:
+
+1. `node_passes` inlines the model's local functions, drops dead nodes and sorts the rest.
+2. `input_specs` declares the inputs, with symbolic sizes for their named dimensions.
+3. `initializers` turns the stored tensors into variables. It unties those that the exporter merged
+   because they were equal, and decides which are trainable.
+4. `importer` hands each node to its converter in `operators/`, which adds commands and views to
+   the graph. `converter` says how to write one.
+5. `constant_propagation` evaluates each result that depends only on constants and shapes, and a
+   constant takes its place. Shape arithmetic thus ends up in the sizes of views, and never runs.
+6. `patterns/` looks back from each new result for a decomposed command, such as a layer norm or
+   attention, and adds the fused command. Dead-code elimination removes the pieces at the end.
+
+A node that cannot be translated does not stop the pass, so `diagnostics` can report every problem
+in one message.
 """
 
 from __future__ import annotations
@@ -19,11 +30,11 @@ from nnc.ir.function import Function
 
 
 def read_model(path: Path, weights: Path | Mapping[str, object] | None) -> Function:
-    """The graph in an ONNX file. Each of `weights` replaces the initialiser of its name."""
+    """Returns the function in an ONNX file. Each of `weights` replaces the initializer so named."""
     if not importlib.util.find_spec("onnx"):
         raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")
     from nnc.formats.onnx.importer import import_model
-    from nnc.formats.onnx.protos import read_file
+    from nnc.formats.onnx.model_file import read_file
 
     with contextlib.ExitStack() as stack:
         arrays = stack.enter_context(open_arrays(weights)) if isinstance(weights, Path) else weights

@@ -1,4 +1,4 @@
-"""The graph under construction, with what is known of its values."""
+"""The graph under construction, with its constants and the values that are known on import."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nnc.commands.framework.base import Command
 from nnc.core.dims import floats
 from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape
-from nnc.formats.onnx.evaluation import Evaluator, Known, settled
+from nnc.formats.onnx.constant_propagation import ConstantPropagator, KnownValue, concretize
 from nnc.formats.onnx.float_arithmetic import before_rounding
 from nnc.ir import builder
 from nnc.ir.symbols import Symbol
@@ -21,19 +21,19 @@ from nnc.ir.values import Kind
 
 class Builder:
     def __init__(self, reserved: Collection[str]) -> None:
-        """`reserved` has the model's own names, which symbols made along the way must avoid."""
+        """`reserved` holds the model's own names, which generated names must avoid."""
         self.graph = builder.Builder()
         self._reserved = reserved
-        self._evaluator = Evaluator(self.graph)
+        self.values = ConstantPropagator(self.graph)
         self._literals: dict[Hashable, Symbol] = {}
 
     def apply(self, command: Command, *inputs: Symbol | None) -> Symbol:
-        """The one required output of `command`."""
+        """Adds a node, and returns its one required output."""
         result: Symbol = self.graph.add(command, inputs)
         return result
 
     def make(self, command: Command, shape: Shape, dtype: DType) -> Symbol:
-        """The output of a command without inputs, such as `arange`."""
+        """Adds a node that has no inputs, such as `arange`, and returns its output."""
         result: Symbol = self.graph.add(command, [], {"shape": shape, "dtype": dtype})
         return result
 
@@ -41,42 +41,35 @@ class Builder:
         return x if x.dtype is dtype else self.apply(cmd.datatype_conversion(dtype), x)
 
     def constant(self, value: Any, dtype: DType | None = None, name: str = "") -> Symbol:
-        """A symbol for a number, an array, or sizes, which may be named. Equal ones are shared."""
+        """Returns a symbol for a number, an array or symbolic sizes. Equal constants share one."""
         array = np.asarray(value)
         dtype = dtype or as_dtype(array.dtype)
-        array = settled(array, dtype)
+        array = concretize(array, dtype)
         names_sizes = array.dtype == object
-        # By text or by bytes, either of which tells 0.0 from -0.0.
+        # Both the text and the bytes distinguish 0.0 from -0.0, which `==` would not.
         key = (array.shape, dtype, repr(array.tolist()) if names_sizes else array.tobytes())
         if key not in self._literals:
             if names_sizes:
                 self._literals[key] = self._sizes(array, dtype)
-                self._evaluator.note(self._literals[key], Known(array))
+                self.values.record(self._literals[key], KnownValue(array))
             else:
                 self._literals[key] = self.graph.constant(name or self._unused_name(), array)
         return self._literals[key]
 
-    def known(self, symbol: Symbol) -> Known | None:
-        return self._evaluator.value(symbol)
-
-    def required(self, symbol: Symbol, what: str) -> Known:
-        return self._evaluator.required(symbol, what)
-
-    def reads_data(self, symbol: Symbol) -> bool:
-        return self._evaluator.reads_data(symbol)
-
-    def simplest(self, symbol: Symbol, name: str) -> Symbol:
-        """A known value in place of the nodes that compute it."""
-        value = self.known(symbol) if symbol.kind is Kind.COMPUTED else None
+    def fold(self, symbol: Symbol, name: str) -> Symbol:
+        """Constant folding: returns a constant if the value of `symbol` is known, else `symbol`."""
+        value = self.values.value(symbol) if symbol.kind is Kind.COMPUTED else None
         if not value or value.is_trained:
             return symbol
-        # As data, a float may be infinite or NaN where no size could be, so its nodes stay.
+        # A float expression may be infinite or NaN at run time. That is valid in a tensor but an
+        # error in a size, so its nodes stay.
         entries = value.array.flat if value.names_sizes else ()
         if any(floats.involves_floats(before_rounding(entry)[1]) for entry in entries):
             return symbol
         return self.constant(value.array, symbol.dtype, name)
 
     def _sizes(self, array: Array, dtype: DType) -> Symbol:
+        """Builds a tensor of symbolic sizes, from one `set` node for each entry."""
         if array.size == 1:
             rounded_to, unrounded = before_rounding(array.item())
             value = unrounded if rounded_to is dtype else array.item()  # `set` rounds too

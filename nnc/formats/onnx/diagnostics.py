@@ -1,4 +1,4 @@
-"""Gathers all that is wrong with a model into one message."""
+"""Collects the errors in a model, and reports them in one message."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from pathlib import Path
 
 from nnc.core.errors import Error, FileError, OutOfMemoryError, printable
 
-_MOST_PLACES = 3
+_MAX_PLACES = 3
 
 
-class Problems:
+class Diagnostics:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._places: dict[str, list[str]] = {}
@@ -20,8 +20,8 @@ class Problems:
         self._places.setdefault(str(problem), []).append(place)
 
     @contextlib.contextmanager
-    def as_a_whole(self) -> Iterator[None]:
-        """Turns a failure that belongs to no one node into a refusal."""
+    def whole_model(self) -> Iterator[None]:
+        """Records a failure that belongs to no single node, then raises all recorded errors."""
         try:
             yield
         except (FileError, OutOfMemoryError):
@@ -31,20 +31,20 @@ class Problems:
         except Error as error:
             self.add(error, "its graph")
         except Exception as error:
-            self.add(unforeseen(error), "its graph")
-        self.refuse_if_any()
+            self.add(describe_unexpected(error), "its graph")
+        self.raise_if_any()
 
-    def refuse_if_any(self) -> None:
+    def raise_if_any(self) -> None:
         if self._places:
-            lines = (f"  {printable(p)} ({_listed(places)})" for p, places in self._places.items())
+            lines = (f"  {printable(text)} ({_join(at)})" for text, at in self._places.items())
             raise FileError("\n".join([f"{self._path}: cannot import this model:", *lines]))
 
 
-def unforeseen(error: Exception) -> str:
-    """Nothing says whether the model or nnc is at fault here, so the message blames neither."""
+def describe_unexpected(error: Exception) -> str:
+    """Describes an unexpected exception, without blaming either the model or nnc."""
     return f"nnc did not foresee this case, and stopped with {type(error).__name__}: {error}"
 
 
-def _listed(places: list[str]) -> str:
-    more = len(places) - _MOST_PLACES
-    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")
+def _join(places: list[str]) -> str:
+    more = len(places) - _MAX_PLACES
+    return ", ".join(places[:_MAX_PLACES]) + (f" and {more} more" if more > 0 else "")

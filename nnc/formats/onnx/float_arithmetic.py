@@ -1,7 +1,7 @@
-"""Arithmetic on named sizes in a float dtype, which rounds after each step as ONNX does.
+"""Arithmetic on symbolic sizes in a float dtype, which rounds after each step as ONNX does.
 
-A result that no rounding can change stays a whole size, since those simplify: `floor(2.0 * h)` is
-`2*h`. Any other becomes an expression of `dims.floats`.
+A result that rounding cannot change stays an integer size, because those simplify: `floor(2.0 * h)`
+is `2*h`. Any other result becomes an expression of `dims.floats`.
 """
 
 from __future__ import annotations
@@ -18,28 +18,28 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import concrete
 
-# A step counts as exact if it is so for named sizes up to this one.
-_LONGEST_AXIS = 2**20
+# A step counts as exact if it is exact for all named dimensions up to this length.
+_MAX_AXIS_LENGTH = 2**20
 _LARGEST_EXACT = {DType.FLOAT32: 2**24, DType.FLOAT64: 2**53}
 
 
-def as_whole(entry: Any) -> Any:
-    """The entry as a size, or None if it may be no whole number."""
+def as_integer(entry: Any) -> Any:
+    """Returns the entry as an integer size, or None if it may have a fractional part."""
     if isinstance(entry, Dim):
         return None if dims.is_float(entry) else entry
     return int(entry) if float(entry).is_integer() else None
 
 
-def whole_part(entry: Any) -> Any:
-    """What a cast to an integer gives."""
-    if (size := as_whole(entry)) is not None:
+def to_integer(entry: Any) -> Any:
+    """Casts an entry to an integer, rounding towards zero."""
+    if (size := as_integer(entry)) is not None:
         return size
     ratio = _as_ratio(entry)
-    return truncated(*ratio) if ratio else floats.call("int", entry)
+    return trunc_div(*ratio) if ratio else floats.call("int", entry)
 
 
-def truncated(a: Size, b: Size) -> Size:
-    """Division that rounds towards zero."""
+def trunc_div(a: Size, b: Size) -> Size:
+    """Divides, rounding towards zero."""
     if isinstance(b, int) and b > 0:
         return (a + (b - 1) * dims.below(a, 0)) // b
     sign = (1 - 2 * dims.below(a, 0)) * (1 - 2 * dims.below(b, 0))
@@ -47,21 +47,21 @@ def truncated(a: Size, b: Size) -> Size:
 
 
 def before_rounding(entry: Any) -> tuple[DType | None, Any]:
-    """The dtype to which this entry was rounded last, and what it was before."""
+    """Strips the outermost rounding. Returns its dtype, or None, and the unrounded entry."""
     factor = terms.only_factor(entry)
     if factor and factor.is_float and factor.operation in floats.ROUNDINGS:
         return DType(factor.operation), factor.operands[0]
     return None, entry
 
 
-def is_own_quotient(entry: Any) -> bool:
-    """Whether this is a size divided by itself, which is 1 unless that size is 0."""
+def is_self_quotient(entry: Any) -> bool:
+    """Returns True for a size divided by itself, which is 1 unless that size is 0."""
     factor = terms.only_factor(before_rounding(entry)[1])
     return bool(factor and factor.operation == "div" and operator.eq(*factor.operands))
 
 
 def _as_ratio(entry: Any) -> tuple[Size, int] | None:
-    """A dividend and a divisor whose quotient lies between the same whole numbers as `entry`."""
+    """Returns an integer ratio with the same floor and ceiling as `entry`, if there is one."""
     dtype, unrounded = before_rounding(entry)
     match terms.only_factor(unrounded):
         case terms.Factor(operation="mul" | "div" as name, operands=(Dim() as size, number)):
@@ -74,8 +74,8 @@ def _as_ratio(entry: Any) -> tuple[Size, int] | None:
 
 
 def _is_exact(size: Size, dtype: DType | None) -> bool:
-    """Whether `dtype` holds the size, and each of its terms."""
-    longest = dict.fromkeys(terms.names_in(size), _LONGEST_AXIS)
+    """Returns True if `dtype` represents the size, and each of its terms, exactly."""
+    longest = dict.fromkeys(terms.names_in(size), _MAX_AXIS_LENGTH)
     try:
         parts = [dims.evaluate(terms.collect([t]), longest) for t in terms.terms_of(size).items()]
     except ShapeError:
@@ -83,20 +83,20 @@ def _is_exact(size: Size, dtype: DType | None) -> bool:
     return dtype in _LARGEST_EXACT and sum(map(abs, concrete(parts))) <= _LARGEST_EXACT[dtype]
 
 
-def _converted(dtype: DType, entry: Any) -> Any:
+def _convert(dtype: DType, entry: Any) -> Any:
     if isinstance(entry, Dim) and not dims.is_float(entry) and _is_exact(entry, dtype):
         return entry
     return floats.call(dtype.value, entry)
 
 
-def _computed(name: str, dtype: DType, *entries: Any) -> Any:
-    """One step. Whole sizes go through it as such, unless it may round or give -0.0."""
-    sizes = list(map(as_whole, entries))
+def _compute(name: str, dtype: DType, *entries: Any) -> Any:
+    """Applies one function. Integer sizes stay integers unless the result may round or be -0.0."""
+    sizes = list(map(as_integer, entries))
     if dims.mentioned(entries) and None not in sizes and not any(map(_is_minus_zero, entries)):
-        size = _ON_WHOLE[name](*sizes) if name in _ON_WHOLE else None
-        if size is not None and _is_exact(size, dtype):
+        formula = _product if name == "mul" else SHARED_FORMULAS.get(name)
+        if formula and (size := formula(*sizes)) is not None and _is_exact(size, dtype):
             return size
-    return floats.call(dtype.value, floats.call(name, *entries))
+    return floats.call(dtype.value, floats.call(_FLOAT_FUNCTIONS.get(name, name), *entries))
 
 
 def _is_minus_zero(entry: Any) -> bool:
@@ -110,12 +110,12 @@ def _product(a: Size, b: Size) -> Size | None:
     return None if may_be_minus_zero else a * b
 
 
-def _multiplied(dtype: DType, a: Any, b: Any) -> Any:
-    """With the size first, where `_as_ratio` looks for it."""
-    return _computed("mul", dtype, *((a, b) if isinstance(a, Dim) else (b, a)))
+def _multiply(dtype: DType, a: Any, b: Any) -> Any:
+    """Multiplies with the symbolic operand first, which is where `_as_ratio` looks for it."""
+    return _compute("mul", dtype, *((a, b) if isinstance(a, Dim) else (b, a)))
 
 
-def _to_whole(name: str, dtype: DType, entry: Any) -> Any:
+def _round(name: str, dtype: DType, entry: Any) -> Any:
     if isinstance(entry, Dim) and not dims.is_float(entry):
         return entry
     if name != "round" and (ratio := _as_ratio(entry)):
@@ -124,34 +124,32 @@ def _to_whole(name: str, dtype: DType, entry: Any) -> Any:
     return floats.call(name, entry)
 
 
-def _chosen(dtype: DType, condition: Any, a: Any, b: Any) -> Any:
+def _where(dtype: DType, condition: Any, a: Any, b: Any) -> Any:
     if not isinstance(condition, Dim):
         return a if condition else b
-    return _computed("where", dtype, condition, a, b)
+    return _compute("where", dtype, condition, a, b)
 
 
-_ON_WHOLE: dict[str, Callable[..., Size | None]] = {
+SHARED_FORMULAS: dict[str, Callable[..., Size]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": _product,
     "abs": lambda x: dims.larger(x, -x),
-    "minimum": dims.smaller,
-    "maximum": dims.larger,
+    "min": dims.smaller,
+    "max": dims.larger,
     "where": lambda condition, a, b: b + condition * (a - b),
 }
-_FUNCTION_OF_COMMAND = {
-    **{name: name for name in ("add", "sub", "abs", "sign", "pow", "mod", "fmod")},
-    **{f"ew{name}": name for name in ("div", "sqrt", "exp", "log")},
-    "min": "minimum",
-    "max": "maximum",
-}
+"""Formulas on integer sizes, by command name, that hold in integer and float dtypes alike."""
+
+_FLOAT_FUNCTIONS = {"min": "minimum", "max": "maximum"}
 FORMULAS: dict[str, Callable[..., Any]] = {
-    **{key: functools.partial(_computed, name) for key, name in _FUNCTION_OF_COMMAND.items()},
-    **{name: functools.partial(_to_whole, name) for name in ("floor", "ceil", "round")},
-    "convert": _converted,
-    "mul": _multiplied,
-    "neg": lambda dtype, x: _multiplied(dtype, x, -1),
-    "reciprocal": lambda dtype, x: _computed("div", dtype, 1, x),
-    "where": _chosen,
+    **{name: functools.partial(_compute, name) for name in ("add", "sub", "abs", "min", "max")},
+    **{name: functools.partial(_compute, name) for name in ("sign", "pow", "mod", "fmod")},
+    **{f"ew{name}": functools.partial(_compute, name) for name in ("div", "sqrt", "exp", "log")},
+    **{name: functools.partial(_round, name) for name in ("floor", "ceil", "round")},
+    "convert": _convert,
+    "mul": _multiply,
+    "neg": lambda dtype, x: _multiply(dtype, x, -1),
+    "reciprocal": lambda dtype, x: _compute("div", dtype, 1, x),
+    "where": _where,
 }
-"""By the command's name. Each takes the dtype of its result, and an entry of each input."""
+"""Formulas by command name. Each takes the result's dtype, then one entry of each input."""

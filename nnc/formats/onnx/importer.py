@@ -1,4 +1,4 @@
-"""Walks a model's nodes, and goes on after a refusal so that one message can list them all."""
+"""Translates a model's nodes in order. It continues after an error, to report them all at once."""
 
 from __future__ import annotations
 
@@ -19,105 +19,108 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.onnx import nodes, operators, patterns, protos  # noqa: F401
+from nnc.formats.onnx import model_file, operators, patterns  # noqa: F401
 from nnc.formats.onnx.builder import Builder
-from nnc.formats.onnx.diagnostics import Problems, unforeseen
-from nnc.formats.onnx.dimensions import Dimensions
-from nnc.formats.onnx.fingerprint import Fingerprint, is_plain
-from nnc.formats.onnx.initialisers import Holder, Initialisers
-from nnc.formats.onnx.operator import OPERATORS, Op
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.converter import OPERATORS, Op
+from nnc.formats.onnx.diagnostics import Diagnostics, describe_unexpected
+from nnc.formats.onnx.digest import has_stable_translation, model_digest
+from nnc.formats.onnx.initializers import Initializers, VariableSpec
+from nnc.formats.onnx.input_specs import InputSpecs
+from nnc.formats.onnx.node_passes import STANDARD_DOMAINS, inline_calls, label_of, prune_and_sort
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
 
 NEWEST_OPSET = 29
-"""A later one may give an operator a meaning that its function does not know."""
+"""A later opset may give an operator a meaning that its converter does not know."""
 
 
 def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Function:
-    """`path` is for messages, and tells where external data lies."""
-    problems = Problems(path)
-    with problems.as_a_whole():
-        steps = nodes.needed(nodes.inlined(model), (value.name for value in model.graph.output))
-        return _Importer(model, steps, path, problems).run(weights)
+    """Translates a model. `path` appears in messages, and locates any external data."""
+    diagnostics = Diagnostics(path)
+    with diagnostics.whole_model():
+        return _Importer(model, path, diagnostics).run(weights)
 
 
 class _Importer:
-    def __init__(
-        self, model: onnx.ModelProto, steps: Sequence[nodes.Step], path: Path, problems: Problems
-    ) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path, diagnostics: Diagnostics) -> None:
+        self._model, self._path, self._diagnostics = model, path, diagnostics
         self._source = source = model.graph
-        self._steps, self._path, self._problems = steps, path, problems
-        needed = [step.node for step in steps]
-        self._fingerprint, self._is_plain = Fingerprint(model), is_plain(model, needed)
-        self._initialisers = Initialisers(model, needed)
-        self._dimensions = Dimensions(source.input)
+        outputs = [value.name for value in source.output]
+        self._steps = prune_and_sort(inline_calls(model), outputs)
+        needed = [step.node for step in self._steps]
+        self._initializers = Initializers(model, needed)
+        self._input_specs = InputSpecs(source.input)
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
         self._builder = Builder({name for node in needed for name in node.output})
         self._graph = self._builder.graph
-        readers = Counter(name for node in needed for name in node.input)
-        self._readers = readers + Counter(value.name for value in source.output)
-        self._matcher = Matcher(self._builder, self._readers)
+        self._readers = Counter(name for node in needed for name in node.input) + Counter(outputs)
+        self._matcher = PatternMatcher(self._builder, self._readers)
         self._symbols: dict[str, Symbol | None] = {}
-        """By the model's names. None stands for what a refused node would have made."""
+        """The symbol for each name in the model, or None if its node could not be translated."""
         self._stored_as: dict[str, str] = {}
-        """For each variable, the initialiser that it starts from."""
+        """The name of the initializer that each variable starts from."""
+        self._values: dict[str, Tensor] = {}
+        """The value of each initializer that is read."""
         self._named: set[Symbol] = set()
-        self._guessed: set[str] = set()
-        """What comes after a refusal, so that its shape may be wrong."""
+        self._unreliable: set[str] = set()
+        """The names downstream of an error, whose shapes and dtypes may be wrong."""
 
     def run(self, weights: Mapping[str, object]) -> Function:
         self._add_variables(weights)
-        for node, opset in self._initialisers.rewire(self._steps):
+        digest = model_digest(self._model, self._values)  # before `rewire` edits the nodes
+        for node, opset in self._initializers.rewire(self._steps):
             self._add_node(node, opset)
         for output in self._source.output:
             if output.name not in self._symbols:
-                self._problems.add("no node makes it", f"output {output.name!r}")
-        self._problems.refuse_if_any()
+                self._diagnostics.add("no node makes it", f"output {output.name!r}")
+        self._diagnostics.raise_if_any()
         for output in self._source.output:
             self._graph.output(output.name, self._symbols[output.name])
-        self._record_origins()
+        self._record_origins(digest)
         return remove_unused(self._graph.function())
 
-    def _record_origins(self) -> None:
-        model = str(self._fingerprint)
-        # Outputs come last, since their names are sure to be kept however a model is translated.
+    def _record_origins(self, digest: str) -> None:
+        """Tags symbols with their names in the model, by which checkpoints identify them."""
+        is_plain = has_stable_translation(self._model, len(self._steps))
+        # Outputs come last and win, because every translation keeps their names.
         for name, symbol in (*self._graph.symbols.items(), *self._graph.outputs.items()):
             if name in self._symbols and symbol.kind is not Kind.INPUT:
                 source = self._stored_as.get(symbol.name, name)
-                symbol.origin = Origin(model, source, self._is_plain)
+                symbol.origin = Origin(digest, source, is_plain)
 
     @contextlib.contextmanager
-    def _defining(self, role: str, name: str) -> Iterator[None]:
+    def _reporting(self, role: str, name: str) -> Iterator[None]:
+        """Records an error in the declaration of an input or an initializer, and carries on."""
         try:
             yield
         except FileError:
             raise
         except Error as error:
-            self._problems.add(error, f"{role} {name!r}")
+            self._diagnostics.add(error, f"{role} {name!r}")
             self._symbols[name] = None
-            self._guessed.add(name)
+            self._unreliable.add(name)
 
     def _add_variables(self, weights: Mapping[str, object]) -> None:
         stored = {tensor.name for tensor in self._source.initializer}
         for value in self._source.input:
             if value.name not in stored:
-                with self._defining("input", value.name):
-                    spec = self._dimensions.spec_of(value)
+                with self._reporting("input", value.name):
+                    spec = self._input_specs.spec_of(value)
                     self._symbols[value.name] = self._graph.input(value.name, *spec)
         for tensor in self._source.initializer:
             if tensor.name in self._readers:
-                with self._defining("initialiser", tensor.name):
-                    self._add_initialiser(tensor, weights)
+                with self._reporting("initialiser", tensor.name):
+                    self._add_initializer(tensor, weights)
         for sparse in self._source.sparse_initializer:
             if sparse.values.name in self._readers:
-                with self._defining("initialiser", sparse.values.name):
+                with self._reporting("initialiser", sparse.values.name):
                     raise ParameterError("sparse tensors are not supported")
 
-    def _add_initialiser(self, tensor: onnx.TensorProto, weights: Mapping[str, object]) -> None:
-        spec = Spec(tuple(tensor.dims), protos.dtype_of(tensor.data_type))
-        stored = functools.cache(lambda: protos.array_of(tensor, self._path))
+    def _add_initializer(self, tensor: onnx.TensorProto, weights: Mapping[str, object]) -> None:
+        spec = Spec(tuple(tensor.dims), model_file.dtype_of(tensor.data_type))
+        stored = functools.cache(lambda: model_file.array_of(tensor, self._path))
 
         def replacement(name: str) -> Tensor:
             value = as_tensor(weights[name])
@@ -126,17 +129,20 @@ class _Importer:
             return value
 
         def exported() -> Array:
-            """Other weights must not change which variables there are, but may fill in."""
+            """Returns the file's own value, so that `weights` cannot change how tensors are untied.
+
+            The replacement serves only if the file's data is missing.
+            """
             with contextlib.suppress(FileError):
                 return stored()
             return value.to("cpu").numpy()
 
         value = replacement(tensor.name) if tensor.name in weights else as_tensor(stored())
-        self._fingerprint.add_initialiser(tensor.name, value)
-        holders = [Holder(tensor.name, is_trainable=False, is_constant=True)]
+        self._values[tensor.name] = value
+        variables = [VariableSpec(tensor.name, is_trainable=False, is_constant=True)]
         if spec.dtype.is_float:
-            holders = self._initialisers.untie(tensor, exported)
-        for name, is_trainable, is_constant in holders:
+            variables = self._initializers.untie(tensor, exported)
+        for name, is_trainable, is_constant in variables:
             own = replacement(name) if name in weights and name != tensor.name else value
             self._stored_as[name] = tensor.name
             self._symbols[name] = (
@@ -146,8 +152,8 @@ class _Importer:
             )
 
     def _add_node(self, node: onnx.NodeProto, opset: int) -> None:
-        is_guesswork = not self._guessed.isdisjoint(node.input)
-        report = functools.partial(self._problems.add, place=f"node {nodes.label_of(node)!r}")
+        is_unreliable = not self._unreliable.isdisjoint(node.input)
+        report = functools.partial(self._diagnostics.add, place=f"node {label_of(node)!r}")
         results: Sequence[Symbol | None] | None = None
         try:
             schema = self._schema(node, opset)
@@ -160,26 +166,26 @@ class _Importer:
             except FileError:
                 raise
             except Error as error:
-                # After a refusal, a mismatch of shapes or dtypes may come from our own guesses.
-                if not is_guesswork or isinstance(error, ParameterError):
+                # Downstream of an error, a placeholder may have caused a shape or dtype mismatch.
+                if not is_unreliable or isinstance(error, ParameterError):
                     report(error.within(node.op_type))
             except MemoryError:
                 raise
-            except Exception as error:  # the other nodes still deserve their report
-                if not is_guesswork:
-                    report(f"{node.op_type}: {unforeseen(error)}")
-        if is_guesswork or results is None:
-            self._guessed.update(filter(None, node.output))
+            except Exception as error:  # report it, and go on to check the other nodes
+                if not is_unreliable:
+                    report(f"{node.op_type}: {describe_unexpected(error)}")
+        if is_unreliable or results is None:
+            self._unreliable.update(filter(None, node.output))
         for position, name in enumerate(node.output):
             if name in self._symbols:
                 report(f"the name {name!r} is given twice")
             elif name:
-                result = results[position] if results else self._stand_in(name, node)
-                self._symbols[name] = result and self._under_name(result, name)
+                result = results[position] if results else self._placeholder(name, node)
+                self._symbols[name] = result and self._adopt_name(result, name)
 
     def _schema(self, node: onnx.NodeProto, opset: int) -> OpSchema:
         name = node.op_type
-        if node.domain not in nodes.STANDARD_DOMAINS:
+        if node.domain not in STANDARD_DOMAINS:
             raise ParameterError(f"operator {node.domain}.{name} is not supported")
         if name not in OPERATORS:
             raise ParameterError(f"operator {name} is not supported")
@@ -193,7 +199,7 @@ class _Importer:
         return schema
 
     def _inputs(self, node: onnx.NodeProto, schema: OpSchema) -> list[Symbol | None] | None:
-        """None if one of them is lost to an earlier refusal."""
+        """Checks a node's arity and returns its inputs, or None if an earlier error lost one."""
         if not schema.min_input <= len(node.input) <= schema.max_input:
             raise OperandError(f"{node.op_type}: cannot take {len(node.input)} inputs")
         if not schema.min_output <= len(node.output) <= schema.max_output:
@@ -222,25 +228,25 @@ class _Importer:
                 slot = schema.outputs[min(position, len(schema.outputs) - 1)]
                 raise ParameterError(f"output {slot.name} is not supported")
             if name and result:
-                result = self._builder.simplest(result, name)
+                result = self._builder.fold(result, name)
                 is_new = result not in self._named
-                results[position] = patterns.recognised(self._matcher, result) if is_new else result
+                results[position] = patterns.fuse(self._matcher, result) if is_new else result
         return results
 
-    def _under_name(self, symbol: Symbol, name: str) -> Symbol:
-        """A symbol goes by the first name that the model has for it."""
+    def _adopt_name(self, symbol: Symbol, name: str) -> Symbol:
+        """Renames a computed symbol to the first name that the model has for it."""
         if symbol.kind is Kind.COMPUTED and symbol not in self._named and name not in self._graph:
             self._graph.rename(symbol, name)
         self._named.add(symbol)
         return symbol
 
-    def _stand_in(self, name: str, node: onnx.NodeProto) -> Symbol | None:
-        """Something for the nodes after a refused one to read, so that they are checked too."""
+    def _placeholder(self, name: str, node: onnx.NodeProto) -> Symbol | None:
+        """Returns a substitute for the output of a failed node, so that its readers get checked."""
         inputs = list(filter(None, map(self._symbols.get, node.input)))
-        if not any(map(self._builder.reads_data, inputs)):
-            return None  # a stand-in would pass for data
+        if not any(map(self._builder.values.reads_data, inputs)):
+            return None  # a placeholder input would wrongly make its readers depend on data
         with contextlib.suppress(Error, KeyError):
-            return self._graph.input(name, *self._dimensions.spec_of(self._declared[name]))
+            return self._graph.input(name, *self._input_specs.spec_of(self._declared[name]))
         return inputs[0]
 
 

@@ -1,7 +1,7 @@
-"""What commands make of arrays whose entries are named sizes.
+"""Symbolic evaluation of commands on arrays whose entries may be symbolic sizes.
 
-Such an array has NumPy's dtype `object`. An entry is a number or a `Dim`, and a truth value is a
-size that is 0 or 1. Each rule gives what the command would, or else declines.
+Such an array has NumPy's dtype `object`. Each entry is a number or a `Dim`, and a boolean is a size
+that is 0 or 1. Each rule either gives exactly the command's result or raises `_NoRuleError`.
 """
 
 from __future__ import annotations
@@ -22,19 +22,19 @@ from nnc.core.dtypes import Array, DType
 from nnc.core.errors import BoundsError
 from nnc.execute import cmd_exec
 from nnc.formats.onnx import float_arithmetic
-from nnc.formats.onnx.float_arithmetic import as_whole, truncated
+from nnc.formats.onnx.float_arithmetic import as_integer, to_integer, trunc_div
 
 Formula = Callable[..., Any]
 
 
 class _NoRuleError(Exception):
-    """The result is no function of sizes that a `Dim` can express."""
+    """Raised when the result cannot be expressed as a `Dim`."""
 
 
 def apply(command: Command, inputs: Sequence[Array], dtype: DType) -> Array | None:
-    """The result of `command`, which has `dtype`, or None if it must be computed as data."""
+    """Returns the result of `command`, which has `dtype`, or None if only a run can compute it."""
     try:
-        # NumPy reports the flags that a formula's own floats have raised.
+        # NumPy would otherwise warn of the floating-point flags that a formula raises.
         with np.errstate(all="ignore"):
             return np.asarray(_result(command, inputs, dtype), object)
     except (_NoRuleError, ArithmeticError, BoundsError):
@@ -44,20 +44,23 @@ def apply(command: Command, inputs: Sequence[Array], dtype: DType) -> Array | No
 def _result(command: Command, inputs: Sequence[Array], dtype: DType) -> Any:
     match command:
         case cmd.concat() | cmd.tile() | cmd.pad() | cmd.trilu():
-            return _moved(command, inputs)
+            return _move_entries(command, inputs)
         case cmd.index_select() | cmd.gather_elements() | cmd.gather_nd():
-            return _moved(command, inputs, indices=1)
+            return _move_entries(command, inputs, indices=1)
         case cmd.scatter_elements(reduction="none") | cmd.scatter_nd(reduction="none"):
-            return _moved(command, inputs, indices=1)
+            return _move_entries(command, inputs, indices=1)
         case cmd.cumsum():
             return _running_sums(command, inputs[0], dtype)
         case Reduction():
-            return _reduced(command, inputs[0], dtype)
-    return _each(_formula(command, dtype), *inputs)
+            return _reduce(command, inputs[0], dtype)
+    return _elementwise(_formula(command, dtype), *inputs)
 
 
-def _moved(command: Command, inputs: Sequence[Array], indices: int | None = None) -> Array:
-    """Runs a command that only moves entries on their positions in a list of them all."""
+def _move_entries(command: Command, inputs: Sequence[Array], indices: int | None = None) -> Array:
+    """Evaluates a command that only moves data: runs it on entry numbers, then gathers those.
+
+    `indices` is the position of the input that holds indices, if there is one.
+    """
     entries, operands = [command.params.get("value", 0)], []
     for slot, array in enumerate(inputs):
         if slot != indices:
@@ -80,9 +83,9 @@ def _running_sums(command: cmd.cumsum, x: Array, dtype: DType) -> Array:
     return np.moveaxis((sums[:-1] if command.exclusive else sums[1:])[order], 0, command.axis)
 
 
-def _reduced(command: Reduction, x: Array, dtype: DType) -> Array:
+def _reduce(command: Reduction, x: Array, dtype: DType) -> Array:
     def each(step: Command, *operands: Any) -> Array:
-        return _each(_formula(step, dtype), *operands)
+        return _elementwise(_formula(step, dtype), *operands)
 
     def total(step: Command, terms: Array) -> Array:
         combine = np.frompyfunc(_formula(step, dtype), 2, 1)
@@ -110,13 +113,13 @@ def _reduced(command: Reduction, x: Array, dtype: DType) -> Array:
     raise _NoRuleError
 
 
-def _each(formula: Formula, *inputs: Any) -> Array:
+def _elementwise(formula: Formula, *inputs: Any) -> Array:
     boxed = (np.asarray(operand).astype(object) for operand in inputs)
     return np.asarray(np.frompyfunc(formula, len(inputs), 1)(*boxed), object)
 
 
 def _formula(command: Command, dtype: DType) -> Formula:
-    """What `command` makes of one entry of each input."""
+    """Returns the scalar function of an element-wise command, on one entry of each input."""
     match command:
         case cmd.clamp(min=low, max=high):
             above, under = _formula(cmd.max(), dtype), _formula(cmd.min(), dtype)
@@ -136,17 +139,18 @@ def _formula(command: Command, dtype: DType) -> Formula:
             name = command.name
     if dtype.is_float and name in float_arithmetic.FORMULAS:
         return functools.partial(float_arithmetic.FORMULAS[name], dtype)
-    if dtype.is_float or name not in _WHOLE_RESULTS:
+    if dtype.is_float or name not in _INTEGER_FORMULAS:
         raise _NoRuleError
-    return lambda *entries: _wrapped(_WHOLE_RESULTS[name](*map(_unboxed, entries)), dtype)
+    formula = _INTEGER_FORMULAS[name]
+    return lambda *entries: _wrap_around(formula(*map(_bool_to_int, entries)), dtype)
 
 
-def _unboxed(entry: Any) -> Any:
+def _bool_to_int(entry: Any) -> Any:
     return int(entry) if isinstance(entry, bool) else entry
 
 
-def _wrapped(size: Size, dtype: DType) -> Size:
-    """No size overflows 32 bits, but a narrower integer wraps around."""
+def _wrap_around(size: Size, dtype: DType) -> Size:
+    """Applies integer overflow. Only dtypes narrower than 32 bits are assumed to overflow."""
     if dtype is DType.BOOL or dtype.itemsize >= 4:
         return size
     least, span = int(np.iinfo(dtype.numpy).min), 1 << 8 * dtype.itemsize
@@ -154,20 +158,20 @@ def _wrapped(size: Size, dtype: DType) -> Size:
 
 
 def _less(a: Any, b: Any) -> Any:
-    sizes = as_whole(a), as_whole(b)
+    sizes = as_integer(a), as_integer(b)
     return floats.call("less", a, b) if None in sizes else dims.below(*sizes)
 
 
 def _equal(a: Any, b: Any) -> Any:
-    if as_whole(a) is None or as_whole(b) is None:
+    if as_integer(a) is None or as_integer(b) is None:
         return floats.call("equal", a, b)
     return 1 - dims.larger(_less(a, b), _less(b, a))
 
 
 def _less_equal(a: Any, b: Any) -> Any:
-    """With floats, which may be NaN, this is not the opposite of `b < a`."""
-    is_whole = as_whole(a) is not None and as_whole(b) is not None
-    return 1 - _less(b, a) if is_whole else _less(a, b) + _equal(a, b)
+    """Returns `a <= b`. For floats, which may be NaN, that is not the negation of `b < a`."""
+    are_integers = as_integer(a) is not None and as_integer(b) is not None
+    return 1 - _less(b, a) if are_integers else _less(a, b) + _equal(a, b)
 
 
 def _power(base: Size, exponent: Size) -> Any:
@@ -176,21 +180,16 @@ def _power(base: Size, exponent: Size) -> Any:
     return floats.call("int", floats.call("pow", base, exponent))
 
 
-_WHOLE_RESULTS: dict[str, Formula] = {
-    "convert": float_arithmetic.whole_part,
-    "add": operator.add,
-    "sub": operator.sub,
+_INTEGER_FORMULAS: dict[str, Formula] = {
+    "convert": to_integer,
+    **float_arithmetic.SHARED_FORMULAS,
     "mul": operator.mul,
     "neg": operator.neg,
-    "abs": lambda x: dims.larger(x, -x),
     "sign": lambda x: dims.below(0, x) - dims.below(x, 0),
     "pow": _power,
-    "trunc_div": truncated,
-    "fmod": lambda a, b: a - truncated(a, b) * b,
+    "trunc_div": trunc_div,
+    "fmod": lambda a, b: a - trunc_div(a, b) * b,
     "mod": lambda a, b: a - a // b * b,
-    "min": dims.smaller,
-    "max": dims.larger,
-    "where": lambda condition, a, b: b + condition * (a - b),
     "less": _less,
     "greater": lambda a, b: _less(b, a),
     "less_equal": _less_equal,

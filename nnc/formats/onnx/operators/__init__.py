@@ -1,19 +1,10 @@
-"""A function for each ONNX operator, in one module for each family."""
+"""The converters of the ONNX operators, in one module for each family.
 
-from nnc.formats.onnx.operators import (  # noqa: F401
-    activations,
-    arranging,
-    attention,
-    convolution,
-    einsum,
-    elementwise,
-    indexing,
-    losses,
-    matrix,
-    normalization,
-    padding,
-    pooling,
-    reduction,
-    resampling,
-    sources,
-)
+Importing this package imports each of its modules, which registers their converters.
+"""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -14,9 +14,8 @@ from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.activations import scaled
-from nnc.formats.onnx.operators.arranging import reshaped
+from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.operators.reshaping import reshaped
 from nnc.formats.onnx.patterns.attention import sees_a_key
 from nnc.formats.onnx.patterns.matching import is_learned
 from nnc.ir.symbols import Symbol
@@ -58,7 +57,7 @@ def _attention(
     stage, cap = op.choice("qk_matmul_output_mode", 0, 1, 2, 3), op.attribute("softcap")
     sources = upstream(op.graph.nodes, mask) if mask and mask.dtype.is_float else ()
     is_fused = cap <= 0 and not op.wants(3) and not is_learned(sources)
-    # No softmax of ours is narrower than float32, so only a wider one changes anything.
+    # nnc computes softmax in at least float32, so only a wider precision matters.
     dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
     dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32
     operands = [op.cast(each, dtype) for each in (q, k, v)]
@@ -71,7 +70,7 @@ def _attention(
     if is_fused and right == 0 and not lengths and past in (0, keys - queries):
         align = "top_left" if past == 0 else "bottom_right"
         command, right = command.replace(is_causal=True, causal_align=align), -1
-    limits = _limits(op, queries, keys, past, lengths, left, right)
+    limits = _position_masks(op, queries, keys, past, lengths, left, right)
     bias, is_seen = _masks(op, mask, limits, keys, dtype)
     masks = (bias, is_seen) if bias and is_seen else (bias or is_seen,)
     command = command.replace(fill=-math.inf) if bias and is_seen else command
@@ -79,14 +78,14 @@ def _attention(
     if is_fused:
         return _join_heads(op.cast(op.apply(command, *operands, *masks), q.dtype), query.ndim), k, v
     command.resolve([each and each.spec for each in (*operands, *masks)])
-    y, stages = _spelled_out(op, command, cap, bias, is_seen, *operands)
+    y, stages = _decomposed(op, command, cap, bias, is_seen, *operands)
     return _join_heads(op.cast(y, q.dtype), query.ndim), k, v, op.cast(stages[stage], q.dtype)
 
 
-def _limits(
+def _position_masks(
     op: Op, queries: Size, keys: Size, past: Size, lengths: Symbol | None, left: int, right: int
 ) -> list[Symbol]:
-    """Whether each query may see each key: by the number of keys, and by each window."""
+    """Returns boolean masks of the keys that each query sees, by `lengths` and by each window."""
     limits, index = [], DType.INT64
     if not lengths and max(left, right) < 0:
         return []
@@ -96,17 +95,17 @@ def _limits(
         lengths = op.cast(lengths, index).reshape(dims.product(lengths.shape), 1, 1, 1)
         limits.append(op.apply(cmd.less(), columns, lengths))
         rows = op.apply(cmd.add(), rows, lengths)
-    for reach, sign in ((left, -1), (right, 1)):
-        if reach >= 0:
+    for window, sign in ((left, -1), (right, 1)):
+        if window >= 0:
             distances = op.apply(cmd.add(sign, -sign), columns, rows)
-            limits.append(op.apply(cmd.less_equal(), distances, op.constant(reach, index)))
+            limits.append(op.apply(cmd.less_equal(), distances, op.constant(window, index)))
     return limits
 
 
 def _masks(
     op: Op, mask: Symbol | None, limits: list[Symbol], keys: Size, dtype: DType
 ) -> tuple[Symbol | None, Symbol | None]:
-    """What is added to the scores, and which of them are seen at all."""
+    """Returns the additive mask and the boolean mask. Either may be None."""
     is_added = mask and mask.dtype is not DType.BOOL
     mask = op.cast(mask, dtype) if mask and is_added else mask
     # Since opset 24, keys beyond the end of a mask are hidden.
@@ -119,14 +118,14 @@ def _masks(
     if not conditions:
         return bias, None
     is_seen = functools.reduce(functools.partial(op.apply, cmd.logical_and()), conditions)
-    return bias and _hidden_unless(op, is_seen, bias), is_seen
+    return bias and _mask_scores(op, is_seen, bias), is_seen
 
 
-def _hidden_unless(op: Op, is_seen: Symbol, scores: Symbol) -> Symbol:
+def _mask_scores(op: Op, is_seen: Symbol, scores: Symbol) -> Symbol:
     return op.apply(cmd.where(), is_seen, scores, op.constant(-math.inf, scores.dtype))
 
 
-def _spelled_out(
+def _decomposed(
     op: Op,
     command: cmd.scaled_dot_product_attention,
     cap: float,
@@ -134,29 +133,29 @@ def _spelled_out(
     is_seen: Symbol | None,
     *operands: Symbol,
 ) -> tuple[Symbol, list[Symbol]]:
-    """The result, and the scores as multiplied, capped, masked and normalised."""
+    """Computes unfused attention. Also returns the raw, capped, masked and normalised scores."""
     q, k, v = operands
     if not isinstance(depth := q.shape[-1], int) and command.scale is None:
         raise ShapeError("a default scale for heads of a named size is not supported")
 
     def by_groups(rows: Symbol, other: Symbol, transposed: bool) -> Symbol:
-        """The queries of all heads that share a key head are the rows of one product."""
+        """Multiplies in grouped-query form: the heads that share a key head form one matrix."""
         (batch, heads, queries, width), groups = rows.shape, other.shape[1]
         stacked = reshaped(rows, (batch, groups, heads // (groups or 1) * queries, width))
         y = op.apply(cmd.gemm(transpose_b=transposed), stacked, other)
         return reshaped(y, (batch, heads, queries, y.shape[-1]))
 
-    raw = scaled(op, by_groups(q, k, True), command.factor(depth if isinstance(depth, int) else 0))
-    capped = scaled(op, op.apply(cmd.tanh(), scaled(op, raw, 1 / cap)), cap) if cap > 0 else raw
+    raw = op.scaled(by_groups(q, k, True), command.factor(depth if isinstance(depth, int) else 0))
+    capped = op.scaled(op.apply(cmd.tanh(), op.scaled(raw, 1 / cap)), cap) if cap > 0 else raw
     masked = op.apply(cmd.add(), capped, bias) if bias else capped
-    masked = _hidden_unless(op, is_seen, masked) if is_seen else masked
+    masked = _mask_scores(op, is_seen, masked) if is_seen else masked
     if not (bias or is_seen):
         weights = op.apply(cmd.softmax(), masked)
     else:
         # A query that sees no key gives zeros. Its softmax must not make NaN, even in a gradient.
-        is_blind = op.apply(cmd.logical_not(), sees_a_key(op, masked))
-        weights = op.apply(cmd.softmax(), op.apply(cmd.masked_fill(), masked, is_blind))
-        weights = op.apply(cmd.masked_fill(), weights, is_blind)
+        sees_no_key = op.apply(cmd.logical_not(), sees_a_key(op, masked))
+        weights = op.apply(cmd.softmax(), op.apply(cmd.masked_fill(), masked, sees_no_key))
+        weights = op.apply(cmd.masked_fill(), weights, sees_no_key)
     return by_groups(weights, v, False), [raw, capped, masked, weights]
 
 
@@ -165,15 +164,15 @@ def _rotary_embedding(
     op: Op, x: Symbol, cosines: Symbol, sines: Symbol, positions: Symbol | None = None
 ) -> Symbol:
     heads = op.widened(_split_heads(op, x, "num_heads"))
-    turned = op.attribute("rotary_embedding_dim") or heads.shape[-1]
-    if turned < 0 or turned > heads.shape[-1] or dims.differ(turned, turned // 2 * 2):
+    rotated = op.attribute("rotary_embedding_dim") or heads.shape[-1]
+    if rotated < 0 or rotated > heads.shape[-1] or dims.differ(rotated, rotated // 2 * 2):
         raise ShapeError(
-            f"cannot rotate {turned} of the {heads.shape[-1]} numbers of a head in pairs"
+            f"cannot rotate {rotated} of the {heads.shape[-1]} numbers of a head in pairs"
         )
 
     def per_position(table: Symbol) -> Symbol:
         table = op.apply(cmd.index_select(), table, positions) if positions else table
-        rules.require_shape("a cache", table.spec, (*(1, 1, *table.shape)[-3:-1], turned // 2))
+        rules.require_shape("a cache", table.spec, (*(1, 1, *table.shape)[-3:-1], rotated // 2))
         return op.widened(table)[:, None]
 
     def sum_of_products(sign: int, *factors: Symbol) -> Symbol:
@@ -183,14 +182,14 @@ def _rotary_embedding(
     cos, sin = per_position(cosines), per_position(sines)
     is_interleaved = op.attribute("interleaved")
     if is_interleaved:
-        a, b = heads[..., 0:turned:2], heads[..., 1:turned:2]
+        a, b = heads[..., 0:rotated:2], heads[..., 1:rotated:2]
     else:
-        a, b = heads[..., : turned // 2], heads[..., turned // 2 : turned]
+        a, b = heads[..., : rotated // 2], heads[..., rotated // 2 : rotated]
     parts = [sum_of_products(-1, a, cos, b, sin), sum_of_products(1, a, sin, b, cos)]
     if is_interleaved:
         pairs = op.apply(cmd.concat(-1), *(part[..., None] for part in parts))
-        parts = [reshaped(pairs, (*heads.shape[:3], turned))]
-    if turned != heads.shape[-1]:
-        parts.append(heads[..., turned:])
+        parts = [reshaped(pairs, (*heads.shape[:3], rotated))]
+    if rotated != heads.shape[-1]:
+        parts.append(heads[..., rotated:])
     y = op.apply(cmd.concat(-1), *parts) if len(parts) > 1 else parts[0]
     return _join_heads(op.cast(y, x.dtype), x.ndim)

@@ -6,7 +6,7 @@ from nnc import cmd
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, spell
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.operators import windows
 from nnc.formats.onnx.operators.windows import compact, per_axis
 from nnc.ir.symbols import Symbol
@@ -38,7 +38,7 @@ def _conv_transpose(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) ->
         if len(wanted) < len(sizes):
             raise ParameterError(f"output_shape must have {len(sizes)} sizes, found {wanted}")
         totals = [full - size for full, size in zip(unpadded, wanted[-len(sizes) :], strict=True)]
-        # An output longer than the filter reaches is lengthened at its far end.
+        # If the wanted output is longer than the filter reaches, output padding makes up the rest.
         extras = [
             e - t if isinstance(t, int) and t < 0 else e
             for e, t in zip(extras, totals, strict=True)

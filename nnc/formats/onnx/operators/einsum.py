@@ -1,4 +1,4 @@
-"""Einsum, as a matrix product for each further operand, from left to right."""
+"""Einsum, as a chain of batched matrix products from left to right."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from nnc import cmd
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError, brief
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.arranging import reshaped
+from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.operators.matrix import product
+from nnc.formats.onnx.operators.reshaping import reshaped
 from nnc.ir.symbols import Symbol
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-# These label the axes of an ellipsis, of which the last ones line up.
-_UNNAMED = "76543210"
+# Labels for the axes of an ellipsis. They are aligned on the right, as in broadcasting.
+_ELLIPSIS_LABELS = "76543210"
 
 
 class _Term(NamedTuple):
@@ -41,16 +41,14 @@ def _einsum(op: Op, *inputs: Symbol) -> Symbol:
     while terms:
         other = terms.pop(0)
         later = target + "".join(term.labels for term in terms)
-        left, right = (
-            _summed(op, result, later + other.labels),
-            _summed(op, other, later + result.labels),
-        )
-        result = _contracted(op, left, right, later)
-    return _summed(op, result, target).arranged(target)
+        left = _sum_out(op, result, later + other.labels)
+        right = _sum_out(op, other, later + result.labels)
+        result = _contract(op, left, right, later)
+    return _sum_out(op, result, target).arranged(target)
 
 
 def _parse(equation: str, inputs: Sequence[Symbol]) -> tuple[list[str], str]:
-    """A label for each axis of each input, and of the output."""
+    """Returns the labels of each input's axes, and those of the output's."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     *terms, last = matches = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
     if not all(matches) or not last or len(terms) != len(inputs):
@@ -60,9 +58,9 @@ def _parse(equation: str, inputs: Sequence[Symbol]) -> tuple[list[str], str]:
         spare = x.ndim - len(term[1] + term[3])
         if spare < 0 or (spare and not term[2]):
             raise ShapeError(f"the term {term[0]!r} does not fit {x.spec}")
-        sources.append(term[1] + _UNNAMED[len(_UNNAMED) - spare :] + term[3])
+        sources.append(term[1] + _ELLIPSIS_LABELS[len(_ELLIPSIS_LABELS) - spare :] + term[3])
     every = "".join(sources)
-    unnamed = _among(_UNNAMED, every)
+    unnamed = _among(_ELLIPSIS_LABELS, every)
     if not arrow:
         return sources, unnamed + "".join(sorted(c for c in every if every.count(c) == c.isalpha()))
     target = last[1] + (unnamed if last[2] else "") + last[3]
@@ -76,7 +74,7 @@ def _among(labels: str, others: Collection[str]) -> str:
 
 
 def _diagonal(term: _Term) -> _Term:
-    """With each label once."""
+    """Takes the diagonal over repeated labels, so that each label occurs once."""
     (x, labels), sizes = term, term.sizes
     if len(sizes) == len(labels):
         return term
@@ -88,13 +86,13 @@ def _diagonal(term: _Term) -> _Term:
     return _Term(x.view(list(sizes.values()), 0, list(strides.values())), "".join(sizes))
 
 
-def _summed(op: Op, term: _Term, kept: str) -> _Term:
+def _sum_out(op: Op, term: _Term, kept: str) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
     total = op.apply(cmd.reduce_sum(axes, keepdims=False), term.symbol) if axes else term.symbol
     return _Term(total, _among(term.labels, kept))
 
 
-def _contracted(op: Op, a: _Term, b: _Term, kept: str) -> _Term:
+def _contract(op: Op, a: _Term, b: _Term, kept: str) -> _Term:
     shared = _among(a.labels, b.labels)
     batch = _among(shared, kept)
     rows, columns = (_among(t.labels, set(t.labels) - set(shared)) for t in (a, b))

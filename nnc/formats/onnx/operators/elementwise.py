@@ -1,4 +1,4 @@
-"""Operators that treat each element alone."""
+"""Element-wise operators."""
 
 from __future__ import annotations
 
@@ -7,43 +7,40 @@ import functools
 from nnc import cmd
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
-from nnc.formats.onnx.operator import Op, operator, same_as
-from nnc.formats.onnx.protos import dtype_of
+from nnc.formats.onnx.converter import Op, operator, same_as
+from nnc.formats.onnx.model_file import dtype_of
 from nnc.ir.symbols import Symbol
 
-# Before opset 7, broadcasting took attributes. Nothing reads those, so such a node is refused.
-_ONE_COMMAND = {
-    "Add": cmd.add(),
-    "Sub": cmd.sub(),
-    "Mul": cmd.mul(),
-    "Neg": cmd.neg(),
-    "Sqrt": cmd.ewsqrt(),
-    "Erf": cmd.erf(),
-    "Abs": cmd.abs(),
-    "Sign": cmd.sign(),
-    "Reciprocal": cmd.reciprocal(),
-    "Floor": cmd.floor(),
-    "Ceil": cmd.ceil(),
-    "Round": cmd.round(),
-    "Exp": cmd.ewexp(),
-    "Log": cmd.ewlog(),
-    "Sin": cmd.sin(),
-    "Cos": cmd.cos(),
-    "Tan": cmd.tan(),
-    "Atan": cmd.atan(),
-    "IsNaN": cmd.isnan(),
-    "Equal": cmd.equal(),
-    "Less": cmd.less(),
-    "LessOrEqual": cmd.less_equal(),
-    "Greater": cmd.greater(),
-    "GreaterOrEqual": cmd.greater_equal(),
-    "And": cmd.logical_and(),
-    "Or": cmd.logical_or(),
-    "Xor": cmd.logical_xor(),
-    "Not": cmd.logical_not(),
-}
-for _name, _command in _ONE_COMMAND.items():
-    same_as(_name, _command)
+# Before opset 7, attributes controlled broadcasting. No converter reads them, so a node that has
+# them is rejected.
+same_as("Add", cmd.add())
+same_as("Sub", cmd.sub())
+same_as("Mul", cmd.mul())
+same_as("Neg", cmd.neg())
+same_as("Sqrt", cmd.ewsqrt())
+same_as("Erf", cmd.erf())
+same_as("Abs", cmd.abs())
+same_as("Sign", cmd.sign())
+same_as("Reciprocal", cmd.reciprocal())
+same_as("Floor", cmd.floor())
+same_as("Ceil", cmd.ceil())
+same_as("Round", cmd.round())
+same_as("Exp", cmd.ewexp())
+same_as("Log", cmd.ewlog())
+same_as("Sin", cmd.sin())
+same_as("Cos", cmd.cos())
+same_as("Tan", cmd.tan())
+same_as("Atan", cmd.atan())
+same_as("IsNaN", cmd.isnan())
+same_as("Equal", cmd.equal())
+same_as("Less", cmd.less())
+same_as("LessOrEqual", cmd.less_equal())
+same_as("Greater", cmd.greater())
+same_as("GreaterOrEqual", cmd.greater_equal())
+same_as("And", cmd.logical_and())
+same_as("Or", cmd.logical_or())
+same_as("Xor", cmd.logical_xor())
+same_as("Not", cmd.logical_not())
 
 
 @operator("Div")
@@ -69,7 +66,8 @@ def _extreme(op: Op, *inputs: Symbol) -> Symbol:
 @operator("Where")
 def _where(op: Op, condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
     y, choices = op.apply(cmd.where(), condition, a, b), op.fixed(condition)
-    if choices is not None and choices.all() == choices.any():  # such as a guard that never acts
+    # a uniform condition, such as an idle guard
+    if choices is not None and choices.all() == choices.any():
         chosen = a if choices.all() else b
         return chosen if chosen.spec == y.spec else y
     return y

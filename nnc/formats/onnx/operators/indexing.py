@@ -8,9 +8,11 @@ from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import INDICES, DType
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.arranging import sliced
+from nnc.formats.onnx.converter import Op, operator, with_attributes
+from nnc.formats.onnx.operators.reshaping import sliced
 from nnc.ir.symbols import Symbol
+
+with_attributes("GatherElements", cmd.gather_elements, "axis")
 
 
 @operator("Gather")
@@ -20,11 +22,6 @@ def _gather(op: Op, x: Symbol, indices: Symbol) -> Symbol:
     if indices.ndim == 0 and (index := op.fixed(indices)) is not None:
         return sliced(x, axis, int(index))
     return op.apply(cmd.index_select(axis), x, indices)
-
-
-@operator("GatherElements")
-def _gather_elements(op: Op, x: Symbol, indices: Symbol) -> Symbol:
-    return op.apply(cmd.gather_elements(op.attribute("axis")), x, indices)
 
 
 @operator("GatherND")
@@ -51,8 +48,8 @@ def _scatter(op: Op, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
 
 @operator("TopK")
 def _top_k(op: Op, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
-    op.attribute("sorted")  # unsorted results may come in any order, so also in order
-    count = op.bound(k, "k") if k else op.attribute("k")
+    op.attribute("sorted")  # sorted results are valid for either setting
+    count = op.number_or_size(k, "k") if k else op.attribute("k")
     command = cmd.top_k(count, op.attribute("axis"), bool(op.attribute("largest", 1)))
     values, indices = op.graph.add(command, [x], [{}, {}])
     return values, indices
@@ -60,7 +57,7 @@ def _top_k(op: Op, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
 
 @operator("OneHot", since=11)
 def _one_hot(op: Op, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
-    classes = op.bound(op.cast(depth, DType.INT64), "the depth")
+    classes = op.number_or_size(op.cast(depth, DType.INT64), "the depth")
     indices = indices if indices.dtype in INDICES else op.cast(indices, DType.INT64)
     if (pair := values.variable and op.array(values, "values")) is not None:
         values = op.constant(pair)  # one_hot gives them no gradient, so they are no parameter

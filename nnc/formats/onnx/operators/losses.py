@@ -1,4 +1,4 @@
-"""Losses over classes, which lie along axis 1."""
+"""Classification losses. The classes lie along axis 1."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
 
@@ -22,19 +22,20 @@ def _likelihood_loss(op: Op, x: Symbol, labels: Symbol, weights: Symbol | None =
         labels = op.cast(labels, DType.INT64)
         is_ignored = op.apply(cmd.equal(), labels, op.constant(ignored, DType.INT64))
 
-    def counted(terms: Symbol) -> Symbol:
+    def without_ignored(terms: Symbol) -> Symbol:
         return op.apply(cmd.masked_fill(), terms, is_ignored) if is_ignored else terms
 
-    labels = counted(labels)
+    labels = without_ignored(labels)
     picked = op.widened(op.apply(cmd.gather_elements(1), x, labels[:, None]))[:, 0]
-    shares = op.constant(1, picked.dtype).expand(labels.shape)
+    class_weights = op.constant(1, picked.dtype).expand(labels.shape)
     if weights:
-        shares = op.apply(cmd.index_select(), op.cast(weights, picked.dtype), labels)
-    loss, total = counted(op.apply(cmd.mul(-1), picked, shares)), cmd.reduce_sum(keepdims=False)
+        class_weights = op.apply(cmd.index_select(), op.cast(weights, picked.dtype), labels)
+    loss = without_ignored(op.apply(cmd.mul(-1), picked, class_weights))
+    total = cmd.reduce_sum(keepdims=False)
     if reduction != "none":
         loss = op.apply(total, loss)
     if reduction == "mean":
-        loss = op.apply(cmd.ewdiv(), loss, op.apply(total, counted(shares)))
+        loss = op.apply(cmd.ewdiv(), loss, op.apply(total, without_ignored(class_weights)))
     return op.cast(loss, x.dtype)
 
 

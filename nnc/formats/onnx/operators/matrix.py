@@ -6,7 +6,7 @@ from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
 
@@ -27,7 +27,7 @@ def _gemm(op: Op, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
         raise ShapeError(f"A and B must be matrices, found {a.spec} and {b.spec}")
     command = cmd.gemm(bool(op.attribute("transA") and a.ndim > 1), bool(op.attribute("transB")))
     alpha, beta = op.attribute("alpha"), op.attribute("beta")
-    c = c if beta else None  # as in BLAS, not even its NaNs count then
+    c = c if beta else None  # as in BLAS, a beta of 0 ignores even NaNs in C
     if a.dtype.is_float and (alpha, beta) == (1, 1):
         return op.apply(command, a, b, c)
     if a.dtype.is_float:
@@ -38,4 +38,4 @@ def _gemm(op: Op, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
     if c:
         rules.require_broadcast("C", c.spec, y.spec)
         return op.apply(cmd.add(alpha, beta), y, c)
-    return y if alpha == 1 else op.apply(cmd.scalar_mul(alpha), y)
+    return op.scaled(y, alpha)

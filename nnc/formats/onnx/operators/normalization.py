@@ -11,10 +11,12 @@ from nnc.commands.framework.base import Command
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.arranging import reshaped
-from nnc.formats.onnx.protos import dtype_of
+from nnc.formats.onnx.converter import Op, operator, with_attributes
+from nnc.formats.onnx.model_file import dtype_of
+from nnc.formats.onnx.operators.reshaping import reshaped
 from nnc.ir.symbols import Symbol
+
+with_attributes("LRN", cmd.lrn, "size", "alpha", "beta", "bias")
 
 
 @operator("Softmax", "LogSoftmax")
@@ -31,14 +33,14 @@ def _softmax(op: Op, x: Symbol) -> Symbol:
 @operator("BatchNormalization", since=7)
 def _batch_normalization(op: Op, x: Symbol, *per_channel: Symbol) -> list[Symbol]:
     op.choice("spatial", 1, default=1)
-    # ONNX's momentum weighs the old value.
+    # ONNX's momentum is the weight of the old value, and nnc's is that of the new.
     momentum = round(1 - op.attribute("momentum"), 7)
     command = cmd.batch_norm(None, momentum, 1 if x.ndim > 1 else 0, op.attribute("epsilon"))
     if not op.attribute("training_mode"):
-        return [op.cast(_normalised(op, command, x, *per_channel), x.dtype)]
-    y = _normalised(op, command.replace(training=True), x, *per_channel[:2])
+        return [op.cast(_apply_norm(op, command, x, *per_channel), x.dtype)]
+    y = _apply_norm(op, command.replace(training=True), x, *per_channel[:2])
     results = [op.cast(y, x.dtype)]
-    # Unlike batch_norm's, ONNX's running variance takes the biased one.
+    # ONNX updates the running variance with the biased estimate, unlike `batch_norm`.
     axes = [axis for axis in range(x.ndim) if axis != command.axis]
     statistics = cmd.reduce_mean(axes, False), cmd.reduce_var(axes, False, correction=0)
     for old, statistic in zip(per_channel[2:], statistics, strict=True):
@@ -59,11 +61,11 @@ def _instance_normalization(op: Op, x: Symbol, scale: Symbol, bias: Symbol) -> S
 @operator("GroupNormalization")
 def _group_normalization(op: Op, x: Symbol, scale: Symbol, bias: Symbol) -> Symbol:
     command = cmd.group_norm(op.attribute("num_groups"), epsilon=op.attribute("epsilon"))
-    if op.version < 21:  # they had an entry for each group
+    if op.version < 21:  # scale and bias had one entry for each group
         channels = x.shape[shapes.axis_of(1, x.ndim)]
         spread = (command.groups, channels // command.groups)
         scale, bias = (each[..., None].expand(spread).reshape(channels) for each in (scale, bias))
-    return _stashed(op, command, x, scale, bias)
+    return _in_stash_type(op, command, x, scale, bias)
 
 
 @operator("LayerNormalization")
@@ -87,11 +89,6 @@ def _rms_normalization(op: Op, x: Symbol, scale: Symbol) -> Symbol:
     return op.cast(_over_last_axes(op, cmd.rmsnorm, wide, op.cast(scale, wide.dtype)), scale.dtype)
 
 
-@operator("LRN")
-def _lrn(op: Op, x: Symbol) -> Symbol:
-    return op.apply(cmd.lrn(*map(op.attribute, ("size", "alpha", "beta", "bias"))), x)
-
-
 def _last_axes(op: Op, x: Symbol) -> range:
     return range(shapes.axis_of(op.attribute("axis"), x.ndim) - x.ndim, 0)
 
@@ -106,19 +103,19 @@ def _over_last_axes(
     axes = _last_axes(op, x)
     command = declaration(-1 if len(axes) == 1 else axes, op.attribute("epsilon"))
     if all(each.shape == x.shape[axes[0] :] for each in (scale, bias) if each):
-        return _stashed(op, command, x, scale, bias)
-    y = op.apply(cmd.mul(), _stashed(op, command, x), scale)
+        return _in_stash_type(op, command, x, scale, bias)
+    y = op.apply(cmd.mul(), _in_stash_type(op, command, x), scale)
     return op.apply(cmd.add(), y, bias) if bias else y
 
 
-def _stashed(op: Op, norm: Command, x: Symbol, *affine: Symbol | None) -> Symbol:
-    """Our statistics are never narrower than float32, so only a wider `stash_type` matters."""
+def _in_stash_type(op: Op, norm: Command, x: Symbol, *affine: Symbol | None) -> Symbol:
+    """Applies a norm. nnc's statistics are at least float32, so only float64 needs a cast."""
     is_double = op.attribute("stash_type") == TensorProto.DOUBLE
     wide = op.cast(x, DType.FLOAT64) if is_double else x
-    return op.cast(_normalised(op, norm, wide, *filter(None, affine)), x.dtype)
+    return op.cast(_apply_norm(op, norm, wide, *filter(None, affine)), x.dtype)
 
 
-def _normalised(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol:
+def _apply_norm(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol:
     """Applies `norm` without narrowing any operand, so the result may be wider than `x`.
 
     A variance of 90,000 would be infinite in float16, and one of 1e-8 would be zero.
@@ -130,5 +127,5 @@ def _normalised(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol
 
 
 def _widest(*dtypes: DType) -> DType:
-    """float32, unless it cannot hold one of `dtypes`."""
+    """Returns float64 if one of `dtypes` is float64, and otherwise float32."""
     return DType.FLOAT64 if DType.FLOAT64 in dtypes else DType.FLOAT32

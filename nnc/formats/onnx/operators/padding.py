@@ -1,4 +1,4 @@
-"""Operators that surround, repeat or blank a tensor's elements."""
+"""Pad, Tile and Trilu."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
 _MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "wrap"}
@@ -37,7 +37,7 @@ def _pad(
         return op.apply(cmd.pad(added, mode), _cropped(x, removed))
 
     value = value if value and 0 not in value.shape else None
-    number = op.setting(value, "the value") if value else op.attribute("value", 0)
+    number = op.number_if_known(value, "the value") if value else op.attribute("value", 0)
     y = op.apply(cmd.pad(added, value=0 if number is None else number), x)
     if value and number is None:
         is_inside = op.apply(cmd.pad(added), op.constant(True).expand(x.shape))
@@ -61,7 +61,7 @@ def _tile(op: Op, x: Symbol, repeats: Symbol) -> Symbol:
 
 @operator("Trilu")
 def _trilu(op: Op, x: Symbol, k: Symbol | None = None) -> Symbol:
-    upper, diagonal = bool(op.attribute("upper")), op.setting(k, "k") if k else 0
+    upper, diagonal = bool(op.attribute("upper")), op.number_if_known(k, "k") if k else 0
     if not k or diagonal is not None or x.ndim < 2:
         return op.apply(cmd.trilu(upper, diagonal or 0), x)
     rows, columns = (op.make(cmd.arange(), (size,), DType.INT64) for size in x.shape[-2:])

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pooling operators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from nnc import cmd
 from nnc.core import dims
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.operators import windows
 from nnc.formats.onnx.operators.windows import compact, per_axis
 from nnc.ir.symbols import Symbol
@@ -31,8 +31,9 @@ def _window(op: Op, x: Symbol) -> dict[str, Any]:
 def _average_pool(op: Op, x: Symbol) -> Symbol:
     counts_padding = bool(op.attribute("count_include_pad"))
     command = cmd.average_pool(count_include_pad=counts_padding, **_window(op, x))
-    # ONNX's reference counts what overhangs the padding, and ONNX Runtime does not. PyTorch, whose
-    # exports rely on this, settles it for the pools that it has, which are the undilated ones.
+    # Where a window overhangs the padding, ONNX's reference counts the overhang and ONNX Runtime
+    # does not. nnc follows PyTorch, whose exports rely on this. PyTorch has no dilated average
+    # pool, so that case is rejected.
     is_disputed = counts_padding and command.dilation != 1
     if is_disputed and command.infer(x.spec) != command.replace(ceil_mode=False).infer(x.spec):
         raise ParameterError("count_include_pad is not supported for dilated windows that overhang")
@@ -46,21 +47,21 @@ def _max_pool(op: Op, x: Symbol) -> tuple[Symbol, Symbol | None]:
     y = op.cast(op.apply(cmd.max_pool(**window), floats), x.dtype)
     if not op.wants(1):
         return y, None
-    places = op.apply(cmd.argmax_pool(**window), floats)
-    places = _column_major(op, places, x) if is_column_major else places
+    indices = op.apply(cmd.argmax_pool(**window), floats)
+    indices = _column_major(op, indices, x) if is_column_major else indices
     images = (dims.product(x.shape[:2]),)
     starts = op.make(cmd.arange(0, dims.product(x.shape[2:])), images, DType.INT64)
-    return y, op.apply(cmd.add(), places, starts.reshape(*x.shape[:2], *[1] * (x.ndim - 2)))
+    return y, op.apply(cmd.add(), indices, starts.reshape(*x.shape[:2], *[1] * (x.ndim - 2)))
 
 
-def _column_major(op: Op, places: Symbol, x: Symbol) -> Symbol:
-    """The digits of row-major `places` in the opposite order."""
+def _column_major(op: Op, indices: Symbol, x: Symbol) -> Symbol:
+    """Converts row-major flat indices into an image of `x` to column-major ones."""
     total = op.constant(0, DType.INT64)
     for length in reversed(x.shape[2:]):
         size = op.constant(length, DType.INT64)
-        digit = op.apply(cmd.mod(), places, size)
+        digit = op.apply(cmd.mod(), indices, size)
         total = op.apply(cmd.add(), op.apply(cmd.mul(), total, size), digit)
-        places = op.apply(cmd.trunc_div(), places, size)
+        indices = op.apply(cmd.trunc_div(), indices, size)
     return total
 
 

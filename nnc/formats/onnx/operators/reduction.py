@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-import numpy as np
-
 from nnc import cmd
+from nnc.commands.elementwise import range_of
 from nnc.commands.reduction import Reduction
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.arranging import sliced
+from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.operators.reshaping import sliced
 from nnc.ir.symbols import Symbol
 
 
@@ -43,15 +41,9 @@ def _reduce_extreme(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
     command = _command(op, cmd.reduce_max if is_max else cmd.reduce_min, axes)
     if all(x.shape[axis] != 0 for axis in command.axes(x.ndim)):
         return op.apply(command, x)
-    # ONNX defines the extreme of nothing, as the far end of the dtype's range.
+    # ONNX defines the maximum of no elements as the dtype's lowest value, and vice versa.
     shape = cmd.reduce_sum(**command.params).infer(x.spec._replace(dtype=DType.INT64)).shape
-    return op.constant(_ends(x.dtype)[not is_max], x.dtype).expand(shape)
-
-
-def _ends(dtype: DType) -> tuple[float, float]:
-    if dtype.is_float:
-        return -math.inf, math.inf
-    return (0, 1) if dtype is DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+    return op.constant(range_of(x.dtype)[not is_max], x.dtype).expand(shape)
 
 
 @operator("ReduceL1")

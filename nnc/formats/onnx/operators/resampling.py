@@ -9,26 +9,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnc import cmd
+from nnc.commands.elementwise import range_of
 from nnc.commands.resampling import COORDINATES, ROUNDINGS
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError
-from nnc.formats.onnx.float_arithmetic import is_own_quotient
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.operators.arranging import reshaped, sliced
+from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.float_arithmetic import is_self_quotient
+from nnc.formats.onnx.operators.reshaping import reshaped, sliced
 from nnc.formats.onnx.operators.windows import compact
 from nnc.ir.symbols import Symbol
 
-_WHOLE = (0, 1)
-_MOST_AXES = 3
+_FULL_EXTENT = (0, 1)
+_MAX_AXES = 3
 
 
-class _Change(NamedTuple):
-    """Of one axis."""
+class _AxisResize(NamedTuple):
+    """The resizing of one axis."""
 
     amount: Any
     """A size or a scale."""
-    extent: tuple[float, float] = _WHOLE
+    extent: tuple[float, float] = _FULL_EXTENT
 
 
 @operator("Resize", since=11)
@@ -52,35 +53,36 @@ def _resize(
     ends = _region(op, roi) if is_cropped else [0.0] * len(axes) + [1.0] * len(axes)
     if len(amounts) != len(axes) or len(ends) != 2 * len(axes):
         raise ShapeError(f"{kind}s and roi must describe {len(axes)} axes")
-    changes = {a: _Change(amounts[i], (ends[i], ends[i + len(axes)])) for i, a in enumerate(axes)}
-    kept = [_Change(size if sizes else 1) for size in x.shape]
+    changes = {
+        a: _AxisResize(amounts[i], (ends[i], ends[i + len(axes)])) for i, a in enumerate(axes)
+    }
+    kept = [_AxisResize(size if sizes else 1) for size in x.shape]
     if options["aspect"] == "stretch":
         changes = {axis: change for axis, change in changes.items() if change != kept[axis]}
-        if changes and min(changes) >= 2 and x.ndim <= 2 + _MOST_AXES:  # an image as it is
+        if changes and min(changes) >= 2 and x.ndim <= 2 + _MAX_AXES:  # NCHW needs no transpose
             changes = {axis: changes.get(axis, kept[axis]) for axis in range(2, x.ndim)}
-    elif len(changes) > _MOST_AXES:
-        raise ParameterError(f"keeping the aspect of more than {_MOST_AXES} axes is not supported")
+    elif len(changes) > _MAX_AXES:
+        raise ParameterError(f"keeping the aspect of more than {_MAX_AXES} axes is not supported")
 
     y, order = x if x.dtype.is_float else op.widened(x), sorted(changes)
-    for first in range(0, len(order), _MOST_AXES):
-        group = {axis: changes[axis] for axis in order[first : first + _MOST_AXES]}
+    for first in range(0, len(order), _MAX_AXES):
+        group = {axis: changes[axis] for axis in order[first : first + _MAX_AXES]}
         options["roi"] = (
             [sorted(change.extent) for change in group.values()] if is_cropped else None
         )
         options[kind] = compact([change.amount for change in group.values()])
-        is_rounded = not sizes and not all(_is_short(change.amount) for change in group.values())
+        is_rounded = not sizes and not all(_is_exact(change.amount) for change in group.values())
         options["precision"] = "float32" if is_rounded else "float64"
-        y = _along(op, cmd.upsample(**options), y, list(group))
+        y = _resize_axes(op, cmd.upsample(**options), y, list(group))
     for axis, (_, (start, end)) in changes.items():
         y = sliced(y, axis, slice(None, None, -1)) if start > end else y
     if not x.dtype.is_float and x.dtype is not DType.BOOL:
-        limits = np.iinfo(x.dtype.numpy)
-        y = op.apply(cmd.clamp(limits.min, limits.max), op.apply(cmd.round(), y))
+        y = op.apply(cmd.clamp(*range_of(x.dtype)), op.apply(cmd.round(), y))
     return op.cast(y, x.dtype)
 
 
 def _options(op: Op, has_sizes: bool) -> dict[str, Any]:
-    """The parameters of `upsample`. ONNX ignores the attributes that a mode has no use for."""
+    """Returns the parameters of `upsample`. ONNX ignores attributes that a mode does not use."""
     mode = op.choice("mode", "nearest", "linear", "cubic")
     rule = op.choice("coordinate_transformation_mode", *COORDINATES, "tf_crop_and_resize")
     rounding, cubic_a = op.choice("nearest_mode", *ROUNDINGS), op.attribute("cubic_coeff_a")
@@ -98,34 +100,34 @@ def _options(op: Op, has_sizes: bool) -> dict[str, Any]:
 def _scales(op: Op, scales: Symbol | None) -> list[Any]:
     assert scales, "there are scales where there are no sizes"
     return [
-        (1.0 if is_own_quotient(scale) else scale)
+        (1.0 if is_self_quotient(scale) else scale)
         if isinstance(scale, dims.Dim)
         else _decimal(scale, scales.dtype, "scales")
-        for scale in op.reals(scales, "scales")
+        for scale in op.required(scales, "scales").flat
     ]
 
 
-def _is_short(scale: Any) -> bool:
-    """Whether a scale, such as 2 or 0.75, has too few digits for float32 to round a product."""
+def _is_exact(scale: Any) -> bool:
+    """Returns True if a scale, such as 2 or 0.75, has so few bits that products do not round."""
     return not isinstance(scale, dims.Dim) and float(scale * 16).is_integer()
 
 
 def _region(op: Op, roi: Symbol | None) -> list[float]:
     if not roi:
         raise ParameterError("roi is required")
-    return [_decimal(float(end), roi.dtype, "roi") for end in op.array(roi, "roi").flat]
+    return [_decimal(end, roi.dtype, "roi") for end in op.array(roi, "roi").flat]
 
 
-def _decimal(number: float, dtype: DType, what: str) -> float:
-    """The simple fraction, such as 0.7, that was rounded to this number, if there is one."""
-    if not math.isfinite(number):
+def _decimal(entry: Any, dtype: DType, what: str) -> float:
+    """Recovers the simple fraction, such as 0.7, that was rounded to `entry`, if there is one."""
+    if not math.isfinite(number := float(entry)):
         raise ParameterError(f"{what} must be finite, found {number}")
     simple = float(Fraction(number).limit_denominator(1000))
     return simple if float(np.array(simple, dtype.numpy)) == number else number
 
 
-def _along(op: Op, command: cmd.upsample, x: Symbol, axes: list[int]) -> Symbol:
-    """`command` with these as the spatial axes."""
+def _resize_axes(op: Op, command: cmd.upsample, x: Symbol, axes: list[int]) -> Symbol:
+    """Applies `command` with `axes` as the spatial axes, transposing if necessary."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     if others == [0, 1]:
         return op.apply(command, x)

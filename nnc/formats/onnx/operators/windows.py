@@ -9,12 +9,12 @@ from nnc.commands.geometry import windows
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.formats.onnx.operator import Op
+from nnc.formats.onnx.converter import Op
 from nnc.ir.symbols import Symbol
 
 
 def per_axis(op: Op, name: str, x: Symbol, default: int = 1) -> list[int]:
-    """An attribute with a number for each spatial axis."""
+    """Returns an attribute that has one number for each spatial axis."""
     windows.require_image("the input", x.spec)
     numbers = list(windows.per_axis(name, tuple(op.attribute(name, ())) or default, x.ndim - 2))
     if min(numbers) < default:
@@ -23,7 +23,7 @@ def per_axis(op: Op, name: str, x: Symbol, default: int = 1) -> list[int]:
 
 
 def compact(entries: Sequence[Any]) -> Any:
-    """One number for all axes where that will do, as a person would write it."""
+    """Collapses equal entries into one number, as a person would write the parameter."""
     entries = [e[0] if isinstance(e, tuple) and e[0] == e[1] else e for e in entries]
     is_uniform = isinstance(entries[0], int) and entries.count(entries[0]) == len(entries)
     return entries[0] if is_uniform else entries
@@ -53,7 +53,7 @@ def halves(total: Size, larger_first: bool) -> tuple[int, int]:
 def padding(
     op: Op, x: Symbol, kernel: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
 ) -> Any:
-    """The `padding` of a convolution or pool, from `pads` and `auto_pad`."""
+    """Returns the `padding` of a convolution or a pool, from `pads` and `auto_pad`."""
     pads, mode = explicit_pads(op, x), auto_pad(op)
     if mode != "SAME_LOWER":
         return "same" if mode == "SAME_UPPER" else compact(pads)

@@ -1,29 +1,31 @@
-"""Recognises the fused commands that exporters spell out.
+"""Fusion patterns, which recognise the commands that exporters decompose into simpler operators.
 
-An idiom looks back from a symbol that has just been made, and may add a node that computes the
-same in one go. It removes nothing: the pieces stay for as long as something else reads them.
+A pattern looks back from a symbol that has just been made. If it matches, it adds a fused node and
+returns that node's output. It removes nothing: the pieces stay as long as something else reads
+them.
 """
 
 from __future__ import annotations
 
-from nnc.formats.onnx.patterns import activations, attention, norms, reshapes, softmax
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.patterns import activations, attention, normalization, reshapes, softmax
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
-_IDIOMS = (
+_PATTERNS = (
     activations.gelu,
     activations.swish,
-    norms.normalised,
-    norms.absorbed_operand,
+    normalization.layer_or_rms_norm,
+    normalization.scale_or_bias,
     softmax.softmax,
     attention.attention,
-    reshapes.flattened_product,
+    reshapes.flattened_gemm,
 )
 
 
-def recognised(matcher: Matcher, symbol: Symbol) -> Symbol:
+def fuse(matcher: PatternMatcher, symbol: Symbol) -> Symbol:
+    """Returns the output of the first pattern that matches at `symbol`, or else `symbol`."""
     if symbol.dtype.is_float:
-        for idiom in _IDIOMS:
-            if found := idiom(matcher, symbol):
+        for pattern in _PATTERNS:
+            if found := pattern(matcher, symbol):
                 return found
     return symbol

@@ -1,4 +1,4 @@
-"""GELU and swish. They are compared as polynomials, so the order of their steps is free."""
+"""GELU and swish. GELU is compared as a polynomial, so its steps may come in any order."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from nnc import cmd
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
-# The coefficient of each term, which is named by its letters in order: "gx", or "xxx" for x³.
+# Maps each monomial to its coefficient. A monomial is its sorted letters: "gx", or "xxx" for x³.
 Polynomial: TypeAlias = Mapping[str, float]
 
 _SLOPE = math.sqrt(2 / math.pi)
@@ -27,8 +27,8 @@ _GATE_DEPTH = 3
 _POLYNOMIAL_DEPTH = 6
 
 
-def gelu(matcher: Matcher, y: Symbol) -> Symbol | None:
-    """`x/2 · (1 + g)`, where the gate `g` is the erf or the tanh of a polynomial in `x`."""
+def gelu(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Matches `x/2 · (1 + g)`, where the gate `g` is the erf or the tanh of a polynomial in `x`."""
     if not isinstance(matcher.operation(y), cmd.mul | cmd.ewdiv | cmd.add):
         return None
     nearby = [s for s in matcher.ancestors(y, _GATE_DEPTH) if s.spec == y.spec]
@@ -42,15 +42,17 @@ def gelu(matcher: Matcher, y: Symbol) -> Symbol | None:
     return None
 
 
-def swish(matcher: Matcher, y: Symbol) -> Symbol | None:
-    for x, gate in matcher.either_way(y, cmd.mul()):
+def swish(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    for x, gate in matcher.commuted(y, cmd.mul()):
         if x in matcher.inputs(gate, cmd.sigmoid()):
             return matcher.builder.apply(cmd.swish(), x)
     return None
 
 
-def _equals(matcher: Matcher, y: Symbol, letters: Mapping[Symbol, str], wanted: Polynomial) -> bool:
-    found = _expanded(matcher, y, letters, _POLYNOMIAL_DEPTH)
+def _equals(
+    matcher: PatternMatcher, y: Symbol, letters: Mapping[Symbol, str], wanted: Polynomial
+) -> bool:
+    found = _as_polynomial(matcher, y, letters, _POLYNOMIAL_DEPTH)
     return (
         found is not None
         and found.keys() == wanted.keys()
@@ -58,10 +60,10 @@ def _equals(matcher: Matcher, y: Symbol, letters: Mapping[Symbol, str], wanted: 
     )
 
 
-def _expanded(
-    matcher: Matcher, y: Symbol, letters: Mapping[Symbol, str], depth: int
+def _as_polynomial(
+    matcher: PatternMatcher, y: Symbol, letters: Mapping[Symbol, str], depth: int
 ) -> Polynomial | None:
-    """`y` as a polynomial in the symbols that have letters, if it is one."""
+    """Expands `y` as a polynomial in the symbols that have letters, or returns None."""
     if y in letters:
         return {letters[y]: 1}
     if (number := matcher.scalar(y)) is not None:
@@ -69,14 +71,14 @@ def _expanded(
     command = matcher.operation(y)
     if not depth or command not in (cmd.add(), cmd.mul(), cmd.ewdiv(), cmd.pow()):
         return None
-    operands = [_expanded(matcher, x, letters, depth - 1) for x in matcher.inputs(y, command)]
+    operands = [_as_polynomial(matcher, x, letters, depth - 1) for x in matcher.inputs(y, command)]
     a, b = operands[0], operands[-1]
     if len(operands) != 2 or a is None or b is None:
         return None
     constant = b.get("") if len(b) == 1 else None
     match command:
         case cmd.add():
-            return _collected([*a.items(), *b.items()])
+            return _collect([*a.items(), *b.items()])
         case cmd.mul():
             return _times(a, b)
         case cmd.ewdiv() if constant:
@@ -87,10 +89,10 @@ def _expanded(
 
 
 def _times(a: Polynomial, b: Polynomial) -> Polynomial:
-    return _collected(("".join(sorted(p + q)), a[p] * b[q]) for p in a for q in b)
+    return _collect(("".join(sorted(p + q)), a[p] * b[q]) for p in a for q in b)
 
 
-def _collected(terms: Iterable[tuple[str, float]]) -> Polynomial:
+def _collect(terms: Iterable[tuple[str, float]]) -> Polynomial:
     totals: defaultdict[str, float] = defaultdict(float)
     for term, coefficient in terms:
         totals[term] += coefficient

@@ -1,4 +1,4 @@
-"""`softmax(scale·q·kᵀ + mask)·v`, wherever its scale and masks were applied."""
+"""Matches `softmax(scale·q·kᵀ + mask)·v`, wherever the exporter applied the scale and the masks."""
 
 from __future__ import annotations
 
@@ -13,48 +13,49 @@ from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.formats.onnx.builder import Builder
-from nnc.formats.onnx.operator import Op
-from nnc.formats.onnx.patterns.matching import Matcher, is_learned, is_single
+from nnc.formats.onnx.converter import Op
+from nnc.formats.onnx.patterns.matching import PatternMatcher, is_learned, is_scalar
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand, Permute, Reshape
 
-# A `where` is taken for a mask if it puts a number this low in place of the scores.
-_HIDING = -1e30
-_TRIED_SIZES = (2, 1009)
+# A `where` counts as a mask if it replaces scores with a number at least this low.
+_MASK_THRESHOLD = -1e30
+_PROBE_SIZES = (2, 1009)
 
 
 @dataclass
-class _Parts:
-    """What was met on the way from the softmax back to `q` and `k`."""
+class _Match:
+    """The masks, scales and guards found on the way back from the weights to `q` and `k`."""
 
     zeroes_nan: bool = False
-    """Whether weights that are NaN are replaced by zeros."""
+    """True if NaN weights are replaced by zeros."""
     guarding_mask: Symbol | None = None
     """A query gets weights of zero if its row of this mask is all -inf."""
     added: list[Symbol] = field(default_factory=list)
     fill: tuple[Symbol, Symbol, bool] | None = None
-    """A condition, the value that replaces a score, and whether that is where it holds."""
+    """A masking `where`: its condition, its fill value, and True if it fills where that holds."""
     scale: float = 1
     scalings: list[tuple[Command, Symbol]] = field(default_factory=list)
-    """Factors and divisors that are no literals, and so must stay nodes."""
+    """Factors and divisors that are not literals, and so must remain nodes."""
 
     @property
     def masks(self) -> list[Symbol]:
         return [*self.added, *(self.fill[:2] if self.fill else ())]
 
 
-def attention(matcher: Matcher, y: Symbol) -> Symbol | None:
+def attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
     if len(mixed := matcher.inputs(y, cmd.gemm())) != 2 or y.ndim not in (3, 4):
         return None
-    parts = _Parts()
-    weights, v = _unguarded(matcher, mixed[0], parts), mixed[1]
+    parts = _Match()
+    weights, v = _strip_guard(matcher, mixed[0], parts), mixed[1]
     if matcher.operation(weights) is not cmd.softmax():
         return None
-    scores = _unmasked(matcher, matcher.inputs(weights, cmd.softmax())[0], parts)
-    if len(product := matcher.inputs(scores := _unscaled(matcher, scores, parts), cmd.gemm())) != 2:
+    scores = _strip_masks(matcher, matcher.inputs(weights, cmd.softmax())[0], parts)
+    scores = _strip_scales(matcher, scores, parts)
+    if len(product := matcher.inputs(scores, cmd.gemm())) != 2:
         return None
-    q, keys = (_unscaled(matcher, operand, parts) for operand in product)
-    if not (_shapes_suit(q, keys, v, scores, parts.masks) and math.isfinite(parts.scale)):
+    q, keys = (_strip_scales(matcher, operand, parts) for operand in product)
+    if not (_shapes_fit(q, keys, v, scores, parts.masks) and math.isfinite(parts.scale)):
         return None
     if is_learned(source for mask in parts.masks for source in matcher.ancestors(mask)):
         return None
@@ -64,10 +65,10 @@ def attention(matcher: Matcher, y: Symbol) -> Symbol | None:
     for command, factor in parts.scalings:
         q = matcher.builder.apply(command, q, factor)
     operands = _broadcast(matcher, q, _transposed(matcher, keys), v, y, weights.shape[-1])
-    return _fused(matcher, parts, *operands)
+    return _emit(matcher, parts, *operands)
 
 
-def _fused(matcher: Matcher, parts: _Parts, q: Symbol, k: Symbol, v: Symbol) -> Symbol:
+def _emit(matcher: PatternMatcher, parts: _Match, q: Symbol, k: Symbol, v: Symbol) -> Symbol:
     builder, apply = matcher.builder, matcher.builder.apply
     command = cmd.scaled_dot_product_attention(
         _scale(parts.scale, q), guard="nan" if parts.zeroes_nan else "none"
@@ -89,44 +90,44 @@ def _fused(matcher: Matcher, parts: _Parts, q: Symbol, k: Symbol, v: Symbol) -> 
     return apply(command.replace(fill=fill), q, k, v, bias, keep)
 
 
-def _unguarded(matcher: Matcher, weights: Symbol, parts: _Parts) -> Symbol:
-    """Without the `where(condition, 0, p)` by which a query that sees no key gets zeros."""
+def _strip_guard(matcher: PatternMatcher, weights: Symbol, parts: _Match) -> Symbol:
+    """Looks past the `where(condition, 0, p)` that gives zeros to a query that sees no key."""
     if not (choice := matcher.inputs(weights, cmd.where())):
         return weights
     condition, zero, plain = choice
     if matcher.scalar(zero) != 0 or plain.spec != weights.spec:
         return weights
-    # PyTorch asks `isnan(p)`, and ONNX's own function `max(mask) == -inf`.
+    # PyTorch's condition is `isnan(p)`, and that of ONNX's own function is `max(mask) == -inf`.
     parts.zeroes_nan = plain in matcher.inputs(condition, cmd.isnan())
-    parts.guarding_mask = _mask_asked_about(matcher, condition, plain)
+    parts.guarding_mask = _guarded_mask(matcher, condition, plain)
     return plain if parts.zeroes_nan or parts.guarding_mask else weights
 
 
-def _mask_asked_about(matcher: Matcher, condition: Symbol, weights: Symbol) -> Symbol | None:
-    """The added mask of `weights`, if `condition` is `max(mask) == -inf`."""
-    for peak, floor in matcher.either_way(condition, cmd.equal()):
-        masks = matcher.inputs(peak, cmd.reduce_max([-1]))
+def _guarded_mask(matcher: PatternMatcher, condition: Symbol, weights: Symbol) -> Symbol | None:
+    """Returns the additive mask of `weights`, if `condition` is `max(mask) == -inf`."""
+    for maximum, floor in matcher.commuted(condition, cmd.equal()):
+        masks = matcher.inputs(maximum, cmd.reduce_max([-1]))
         for scores in matcher.inputs(weights, cmd.softmax()):
-            for _, mask in matcher.either_way(scores, cmd.add()):
+            for _, mask in matcher.commuted(scores, cmd.add()):
                 if mask in masks and matcher.literal(floor) == -math.inf:
                     return mask
     return None
 
 
 def sees_a_key(builder: Builder | Op, mask: Symbol) -> Symbol:
-    """`max(mask) != -inf`, found by counting, since an empty set of keys has no maximum."""
+    """Computes `max(mask) != -inf` by counting, since an empty set of keys has no maximum."""
     is_seen = builder.apply(cmd.not_equal(), mask, builder.constant(-math.inf, mask.dtype))
     count = builder.apply(cmd.reduce_sum(-1), builder.cast(is_seen, DType.FLOAT32))
     return builder.cast(count, DType.BOOL)
 
 
-def _negated(matcher: Matcher, condition: Symbol) -> Symbol:
+def _negated(matcher: PatternMatcher, condition: Symbol) -> Symbol:
     for opposite in matcher.inputs(condition, cmd.logical_not()):
         return opposite
     return matcher.builder.apply(cmd.logical_not(), condition)
 
 
-def _unmasked(matcher: Matcher, scores: Symbol, parts: _Parts) -> Symbol:
+def _strip_masks(matcher: PatternMatcher, scores: Symbol, parts: _Match) -> Symbol:
     while terms := matcher.inputs(scores, cmd.add()):
         leads_to_product = any(
             matcher.inputs(s, cmd.gemm()) for s in matcher.ancestors(terms[0], 4)
@@ -136,19 +137,19 @@ def _unmasked(matcher: Matcher, scores: Symbol, parts: _Parts) -> Symbol:
     if choice := matcher.inputs(scores, cmd.where()):
         condition, *branches = choice
         for is_first, (value, kept) in ((True, branches), (False, branches[::-1])):
-            if (matcher.literal(value) or 0) <= _HIDING:
+            if (matcher.literal(value) or 0) <= _MASK_THRESHOLD:
                 parts.fill = condition, value, is_first
                 return kept
     return scores
 
 
-def _unscaled(matcher: Matcher, x: Symbol, parts: _Parts) -> Symbol:
+def _strip_scales(matcher: PatternMatcher, x: Symbol, parts: _Match) -> Symbol:
     while True:
         steps: list[tuple[Command, Symbol, Symbol]]
-        steps = [(cmd.mul(), *pair) for pair in matcher.either_way(x, cmd.mul())]
+        steps = [(cmd.mul(), *pair) for pair in matcher.commuted(x, cmd.mul())]
         if len(quotient := matcher.inputs(x, cmd.ewdiv())) == 2:
             steps = [(cmd.ewdiv(), quotient[0], quotient[1])]
-        step = next((s for s in steps if is_single(s[2]) and s[1].spec == x.spec), None)
+        step = next((s for s in steps if is_scalar(s[2]) and s[1].spec == x.spec), None)
         if step is None:
             return x
         command, x, factor = step
@@ -158,10 +159,10 @@ def _unscaled(matcher: Matcher, x: Symbol, parts: _Parts) -> Symbol:
             parts.scalings.append((command, factor))
 
 
-def _shapes_suit(q: Symbol, keys: Symbol, v: Symbol, scores: Symbol, masks: list[Symbol]) -> bool:
-    """Whether no operand is sure to be broadcast.
+def _shapes_fit(q: Symbol, keys: Symbol, v: Symbol, scores: Symbol, masks: list[Symbol]) -> bool:
+    """Returns False if an operand is certain to be broadcast.
 
-    The command would repeat the work on such an operand, which the spelled-out form shares.
+    The fused command would repeat the work on such an operand, which the decomposed form does once.
     """
 
     def match(a: Size, b: Size) -> bool:
@@ -177,42 +178,42 @@ def _shapes_suit(q: Symbol, keys: Symbol, v: Symbol, scores: Symbol, masks: list
 
 
 def _broadcast(
-    matcher: Matcher, q: Symbol, k: Symbol, v: Symbol, y: Symbol, keys: Size
+    matcher: PatternMatcher, q: Symbol, k: Symbol, v: Symbol, y: Symbol, keys: Size
 ) -> tuple[Symbol, Symbol, Symbol]:
-    """The operands, expanded wherever a named size may turn out to be 1 and be broadcast."""
+    """Expands the operands along each axis whose symbolic size may turn out to be 1."""
 
     def expanded(x: Symbol, *sizes: Size) -> Symbol:
         wanted = [1 if full == own else full for full, own in zip(sizes, x.shape, strict=False)]
         return x if set(wanted) == {1} else x.expand((*wanted, *[1] * (x.ndim - len(wanted))))
 
     batch = y.shape[:-2]
-    shared = _unrepeated(matcher, k), _unrepeated(matcher, v)
+    shared = _strip_repeats(matcher, k), _strip_repeats(matcher, v)
     if shared[0] is not k and shared[0].shape[1] == shared[1].shape[1]:
         (k, v), batch = shared, (batch[0], 1)
-    # A mask may repeat a lone key, but only if `v` has more rows than `k`.
+    # A mask may broadcast a single key, but only if `v` has more rows than `k`.
     keys = 1 if k.shape[-2] == v.shape[-2] else keys
-    queries = y.shape[-2] if _may_repeat_a_lone_query(q, y) else 1
+    queries = y.shape[-2] if _may_broadcast_queries(q, y) else 1
     return expanded(q, *y.shape[:-2], queries), expanded(k, *batch, keys), expanded(v, *batch)
 
 
-def _may_repeat_a_lone_query(q: Symbol, y: Symbol) -> bool:
-    """Whether a mask can have several rows while `q` has one.
+def _may_broadcast_queries(q: Symbol, y: Symbol) -> bool:
+    """Returns True if a mask can have several rows while `q` has only one.
 
-    A causal table that is cut to the number of queries cannot, and the result then keeps that
-    number's name, where each layer would otherwise wrap it in a longer expression. The answer
-    comes from trying sizes. If it is wrong, the command refuses the mask's shape.
+    A causal mask that is sliced to the number of queries cannot. The result then keeps the plain
+    name of that number, which each layer would otherwise wrap in a longer expression. The answer
+    comes from trying a few sizes. If it is wrong, the command rejects the mask's shape.
     """
     if not dims.is_name(name := str(q.shape[-2])):
         return True
-    trials = (dict.fromkeys(q.graph.dimensions, size) | {name: 1} for size in _TRIED_SIZES)
+    trials = (dict.fromkeys(q.graph.dimensions, size) | {name: 1} for size in _PROBE_SIZES)
     try:
         return any(dims.evaluate(y.shape[-2], sizes) not in (0, 1) for sizes in trials)
     except ShapeError:
         return True
 
 
-def _transposed(matcher: Matcher, keys: Symbol) -> Symbol:
-    """`keys` with its last two axes swapped, by undoing the model's own swap where possible."""
+def _transposed(matcher: PatternMatcher, keys: Symbol) -> Symbol:
+    """Swaps the last two axes of `keys`, by undoing the model's own transpose where possible."""
     order = [*range(keys.ndim - 2), keys.ndim - 1, keys.ndim - 2]
     for source in matcher.inputs(keys, Permute):
         order = [matcher.operation(keys).axes[axis] % keys.ndim for axis in order]
@@ -228,8 +229,8 @@ def _transposed(matcher: Matcher, keys: Symbol) -> Symbol:
     return keys.permute(order)
 
 
-def _unrepeated(matcher: Matcher, x: Symbol) -> Symbol:
-    """Without the repeats by which a head of keys or values serves a run of query heads."""
+def _strip_repeats(matcher: PatternMatcher, x: Symbol) -> Symbol:
+    """Looks past the repetition of key or value heads in grouped-query attention."""
     for repeated in matcher.inputs(x, Reshape) if x.ndim == 4 else ():
         for single in matcher.inputs(repeated, Expand) if repeated.ndim == 5 else ():
             batch, heads, _, *rows = repeated.shape
@@ -240,7 +241,7 @@ def _unrepeated(matcher: Matcher, x: Symbol) -> Symbol:
 
 
 def _scale(scale: float, q: Symbol) -> float | None:
-    """None for the default, which a model has only after rounding."""
+    """Returns None if `scale` is the default, `1/√depth`, up to the rounding in a model's file."""
     depth, tolerance = q.shape[-1], 0 if q.dtype is DType.FLOAT64 else 2**-22
     is_usual = isinstance(depth, int) and math.isclose(scale * depth**0.5, 1, rel_tol=tolerance)
     return None if is_usual else scale

@@ -1,22 +1,25 @@
-"""Reshapes that only serve ONNX's own limits."""
+"""Removes reshapes that only work around the limits of ONNX's operators."""
 
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Reshape
 
 
-def flattened_product(matcher: Matcher, y: Symbol) -> Symbol | None:
-    """Gemm takes only matrices. Without the reshapes around it, what follows can join it."""
+def flattened_gemm(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Removes the reshapes around a Gemm, which in ONNX takes only matrices.
+
+    The commands that follow can then be fused into the product.
+    """
     for product in matcher.inputs(y, Reshape):
         command = matcher.operation(product)
         if not isinstance(command, cmd.gemm) or command.transpose_a:
             return None
         rows, w, *bias = matcher.inputs(product, command)
         is_plain = rows.ndim == w.ndim == 2 and all(each.ndim <= 1 for each in bias)
-        # Without columns, the reshape is free to change the number of rows too.
+        # If there are no columns, the reshape could change the number of rows too.
         splits_rows = y.ndim > 2 and y.shape[-1] == product.shape[-1] != 0
         if is_plain and splits_rows and matcher.has_one_reader(product):
             (x,) = matcher.inputs(rows, Reshape) or [rows]

@@ -1,15 +1,14 @@
-"""Softmax and its logarithm, as ONNX's own functions spell them out."""
+"""Softmax and log-softmax, as ONNX's own function bodies decompose them."""
 
 from __future__ import annotations
 
 from nnc import cmd
-from nnc.commands.reduction import Reduction
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
 
-def softmax(matcher: Matcher, y: Symbol) -> Symbol | None:
-    """`exp(s) / Σexp(s)`, or `s - log Σexp(s)`, where `s = x - max(x)`."""
+def softmax(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Matches `exp(s) / Σexp(s)` and `s - log Σexp(s)`, where `s = x - max(x)`."""
     declaration: type[cmd.softmax | cmd.log_softmax]
     if len(quotient := matcher.inputs(y, cmd.ewdiv())) == 2:
         declaration, total = cmd.softmax, quotient[-1]
@@ -20,21 +19,12 @@ def softmax(matcher: Matcher, y: Symbol) -> Symbol | None:
         declaration, shifted, total = cmd.log_softmax, terms[0], sums[0]
     else:
         return None
-    powers, axis = _reduced(matcher, total, cmd.reduce_sum)
-    if not (shifted and powers and shifted in matcher.inputs(powers, cmd.ewexp())):
+    exponentials, axes = matcher.reduced(total, cmd.reduce_sum)
+    if not (exponentials and len(axes) == 1):
         return None
-    x, peak = matcher.inputs(shifted, cmd.sub()) or (None, None)
-    if not (x and peak) or _reduced(matcher, peak, cmd.reduce_max) != (x, axis):
+    if not shifted or shifted not in matcher.inputs(exponentials, cmd.ewexp()):
         return None
-    return matcher.builder.apply(declaration(-1 if axis == x.ndim - 1 else axis), x)
-
-
-def _reduced(
-    matcher: Matcher, y: Symbol, declaration: type[Reduction]
-) -> tuple[Symbol | None, int]:
-    """What `y` reduces, along which one axis that it keeps."""
-    for x in matcher.inputs(y, declaration):
-        command = matcher.operation(y)
-        if command.keepdims and len(axes := command.axes(x.ndim)) == 1:
-            return x, axes[0]
-    return None, 0
+    x, maximum = matcher.inputs(shifted, cmd.sub()) or (None, None)
+    if not (x and maximum) or matcher.reduced(maximum, cmd.reduce_max) != (x, axes):
+        return None
+    return matcher.builder.apply(declaration(-1 if axes[0] == x.ndim - 1 else axes[0]), x)

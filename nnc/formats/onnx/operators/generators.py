@@ -12,9 +12,9 @@ from nnc.core import dims
 from nnc.core.dims import Dim, floats
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError
-from nnc.formats.onnx.float_arithmetic import as_whole
-from nnc.formats.onnx.operator import Op, operator
-from nnc.formats.onnx.protos import dtype_of
+from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.float_arithmetic import as_integer
+from nnc.formats.onnx.model_file import dtype_of
 from nnc.ir.symbols import Symbol
 
 _CONSTANT_DTYPES = {
@@ -55,8 +55,8 @@ def _size(op: Op, x: Symbol) -> Symbol:
 @operator("Range")
 def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
     op.attribute("stash_type")  # arange rounds each value once, whatever its dtype
-    first, last = op.bound(start, "the start"), op.bound(limit, "the limit")
-    step = op.bound(delta, "the step")
+    first, last = op.number_or_size(start, "the start"), op.number_or_size(limit, "the limit")
+    step = op.number_or_size(delta, "the step")
     if not isinstance(step, Dim) and (not step or not math.isfinite(step)):
         raise ParameterError(f"the step must be finite and not 0, found {step}")
     try:
@@ -67,10 +67,10 @@ def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
 
 
 def _count(*arguments: Any) -> Any:
-    """`ceil((limit - start) / step)`, for which ONNX Runtime takes floats to float64."""
-    # With short fractions, such as a half, that is exact, and whole sizes simplify better.
+    """Returns a range's length, `ceil((limit - start) / step)`, in float64 as ONNX Runtime does."""
+    # For multiples of 1/256 integer arithmetic gives the same, and integer sizes simplify better.
     whole: list[Any] = [
-        None if dims.is_float(x) and dims.mentioned(x) else as_whole(x * 256) for x in arguments
+        None if dims.is_float(x) and dims.mentioned(x) else as_integer(x * 256) for x in arguments
     ]
     if None in whole:
         first, last, step = arguments

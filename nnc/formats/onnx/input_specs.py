@@ -1,4 +1,4 @@
-"""Gives the dimensions of a model's inputs names that a graph can compute with."""
+"""Converts the declared types of a model's inputs to specs, with a name for each open dimension."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ import onnx
 
 from nnc.core import dims
 from nnc.core.errors import DTypeError, ShapeError
-from nnc.core.shapes import Shape, Spec
-from nnc.formats.onnx.protos import dtype_of
+from nnc.core.shapes import Spec
+from nnc.formats.onnx.model_file import dtype_of
 
 _WORDS = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
-# Converters write these for a size that they do not know, without meaning one and the same size.
+# Converters write these for an unknown size. Two occurrences need not be the same size.
 _ANONYMOUS = ("", "?", "-1", "None")
 
 
-class Dimensions:
-    """To ONNX, even "past + 1" is only a name, and exporters use it for other lengths too."""
+class InputSpecs:
+    """Maps each `dim_param` to a distinct identifier.
+
+    To ONNX, even "past + 1" is only a name, and exporters reuse it for other lengths. So it is
+    never parsed as an expression.
+    """
 
     def __init__(self, inputs: Iterable[onnx.ValueInfoProto]) -> None:
         given = (size.dim_param for value in inputs for size in value.type.tensor_type.shape.dim)
@@ -34,22 +38,16 @@ class Dimensions:
         dtype = dtype_of(declared.elem_type)
         if not declared.HasField("shape"):
             raise ShapeError("the rank must be known, but the model gives no shape")
-        return Spec(self._shape(value.name, declared.shape), dtype)
+        sizes = enumerate(declared.shape.dim)
+        return Spec(tuple(self._size(value.name, axis, size) for axis, size in sizes), dtype)
 
-    def _shape(self, owner: str, declared: onnx.TensorShapeProto) -> Shape:
-        shape: list[dims.Size] = []
-        for axis, size in enumerate(declared.dim):
-            if size.HasField("dim_value") and size.dim_value >= 0:
-                shape.append(size.dim_value)
-            elif size.dim_param in _ANONYMOUS:
-                shape.append(self._named((owner, axis), f"{owner}_{axis}"))
-            else:
-                shape.append(self._named(size.dim_param, size.dim_param))
-        return tuple(shape)
-
-    def _named(self, key: Hashable, text: str) -> dims.Size:
+    def _size(self, owner: str, axis: int, size: onnx.TensorShapeProto.Dimension) -> dims.Size:
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            return size.dim_value
+        is_anonymous = size.dim_param in _ANONYMOUS
+        key = (owner, axis) if is_anonymous else size.dim_param
         if key not in self._names:
-            name = _identifier(text)
+            name = _identifier(f"{owner}_{axis}" if is_anonymous else size.dim_param)
             while name in self._names.values():
                 name += "_"
             self._names[key] = name

@@ -1,4 +1,4 @@
-"""Spelled-out commands are recognised, and what only resembles one is left alone."""
+"""Decomposed commands are recognised, and what only resembles one is left alone."""
 
 import numpy as np
 import pytest
@@ -156,7 +156,7 @@ def test_attention_with_every_kind_of_mask(scores, tmp_path):
         ("z = Identity(qk)", 1),
     ],
 )
-def test_attention_that_stays_spelled_out(scores, key_heads, tmp_path):
+def test_attention_that_stays_decomposed(scores, key_heads, tmp_path):
     assert ATTENTION not in commands(attention_model(tmp_path, scores, key_heads=key_heads)[0])
 
 

@@ -1,4 +1,4 @@
-"""What PyTorch's exporters record about the tensors of the network that they exported."""
+"""Reads the metadata that PyTorch's exporters record about a network's parameters and buffers."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import onnx
 
-from nnc.formats.onnx.roles import Use
+from nnc.formats.onnx.initializer_roles import Use
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _CALL = "pkg.torch.onnx.fx_node"
 
-# The ONNX operators that take an ATen call's tensors in the same order. With True, the exporter
-# transposes or reshapes the tensor first.
+# For each ATen call, the ONNX operators that take its tensors in the same order. True means that
+# the exporter transposes or reshapes the tensor first.
 _OPERATORS = {
     **{name: {name.title(): False} for name in ("add", "div", "mul", "pow", "sub")},
     "batch_norm": {"BatchNormalization": False},
@@ -44,43 +44,40 @@ class Owner(NamedTuple):
 
 
 LITERAL = Owner("", False)
-"""A number in the network's code, or a tensor that the exporter made up."""
+"""The owner of a number in the network's code, or of a tensor that the exporter invented."""
 
 
-class TorchNotes:
-    """All is None or False for a model of which nothing is recorded."""
+class TorchMetadata:
+    """The metadata of one model. If it has none, every lookup gives None."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
-        noted = [value for value in graph.value_info if value.metadata_props]
-        self._kinds = {v.name: kind for v in noted if (kind := _note(v.metadata_props, _KIND))}
-        self._folded = {v.name: _note(v.metadata_props, _FOLDED_FROM) for v in noted}
-        signature = _note(graph.metadata_props, _SIGNATURE)
+        annotated = [value for value in graph.value_info if value.metadata_props]
+        kinds = {v.name: _entry(v.metadata_props, _KIND) for v in annotated}
+        self.marks = {name: kind == "PARAMETER" for name, kind in kinds.items() if kind}
+        """True for each initializer that is marked as a parameter, and False for other marks.
+
+        Only `torch.export` writes marks, and it also stores literals as initializers.
+        """
+        self._folded = {v.name: _entry(v.metadata_props, _FOLDED_FROM) for v in annotated}
+        signature = _entry(graph.metadata_props, _SIGNATURE)
         self._owners = {
             argument: Owner(name, kind == "PARAMETER")
             for argument, kind, name in re.findall(r"^(\w+): (\w+) target='(.+?)'", signature, re.M)
         }
-        self._learned = {owner.name: owner.is_learned for owner in self._owners.values()}
-        self.has_marks = bool(self._kinds)
-        """Whether it comes from `torch.export`, which also stores literals as initialisers."""
+        self.owners_by_name = {owner.name: owner for owner in self._owners.values()}
         self._scopes = {node.name.rpartition("/")[0] for node in graph.node}
 
-    def is_marked_learned(self, name: str) -> bool | None:
-        return self._kinds[name] == "PARAMETER" if name in self._kinds else None
-
-    def named(self, name: str) -> Owner | None:
-        return Owner(name, self._learned[name]) if name in self._learned else None
-
     def is_folded_from_learned(self, name: str) -> bool | None:
-        """For an initialiser that the exporter computed, such as a transposed weight."""
+        """Tells whether a constant-folded initializer, such as a transposed weight, was learned."""
         sources = re.findall(r"'(.+?)'", self._folded.get(name, ""))
-        known = [self._learned[source] for source in sources if source in self._learned]
-        return any(known) if known else None
+        owners = list(filter(None, map(self.owners_by_name.get, sources)))
+        return any(owner.is_learned for owner in owners) if owners else None
 
     def owner(self, use: Use) -> Owner | None:
-        """Whose tensor a node read before the exporter merged equal ones."""
+        """Returns the tensor that a node read before the exporter deduplicated equal ones."""
         node, position = use
-        text = _note(node.metadata_props, _CALL) if self._owners else ""
+        text = _entry(node.metadata_props, _CALL) if self._owners else ""
         if not (call := _ATEN_CALL.search(text)):
             return None
         if (call[1], node.op_type) == ("group_norm", "InstanceNormalization"):
@@ -100,11 +97,11 @@ class TorchNotes:
         return owner._replace(name=f"{owner.name}.folded") if is_rearranged else owner
 
     def module(self, alias: str, uses: Sequence[Use]) -> str | None:
-        """The module that reads a tensor which the TorchScript exporter computed.
+        """Returns the module that reads a tensor which the TorchScript exporter computed.
 
-        That exporter transposes a weight anew for each call of its layer, so the names of the
-        results do not tell a second call from a second layer. The names of the nodes do: those of
-        a second call of `fc` start with `/fc_1/`.
+        That exporter transposes a weight again for each call of its layer, so the names of the
+        results cannot distinguish a second call from a second layer. The names of the nodes can:
+        those of a second call of `fc` start with `/fc_1/`.
         """
         if not (alias.startswith("onnx::") and uses and uses[0].node.name.startswith("/")):
             return None
@@ -113,5 +110,5 @@ class TorchNotes:
         return first_call if first_call in self._scopes else scope
 
 
-def _note(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+def _entry(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
     return next((entry.value for entry in entries if entry.key == key), "")

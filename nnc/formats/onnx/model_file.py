@@ -1,4 +1,4 @@
-"""Reads a model's file, and turns its messages into arrays, dtypes and specs."""
+"""Reads an ONNX file and its external data, and decodes its tensors and dtypes."""
 
 from __future__ import annotations
 
@@ -8,28 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import FileError, ParameterError, brief
 from nnc.formats.files import attempt, check_readable
 
-_DTYPES: dict[int, DType] = {
-    TensorProto.FLOAT16: DType.FLOAT16,
-    TensorProto.BFLOAT16: DType.BFLOAT16,
-    TensorProto.FLOAT: DType.FLOAT32,
-    TensorProto.DOUBLE: DType.FLOAT64,
-    TensorProto.INT8: DType.INT8,
-    TensorProto.UINT8: DType.UINT8,
-    TensorProto.INT32: DType.INT32,
-    TensorProto.INT64: DType.INT64,
-    TensorProto.BOOL: DType.BOOL,
-}
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType}
 
 
 def read_file(path: Path) -> onnx.ModelProto:
-    """The model, without its external data."""
+    """Parses a model, without loading its external data."""
     check_readable(path)
     with attempt("read it", path):
         data = path.read_bytes()
@@ -41,7 +31,7 @@ def read_file(path: Path) -> onnx.ModelProto:
 
 
 def dtype_of(code: int) -> DType:
-    """The dtype that a `TensorProto.DataType` stands for."""
+    """Converts a `TensorProto.DataType` to a dtype."""
     if code not in _DTYPES:
         names = {number: name.lower() for name, number in TensorProto.DataType.items()}
         raise ParameterError(f"dtype {names.get(code, code)} is not supported")
@@ -49,7 +39,7 @@ def dtype_of(code: int) -> DType:
 
 
 def array_of(tensor: TensorProto, model_path: Path) -> Array:
-    """A tensor's values, from the model's file or from one beside it."""
+    """Returns a tensor's values, from the model's file or from its external data."""
     dtype = dtype_of(tensor.data_type)
     with attempt(f"read tensor {brief(tensor.name)}", model_path):
         shape = tuple(tensor.dims)
@@ -78,9 +68,9 @@ def _external_bytes(tensor: TensorProto, nbytes: int, model_path: Path) -> bytes
 
 
 def _inside_folder(location: str, model_path: Path) -> Path:
-    """Where `location` really is. A model from elsewhere must not read the user's other files."""
+    """Resolves `location`, and checks it, since a foreign model must not read the user's files."""
     path = (model_path.parent / location).resolve()
-    # A hub's cache links both the model and its data to files in one other folder.
+    # In a model hub's cache, the model and its data are both symlinks into one other folder.
     is_inside = path.is_relative_to(model_path.parent.resolve()) or (
         path.parent == model_path.resolve().parent and ".." not in Path(location).parts
     )

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 
 from nnc import cmd
 from nnc.commands.normalization import NormOverAxes
-from nnc.core import shapes
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.patterns.matching import Matcher
+from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
 
-def normalised(matcher: Matcher, y: Symbol) -> Symbol | None:
-    """`d / √(mean(d²) + epsilon)` is an RMS norm, and a layer norm if `d` is `x - mean(x)`."""
+def layer_or_rms_norm(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Matches the RMS norm `d / √(mean(d²) + epsilon)`, a layer norm if `d` is `x - mean(x)`."""
     for d, radicand in _divisions_by_roots(matcher, y):
-        for variance, offset in matcher.either_way(radicand, cmd.add()):
-            epsilon, axes = matcher.scalar(offset), _averaged_axes(matcher, variance)
-            if epsilon is None or not 0 <= epsilon < math.inf or not axes or d.spec != y.spec:
+        for variance, offset in matcher.commuted(radicand, cmd.add()):
+            epsilon = matcher.scalar(offset)
+            squares, axes = matcher.reduced(variance, cmd.reduce_mean)
+            if epsilon is None or not 0 <= epsilon < math.inf or not (squares and axes):
                 continue
-            (squares,) = matcher.inputs(variance, cmd.reduce_mean)
-            if matcher.same(_squared(matcher, squares), d) and squares.spec == d.spec:
-                x, axis = _centred(matcher, d, axes), axes[0] if len(axes) == 1 else axes
+            if matcher.same(_squared(matcher, squares), d) and squares.spec == d.spec == y.spec:
+                x, from_end = _centred(matcher, d, axes), tuple(axis - d.ndim for axis in axes)
+                axis = from_end[0] if len(axes) == 1 else from_end
                 norm = cmd.layer_norm if x else cmd.rmsnorm
                 # Eight digits turn a float32 back into the number that its author wrote.
                 epsilon = epsilon if y.dtype is DType.FLOAT64 else float(f"{epsilon:.8g}")
@@ -30,10 +30,10 @@ def normalised(matcher: Matcher, y: Symbol) -> Symbol | None:
     return None
 
 
-def absorbed_operand(matcher: Matcher, y: Symbol) -> Symbol | None:
-    """A scale or bias moves into the empty slot that the command before has for it."""
+def scale_or_bias(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Folds a scale or a bias into the norm or GEMM before it, if that has a free slot for it."""
     for command, slot in ((cmd.mul(), "scale"), (cmd.add(), "bias")):
-        for first, operand in matcher.either_way(y, command):
+        for first, operand in matcher.commuted(y, command):
             node = matcher.producer(first)
             if not (node and operand.variable and matcher.has_one_reader(first)):
                 continue
@@ -42,25 +42,25 @@ def absorbed_operand(matcher: Matcher, y: Symbol) -> Symbol | None:
             slots = [each.name for each in node.operation.reads]
             if slot not in slots or any(node.inputs[slots.index(slot) :]):
                 continue
-            if first.spec == y.spec and _runs_along(operand, node.operation, first):
+            if first.spec == y.spec and _fits_last_axes(operand, node.operation, first):
                 return matcher.builder.apply(
                     node.operation, *node.inputs[: slots.index(slot)], operand
                 )
     return None
 
 
-def _runs_along(operand: Symbol, command: NormOverAxes | cmd.gemm, y: Symbol) -> bool:
-    """Whether `operand` has just the last axes of `y`, and the command wants it so."""
+def _fits_last_axes(operand: Symbol, command: NormOverAxes | cmd.gemm, y: Symbol) -> bool:
+    """Returns True if `operand` spans the last axes of `y` that `command` expects it to."""
     axes = command.axes(y.ndim) if isinstance(command, NormOverAxes) else (y.ndim - 1,)
     return axes == tuple(range(y.ndim - operand.ndim, y.ndim)) and (
         operand.shape == y.shape[axes[0] :]
     )
 
 
-def _divisions_by_roots(matcher: Matcher, y: Symbol) -> Iterator[tuple[Symbol, Symbol]]:
-    """Each `d` and `v` for which `y` is `d / √v`."""
+def _divisions_by_roots(matcher: PatternMatcher, y: Symbol) -> Iterator[tuple[Symbol, Symbol]]:
+    """Yields each `(d, v)` for which `y` is `d / √v`."""
     divisions = [matcher.inputs(y, cmd.ewdiv())]
-    for d, factor in matcher.either_way(y, cmd.mul()):
+    for d, factor in matcher.commuted(y, cmd.mul()):
         if (power := matcher.inputs(factor, cmd.pow())) and matcher.scalar(power[1]) == -0.5:
             yield d, power[0]
         inverse = matcher.inputs(factor, cmd.reciprocal()) or matcher.inputs(factor, cmd.ewdiv())
@@ -71,26 +71,16 @@ def _divisions_by_roots(matcher: Matcher, y: Symbol) -> Iterator[tuple[Symbol, S
             yield d, radicand
 
 
-def _averaged_axes(matcher: Matcher, mean: Symbol) -> tuple[int, ...]:
-    """Counted from the end. There are none unless `mean` is a mean that keeps its axes."""
-    command = matcher.operation(mean)
-    if not isinstance(command, cmd.reduce_mean) or not command.keepdims:
-        return ()
-    listed = range(mean.ndim) if command.axis is None else shapes.listed(command.axis)
-    return tuple(sorted(axis - mean.ndim for axis in shapes.axes_of(listed, mean.ndim)))
-
-
-def _squared(matcher: Matcher, squares: Symbol) -> Symbol | None:
+def _squared(matcher: PatternMatcher, squares: Symbol) -> Symbol | None:
     if (power := matcher.inputs(squares, cmd.pow())) and matcher.scalar(power[1]) == 2:
         return power[0]
     factors = matcher.inputs(squares, cmd.mul())
     return factors[0] if factors and matcher.same(factors[0], factors[1]) else None
 
 
-def _centred(matcher: Matcher, d: Symbol, axes: tuple[int, ...]) -> Symbol | None:
-    """The `x` of `d = x - mean(x)`."""
+def _centred(matcher: PatternMatcher, d: Symbol, axes: tuple[int, ...]) -> Symbol | None:
+    """Returns `x` if `d` is `x - mean(x)` over these axes."""
     if not (difference := matcher.inputs(d, cmd.sub())):
         return None
     x, mean = difference
-    is_own = _averaged_axes(matcher, mean) == axes and x in matcher.inputs(mean, cmd.reduce_mean)
-    return x if is_own else None
+    return x if matcher.reduced(mean, cmd.reduce_mean) == (x, axes) else None

@@ -1,12 +1,12 @@
-"""What the function of an ONNX operator is given, and how it is registered.
+"""The registry of converters, which translate one ONNX operator each, and the node they are given.
 
     @operator("LeakyRelu")
     def _leaky_relu(op: Op, x: Symbol) -> Symbol:
         return op.apply(cmd.leaky_relu(op.attribute("alpha")), x)
 
-A function gets the node's inputs in order, with None for one that is left out, and returns a
-symbol for each output. It refuses by raising any `nnc.Error`. So does an attribute that it did
-not read, which is why no attribute can be overlooked.
+A converter gets the node's inputs in order, with None for an omitted one, and returns a symbol for
+each output. It rejects a node by raising any `nnc.Error`. The importer also rejects a node that has
+an attribute which its converter did not read, so no attribute is silently ignored.
 """
 
 from __future__ import annotations
@@ -18,21 +18,22 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import onnx
 from onnx import AttributeProto
 
+from nnc import cmd
 from nnc.commands.framework.base import Command
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import spell
 from nnc.formats.onnx.builder import Builder
-from nnc.formats.onnx.protos import array_of
+from nnc.formats.onnx.model_file import array_of
 from nnc.ir.symbols import Symbol
 
-Function: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
-F = TypeVar("F", bound=Function)
+Converter: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
+F = TypeVar("F", bound=Converter)
 
 
 class Operator(NamedTuple):
-    function: Function
+    function: Converter
     since: int
 
 
@@ -40,7 +41,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, since: int = 1) -> Callable[[F], F]:
-    """Registers a function. `since` is the first opset whose meaning it implements."""
+    """Registers a converter. `since` is the first opset whose semantics it implements."""
 
     def register(function: F) -> F:
         OPERATORS.update(dict.fromkeys(names, Operator(function, since)))
@@ -50,12 +51,17 @@ def operator(*names: str, since: int = 1) -> Callable[[F], F]:
 
 
 def same_as(name: str, command: Command, since: int = 1) -> None:
-    """Registers an operator that is just one command."""
+    """Registers an operator that is exactly one command."""
     operator(name, since=since)(lambda op, *inputs: op.apply(command, *inputs))
 
 
+def with_attributes(name: str, declaration: Callable[..., Command], *attributes: str) -> None:
+    """Registers an operator that is one command, whose parameters are these attributes."""
+    operator(name)(lambda op, *x: op.apply(declaration(*map(op.attribute, attributes)), *x))
+
+
 class Op:
-    """One node of a model."""
+    """One node of a model, as its converter sees it: attributes, known inputs and the builder."""
 
     def __init__(
         self, builder: Builder, node: onnx.NodeProto, schema: onnx.defs.OpSchema, path: Path
@@ -64,11 +70,11 @@ class Op:
         self.version: int = schema.since_version
         """The opset in which this operator last changed."""
         self.outputs: list[str] = list(node.output)
-        """Their names, which are empty for those that are left out."""
+        """The names of the outputs. An omitted output has an empty name."""
         self.graph = builder.graph
         self.apply, self.make, self.cast = builder.apply, builder.make, builder.cast
-        self.constant = builder.constant
-        self._builder = builder
+        self.constant, self.fixed = builder.constant, builder.values.fixed
+        self.required = builder.values.required
         self._schema = schema
         self._path = path
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -78,83 +84,73 @@ class Op:
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """A number, text, array or list. If it is absent: ONNX's own default, or `default`."""
+        """Returns an attribute's value. If absent, ONNX's own default applies, then `default`."""
         self.unread.discard(name)
         found = self._attributes.get(name)
         if found is None and name in self._schema.attributes:
             found = self._schema.attributes[name].default_value
         if found is None or found.type == AttributeProto.UNDEFINED:
             return default
-        return self._plain(onnx.helper.get_attribute_value(found))
+        return self._decode(onnx.helper.get_attribute_value(found))
 
     def choice(self, name: str, *supported: Any, default: Any = None) -> Any:
-        """An attribute of which only some values are supported."""
+        """Returns an attribute, after checking that it has one of the supported values."""
         if (value := self.attribute(name, default)) not in supported:
             raise ParameterError(f"attribute {name}={brief(value)} is not supported")
         return value
 
-    def fixed(self, symbol: Symbol) -> Array | None:
-        """The value of a small symbol that neither inputs nor training can change."""
-        value = self._builder.known(symbol)
-        return None if not value or value.is_trained or value.names_sizes else value.array
-
     def array(self, symbol: Symbol, what: str) -> Array:
-        """The value of an input that must be known now. A parameter gives its present one."""
-        array = self._known(symbol, what)
+        """Returns an input that must be known on import. A parameter gives its current value."""
+        array = self.required(symbol, what)
         if array.dtype == object:
             raise ShapeError(f"{what} must not depend on a named size, found {spell(array.flat)}")
         return array
 
     def number(self, symbol: Symbol, what: str) -> Any:
-        """`array`, for an input of one element."""
+        """Like `array`, for an input of one element."""
         if (array := self.array(symbol, what)).size != 1:
             raise ShapeError(f"{what} must be one number, found shape {spell(array.shape)}")
         return float(array.flat[0]) if symbol.dtype.is_float else array.item()
 
-    def setting(self, symbol: Symbol, what: str) -> Any:
-        """`number`, for an input such as a bound, or None if it has to be computed by each run."""
+    def number_if_known(self, symbol: Symbol, what: str) -> Any:
+        """Like `number`, but returns None if the input has to be computed in each run."""
         is_settled = symbol.variable or self.fixed(symbol) is not None
         return self.number(symbol, what) if is_settled else None
 
     def widened(self, x: Symbol) -> Symbol:
-        """In a float that can carry it through several commands, to be rounded once after them."""
+        """Casts `x` to float32 or float64, so that a chain of commands rounds only at its end."""
         is_narrow = x.dtype.itemsize < 4 or x.dtype is DType.FLOAT32
         return self.cast(x, DType.FLOAT32 if is_narrow else DType.FLOAT64)
 
-    def bound(self, symbol: Symbol, what: str) -> Any:
-        """`number`, which may be an expression in named sizes."""
-        entries = self._known(symbol, what).ravel()
+    def scaled(self, x: Symbol, factor: float) -> Symbol:
+        return x if factor == 1 else self.apply(cmd.scalar_mul(factor), x)
+
+    def number_or_size(self, symbol: Symbol, what: str) -> Any:
+        """Like `number`, but the result may be a symbolic size."""
+        entries = self.required(symbol, what).ravel()
         is_size = len(entries) == 1 and isinstance(entries[0], Dim)
         return entries[0] if is_size else self.number(symbol, what)
 
-    def reals(self, symbol: Symbol, what: str) -> list[Any]:
-        """A flat list of floats, of which some may be expressions in named sizes."""
-        entries = self._known(symbol, what).flat
-        return [entry if isinstance(entry, Dim) else float(entry) for entry in entries]
-
     def integers(self, symbol: Symbol, what: str) -> list[int]:
-        """`array`, as a flat list."""
+        """Like `array`, but returns a flat list of ints."""
         self.array(symbol, what)
         return [size for size in self.sizes(symbol, what) if isinstance(size, int)]
 
     def sizes(self, symbol: Symbol, what: str) -> list[Size]:
-        """`integers`, of which some may be named."""
+        """Like `integers`, but the entries may be symbolic sizes."""
         if symbol.dtype not in INDICES:
             raise DTypeError(f"{what} must be int32 or int64, found {symbol.dtype}")
-        sizes: list[Size] = self._known(symbol, what).ravel().tolist()
+        sizes: list[Size] = self.required(symbol, what).ravel().tolist()
         return sizes
 
     def integers_of(self, name: str, symbol: Symbol | None) -> list[int] | None:
-        """A list, such as `axes`, that was an attribute before it became an optional input."""
+        """Returns a list, such as `axes`, that is an attribute in old opsets and an input later."""
         listed: list[int] | None = self.integers(symbol, name) if symbol else self.attribute(name)
         return listed
 
-    def _known(self, symbol: Symbol, what: str) -> Array:
-        return self._builder.required(symbol, what).array
-
-    def _plain(self, value: Any) -> Any:
+    def _decode(self, value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(self._plain, value))
+            return list(map(self._decode, value))
         if isinstance(value, onnx.TensorProto):
             return array_of(value, self._path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,4 +1,4 @@
-"""What the nodes of a model use an initialiser for."""
+"""Infers the role of an initializer, such as weight or epsilon, from the nodes that read it."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from onnx import NodeProto, TensorProto
 from nnc.core.dtypes import Array
 
 # Attention masks hold -10,000, the lowest number of their dtype, or -inf.
-_HIDING = -9984  # -10,000 in bfloat16
+_MASK_THRESHOLD = -9984  # -10,000 in bfloat16
 _LARGEST_EPSILON = 0.02
 
 
 class Role(enum.IntEnum):
-    """Where a value has several roles, the greatest of them counts."""
+    """The use that a node makes of an initializer. Of several roles, the greatest counts."""
 
     NONE = enum.auto()
-    """It is only compared or measured, so no gradient comes this way."""
+    """An operand of a comparison or of Shape, which gets no gradient from it."""
     SETTING = enum.auto()
     """An exponent, an epsilon, a bound or the like."""
     STATISTIC = enum.auto()
@@ -39,8 +39,8 @@ class Use(NamedTuple):
     position: int
 
 
-class Value:
-    """An initialiser's value. Most weights are never looked at, so it is read on demand."""
+class InitializerValue:
+    """An initializer's value, read on demand because most weights never need inspecting."""
 
     def __init__(self, tensor: TensorProto, read: Callable[[], Array]) -> None:
         self.is_single = math.prod(tensor.dims) == 1
@@ -52,12 +52,12 @@ class Value:
 
     @functools.cached_property
     def is_uniform(self) -> bool:
-        """Tensors that are filled with one number can be equal without being related."""
+        """True if all elements are equal. Two such tensors can be equal by coincidence."""
         return not self.array.size or bool(np.all(self.array == self.array.flat[0]))
 
     @property
     def is_additive_mask(self) -> bool:
-        return bool(np.any(self.array <= _HIDING))
+        return bool(np.any(self.array <= _MASK_THRESHOLD))
 
     @property
     def is_binary_mask(self) -> bool:
@@ -82,31 +82,26 @@ _REARRANGING = (
     *("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape"),
     *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
-_ROLES: Mapping[tuple[str, int], Role] = {
-    **{(name, slot): Role.WEIGHT for name in _PRODUCTS for slot in (0, 1, 2)},
-    **{(name, slot): Role.WEIGHT for name in NORMS for slot in (1, 2)},
-    ("Gather", 0): Role.WEIGHT,
-    ("PRelu", 1): Role.WEIGHT,
-    ("BatchNormalization", 3): Role.STATISTIC,
-    ("BatchNormalization", 4): Role.STATISTIC,
-    **{(name, 1): Role.SETTING for name in ("Dropout", "Mod", "Pow")},
-    **{(name, 2): Role.SETTING for name in ("NegativeLogLikelihoodLoss", "Pad")},
-    ("SoftmaxCrossEntropyLoss", 2): Role.SETTING,
-    **{
-        (name, slot): Role.SETTING
-        for name in ("Clip", "OneHot", "Resize", "RotaryEmbedding")
-        for slot in (1, 2)
-    },
-    **{("Range", slot): Role.SETTING for slot in (0, 1, 2)},
-    **{(name, slot): Role.NONE for name in (*_COMPARISONS, "Shape", "Size") for slot in (0, 1)},
-    ("CastLike", 1): Role.NONE,
-}
+_ROLE_TABLE = (  # a role, the operators that give it, and the positions of those inputs
+    (Role.WEIGHT, _PRODUCTS, (0, 1, 2)),
+    (Role.WEIGHT, NORMS, (1, 2)),
+    (Role.WEIGHT, ("Gather",), (0,)),
+    (Role.WEIGHT, ("PRelu",), (1,)),
+    (Role.STATISTIC, ("BatchNormalization",), (3, 4)),
+    (Role.SETTING, ("Dropout", "Mod", "Pow"), (1,)),
+    (Role.SETTING, ("NegativeLogLikelihoodLoss", "Pad", "SoftmaxCrossEntropyLoss"), (2,)),
+    (Role.SETTING, ("Clip", "OneHot", "Resize", "RotaryEmbedding"), (1, 2)),
+    (Role.SETTING, ("Range",), (0, 1, 2)),
+    (Role.NONE, (*_COMPARISONS, "Shape", "Size"), (0, 1)),
+    (Role.NONE, ("CastLike",), (1,)),
+)
+_ROLES = {(name, i): role for role, names, slots in _ROLE_TABLE for name in names for i in slots}
 _SINGULAR_AT_ZERO = (("Div", 1), ("Log", 0), ("Pow", 0), ("Reciprocal", 0), ("Sqrt", 0))
 
 
 class Roles:
     def __init__(self, nodes: Sequence[NodeProto], stored: Mapping[str, TensorProto]) -> None:
-        """`stored` has the initialisers by name."""
+        """`stored` maps names to initializers."""
         self._stored = stored
         self._producers = {name: node for node in nodes for name in node.output if name}
         self.uses: defaultdict[str, list[Use]] = defaultdict(list)
@@ -116,49 +111,54 @@ class Roles:
 
     @functools.cached_property
     def repeats_layers(self) -> bool:
-        """Whether several products read one weight, as those of an unrolled RNN do."""
+        """True if several products read one weight matrix, as in an unrolled RNN."""
         products = (u for uses in self.uses.values() for u in uses if u.node.op_type in _PRODUCTS)
         stored = (self._stored_behind(node.input[position]) for node, position in products)
         readers = Counter(tensor.name for tensor in stored if tensor and len(tensor.dims) > 1)
         return any(count > 1 for count in readers.values())
 
-    def of(self, use: Use, value: Value) -> Role:
-        """The role of an initialiser in `use`, or in what reads it after it is rearranged."""
-        return max((self._own(each, value) for each in self._final(use)), default=Role.OPERAND)
+    def of(self, use: Use, value: InitializerValue) -> Role:
+        """Returns the role of an initializer in `use`, looking through casts and reshapes."""
+        roles = (self._direct_role(each, value) for each in self._consumers(use))
+        return max(roles, default=Role.OPERAND)
 
     def layer(self, use: Use) -> tuple[object, ...]:
-        """A key that is equal for the uses of an initialiser by a layer that runs twice."""
+        """Returns a key that is equal for the uses of an initializer by two calls of one layer."""
         node = self._product_before(use) or use.node
         stored = map(self._stored_behind, node.input) if node.op_type != "Add" else ()
         return tuple(tensor.name for tensor in stored if tensor)
 
-    def _final(self, use: Use) -> Iterator[Use]:
+    def _consumers(self, use: Use) -> Iterator[Use]:
+        """Yields the uses that `use` leads to, past the nodes that only forward the value."""
         pending, seen = [use], set[str]()
         while pending:
-            if not self._passes_on(each := pending.pop()):
+            if not self._forwards(each := pending.pop()):
                 yield each
                 continue
             for name in set(filter(None, each.node.output)) - seen:
                 seen.add(name)
                 pending += self.uses[name]
 
-    def _passes_on(self, use: Use) -> bool:
-        """A reciprocal counts too, since `x ** (1 / p)` makes an exponent of `p`."""
+    def _forwards(self, use: Use) -> bool:
+        """Returns True if the node only casts, rearranges or inverts the value.
+
+        A reciprocal counts because `x ** (1 / p)` makes `p` an exponent.
+        """
         node, position = use
         if node.op_type == "Div":
-            return position == 1 and self._is_fixed(node.input[0])
+            return position == 1 and self._is_literal(node.input[0])
         return position == 0 and node.op_type in ("Reciprocal", *_REARRANGING)
 
-    def _is_fixed(self, name: str) -> bool:
+    def _is_literal(self, name: str) -> bool:
         if producer := self._producers.get(name):
             return producer.op_type == "Constant"
         return name in self._stored and set(self._stored[name].dims) <= {1}
 
-    def _own(self, use: Use, value: Value) -> Role:
+    def _direct_role(self, use: Use, value: InitializerValue) -> Role:
         node, position = use
         if role := _ROLES.get((node.op_type, position)):
             return role
-        if node.op_type in ("Add", "Max") and self._guards(node) and value.is_tiny:
+        if node.op_type in ("Add", "Max") and self._feeds_singularity(node) and value.is_tiny:
             return Role.SETTING
         if product := self._product_before(use):
             shapes = [w.dims for w in map(self._stored_behind, product.input) if w]
@@ -167,17 +167,17 @@ class Roles:
                 return Role.SETTING if value.is_additive_mask else Role.WEIGHT
         return Role.OPERAND
 
-    def _guards(self, node: NodeProto) -> bool:
-        """Whether its result goes into a root, a logarithm or a divisor, as an epsilon's does."""
+    def _feeds_singularity(self, node: NodeProto) -> bool:
+        """Returns True if the result goes into a root, a logarithm or a divisor."""
         return any(
             (reader.node.op_type, reader.position) in _SINGULAR_AT_ZERO
             for name in node.output
             for first in self.uses[name]
-            for reader in (first, *self._final(first))
+            for reader in (first, *self._consumers(first))
         )
 
     def _product_before(self, use: Use) -> NodeProto | None:
-        """The product to whose result `use` adds something."""
+        """Returns the matrix product or convolution to whose result `use` is added, if any."""
         node, position = use
         if node.op_type != "Add" or len(node.input) != 2:
             return None
@@ -185,7 +185,7 @@ class Roles:
         return producer if producer and producer.op_type in _PRODUCTS else None
 
     def _stored_behind(self, name: str) -> TensorProto | None:
-        """The initialiser that `name` is, or is a rearrangement of."""
+        """Returns the initializer that `name` is, or is a cast or rearrangement of."""
         while (node := self._producers.get(name)) and node.op_type in _REARRANGING and node.input:
             name = node.input[0]
         return self._stored.get(name)

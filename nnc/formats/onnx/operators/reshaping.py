@@ -10,11 +10,11 @@ from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, spell
-from nnc.formats.onnx.operator import Op, operator
+from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
 # Exporters write "to the end" as the largest int32 or int64, or as a number close to one.
-_ENDLESS = 2**31 - 2
+_TO_THE_END = 2**31 - 2
 
 
 @operator("Identity")
@@ -28,17 +28,17 @@ def _reshape(op: Op, x: Symbol, shape: Symbol) -> Symbol:
     if not op.attribute("allowzero"):
         if 0 in sizes[x.ndim :]:
             raise ShapeError(f"a 0 in {spell(sizes)} has no axis of {spell(x.shape)} to copy")
-        sizes = _with_zeros_copied(sizes, x.shape)
+        sizes = _copy_zero_sizes(sizes, x.shape)
     return reshaped(x, tuple(sizes))
 
 
-def _with_zeros_copied(sizes: list[Size], source: Shape) -> list[Size]:
-    """A size that is 0 stands for the source's, also if only a run shows that it is 0."""
+def _copy_zero_sizes(sizes: list[Size], source: Shape) -> list[Size]:
+    """Replaces each 0 with the source's size, including a symbolic size that is 0 at run time."""
     count = dims.product(source)
 
     def copied(size: Size, original: Size) -> Size:
-        # A factor of the count is 0 only if the source is empty. Leaving it as it is keeps the
-        # result's sizes simple, on which the recognition of attention and norms relies.
+        # A factor of the element count is 0 only if the source is empty. Leaving it alone keeps the
+        # result's sizes simple, which the attention and norm patterns rely on.
         is_factor = isinstance(size, dims.Dim) and dims.divides(size, count)
         return size if is_factor else dims.nonzero_or(size, original)
 
@@ -46,7 +46,7 @@ def _with_zeros_copied(sizes: list[Size], source: Shape) -> list[Size]:
 
 
 def reshaped(x: Symbol, shape: Shape) -> Symbol:
-    """With a -1 worked out now, which a run could not do if another size were 0."""
+    """Reshapes `x`, resolving a -1 now, because a run could not if another size were 0."""
     shape = shapes.reshaped(x.shape, shape)
     return x if shape == x.shape else x.reshape(shape)
 
@@ -111,12 +111,12 @@ def _slice(
 
 def _python_slice(size: Size, start: Size, stop: Size, step: int) -> slice:
     if step >= 0:
-        is_open = dims.at_most(size, stop) or (isinstance(size, dims.Dim) and stop >= _ENDLESS)
+        is_open = dims.at_most(size, stop) or (isinstance(size, dims.Dim) and stop >= _TO_THE_END)
         return slice(start or None, None if is_open else stop, None if step == 1 else step)
-    # A falling slice from before the axis takes its first element in ONNX, and none in Python.
+    # A reversed slice that starts before the axis has one element in ONNX, and none in Python.
     if start != -1 and not dims.at_most(0, start):
         start = dims.larger(start + size * dims.below(start, 0), 0)
-    return slice(start, None if stop <= -_ENDLESS else stop, step)
+    return slice(start, None if stop <= -_TO_THE_END else stop, step)
 
 
 def sliced(x: Symbol, axis: int, part: slice | int) -> Symbol:

@@ -1,4 +1,4 @@
-"""A model gives the same values and gradients whether or not its idioms are recognised."""
+"""A model gives the same values and gradients whether or not fusion patterns are applied."""
 
 import numpy as np
 import pytest
@@ -38,9 +38,9 @@ def assert_close(found, expected, name):
     np.testing.assert_allclose(found, expected, 0, tolerance * size, err_msg=name, strict=True)
 
 
-def compare(graph, spelled_out, model, target):
+def compare(graph, decomposed, model, target):
     values, gradients = outcome(graph, model, target)
-    expected_values, expected_gradients = outcome(spelled_out, model, target)
+    expected_values, expected_gradients = outcome(decomposed, model, target)
     assert (values.keys(), gradients.keys()) == (expected_values.keys(), expected_gradients.keys())
     for name, expected in expected_values.items():
         assert_close(values[name], expected, name)
@@ -62,14 +62,14 @@ def test_recognition_changes_nothing(draw, target, tmp_path, monkeypatch):
         model = mutants.Model(np.random.default_rng(seed))
         path = model.save(tmp_path, draw(model))
         with monkeypatch.context() as patch:
-            patch.setattr(patterns, "_IDIOMS", ())
-            spelled_out = nnc.load(path)
+            patch.setattr(patterns, "_PATTERNS", ())
+            decomposed = nnc.load(path)
         graph = nnc.load(path)
-        if operations(graph) == operations(spelled_out):
+        if operations(graph) == operations(decomposed):
             continue
         recognised += 1
         try:
-            compare(graph, spelled_out, model, target)
+            compare(graph, decomposed, model, target)
         except Exception as error:
             error.add_note(f"with seed {seed}:\n{model}")
             raise

@@ -1,8 +1,7 @@
-"""Prepares a model's nodes for the importer, which takes them one at a time.
+"""Passes over a model's nodes before import: inlining, dead-code elimination and sorting.
 
-Calls of the model's own functions are inlined, nodes that no output needs are dropped, and the
-rest are sorted topologically. ONNX asks for sorted nodes, but tools that edit models often append
-theirs, and runtimes accept that.
+ONNX requires nodes in topological order, but tools that edit models often append theirs, and
+runtimes accept that.
 """
 
 from __future__ import annotations
@@ -20,8 +19,8 @@ from nnc.core.errors import GraphError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # A few functions that each call the next one twice would otherwise fill the memory.
-_MOST_INLINED_NODES = 1_000_000
-_MOST_NAMED_IN_A_CYCLE = 5
+_MAX_INLINED_NODES = 1_000_000
+_MAX_NAMES_SHOWN = 5
 
 _Key: TypeAlias = tuple[str, str, str]
 
@@ -29,47 +28,47 @@ _Key: TypeAlias = tuple[str, str, str]
 class Step(NamedTuple):
     node: NodeProto
     opset: int
-    """That of the model, or of the function that the node comes from."""
+    """The opset of the model, or of the local function that the node comes from."""
 
 
 def label_of(node: NodeProto) -> str:
-    """What messages call a node."""
+    """Returns the name by which messages refer to a node."""
     return node.name or next(iter(node.output), "")
 
 
-def inlined(model: onnx.ModelProto) -> list[Step]:
-    """The model's nodes, with the body of a local function in place of each call."""
+def inline_calls(model: onnx.ModelProto) -> list[Step]:
+    """Returns the model's nodes, with each call of a local function replaced by its body."""
     opset = _opset_of(model.opset_import, 0)
     steps = [Step(node, opset) for node in model.graph.node]
     return _Inliner(model).inline(steps) if model.functions else steps
 
 
-def needed(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
-    """The steps that `outputs` depend on, each after those that make its inputs.
+def prune_and_sort(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
+    """Returns the steps that `outputs` depend on, in topological order.
 
-    Steps that are in such an order already keep it.
+    Steps that are already in such an order keep it.
     """
-    makers: defaultdict[str, list[int]] = defaultdict(list)
+    producers: defaultdict[str, list[int]] = defaultdict(list)
     for index, (node, _) in enumerate(steps):
         for name in filter(None, node.output):
-            makers[name].append(index)
+            producers[name].append(index)
     before: dict[int, list[int]] = {}
-    pending = [index for name in outputs for index in makers[name]]
+    pending = [index for name in outputs for index in producers[name]]
     while pending:
         if (index := pending.pop()) not in before:
-            before[index] = [maker for name in steps[index].node.input for maker in makers[name]]
+            before[index] = [i for name in steps[index].node.input for i in producers[name]]
             pending += before[index]
-    if all(maker < index for index, earlier in before.items() for maker in earlier):
+    if all(producer < index for index, earlier in before.items() for producer in earlier):
         return [steps[index] for index in sorted(before)]
     try:
-        return [steps[index] for index in _sorted(before)]
+        return [steps[index] for index in _stable_toposort(before)]
     except graphlib.CycleError as error:
         cycle = [label_of(steps[index].node) for index in error.args[1]]
-        raise GraphError(f"these nodes form a cycle: {_spell_cycle(cycle)}") from None
+        raise GraphError(f"these nodes form a cycle: {_format_cycle(cycle)}") from None
 
 
-def _sorted(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
-    """Of the nodes that could come next, it takes the one that is first in the file."""
+def _stable_toposort(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
+    """Sorts topologically. Among the nodes that are ready, the first in the file comes next."""
     sorter = graphlib.TopologicalSorter(before)
     sorter.prepare()
     ready: list[int] = []
@@ -80,8 +79,8 @@ def _sorted(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
         sorter.done(index)
 
 
-def _spell_cycle(names: Sequence[str]) -> str:
-    shown = list(map(repr, names[:_MOST_NAMED_IN_A_CYCLE]))
+def _format_cycle(names: Sequence[str]) -> str:
+    shown = list(map(repr, names[:_MAX_NAMES_SHOWN]))
     return " -> ".join(shown + ["..."] * (len(names) > len(shown)))
 
 
@@ -94,9 +93,9 @@ def _callee(node: NodeProto) -> _Key:
 
 
 class _Inliner:
-    """The onnx package has one too, but it drops default attributes and knows only one opset.
+    """Inlines local functions. `onnx.inliner` drops default attributes and knows only one opset.
 
-    Values get the names that it would give them: `h` in the third call becomes `h__3`.
+    Values get the names that `onnx.inliner` would give them: `h` in the third call becomes `h__3`.
     """
 
     def __init__(self, model: onnx.ModelProto) -> None:
@@ -125,10 +124,10 @@ class _Inliner:
             for key in graphlib.TopologicalSorter(callees).static_order():
                 sizes[key] = 1 + sum(sizes[callee] for callee in callees.get(key, ()))
         except graphlib.CycleError as error:
-            cycle = _spell_cycle([name for _, name, _ in error.args[1]])
+            cycle = _format_cycle([name for _, name, _ in error.args[1]])
             raise GraphError(f"these functions call themselves: {cycle}") from None
-        if sum(sizes.get(_callee(node), 0) for node in nodes) > _MOST_INLINED_NODES:
-            raise GraphError(f"its functions expand to more than {_MOST_INLINED_NODES:,} nodes")
+        if sum(sizes.get(_callee(node), 0) for node in nodes) > _MAX_INLINED_NODES:
+            raise GraphError(f"its functions expand to more than {_MAX_INLINED_NODES:,} nodes")
 
     def _body(self, function: FunctionProto, call: NodeProto) -> Iterator[NodeProto]:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
@@ -147,7 +146,7 @@ class _Inliner:
         for node in function.node:
             for name in (*node.input, *node.output):
                 if name not in names:
-                    names[name] = self._unused(f"{name}__{self._calls}")
+                    names[name] = self._unique_name(f"{name}__{self._calls}")
             yield NodeProto(
                 name=node.name and f"{node.name}__{self._calls}",
                 domain=node.domain,
@@ -155,11 +154,11 @@ class _Inliner:
                 overload=node.overload,
                 input=[names[name] for name in node.input],
                 output=[names[name] for name in node.output],
-                attribute=_bound(node.attribute, attributes),
+                attribute=_bind_attributes(node.attribute, attributes),
             )
         yield from passed_on
 
-    def _unused(self, stem: str) -> str:
+    def _unique_name(self, stem: str) -> str:
         name, count = stem, 0
         while name in self._taken:
             name, count = f"{stem}_{count}", count + 1
@@ -167,10 +166,13 @@ class _Inliner:
         return name
 
 
-def _bound(
+def _bind_attributes(
     attributes: Iterable[AttributeProto], given: Mapping[str, AttributeProto]
 ) -> Iterator[AttributeProto]:
-    """A reference to an attribute that is not given is left out, so the node's default holds."""
+    """Resolves references to a function's attributes.
+
+    A reference to an attribute that is not given is dropped, so that the node's default applies.
+    """
     for attribute in attributes:
         if not attribute.ref_attr_name:
             yield attribute
