@@ -19,7 +19,7 @@ Schedule: TypeAlias = Callable[[int], float]
 
 
 def warmup(steps: int, then: Schedule | None = None) -> Schedule:
-    """Rises in a line to 1 at step `steps`. `then` takes over, counting from 1 again."""
+    """Linear warm-up to 1 at step `steps`. The schedule `then` follows, counting from 1 again."""
     steps = int(checked("warmup: steps", steps, between(0, math.inf, integer)))
     if then is not None and not callable(then):
         raise ParameterError(f"warmup: then must be a schedule, found {brief(then)}", "then")
@@ -27,20 +27,20 @@ def warmup(steps: int, then: Schedule | None = None) -> Schedule:
 
 
 def step(every: int, factor: float = 0.1) -> Schedule:
-    """Starts at 1, and is multiplied by `factor` after each `every` steps."""
+    """Step decay: starts at 1, and is multiplied by `factor` after each `every` steps."""
     every = checked("step: every", every, between(1, math.inf, integer))
     factor = float(checked("step: factor", factor, between(0, math.inf)))
     return functools.partial(_step, every, factor)
 
 
 def cosine(steps: int, floor: float = 0.0) -> Schedule:
-    """Falls along half a cosine from 1 at the first step, and is `floor` after `steps` steps."""
+    """Cosine annealing: falls from 1 at the first step, and stays at `floor` after `steps`."""
     steps = checked("cosine: steps", steps, between(1, math.inf, integer))
     floor = checked("cosine: floor", floor, between(0, 1))
     return functools.partial(_cosine, steps, floor)
 
 
-# Not closures, so that a trainer pickles with its schedule.
+# These are module-level functions and not closures, so that a trainer pickles with its schedule.
 def _warmup(steps: int, then: Schedule | None, step: int) -> float:
     if step <= steps:
         return step / steps

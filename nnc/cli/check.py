@@ -12,7 +12,7 @@ add_arguments = graph_file.add_arguments
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    from nnc.training.section import read_recipe
+    from nnc.training.train_section import read_recipe
 
     graph = graph_file.load(arguments)
     path = Path(arguments.file)

@@ -51,12 +51,12 @@ def execute(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace, world: ProcessGroup) -> None:
     # Only now, or every other subcommand would wait for them.
-    from nnc.training.folder import Folder
-    from nnc.training.loop import CHECKPOINT_SECONDS
+    from nnc.training.driver import CHECKPOINT_SECONDS
+    from nnc.training.output_folder import OutputFolder
 
     source, seconds = Path(arguments.file), arguments.checkpoint_seconds
     recipe = nnc.load_recipe(source, weights=arguments.weights)
-    folder = Folder(arguments.output or Path(f"{source.stem}-trained"))
+    folder = OutputFolder(arguments.output or Path(f"{source.stem}-trained"))
     if folder.model.resolve() == source.resolve():
         raise nnc.FileError(f"{source}: the trained model would replace it: choose another folder")
     try:

@@ -21,7 +21,7 @@ from nnc.ir.initializers import INITS
 from nnc.ir.preprocessing import IMAGE_KEYS
 from nnc.ir.views import VIEWS
 from nnc.training.recipe import SETTINGS
-from nnc.training.section import DECAYS
+from nnc.training.train_section import DECAYS
 
 
 def _one_or_list(entry: Schema) -> Schema:

@@ -1,4 +1,8 @@
-"""Training runs: epochs over data, with validation, a log and checkpoints."""
+"""Training runs: epochs over data, with validation, a log and checkpoints.
+
+A `Recipe` describes a run, and `train_section` reads one from a graph file. `epoch_loop` does the
+steps, while `driver` handles checkpoints, signals and output around it.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,9 @@ from collections.abc import Mapping
 
 from nnc.core.errors import FileError
 from nnc.formats import PathLike, as_path, as_weights
-from nnc.training.loop import Trained, train
+from nnc.training.driver import Trained, train
+from nnc.training.epoch_loop import DivergenceError
 from nnc.training.recipe import Recipe
-from nnc.training.run import DivergenceError
 
 __all__ = ["DivergenceError", "Recipe", "Trained", "load_recipe", "train"]
 
@@ -16,8 +20,8 @@ __all__ = ["DivergenceError", "Recipe", "Trained", "load_recipe", "train"]
 def load_recipe(
     path: PathLike, *, weights: PathLike | Mapping[str, object] | None = None
 ) -> Recipe:
-    """The recipe in a graph file's `train` section. `weights` is as for `nnc.load`."""
-    from nnc.training.section import read_recipe
+    """Reads the recipe in a graph file's `train` section. `weights` is as for `nnc.load`."""
+    from nnc.training.train_section import read_recipe
 
     recipe = read_recipe(as_path(path), as_weights(weights))
     if recipe is None:

@@ -1,4 +1,4 @@
-"""Arrays of samples, cut into batches that are read one at a time."""
+"""Cuts a data set into mini-batches, read one at a time so that it may be memory-mapped."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.random import RandomState
 from nnc.commands.framework import rules
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
-from nnc.core.errors import Error, GraphError, ParameterError, ShapeError, brief, suggestion
+from nnc.core.errors import GraphError, ParameterError, ShapeError, brief, error_context, suggestion
 from nnc.core.shapes import Spec
 from nnc.formats.data.casting import checked_cast
 
@@ -22,14 +22,14 @@ class Batches:
     arrays: Mapping[str, Array]
     inputs: Mapping[str, Spec]
     rows: Array
-    """Which samples, in which order."""
+    """The indices of the samples, in the order in which they are visited."""
     size: int
-    smallest: int = 1
-    """A last batch of fewer samples joins the one before it."""
+    min_size: int = 1
+    """A last batch with fewer samples than this is merged into the one before it."""
 
     @classmethod
     def of(cls, data: object, inputs: Mapping[str, Spec], size: int) -> Self:
-        """All of `data`, which holds each input's samples along the first axis of an array."""
+        """Batches all of `data`: an array for each input, with samples on its first axis."""
         if not isinstance(data, Mapping):
             raise GraphError(f"expected a mapping from input names to arrays, found {brief(data)}")
         arrays = {name: _samples(data, name) for name in inputs}
@@ -40,35 +40,32 @@ class Batches:
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.rows), self.size)
-        return max(full + (rest >= self.smallest), 1)
+        return max(full + (rest >= self.min_size), 1)
 
     def rows_of(self, batch: int) -> Array:
         stop = None if batch == len(self) - 1 else (batch + 1) * self.size
         return self.rows[batch * self.size : stop]
 
-    def share_of(self, batch: int, rank: int, ranks: int) -> Array:
-        """A rank's part of a batch. Rather than fall below `smallest`, some parts are empty."""
+    def shard_of(self, batch: int, rank: int, ranks: int) -> Array:
+        """Returns one rank's rows. Some ranks get none if the shards would be below `min_size`."""
         rows = self.rows_of(batch)
-        parts = np.array_split(rows, max(min(ranks, len(rows) // self.smallest), 1))
+        parts = np.array_split(rows, max(min(ranks, len(rows) // self.min_size), 1))
         return parts[rank] if rank < len(parts) else rows[:0]
 
     def read(self, rows: Array) -> dict[str, Array]:
-        """These samples, in the dtypes of the inputs."""
+        """Reads these samples, and casts them to the dtypes of the inputs."""
         batch = {}
         for name, array in self.arrays.items():
-            try:
-                batch[name] = checked_cast(
-                    np.ascontiguousarray(array[rows]), self.inputs[name].dtype
-                )
-            except Error as error:
-                raise error.within(f"input {name!r}") from None
+            samples = np.ascontiguousarray(array[rows])
+            with error_context(f"input {name!r}"):
+                batch[name] = checked_cast(samples, self.inputs[name].dtype)
         return batch
 
     def shuffled(self, random: RandomState) -> Self:
         return dataclasses.replace(self, rows=random.permutation(self.rows))
 
     def split(self, share: float, random: RandomState) -> tuple[Self, Self]:
-        """The samples that remain, and a random share of them."""
+        """Holds out a random share of the samples. Returns the rest, and then that share."""
         if not 0 < share < 1:
             raise ParameterError(f"expected a share between 0 and 1, found {share:g}")
         held = round(share * len(self.rows))
@@ -78,7 +75,7 @@ class Batches:
         return dataclasses.replace(self, rows=kept), dataclasses.replace(self, rows=out)
 
     def check(self) -> None:
-        """Refuse batches that the inputs cannot take."""
+        """Raises an error unless the batches fit the shapes and dtypes of the inputs."""
         sizes = {len(self.rows_of(batch)) for batch in (0, len(self) - 1)}
         for name, sample in self.read(self.rows[:1]).items():
             spec = self.inputs[name]

@@ -1,6 +1,18 @@
-"""Checkpoints: safetensors files with a JSON record among their metadata.
+"""Saves and restores checkpoints, so that a resumed run ends on the same bits as an unbroken one.
 
-Weights go by their own names, so a checkpoint also serves as a graph's weights.
+A checkpoint is one safetensors file, written atomically. It holds the weights under their own
+names, so it also serves as a graph's weights, and the optimiser's state under a prefix. A JSON
+record in its metadata holds the format's version, the step, the metrics so far, the recipe's
+digests (see `recipe_digests`) and a CRC-32 of the record and all tensors. No random state is
+stored, since it follows from the seed and the step.
+
+Restoring checks the version, that the digests are those of this recipe, that the counts agree and
+that the checksum matches. `migration` covers what earlier releases wrote:
+
+- Version 1 digests the graph with symbolic sizes as text.
+- Version 2 digests their values at sample points instead.
+- Version 3 identifies an imported model independently of its translation into nodes. It also adds
+  the checksum, and keys for the optimiser's state that cannot collide with the names of weights.
 """
 
 from __future__ import annotations
@@ -17,40 +29,30 @@ import numpy as np
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, brief
 from nnc.formats import files
-from nnc.formats.data import arrays
+from nnc.formats.data.arrays import open_arrays, safetensors_key, write_safetensors
 from nnc.ir.fingerprint import digest
-from nnc.training import migration
-from nnc.training.identity import (
-    FROZEN,
-    GRAPH,
-    UNFROZEN,
-    WEIGHTS,
-    Imported,
-    identify,
-    imported_parameters,
-    schedule_so_far,
-)
-from nnc.training.metrics import Epoch, Tally
+from nnc.training import migration, recipe_digests
+from nnc.training.epoch_loop import Run, Snapshot
+from nnc.training.metrics import Epoch, MetricSums
 from nnc.training.recipe import Recipe
-from nnc.training.run import Run, Snapshot
+from nnc.training.recipe_digests import FROZEN, GRAPH, UNFROZEN, WEIGHTS, Imported
 
 VERSION = 3
 _RECORD = "nnc.checkpoint"
 _OPTIMIZER = "nnc.optimizer/"
-_RESERVED_BY_SAFETENSORS = "__metadata__"
 
 
 class Checkpoint:
-    """The file in which runs of one recipe keep their state."""
+    """The checkpoint file of one recipe."""
 
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path = path
         self._recipe = recipe
-        self._identity = identify(recipe)
-        self._imported = imported_parameters(recipe)
+        self._identity = recipe_digests.identify(recipe)
+        self._imported = recipe_digests.imported_parameters(recipe)
 
-    def facts(self) -> list[str]:
-        """What the ranks of a run must agree on. Their weights are rank 0's in any case."""
+    def shared_settings(self) -> list[str]:
+        """Lists what all ranks must agree on. Weights may differ, as rank 0 broadcasts its own."""
         frozen = [name for name, each in self._imported.items() if each.is_frozen]
         settings = {**self._identity, WEIGHTS: None, "epochs": self._recipe.epochs}
         settings[FROZEN] = digest([settings[FROZEN], *frozen])
@@ -58,63 +60,60 @@ class Checkpoint:
 
     def save(self, run: Run) -> None:
         snapshot = run.snapshot()
-        held, keys = _packed(snapshot, self._recipe.graph.symbols)
+        tensors, keys = _flatten(snapshot, self._recipe.graph.symbols)
         record = {
             "version": VERSION,
             "recipe": self._identity,
             "imported": self._imported,
             "keys": keys,
-            "schedule": schedule_so_far(self._recipe, snapshot.step),
+            "schedule": recipe_digests.schedule_samples(self._recipe, snapshot.step),
             "step": snapshot.step,
             "tally": dataclasses.asdict(snapshot.tally),
             "history": [epoch._asdict() for epoch in snapshot.history],
         }
-        metadata = {_RECORD: json.dumps(record | {"checksum": _checksum(record, held)})}
-        files.atomic_write(self.path, lambda draft: arrays.write_safetensors(draft, held, metadata))
+        metadata = {_RECORD: json.dumps(record | {"checksum": _checksum(record, tensors)})}
+        files.atomic_write(self.path, lambda path: write_safetensors(path, tensors, metadata))
 
     def restore(self, run: Run) -> None:
-        with arrays.open_arrays(self.path) as archive, files.attempt("resume from it", self.path):
+        with open_arrays(self.path) as archive, files.attempt("resume from it", self.path):
             if _RECORD not in archive.metadata:
                 raise FileError(f"{self.path}: this is not a checkpoint of nnc")
             record = json.loads(archive.metadata[_RECORD])
-            self._check_version(record["version"])
-            held = dict(archive)
-            stored = self._snapshot(record, held)
-            # Earlier versions have no checksum, unless it is the version that is damaged.
+            if (version := record["version"]) not in range(1, VERSION + 1):
+                advice = ": upgrade nnc" if version > VERSION else ""
+                raise FileError(
+                    f"{self.path}: this nnc reads versions 1 to {VERSION}, not {version}{advice}"
+                )
+            tensors = dict(archive)
+            stored = self._unflatten(record, tensors)
+            # Versions 1 and 2 have no checksum. If one is there, the version itself is damaged.
             expected = record.pop("checksum", None)
-            is_unchecked = expected is None and record["version"] < 3
-            is_whole = is_unchecked or expected == _checksum(record, held)
-            if is_whole and (difference := self._difference(record, stored)):
+            is_unchecked = expected is None and version < 3
+            is_intact = is_unchecked or expected == _checksum(record, tensors)
+            if is_intact and (difference := self._difference(record, stored)):
                 raise FileError(
                     f"{self.path}: this is the checkpoint of another run: {difference}\n"
                     "Train into another folder, or restart to replace it."
                 )
             self._check_counts(stored)
-            if not is_whole:
+            if not is_intact:
                 raise ValueError("it is damaged, as its checksum shows: restore a copy, or restart")
             try:
-                run.restore(migration.adapted(stored, run))
+                run.restore(migration.migrate_parameters(stored, run))
             except Error as error:
                 raise FileError(f"{self.path}: cannot resume from it: {error}") from None
 
-    def _check_version(self, version: int) -> None:
-        if version not in range(1, VERSION + 1):
-            advice = ": upgrade nnc" if version > VERSION else ""
-            raise FileError(
-                f"{self.path}: this nnc reads versions 1 to {VERSION}, not {version}{advice}"
-            )
-
-    def _snapshot(self, record: Any, held: Mapping[str, Array]) -> Snapshot:
+    def _unflatten(self, record: Any, tensors: Mapping[str, Array]) -> Snapshot:
         keys = record.get("keys", {"optimizer": _OPTIMIZER, "renamed": {}})
         weights, optimizer = {}, {}
-        for key, array in held.items():
+        for key, array in tensors.items():
             # Before version 3, a weight's name could start with the optimiser's prefix too.
             if key.startswith(keys["optimizer"]) and key not in self._recipe.graph:
                 optimizer[key.removeprefix(keys["optimizer"])] = array
             else:
                 weights[keys["renamed"].get(key, key)] = array
-        history = [Epoch(**_figures(epoch, Epoch)) for epoch in record["history"]]
-        tally = Tally(**_figures(record["tally"], Tally))
+        history = [_from_json(epoch, Epoch) for epoch in record["history"]]
+        tally = _from_json(record["tally"], MetricSums)
         return Snapshot(weights, optimizer, record["step"], tally, history)
 
     def _check_counts(self, stored: Snapshot) -> None:
@@ -128,6 +127,7 @@ class Checkpoint:
             raise ValueError("its counts of steps, samples and epochs disagree")
 
     def _difference(self, record: Any, stored: Snapshot) -> str | None:
+        """Describes the first sign that the checkpoint is from another recipe, or returns None."""
         settings = dict(record["recipe"])
         if record["version"] < 3:
             other = migration.graph_difference(self._recipe, record, stored)
@@ -143,49 +143,52 @@ class Checkpoint:
         if step > self._recipe.steps:
             return f"it is at step {step}, but this run ends at step {self._recipe.steps}"
         # Another machine's cosine may round differently.
-        if not np.allclose(record["schedule"], schedule_so_far(self._recipe, step), 1e-12, 1e-15):
+        factors = recipe_digests.schedule_samples(self._recipe, step)
+        if not np.allclose(record["schedule"], factors, rtol=1e-12, atol=1e-15):
             return f"its schedule gave other rates up to step {step}"
         return None
 
     def _imported_difference(self, stored: Mapping[str, Any]) -> str | None:
-        """The model is the same, so a parameter that only one side has is the importer's doing."""
+        """Compares the imported parameters that both the checkpoint and the recipe have.
+
+        The model itself is the same, so any other parameter is due to a change in the importer.
+        """
         pairs = [(Imported(*stored[n]), now) for n, now in self._imported.items() if n in stored]
         if any(then.digest != now.digest for then, now in pairs):
             return WEIGHTS
         return FROZEN if any(then != now for then, now in pairs) else None
 
 
-def _packed(snapshot: Snapshot, names: Collection[str]) -> tuple[dict[str, Array], object]:
-    """A snapshot's tensors under keys that cannot collide with `names`, and how to undo that.
+def _flatten(snapshot: Snapshot, names: Collection[str]) -> tuple[dict[str, Array], object]:
+    """Returns a snapshot's tensors under distinct keys, and the record's entry for decoding them.
 
-    The one name that safetensors reserves gets the key that `Graph.save` gives it.
+    The optimiser's prefix is one that none of the graph's `names` starts with. Weights have the
+    same keys as in `Graph.save`.
     """
-    prefix, held, renamed = _OPTIMIZER, dict(snapshot.weights), {}
+    prefix = _OPTIMIZER
     while any(name.startswith(prefix) for name in names):
         prefix = f"{prefix[:-1]}_/"
-    if (key := _RESERVED_BY_SAFETENSORS) in held:
-        while key in names:
-            key += "_"
-        held[key], renamed[key] = held.pop(_RESERVED_BY_SAFETENSORS), _RESERVED_BY_SAFETENSORS
-    held |= {prefix + name: array for name, array in snapshot.optimizer.items()}
-    return held, {"optimizer": prefix, "renamed": renamed}
+    keys = {safetensors_key(name, names): name for name in snapshot.weights}
+    tensors = {key: snapshot.weights[name] for key, name in keys.items()}
+    tensors |= {prefix + name: array for name, array in snapshot.optimizer.items()}
+    return tensors, {"optimizer": prefix, "renamed": {k: n for k, n in keys.items() if k != n}}
 
 
-def _checksum(record: Mapping[str, object], held: Mapping[str, Array]) -> int:
-    """A CRC is enough to notice accidents, and several times as fast as a cryptographic digest."""
-    keys = sorted(held)
-    specs = [(key, held[key].dtype.name, held[key].shape) for key in keys]
+def _checksum(record: Mapping[str, object], tensors: Mapping[str, Array]) -> int:
+    """Returns a CRC-32, which detects corruption several times as fast as a cryptographic hash."""
+    keys = sorted(tensors)
+    specs = [(key, tensors[key].dtype.name, tensors[key].shape) for key in keys]
     checksum = zlib.crc32(json.dumps([record, specs], sort_keys=True).encode())
     for key in keys:
-        checksum = zlib.crc32(held[key].ravel().view(np.uint8).data, checksum)
+        checksum = zlib.crc32(tensors[key].ravel().view(np.uint8).data, checksum)
     return checksum
 
 
-def _figures(stored: Any, kind: type) -> Any:
-    """`stored`, if it has a number of the declared type for each of `kind`'s fields."""
+def _from_json(stored: Any, kind: type) -> Any:
+    """Builds a `kind` from JSON, checking that each field is a number of its declared type."""
     for name, declared in get_type_hints(kind).items():
         value = stored[name]
         is_count = type(value) is int and 0 <= value < 2**63
         if not is_count and (isinstance(value, int) or not isinstance(value, declared)):
             raise ValueError(f"its {name} is {brief(value)}")
-    return stored
+    return kind(**stored)

@@ -1,4 +1,4 @@
-"""What a run measures: the loss, and the accuracy of a classifier."""
+"""The metrics of a run: its loss, and the accuracy of a classifier."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from nnc.formats.data.casting import upcast_bfloat16
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 
-_OF_CLASSES = (cmd.softmax_crossentropy, cmd.categorical_crossentropy)
-# The score above which each binary loss means yes.
+_MULTICLASS_LOSSES = (cmd.softmax_crossentropy, cmd.categorical_crossentropy)
+# For each binary loss, the score above which the prediction is positive.
 _THRESHOLDS: Mapping[type, float] = {
     cmd.sigmoid_binary_crossentropy: 0.0,
     cmd.binary_crossentropy: 0.5,
@@ -24,12 +24,12 @@ _THRESHOLDS: Mapping[type, float] = {
 
 
 class Epoch(NamedTuple):
-    """A line of the log. What a run does not measure is None."""
+    """One line of the log. A metric that the run does not measure is None."""
 
     epoch: int
     step: int
     rate: float
-    """At the epoch's last step."""
+    """The learning rate at the epoch's last step."""
     loss: float
     accuracy: float | None
     validation_loss: float | None
@@ -37,15 +37,16 @@ class Epoch(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tally:
-    """Sums over batches."""
+class MetricSums:
+    """Running sums over batches. Checkpoints store them under these field names."""
 
     samples: int = 0
     weighted_loss: float = 0.0
     answers: int = 0
+    """The number of predictions, of which `right` were correct."""
     right: int = 0
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: MetricSums) -> None:
         for name, value in vars(other).items():
             vars(self)[name] += value
 
@@ -59,26 +60,26 @@ class Tally:
 
 
 class Meter:
-    """Takes the loss from a plan's results, and judges the scores that its cross-entropy read."""
+    """Reads the loss from a plan's results, and the accuracy from its cross-entropy's inputs."""
 
     def __init__(self, nodes: Sequence[Node], loss: Value) -> None:
-        entropies = (n for n in nodes if isinstance(n.operation, (*_OF_CLASSES, *_THRESHOLDS)))
-        self._entropy = next(entropies, None)
-        self.outputs = [loss, *(self._entropy.operands if self._entropy else ())]
+        losses = (*_MULTICLASS_LOSSES, *_THRESHOLDS)
+        self._cross_entropy = next((n for n in nodes if isinstance(n.operation, losses)), None)
+        self.outputs = [loss, *(self._cross_entropy.operands if self._cross_entropy else ())]
 
-    def count(self, results: Mapping[str, Tensor], samples: int) -> Tally:
-        """The sums over one batch."""
-        loss, *judged = (upcast_bfloat16(results[s.name].to("cpu").numpy()) for s in self.outputs)
-        tally = Tally(samples, samples * loss.item())
-        if judged:
-            verdicts = self._verdicts(*judged)
-            tally.answers, tally.right = verdicts.size, int(np.count_nonzero(verdicts))
-        return tally
+    def count(self, results: Mapping[str, Tensor], samples: int) -> MetricSums:
+        """Returns the sums for one batch."""
+        loss, *operands = (upcast_bfloat16(results[s.name].to("cpu").numpy()) for s in self.outputs)
+        sums = MetricSums(samples, samples * loss.item())
+        if operands:
+            correct = self._is_correct(*operands)
+            sums.answers, sums.right = correct.size, int(np.count_nonzero(correct))
+        return sums
 
-    def _verdicts(self, scores: Array, labels: Array) -> Array:
-        assert self._entropy
-        command = self._entropy.operation
-        if not isinstance(command, _OF_CLASSES):
+    def _is_correct(self, scores: Array, labels: Array) -> Array:
+        assert self._cross_entropy
+        command = self._cross_entropy.operation
+        if not isinstance(command, _MULTICLASS_LOSSES):
             return np.asarray((scores > _THRESHOLDS[type(command)]) == (labels > 0.5))
         if labels.ndim == scores.ndim:
             labels = labels.argmax(-1)

@@ -1,4 +1,4 @@
-"""Everything that decides the outcome of a training run."""
+"""The recipe: everything that determines the outcome of a training run."""
 
 from __future__ import annotations
 
@@ -65,24 +65,26 @@ class Recipe:
     validation_batches: Batches | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
+        fields = vars(self)  # A frozen dataclass allows no assignment to its attributes.
         for field, convert in SETTINGS.items():
-            self._set(**{field: checked(field, getattr(self, field), convert)})
+            fields[field] = checked(field, fields[field], convert)
         if not isinstance(self.graph, Graph):
             raise GraphError(f"expected a graph, found {brief(self.graph)}")
-        with _about("loss"):
+        with _checking("loss"):
             nodes, loss = self.nodes(), self.graph.symbol(self.loss)
             if any(size != 1 for size in loss.shape):
                 raise GraphError(f"expected one number, but {loss.name!r} is {loss.spec}")
             if not self.model_outputs():
                 raise GraphError("the graph needs an output besides it, for the model to return")
-        with _about("unfreeze"):
+        with _checking("unfreeze"):
             self._select(self.unfreeze)
-        with _about("freeze"):
+        with _checking("freeze"):
             self.frozen()
         training, validation = self._batches(nodes)
-        self._set(data=training.arrays, training_batches=training, validation_batches=validation)
+        fields.update(training_batches=training, validation_batches=validation)
+        fields["data"] = training.arrays
         if validation and isinstance(self.validation, Mapping):
-            self._set(validation=validation.arrays)
+            fields["validation"] = validation.arrays
 
     @property
     def steps(self) -> int:
@@ -90,11 +92,11 @@ class Recipe:
         return self.epochs * len(self.training_batches)
 
     def factor(self, step: int) -> float:
-        """What the schedule multiplies the rate by at a step."""
+        """Returns the schedule's factor on the learning rate at a step."""
         return float(self.schedule(step)) if self.schedule else 1.0
 
     def model_outputs(self) -> list[str]:
-        """The outputs that the trained model keeps: all that do not follow from the loss."""
+        """Returns the outputs that the trained model keeps: all that do not depend on the loss."""
         dropped: set[Symbol | None] = {self.graph.symbol(self.loss)}
         for node in self.graph.nodes:
             if not dropped.isdisjoint(node.inputs):
@@ -102,11 +104,11 @@ class Recipe:
         return [name for name, symbol in self.graph.outputs.items() if symbol not in dropped]
 
     def prepare(self, data_parallel: bool = False) -> tuple[Graph, Trainer, Meter]:
-        """A copy of what the loss needs of the graph, its trainer, and a meter for both."""
+        """Returns a copy of the subgraph that the loss needs, its trainer and its meter."""
         function = self.graph.function()
         loss = function[self.graph.symbol(self.loss).name]
         frozen = {function[symbol.name] for symbol in self.frozen()}
-        nodes = [_held_still(node, frozen) for node in live_nodes(function.nodes, [loss])]
+        nodes = [_freeze_batch_norm(node, frozen) for node in live_nodes(function.nodes, [loss])]
         meter = Meter(nodes, loss)
         function = extract(function.with_nodes(nodes).returning(*meter.outputs), frozen)
         graph = Graph.from_function(with_named_batch(function) if data_parallel else function)
@@ -122,11 +124,11 @@ class Recipe:
         return graph, trainer, meter
 
     def nodes(self) -> list[Node[Symbol]]:
-        """Those that the loss needs."""
+        """Returns the nodes that the loss needs."""
         return live_nodes(self.graph.nodes, [self.graph.symbol(self.loss)])
 
     def frozen(self) -> set[Symbol]:
-        """Running statistics are among them, which is why patterns match buffers here."""
+        """Returns the frozen parameters. Patterns also match buffers, like running statistics."""
         return self._select(self.freeze, buffers=True) - self._select(self.unfreeze, buffers=True)
 
     def _select(self, patterns: Sequence[str] | str, buffers: bool = False) -> set[Symbol]:
@@ -134,43 +136,40 @@ class Recipe:
         return set(self.graph.select_parameters(*listed, buffers=buffers)) if listed else set()
 
     def _trained(self, graph: Graph, loss: Symbol) -> list[str] | None:
-        """What `minimize` would choose by itself, and what `unfreeze` adds."""
+        """Returns `wrt` for `minimize`: its default choice, plus the parameters in `unfreeze`."""
         if not (added := {symbol.name for symbol in self._select(self.unfreeze)}):
             return None
         reached = upstream(graph.nodes, loss, auxiliary=False)
         usual = {symbol.name for symbol in reached if symbol.trainable}
         return [name for name in graph.parameters if name in usual or name in added]
 
-    def _set(self, **fields: object) -> None:
-        vars(self).update(fields)
-
     def _batches(self, nodes: Sequence[Node]) -> tuple[Batches, Batches | None]:
         read = {symbol for node in nodes for symbol in node.inputs}
         inputs = {name: s.spec for name, s in self.graph.inputs.items() if s in read}
-        with _about("loss"):
+        with _checking("loss"):
             if not inputs:
                 raise GraphError("it depends on no input, so there is nothing to learn from")
-        with _about("data"):
+        with _checking("data"):
             training = Batches.of(self.data, inputs, self.batch_size)
         validation = None
-        with _about("validation"):
+        with _checking("validation"):
             if isinstance(self.validation, numbers.Real):
                 random = random_stream("split", self.seed)
                 training, validation = training.split(float(self.validation), random)
             elif self.validation is not None:
                 validation = Batches.of(self.validation, inputs, self.batch_size)
         if any(isinstance(node.operation, cmd.batch_norm) for node in nodes):
-            # One sample may have no variance.
-            training = dataclasses.replace(training, smallest=2)
+            # Batch norm over a single sample may have no variance to normalise by.
+            training = dataclasses.replace(training, min_size=2)
         for field, batches in (("data", training), ("validation", validation)):
-            with _about(field):
+            with _checking(field):
                 if batches:
                     batches.check()
         return training, validation
 
 
-def _held_still(node: Node, frozen: set[Value]) -> Node:
-    """A batch norm whose running statistics are frozen goes by them, as it does in inference."""
+def _freeze_batch_norm(node: Node, frozen: set[Value]) -> Node:
+    """Puts a batch norm in inference mode if its running statistics are frozen."""
     command = node.operation
     if isinstance(command, cmd.batch_norm) and not frozen.isdisjoint(node.inputs[3:]):
         return node._replace(operation=command.replace(training=False))
@@ -178,8 +177,8 @@ def _held_still(node: Node, frozen: set[Value]) -> Node:
 
 
 @contextlib.contextmanager
-def _about(field: str) -> Iterator[None]:
-    """Name the field in errors, which lets a graph file point at its key."""
+def _checking(field: str) -> Iterator[None]:
+    """Attributes errors to a field of the recipe, so that a graph file can point at its key."""
     try:
         yield
     except Error as error:

@@ -1,4 +1,4 @@
-"""A run's history as lines of text, as CSV and as a plot."""
+"""Reports a run's history as lines of text, as a CSV log and as a plot."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def summary(epoch: Epoch, epochs: int) -> str:
 
 
 def write_log(path: Path, history: Sequence[Epoch]) -> None:
-    def write(draft: Path) -> None:
-        with draft.open("w", newline="", encoding="utf-8") as file:
+    def write(temporary: Path) -> None:
+        with temporary.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows([Epoch._fields, *history])
 
     files.atomic_write(path, write)
@@ -50,4 +50,4 @@ def write_plot(path: Path, history: Sequence[Epoch]) -> None:
                 axes.plot([epoch.epoch for epoch in history], values, marker=".", label=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()
-    files.atomic_write(path, lambda draft: figure.savefig(draft, dpi=150))
+    files.atomic_write(path, lambda temporary: figure.savefig(temporary, dpi=150))

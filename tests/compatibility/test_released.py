@@ -9,7 +9,7 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.training.identity import identify
+from nnc.training.recipe_digests import identify
 from tests.compatibility import recipes
 from tests.compatibility.interface import interface
 from tests.training.outcome import log

@@ -15,7 +15,7 @@ from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import Count, Expected, one_of, schema_of
 from nnc.commands.framework.registry import registered
 from nnc.formats.yaml import blocks, graph_file
-from nnc.training import section
+from nnc.training import train_section
 from tests.graph.random_graphs import random_graph
 from tests.samples import SAMPLES
 
@@ -118,7 +118,7 @@ def test_a_files_schema_checks_every_parameter_of_a_command(name):
 def test_it_knows_the_keys_that_the_reader_does():
     sections = nnc.schema([])["properties"]
     assert sections.keys() == set(graph_file.SECTIONS)
-    assert sections["train"]["properties"].keys() == set(section._KEYS)
+    assert sections["train"]["properties"].keys() == set(train_section._KEYS)
     block = sections["blocks"]["additionalProperties"]["anyOf"][1]
     assert block["properties"].keys() == set(blocks._BLOCK_KEYS)
 

@@ -18,7 +18,7 @@ from nnc import cmd
 from nnc.backends.distributed.group import ProcessGroup
 from nnc.formats.data import arrays
 from nnc.training.checkpoint import Checkpoint
-from nnc.training.run import Run
+from nnc.training.epoch_loop import Run
 from tests.promises.process import PATIENCE_SECONDS
 from tests.training.conftest import FIXTURES
 from tests.training.outcome import contents, log

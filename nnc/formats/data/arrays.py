@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -36,7 +37,7 @@ def read_array(path: Path, name: str, *, mapped: bool = False) -> Array:
             return arrays[name if name in arrays else next(iter(arrays))]
     check_readable(path)
     with attempt("read it as npy", path), path.open("rb") as file:
-        npy.read_magic(file)  # numpy.load would call any other file a pickle, and advise trust.
+        npy.read_magic(file)  # numpy.load would report any other file as a pickle.
         return cast(Array, np.load(path, "r" if mapped else None, allow_pickle=False))
 
 
@@ -88,35 +89,29 @@ def safetensors_key(name: str, taken: Container[str]) -> str:
     return key
 
 
+@dataclasses.dataclass(eq=False)
 class Archive(Mapping[str, Array]):
     """The arrays of an open file, by name. Each lookup reads the array again, into new memory."""
 
-    def __init__(
-        self,
-        path: Path,
-        names: Iterable[str],
-        read: Callable[[str], Array],
-        metadata: dict[str, str] | None = None,
-    ) -> None:
-        self.metadata = metadata or {}
-        self._path = path
-        self._names = dict.fromkeys(names)
-        self._read = read
+    path: Path
+    names: Collection[str]
+    read: Callable[[str], Array]
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
+        if name not in self.names:
             raise KeyError(name)
-        with attempt(f"read {name!r}", self._path):
-            return self._read(name)
+        with attempt(f"read {name!r}", self.path):
+            return self.read(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names
+        return name in self.names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self.names)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.names)
 
 
 @contextlib.contextmanager
@@ -130,7 +125,7 @@ def _open_npz(path: Path) -> Iterator[Archive]:
                 raise ValueError("it is not in npy format")
             return array
 
-        yield Archive(path, archive.files, read)
+        yield Archive(path, dict.fromkeys(archive.files), read)
 
 
 @contextlib.contextmanager
@@ -160,7 +155,7 @@ def _open_safetensors(path: Path) -> Iterator[Archive]:
             read_into(data.data, file.fileno(), start + entry["data_offsets"][0])
             return array
 
-        yield Archive(path, sorted(header), read, metadata)
+        yield Archive(path, dict.fromkeys(sorted(header)), read, metadata or {})
 
 
 def _dtype_name(code: str) -> str:

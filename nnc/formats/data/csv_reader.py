@@ -82,9 +82,8 @@ def _implied_column(table: CsvTable, name: str, shape: Shape) -> Columns | None:
 def _select_columns(table: CsvTable, columns: Columns | None) -> list[int]:
     if isinstance(columns, tuple):
         return [table.column(name) for name in columns]
-    excluded = (
-        {i for name in columns["except"] for i in table.columns_named(name)} if columns else ()
-    )
+    names = columns["except"] if columns else ()
+    excluded = {index for name in names for index in table.columns_named(name)}
     if not (chosen := [column for column in table.columns if column not in excluded]):
         raise table.error(table.top_line, 0, "no column is left to read")
     return chosen
@@ -162,10 +161,8 @@ class _NumberParser:
     def _first_clear_mark(self) -> tuple[str, int] | None:
         """The decimal mark and the line of the first number that has only one reading."""
         for line, cells in self._table.cells(self._columns):
-            for cell in cells:
-                if ("." in cell or "," in cell) and len(
-                    marks := _possible_marks(_normalise(cell))
-                ) == 1:
+            for cell in (cell for cell in cells if "." in cell or "," in cell):
+                if len(marks := _possible_marks(_normalise(cell))) == 1:
                     return marks[0], line
         return None
 

@@ -100,10 +100,8 @@ def _preprocess(image: Image.Image, spec: Spec, form: ImageForm) -> Array:
     if image.mode.startswith(("I", "F")):
         levels = _gray16_levels(image, size, form)
     else:
-        pixels = np.atleast_3d(
-            np.asarray(_resize_and_crop(_convert_color(image, form), size, form))
-        )
-        levels = pixels[..., _CHANNELS[form.color]] / 255
+        pixels = _resize_and_crop(_convert_color(image, form), size, form)
+        levels = np.atleast_3d(pixels)[..., _CHANNELS[form.color]] / 255
     black, white = form.range
     values = (black + levels * (white - black) - form.mean) / form.std
     values = values.transpose([*map("hwc".index, axes)]) if "c" in axes else values[..., 0]
@@ -123,9 +121,7 @@ def _gray16_levels(image: Image.Image, size: tuple[int, int], form: ImageForm) -
     """Returns 16-bit gray as levels from 0 to 1. It uses floats, as Pillow's modes clip at 255."""
 
     def resize(plane: Array) -> Array:
-        resized = np.asarray(
-            _resize_and_crop(Image.fromarray(plane.astype(np.float32)), size, form)
-        )
+        resized = _resize_and_crop(Image.fromarray(plane.astype(np.float32)), size, form)
         return np.asarray(np.clip(resized, 0, 65535), np.float64) / 65535
 
     gray = np.array(image, np.float32)
@@ -150,8 +146,8 @@ def _resized_size(image: Image.Image, form: ImageForm) -> tuple[int, int]:
     return height, width
 
 
-def _resize_and_crop(image: Image.Image, size: tuple[int, int], form: ImageForm) -> Image.Image:
+def _resize_and_crop(image: Image.Image, size: tuple[int, int], form: ImageForm) -> Array:
     (height, width), (rows, columns) = size, form.crop or size
     top, left = round((height - rows) / 2), round((width - columns) / 2)
     image = image.resize((width, height), Image.Resampling[form.filter.upper()])
-    return image.crop((left, top, left + columns, top + rows)) if form.crop else image
+    return np.asarray(image.crop((left, top, left + columns, top + rows)) if form.crop else image)

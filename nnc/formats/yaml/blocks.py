@@ -154,9 +154,8 @@ def _substitute(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
     if isinstance(entry, List):
         return List(entry.mark, [_substitute(child, arguments) for child in entry.entries])
     pairs = entry.as_map().pairs.values()
-    return Map(
-        entry.mark, [(_substitute(k, arguments), _substitute(v, arguments)) for k, v in pairs]
-    )
+    filled = [(_substitute(key, arguments), _substitute(value, arguments)) for key, value in pairs]
+    return Map(entry.mark, filled)
 
 
 def _substitute_scalar(entry: Scalar, arguments: Mapping[str, Entry]) -> Entry:

@@ -111,7 +111,7 @@ class Reader:
                 scope.symbols.update((n, s) for n, s in zip(names, results, strict=False) if n)
             scope.previous = next(filter(None, results), None)
 
-    def _node(self, node: Map, names: list[str | None], scope: _Scope) -> Sequence[Symbol | None]:
+    def _node(self, node: Map, names: list[str | None], scope: _Scope) -> list[Symbol | None]:
         operation = read_operation(node)
         is_source = isinstance(operation, Command) and not operation.reads
         inputs = [] if is_source and "in" not in node else self._inputs(node, scope)
@@ -121,11 +121,9 @@ class Reader:
             out = [self._out(entry, name, scope) for entry, name in entries]
         with node.locate_errors():
             made = self.graph.add(operation, inputs, out)
-        return made if isinstance(made, tuple) else (made,)
+        return list(made) if isinstance(made, tuple) else [made]
 
-    def _call(
-        self, call: BlockCall, names: list[str | None], scope: _Scope
-    ) -> Sequence[Symbol | None]:
+    def _call(self, call: BlockCall, names: list[str | None], scope: _Scope) -> list[Symbol | None]:
         node, sections = call.node, call.body.sections
         with blocks.call_traceback(node):
             slots = [entry.name() for entry in sections.get("inputs", "x").as_list()]

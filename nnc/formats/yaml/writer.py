@@ -41,8 +41,8 @@ def write_graph(function: Function, path: Path) -> None:
             **_variables(function, weights),
             "nodes": [_node(node) for node in function.nodes],
         }
-        rest = _dump({key: section for key, section in sections.items() if section})
-        rest += _dump({"outputs": _outputs(function.outputs)})
+        sections = {key: section for key, section in sections.items() if section}
+        rest = _dump({**sections, "outputs": _outputs(function.outputs)})
 
         def contents(weights_name: str | None) -> bytes:
             header = {"nnc": VERSION} | ({"weights": weights_name} if weights_name else {})
@@ -57,7 +57,7 @@ def write_graph(function: Function, path: Path) -> None:
             write_weights = functools.partial(write_safetensors, arrays=weights, metadata=metadata)
             files.atomic_write_pair(path, contents, weights_path, write_weights)
         else:
-            files.atomic_write(path, lambda draft: draft.write_bytes(contents(None)))
+            files.atomic_write(path, lambda temporary: temporary.write_bytes(contents(None)))
 
 
 class _FlowMap(dict[str, Any]):
@@ -87,9 +87,8 @@ def _inline(array: Array, dtype: DType) -> _FlowMap | None:
     if not 0 < array.size <= _MAX_INLINE_ELEMENTS:
         return None
     # Going through `str` gives the shortest decimal that identifies each value in its own dtype.
-    data = (
-        upcast_bfloat16(array).astype(str).astype(np.float64) if dtype.is_float else array
-    ).tolist()
+    numbers = upcast_bfloat16(array).astype(str).astype(np.float64) if dtype.is_float else array
+    data = numbers.tolist()
     if literal(data, dtype).numpy().tobytes() != array.tobytes():
         return None
     return _FlowMap(data=data, dtype=dtype.value)
@@ -165,8 +164,6 @@ _Dumper.add_representer(
 
 
 def _dump(sections: Mapping[str, object]) -> bytes:
-    if not sections:
-        return b""
     text: bytes = yaml.dump(
         sections, None, _Dumper, encoding="utf-8", allow_unicode=True, sort_keys=False, width=2**30
     )

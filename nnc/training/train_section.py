@@ -1,10 +1,10 @@
-"""Reads the `train` section of a graph file. The recipe does the checking."""
+"""Reads the `train` section of a graph file into a `Recipe`, which checks the values."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +21,16 @@ from nnc.formats.yaml.graph_file import open_graph_file
 from nnc.formats.yaml.reader import PREVIOUS, Reader
 from nnc.formats.yaml.syntax import read_command
 from nnc.graph.graph import Graph
-from nnc.training.recipe import Recipe
+from nnc.training.recipe import SETTINGS, Recipe
 
-_PLAIN_KEYS = ("epochs", "batch_size", "shuffle", "clip_norm")
-_KEYS = (
-    *GRAPH_KEYS,
-    *_PLAIN_KEYS,
-    "loss",
-    "optimizer",
-    "data",
-    "validation",
-    "schedule",
-    "freeze",
-    "unfreeze",
-)
+# The section has a key for each argument of a recipe that the rest of the file does not supply.
+_ARGUMENTS = [field.name for field in dataclasses.fields(Recipe) if field.init]
+_KEYS = (*GRAPH_KEYS, *(name for name in _ARGUMENTS if name not in ("graph", "seed")))
 DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
 
 def read_recipe(path: Path, weights: Weights) -> Recipe | None:
-    """None if the file has no `train` section."""
+    """Returns the file's recipe, or None if it has no `train` section."""
     with open_graph_file(path, weights) as (root, stored):
         if "train" not in root:
             return None
@@ -49,36 +40,29 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
         loss = reader.symbol(section.get("loss", PREVIOUS)).name
     graph = Graph.from_function(reader.graph.function())
     optimizer = _optimizer(section["optimizer"])
-    options: dict[str, Any] = {key: section[key].value for key in _PLAIN_KEYS if key in section}
+    options: dict[str, Any] = {key: section[key].value for key in SETTINGS if key in section}
     for key in ("freeze", "unfreeze"):
         if not (patterns := section.get(key)).is_null:
             options[key] = [entry.name() for entry in patterns.as_list()]
-    with contextlib.ExitStack() as stack:
-        data = stack.enter_context(_open_data(section["data"], path.parent, graph))
-        held = section.get("validation")
-        if isinstance(validation := held.value, str | dict):
-            validation = stack.enter_context(_open_data(held, path.parent, graph))
+    with ExitStack() as stack:
+        data = _open_data(section["data"], path.parent, graph, stack)
+        held_out = section.get("validation")
+        if isinstance(validation := held_out.value, str | dict):
+            validation = _open_data(held_out, path.parent, graph, stack)
+        options.update(validation=validation, seed=reader.seed)
         with section.locate_errors():
-            recipe = Recipe(
-                graph,
-                graph[loss],
-                optimizer,
-                data,
-                validation=validation,
-                seed=reader.seed,
-                **options,
-            )
+            recipe = Recipe(graph, graph[loss], optimizer, data, **options)
     schedule = _schedule(section.get("schedule").as_map(), recipe.steps)
     recipe = dataclasses.replace(recipe, schedule=schedule)
     with section.locate_errors():
-        recipe.prepare()  # what only differentiation finds out is a fault of this file too
+        recipe.prepare()  # Errors that only differentiation finds also get their place here.
     return recipe
 
 
 def _optimizer(entry: Entry) -> Optimizer:
-    node = (
-        entry if isinstance(entry, Map) else Map(entry.mark, [(Scalar(entry.mark, "cmd"), entry)])
-    )
+    node = entry
+    if not isinstance(node, Map):  # `optimizer: adam` is short for `optimizer: {cmd: adam}`.
+        node = Map(entry.mark, [(Scalar(entry.mark, "cmd"), entry)])
     command = read_command(node, ("cmd",))
     if not isinstance(command, Optimizer):
         known = [name for name, kind in registered.items() if issubclass(kind, Optimizer)]
@@ -86,26 +70,24 @@ def _optimizer(entry: Entry) -> Optimizer:
     return command
 
 
-@contextlib.contextmanager
-def _open_data(entry: Entry, folder: Path, graph: Graph) -> Iterator[Mapping[str, Array]]:
-    """Arrays by input: those of one npz or CSV file, or each from a file or folder of its own."""
+def _open_data(entry: Entry, folder: Path, graph: Graph, stack: ExitStack) -> Mapping[str, Array]:
+    """Returns each input's array: all from one npz or CSV file, or each from its own source.
+
+    An npz file stays open until `stack` closes.
+    """
     if isinstance(entry, Map):
         sources = entry.check_keys(*graph.inputs).pairs
-        yield {name: _array(graph, name, source, folder) for name, (_, source) in sources.items()}
-        return
+        return {name: _array(graph, name, source, folder) for name, (_, source) in sources.items()}
     path = folder / entry.name()
     if inputs.is_table(path):
-        yield {name: _array(graph, name, entry, folder) for name in graph.inputs}
-        return
+        return {name: _array(graph, name, entry, folder) for name in graph.inputs}
     if not arrays.is_npz(path):
         raise entry.error(
             "expected an npz file, a CSV file, or a mapping from inputs to files, "
             f"found {entry.name()!r}"
         )
-    with contextlib.ExitStack() as stack:
-        with entry.locate_errors():
-            held = stack.enter_context(arrays.open_arrays(path))
-        yield held
+    with entry.locate_errors():
+        return stack.enter_context(arrays.open_arrays(path))
 
 
 def _array(graph: Graph, name: str, source: Entry, folder: Path) -> Array:
@@ -124,12 +106,10 @@ def _schedule(fields: Map, steps: int) -> schedules.Schedule | None:
         raise fields["decay"].error(f"unknown decay {brief(decay)}{suggestion(decay, DECAYS)}")
     fields.check_keys("warmup", "decay", *(DECAYS[decay] if decay else ()))
     warmup, options = fields.get("warmup", "0").count(), fields.values_except(("warmup", "decay"))
-    schedule = None
-    if decay == "step":
-        options["every"] = fields["every"].value
+    if decay == "cosine":
+        options.setdefault("steps", max(steps - warmup, 1))
+    elif decay == "step":
+        options["every"] = fields["every"].value  # The lookup reports a missing key.
     with fields.locate_errors():
-        if decay == "cosine":
-            schedule = schedules.cosine(**{"steps": max(steps - warmup, 1), **options})
-        elif decay == "step":
-            schedule = schedules.step(**options)
+        schedule = getattr(schedules, decay)(**options) if decay else None
         return schedules.warmup(warmup, schedule) if warmup else schedule

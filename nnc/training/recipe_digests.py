@@ -1,7 +1,8 @@
-"""What tells one recipe from another, so that no run resumes from another's checkpoint.
+"""Digests of a recipe, which stop a run from resuming from the checkpoint of a different one.
 
-Checkpoints store these values: to change how one is worked out is to change their format. None
-of them may depend on how nnc translates an imported model, since that changes between releases.
+The graph's digest is the fingerprint of `nnc.ir.fingerprint`. Checkpoints store these values, so a
+change to how one is computed changes the checkpoint format. None of them may depend on how nnc
+translates an imported model, since that changes between releases.
 """
 
 from __future__ import annotations
@@ -22,33 +23,35 @@ from nnc.ir.values import Kind, Value, variable_of
 from nnc.training.batches import Batches
 from nnc.training.recipe import Recipe
 
-# Data may be too large to read before training starts, so evenly spaced samples stand for it.
-_MOST_DATA_ELEMENTS = 2**22
-_SCHEDULE_PROBES = 16
-# A size is known by its values, since its text depends on how well nnc simplifies it.
-_SIZE_PROBES = (1, 2, 7, 60, 1009, 5040, 1_000_003)
+# Data may be too large to read before training starts, so only evenly spaced samples are hashed.
+_MAX_DATA_ELEMENTS = 2**22
+_SCHEDULE_SAMPLES = 16
+# A symbolic size is hashed by its values at these points, since its text depends on how well nnc
+# simplifies it.
+_SIZE_SAMPLES = (1, 2, 7, 60, 1009, 5040, 1_000_003)
 
 GRAPH, WEIGHTS, FROZEN = "graph", "starting weights", "frozen parameters"
 UNFROZEN = "unfrozen parameters"
 
 
 class Imported(NamedTuple):
-    """What a run starts with for a parameter of an imported model."""
+    """The digest of an imported parameter's starting value, and whether it is frozen."""
 
     digest: str
     is_frozen: bool
 
 
 def identify(recipe: Recipe) -> dict[str, object]:
-    """Plain values and digests, by what a message calls them.
+    """Returns the settings and digests that identify a run, keyed by their names in messages.
 
-    The epochs are not among them, and nor are the parameters of an imported model.
+    This leaves out the epochs, which may change on resuming, and an imported model's parameters.
     """
-    nodes, loss, frozen = own_nodes(recipe), recipe.graph.symbol(recipe.loss), recipe.frozen()
+    nodes, loss, frozen = native_nodes(recipe), recipe.graph.symbol(recipe.loss), recipe.frozen()
     read = [symbol for symbol in variables(nodes) if not symbol.origin]
-    parts = [part for sizes in probes(recipe) for part in describe(nodes, sizes, _lasting_name)]
+    samples = size_samples(recipe)
+    parts = [part for sizes in samples for part in describe(nodes, sizes, _stable_name)]
     return {
-        GRAPH: digest(parts if nodes else [_lasting_name(loss)]),
+        GRAPH: digest(parts if nodes else [_stable_name(loss)]),
         "seed": recipe.seed,
         WEIGHTS: digest(map(value_of, read)),
         FROZEN: digest(symbol.name for symbol in read if symbol in frozen),
@@ -57,13 +60,13 @@ def identify(recipe: Recipe) -> dict[str, object]:
         "clip_norm": recipe.clip_norm,
         "batch_size": recipe.batch_size,
         "shuffle": recipe.shuffle,
-        "validation data": digest(_sample(recipe.validation_batches)),
-        "data": digest(_sample(recipe.training_batches)),
+        "validation data": digest(_data_sample(recipe.validation_batches)),
+        "data": digest(_data_sample(recipe.training_batches)),
     }
 
 
 def imported_parameters(recipe: Recipe) -> dict[str, Imported]:
-    """They go by name, since another importer may read them in another order, or fold some."""
+    """Identifies each imported parameter by name, as a later importer may reorder or fold some."""
     frozen = recipe.frozen()
     return {
         symbol.name: Imported(digest([value_of(symbol)])[:16], symbol in frozen)
@@ -72,8 +75,8 @@ def imported_parameters(recipe: Recipe) -> dict[str, Imported]:
     }
 
 
-def own_nodes(recipe: Recipe) -> list[Node[Symbol]]:
-    """Those that the loss needs, without what an imported model was translated into."""
+def native_nodes(recipe: Recipe) -> list[Node[Symbol]]:
+    """Returns the nodes that the loss needs, except those translated from an imported model."""
     nodes = [node for node in recipe.nodes() if not any(s.origin for s in node.results)]
     return live_nodes(nodes, [recipe.graph.symbol(recipe.loss)])
 
@@ -86,31 +89,32 @@ def value_of(symbol: Symbol) -> Array:
     return variable_of(symbol).tensor.to("cpu").numpy()
 
 
-def _lasting_name(symbol: Value) -> object:
-    """A value of an imported model is known by that model and the name that it has there."""
+def _stable_name(symbol: Value) -> object:
+    """Identifies an imported value by its model and its name there, which no release changes."""
     if symbol.origin and symbol.kind is not Kind.PARAMETER:
         return [symbol.origin.model, symbol.origin.name]
     return declaration(symbol)
 
 
-def schedule_so_far(recipe: Recipe, step: int) -> list[float]:
-    """The schedule at some of the steps that are done. What comes after them may change."""
-    steps = np.linspace(1, step, min(step, _SCHEDULE_PROBES), dtype=np.int64).tolist()
+def schedule_samples(recipe: Recipe, step: int) -> list[float]:
+    """Samples the schedule up to `step`. Its later part may change when a run resumes."""
+    steps = np.linspace(1, step, min(step, _SCHEDULE_SAMPLES), dtype=np.int64).tolist()
     return [recipe.factor(each) for each in steps]
 
 
-def probes(recipe: Recipe) -> list[dict[str, int]]:
+def size_samples(recipe: Recipe) -> list[dict[str, int]]:
+    """Returns several assignments of numbers to the graph's named dimensions."""
     names = sorted(recipe.graph.dimensions)
     return [
         {name: size * (index + 1) + index for index, name in enumerate(names)}
-        for size in (_SIZE_PROBES if names else _SIZE_PROBES[:1])
+        for size in (_SIZE_SAMPLES if names else _SIZE_SAMPLES[:1])
     ]
 
 
-def _sample(batches: Batches | None) -> Iterator[object]:
+def _data_sample(batches: Batches | None) -> Iterator[object]:
     if batches:
         width = sum(array[:1].size for array in batches.arrays.values())
-        count = max(_MOST_DATA_ELEMENTS // max(width, 1), 1)
+        count = max(_MAX_DATA_ELEMENTS // max(width, 1), 1)
         chosen = batches.rows[:: math.ceil(len(batches.rows) / count)]
         yield len(batches.rows)
         for start in range(0, len(chosen), batches.size):

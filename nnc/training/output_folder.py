@@ -1,4 +1,4 @@
-"""The folder that a run writes to."""
+"""The output folder of a training run: the names of its files, its lock and its clean-up."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from nnc.core.errors import FileError
 from nnc.formats import files
 from nnc.graph.graph import Graph
 
-# The library writes under such a name first, so a kill can leave a checkpoint's worth of bytes.
-_SAFETENSORS_DRAFTS = ".tmp" + "[0-9A-Za-z]" * 6
+# The safetensors library writes to such a file first, so a killed run can leave a large one behind.
+_SAFETENSORS_TEMPORARIES = ".tmp" + "[0-9A-Za-z]" * 6
 
 
-class Folder:
+class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint.safetensors"
@@ -26,8 +26,8 @@ class Folder:
         self._results = (self.model, self.weights, self.log, self.plot)
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Make the folder, and keep other runs out of it."""
+    def locked(self) -> Iterator[None]:
+        """Creates the folder, locks out other runs and deletes what killed ones left behind."""
         # A run writes its checkpoint first, so without one these files are someone else's.
         for path in () if self.checkpoint.exists() else self._results:
             if path.exists():
@@ -45,13 +45,13 @@ class Folder:
                     raise FileError(f"{self.path}: another run is training into it") from None
                 for path in (self.checkpoint, self.log, self.plot):
                     files.remove_temporaries(path)
-                for path in self.path.glob(_SAFETENSORS_DRAFTS):
+                for path in self.path.glob(_SAFETENSORS_TEMPORARIES):
                     path.unlink()
             yield
 
     def save_model(self, model: Graph) -> None:
         model.save(self.model)
-        # Only now: after a killed save, the earlier model may name a draft as its weights.
+        # Not earlier: after a killed save, the old model may name a temporary file as its weights.
         with files.attempt("tidy it", self.path):
             files.remove_temporaries(self.model)
             files.remove_temporaries(self.weights)

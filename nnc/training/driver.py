@@ -1,4 +1,4 @@
-"""Takes a run to its end, and decides when to save it and what to show."""
+"""Drives a training run: resumes it, saves checkpoints, shows progress and handles signals."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from nnc.backends import distributed
@@ -18,10 +19,10 @@ from nnc.formats import PathLike, as_path
 from nnc.graph.graph import Graph
 from nnc.training import report
 from nnc.training.checkpoint import Checkpoint
-from nnc.training.folder import Folder
+from nnc.training.epoch_loop import DivergenceError, Run
 from nnc.training.metrics import Epoch
+from nnc.training.output_folder import OutputFolder
 from nnc.training.recipe import Recipe
-from nnc.training.run import DivergenceError, Run
 
 CHECKPOINT_SECONDS = 300
 
@@ -52,19 +53,18 @@ def train(
     if not isinstance(recipe, Recipe):
         raise ParameterError(f"expected an nnc.Recipe, found {brief(recipe)}", "recipe")
     checked("checkpoint_seconds", checkpoint_seconds, between(0, math.inf))
-    out = Folder(as_path(folder))
+    out = OutputFolder(as_path(folder))
     world = distributed.default_group() if data_parallel else ProcessGroup()
     with world.propagating_errors():
         if plot and world.rank == 0:
             report.require_plotting(out.plot)
         run, checkpoint = Run(recipe, device, world), Checkpoint(out.checkpoint, recipe)
-        world.checked_barrier("the start of a run", *checkpoint.facts())
+        world.checked_barrier("the start of a run", *checkpoint.shared_settings())
         if world.rank:
-            model = _follow(run)
+            model = _train_as_worker(run)
         else:
-            with out.claimed():
-                _begin(run, checkpoint, out, restart, quiet)
-                _finish(run, checkpoint, out, checkpoint_seconds, quiet)
+            with out.locked():
+                _train_as_root(run, checkpoint, out.log, restart, checkpoint_seconds, quiet)
                 out.save_model(model := run.model())
                 if plot:
                     report.write_plot(out.plot, run.history)
@@ -72,32 +72,37 @@ def train(
     return Trained(model, run.history)
 
 
-def _begin(run: Run, checkpoint: Checkpoint, out: Folder, restart: bool, quiet: bool) -> None:
-    if checkpoint.path.exists() and not restart:
-        checkpoint.restore(run)
-        if not quiet:
-            print(f"resuming from {checkpoint.path} after step {run.step} of {run.recipe.steps}")
-    else:
-        checkpoint.save(run)
-    report.write_log(out.log, run.history)
+def _train_as_worker(run: Run) -> Graph:
+    """Trains on a rank other than 0, which writes no files and prints nothing."""
     run.follow_first_rank()
-
-
-def _follow(run: Run) -> Graph:
-    """The part of every rank but 0."""
-    run.follow_first_rank()
-    with _stop_requests(run.world) as is_stopping:
+    with _deferred_signals(run.world) as is_stopping:
         any(is_stopping() for _ in run.advance())
     return run.model()
 
 
-def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet: bool) -> None:
+def _train_as_root(
+    run: Run, checkpoint: Checkpoint, log: Path, restart: bool, seconds: float, quiet: bool
+) -> None:
+    """Starts or resumes the run on rank 0, and saves a checkpoint at least every `seconds`."""
     from tqdm import tqdm
 
+    def announce(line: str) -> None:
+        if not quiet:
+            with tqdm.external_write_mode():
+                print(line, flush=True)
+
+    if checkpoint.path.exists() and not restart:
+        checkpoint.restore(run)
+        announce(f"resuming from {checkpoint.path} after step {run.step} of {run.recipe.steps}")
+    else:
+        checkpoint.save(run)
+    report.write_log(log, run.history)
+    run.follow_first_rank()
+
     steps, saved_step, saved_at = run.recipe.steps, run.step, time.monotonic()
-    # None shows the bar on a terminal only.
+    # With `disable=None`, tqdm shows the bar only on a terminal.
     bar = tqdm(total=steps, initial=run.step, unit="step", leave=False, disable=quiet or None)
-    with _stop_requests(run.world) as is_asked_to_stop, bar:
+    with _deferred_signals(run.world) as is_asked_to_stop, bar:
         try:
             for epoch in run.advance():
                 is_stopping = is_asked_to_stop()
@@ -106,18 +111,13 @@ def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet
                     checkpoint.save(run)
                     saved_step, saved_at = run.step, time.monotonic()
                 if epoch:
-                    report.write_log(out.log, run.history)
-                    if not quiet:
-                        with bar.external_write_mode():
-                            print(report.summary(epoch, run.recipe.epochs), flush=True)
+                    report.write_log(log, run.history)
+                    announce(report.summary(epoch, run.recipe.epochs))
                 else:
                     bar.set_postfix(loss=run.tally.loss, refresh=False)
                     bar.update(run.step - bar.n)
                 if is_stopping:
-                    if not quiet:
-                        with bar.external_write_mode():
-                            held = f"{checkpoint.path} holds step {saved_step} of {steps}"
-                            print(f"stopped: {held}", flush=True)
+                    announce(f"stopped: {checkpoint.path} holds step {saved_step} of {steps}")
                     break
         except DivergenceError as error:
             error.args = (f"{error}; {checkpoint.path} still holds step {saved_step}",)
@@ -125,10 +125,11 @@ def _finish(run: Run, checkpoint: Checkpoint, out: Folder, seconds: float, quiet
 
 
 @contextlib.contextmanager
-def _stop_requests(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
-    """Note the first Ctrl-C or SIGTERM, and deliver it at the end. A second one acts at once.
+def _deferred_signals(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
+    """Defers the first Ctrl-C or SIGTERM to the end of the block. A second one acts at once.
 
-    It gives a function with which all ranks ask whether any of them has had one.
+    Yields a function, which all ranks must call together, that returns True if any of them has
+    received such a signal.
     """
     requests: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
@@ -142,7 +143,7 @@ def _stop_requests(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def note(number: int, frame: object) -> None:
+    def on_signal(number: int, frame: object) -> None:
         requests.append(number)
         restore()
 
@@ -153,7 +154,7 @@ def _stop_requests(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
 
     try:
         for number in handlers:
-            signal.signal(number, note)
+            signal.signal(number, on_signal)
         yield is_stopping
         # A rank that dies ends the job, so none may until the checkpoint is saved.
         is_stopping()
@@ -161,4 +162,4 @@ def _stop_requests(world: ProcessGroup) -> Iterator[Callable[[], bool]]:
         restore()
     if requests:
         signal.raise_signal(requests[0])
-        raise KeyboardInterrupt  # the program's own handler returned, but the run is cut short
+        raise KeyboardInterrupt  # The program's own handler returned, but the run is incomplete.
