@@ -72,7 +72,7 @@ def count(axes: Iterable[Axis]) -> int:
 
 
 def walk(axes: Sequence[Axis]) -> dict[str, Any]:
-    """The fields of an `nnc_walk`."""
+    """The fields of an `nnc_loop_nest`."""
     return {"rank": len(axes), "count": count(axes), "axes": list(axes)}
 
 

@@ -43,7 +43,7 @@ FLAGS = [
 # These headers are also the declarations that Python sees.
 INTERFACE = [
     "runtime/run.h",
-    "runtime/workers.h",
+    "runtime/thread_pool.h",
     "runtime/processor.h",
     "runtime/dlpack.h",
     "runtime/libraries.h",
@@ -52,13 +52,6 @@ INTERFACE = [
     "shared/arguments.h",
     "shared/messages.h",
     "shared/item_arguments.h",
-    "shared/compression_arguments.h",
-    "shared/detection_arguments.h",
-    "shared/fibre_arguments.h",
-    "shared/histogram_arguments.h",
-    "shared/pooling_arguments.h",
-    "shared/ranking_arguments.h",
-    "shared/resampling_arguments.h",
     "shared/row_arguments.h",
     "cpu/arguments.h",
     "cpu/attention_arguments.h",

@@ -31,7 +31,7 @@ def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
     if group == 1 and queries <= MOST_LONE_QUERIES and job.k.size and is_dense:
         _emit_in_parts(builder, y, job)
     elif 2 * queries >= builder.library.registers(real).lanes:  # it spends a lane on each query
-        _launch(builder, "attention", y, job)
+        _launch(builder, "flash_attention", y, job)
     else:
         return False
     return True
@@ -39,14 +39,14 @@ def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
 
 def _emit_in_parts(builder: CpuBuilder, y: Region, job: Attention) -> None:
     """Each part of the keys gets a softmax of its own, and these are brought to one peak."""
-    parts, features = ceil_div(job.k.shape[-2], lib.NNC_KEYS_PER_PART), y.shape[-1]
+    parts, features = ceil_div(job.k.shape[-2], lib.NNC_KEYS_PER_SPLIT), y.shape[-1]
     rows, real = y.shape[:-1], job.k.dtype
     results = builder.scratch((*rows, parts, features + 2), real)
-    _launch(builder, "lone_queries", results.reshape((*rows, parts * (features + 2))), job)
+    _launch(builder, "decode_attention", results.reshape((*rows, parts * (features + 2))), job)
     sums, peaks = results[..., :-1], results[..., -1:]
     if parts > 1:
         top = builder.reduced("max", (*rows, 1, 1), real, peaks)
-        shares = builder.mapped("attention_power", real, [peaks, top])
+        shares = builder.mapped("attention_exp", real, [peaks, top])
         sums = builder.reduced("products", (*rows, 1, features + 1), real, sums, y=shares)
     builder.map(job.normalize_formula, y, [sums[..., 0, :-1], sums[..., 0, -1:]])
 
@@ -73,7 +73,7 @@ def emit_gradients(
         )
         for x in summed
     ]
-    _launch(builder, "attention_gradient", dq, job, dy, sums, parts)
+    _launch(builder, "flash_attention_gradient", dq, job, dy, sums, parts)
     for gradient, runs in zip(summed, sums, strict=True):
         if gradient and runs:
             for run, first in enumerate(range(0, gradient.shape[-1], panel)):
@@ -117,10 +117,10 @@ def _launch(
         "keys": keys,
         "key_features": key_features,
         "value_features": value_features,
-        "reach": job.causal_offset,
+        "causal_offset": job.causal_offset,
         "panels_per_task": max(SMALLEST_TASK // multiplications, 1),
         "group": job.q.shape[2],
-        "parts": parts,
+        "query_splits": parts,
         "factor": job.scale,
         "fill": job.fill,
         "guard": getattr(lib, f"NNC_GUARD_{job.guard.upper()}"),

@@ -123,7 +123,7 @@ def _reach(jobs: Sequence[Job]) -> int:
     operands: set[Region] = set()
     for count, job in enumerate(jobs):
         operands.update(region for region in _regions(job) if region.buffer >= 0)
-        if len(operands) > lib.NNC_WALK_OPERANDS:
+        if len(operands) > lib.NNC_LOOP_OPERANDS:
             return count
     return len(jobs)
 
@@ -137,6 +137,6 @@ def _joinable(jobs: Sequence[Job], passing: set[int]) -> bool:
     return bool(
         # What is written must be seen in one way only, or a tile would need another's results.
         sum(region.buffer in written for region in regions) == len(written)
-        and sum(map(len, maps.operands(joined, passing))) <= lib.NNC_WALK_OPERANDS
-        and len(passing) < lib.NNC_MAP_TILES - lib.NNC_WALK_OPERANDS
+        and sum(map(len, maps.operands(joined, passing))) <= lib.NNC_LOOP_OPERANDS
+        and len(passing) < lib.NNC_MAP_TILES - lib.NNC_LOOP_OPERANDS
     )

@@ -183,12 +183,12 @@ def _launch(
         deepest = lib.NNC_MAX_BLOCK_DEPTH
     elif source == lib.NNC_B_IN_PLACE and way.columns.size > 4 * panel:
         if way.product == lib.NNC_OUTER and count(way.rows) == 1:
-            way = way._replace(product=lib.NNC_WIDE_ROW)
+            way = way._replace(product=lib.NNC_GEMV)
         else:
             deepest = 32  # so that B is read as a few streams, which the prefetcher can follow
     depth = even_step(count(way.depth), deepest, registers.lanes)
     columns = max(block_bytes // (depth * real.itemsize) // panel, 1) * panel
-    columns = lib.NNC_MAX_WIDE_COLUMNS if way.product == lib.NNC_WIDE_ROW else columns
+    columns = lib.NNC_MAX_GEMV_COLUMNS if way.product == lib.NNC_GEMV else columns
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, way.columns.size) * real.itemsize)
     fields = {
@@ -196,7 +196,7 @@ def _launch(
         "rows": walk(joined(way.rows)),
         "depth": walk(joined(way.depth)),
         "columns": way.columns,
-        "product": way.product,
+        "kind": way.product,
         "b_source": source,
         "block_rows": min(max(rows, 96), lib.NNC_MAX_BLOCK_ROWS - registers.tile_rows),
         "block_columns": columns,
@@ -219,8 +219,8 @@ def _fetching(
     reuse = LEAST_REUSE * builder.library.registers(c.dtype).lanes
     thin = columns * depth < reuse * (columns + depth)
     return {
-        "fetches_rows": thin and lie_far(builder, a, c),
-        "fetches_b": source == lib.NNC_B_PACKED
+        "prefetches_rows": thin and lie_far(builder, a, c),
+        "prefetches_b": source == lib.NNC_B_PACKED
         or (source == lib.NNC_B_BLOCKS and rows < reuse and lie_far(builder, b)),
     }
 
@@ -233,7 +233,7 @@ def lie_far(builder: CpuBuilder, *operands: Region) -> bool:
 def activation_fields(builder: CpuBuilder, epilogue: Epilogue, real: DType) -> dict[str, object]:
     formula = epilogue.activation not in (None, "relu") and f"formula_{epilogue.activation}"
     return {
-        "rectifies": epilogue.activation == "relu",
+        "fuses_relu": epilogue.activation == "relu",
         "activation": builder.library.symbol(formula, real) if formula else ffi.NULL,
     }
 
@@ -243,7 +243,11 @@ def _ordered_depth(way: Arrangement, real: DType) -> list[Axis]:
 
     def precedence(axis: Axis) -> tuple[bool, bool, float]:
         a, b = axis.strides[A], axis.strides[B]
-        return a != real.itemsize, way.product == lib.NNC_INNER and b != a, abs(a) or math.inf
+        return (
+            a != real.itemsize,
+            way.product == lib.NNC_INNER and b != a,
+            abs(a) or math.inf,
+        )
 
     return sorted(way.depth, key=precedence) or [single(OPERANDS)]
 

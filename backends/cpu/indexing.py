@@ -38,7 +38,7 @@ def gather(
         "row_count": rows,
         "row_stride": row_stride * x.dtype.itemsize,
         "element_bytes": x.dtype.itemsize,
-        "streams": tiling.streams(y),
+        "nontemporal": tiling.streams(y),
     }
     builder.launch("gather", DType.INT64, "nnc_gather", fields, y, x, indices)
 
@@ -79,7 +79,7 @@ def scatter(
         "part_stride": partial.strides[0] * partial.dtype.itemsize,
         "dtype": DTYPE_CODES[dy.dtype],
         "dx_dtype": DTYPE_CODES[target.dtype],
-        "streams": tiling.streams(target),
+        "nontemporal": tiling.streams(target),
     }
     hits = builder.scratch((indices.size,), DType.INT64)
     bounds = builder.scratch((chunks, buckets + 1), DType.INT64)

@@ -77,7 +77,7 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
             "units_per_task": max(task_elements // (tiles_per_part * tile_cost), 1),
             "result_stride": job.out.size * job.wide.itemsize,
             "reducer": builder.library.symbol(f"reducer_{job.reducer}", real),
-            "load_stream": builder.library.symbol("load_tile", loaded),
+            "load_operand": builder.library.symbol("load_tile", loaded),
             "narrow": narrow,
             "across": across,
             "staged": staged,

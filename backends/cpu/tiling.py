@@ -81,5 +81,5 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
         "tiling": tiled(columns, rows, others, elements, widest),
         "staged": staged,
         "flat": flat,
-        "streams": streamed,
+        "nontemporal": streamed,
     }

@@ -276,7 +276,7 @@ def _fields(
         },
         "channels": shape.channels,
         "filters": shape.filters,
-        "fetches_images": lie_far(builder, x, y),
+        "prefetches_images": lie_far(builder, x, y),
         "block_tiles": tiles,
         "block_channels": channels,
         "block_panels": panels,

@@ -17,7 +17,7 @@ from nnc.core.dtypes import DType
 _SHORTEST_BLOCK = 64
 # In this many blocks, causal attention computes 9/16 of the scores.
 _CAUSAL_BLOCKS = 8
-_SHARES = {"hidden": "attention_share", "nan": "guarded_attention_share", "none": "divide"}
+_SHARES = {"hidden": "attention_normalize", "nan": "guarded_attention_normalize", "none": "divide"}
 
 
 class Attention(NamedTuple):
@@ -117,7 +117,7 @@ class _Block:
         self.fill_beyond_reach(scores, -math.inf)
         column = (*scores.shape[:-1], 1)
         peaks = builder.reduced("max", column, self._real, scores)
-        power = "guarded_attention_power" if job.guard == "nan" else "attention_power"
+        power = "guarded_attention_exp" if job.guard == "nan" else "attention_exp"
         builder.map(power, self.powers, [scores, peaks])
         self.totals = builder.reduced("sum", column, self._real, self.powers)
 

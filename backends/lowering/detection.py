@@ -41,9 +41,9 @@ def _suppress(builder: Primitives, boxes: Region, order: Region, threshold: floa
         fields = {"length": length, "first": first, "threshold": threshold}
         builder.for_each(kernel, WIDE, "nnc_suppression", fields, count, GROUP, *operands)
 
-    launch("find_rivals", 0, order.size)
+    launch("nms_overlap_masks", 0, order.size)
     for first in range(0, length, GROUP):
-        launch("settle_group", first, lists)
+        launch("nms_select_group", first, lists)
         launch("drop_later_boxes", first, lists * max(length - first - GROUP, 0))
     return indices
 

@@ -69,7 +69,7 @@ class Places:
             picks = self.seen(picks) if picks.rank else picks.broadcast_to(self.shape)
             origin, offsets = self._locate(table)
             operands, update = (origin, picks, offsets), _UPDATES[reduction]
-            scan(self.builder, "update_fibres", self.axis, *operands, update=update)
+            scan(self.builder, "scatter_along_axis", self.axis, *operands, update=update)
 
     def combine(self, y: Region, x: Region, picks: Region, reduction: str) -> None:
         """`y` is `x` updated by `picks`. Sums and products are rounded once."""

@@ -45,7 +45,7 @@ def _log_softmax(builder: Primitives, command: cmd.log_softmax, x: Region, y: Re
     if (rows := Rows(builder, x, axes := [command.axis % x.rank])).pay:
         rows.run("log_softmax_rows", y)
     else:
-        builder.map("log_share", y, [x, *logsumexp_terms(builder, x, axes)])
+        builder.map("log_probability", y, [x, *logsumexp_terms(builder, x, axes)])
 
 
 @lowerings.backward(cmd.log_softmax)

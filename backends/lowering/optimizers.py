@@ -16,7 +16,7 @@ Regions: TypeAlias = list[Region]
 
 
 class _Factors(NamedTuple):
-    """Mirrors `step_factors` in shared/optimizer_items.h."""
+    """Mirrors `step_factors` in shared/optimizer_kernels.h."""
 
     gain: Region
     rate: Region

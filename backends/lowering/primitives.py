@@ -140,7 +140,7 @@ class Primitives(Builder):
         cost: int,
         *operands: Region | None,
     ) -> None:
-        """Run a kernel of shared/items.h on `count` items that touch about `cost` elements each."""
+        """Run a kernel of shared/item_kernels.h on `count` items of about `cost` elements each."""
         if count:
             items = (count, max(_TASK_ELEMENTS // max(cost, 1), 1))
             self.launch(kernel, real, struct, {**fields, "items": items}, *operands)

@@ -167,7 +167,7 @@ def _cumsum(builder: Primitives, command: cmd.cumsum, x: Region, y: Region) -> N
     axis = command.axis % x.rank
     if command.reverse:
         x, y = x.flipped(axis), y.flipped(axis)
-    scan(builder, "accumulate_fibres", axis, y, x, exclusive=command.exclusive)
+    scan(builder, "cumulative_sum", axis, y, x, exclusive=command.exclusive)
 
 
 @lowerings.backward(cmd.cumsum)

@@ -27,16 +27,14 @@ def argsort(builder: Primitives, scores: Region, count: int, ascending: bool = F
     fields = {"length": length, "score_count": score_count, "ascending": ascending}
     if count < score_count:
         heaps, cost = fields | {"run": count}, score_count // parts
-        builder.for_each(
-            "keep_best", real, "nnc_ranking", heaps, lists * parts, cost, order, scores
-        )
+        builder.for_each("top_k_heap", real, "nnc_sort", heaps, lists * parts, cost, order, scores)
     else:
         builder.copy(order, builder.arange(length, DType.INT64))
     for level in range((length - 1).bit_length()):
         piece = min(2 << level, builder.run_length)
         merge, items = fields | {"run": 1 << level, "piece": piece}, lists * ceil_div(length, piece)
         builder.for_each(
-            "merge_ranks", real, "nnc_ranking", merge, items, 8 * piece, spare, scores, order
+            "merge_sorted_runs", real, "nnc_sort", merge, items, 8 * piece, spare, scores, order
         )
         order, spare = spare, order
     return order[..., :count]

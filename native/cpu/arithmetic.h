@@ -1,5 +1,5 @@
-// Powers, remainders and trigonometry. float32 takes the common ones through vectors of doubles,
-// and rounds once. The rare ones, and float64, go to the C library lane by lane.
+// Powers, remainders and trigonometry. In float32, the common functions are computed in vectors of
+// doubles and rounded once. The rare ones, and all of float64, call the C library for each lane.
 #pragma once
 #include "cpu/vector.h"
 
@@ -34,19 +34,21 @@ INLINE vec exponential_m1(vec x) {
 }
 
 #if REAL_BYTES == 4
-// Two registers each. Compilers split arithmetic on them well, but not comparisons or calls.
+// These types span two registers. Compilers split their arithmetic well, but not their comparisons
+// or calls.
 typedef double doubles __attribute__((vector_size(2 * VECTOR_BYTES)));
 typedef int64_t double_bits __attribute__((vector_size(2 * VECTOR_BYTES)));
 #define WIDENED(x) __builtin_convertvector(x, doubles)
 #define NARROWED(x) __builtin_convertvector(x, vec)
 
 static const double DOUBLE_SHIFTER = 0x1.8p52;
-// π in two parts. The first has 30 bits, so its multiples are exact up to SINE_REACH.
+// Cody-Waite range reduction: π in two parts. The first has 30 bits, so its multiples are exact up
+// to SINE_LIMIT.
 static const double PI_HEAD = 0x1.921fb54p1, PI_TAIL = 1.9841871593610808831e-09;
-static const float SINE_REACH = 0x1p23f;
+static const float SINE_LIMIT = 0x1p23f;
 
 // sin(x + phase·π), within 1 unit in the last place.
-INLINE vec wave(vec x, double phase, double (*beyond_reach)(double)) {
+INLINE vec shifted_sine(vec x, double phase, double (*fallback)(double)) {
     doubles angle = WIDENED(x), shifted = angle * M_1_PI + phase + DOUBLE_SHIFTER;
     doubles turns = shifted - DOUBLE_SHIFTER - phase;
     doubles r = angle - turns * PI_HEAD - turns * PI_TAIL, square = r * r;
@@ -59,13 +61,13 @@ INLINE vec wave(vec x, double phase, double (*beyond_reach)(double)) {
             series = (series + coefficient) * square;
         }
     vec near = NARROWED((doubles)((double_bits)(r * (1 + series)) ^ (double_bits)shifted << 63));
-    mask is_far = magnitude(x) > SINE_REACH;
-    return any_lane(is_far) ? choose(is_far, by_lanes(beyond_reach, x), near) : near;
+    mask is_far = magnitude(x) > SINE_LIMIT;
+    return any_lane(is_far) ? choose(is_far, by_lanes(fallback, x), near) : near;
 }
 
-INLINE vec sine(vec x) { return choose(x == 0, x, wave(x, 0, sin)); }
+INLINE vec sine(vec x) { return choose(x == 0, x, shifted_sine(x, 0, sin)); }
 
-INLINE vec cosine(vec x) { return wave(x, 0.5, cos); }
+INLINE vec cosine(vec x) { return shifted_sine(x, 0.5, cos); }
 
 // |a|^b for a normal a, within 1 unit in the last place, and exact if a float can hold it.
 INLINE vec power_of_magnitude(vec a, vec b) {

@@ -4,10 +4,11 @@
 
 // The most features of a query or a value that fit a thread's workspace.
 enum { NNC_MAX_ATTENTION_FEATURES = 1024 };
-// The same for the gradients, and the most that a panel's weights for all keys may take there.
+// The same limit for the gradients, and the most bytes that one panel's weights for all keys may
+// take in the workspace.
 enum { NNC_MAX_GRADIENT_FEATURES = 256, NNC_ATTENTION_WEIGHT_BYTES = 655360 };
-// The keys of one task of lone_queries.c.
-enum { NNC_KEYS_PER_PART = 1024 };
+// The number of keys that one task of decode_attention.c handles.
+enum { NNC_KEYS_PER_SPLIT = 1024 };
 
 // Which queries get weights of zero where the softmax is NaN: the command's `guard`.
 typedef enum { NNC_GUARD_HIDDEN, NNC_GUARD_NAN, NNC_GUARD_NONE } nnc_guard;
@@ -18,16 +19,16 @@ typedef struct {
     nnc_dtype dtype;
 } nnc_head;
 
-// Operands: y, q, k, v, and an optional keep and bias. k and v have the compute type.
-// The gradients take an optional dq in place of y, and go on with dy and optional sums for dk and
-// dv.
+// Operands: y, q, k, v, and an optional keep and bias. k and v have the compute type. The gradient
+// kernel takes an optional dq in place of y, and three more operands: dy, and optional partial sums
+// for dk and dv.
 typedef struct {
-    nnc_walk heads;
+    nnc_loop_nest heads;
     nnc_head operands[7];
     int64_t queries, keys, key_features, value_features;
-    int64_t reach; // query i sees no key beyond i + reach
+    int64_t causal_offset; // query i sees no key beyond i + causal_offset
     int64_t panels_per_task;
-    int64_t group, parts; // of the gradients: the heads and the tasks of each key head
+    int64_t group, query_splits; // for the gradients: query heads, and tasks, per key head
     double factor;
     double fill; // replaces the scores that are not kept
     nnc_guard guard;

@@ -1,22 +1,32 @@
-// Convolutions with one filter for each channel. They do so little arithmetic that any pass over
-// memory would show, so a task pads, transposes and converts its own small block of the images.
+// Depthwise convolution, in which each channel has a filter of its own. There is no sum over
+// channels to make a GEMM of, and so little arithmetic that a separate pass to pad or transpose the
+// image would take a noticeable part of the time.
+//
+// A task therefore takes NNC_CELL_CHANNELS channels of one block of outputs, and stages the inputs
+// that it needs in its workspace: converted to the compute type, channels-last, and padded with
+// zeros. Vectors run along the channels, and the inner loop is a list of taps (an offset and a
+// vector of weights) without bounds checks. In a transposed convolution, outputs that are
+// `input_dilation` apart use the same taps, so each such phase gets a list of its own. The filter
+// gradient stages x and dy in the same way and writes one partial sum for each block, which the
+// planner adds up.
 #include "cpu/depthwise_arguments.h"
 #include "cpu/ranges.h"
 #include "cpu/tile.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
 enum { Y, X, W, BIAS };
 enum { CELL_VECTORS = NNC_CELL_CHANNELS / LANES };
-// Outputs, or taps of a gradient, are summed side by side to hide the latency of a multiply-add.
-enum { ABREAST = CELL_VECTORS == 1 ? 7 : 8 / CELL_VECTORS };
-enum { TAPS_ABREAST = CELL_VECTORS == 1 ? 9 : CELL_VECTORS == 2 ? 5 : 1 };
+// Several outputs, or several taps of a gradient, are summed at once to hide the latency of a
+// multiply-add.
+enum { OUTPUT_UNROLL = CELL_VECTORS == 1 ? 7 : 8 / CELL_VECTORS };
+enum { TAP_UNROLL = CELL_VECTORS == 1 ? 9 : CELL_VECTORS == 2 ? 5 : 1 };
 
 #define EACH_VECTOR UNROLLED for (int v = 0; v < CELL_VECTORS; v++)
-#define EACH_ABREAST UNROLLED for (int i = 0; i < ABREAST; i++)
-#define EACH_TAP UNROLLED for (int i = 0; i < TAPS_ABREAST; i++)
+#define EACH_UNROLLED_OUTPUT UNROLLED for (int i = 0; i < OUTPUT_UNROLL; i++)
+#define EACH_TAP UNROLLED for (int i = 0; i < TAP_UNROLL; i++)
 
-// Some channels of one position.
+// NNC_CELL_CHANNELS channels of one pixel.
 typedef vec cell[CELL_VECTORS];
 
 typedef struct {
@@ -40,26 +50,27 @@ typedef struct {
 // The part of one axis that a task covers. `inputs` may reach outside the image.
 typedef struct {
     range outputs, inputs;
-} stretch;
+} axis_block;
 
 typedef struct {
     int64_t number, image; // the number counts the blocks of all images
     range channels;
-    stretch down, across;
+    axis_block down, across;
 } block;
 
-INLINE int64_t floor_quotient(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+INLINE int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
-INLINE int64_t reach_of(const nnc_depthwise_axis *axis, int64_t output, int64_t tap) {
+INLINE int64_t input_position(const nnc_depthwise_axis *axis, int64_t output, int64_t tap) {
     return axis->first + output * axis->stride + tap * axis->dilation;
 }
 
-static stretch stretch_of(const nnc_depthwise_axis *axis, int64_t index) {
+static axis_block axis_block_at(const nnc_depthwise_axis *axis, int64_t index) {
     range outputs = piece_of(axis->outputs, axis->block, index);
     int64_t lowest = axis->dilation < 0 ? axis->taps - 1 : 0, highest = axis->taps - 1 - lowest;
-    int64_t first = floor_quotient(reach_of(axis, outputs.first, lowest), axis->spread);
-    int64_t last = floor_quotient(reach_of(axis, end_of(outputs) - 1, highest), axis->spread);
-    return (stretch){outputs, {first, last + 1 - first}};
+    int64_t first = floor_div(input_position(axis, outputs.first, lowest), axis->input_dilation);
+    int64_t last =
+        floor_div(input_position(axis, end_of(outputs) - 1, highest), axis->input_dilation);
+    return (axis_block){outputs, {first, last + 1 - first}};
 }
 
 // Consecutive tasks take neighbouring memory.
@@ -72,11 +83,11 @@ static block block_of(const job *work, int64_t task) {
     int64_t group = is_planar ? rest / per_image : rest % work->groups;
     return (block){image * per_image + index, image,
                    piece_of(plan->channels.size, NNC_CELL_CHANNELS, group),
-                   stretch_of(&plan->height, index / work->blocks_across),
-                   stretch_of(&plan->width, index % work->blocks_across)};
+                   axis_block_at(&plan->height, index / work->blocks_across),
+                   axis_block_at(&plan->width, index % work->blocks_across)};
 }
 
-// A row for each position from the given one on, and a column for each channel.
+// Returns a tile with a row for each pixel from the given one on, and a column for each channel.
 static strided_tile image_tile(const job *work, const block *at, int operand, int64_t row,
                                int64_t column) {
     const nnc_depthwise *plan = work->plan;
@@ -103,8 +114,8 @@ static void load_cells(cell *to, strided_tile from, int64_t count, range channel
 static void stage_inputs(const job *work, const block *at, cell *to) {
     const nnc_depthwise *plan = work->plan;
     range rows = at->down.inputs, columns = at->across.inputs;
-    int64_t before = lesser(columns.first < 0 ? -columns.first : 0, columns.count);
-    int64_t inside = lesser(end_of(columns), plan->width.inputs) - (columns.first + before);
+    int64_t before = min64(columns.first < 0 ? -columns.first : 0, columns.count);
+    int64_t inside = min64(end_of(columns), plan->width.inputs) - (columns.first + before);
     for (int64_t r = rows.first; r < end_of(rows); r++, to += columns.count) {
         if (r < 0 || r >= plan->height.inputs || inside <= 0) {
             clear(to, columns.count);
@@ -117,7 +128,7 @@ static void stage_inputs(const job *work, const block *at, cell *to) {
     }
 }
 
-// Moves the block's outputs to the image, or their gradients from it.
+// Stores the block's outputs in the image or, unless `stores`, loads their gradients from it.
 static void move_outputs(const job *work, const block *at, cell *cells, bool stores) {
     const nnc_depthwise *plan = work->plan;
     range rows = at->down.outputs, columns = at->across.outputs;
@@ -132,21 +143,26 @@ static void move_outputs(const job *work, const block *at, cell *cells, bool sto
     }
 }
 
-// Where among the staged inputs a tap of the stretch's nth output lands, or -1 if between two.
-INLINE int64_t landing(const nnc_depthwise_axis *axis, stretch part, int64_t nth, int64_t tap) {
-    int64_t reach =
-        reach_of(axis, part.outputs.first + nth, tap) - part.inputs.first * axis->spread;
-    return axis->spread == 1 ? reach : reach % axis->spread ? -1 : reach / axis->spread;
+// Returns the index of the staged input that a tap of the nth output reads, or -1 if the tap falls
+// between two inputs.
+INLINE int64_t staged_index(const nnc_depthwise_axis *axis, axis_block part, int64_t nth,
+                            int64_t tap) {
+    int64_t position = input_position(axis, part.outputs.first + nth, tap) -
+                       part.inputs.first * axis->input_dilation;
+    return axis->input_dilation == 1         ? position
+           : position % axis->input_dilation ? -1
+                                             : position / axis->input_dilation;
 }
 
-// Those of the block's output at `row` and `column`, which serve every `spread`th from there on.
+// Lists the taps of the block's output at `row` and `column`, and returns their number. The same
+// list serves every later output that is a multiple of `input_dilation` away.
 static int64_t list_taps(const nnc_depthwise *plan, const block *at, int64_t row, int64_t column,
                          workspace *memory) {
     int64_t count = 0;
     for (int64_t r = 0; r < plan->height.taps; r++) {
-        int64_t down = landing(&plan->height, at->down, row, r);
+        int64_t down = staged_index(&plan->height, at->down, row, r);
         for (int64_t c = 0; down >= 0 && c < plan->width.taps; c++) {
-            int64_t across = landing(&plan->width, at->across, column, c);
+            int64_t across = staged_index(&plan->width, at->across, column, c);
             if (across >= 0)
                 memory->taps[count++] =
                     (tap){(down * at->across.inputs.count + across) * sizeof(cell),
@@ -158,21 +174,21 @@ static int64_t list_taps(const nnc_depthwise *plan, const block *at, int64_t row
 
 static void convolve_row(cell *y, int64_t y_step, cell *x, int64_t x_step, int64_t count,
                          const workspace *memory, int64_t tap_count) {
-    for (int64_t first = 0; first < count; first += ABREAST) {
-        cell sums[ABREAST];
-        const char *windows[ABREAST];
-        EACH_ABREAST {
-            windows[i] = (const char *)x[lesser(first + i, count - 1) * x_step];
-            __asm__("" : "+r"(windows[i])); // or the compiler works them out anew for each tap
+    for (int64_t first = 0; first < count; first += OUTPUT_UNROLL) {
+        cell sums[OUTPUT_UNROLL];
+        const char *windows[OUTPUT_UNROLL];
+        EACH_UNROLLED_OUTPUT {
+            windows[i] = (const char *)x[min64(first + i, count - 1) * x_step];
+            __asm__("" : "+r"(windows[i])); // otherwise it is recomputed for each tap
             EACH_VECTOR sums[i][v] = memory->bias[v];
         }
         for (const tap *tap = memory->taps; tap < memory->taps + tap_count; tap++) {
-            EACH_ABREAST {
+            EACH_UNROLLED_OUTPUT {
                 const vec *input = (const vec *)(windows[i] + tap->offset);
                 EACH_VECTOR sums[i][v] = multiply_add(input[v], tap->weights[v], sums[i][v]);
             }
         }
-        EACH_ABREAST
+        EACH_UNROLLED_OUTPUT
             if (first + i < count) {
                 EACH_VECTOR y[(first + i) * y_step][v] = sums[i][v];
             }
@@ -199,14 +215,14 @@ static void convolve_task(const void *argument, int64_t task) {
     stage_inputs(work, &at, memory->x);
 
     int64_t rows = at.down.outputs.count, columns = at.across.outputs.count;
-    for (int64_t row = 0; row < lesser(height->spread, rows); row++)
-        for (int64_t column = 0; column < lesser(width->spread, columns); column++) {
+    for (int64_t row = 0; row < min64(height->input_dilation, rows); row++)
+        for (int64_t column = 0; column < min64(width->input_dilation, columns); column++) {
             int64_t tap_count = list_taps(work->plan, &at, row, column, memory);
-            int64_t count = pieces(columns - column, width->spread);
+            int64_t count = ceil_div(columns - column, width->input_dilation);
             cell *x = memory->x;
-            for (int64_t r = row; r < rows; r += height->spread) {
-                convolve_row(memory->y + r * columns + column, width->spread, x, width->stride,
-                             count, memory, tap_count);
+            for (int64_t r = row; r < rows; r += height->input_dilation) {
+                convolve_row(memory->y + r * columns + column, width->input_dilation, x,
+                             width->stride, count, memory, tap_count);
                 x += height->stride * at.across.inputs.count;
             }
         }
@@ -216,8 +232,9 @@ static void convolve_task(const void *argument, int64_t task) {
     move_outputs(work, &at, memory->y, true);
 }
 
-// A few taps at a time share each load of dy. Summing each row apart keeps the roundings small.
-static void correlate_task(const void *argument, int64_t task) {
+// The filter gradient. Several taps share each load of dy, and each row is summed separately to
+// limit the rounding error.
+static void filter_gradient_task(const void *argument, int64_t task) {
     const job *work = argument;
     const nnc_depthwise *plan = work->plan;
     workspace *memory = nnc_workspace();
@@ -227,17 +244,17 @@ static void correlate_task(const void *argument, int64_t task) {
 
     int64_t tap_count = list_taps(plan, &at, 0, 0, memory), columns = at.across.outputs.count;
     clear(memory->w, tap_count);
-    for (int64_t first = 0; first < tap_count; first += TAPS_ABREAST)
+    for (int64_t first = 0; first < tap_count; first += TAP_UNROLL)
         for (int64_t r = 0; r < at.down.outputs.count; r++) {
-            cell *dy = memory->y + r * columns, sums[TAPS_ABREAST];
+            cell *dy = memory->y + r * columns, sums[TAP_UNROLL];
             cell *x = memory->x + r * plan->height.stride * at.across.inputs.count;
-            const char *inputs[TAPS_ABREAST];
+            const char *inputs[TAP_UNROLL];
             EACH_TAP {
-                inputs[i] = (const char *)x + memory->taps[lesser(first + i, tap_count - 1)].offset;
+                inputs[i] = (const char *)x + memory->taps[min64(first + i, tap_count - 1)].offset;
                 EACH_VECTOR sums[i][v] = splat(0);
             }
             for (int64_t c = 0, k = 0; c < columns; c++, k += plan->width.stride * sizeof(cell)) {
-                __asm__("" : "+r"(k)); // or the compiler steps a pointer for each tap
+                __asm__("" : "+r"(k)); // otherwise the compiler advances a pointer per tap
                 EACH_TAP {
                     const vec *input = (const vec *)(inputs[i] + k);
                     EACH_VECTOR sums[i][v] = multiply_add(input[v], dy[c][v], sums[i][v]);
@@ -253,9 +270,9 @@ static void correlate_task(const void *argument, int64_t task) {
 }
 
 static int run(const nnc_depthwise *plan, char *const *operands, nnc_task task) {
-    job work = {plan, operands, pieces(plan->channels.size, NNC_CELL_CHANNELS),
-                pieces(plan->height.outputs, plan->height.block),
-                pieces(plan->width.outputs, plan->width.block)};
+    job work = {plan, operands, ceil_div(plan->channels.size, NNC_CELL_CHANNELS),
+                ceil_div(plan->height.outputs, plan->height.block),
+                ceil_div(plan->width.outputs, plan->width.block)};
     nnc_parallel_for(plan->images.size * work.groups * work.blocks_down * work.blocks_across, task,
                      &work);
     return NNC_OK;
@@ -266,5 +283,5 @@ EXPORTED int VARIANT(depthwise)(const nnc_depthwise *plan, char *const *operands
 }
 
 EXPORTED int VARIANT(depthwise_gradient)(const nnc_depthwise *plan, char *const *operands) {
-    return run(plan, operands, correlate_task);
+    return run(plan, operands, filter_gradient_task);
 }

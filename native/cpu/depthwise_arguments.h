@@ -2,15 +2,16 @@
 #pragma once
 #include "shared/arguments.h"
 
-// A task takes so many channels, which fill a cache line of floats, over one block of outputs. It
-// stages at most so many cells of the input, and as many of the output.
+// A cell is NNC_CELL_CHANNELS channels of one pixel, which in float32 fill a cache line. A task
+// stages at most NNC_MAX_STAGED_CELLS cells of the input, and as many of the output.
 enum { NNC_CELL_CHANNELS = 16, NNC_MAX_STAGED_CELLS = 4096, NNC_MAX_DEPTHWISE_TAPS = 1024 };
 
-// At tap t, output o meets input (first + o·stride + t·dilation) / spread, if that is whole. Inputs
-// outside the image are zeros. A transposed convolution has a spread, and no stride.
+// At tap t, output o reads input (first + o·stride + t·dilation) / input_dilation, if that is a
+// whole number. Inputs outside the image are zeros. A transposed convolution has a stride of 1
+// here, and its own stride as `input_dilation`.
 typedef struct {
     int64_t inputs, outputs, taps;
-    int64_t first, stride, dilation, spread;
+    int64_t first, stride, dilation, input_dilation;
     int64_t block;              // outputs of one task
     int64_t y_stride, x_stride; // in bytes
 } nnc_depthwise_axis;

@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "cpu/iterator.h"
 #include "cpu/streaming.h"
-#include "cpu/walk.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 #include "shared/messages.h"
 
 EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *operands) {
@@ -20,8 +20,8 @@ EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *o
 
 enum { Y, X, INDICES, GATHER_OPERANDS };
 // Rows are scattered, so no hardware prefetcher sees the next ones coming.
-enum { MOST_ROWS_AHEAD = 24, BYTES_AHEAD = 4096, BATCH_BYTES = 2048 };
-// A table up to this size soon lies in the second-level cache, where fetching ahead only costs.
+enum { MAX_ROWS_AHEAD = 24, PREFETCH_BYTES = 4096, BATCH_BYTES = 2048 };
+// A table up to this size soon sits in the L2 cache, where prefetching only adds cost.
 enum { CACHED_TABLE_BYTES = 1 << 19 };
 
 INLINE int64_t row_at(const char *index, int64_t row_count) {
@@ -29,7 +29,8 @@ INLINE int64_t row_at(const char *index, int64_t row_count) {
     return row < 0 ? row + row_count : row;
 }
 
-// At least a vector. The last overlaps the one before it, which spares a ladder of smaller pieces.
+// Copies at least one vector's worth. The last vector overlaps the one before it, which avoids a
+// tail of smaller and smaller copies.
 INLINE void copy_bytes(char *to, const char *from, int64_t count) {
     for (int64_t done = 0; done + VECTOR_BYTES < count; done += VECTOR_BYTES)
         memcpy(to + done, from + done, VECTOR_BYTES);
@@ -46,12 +47,13 @@ INLINE void gather_elements(const nnc_gather *gather, char *const *row, int64_t 
                row[X] + c * x + row_at(row[INDICES] + c * index, row_count) * row_stride, bytes);
 }
 
-// Rows of `bytes` adjacent bytes each, on an axis that has `reach` left to fetch ahead in.
+// `count` rows of `bytes` adjacent bytes each. The axis has `rows_left` rows from here on, which
+// limits prefetching.
 typedef struct {
     char *to;
     const char *from, *indices;
     int64_t to_step, from_step, index_step, row_count, row_stride;
-    int64_t count, reach, bytes;
+    int64_t count, rows_left, bytes;
 } row_run;
 
 INLINE const char *source_of(row_run run, int64_t r) {
@@ -59,12 +61,12 @@ INLINE const char *source_of(row_run run, int64_t r) {
            row_at(run.indices + r * run.index_step, run.row_count) * run.row_stride;
 }
 
-// Rows of one or two overlapping pieces, for which a loop would cost more than the copy.
+// Copies each row as one or two overlapping pieces, since a loop would cost more than the copy.
 INLINE void gather_short_rows(row_run run, int piece) {
     int64_t rest = run.bytes - piece;
     for (int64_t r = 0; r < run.count; r++, run.to += run.to_step) {
-        if (r + MOST_ROWS_AHEAD < run.reach) {
-            const char *later = source_of(run, r + MOST_ROWS_AHEAD);
+        if (r + MAX_ROWS_AHEAD < run.rows_left) {
+            const char *later = source_of(run, r + MAX_ROWS_AHEAD);
             __builtin_prefetch(later), __builtin_prefetch(later + run.bytes - 1);
         }
         const char *row = source_of(run, r);
@@ -73,19 +75,21 @@ INLINE void gather_short_rows(row_run run, int piece) {
     }
 }
 
-// Rows of a cache line or more. `bytes` is given apart so that it can be a constant.
-INLINE void gather_long_rows(row_run run, int64_t bytes, bool streams) {
-    int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_ROWS_AHEAD);
-    // A streamed line that waits half written for the next row is sent in halves, which is slow.
-    bool collects = streams && run.to_step == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
+// Copies rows of a cache line or more. `bytes` is a separate argument so that it can be a constant.
+INLINE void gather_long_rows(row_run run, int64_t bytes, bool nontemporal) {
+    int64_t ahead = min64(ceil_div(PREFETCH_BYTES, bytes), MAX_ROWS_AHEAD);
+    // Non-temporal stores are slow if a cache line is left half written until the next row, so such
+    // rows are collected into a batch first.
+    bool collects =
+        nontemporal && run.to_step == bytes && bytes < BATCH_BYTES && bytes % CACHE_LINE;
     char *to = run.to, *batch = nnc_workspace();
     int64_t collected = 0;
     for (int64_t r = 0; r < run.count; r++, to += run.to_step) {
-        if (r + ahead < run.reach)
-            prefetch_bytes(source_of(run, r + ahead), lesser(bytes, BYTES_AHEAD));
+        if (r + ahead < run.rows_left)
+            prefetch_bytes(source_of(run, r + ahead), min64(bytes, PREFETCH_BYTES));
         const char *row = source_of(run, r);
         if (!collects) {
-            streams ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
+            nontemporal ? stream_bytes(to, row, bytes) : copy_bytes(to, row, bytes);
             continue;
         }
         copy_bytes(batch + collected, row, bytes);
@@ -97,9 +101,9 @@ INLINE void gather_long_rows(row_run run, int64_t bytes, bool streams) {
     }
 }
 
-static void gather_run(row_run run, bool streams) {
+static void gather_run(row_run run, bool nontemporal) {
     if (run.from_step == 0 && run.row_count * llabs(run.row_stride) <= CACHED_TABLE_BYTES)
-        run.reach = 0;
+        run.rows_left = 0;
     switch (run.bytes) {
     case 1: gather_short_rows(run, 1); break;
     case 2 ... 3: gather_short_rows(run, 2); break;
@@ -107,12 +111,12 @@ static void gather_run(row_run run, bool streams) {
     case 8 ... 15: gather_short_rows(run, 8); break;
     case 16 ... 31: gather_short_rows(run, 16); break;
     case 32 ... CACHE_LINE - 1: gather_short_rows(run, 32); break;
-    case CACHE_LINE: gather_long_rows(run, CACHE_LINE, streams); break;
-    default: gather_long_rows(run, run.bytes, streams);
+    case CACHE_LINE: gather_long_rows(run, CACHE_LINE, nontemporal); break;
+    default: gather_long_rows(run, run.bytes, nontemporal);
     }
 }
 
-static void gather_tile(const nnc_gather *gather, char *const *operands, const cursor *at) {
+static void gather_tile(const nnc_gather *gather, char *const *operands, const iterator *at) {
     const nnc_tiling *tiling = &gather->tiling;
     const int64_t *across = tiling->columns.axis.strides, *down = tiling->rows.axis.strides;
     int64_t columns = piece_length(&tiling->columns, at->index[0]),
@@ -132,10 +136,10 @@ static void gather_tile(const nnc_gather *gather, char *const *operands, const c
             .row_count = gather->row_count,
             .row_stride = gather->row_stride,
             .count = rows,
-            .reach = tiling->rows.axis.size - at->index[1] * tiling->rows.step,
+            .rows_left = tiling->rows.axis.size - at->index[1] * tiling->rows.step,
             .bytes = columns * bytes,
         };
-        gather_run(run, gather->streams);
+        gather_run(run, gather->nontemporal);
         return;
     }
     for (int64_t r = 0; r < rows; r++) {
@@ -154,18 +158,18 @@ static void gather_task(const void *job, int64_t task) {
     const nnc_gather *gather = call->arguments;
     const nnc_tiling *tiling = &gather->tiling;
     int64_t first = task * tiling->tiles_per_task;
-    cursor at;
+    iterator at;
     seek(&at, &tiling->tiles, GATHER_OPERANDS, first);
-    for (int64_t left = lesser(tiling->tiles_per_task, tiling->tiles.count - first); left > 0;
+    for (int64_t left = min64(tiling->tiles_per_task, tiling->tiles.count - first); left > 0;
          left--) {
         gather_tile(gather, call->operands, &at);
         advance(&at, &tiling->tiles, GATHER_OPERANDS);
     }
-    if (gather->streams) finish_streaming();
+    if (gather->nontemporal) finish_streaming();
 }
 
 EXPORTED int VARIANT(gather)(const nnc_gather *gather, char *const *operands) {
-    int64_t tasks = pieces(gather->tiling.tiles.count, gather->tiling.tiles_per_task);
+    int64_t tasks = ceil_div(gather->tiling.tiles.count, gather->tiling.tiles_per_task);
     nnc_parallel_for(tasks, gather_task, &(kernel_call){gather, operands});
     return NNC_OK;
 }

@@ -1,15 +1,11 @@
 // Element-wise kernels: one loop over tiles, and a function for each formula.
 #include "cpu/arithmetic.h"
+#include "cpu/iterator.h"
 #include "cpu/streaming.h"
 #include "cpu/tile.h"
-#include "cpu/walk.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 #include "shared/elements.h"
-
-#ifndef NNC_REAL_I64
-#include "cpu/transcendental.h"
-#endif
 
 enum { PREFETCH_BYTES = 2048 };
 
@@ -17,13 +13,14 @@ typedef void lanewise(vec *results, const vec *arguments);
 
 INLINE void apply_at(lanewise *function, int outputs, int inputs, vec *arguments, real *const *rows,
                      int64_t column, int64_t count) {
-    vec results[NNC_WALK_OPERANDS];
+    vec results[NNC_LOOP_OPERANDS];
     UNROLLED
         for (int i = 0; i < inputs; i++) {
             const real *from = rows[outputs + i] + column;
             arguments[i] = count == LANES ? load(from) : load_first(from, count);
         }
-    // A long formula fills the processor's window, which then never reaches the next cache misses.
+    // A long formula fills the processor's out-of-order window, which then cannot start the next
+    // cache misses early.
     UNROLLED
         for (int i = 0; i < outputs + inputs; i++)
             __builtin_prefetch((const char *)(rows[i] + column) + PREFETCH_BYTES);
@@ -40,7 +37,7 @@ INLINE void apply_at(lanewise *function, int outputs, int inputs, vec *arguments
 INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
                   const plain_tile *operands, int64_t rows, int64_t columns,
                   const nnc_scalar *scalars) {
-    vec arguments[NNC_WALK_OPERANDS + NNC_MAX_SCALARS];
+    vec arguments[NNC_LOOP_OPERANDS + NNC_MAX_SCALARS];
     UNROLLED
         for (int i = inputs; i < arity; i++) {
             const nnc_scalar *scalar = &scalars[i - inputs];
@@ -48,7 +45,7 @@ INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
                 splat(REAL_DTYPE == NNC_INT64 ? (real)scalar->integer : (real)scalar->real);
         }
     for (int64_t r = 0; r < rows; r++) {
-        real *row[NNC_WALK_OPERANDS];
+        real *row[NNC_LOOP_OPERANDS];
         UNROLLED
             for (int i = 0; i < outputs + inputs; i++)
                 row[i] = (real *)(operands[i].data + r * operands[i].row_stride);
@@ -67,7 +64,7 @@ INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
 
 #include "shared/formulas.h"
 
-// The extra vectors keep the buffers out of each other's cache sets.
+// The padding avoids cache set conflicts between the buffers.
 typedef real tile_buffer[NNC_TILE_CAPACITY + 5 * LANES];
 _Static_assert(NNC_MAP_TILES * sizeof(tile_buffer) <= NNC_WORKSPACE_BYTES,
                "a map's tiles must fit a thread's workspace");
@@ -80,13 +77,14 @@ static void round_tile(plain_tile values, char *spare, nnc_dtype dtype, int64_t 
 
 static void take_step(const nnc_map_step *step, const plain_tile *tiles, int64_t rows,
                       int64_t columns) {
-    plain_tile operands[NNC_WALK_OPERANDS];
+    plain_tile operands[NNC_LOOP_OPERANDS];
     bool adjacent = true;
     for (int64_t i = 0; i < step->tile_count; i++) {
         operands[i] = tiles[step->tiles[i]];
         adjacent &= operands[i].row_stride == columns * REAL_BYTES;
     }
-    // One long row has one partial vector, where short rows have one each.
+    // Treat adjacent rows as one long row, which has one partial vector instead of one for each
+    // row.
     if (adjacent) columns *= rows, rows = 1;
     if (step->formula)
         ((formula *)step->formula)(operands, rows, columns, step->scalars);
@@ -98,8 +96,9 @@ typedef struct {
     int64_t rows, columns;
 } extent;
 
-// `places` and `last` are those of the task's previous tile, and become this one's.
-static void map_tile(const nnc_map *map, char *const *operands, const cursor *at,
+// On entry, `places` and `last` describe the task's previous tile. On return, they describe this
+// one.
+static void map_tile(const nnc_map *map, char *const *operands, const iterator *at,
                      tile_buffer *buffers, strided_tile *places, extent *last) {
     const nnc_tiling *tiling = &map->tiling;
     int64_t columns = piece_length(&tiling->columns, at->index[0]);
@@ -125,7 +124,7 @@ static void map_tile(const nnc_map *map, char *const *operands, const cursor *at
     *last = (extent){rows, columns};
     for (int64_t i = 0; i < map->output_count; i++)
         if (map->staged[i])
-            (map->streams ? stream_tile : store_tile)(&places[i], tiles[i], rows, columns);
+            (map->nontemporal ? stream_tile : store_tile)(&places[i], tiles[i], rows, columns);
 }
 
 static void map_task(const void *job, int64_t task) {
@@ -134,20 +133,20 @@ static void map_task(const void *job, int64_t task) {
     const nnc_tiling *tiling = &map->tiling;
     tile_buffer *buffers = nnc_workspace();
     int64_t first = task * tiling->tiles_per_task;
-    strided_tile places[NNC_WALK_OPERANDS];
+    strided_tile places[NNC_LOOP_OPERANDS];
     extent last = {0, 0};
-    cursor at;
+    iterator at;
     seek(&at, &tiling->tiles, map->operand_count, first);
-    for (int64_t left = lesser(tiling->tiles_per_task, tiling->tiles.count - first); left > 0;
+    for (int64_t left = min64(tiling->tiles_per_task, tiling->tiles.count - first); left > 0;
          left--) {
         map_tile(map, call->operands, &at, buffers, places, &last);
         if (left > 1) advance(&at, &tiling->tiles, map->operand_count);
     }
-    if (map->streams) finish_streaming();
+    if (map->nontemporal) finish_streaming();
 }
 
 EXPORTED int VARIANT(map)(const nnc_map *map, char *const *operands) {
-    int64_t tasks = pieces(map->tiling.tiles.count, map->tiling.tiles_per_task);
+    int64_t tasks = ceil_div(map->tiling.tiles.count, map->tiling.tiles_per_task);
     nnc_parallel_for(tasks, map_task, &(kernel_call){map, operands});
     return NNC_OK;
 }

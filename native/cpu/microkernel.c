@@ -1,6 +1,9 @@
+// The GEMM microkernels. Each sums one tile of C in vector registers over a block of the depth,
+// then applies the epilogue and stores the tile. One body is instantiated for each tile size, so
+// that the loops over rows and vectors unroll completely.
 #include "cpu/microkernel.h"
 
-#include "shared/running.h"
+#include "shared/compensated_sum.h"
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < vectors; v++)
@@ -13,13 +16,14 @@ INLINE vec load_part(const char *row, int v, int vectors, int64_t tail) {
                            : load_first(row + v * VECTOR_BYTES, tail);
 }
 
-// The compiler must read the tile afresh, and not spill what it read before the loop.
+// Hides the pointer from the compiler, which then reloads the tile's fields instead of keeping them
+// on the stack during the main loop.
 INLINE const register_tile *reread(const register_tile *tile) {
     __asm__ volatile("" : "+r"(tile));
     return tile;
 }
 
-INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
+INLINE void apply_epilogue(const register_tile *tile, sums sum, int rows, int vectors) {
     const row_pointers *row = tile->rows;
     int64_t offset = tile->first_column * REAL_BYTES,
             tail = tile->column_count - (vectors - 1) * LANES;
@@ -37,9 +41,9 @@ INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
             }
         }
     }
-    if (tile->rectifies) {
+    if (tile->fuses_relu) {
         EACH_ROW
-            EACH_VECTOR sum[r][v] = rectified(sum[r][v]);
+            EACH_VECTOR sum[r][v] = relu(sum[r][v]);
     }
     int64_t stored = tile->row_count;
     EACH_ROW
@@ -53,24 +57,24 @@ INLINE void finish(const register_tile *tile, sums sum, int rows, int vectors) {
         }
 }
 
-INLINE void fetch_lines(const char *start, int vectors) {
+INLINE void prefetch_lines(const char *start, int vectors) {
     UNROLLED
-        for (int line = 0; line < vectors * VECTOR_BYTES; line += LINE_BYTES)
+        for (int line = 0; line < vectors * VECTOR_BYTES; line += CACHE_LINE)
             __builtin_prefetch(start + line);
 }
 
-INLINE void fetch_outputs(const register_tile *tile, int rows, int vectors) {
+INLINE void prefetch_outputs(const register_tile *tile, int rows, int vectors) {
     const row_pointers *row = tile->rows;
     int64_t offset = tile->first_column * REAL_BYTES, last = tile->addend_count - 1;
-    EACH_ROW fetch_lines(row[r].c + offset, vectors);
+    EACH_ROW prefetch_lines(row[r].c + offset, vectors);
     if (!tile->accumulates && last >= 0 && row[0].addends[last] != row[1].addends[last]) {
-        EACH_ROW fetch_lines(row[r].addends[last] + offset, vectors);
+        EACH_ROW prefetch_lines(row[r].addends[last] + offset, vectors);
     }
 }
 
-INLINE void multiply_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
-                          int vectors, bool lanewise, int64_t tail) {
-    __asm__("" : "+r"(*k)); // or the compiler steps a pointer for each row
+INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
+                               int vectors, bool lanewise, int64_t tail) {
+    __asm__("" : "+r"(*k)); // otherwise the compiler advances a pointer for each row
     vec b_row[TILE_VECTORS];
     EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
     EACH_ROW
@@ -81,9 +85,10 @@ INLINE void multiply_step(sums sum, const char *const *a, int64_t *k, const char
         }
 }
 
-// Vectors run along the columns, of B alone or, if `lanewise`, of A too.
-INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, bool lanewise) {
-    fetch_outputs(reread(tile), rows, vectors);
+// The outer-product microkernel, whose vectors run along the columns of B. If `lanewise`, A has
+// columns too, and is loaded instead of broadcast.
+INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool lanewise) {
+    prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS];
     EACH_ROW
@@ -91,23 +96,23 @@ INLINE void multiply_columns(const register_tile *tile, int rows, int vectors, b
     EACH_ROW a[r] = tile->rows[r].a + (lanewise ? tile->first_column * REAL_BYTES : 0);
 
     const char *b = tile->b;
-    fetcher fetches = tile->fetches;
+    prefetcher prefetches = tile->prefetches;
     int64_t a_step = tile->a_step, b_step = tile->b_step;
     int64_t tail = tile->column_count - (vectors - 1) * LANES;
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         if (tile->b_follows_runs) b = tile->b + run->b_offset;
         int64_t k = tile->a_offset + run->a_offset, left = run->length;
         if (left < 1) __builtin_unreachable();
-        for (; left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH) {
-            fetch_next(&fetches);
+        for (; left >= STEPS_PER_PREFETCH; left -= STEPS_PER_PREFETCH) {
+            prefetch_next(&prefetches);
             UNROLLED
-                for (int step = 0; step < STEPS_PER_FETCH; step++, k += a_step, b += b_step)
-                    multiply_step(sum, a, &k, b, rows, vectors, lanewise, tail);
+                for (int step = 0; step < STEPS_PER_PREFETCH; step++, k += a_step, b += b_step)
+                    outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail);
         }
         for (; left > 0; left--, k += a_step, b += b_step)
-            multiply_step(sum, a, &k, b, rows, vectors, lanewise, tail);
+            outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail);
     }
-    finish(reread(tile), sum, rows, vectors);
+    apply_epilogue(reread(tile), sum, rows, vectors);
 }
 
 INLINE void add_rows(vec *totals, const vec *factors, const char *const *rows, int count,
@@ -124,11 +129,11 @@ INLINE void add_rows(vec *totals, const vec *factors, const char *const *rows, i
                                      totals[whole]);
 }
 
-// One row times many panels. B is read just once, so it is read as it lies: a few rows at a time,
-// from end to end, while the sums wait in the first-level cache.
-static void multiply_wide_row(const register_tile *tile) {
+// GEMV: one row of A times a wide B. Each element of B is used once, so packing would not pay. B is
+// read in memory order, a few whole rows at a time, while the sums stay in the L1 cache.
+static void gemv(const register_tile *tile) {
     enum { STREAMS = 8 };
-    vec totals[NNC_MAX_WIDE_COLUMNS / LANES + 1];
+    vec totals[NNC_MAX_GEMV_COLUMNS / LANES + 1];
     int64_t whole = tile->column_count / LANES, tail = tile->column_count % LANES;
     memset(totals, 0, (whole + 1) * VECTOR_BYTES);
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
@@ -152,13 +157,13 @@ static void multiply_wide_row(const register_tile *tile) {
     }
     register_tile part = *tile;
     for (int64_t v = 0; v * LANES < tile->column_count; v++, part.first_column += LANES) {
-        part.column_count = lesser(LANES, tile->column_count - v * LANES);
-        finish(&part, (sums){{totals[v]}}, 1, 1);
+        part.column_count = min64(LANES, tile->column_count - v * LANES);
+        apply_epilogue(&part, (sums){{totals[v]}}, 1, 1);
     }
 }
 
-INLINE void multiply_depth_at(sums sum, const char *const *a, const char *const *b, int rows,
-                              int vectors, int64_t k, int64_t count) {
+INLINE void inner_product_step(sums sum, const char *const *a, const char *const *b, int rows,
+                               int vectors, int64_t k, int64_t count) {
     vec b_column[TILE_VECTORS];
     EACH_VECTOR
         b_column[v] = count == LANES ? load((const real *)b[v] + k)
@@ -170,8 +175,9 @@ INLINE void multiply_depth_at(sums sum, const char *const *a, const char *const 
     }
 }
 
-// Vectors run along the depth, and each of `vectors` sums in a row belongs to one column.
-INLINE void multiply_depth(const register_tile *tile, int rows, int vectors) {
+// The inner-product microkernel, whose vectors run along the depth. Each of a row's `vectors`
+// accumulators belongs to one column, and is summed across its lanes at the end.
+INLINE void inner_product(const register_tile *tile, int rows, int vectors) {
     sums sum;
     EACH_ROW
         EACH_VECTOR sum[r][v] = splat(0);
@@ -180,26 +186,27 @@ INLINE void multiply_depth(const register_tile *tile, int rows, int vectors) {
         EACH_ROW a[r] = tile->rows[r].a + run->a_offset;
         EACH_VECTOR
             b[v] =
-                tile->b + run->b_offset + lesser(v, tile->column_count - 1) * tile->b_column_stride;
+                tile->b + run->b_offset + min64(v, tile->column_count - 1) * tile->b_column_stride;
         int64_t k = 0;
         for (; k + LANES <= run->length; k += LANES)
-            multiply_depth_at(sum, a, b, rows, vectors, k, LANES);
-        if (k < run->length) multiply_depth_at(sum, a, b, rows, vectors, k, run->length - k);
+            inner_product_step(sum, a, b, rows, vectors, k, LANES);
+        if (k < run->length) inner_product_step(sum, a, b, rows, vectors, k, run->length - k);
     }
     EACH_ROW {
         vec columns = splat(0);
         EACH_VECTOR
             columns =
-                choose(lane_numbers() == (real)v, splat(fold_lanes(sum[r][v], plus)), columns);
+                choose(lane_numbers() == (real)v, splat(reduce_lanes(sum[r][v], plus)), columns);
         sum[r][0] = columns;
     }
-    finish(tile, sum, rows, 1);
+    apply_epilogue(tile, sum, rows, 1);
 }
 
-// Sizes above the registers' are never chosen, and only fill the tables.
+// Tiles too wide for the registers are never chosen. They compile to empty functions that fill the
+// tables.
 #define DEFINE_TILE(name, rows, vectors, lanewise)                                                 \
     static void name##_##rows##x##vectors(const register_tile *tile) {                             \
-        if (vectors <= TILE_VECTORS) multiply_columns(tile, rows, vectors, lanewise);              \
+        if (vectors <= TILE_VECTORS) outer_product(tile, rows, vectors, lanewise);                 \
     }
 #define DEFINE_TILES(name, rows, lanewise)                                                         \
     DEFINE_TILE(name, rows, 1, lanewise)                                                           \
@@ -217,21 +224,19 @@ DEFINE_TILES(outer, 6, false)
 DEFINE_TILES(lanewise, 3, true)
 DEFINE_TILES(lanewise, 6, true)
 
-static void inner_one_row(const register_tile *tile) { multiply_depth(tile, 1, INNER_COLUMNS); }
+static void inner_one_row(const register_tile *tile) { inner_product(tile, 1, INNER_COLUMNS); }
 
-static void inner_one_column(const register_tile *tile) { multiply_depth(tile, TILE_ROWS, 1); }
+static void inner_one_column(const register_tile *tile) { inner_product(tile, TILE_ROWS, 1); }
 
-static void inner_full(const register_tile *tile) {
-    multiply_depth(tile, TILE_ROWS, INNER_COLUMNS);
-}
+static void inner_full(const register_tile *tile) { inner_product(tile, TILE_ROWS, INNER_COLUMNS); }
 
-microkernel *choose_microkernel(nnc_product product, int64_t rows, int64_t columns) {
+microkernel *choose_microkernel(nnc_microkernel_kind kind, int64_t rows, int64_t columns) {
     static microkernel *const *const outer[] = {outer_1, outer_2, outer_4,
                                                 outer_4, outer_5, outer_6};
     int64_t width = (columns - 1) / LANES;
-    switch (product) {
+    switch (kind) {
     case NNC_OUTER: return outer[rows - 1][width];
-    case NNC_WIDE_ROW: return multiply_wide_row;
+    case NNC_GEMV: return gemv;
     case NNC_LANEWISE: return rows <= 3 ? lanewise_3[width] : lanewise_6[width];
     default: return rows == 1 ? inner_one_row : columns == 1 ? inner_one_column : inner_full;
     }

@@ -1,13 +1,15 @@
-// The register tiles of a contraction.
+// The interface between the GEMM microkernels and their callers: the GEMM driver, Winograd
+// convolution and flash attention.
 #pragma once
 #include "cpu/contract_arguments.h"
-#include "cpu/fetches.h"
+#include "cpu/prefetch.h"
 #include "cpu/vector.h"
 
-// The sums, a row of B and an element of A just fit the registers.
+// The register tile, MR by NR in BLIS's terms. Its accumulators, a row of B and an element of A
+// just fit the registers.
 enum { TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8, PANEL_COLUMNS = TILE_VECTORS * LANES };
 enum { PANEL_BYTES = PANEL_COLUMNS * REAL_BYTES };
-// An inner product spends a whole vector on each column.
+// The inner-product microkernel uses a whole vector of accumulators for each column.
 enum { INNER_COLUMNS = TILE_VECTORS < LANES ? TILE_VECTORS : LANES };
 
 typedef struct {
@@ -15,7 +17,7 @@ typedef struct {
     const char *a, *addends[2];
 } row_pointers;
 
-// A stretch of the depth along which A and B advance evenly.
+// A part of the depth in which A and B each have a constant stride.
 typedef struct {
     int64_t a_offset, b_offset, length;
 } depth_run;
@@ -28,22 +30,22 @@ typedef struct {
     int64_t a_offset;       // from the rows' pointers
     int64_t a_step, b_step; // in bytes, along a run
     const char *b;
-    bool b_follows_runs;     // else it is packed, and one run continues where the last ended
+    bool b_follows_runs;     // if false, B is packed and the runs lie end to end in it
     int64_t b_column_stride; // of an inner product
-    fetcher fetches;
+    prefetcher prefetches;
 
-    bool accumulates; // the first block of the depth adds the addends, and later ones C
-    bool rectifies;
+    bool accumulates; // add to C; if false, add the addends instead
+    bool fuses_relu;
     int64_t addend_count, addend_strides[2];
 } register_tile;
 
-INLINE int64_t packed_row_bytes(int64_t columns) { return pieces(columns, LANES) * VECTOR_BYTES; }
+INLINE int64_t packed_row_bytes(int64_t columns) { return ceil_div(columns, LANES) * VECTOR_BYTES; }
 
 // NaN stays NaN.
-INLINE vec rectified(vec x) { return choose(x < 0, splat(0), x); }
+INLINE vec relu(vec x) { return choose(x < 0, splat(0), x); }
 
 typedef void microkernel(const register_tile *tile);
 
 #define choose_microkernel VARIANT(choose_microkernel)
 
-microkernel *choose_microkernel(nnc_product product, int64_t rows, int64_t columns);
+microkernel *choose_microkernel(nnc_microkernel_kind kind, int64_t rows, int64_t columns);

@@ -1,14 +1,15 @@
 // Max and average pools over channels-last images, a vector of channels at a time.
+#include "cpu/iterator.h"
 #include "cpu/ranges.h"
-#include "cpu/walk.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
-#include "shared/running.h"
+#include "runtime/thread_pool.h"
+#include "shared/compensated_sum.h"
 #include "shared/windows.h"
 
 enum { Y, X };
 enum { DX, DY, SAVED_X, SAVED_Y };
-// Cells read by a task, and those added up before their sum joins the total.
+// A task reads about TASK_CELLS cells. An average adds SUM_BLOCK cells plainly before it adds their
+// sum to the total.
 enum { TASK_CELLS = 1 << 15, SUM_BLOCK = 64, RUN_VECTORS = 4 };
 
 typedef struct {
@@ -69,14 +70,14 @@ INLINE void write_lanes(char *cell, channel_run run, int v, vec value) {
 
 typedef void window_step(const nnc_pool *pool, window at, char *const *operands, channel_run run);
 
-// Several vectors at once share the bookkeeping, and do not wait for each other.
+// Several vectors at once share the index arithmetic, and form independent dependency chains.
 INLINE void each_run(window_step *step, const nnc_pool *pool, window at, char *const *operands) {
     int64_t c = 0;
     for (; c + RUN_VECTORS * LANES <= pool->channels; c += RUN_VECTORS * LANES)
         step(pool, at, operands, (channel_run){c * REAL_BYTES, LANES, RUN_VECTORS});
     for (; c < pool->channels; c += LANES)
         step(pool, at, operands,
-             (channel_run){c * REAL_BYTES, lesser(LANES, pool->channels - c), 1});
+             (channel_run){c * REAL_BYTES, min64(LANES, pool->channels - c), 1});
 }
 
 INLINE void find_maximum(const nnc_pool *pool, window at, char *const *operands, channel_run run) {
@@ -86,10 +87,11 @@ INLINE void find_maximum(const nnc_pool *pool, window at, char *const *operands,
     EACH_VECTOR write_lanes(operands[Y] + at.output, run, v, found[v]);
 }
 
-// Compensated summation: what the total cannot hold of a block's sum opens the next block.
+// Compensated summation: the rounding error of adding one block's sum becomes the start of the next
+// block's sum.
 INLINE void join_total(vec *total, vec *recent) {
-    running sum = plus_exactly((running){*total, splat(0)}, *recent);
-    *total = sum.total, *recent = choose(is_nan(sum.lost), splat(0), sum.lost);
+    compensated_sum sum = compensated_add((compensated_sum){*total, splat(0)}, *recent);
+    *total = sum.total, *recent = choose(is_nan(sum.error), splat(0), sum.error);
 }
 
 INLINE void find_average(const nnc_pool *pool, window at, char *const *operands, channel_run run) {
@@ -122,7 +124,7 @@ static void forward_task(const void *job, int64_t task) {
     const kernel_call *call = job;
     const nnc_pool *pool = call->arguments;
     int64_t first = task * windows_per_task(pool),
-            left = lesser(windows_per_task(pool), window_count(pool) - first);
+            left = min64(windows_per_task(pool), window_count(pool) - first);
     for (int64_t line = first / pool->width.outputs, o = first % pool->width.outputs; left > 0;
          line++, o = 0) {
         window at = line_start(pool, line);
@@ -137,7 +139,7 @@ static void forward_task(const void *job, int64_t task) {
 }
 
 EXPORTED int VARIANT(pool)(const nnc_pool *pool, char *const *operands) {
-    nnc_parallel_for(pieces(window_count(pool), windows_per_task(pool)), forward_task,
+    nnc_parallel_for(ceil_div(window_count(pool), windows_per_task(pool)), forward_task,
                      &(kernel_call){pool, operands});
     return NNC_OK;
 }
@@ -147,15 +149,15 @@ INLINE void add_share(window at, int64_t row, char *cell, channel_run run, int v
         write_lanes(cell, run, v, read_lanes(cell, run, v) + share);
 }
 
-INLINE void spread_average(const nnc_pool *pool, window at, char *const *operands,
-                           channel_run run) {
+INLINE void average_gradient(const nnc_pool *pool, window at, char *const *operands,
+                             channel_run run) {
     vec share[RUN_VECTORS];
     EACH_VECTOR share[v] = read_lanes(operands[DY] + at.output, run, v) / divisor_of(at);
     EACH_CELL (cell, pool, at) EACH_VECTOR add_share(at, h, operands[DX] + cell, run, v, share[v]);
 }
 
-INLINE void spread_maximum(const nnc_pool *pool, window at, char *const *operands,
-                           channel_run run) {
+INLINE void maximum_gradient(const nnc_pool *pool, window at, char *const *operands,
+                             channel_run run) {
     vec share[RUN_VECTORS], y[RUN_VECTORS];
     EACH_VECTOR {
         share[v] = read_lanes(operands[DY] + at.output, run, v);
@@ -171,8 +173,8 @@ INLINE void spread_maximum(const nnc_pool *pool, window at, char *const *operand
 // Windows overlap, so a task owns a band of the rows of an image, and visits every window that
 // touches those. Bands are a few windows high, and only as many as keep the threads busy.
 INLINE int64_t bands_per_image(const nnc_pool *pool) {
-    int64_t most = pieces(pool->height.inputs, 2 * pool->height.kernel);
-    return lesser(most, pieces(4 * nnc_thread_count(), pool->batch.outputs));
+    int64_t most = ceil_div(pool->height.inputs, 2 * pool->height.kernel);
+    return min64(most, ceil_div(4 * nnc_thread_count(), pool->batch.outputs));
 }
 
 typedef struct {
@@ -184,16 +186,16 @@ typedef struct {
 static void backward_task(const void *job, int64_t task) {
     const banded *work = job;
     const nnc_pool *pool = work->pool;
-    range rows = share_of((range){0, pool->height.inputs}, work->bands, task % work->bands);
+    range rows = split_evenly((range){0, pool->height.inputs}, work->bands, task % work->bands);
     for (int64_t line = 0; line < image_lines(pool); line++) {
         window at = line_start(pool, task / work->bands * image_lines(pool) + line);
         if (at.height.end <= rows.first || at.height.first >= end_of(rows)) continue;
         at.rows = rows;
         for (int64_t o = 0; o < pool->width.outputs; o++) {
             if (pool->is_max)
-                each_run(spread_maximum, pool, moved_to(pool, at, o), work->operands);
+                each_run(maximum_gradient, pool, moved_to(pool, at, o), work->operands);
             else
-                each_run(spread_average, pool, moved_to(pool, at, o), work->operands);
+                each_run(average_gradient, pool, moved_to(pool, at, o), work->operands);
         }
     }
 }

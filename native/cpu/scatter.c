@@ -1,15 +1,16 @@
-// Adds rows of dy to the rows of dx that indices name. The rows of dx are dealt into buckets that
-// fit the cache. A task sums one in double, in the order of the indices, and writes it once.
+// Scatter-add: adds rows of dy to the rows of dx that the indices name, without atomics. The rows
+// of dx are grouped into buckets that fit the cache, and a counting sort orders the indices by
+// bucket. A task then sums one bucket in double, in the order of the indices, and writes it once.
+#include "cpu/iterator.h"
 #include "cpu/streaming.h"
 #include "cpu/tile.h"
-#include "cpu/walk.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
 enum { DX, DY, INDICES, WEIGHTS, HITS, BOUNDS };
-enum { MOST_HITS_AHEAD = 16, BYTES_AHEAD = 3072, BUCKET_ROWS = 1 << NNC_HIT_ROW_BITS };
+enum { MAX_HITS_AHEAD = 16, PREFETCH_BYTES = 3072, BUCKET_ROWS = 1 << NNC_HIT_ROW_BITS };
 
-// The position of an index, and in the low bits its row within its bucket.
+// One use of a row of dx: the position of the index, and in the low bits the row within its bucket.
 typedef int64_t hit;
 
 INLINE int64_t position_of(hit hit) { return hit >> NNC_HIT_ROW_BITS; }
@@ -31,7 +32,7 @@ static void sort_task(const void *job, int64_t chunk) {
     int64_t rows = scatter->row_count, shift = scatter->bucket_shift,
             *bounds = bounds_of(call, chunk);
     int64_t first = chunk * scatter->chunk_length,
-            end = lesser(first + scatter->chunk_length, scatter->index_count);
+            end = min64(first + scatter->chunk_length, scatter->index_count);
 
     memset(bounds, 0, (scatter->bucket_count + 1) * sizeof *bounds);
     for (int64_t i = first; i < end; i++)
@@ -70,13 +71,13 @@ INLINE void add_terms(real *totals, const char *row, int64_t c, int64_t count, b
     store_first(totals + c, so_far + weight * term, count);
 }
 
-// `narrow` rows of dy are adjacent floats.
+// If `narrow`, the rows of dy are contiguous float32.
 INLINE void add_hits(bucket bucket, const hit *hits, const hit *end, bool narrow) {
     const nnc_scatter *scatter = bucket.scatter;
     int64_t columns = bucket.columns, across = scatter->columns.axis.strides[DY];
     int64_t sources = scatter->source_count, stride = scatter->row_strides[DY];
     int64_t bytes = narrow ? columns * 4 : across > 0 && across <= 8 ? columns * across : 1;
-    int64_t ahead = lesser(pieces(BYTES_AHEAD, bytes), MOST_HITS_AHEAD);
+    int64_t ahead = min64(ceil_div(PREFETCH_BYTES, bytes), MAX_HITS_AHEAD);
     for (const hit *at = hits; at < end; at++) {
         if (ahead < end - at) {
             prefetch_bytes(source_of(bucket, at[ahead], sources, stride), bytes);
@@ -98,22 +99,22 @@ INLINE void add_hits(bucket bucket, const hit *hits, const hit *end, bool narrow
     }
 }
 
-// A run of rows at a time, which have all been hit or all not.
+// Writes the bucket to dx in runs of rows, each of which is either all hit or all zeros.
 static void write_bucket(bucket bucket, int64_t rows) {
     static const real zeros[NNC_TILE_CAPACITY];
     const nnc_scatter *scatter = bucket.scatter;
     const bool *is_hit = bucket.memory->is_hit;
     int64_t columns = bucket.columns;
     for (int64_t first = 0, end; first < rows; first = end) {
-        int64_t most = is_hit[first] ? rows : lesser(rows, first + NNC_TILE_CAPACITY / columns);
+        int64_t most = is_hit[first] ? rows : min64(rows, first + NNC_TILE_CAPACITY / columns);
         for (end = first + 1; end < most && is_hit[end] == is_hit[first];) end++;
         strided_tile to = {bucket.dx + first * scatter->row_strides[DX], scatter->row_strides[DX],
                            scatter->columns.axis.strides[DX], scatter->dx_dtype};
         const real *from = is_hit[first] ? bucket.memory->totals + first * columns : zeros;
-        (scatter->streams ? stream_tile : store_tile)(
+        (scatter->nontemporal ? stream_tile : store_tile)(
             &to, (plain_tile){(char *)from, columns * REAL_BYTES}, end - first, columns);
     }
-    if (scatter->streams) finish_streaming();
+    if (scatter->nontemporal) finish_streaming();
 }
 
 static void bucket_task(const void *job, int64_t task) {
@@ -122,8 +123,8 @@ static void bucket_task(const void *job, int64_t task) {
     int64_t tile = task % scatter->tiles.count, rest = task / scatter->tiles.count;
     int64_t number = rest % scatter->bucket_count, part = rest / scatter->bucket_count;
     int64_t first_row = number << scatter->bucket_shift;
-    int64_t rows = lesser(1 << scatter->bucket_shift, scatter->row_count - first_row);
-    cursor at;
+    int64_t rows = min64(1 << scatter->bucket_shift, scatter->row_count - first_row);
+    iterator at;
     seek(&at, &scatter->tiles, INDICES, tile);
     bucket bucket = {
         .scatter = scatter,
@@ -134,7 +135,8 @@ static void bucket_task(const void *job, int64_t task) {
         .columns = piece_length(&scatter->columns, at.index[0]),
         .memory = nnc_workspace(),
     };
-    // Where many short rows are hit, runs of those that are not would be too short to pay.
+    // If many short rows are hit, the runs in write_bucket would be too short to pay. So all totals
+    // are cleared, and every row counts as hit.
     bool is_crowded = scatter->index_count * 4 >= scatter->row_count && bucket.columns < 64;
     memset(bucket.memory->is_hit, is_crowded, rows);
     if (is_crowded) memset(bucket.memory->totals, 0, rows * bucket.columns * REAL_BYTES);
@@ -142,9 +144,9 @@ static void bucket_task(const void *job, int64_t task) {
     const hit *hits = (const hit *)call->operands[HITS];
     bool narrow = scatter->dtype == NNC_FLOAT32 &&
                   (bucket.columns == 1 || scatter->columns.axis.strides[DY] == sizeof(float));
-    int64_t chunks = pieces(scatter->index_count, scatter->chunk_length);
+    int64_t chunks = ceil_div(scatter->index_count, scatter->chunk_length);
     for (int64_t chunk = part * scatter->chunks_per_part;
-         chunk < lesser((part + 1) * scatter->chunks_per_part, chunks); chunk++) {
+         chunk < min64((part + 1) * scatter->chunks_per_part, chunks); chunk++) {
         const int64_t *bounds = bounds_of(call, chunk) + number;
         narrow ? add_hits(bucket, hits + bounds[0], hits + bounds[1], true)
                : add_hits(bucket, hits + bounds[0], hits + bounds[1], false);
@@ -154,7 +156,7 @@ static void bucket_task(const void *job, int64_t task) {
 
 EXPORTED int VARIANT(scatter)(const nnc_scatter *scatter, char *const *operands) {
     kernel_call call = {scatter, operands};
-    nnc_parallel_for(pieces(scatter->index_count, scatter->chunk_length), sort_task, &call);
+    nnc_parallel_for(ceil_div(scatter->index_count, scatter->chunk_length), sort_task, &call);
     nnc_parallel_for(scatter->part_count * scatter->bucket_count * scatter->tiles.count,
                      bucket_task, &call);
     return NNC_OK;

@@ -1,13 +1,12 @@
-// Writing past the caches, for results too large to stay there. An ordinary store first reads the
-// line that it is about to replace, which makes it less than half as fast.
+// Non-temporal (streaming) stores, for results too large to stay in the caches. An ordinary store
+// first reads the line that it is about to replace, which makes it less than half as fast.
 #pragma once
 #include "cpu/vector.h"
 
-enum { CACHE_LINE = 64 };
-
 #ifdef __x86_64__
-// A load waits for an earlier streamed store that matches the last 12 bits of its address. Taken in
-// turns, they run up to 18 times slower when `from` lies just before `to` within a page.
+// All loads come before all stores, because of 4K aliasing: a load waits for an earlier
+// non-temporal store that matches the last 12 bits of its address. Alternating them ran up to 18
+// times slower when `from` lay just before `to` within a page.
 INLINE void stream_block(char *to, const char *from, int parts) {
     __m128i block[16];
     UNROLLED
@@ -17,7 +16,7 @@ INLINE void stream_block(char *to, const char *from, int parts) {
 }
 #endif
 
-// The processor joins neighbouring calls into whole lines, so they may be short.
+// Calls may be short, since write combining joins neighbouring ones into whole cache lines.
 INLINE void stream_bytes(char *to, const char *from, int64_t count) {
 #ifdef __x86_64__
     if (((uintptr_t)to | (uintptr_t)count) % 4 == 0) {
@@ -35,7 +34,7 @@ INLINE void stream_bytes(char *to, const char *from, int64_t count) {
     memcpy(to, from, count);
 }
 
-// Other threads may not see what was streamed until this.
+// Makes the non-temporal stores visible to other threads.
 INLINE void finish_streaming(void) {
 #ifdef __x86_64__
     _mm_sfence();

@@ -34,15 +34,14 @@ static void copy_transposed(plain_tile to, plain_tile from, int64_t rows, int64_
             if (r + LANES <= rows && c + LANES <= columns)
                 transpose_square(target, source, LANES, LANES);
             else
-                transpose_square(target, source, lesser(LANES, rows - r),
-                                 lesser(LANES, columns - c));
+                transpose_square(target, source, min64(LANES, rows - r), min64(LANES, columns - c));
         }
     }
 }
 
 // A square that is mostly empty costs more than moving its elements one by one.
 INLINE bool worth_transposing(int64_t rows, int64_t columns) {
-    return 3 * lesser(rows, LANES) * lesser(columns, LANES) > LANES * LANES;
+    return 3 * min64(rows, LANES) * min64(columns, LANES) > LANES * LANES;
 }
 
 // With a constant stride and dtype, the compiler vectorises the inner loop.
@@ -96,7 +95,7 @@ static void copy_by_columns(plain_tile to, strided_tile from, int64_t rows, int6
                 *(real *)(from.data + r * from.row_stride + c * from.column_stride);
 }
 
-// With a constant `few`, the compiler does these two with shuffles.
+// With a constant `few`, the compiler vectorises `interleave` and `deinterleave` with shuffles.
 INLINE void interleave(real *restrict to, plain_tile from, int few, int64_t many) {
     for (int64_t i = 0; i < many; i++)
         for (int j = 0; j < few; j++)
@@ -112,7 +111,8 @@ INLINE void deinterleave(plain_tile to, const real *restrict from, int few, int6
             ((real *)(to.data + j * to.row_stride))[i] = from[i * few + j];
 }
 
-// As copy_transposed, if one side is dense and has rows of two to four elements.
+// Does the work of copy_transposed if one side is dense and has rows of two to four elements.
+// Otherwise returns false.
 static bool shuffled(plain_tile to, plain_tile from, int64_t rows, int64_t columns) {
     UNROLLED
         for (int few = 2; few <= 4; few++) {
@@ -164,7 +164,7 @@ void stream_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t 
         enum { RUN = 128 };
         int64_t converted[RUN];
         for (int64_t c = 0; c < columns; c += RUN) {
-            int64_t count = lesser(RUN, columns - c);
+            int64_t count = min64(RUN, columns - c);
             store_tile(&(strided_tile){(char *)converted, 0, size, to->dtype},
                        (plain_tile){source + c * REAL_BYTES, 0}, 1, count);
             stream_bytes(target + c * size, (char *)converted, count * size);

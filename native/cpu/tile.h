@@ -26,5 +26,5 @@ typedef void formula(const plain_tile *operands, int64_t rows, int64_t columns,
 
 EXPORTED tile_loader load_tile;
 void store_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns);
-// As store_tile, but past the caches where it can. See streaming.h.
+// As store_tile, but with non-temporal stores where possible. See streaming.h.
 void stream_tile(const strided_tile *to, plain_tile from, int64_t rows, int64_t columns);

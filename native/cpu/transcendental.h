@@ -2,8 +2,8 @@
 #pragma once
 #include "cpu/vector.h"
 
-// Unlike `maximum`, this gives b if either is NaN, and so takes one instruction.
-INLINE vec greater(vec a, vec b) {
+// A maximum in one instruction. Unlike `maximum`, it returns b if either operand is NaN.
+INLINE vec fast_max(vec a, vec b) {
 #if VECTOR_BYTES > 16
     return X86(max)(a, b);
 #else
@@ -17,7 +17,7 @@ enum { MANTISSA_BITS = 23, EXPONENT_BIAS = 127, EXP_DEGREE = 7 };
 static const real EXP_IS_ZERO_BELOW = -104, EXP_IS_INFINITE_ABOVE = 89;
 // This many terms after the first bring the series of a logarithm within a relative 2e-9.
 enum { LOG_TERMS = 4 };
-// And that of erf within a relative 2e-8 below ERF_SERIES_BELOW.
+// This many bring the series of erf within a relative 2e-8, below ERF_SERIES_BELOW.
 enum { ERF_TERMS = 7 };
 // See normal_tail. Interpolated at Chebyshev's nodes for 0 <= x <= 14.5, to within 6e-8.
 static const real TAIL_PIVOT = 3,
@@ -25,12 +25,12 @@ static const real TAIL_PIVOT = 3,
                                        0.00694834415,   -0.0104846479, -0.0472621548,
                                        0.230019818,     -0.509331913,  0.729083659};
 #else
-// And this one within 5e-18.
+// The same constants for float64. The series of e^r is within 5e-18.
 enum { MANTISSA_BITS = 52, EXPONENT_BIAS = 1023, EXP_DEGREE = 13 };
 static const real EXP_IS_ZERO_BELOW = -746, EXP_IS_INFINITE_ABOVE = 710;
-// And these within 7e-19.
+// The series of a logarithm is within 7e-19.
 enum { LOG_TERMS = 10 };
-// And these within 5e-18.
+// The series of erf is within 5e-18.
 enum { ERF_TERMS = 14 };
 // For 0 <= x <= 39, to within 2e-17.
 static const real TAIL_PIVOT = 5,
@@ -46,7 +46,8 @@ static const real TAIL_PIVOT = 5,
 #endif
 
 static const real ERF_SERIES_BELOW = 0.75;
-// ln 2 in two parts. The first is short enough for its multiples to be exact.
+// Cody-Waite range reduction: ln 2 in two parts. The first is short enough for its multiples to be
+// exact.
 static const real LN2_HEAD = 0x1.62ep-1, LN2_TAIL = (real)3.194618494530941723e-05;
 // Adding this rounds to a whole number, and leaves it in the low bits.
 static const real SHIFTER = (real)(3ll << (MANTISSA_BITS - 1));
@@ -94,8 +95,8 @@ INLINE vec exponential(vec x) {
 #endif
 }
 
-// As `exponential` for x <= 0, in fewer steps. It is 0 below `least`.
-INLINE vec decay_to(vec x, real least) {
+// As `exponential` for x <= 0, in fewer steps. Returns 0 where x is below `least`.
+INLINE vec exp_nonpositive_above(vec x, real least) {
     mask n;
 #if VECTOR_BYTES == 64
     __auto_type survives = JOIN(X86(cmp), _mask)(x, splat(least), _CMP_NLT_UQ);
@@ -112,7 +113,7 @@ INLINE vec decay_to(vec x, real least) {
 #endif
 }
 
-INLINE vec decay(vec x) { return decay_to(x, EXP_IS_ZERO_BELOW); }
+INLINE vec exp_nonpositive(vec x) { return exp_nonpositive_above(x, EXP_IS_ZERO_BELOW); }
 
 // Within 4 units in the last place, near 0 too.
 INLINE vec hyperbolic_tangent(vec x) {
@@ -147,7 +148,8 @@ INLINE vec logarithm(vec x) {
 
 // log(1 + x), within 2 units in the last place, near 0 too.
 INLINE vec logarithm_1p(vec x) {
-    // To first order, what the sum lost to rounding. It is NaN at -1 and at infinity.
+    // `lost` corrects, to first order, for the rounding error of the sum. It is NaN at -1 and at
+    // infinity.
     vec sum = 1 + x, lost = (x - (sum - 1)) / sum;
     return choose(sum == 1, x, logarithm(sum) + choose(is_nan(lost), splat(0), lost));
 }
@@ -169,12 +171,12 @@ INLINE vec gaussian(vec x) {
         }
     return X86(scalef)(series, exponent - fraction);
 #else
-    return decay(x * x * (real)-0.5);
+    return exp_nonpositive(x * x * (real)-0.5);
 #endif
 }
 
-// The chance that a standard normal number exceeds |x|. That is e^(-x²/2)·t·P(u), where
-// t = 1/(|x| + TAIL_PIVOT) and u = (|x| - TAIL_PIVOT)·t lies in [-1, 1].
+// The probability that a standard normal variable exceeds |x|. It is computed as e^(-x²/2)·t·P(u),
+// where t = 1/(|x| + TAIL_PIVOT) and u = (|x| - TAIL_PIVOT)·t lies in [-1, 1].
 INLINE vec normal_tail(vec x) {
     vec t = 1 / (magnitude(x) + TAIL_PIVOT), u = multiply_add(t, splat(-2 * TAIL_PIVOT), splat(1));
     vec series = splat(TAIL_POLYNOMIAL[0]);

@@ -1,5 +1,5 @@
-// The vector layer, for the instruction set that the build names in NNC_ISA. Kernels see `real`,
-// `vec` and LANES. Operators work on vectors, and comparisons give a `mask`.
+// The portable SIMD layer, compiled for the instruction set that the build names in NNC_ISA.
+// Kernels see `real`, `vec` and LANES. Operators work on vectors, and comparisons give a `mask`.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -16,7 +16,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-// Python finds what is exported by this name.
+// The exported name of this build of a kernel, by which Python looks it up.
 #define VARIANT(name) JOIN(JOIN(nnc_##name##_, REAL_NAME), JOIN(_, NNC_ISA))
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -36,6 +36,8 @@
 
 #define LANES (VECTOR_BYTES / REAL_BYTES)
 
+enum { CACHE_LINE = 64 };
+
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real_bits mask __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REAL_BYTES)));
@@ -53,7 +55,7 @@ typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REA
 #else
 #define ALL_LANES(f, x) TWO_LANES(f, 0, x)
 #endif
-// The lane so far away, or the lane itself if the vector is shorter.
+// Lane i's partner in a butterfly shuffle, or i itself if the vector is too short for `distance`.
 #define PARTNER(i, distance) ((i) ^ (distance) % LANES)
 
 #ifdef __clang__
@@ -78,9 +80,9 @@ typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(REA
 #define X86_VEC JOIN(X86_VECTOR, d)
 #endif
 
-INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
-INLINE int64_t pieces(int64_t total, int64_t step) { return (total + step - 1) / step; }
+INLINE int64_t ceil_div(int64_t total, int64_t step) { return (total + step - 1) / step; }
 
 INLINE vec splat(real value) { return value - (vec){0}; } // unlike adding 0, this keeps -0
 
@@ -151,16 +153,17 @@ INLINE vec load_widened(const void *from, int64_t count) {
 }
 #endif
 
-// One instruction moves lanes within groups of 16 bytes, or moves whole groups, but does not do
-// both.
+// One shuffle instruction either moves lanes within groups of 16 bytes or moves whole groups, but
+// cannot do both.
 enum { GROUP = 16 / REAL_BYTES, GROUPS = LANES / GROUP };
 
-// In each group, the lanes of one half of a and b in turn.
+// Interleaves the low or the high halves of a and b, within each group.
 #define ZIPPED(i, half) ((i) / GROUP * GROUP + half * GROUP / 2 + (i) % GROUP / 2 + (i) % 2 * LANES)
-// Every other group of a, and then of b.
+// Takes every other group of a, and then every other group of b.
 #define DEALT(i, first) (((i) / GROUP * 2 + first) * GROUP + (i) % GROUP)
 
-// First within each square of groups' lanes, and then the squares themselves.
+// Transposes a LANES by LANES matrix: first each GROUP by GROUP square within itself, then the grid
+// of squares.
 INLINE void transpose(vec rows[LANES]) {
     vec next[LANES];
     UNROLLED
@@ -187,7 +190,7 @@ INLINE void transpose(vec rows[LANES]) {
         }
 }
 
-INLINE real fold_lanes(vec value, vec (*combine)(vec, vec)) {
+INLINE real reduce_lanes(vec value, vec (*combine)(vec, vec)) {
     if (LANES > 8) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 8)));
     if (LANES > 4) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 4)));
     if (LANES > 2) value = combine(value, SHUFFLE(value, value, ALL_LANES(PARTNER, 2)));
@@ -211,7 +214,7 @@ INLINE mask is_nan(vec x) {
     return x != same;
 }
 
-// NaN wins in these two, and ties with NaN.
+// `maximum` and `minimum` propagate NaN, so `is_tied` counts a NaN as equal to the extreme.
 INLINE vec maximum(vec a, vec b) { return choose(is_nan(b), b, choose(b > a, b, a)); }
 
 INLINE vec minimum(vec a, vec b) { return choose(is_nan(b), b, choose(b < a, b, a)); }

@@ -1,6 +1,6 @@
 #include "cpu/winograd.h"
 
-void spread_slots(const job *work, points to, range slots, range channels) {
+void transform_inputs(const job *work, points to, range slots, range channels) {
     const nnc_winograd *plan = work->plan;
     for (int64_t s = slots.first; s < end_of(slots); s++, to.data += slot_bytes(plan)) {
         position at = position_of(work, s, plan->planes.outputs + plan->planes.taps - 1);
@@ -8,28 +8,31 @@ void spread_slots(const job *work, points to, range slots, range channels) {
         int64_t c = 0;
         if (is_whole(&cells, SIDE, SIDE))
             for (; c + LANES <= channels.count; c += LANES)
-                spread_lanes(moved(to, c * REAL_BYTES), &cells, (lanes){c, LANES, true});
+                input_transform_2d(moved(to, c * REAL_BYTES), &cells, (lanes){c, LANES, true});
         for (; c < channels.count; c += LANES)
-            spread_lanes(moved(to, c * REAL_BYTES), &cells, lanes_at(c, channels.count));
+            input_transform_2d(moved(to, c * REAL_BYTES), &cells, lanes_at(c, channels.count));
     }
 }
 
-// Whole squares have code of their own, without branches.
-void evaluate_patch(points to, const patch *from, int64_t rows, int64_t columns, int64_t channels) {
+// Square patches with no missing cell get specialised code without branches.
+void transform_filter_patch(points to, const patch *from, int64_t rows, int64_t columns,
+                            int64_t channels) {
     const patch copy = *from, *cells = &copy; // which no store can change
     int64_t c = 0;
     UNROLLED
         for (int side = 2; side < SIDE; side++)
             if (rows == side && columns == side && is_whole(cells, side, side))
                 for (; c + LANES <= channels; c += LANES)
-                    evaluate_lanes(moved(to, c * REAL_BYTES), cells, side, side,
-                                   (lanes){c, LANES, true});
+                    filter_transform_2d(moved(to, c * REAL_BYTES), cells, side, side,
+                                        (lanes){c, LANES, true});
     for (; c < channels; c += LANES)
-        evaluate_lanes(moved(to, c * REAL_BYTES), cells, rows, columns, lanes_at(c, channels));
+        filter_transform_2d(moved(to, c * REAL_BYTES), cells, rows, columns, lanes_at(c, channels));
 }
 
-// Of x, only what the patches above, to the left and in the planes before have not brought.
-static void fetch_tile(fetch_list *list, const job *work, const image_part *part, int64_t tile) {
+// Queues prefetches for one tile. For x, that is only the inputs that the patches above, to the
+// left and in earlier planes have not already loaded.
+static void prefetch_tile(prefetch_list *list, const job *work, const image_part *part,
+                          int64_t tile) {
     const nnc_winograd *plan = work->plan;
     position at = position_of(work, tile, plan->planes.outputs);
     if (part->operand == X) {
@@ -37,51 +40,54 @@ static void fetch_tile(fetch_list *list, const job *work, const image_part *part
         at.row += plan->height.taps - 1, at.column += plan->width.taps - 1;
     }
     patch cells = patch_at(work, part->operand, at, part->channels.first);
-    int64_t rows = lesser(work->tile_rows, cells.end_row);
-    int64_t columns = lesser(work->tile_columns, cells.end_column);
+    int64_t rows = min64(work->tile_rows, cells.end_row);
+    int64_t columns = min64(work->tile_columns, cells.end_column);
     for (int64_t r = 0; r < rows; r++)
-        fetch_rows_later(list, (uintptr_t)cell_of(&cells, r, 0), cells.column_stride, columns,
-                         part->channels.count * REAL_BYTES);
+        queue_rows(list, (uintptr_t)cell_of(&cells, r, 0), cells.column_stride, columns,
+                   part->channels.count * REAL_BYTES);
 }
 
-// Whichever of filters and channels lie further apart are dealt to the points.
-static void fetch_filters(fetch_list *list, const job *work, const agenda *next, int point) {
+// Queues one point's part of the prefetches of unpacked filters. W is divided among the points
+// along the filters or the channels, whichever have the larger stride.
+static void prefetch_filters(prefetch_list *list, const job *work, const prefetch_plan *next,
+                             int point) {
     const nnc_filter_strides *w = &work->plan->w;
     bool by_filters = w->filter > w->channel;
-    range filters = by_filters ? share_of(next->filters, NNC_POINTS, point) : next->filters;
-    range channels = by_filters ? next->channels : share_of(next->channels, NNC_POINTS, point);
+    range filters = by_filters ? split_evenly(next->filters, NNC_POINTS, point) : next->filters;
+    range channels = by_filters ? next->channels : split_evenly(next->channels, NNC_POINTS, point);
     uintptr_t start =
         (uintptr_t)work->operands[W] + filters.first * w->filter + channels.first * w->channel;
     if (by_filters)
-        fetch_rows_later(list, start, w->filter, filters.count, channels.count * w->channel);
+        queue_rows(list, start, w->filter, filters.count, channels.count * w->channel);
     else
-        fetch_rows_later(list, start, w->channel, channels.count, filters.count * w->filter);
+        queue_rows(list, start, w->channel, channels.count, filters.count * w->filter);
 }
 
-static void list_fetches(fetch_list *list, const job *work, const agenda *next, int point) {
-    fetch_later(list, (uintptr_t)next->w.data + point * next->w.spacing, next->w_bytes);
-    if (next->filters.count > 0) fetch_filters(list, work, next, point);
+static void list_prefetches(prefetch_list *list, const job *work, const prefetch_plan *next,
+                            int point) {
+    queue_lines(list, (uintptr_t)next->w.data + point * next->w.spacing, next->w_bytes);
+    if (next->filters.count > 0) prefetch_filters(list, work, next, point);
     for (const image_part *part = next->images; part < next->images + next->image_count; part++) {
         int64_t first = part->tiles.count * point / NNC_POINTS;
         for (int64_t t = first; t < part->tiles.count * (point + 1) / NNC_POINTS; t++)
-            fetch_tile(list, work, part, part->tiles.first + t);
+            prefetch_tile(list, work, part, part->tiles.first + t);
     }
 }
 
 void multiply_points(const job *work, register_tile tile, points a, points b, points c,
-                     const agenda *next) {
+                     const prefetch_plan *next) {
     const row_pointers *rows = tile.rows;
-    int64_t turns = pieces(tile.row_count, TILE_ROWS);
+    int64_t turns = ceil_div(tile.row_count, TILE_ROWS);
     int64_t height = tile.row_count / turns, taller = tile.row_count % turns;
     microkernel *kernels[] = {choose_microkernel(NNC_OUTER, height, tile.column_count),
                               choose_microkernel(NNC_OUTER, height + !!taller, tile.column_count)};
     int64_t depth = 0;
     for (const depth_run *run = tile.runs; run < tile.runs_end; run++) depth += run->length;
-    fetch_list fetches;
+    prefetch_list prefetches;
     for (int point = 0; point < NNC_POINTS; point++) {
-        clear_fetches(&fetches);
-        list_fetches(&fetches, work, next, point);
-        tile.fetches = paced(&fetches, turns * depth);
+        clear_prefetches(&prefetches);
+        list_prefetches(&prefetches, work, next, point);
+        tile.prefetches = paced_prefetcher(&prefetches, turns * depth);
         tile.rows = rows;
         tile.a_offset = point * a.spacing;
         tile.b = b.data + point * b.spacing;
@@ -89,7 +95,7 @@ void multiply_points(const job *work, register_tile tile, points a, points b, po
         for (int64_t turn = 0; turn < turns; turn++, tile.rows += tile.row_count) {
             tile.row_count = height + (turn < taller);
             kernels[turn < taller](&tile);
-            skip_fetches(&tile.fetches, depth);
+            advance_prefetcher(&tile.prefetches, depth);
         }
     }
 }

@@ -1,19 +1,27 @@
-// What Winograd's convolution and its filter gradient share. Each of the 36 points is a small
-// matrix product of tiles by channels by filters, which the GEMM's register tiles compute while all
-// that a task transforms stays in its core's cache.
+// Winograd convolution: the parts that the forward kernel and the filter gradient share.
 //
-// A tile is one plane of one stack of patches, and planes are counted first, so the taps of a 3-D
-// filter find their transformed inputs in adjacent slots.
+// Winograd's algorithm trades multiplications for additions. The image is cut into overlapping
+// patches of 6 × 6 inputs, each of which gives a tile of outputs: 4 × 4 for a 3 × 3 filter, which
+// is F(4 × 4, 3 × 3). Patches and filters are both transformed into 36 points
+// (winograd_transforms.h), where convolving is just multiplying point by point. That takes 36
+// multiplications for each channel and filter instead of 144. Summed over the channels, each point
+// is a small matrix product, [tiles, channels] by [channels, filters], which the GEMM microkernels
+// compute. The output transform then turns the 36 sums into the tile. A task does all of this for a
+// block that fits its core's cache, so transformed images never travel to memory.
+//
+// A 3-D convolution transforms only height and width. The patches at one place in all planes form a
+// stack, and each transformed patch is stored in a slot. Tiles are numbered with the plane
+// innermost, so the taps of a filter along the planes read adjacent slots.
 #pragma once
 #include "cpu/microkernel.h"
 #include "cpu/ranges.h"
 #include "cpu/tile.h"
-#include "cpu/toom_cook.h"
+#include "cpu/winograd_transforms.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
-// SHARED_W, if given, is room to transform W once for all tasks. PRESENT, if given, is 0 at the
-// taps that only fill W up.
+// SHARED_W is optional scratch, in which W is transformed once for all tasks. PRESENT is an
+// optional mask that is 0 at the taps of W that are only padding.
 enum { Y, X, ADDENDS, W = ADDENDS + 2, SHARED_W, PRESENT };
 
 typedef struct {
@@ -27,13 +35,13 @@ typedef struct {
 INLINE job job_of(const nnc_winograd *plan, char *const *operands) {
     job work = {plan, operands, .tile_rows = SIDE + 1 - plan->height.taps,
                 .tile_columns = SIDE + 1 - plan->width.taps};
-    work.tiles_down = pieces(plan->height.outputs, work.tile_rows);
-    work.tiles_across = pieces(plan->width.outputs, work.tile_columns);
+    work.tiles_down = ceil_div(plan->height.outputs, work.tile_rows);
+    work.tiles_across = ceil_div(plan->width.outputs, work.tile_columns);
     work.tile_count =
         plan->images.outputs * work.tiles_down * work.tiles_across * plan->planes.outputs;
-    work.panel_count = pieces(plan->filters, PANEL_COLUMNS);
-    work.channel_blocks = pieces(plan->channels, plan->block_channels);
-    work.filter_blocks = pieces(work.panel_count, plan->block_panels);
+    work.panel_count = ceil_div(plan->filters, PANEL_COLUMNS);
+    work.channel_blocks = ceil_div(plan->channels, plan->block_channels);
+    work.filter_blocks = ceil_div(work.panel_count, plan->block_panels);
     return work;
 }
 
@@ -53,7 +61,7 @@ INLINE bool is_three_by_three(const nnc_winograd *plan) {
     return plan->height.taps == 3 && plan->width.taps == 3;
 }
 
-// A stack has a slot for each plane that it reads. This is the first that a tile reads.
+// Returns the first slot that a tile reads. A stack has one slot for each input plane.
 INLINE int64_t slot_of(const nnc_winograd *plan, int64_t tile) {
     if (plan->planes.taps == 1) return tile;
     return tile + tile / plan->planes.outputs * (plan->planes.taps - 1);
@@ -66,7 +74,7 @@ INLINE range slots_of(const nnc_winograd *plan, range tiles) {
 
 INLINE int64_t slot_bytes(const nnc_winograd *plan) { return plan->block_channels * REAL_BYTES; }
 
-// Where a tile's first output lies.
+// The position of a tile's first output.
 typedef struct {
     int64_t image, plane, row, column;
 } position;
@@ -103,10 +111,10 @@ INLINE patch patch_at(const job *work, int operand, position at, int64_t channel
 }
 
 INLINE lanes lanes_at(int64_t first, int64_t total) {
-    return (lanes){first, lesser(LANES, total - first), false};
+    return (lanes){first, min64(LANES, total - first), false};
 }
 
-// The three transforms, which lie one after the other in a task's workspace.
+// The transformed x, y and w, which lie one after the other in a task's workspace.
 typedef struct {
     points x, y, w;
 } workspace;
@@ -124,22 +132,24 @@ typedef struct {
     range tiles, channels;
 } image_part;
 
-// All that a task fetches while it multiplies. Any of it may be empty.
+// The data that a task prefetches while it multiplies. Any part may be empty.
 typedef struct {
     image_part images[3];
     int image_count;
-    points w; // each point fetches `w_bytes` from its own place
+    points w; // the product at each point prefetches `w_bytes` of that point
     int64_t w_bytes;
     range filters, channels; // of W, where it is not packed
-} agenda;
+} prefetch_plan;
 
-#define spread_slots VARIANT(spread_slots)
-#define evaluate_patch VARIANT(evaluate_patch)
+#define transform_inputs VARIANT(transform_inputs)
+#define transform_filter_patch VARIANT(transform_filter_patch)
 #define multiply_points VARIANT(multiply_points)
 
-// Each point of `to` becomes [slot][channels].
-void spread_slots(const job *work, points to, range slots, range channels);
-void evaluate_patch(points to, const patch *cells, int64_t rows, int64_t columns, int64_t channels);
-// The same product at every point. `tile` describes it at the first, for all of `row_count` rows.
+// Transforms patches of x. Each point of `to` is laid out as [slot][channels].
+void transform_inputs(const job *work, points to, range slots, range channels);
+void transform_filter_patch(points to, const patch *cells, int64_t rows, int64_t columns,
+                            int64_t channels);
+// Runs the matrix product at each of the 36 points. `tile` describes the product at the first
+// point, and may have more rows than one microkernel takes.
 void multiply_points(const job *work, register_tile tile, points a, points b, points c,
-                     const agenda *next);
+                     const prefetch_plan *next);

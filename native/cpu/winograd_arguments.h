@@ -12,10 +12,11 @@ typedef struct {
     int64_t strides[4]; // of y, x and the two addends, in bytes
 } nnc_window_axis;
 
-// Filters that are not packed are transposed as they are read, so many floats of each at a time.
+// Filters that are not packed are transposed as they are read, at most this many floats of each
+// filter at a time.
 enum { NNC_MAX_TAP_SPAN = 64 };
 
-// In bytes. Filters and channels must rise, but taps may run backwards.
+// Strides in bytes. Those of filters and channels must be positive, but taps may run backwards.
 typedef struct {
     int64_t filter, channel, plane, row, column;
     int64_t lowest_tap, tap_span; // the stretch of memory that one channel's taps lie in
@@ -26,12 +27,12 @@ typedef struct {
 typedef struct {
     nnc_window_axis images, planes, height, width;
     int64_t channels, filters;
-    nnc_filter_strides w, present; // the second has adjacent filters, or the same for all
+    nnc_filter_strides w, present; // in `present`, filters are adjacent or broadcast
     int64_t block_tiles, block_channels, block_panels;
     // Bytes from one point to the next, in the transforms of x, w and y.
     int64_t x_spacing, w_spacing, y_spacing;
-    int64_t part_count;  // of the gradient: each part sums a share of the tiles
-    bool fetches_images; // whether they are likely to lie beyond the core's own cache
-    bool rectifies;
+    int64_t part_count;     // for the gradient's split-K: each part sums some of the tiles
+    bool prefetches_images; // set where the images are unlikely to be in the L2 cache
+    bool fuses_relu;
     void *activation; // a formula, or null
 } nnc_winograd;

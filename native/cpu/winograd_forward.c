@@ -1,10 +1,11 @@
-// Winograd's convolution. Filters are transformed anew by every run: reading four times their
-// bytes from memory would cost more.
+// Winograd convolution, forward. See winograd.h for the algorithm. Even constant filters are
+// transformed again in every run, since transformed filters are four times as large, and reading
+// them from memory would cost more.
 #include <stdalign.h>
 
 #include "cpu/winograd.h"
 
-// Hands out the filters of a panel, a channel at a time, as patches whose lanes are filters.
+// Reads the filters of a panel one channel at a time, as patches with a filter in each lane.
 typedef struct {
     range filters, held; // the channels in `transposed`
     int64_t row_bytes;
@@ -30,7 +31,7 @@ INLINE uintptr_t packed_filters(const job *work, int64_t panel, int64_t channel)
 static void transpose_filters(const job *work, filter_reader *reader, int64_t channel) {
     const nnc_filter_strides *w = &work->plan->w;
     int64_t spare = NNC_MAX_TAP_SPAN * REAL_BYTES - w->tap_span;
-    reader->held = (range){channel, lesser(1 + spare / w->channel, work->plan->channels - channel)};
+    reader->held = (range){channel, min64(1 + spare / w->channel, work->plan->channels - channel)};
     char *from = work->operands[W] + reader->filters.first * w->filter + channel * w->channel;
     load_tile((plain_tile){reader->transposed, reader->row_bytes},
               &(strided_tile){from + w->lowest_tap, REAL_BYTES, w->filter, REAL_DTYPE},
@@ -55,15 +56,15 @@ INLINE patch read_filters(const job *work, filter_reader *reader, int64_t channe
                    w->column * scale, .end_row = rows, .end_column = columns};
 }
 
-// Each point of `to` becomes [channel][plane][filters].
-static void evaluate_filters(const job *work, points to, int64_t panel, range channels) {
+// Transforms one panel of filters. Each point of `to` is laid out as [channel][plane][filters].
+static void transform_filters(const job *work, points to, int64_t panel, range channels) {
     filter_reader reader;
     start_reading(&reader, work->plan, panel);
     for (int64_t c = channels.first; c < end_of(channels); c++)
         for (int64_t plane = 0; plane < work->plan->planes.taps; plane++) {
             patch cells = read_filters(work, &reader, c, plane);
-            evaluate_patch(to, &cells, cells.end_row, cells.end_column,
-                           reader.row_bytes / REAL_BYTES);
+            transform_filter_patch(to, &cells, cells.end_row, cells.end_column,
+                                   reader.row_bytes / REAL_BYTES);
             to.data += reader.row_bytes;
         }
 }
@@ -76,12 +77,12 @@ INLINE points shared_filters(const job *work, int64_t panel, int64_t channel_blo
 static void share_filters_task(const void *argument, int64_t task) {
     const job *work = argument;
     const nnc_winograd *plan = work->plan;
-    int64_t per_panel = pieces(plan->channels, LANES), panel = task / per_panel;
+    int64_t per_panel = ceil_div(plan->channels, LANES), panel = task / per_panel;
     range channels = piece_of(plan->channels, LANES, task % per_panel);
     int64_t channel_bytes = plan->planes.taps * packed_row_bytes(filters_of(plan, panel).count);
     points to = shared_filters(work, panel, channels.first / plan->block_channels);
-    evaluate_filters(work, moved(to, channels.first % plan->block_channels * channel_bytes), panel,
-                     channels);
+    transform_filters(work, moved(to, channels.first % plan->block_channels * channel_bytes), panel,
+                      channels);
 }
 
 typedef struct {
@@ -94,15 +95,16 @@ typedef struct {
     UNROLLED for (int r = 0; r < SIDE - 1; r++)                                                    \
         UNROLLED for (int c = 0; c < SIDE - 1; c++) if (r < rows && c < columns)
 
-// Patches are copied, or every store would make the compiler read them again.
+// Applies the addends and ReLU, and stores a tile. The `patch` structs are copied, since the
+// compiler would otherwise reload them after every store.
 INLINE void store_outputs(const job *work, const destination *to, line *values, int64_t rows,
                           int64_t columns, lanes at) {
     for (int64_t i = 0; i < to->addend_count; i++) {
         patch addend = to->addends[i];
         EACH_OUTPUT values[r][c] += read_cell(&addend, r, c, at);
     }
-    if (work->plan->rectifies) {
-        EACH_OUTPUT values[r][c] = rectified(values[r][c]);
+    if (work->plan->fuses_relu) {
+        EACH_OUTPUT values[r][c] = relu(values[r][c]);
     }
     patch y = to->y;
     EACH_OUTPUT
@@ -130,8 +132,8 @@ static void add_tap(const job *work, line *sums, const patch *x, int64_t channel
         }
 }
 
-// The plain sums of products. A NaN or an infinity spoils a whole tile, not just the outputs whose
-// windows hold it, so such tiles are computed again with this.
+// Computes a tile by direct convolution. The transforms spread a NaN or an infinity over the whole
+// tile, not just the outputs whose windows contain it, so such tiles are recomputed here.
 static void convolve_directly(const job *work, const destination *to, lanes at) {
     line sums[SIDE] = {0};
     filter_reader reader;
@@ -151,10 +153,10 @@ static void convolve_directly(const job *work, const destination *to, lanes at) 
     store_outputs(work, to, sums, work->tile_rows, work->tile_columns, at);
 }
 
-INLINE void collect_outputs(const job *work, const destination *to, points sums, int64_t rows,
-                            int64_t columns, lanes at) {
+INLINE void transform_outputs(const job *work, const destination *to, points sums, int64_t rows,
+                              int64_t columns, lanes at) {
     line values[SIDE], totals = {0};
-    collect_lanes(values, moved(sums, at.first * REAL_BYTES), rows, columns);
+    output_transform_2d(values, moved(sums, at.first * REAL_BYTES), rows, columns);
     EACH_OUTPUT totals[c] += values[r][c];
     vec total = totals[0] + totals[1] + (totals[2] + totals[3] + totals[4]);
     if (any_lane(is_nan(total - total) & first_lanes(at.count)))
@@ -178,20 +180,20 @@ static void finish_tile(const job *work, points sums, int64_t tile, int64_t pane
                       {patch_at(work, ADDENDS, at, filters.first),
                        patch_at(work, ADDENDS + 1, at, filters.first)}};
     int64_t c = 0;
-    // The common sizes have code of their own, without branches.
+    // The common sizes get specialised code without branches.
     UNROLLED
         for (int side = 3; side < SIDE; side++)
             if (work->tile_rows == side && work->tile_columns == side &&
                 is_whole(&to.y, side, side))
                 for (; c + LANES <= filters.count; c += LANES)
-                    collect_outputs(work, &to, sums, side, side, (lanes){c, LANES, true});
+                    transform_outputs(work, &to, sums, side, side, (lanes){c, LANES, true});
     for (; c < filters.count; c += LANES)
-        collect_outputs(work, &to, sums, work->tile_rows, work->tile_columns,
-                        lanes_at(c, filters.count));
-    for (int64_t r = 0; plan->activation && r < lesser(work->tile_rows, to.y.end_row); r++) {
+        transform_outputs(work, &to, sums, work->tile_rows, work->tile_columns,
+                          lanes_at(c, filters.count));
+    for (int64_t r = 0; plan->activation && r < min64(work->tile_rows, to.y.end_row); r++) {
         plain_tile row = {cell_of(&to.y, r, 0), to.y.column_stride};
         ((formula *)plan->activation)((plain_tile[]){row, row},
-                                      lesser(work->tile_columns, to.y.end_column), filters.count,
+                                      min64(work->tile_columns, to.y.end_column), filters.count,
                                       NULL);
     }
 }
@@ -202,8 +204,9 @@ typedef struct {
     int64_t panel, block;
 } progress;
 
-// Past a task's end, this guesses that the thread's next task has the next tiles or panels.
-static progress following(const job *work, progress now) {
+// Returns the work that comes after `now`, for prefetching. At the end of a task, it guesses that
+// this thread's next task has the next tiles or panels.
+static progress next_progress(const job *work, progress now) {
     if (++now.panel < end_of(now.panels)) return now;
     if (++now.block == work->channel_blocks) {
         now.block = 0, now.tiles = range_after(now.tiles, work->tile_count);
@@ -216,11 +219,11 @@ static progress following(const job *work, progress now) {
     return now;
 }
 
-static agenda agenda_of(const job *work, progress now, int64_t point_bytes) {
+static prefetch_plan plan_prefetches(const job *work, progress now, int64_t point_bytes) {
     const nnc_winograd *plan = work->plan;
-    progress next = following(work, now);
+    progress next = next_progress(work, now);
     range channels = channels_of(plan, next.block), filters = filters_of(plan, next.panel);
-    agenda list = {0};
+    prefetch_plan list = {0};
     if (work->operands[SHARED_W]) {
         points w = shared_filters(work, now.panel, now.block);
         list.w = moved(w, w.spacing), list.w_bytes = point_bytes;
@@ -231,7 +234,7 @@ static agenda agenda_of(const job *work, progress now, int64_t point_bytes) {
     } else {
         list.filters = filters, list.channels = channels;
     }
-    if (!plan->fetches_images) return list;
+    if (!plan->prefetches_images) return list;
     if (next.panel == next.panels.first)
         list.images[list.image_count++] = (image_part){X, next.tiles, channels};
     if (now.block == work->channel_blocks - 1) {
@@ -253,7 +256,7 @@ static void multiply_block(const job *work, workspace memory, progress now) {
     int64_t row_bytes = packed_row_bytes(filters_of(plan, now.panel).count);
     row_pointers rows[NNC_MAX_BLOCK_TILES + TILE_ROWS];
     for (int64_t t = 0; t < tiles.count + TILE_ROWS; t++) {
-        int64_t row = lesser(t, tiles.count - 1),
+        int64_t row = min64(t, tiles.count - 1),
                 slot = slot_of(plan, tiles.first + row) - first_slot;
         rows[t] = (row_pointers){.c = memory.y.data + row * row_bytes,
                                  .a = memory.x.data + slot * slot_bytes(plan)};
@@ -265,7 +268,7 @@ static void multiply_block(const job *work, workspace memory, progress now) {
     if (work->operands[SHARED_W])
         memory.w = shared_filters(work, now.panel, now.block);
     else
-        evaluate_filters(work, memory.w, now.panel, channels);
+        transform_filters(work, memory.w, now.panel, channels);
     register_tile tile = {
         .rows = rows,
         .row_count = tiles.count,
@@ -277,7 +280,7 @@ static void multiply_block(const job *work, workspace memory, progress now) {
         .b_follows_runs = true,
         .accumulates = now.block > 0,
     };
-    agenda next = agenda_of(work, now, channels.count * planes * row_bytes);
+    prefetch_plan next = plan_prefetches(work, now, channels.count * planes * row_bytes);
     multiply_points(work, tile, memory.x, memory.w, memory.y, &next);
 }
 
@@ -285,12 +288,12 @@ static void convolve_task(const void *argument, int64_t task) {
     const job *work = argument;
     const nnc_winograd *plan = work->plan;
     range tiles =
-        share_of((range){0, work->tile_count}, work->tile_blocks, task % work->tile_blocks);
+        split_evenly((range){0, work->tile_count}, work->tile_blocks, task % work->tile_blocks);
     range panels =
-        share_of((range){0, work->panel_count}, work->filter_blocks, task / work->tile_blocks);
+        split_evenly((range){0, work->panel_count}, work->filter_blocks, task / work->tile_blocks);
     for (int64_t block = 0; block < work->channel_blocks; block++) {
         workspace memory = workspace_for(plan);
-        spread_slots(work, memory.x, slots_of(plan, tiles), channels_of(plan, block));
+        transform_inputs(work, memory.x, slots_of(plan, tiles), channels_of(plan, block));
         for (int64_t p = panels.first; p < end_of(panels); p++) {
             multiply_block(work, memory, (progress){tiles, panels, p, block});
             int64_t row_bytes = packed_row_bytes(filters_of(plan, p).count);
@@ -302,23 +305,23 @@ static void convolve_task(const void *argument, int64_t task) {
     }
 }
 
-// No sum depends on how tiles and panels are grouped, so the threads can get equal numbers of
-// tasks.
-static void divide_for_threads(job *work) {
+// The order of the sums does not depend on how tiles and panels are grouped, so the grouping can
+// give each thread the same number of tasks.
+static void partition_for_threads(job *work) {
     int64_t threads = nnc_thread_count(),
-            blocks = pieces(work->tile_count, work->plan->block_tiles);
+            blocks = ceil_div(work->tile_count, work->plan->block_tiles);
     if (blocks * work->filter_blocks < threads)
-        work->filter_blocks = lesser(pieces(threads, blocks), work->panel_count);
-    int64_t tasks = pieces(blocks * work->filter_blocks, threads) * threads;
-    work->tile_blocks = lesser(tasks / work->filter_blocks, pieces(work->tile_count, TILE_ROWS));
+        work->filter_blocks = min64(ceil_div(threads, blocks), work->panel_count);
+    int64_t tasks = ceil_div(blocks * work->filter_blocks, threads) * threads;
+    work->tile_blocks = min64(tasks / work->filter_blocks, ceil_div(work->tile_count, TILE_ROWS));
 }
 
 EXPORTED int VARIANT(winograd)(const nnc_winograd *plan, char *const *operands) {
     job work = job_of(plan, operands);
     if (operands[SHARED_W])
-        nnc_parallel_for(pieces(plan->channels, LANES) * work.panel_count, share_filters_task,
+        nnc_parallel_for(ceil_div(plan->channels, LANES) * work.panel_count, share_filters_task,
                          &work);
-    divide_for_threads(&work);
+    partition_for_threads(&work);
     nnc_parallel_for(work.tile_blocks * work.filter_blocks, convolve_task, &work);
     return NNC_OK;
 }

@@ -37,7 +37,7 @@ KERNEL gather_kernel(JOB(nnc_cuda_gather) job) {
 template <class Word>
 static int launch_gather(const nnc_cuda_gather &gather, char *const *operands) {
     int64_t words = gather.run_bytes / (int64_t)sizeof(Word) * gather.runs.count;
-    return launch(gather_kernel<Word>, pieces(words, BLOCK), gather, operands);
+    return launch(gather_kernel<Word>, ceil_div(words, BLOCK), gather, operands);
 }
 
 // Copies in the widest words that every run is aligned to.

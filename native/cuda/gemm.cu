@@ -6,7 +6,7 @@ static blas_status prepare_handle(nnc_cuda_queue &queue, const nnc_cublas *cubla
     blas_handle handle;
     if (blas_status status = cublas->cublasCreate_v2(&handle)) return status;
     blas_status status = cublas->cublasSetStream_v2(handle, queue.stream);
-    // Or partial sums of 16-bit products might be rounded to 16 bits.
+    // Without this, partial sums of 16-bit products might be rounded to 16 bits.
     if (!status)
         status =
             cublas->cublasSetMathMode(handle, NNC_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);

@@ -1,4 +1,4 @@
-// What Python sees of the CUDA library: its entry points and its kernels' argument blocks.
+// The CUDA library's interface to Python: its entry points and its kernels' argument blocks.
 #pragma once
 #include "cuda/cublas.h"
 #include "runtime/run.h"
@@ -36,8 +36,8 @@ typedef struct {
 // Operands: the outputs, then the inputs.
 typedef struct {
     nnc_axis inner;
-    nnc_walk outer;
-    nnc_dtype dtypes[NNC_WALK_OPERANDS];
+    nnc_loop_nest outer;
+    nnc_dtype dtypes[NNC_LOOP_OPERANDS];
     nnc_scalar scalars[NNC_MAX_SCALARS];
 } nnc_cuda_map;
 
@@ -47,16 +47,16 @@ enum { NNC_CUDA_BLOCK = 256, NNC_CUDA_TILE = 32, NNC_CUDA_TERMS = 8, NNC_CUDA_CH
 // The first two axes of `tiles` count pieces of NNC_CUDA_TILE columns and rows.
 typedef struct {
     nnc_axis columns, rows;
-    nnc_walk tiles;
+    nnc_loop_nest tiles;
     nnc_dtype dtypes[2];
 } nnc_cuda_transpose;
 
-// Operands: the output, the streams x and y, and the centre. A team of threads works on each
-// output, and in a round each member takes NNC_CUDA_TERMS terms along `reduced`.
+// Operands: the output, the inputs x and y, and the centre. A team of threads works on each output,
+// and in a round each member takes NNC_CUDA_TERMS terms along `reduced`.
 typedef struct {
-    nnc_walk kept;
+    nnc_loop_nest kept;
     nnc_axis reduced;
-    nnc_walk rounds; // its first axis counts the pieces of `reduced`
+    nnc_loop_nest rounds; // its first axis counts the pieces of `reduced`
     int64_t part_count, rounds_per_part, part_stride;
     int32_t team;
     int32_t spacing; // from one member's thread to the next: 1, or the outputs in a block
@@ -67,7 +67,7 @@ typedef struct {
 
 // One thread for each result. Operands: C, A and B, all of the compute type.
 typedef struct {
-    nnc_walk kept, outer_depth;
+    nnc_loop_nest kept, outer_depth;
     nnc_axis inner_depth;
 } nnc_cuda_product;
 
@@ -86,16 +86,16 @@ typedef struct {
     bool accumulates;
 } nnc_cuda_gemm;
 
-// Operands: y, x and int64 indices. Each place of the walk copies `run_bytes` adjacent bytes.
+// Operands: y, x and int64 indices. Each position of `runs` copies `run_bytes` adjacent bytes.
 typedef struct {
-    nnc_walk runs;
+    nnc_loop_nest runs;
     int64_t run_bytes, row_count, row_stride;
 } nnc_cuda_gather;
 
 // Operands: dx, dy, dense int64 indices, optional float64 weights, scratch for 4 int64 per index,
 // and scratch for a row of float64 per NNC_CUDA_CHUNK indices. Index e adds row e % source_count.
 typedef struct {
-    nnc_walk columns;
+    nnc_loop_nest columns;
     int64_t index_count, row_count, source_count, row_strides[2];
     nnc_dtype dtype;
 } nnc_cuda_scatter;

@@ -1,4 +1,4 @@
-// What every file of kernels starts from: the compute type, the strided iterator, and launching.
+// The basis of every file of kernels: the compute type, the strided iterator, and launching.
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 
 #define INLINE static __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
-// Python finds what is exported by this name.
+// The exported name of this build of a kernel, by which Python looks it up.
 #define VARIANT(name) JOIN(nnc_##name##_, REAL_NAME)
 
 #include "shared/elements.h"
@@ -31,13 +31,14 @@ template <class Arguments> struct job {
     for (int64_t item = (int64_t)blockIdx.x * BLOCK + threadIdx.x; item < (count);                 \
          item += (int64_t)gridDim.x * BLOCK)
 
-static __host__ __device__ inline int64_t pieces(int64_t total, int64_t step) {
+static __host__ __device__ inline int64_t ceil_div(int64_t total, int64_t step) {
     return (total + step - 1) / step;
 }
 
-static __host__ __device__ inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+static __host__ __device__ inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Enough blocks to fill the card several times over. Kernels loop over the rest.
+// Launches at most enough blocks to fill the card several times over. Kernels cover the rest with
+// grid-stride loops.
 template <class Arguments>
 static int launch(void (*kernel)(job<Arguments>), int64_t blocks, const Arguments &arguments,
                   char *const *operands) {
@@ -47,11 +48,11 @@ static int launch(void (*kernel)(job<Arguments>), int64_t blocks, const Argument
     parameter.arguments = arguments;
     memcpy(parameter.operands, operands, sizeof parameter.operands);
     void *parameters[] = {&parameter};
-    dim3 grid((unsigned)lesser(blocks, queue.multiprocessors * 128));
+    dim3 grid((unsigned)min64(blocks, queue.multiprocessors * 128));
     return status_of(cudaLaunchKernel(kernel, grid, dim3(BLOCK), parameters, 0, queue.stream));
 }
 
-// Takes the lowest digit, in the given base, off `position`.
+// Divides `position` by `base`, and returns the remainder.
 INLINE int64_t next_digit(int64_t &position, int64_t base) {
     // Unsigned, which lets the compiler use a 32-bit division whenever the values allow it.
     int64_t rest = (int64_t)((uint64_t)position / (uint64_t)base), digit = position - rest * base;
@@ -59,13 +60,13 @@ INLINE int64_t next_digit(int64_t &position, int64_t base) {
     return digit;
 }
 
-// Adds each operand's offset at a position of the walk.
+// Adds each operand's offset at one position of a loop nest.
 template <int OPERANDS>
-INLINE void locate(const nnc_walk &walk, int64_t position, int64_t (&offsets)[OPERANDS]) {
-    for (int a = 0, rank = (int)walk.rank; a < rank; a++) {
-        int64_t index = a == rank - 1 ? position : next_digit(position, walk.axes[a].size);
+INLINE void locate(const nnc_loop_nest &loops, int64_t position, int64_t (&offsets)[OPERANDS]) {
+    for (int a = 0, rank = (int)loops.rank; a < rank; a++) {
+        int64_t index = a == rank - 1 ? position : next_digit(position, loops.axes[a].size);
         UNROLLED
-            for (int i = 0; i < OPERANDS; i++) offsets[i] += index * walk.axes[a].strides[i];
+            for (int i = 0; i < OPERANDS; i++) offsets[i] += index * loops.axes[a].strides[i];
     }
 }
 
@@ -76,7 +77,8 @@ INLINE void read_as(real (&values)[COUNT], const char *from, int64_t step, int c
             values[i] = i < count ? read_element(from + i * step, DTYPE) : 0;
 }
 
-// The first `count` of several strided elements. Deciding the dtype once lets the loads overlap.
+// Reads the first `count` of several strided elements. Switching on the dtype only once lets the
+// loads overlap.
 template <int COUNT>
 INLINE void read_several(real (&values)[COUNT], const char *from, int64_t step, int count,
                          nnc_dtype dtype) {

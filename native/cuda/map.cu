@@ -20,18 +20,19 @@ static __host__ __device__ inline bool is_narrow_float(nnc_dtype dtype) {
     return REAL_DTYPE == NNC_FLOAT32 && (dtype == NNC_FLOAT16 || dtype == NNC_BFLOAT16);
 }
 
-// Any dtype and stride. Out of line, since every formula would otherwise repeat it many times.
+// Loads a group of any dtype and stride. It is not inlined, since every formula would repeat it
+// many times.
 template <int WIDTH>
-static __device__ __noinline__ packet<real, WIDTH> load_apart(const char *from, int64_t stride,
-                                                              int count, nnc_dtype dtype) {
+static __device__ __noinline__ packet<real, WIDTH> load_strided(const char *from, int64_t stride,
+                                                                int count, nnc_dtype dtype) {
     packet<real, WIDTH> group;
     read_several(group.lanes, from, stride, count, dtype);
     return group;
 }
 
 template <int WIDTH>
-static __device__ __noinline__ void store_apart(char *to, int64_t stride, int count,
-                                                nnc_dtype dtype, packet<real, WIDTH> group) {
+static __device__ __noinline__ void store_strided(char *to, int64_t stride, int count,
+                                                  nnc_dtype dtype, packet<real, WIDTH> group) {
     UNROLLED
         for (int i = 0; i < WIDTH; i++)
             if (i < count) write_element(to + i * stride, dtype, group.lanes[i]);
@@ -49,7 +50,7 @@ INLINE packet<real, WIDTH> load_group(const char *from, int64_t stride, int coun
         return group;
     }
     if (!(REAL_DTYPE == NNC_FLOAT32 && packed))
-        return load_apart<WIDTH>(from, stride, count, dtype);
+        return load_strided<WIDTH>(from, stride, count, dtype);
     packet<uint32_t, WIDTH / 2> pairs = *(const packet<uint32_t, WIDTH / 2> *)from;
     UNROLLED
         for (int i = 0; i < WIDTH; i++) {
@@ -76,7 +77,7 @@ INLINE void store_group(char *to, int64_t stride, int count, nnc_dtype dtype, bo
             }
         *(packet<uint32_t, WIDTH / 2> *)to = pairs;
     } else {
-        store_apart<WIDTH>(to, stride, count, dtype, group);
+        store_strided<WIDTH>(to, stride, count, dtype, group);
     }
 }
 
@@ -96,7 +97,7 @@ KERNEL map_kernel(JOB(planned_map) job) {
         UNROLLED
             for (int i = 0; i < OPERANDS; i++) offsets[i] = first * map.inner.strides[i];
         locate(map.outer, row, offsets);
-        int count = (int)lesser(WIDTH, map.inner.size - first);
+        int count = (int)min64(WIDTH, map.inner.size - first);
         uint32_t packed = count == WIDTH ? job.arguments.packed : 0;
 
         packet<real, WIDTH> groups[OPERANDS];
@@ -120,16 +121,17 @@ KERNEL map_kernel(JOB(planned_map) job) {
     }
 }
 
-// Alignment is a matter of addresses, so it is settled at the launch.
+// Finds the operands that allow vector loads and stores. That depends on the alignment of their
+// addresses, so it is decided at launch.
 static planned_map plan(const nnc_cuda_map &map, char *const *operands, int operand_count,
                         int width) {
-    planned_map planned = {map, pieces(map.inner.size, width), 0};
+    planned_map planned = {map, ceil_div(map.inner.size, width), 0};
     for (int i = 0; i < operand_count; i++) {
         if (map.dtypes[i] != REAL_DTYPE && !is_narrow_float(map.dtypes[i])) continue;
         int64_t size = map.dtypes[i] == REAL_DTYPE ? REAL_BYTES : 2;
         uint64_t places = (uintptr_t)operands[i];
         for (int a = 0; a < map.outer.rank; a++) places |= (uint64_t)map.outer.axes[a].strides[i];
-        if (map.inner.strides[i] == size && places % (uint64_t)lesser(16, size * width) == 0)
+        if (map.inner.strides[i] == size && places % (uint64_t)min64(16, size * width) == 0)
             planned.packed |= 1u << i;
     }
     return planned;
@@ -142,7 +144,7 @@ static int launch_map(const nnc_cuda_map &map, char *const *operands) {
     if constexpr (REAL_DTYPE == NNC_FLOAT32 && WIDTH == GROUP && OPERANDS <= 4)
         if (is_narrow_float(map.dtypes[0])) return launch_map<Formula, NARROW_GROUP>(map, operands);
     planned_map planned = plan(map, operands, OPERANDS, WIDTH);
-    return launch(map_kernel<Formula, WIDTH>, pieces(planned.groups * map.outer.count, BLOCK),
+    return launch(map_kernel<Formula, WIDTH>, ceil_div(planned.groups * map.outer.count, BLOCK),
                   planned, operands);
 }
 

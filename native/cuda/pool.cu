@@ -3,7 +3,7 @@
 
 namespace VARIANT(pooling) {
 
-#include "shared/running.h"
+#include "shared/compensated_sum.h"
 #include "shared/windows.h"
 
 enum { Y, X };
@@ -68,12 +68,13 @@ INLINE double divisor_of(window at) {
     return (double)at.depth.counted * (double)at.height.counted * (double)at.width.counted;
 }
 
-// A long sum must not drift. It has a wider type, or else carries its rounding errors.
+// Limits the rounding error of a long sum: float32 accumulates in double, and float64 uses
+// compensated summation.
 #ifdef NNC_REAL_F64
 struct long_sum {
-    running sum = {0, 0};
-    __device__ void add(real term) { sum = plus_exactly(sum, term); }
-    __device__ double value() const { return settled(sum); }
+    compensated_sum sum = {0, 0};
+    __device__ void add(real term) { sum = compensated_add(sum, term); }
+    __device__ double value() const { return compensated_value(sum); }
 };
 #else
 struct long_sum {
@@ -102,12 +103,12 @@ KERNEL forward_kernel(JOB(nnc_pool) job) {
     }
 }
 
-// The outputs whose windows have a cell on an input. They lie `reader_spacing` apart.
+// Returns the outputs whose windows contain an input. They lie `reader_spacing` apart.
 INLINE window_span readers_of(const nnc_pool_axis &axis, int64_t input) {
-    int64_t reach = input + axis.before, end = lesser(reach / axis.stride + 1, axis.outputs);
+    int64_t reach = input + axis.before, end = min64(reach / axis.stride + 1, axis.outputs);
     if (axis.dilation == 1)
         return {reach < axis.kernel ? 0 : (reach - axis.kernel) / axis.stride + 1, end, 0};
-    for (int64_t tap = lesser(axis.kernel - 1, reach / axis.dilation); tap >= 0; tap--) {
+    for (int64_t tap = min64(axis.kernel - 1, reach / axis.dilation); tap >= 0; tap--) {
         int64_t start = reach - tap * axis.dilation;
         if (start % axis.stride == 0) return {start / axis.stride, end, 0};
     }
@@ -160,11 +161,11 @@ KERNEL backward_kernel(JOB(nnc_pool) job) {
 }
 
 EXPORTED int VARIANT(pool)(const nnc_pool *pool, char *const *operands) {
-    return launch(forward_kernel, pieces(element_count(*pool, false), BLOCK), *pool, operands);
+    return launch(forward_kernel, ceil_div(element_count(*pool, false), BLOCK), *pool, operands);
 }
 
 EXPORTED int VARIANT(pool_gradient)(const nnc_pool *pool, char *const *operands) {
-    return launch(backward_kernel, pieces(element_count(*pool, true), BLOCK), *pool, operands);
+    return launch(backward_kernel, ceil_div(element_count(*pool, true), BLOCK), *pool, operands);
 }
 
 } // namespace

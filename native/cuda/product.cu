@@ -25,7 +25,7 @@ KERNEL product_kernel(JOB(nnc_cuda_product) job) {
 }
 
 EXPORTED int VARIANT(product)(const nnc_cuda_product *product, char *const *operands) {
-    return launch(product_kernel, pieces(product->kept.count, BLOCK), *product, operands);
+    return launch(product_kernel, ceil_div(product->kept.count, BLOCK), *product, operands);
 }
 
 } // namespace

@@ -11,8 +11,9 @@
 struct nnc_cuda_queue {
     int device, multiprocessors;
     cudaStream_t stream;
-    // Made on first use. Calls that share a handle share its workspace, so they take turns.
-    // A copy, since at exit Python may free its table of cuBLAS's functions before a stream.
+    // The cuBLAS handle is created on first use. Calls that share a handle share its workspace, so
+    // a mutex serialises them. `destroy_blas` is copied here, since at exit Python may free its
+    // table of cuBLAS's functions before it closes a stream.
     blas_status (*destroy_blas)(blas_handle);
     blas_handle blas;
     std::mutex blas_turn;

@@ -3,7 +3,7 @@
 
 namespace VARIANT(reducing) {
 
-#include "shared/running.h"
+#include "shared/compensated_sum.h"
 
 enum { OUTPUT, X, Y, CENTRE, OPERANDS };
 constexpr int TERMS = NNC_CUDA_TERMS;
@@ -14,7 +14,8 @@ struct term_inputs {
 
 static __shared__ real exchange[BLOCK];
 
-// Every member of a team ends with the team's total. Teams that span warps meet in shared memory.
+// A butterfly all-reduce, which leaves the team's total in every member. It uses shuffles within a
+// warp, and shared memory between warps.
 template <class Reducer> INLINE real combine_team(real value, int team, int spacing) {
     for (int distance = spacing; distance < spacing * team; distance *= 2) {
         real other;
@@ -32,40 +33,40 @@ template <class Reducer> INLINE real combine_team(real value, int team, int spac
 }
 
 template <class Reducer>
-INLINE real fold_share(const job<nnc_cuda_reduce> &job, const int64_t (&kept)[OPERANDS],
-                       int64_t part, int member) {
+INLINE real reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&kept)[OPERANDS],
+                             int64_t part, int member) {
     const nnc_cuda_reduce &reduce = job.arguments;
     real centre = job.operands[CENTRE]
                       ? read_element(job.operands[CENTRE] + kept[CENTRE], reduce.dtypes[CENTRE])
                       : 0;
-    running so_far = {Reducer::identity(), 0};
-    int64_t end = lesser((part + 1) * reduce.rounds_per_part, reduce.rounds.count);
+    compensated_sum so_far = {Reducer::identity(), 0};
+    int64_t end = min64((part + 1) * reduce.rounds_per_part, reduce.rounds.count);
     for (int64_t round = part * reduce.rounds_per_part; round < end; round++) {
         int64_t offsets[CENTRE] = {0, kept[X], kept[Y]}, position = round;
         locate(reduce.rounds, round, offsets);
         int64_t piece =
             reduce.rounds.rank > 1 ? next_digit(position, reduce.rounds.axes[0].size) : round;
         int64_t first = piece * reduce.team * TERMS + member;
-        int left = (int)lesser(reduce.reduced.size - first, reduce.team * TERMS);
+        int left = (int)min64(reduce.reduced.size - first, reduce.team * TERMS);
         int count = left > 0 ? (left + reduce.team - 1) / reduce.team : 0;
 
-        real streams[Reducer::STREAMS][TERMS], group = Reducer::identity();
+        real inputs[Reducer::INPUTS][TERMS], group = Reducer::identity();
         UNROLLED
-            for (int s = 0; s < Reducer::STREAMS; s++) {
+            for (int s = 0; s < Reducer::INPUTS; s++) {
                 int64_t stride = reduce.reduced.strides[X + s];
-                read_several(streams[s], job.operands[X + s] + offsets[X + s] + member * stride,
+                read_several(inputs[s], job.operands[X + s] + offsets[X + s] + member * stride,
                              reduce.team * stride, count, reduce.dtypes[X + s]);
             }
         UNROLLED
             for (int i = 0; i < TERMS; i++) {
-                term_inputs at = {streams[0][i], streams[Reducer::STREAMS - 1][i], centre,
+                term_inputs at = {inputs[0][i], inputs[Reducer::INPUTS - 1][i], centre,
                                   (real)(first + i * reduce.team)};
                 if (i < count) group = Reducer::combine(group, Reducer::term(at));
             }
-        so_far = Reducer::COMPENSATES ? plus_exactly(so_far, group)
-                                      : running{Reducer::combine(so_far.total, group), 0};
+        so_far = Reducer::COMPENSATES ? compensated_add(so_far, group)
+                                      : compensated_sum{Reducer::combine(so_far.total, group), 0};
     }
-    return settled(so_far);
+    return compensated_value(so_far);
 }
 
 template <class Reducer>
@@ -74,13 +75,14 @@ KERNEL reduce_kernel(JOB(nnc_cuda_reduce) job) {
     int thread = (int)threadIdx.x, outputs = BLOCK / reduce.team;
     int member = thread / reduce.spacing % reduce.team;
     int slot = reduce.spacing == 1 ? thread / reduce.team : thread % reduce.spacing;
-    int64_t groups = pieces(reduce.kept.count, outputs);
+    int64_t groups = ceil_div(reduce.kept.count, outputs);
     EACH_BLOCK (block, groups * reduce.part_count) {
         int64_t part = block, output = next_digit(part, groups) * outputs + slot,
                 kept[OPERANDS] = {};
         bool exists = output < reduce.kept.count;
         if (exists) locate(reduce.kept, output, kept);
-        real total = exists ? fold_share<Reducer>(job, kept, part, member) : Reducer::identity();
+        real total =
+            exists ? reduce_own_terms<Reducer>(job, kept, part, member) : Reducer::identity();
         total = combine_team<Reducer>(total, reduce.team, reduce.spacing);
         if (!exists || member != 0) continue;
 #ifdef NNC_REAL_F64
@@ -99,16 +101,16 @@ enum {
     COMPENSATES_minimum = 0
 };
 
-#define REDUCER(name, streams, combiner, nothing)                                                  \
+#define REDUCER(name, inputs, combiner, identity_value)                                            \
     INLINE vec term_##name(term_inputs at);                                                        \
     struct name##_reducer {                                                                        \
-        static constexpr int STREAMS = streams, COMPENSATES = COMPENSATES_##combiner;              \
-        INLINE vec identity() { return nothing; }                                                  \
+        static constexpr int INPUTS = inputs, COMPENSATES = COMPENSATES_##combiner;                \
+        INLINE vec identity() { return identity_value; }                                           \
         INLINE vec combine(vec a, vec b) { return combiner(a, b); }                                \
         INLINE vec term(term_inputs at) { return term_##name(at); }                                \
     };                                                                                             \
     EXPORTED int VARIANT(reducer_##name)(const nnc_cuda_reduce *reduce, char *const *operands) {   \
-        int64_t blocks = pieces(reduce->kept.count, BLOCK / reduce->team) * reduce->part_count;    \
+        int64_t blocks = ceil_div(reduce->kept.count, BLOCK / reduce->team) * reduce->part_count;  \
         return launch(reduce_kernel<name##_reducer>, blocks, *reduce, operands);                   \
     }                                                                                              \
     INLINE vec term_##name(term_inputs at)

@@ -1,4 +1,5 @@
-// Runs the kernels that are written for one row at a time: a warp or a block shares out the row.
+// Runs the row kernels of shared/rows.h. A team of threads, either a warp or a block, shares each
+// row.
 #include "cuda/scalar.cuh"
 #include "shared/row_arguments.h"
 
@@ -6,13 +7,13 @@ namespace VARIANT(rows) {
 
 typedef int64_t span;
 
+#include "shared/compensated_sum.h"
 #include "shared/row.h"
-#include "shared/running.h"
 
 static __shared__ real warp_totals[BLOCK / WARP];
 
 static __host__ __device__ inline int64_t part_count(const nnc_rows &rows) {
-    return pieces(rows.rows.count, rows.rows_per_part);
+    return ceil_div(rows.rows.count, rows.rows_per_part);
 }
 
 // A warp needs no barriers. A block takes rows that are long, or too few to fill a card with warps.
@@ -25,17 +26,17 @@ INLINE vec fetch(const real *data, span at) { return data[at]; }
 
 INLINE void put(real *data, span at, vec value) { data[at] = value; }
 
-// Other warps hide the wait for memory.
+// There is no prefetching on a GPU, where other warps hide the latency of memory.
 INLINE void prefetch_ahead(const row *, int, span) {}
 
 INLINE void prefetch_next_row(const row *, int, span) {}
 
 INLINE real as_number(vec sum) { return sum; }
 
-INLINE vec opening_sum(const row *r) {
+INLINE vec leading_sum(const row *r) {
     vec sum = 0;
     UNROLLED
-        for (int at = 0; at < OPENING; at++) sum += r->data[SOURCE][at];
+        for (int at = 0; at < LEADING_ELEMENTS; at++) sum += r->data[SOURCE][at];
     return sum;
 }
 
@@ -54,7 +55,7 @@ INLINE vec combine_members(vec value, int team, vec (*combine)(vec, vec)) {
     return value;
 }
 
-// A thread has the same places in every pass, so it reads no other thread's results.
+// A thread handles the same elements in every pass, so it never reads another thread's results.
 INLINE span first_place(int team) { return threadIdx.x & (team - 1); }
 
 INLINE void put_sum(const row *r, real *to, vec sum) {
@@ -68,36 +69,37 @@ INLINE void sweep(const row *r, pass *visit) {
 
 INLINE void sum_along(const row *r, pass *visit, int count, vec *sums) {
     int team = team_size(*r->arguments);
-    running so_far[MOST_SUMS] = {};
+    compensated_sum so_far[MAX_SUMS] = {};
     for (span at = first_place(team); at < r->length;) {
-        vec plain[MOST_SUMS] = {}, terms[MOST_SUMS];
-        for (span end = lesser(at + PLAIN_TERMS * team, r->length); at < end; at += team) {
+        vec plain[MAX_SUMS] = {}, terms[MAX_SUMS];
+        for (span end = min64(at + PLAIN_TERMS * team, r->length); at < end; at += team) {
             visit(r, at, terms);
             UNROLLED
                 for (int i = 0; i < count; i++) plain[i] += terms[i];
         }
         UNROLLED
-            for (int i = 0; i < count; i++) so_far[i] = plus_exactly(so_far[i], plain[i]);
+            for (int i = 0; i < count; i++) so_far[i] = compensated_add(so_far[i], plain[i]);
     }
     UNROLLED
-        for (int i = 0; i < count; i++) sums[i] = combine_members(settled(so_far[i]), team, plus);
+        for (int i = 0; i < count; i++)
+            sums[i] = combine_members(compensated_value(so_far[i]), team, plus);
 }
 
-INLINE vec peak_of(const row *r) {
+INLINE vec row_maximum(const row *r) {
     int team = team_size(*r->arguments);
-    vec peak = REAL_LOWEST;
+    vec row_max = REAL_LOWEST;
     for (span at = first_place(team); at < r->length; at += team)
-        peak = maximum(peak, r->data[SOURCE][at]);
-    return combine_members(peak, team, maximum);
+        row_max = maximum(row_max, r->data[SOURCE][at]);
+    return combine_members(row_max, team, maximum);
 }
 
 template <class Kernel>
 KERNEL rows_kernel(JOB(nnc_rows) job) {
     const nnc_rows &rows = job.arguments;
     int team = team_size(rows), teams = BLOCK / team;
-    EACH_BLOCK (block, pieces(part_count(rows), teams)) {
+    EACH_BLOCK (block, ceil_div(part_count(rows), teams)) {
         int64_t part = block * teams + threadIdx.x / team, first = part * rows.rows_per_part;
-        for (int64_t index = 0; index < lesser(rows.rows_per_part, rows.rows.count - first);
+        for (int64_t index = 0; index < min64(rows.rows_per_part, rows.rows.count - first);
              index++) {
             int64_t offsets[ROW_OPERANDS] = {};
             locate(rows.rows, first + index, offsets);
@@ -113,7 +115,7 @@ KERNEL rows_kernel(JOB(nnc_rows) job) {
         INLINE void run(row *r) { row_##name(r); }                                                 \
     };                                                                                             \
     EXPORTED int VARIANT(name)(const nnc_rows *rows, char *const *operands) {                      \
-        int64_t blocks = pieces(part_count(*rows), BLOCK / team_size(*rows));                      \
+        int64_t blocks = ceil_div(part_count(*rows), BLOCK / team_size(*rows));                    \
         return launch(rows_kernel<name##_kernel>, blocks, *rows, operands);                        \
     }                                                                                              \
     INLINE void row_##name(row *r)

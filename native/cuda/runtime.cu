@@ -27,7 +27,7 @@ int fail(nnc_status status, const char *format, ...) {
 
 int status_of(cudaError_t error) {
     if (error == cudaSuccess) return NNC_OK;
-    cudaGetLastError(); // or the next call that asks would be blamed for it
+    cudaGetLastError(); // clears the error, so that a later call is not blamed for it
     if (error == cudaErrorMemoryAllocation) return fail(NNC_NO_MEMORY, "the GPU is out of memory");
     const char *advice = "";
     if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion)
@@ -38,9 +38,9 @@ int status_of(cudaError_t error) {
                 cudaGetErrorString(error), advice);
 }
 
-// The current context belongs to the thread, which other libraries use too, so it is put back.
-// Setting the earlier device instead would start a context there: on device 0, for every process.
-// A negative `device` means the current one.
+// Runs `work` on a device, or on the current one if `device` is negative. Other libraries share the
+// thread's current context, so it is restored afterwards. Restoring the earlier device instead
+// would create a context there: on device 0, in every process.
 template <class Work> static int on_device(int device, Work work) {
     if (forked)
         return fail(NNC_DEVICE_FAILED, "CUDA cannot be used after fork: start processes with "
@@ -101,7 +101,8 @@ static int open_queue(int device, bool own, nnc_cuda_queue **opened) {
         cudaStream_t stream = cudaStreamLegacy;
         cudaError_t error =
             cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-        // A blocking stream: it overlaps with its like, but is ordered with the legacy one.
+        // A blocking stream overlaps with other blocking streams, but is ordered with the legacy
+        // stream.
         if (own && !error) error = cudaStreamCreate(&stream);
         if (error) return status_of(error);
         *opened = new (std::nothrow)
@@ -127,7 +128,7 @@ static int run(nnc_cuda_queue *queue, const nnc_program *program, const uintptr_
         int status = run_steps(program, buffers);
         running = interrupted;
         if (queue->stream != cudaStreamLegacy) return status;
-        // After a failure too, since the caller is about to free what the earlier steps use.
+        // Wait even after a failure, since the caller is about to free what the earlier steps use.
         cudaError_t error = cudaStreamSynchronize(queue->stream);
         return status ? status : status_of(error);
     });

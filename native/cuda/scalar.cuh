@@ -1,4 +1,4 @@
-// The vocabulary of the shared formulas, where a thread's `vec` is a single number.
+// The helpers that the shared formulas call, for a `vec` that is a single number.
 #pragma once
 #include "cuda/kernel.cuh"
 
@@ -14,7 +14,7 @@ INLINE mask is_nan(vec x) {
     return x != same;
 }
 
-// NaN wins in these two, and ties with NaN.
+// `maximum` and `minimum` propagate NaN, so `is_tied` counts a NaN as equal to the extreme.
 INLINE vec maximum(vec a, vec b) { return is_nan(b) || b > a ? b : a; }
 
 INLINE vec minimum(vec a, vec b) { return is_nan(b) || b < a ? b : a; }
@@ -34,9 +34,9 @@ INLINE vec exponential(vec x) { return exp(x); }
 
 INLINE vec exponential_m1(vec x) { return expm1(x); }
 
-INLINE vec decay(vec x) { return exp(x); }
+INLINE vec exp_nonpositive(vec x) { return exp(x); }
 
-INLINE vec decay_to(vec x, real least) { return x < least ? 0 : exp(x); }
+INLINE vec exp_nonpositive_above(vec x, real least) { return x < least ? 0 : exp(x); }
 
 INLINE vec logarithm(vec x) { return log(x); }
 
@@ -65,7 +65,8 @@ INLINE vec gaussian(vec x) { return exp(x * x / -2); }
 INLINE vec normal_distribution(vec x) {
     const real root = (real)-M_SQRT1_2;
     vec z = x * root, tail = erfc(z) / 2;
-    // The tail falls by a relative 2z for each unit of z, which magnifies what z lost to rounding.
+    // Correct for the rounding error of z, which the tail magnifies: it falls by a relative 2z for
+    // each unit of z.
     return z > 1 && z < 30 ? tail * (1 - 2 * z * fma(x, root, -z)) : tail;
 }
 #endif

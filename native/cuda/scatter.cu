@@ -28,9 +28,9 @@ static __shared__ int64_t block_rows[BLOCK];
 KERNEL rank_kernel(JOB(pass) job) {
     const nnc_cuda_scatter &scatter = job.arguments.scatter;
     int thread = (int)threadIdx.x;
-    EACH_BLOCK (block, pieces(scatter.index_count, BLOCK)) {
+    EACH_BLOCK (block, ceil_div(scatter.index_count, BLOCK)) {
         int64_t first = block * BLOCK;
-        int count = (int)lesser(BLOCK, scatter.index_count - first);
+        int count = (int)min64(BLOCK, scatter.index_count - first);
         int64_t row = thread < count ? ((const int64_t *)job.operands[INDICES])[first + thread] : 0;
         block_rows[thread] = row = row < 0 ? row + scatter.row_count : row;
         __syncthreads(); // all have written
@@ -51,7 +51,7 @@ KERNEL merge_kernel(JOB(pass) job) {
     EACH_THREAD (item, count) {
         hit own = from[item];
         int64_t run = item & -length, other = run ^ length;
-        int64_t low = 0, high = other < count ? lesser(length, count - other) : 0;
+        int64_t low = 0, high = other < count ? min64(length, count - other) : 0;
         while (low < high) {
             int64_t middle = (low + high) / 2, row = from[other + middle].row;
             if (row < own.row || (row == own.row && other < run))
@@ -59,7 +59,7 @@ KERNEL merge_kernel(JOB(pass) job) {
             else
                 high = middle;
         }
-        hits_of(job, 1 - job.arguments.side)[lesser(run, other) + item - run + low] = own;
+        hits_of(job, 1 - job.arguments.side)[min64(run, other) + item - run + low] = own;
     }
 }
 
@@ -72,7 +72,8 @@ INLINE double term_of(const job<pass> &job, hit at, int64_t offset) {
                                  : value;
 }
 
-// Whole chunks that hit one row are summed first, or a popular row would keep one thread for long.
+// Sums each chunk that hits only one row in advance, so that a frequent row does not keep one
+// thread busy for long.
 KERNEL chunk_kernel(JOB(pass) job) {
     const nnc_cuda_scatter &scatter = job.arguments.scatter;
     EACH_THREAD (item, scatter.index_count / CHUNK * scatter.columns.count) {
@@ -114,12 +115,12 @@ KERNEL sum_kernel(JOB(pass) job) {
 EXPORTED int VARIANT(scatter)(const nnc_cuda_scatter *scatter, char *const *operands) {
     int64_t count = scatter->index_count, columns = scatter->columns.count;
     pass state = {*scatter, BLOCK, 0};
-    int status = launch(rank_kernel, pieces(count, BLOCK), state, operands);
+    int status = launch(rank_kernel, ceil_div(count, BLOCK), state, operands);
     for (; !status && state.sorted_run < count; state.sorted_run *= 2, state.side ^= 1)
-        status = launch(merge_kernel, pieces(count, BLOCK), state, operands);
+        status = launch(merge_kernel, ceil_div(count, BLOCK), state, operands);
     if (!status)
-        status = launch(chunk_kernel, pieces(count / CHUNK * columns, BLOCK), state, operands);
-    return status ? status : launch(sum_kernel, pieces(count * columns, BLOCK), state, operands);
+        status = launch(chunk_kernel, ceil_div(count / CHUNK * columns, BLOCK), state, operands);
+    return status ? status : launch(sum_kernel, ceil_div(count * columns, BLOCK), state, operands);
 }
 
 } // namespace

@@ -14,10 +14,10 @@ KERNEL transpose_kernel(JOB(nnc_cuda_transpose) job) {
     EACH_BLOCK (block, copy.tiles.count) {
         int64_t offsets[2] = {}, position = block;
         locate(copy.tiles, block, offsets);
-        int columns = (int)lesser(TILE, copy.columns.size -
-                                            TILE * next_digit(position, copy.tiles.axes[0].size));
-        int rows = (int)lesser(TILE, copy.rows.size -
-                                         TILE * next_digit(position, copy.tiles.axes[1].size));
+        int columns = (int)min64(TILE, copy.columns.size -
+                                           TILE * next_digit(position, copy.tiles.axes[0].size));
+        int rows =
+            (int)min64(TILE, copy.rows.size - TILE * next_digit(position, copy.tiles.axes[1].size));
 
         real values[TURNS];
         const char *from = job.operands[1] + offsets[1] + lane * copy.rows.strides[1] +

@@ -1,5 +1,5 @@
-// The parts of `cmd_exec` that in Python took longer than a small command.
-// This is a module of its own, since cffi cannot pass Python objects.
+// The parts of `cmd_exec` that took longer in Python than a small command takes to run. This is a
+// module of its own, since cffi cannot pass Python objects.
 #include <Python.h>
 
 #include "runtime/run.h"
@@ -59,7 +59,7 @@ static PyObject *address_of(PyObject *module, PyObject *array) {
 }
 
 static PyMethodDef functions[] = {
-    {"address_of", address_of, METH_O, "address_of(array): that of its first element."},
+    {"address_of", address_of, METH_O, "address_of(array): the address of its first element."},
     {"key_of", (PyCFunction)(void (*)(void))key_of, METH_FASTCALL,
      "key_of(Tensor, operands, *first): `first`, then each operand's signature, in one tuple.\n"
      "None if an operand is neither a tensor nor None."},

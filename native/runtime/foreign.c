@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
 int nnc_call_foreign(const void *arguments, char *const *operands) {
     const nnc_foreign *job = arguments;

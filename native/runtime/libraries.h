@@ -1,7 +1,8 @@
 // Finding functions by name, in this library and in others.
 #pragma once
 
-// Loads a library for good. Returns null, with the reason in the thread's fault, if that fails.
+// Loads a library, which is never unloaded. On failure, returns null and leaves the reason in the
+// thread's fault.
 void *nnc_open_library(const char *path);
 
 // Null if the library has no such symbol.

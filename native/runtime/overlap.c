@@ -17,8 +17,8 @@ static int by_start(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-// `outputs` are sorted and lie apart.
-static bool meets_any(span input, const span *outputs, int64_t count) {
+// `outputs` are sorted and disjoint.
+static bool overlaps_any(span input, const span *outputs, int64_t count) {
     int64_t low = 0, high = count;
     while (low < high) {
         int64_t middle = (low + high) / 2;
@@ -30,7 +30,7 @@ static bool meets_any(span input, const span *outputs, int64_t count) {
     return low < count && outputs[low].start < input.end;
 }
 
-static bool any_meet(const nnc_hazards *hazards, const uintptr_t *buffers, span *outputs) {
+static bool any_overlap(const nnc_hazards *hazards, const uintptr_t *buffers, span *outputs) {
     int64_t count = hazards->output_count;
     for (int64_t i = 0; i < count; i++) outputs[i] = span_of(&hazards->outputs[i], buffers);
     if (count > 1) qsort(outputs, (size_t)count, sizeof *outputs, by_start);
@@ -40,20 +40,20 @@ static bool any_meet(const nnc_hazards *hazards, const uintptr_t *buffers, span 
     const int64_t *in_place = hazards->in_place;
     for (int64_t i = 0; i < hazards->input_count; i++) {
         const nnc_extent *input = &hazards->inputs[i];
-        // An input that is the very same view as one output cannot meet any other.
+        // An input that is exactly the same view as one output cannot overlap any other output.
         bool coincides = false;
         for (int64_t n = 0; n < input->in_place_count; n++, in_place++)
             coincides |= buffers[*in_place] == buffers[input->buffer];
-        if (!coincides && meets_any(span_of(input, buffers), outputs, count)) return true;
+        if (!coincides && overlaps_any(span_of(input, buffers), outputs, count)) return true;
     }
     return false;
 }
 
 bool nnc_may_overlap(const nnc_hazards *hazards, const uintptr_t *buffers) {
     span few[NNC_MAX_OPERANDS];
-    if (hazards->output_count <= NNC_MAX_OPERANDS) return any_meet(hazards, buffers, few);
+    if (hazards->output_count <= NNC_MAX_OPERANDS) return any_overlap(hazards, buffers, few);
     span *many = malloc((size_t)hazards->output_count * sizeof *many);
-    bool found = !many || any_meet(hazards, buffers, many);
+    bool found = !many || any_overlap(hazards, buffers, many);
     free(many);
     return found;
 }

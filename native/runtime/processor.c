@@ -20,8 +20,9 @@ int64_t nnc_cache_bytes(void) {
     return 512 << 10;
 }
 
-// Two cores of a Xeon streamed 30 MB at 47 GB/s, and wrote them plainly at 16 to 38. The last level
-// of an EPYC is so fast that streaming them took three times as long, and drew level near 100 MB.
+// Two cores of a Xeon wrote 30 MB at 47 GB/s with non-temporal stores, and at 16 to 38 GB/s with
+// ordinary ones. An EPYC's last-level cache is so fast that non-temporal stores took three times as
+// long there, and broke even near 100 MB.
 int64_t nnc_streamed_bytes(void) {
 #if defined(__x86_64__)
     if (__builtin_cpu_is("amd")) return 96 << 20;

@@ -1,4 +1,4 @@
-// What the processor offers.
+// The processor's instruction sets and caches.
 #pragma once
 #include <stdint.h>
 
@@ -8,5 +8,5 @@ const char *nnc_best_isa(void);
 // The second-level cache of one core, or a cautious guess.
 int64_t nnc_cache_bytes(void);
 
-// A result of this size is best written past the caches.
+// The size from which a result is best written with non-temporal stores.
 int64_t nnc_streamed_bytes(void);

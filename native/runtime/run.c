@@ -6,7 +6,7 @@
 #include <time.h>
 
 #include "runtime/overlap.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
 // Prompt enough for Ctrl-C, and rare enough that waiting for the GIL costs little.
 enum { SIGNAL_POLL_MILLISECONDS = 50 };

@@ -35,7 +35,7 @@ typedef struct {
     int64_t in_place_count; // of an input: how many outputs may be the very same view
 } nnc_extent;
 
-// What a run checks before it starts: that no output meets another operand, except in place.
+// The aliasing check before a run: no output may overlap another operand, except in place.
 typedef struct {
     const nnc_extent *outputs, *inputs;
     const int64_t *in_place; // the buffers of those outputs, for one input after the other
@@ -47,7 +47,7 @@ typedef struct {
     const nnc_operand *operands; // of all steps, one after the other
     nnc_hazards hazards;
     int64_t step_count;
-    int64_t stoppable_steps; // those after them update state, and must run all or not at all
+    int64_t stoppable_steps; // later steps update state, so they must run all or not at all
 } nnc_program;
 
 typedef struct {

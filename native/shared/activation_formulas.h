@@ -22,8 +22,8 @@ FORMULA(sigmoid_gradient, 2, vec dy, vec y) { return dy * (y * (1 - y)); }
 
 // The derivative of x·sigmoid(logit). `stretch` is x times the derivative of the logit.
 INLINE vec gated_slope(vec logit, vec stretch) {
-    vec odds = exponential(-magnitude(logit)), greater = 1 / (1 + odds), lesser = odds * greater;
-    return multiply_add(stretch, greater * lesser, choose(logit < 0, lesser, greater));
+    vec odds = exponential(-magnitude(logit)), larger = 1 / (1 + odds), smaller = odds * larger;
+    return multiply_add(stretch, larger * smaller, choose(logit < 0, smaller, larger));
 }
 
 FORMULA(swish, 1, vec x) { return x * formula_sigmoid(x); }
@@ -46,7 +46,8 @@ INLINE vec gelu_cubic(vec x, int weight) {
 FORMULA(gelu_tanh, 1, vec x) { return x * formula_sigmoid(gelu_cubic(x, 1)); }
 
 FORMULA(gelu_tanh_gradient, 2, vec dy, vec x) {
-    x = formula_clamp(x, splat(-40), splat(40)); // beyond, the slope is settled and x³ may overflow
+    x = formula_clamp(x, splat(-40),
+                      splat(40)); // further out the slope is constant, and x³ may overflow
     return dy * gated_slope(gelu_cubic(x, 1), gelu_cubic(x, 3));
 }
 
@@ -84,7 +85,7 @@ FORMULA(mish, 1, vec x) {
 }
 
 FORMULA(mish_gradient, 2, vec dy, vec x) {
-    x = minimum(x, splat(40)); // beyond, the slope is 1 and n may overflow
+    x = minimum(x, splat(40)); // above 40 the slope is 1, and n may overflow
     vec odds = exponential(x), n = odds * (odds + 2);
     return dy * ((n + x * (4 * odds * (odds + 1) / (n + 2))) / (n + 2));
 }

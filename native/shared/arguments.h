@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 // A convolution's window and groups add axes to the 8 of a tensor.
-enum { NNC_MAX_AXES = 10, NNC_WALK_OPERANDS = 12, NNC_MAX_SCALARS = 8 };
+enum { NNC_MAX_AXES = 10, NNC_LOOP_OPERANDS = 12, NNC_MAX_SCALARS = 8 };
 
 typedef enum {
     NNC_FLOAT16,
@@ -25,7 +25,7 @@ typedef union {
 
 typedef struct {
     int64_t size;
-    int64_t strides[NNC_WALK_OPERANDS]; // of each operand, in bytes
+    int64_t strides[NNC_LOOP_OPERANDS]; // of each operand, in bytes
 } nnc_axis;
 
 // Nested loops over several operands at once. The innermost axis comes first.
@@ -33,7 +33,7 @@ typedef struct {
     int64_t rank;
     int64_t count; // the product of the sizes
     nnc_axis axes[NNC_MAX_AXES];
-} nnc_walk;
+} nnc_loop_nest;
 
 // One spatial axis of a pool. Strides are in bytes.
 typedef struct {

@@ -54,7 +54,8 @@ FORMULA(prelu_gradient, 3, vec dy, vec x, vec slope) { return choose(x > 0, dy, 
 
 FORMULA(slope_gradient, 2, vec dy, vec x) { return choose(x > 0, splat(0), x * dy); }
 
-// To even at a tie. Numbers from `whole` on have no fraction, so adding it rounds.
+// Rounds half to even. Floats as large as `whole` have no fraction, so adding it and subtracting it
+// again rounds.
 FORMULA(round, 1, vec x) {
     const real whole = REAL_BYTES == 4 ? 0x1p23 : 0x1p52;
     return choose(magnitude(x) < whole, with_sign_of(magnitude(x) + whole - whole, x), x);

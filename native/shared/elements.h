@@ -39,7 +39,8 @@ INLINE uint16_t bfloat_of_float(float value) {
                                      : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// Rounds to odd, which a second rounding to 16 bits cannot get wrong.
+// Converts to float with round-to-odd, so that a second rounding to 16 bits gives the correctly
+// rounded result.
 INLINE float narrowed(real value) {
     float nearest = (float)value;
     if (sizeof(real) == sizeof(float)) return nearest;

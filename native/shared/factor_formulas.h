@@ -24,7 +24,7 @@ INLINE vec counts_as_infinity(vec x) {
     return choose(magnitude(x) < splat(INFINITY), splat(0), splat(1));
 }
 
-// Only the sign is left of a factor that is counted.
+// Replaces a zero, an infinity or a NaN, which is counted separately, by 1 with its sign.
 INLINE vec finite_part(vec x) {
     return choose(counts_as_zero(x) + counts_as_infinity(x) > 0, with_sign_of(splat(1), x), x);
 }

@@ -82,16 +82,19 @@ FORMULA(softmax_gradient, 3, vec dy, vec y, vec weighted) { return y * (dy - wei
 
 FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
 
-// The powers of a peak are left out of a sum and counted, since 1 would swamp a small rest.
-FORMULA(power_below_peak, 2, vec x, vec peak) {
-    return choose(x == peak, splat(0), exponential(x - peak));
+// A maximum contributes exp(0) = 1, which would swamp a small remainder. So maxima are left out of
+// the sum and counted, and log1p restores them.
+FORMULA(exp_below_max, 2, vec x, vec row_max) {
+    return choose(x == row_max, splat(0), exponential(x - row_max));
 }
 
-FORMULA(log_of_powers, 2, vec rest, vec peaks) { return logarithm_1p(rest + (peaks - 1)); }
+FORMULA(log_of_exp_sum, 2, vec rest, vec max_count) { return logarithm_1p(rest + (max_count - 1)); }
 
-// Both terms have one sign, so even a result near 0 is as accurate as the exponentials.
-// An infinite sum makes every share NaN, as it does in softmax.
-FORMULA(log_share, 3, vec x, vec shift, vec excess) { return x - shift - (excess + 0 * excess); }
+// Both terms have the same sign, so even a result near 0 is as accurate as the exponentials. An
+// infinite sum makes every result NaN, as it does in softmax.
+FORMULA(log_probability, 3, vec x, vec shift, vec excess) {
+    return x - shift - (excess + 0 * excess);
+}
 
 FORMULA(log_softmax_gradient, 3, vec dy, vec y, vec total) { return dy - exponential(y) * total; }
 
@@ -128,7 +131,7 @@ FORMULA_OF_MANY(mean_and_variance, 2, 3, vec centre, vec deviations, vec squares
     results[1] = choose(overflows, squares, spread) / freedom;
 }
 
-// Moves Σ(x - centre)·y to the mean of x.
+// Converts Σ(x - centre)·y to Σ(x - mean of x)·y.
 FORMULA(recentred_products, 3, vec products, vec deviations, vec weights, vec count) {
     return choose(count == 0, products, products - deviations / count * weights);
 }
@@ -143,9 +146,9 @@ FORMULA(normalize_and_scale, 5, vec x, vec mean, vec factor, vec scale, vec bias
     return (x - mean) * factor * scale + bias;
 }
 
-// `drift` is the mean of dy, and `tilt` its slope against x - mean.
-FORMULA(normalize_gradient, 6, vec dy, vec x, vec mean, vec factor, vec drift, vec tilt) {
-    return factor * (dy - drift - (x - mean) * tilt);
+// `dy_mean` is the mean of dy, and `dy_slope` its regression slope against x - mean.
+FORMULA(normalize_gradient, 6, vec dy, vec x, vec mean, vec factor, vec dy_mean, vec dy_slope) {
+    return factor * (dy - dy_mean - (x - mean) * dy_slope);
 }
 
 #ifdef NNC_REAL_F64

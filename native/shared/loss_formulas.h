@@ -1,4 +1,4 @@
-// The terms of the losses, and their gradients. `share` is what a term weighs in its loss.
+// The terms of the losses, and their gradients. `share` is the weight of one term in its loss.
 
 FORMULA_OF_MANY(sift_classes, 2, 1, vec label, vec ignored, vec ignores) {
     mask skipped = (label == ignored) & (ignores != 0);
@@ -73,29 +73,29 @@ FORMULA(categorical_gradient, 3, vec weight, vec target, vec x) {
     return choose(target == 0, splat(0), -weight * target / x);
 }
 
-// `share` is what label smoothing leaves of a label.
+// `share` is the weight that remains on the label after label smoothing.
 FORMULA(categorical_label_gradient, 2, vec weight, vec x, vec share) {
     return share * formula_categorical_crossentropy(weight, x);
 }
 
-// The logarithm is added last, as a large peak would round it away.
-FORMULA(softmax_crossentropy, 4, vec target, vec x, vec peak, vec log_total) {
-    return choose(target == 0, splat(0), target * (peak - x + log_total));
+// The logarithm is added last, since a large row maximum would round it away.
+FORMULA(softmax_crossentropy, 4, vec target, vec x, vec row_max, vec log_total) {
+    return choose(target == 0, splat(0), target * (row_max - x + log_total));
 }
 
-FORMULA(softmax_label_gradient, 4, vec weight, vec x, vec peak, vec log_total, vec share) {
-    return share * formula_softmax_crossentropy(weight, x, peak, log_total);
+FORMULA(softmax_label_gradient, 4, vec weight, vec x, vec row_max, vec log_total, vec share) {
+    return share * formula_softmax_crossentropy(weight, x, row_max, log_total);
 }
 
-FORMULA(softmax_class_gradient, 6, vec weight, vec power, vec total, vec counted, vec label,
+FORMULA(softmax_class_gradient, 6, vec weight, vec exp_x, vec total, vec counted, vec label,
         vec column, vec on, vec off) {
-    vec slope = power / total - choose(label == column, on, off);
+    vec slope = exp_x / total - choose(label == column, on, off);
     return choose(counted == 0, splat(0), weight * slope);
 }
 
-// `ratio` is the sum of the row's targets over that of its powers.
-FORMULA(softmax_target_gradient, 4, vec weight, vec power, vec ratio, vec target) {
-    return weight * (power * ratio - target);
+// `ratio` is the sum of the row's targets, divided by the sum of its exponentials.
+FORMULA(softmax_target_gradient, 4, vec weight, vec exp_x, vec ratio, vec target) {
+    return weight * (exp_x * ratio - target);
 }
 
 #endif

@@ -1,4 +1,4 @@
-// The epilogue of a product in one pass. `floor` is 0 to rectify the sum, or else -infinity.
+// The epilogue of a matrix product in one pass. `floor` is 0 for ReLU, or else -infinity.
 
 FORMULA(floored_sum_2, 2, vec x, vec a, vec floor) { return maximum(floor, x + a); }
 

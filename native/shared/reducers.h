@@ -1,9 +1,9 @@
-// Reductions, written once for every device. They accumulate in double or in int64_t, but
-// for the extremes, which lose nothing in float.
+// Reductions, written once for every device. They accumulate in double or in int64_t, except for
+// the maximum and the minimum, which are exact in float.
 //
-// The includer supplies `vec`, its helpers, and REDUCER(name, streams, combine, identity), whose
-// body gives one term from `at.x`, `at.y` (if there are two streams), the output's `at.centre`,
-// and `at.position` along the reduced axis.
+// The includer supplies `vec`, its helpers, and REDUCER(name, operand_count, combine, identity),
+// whose body gives one term from `at.x`, `at.y` (if there are two operands), the output's
+// `at.centre`, and `at.position` along the reduced axis.
 
 REDUCER(max, 1, maximum, REAL_LOWEST) { return at.x; }
 
@@ -28,7 +28,7 @@ REDUCER(any_nan, 1, maximum, 0) { return choose(is_nan(at.x), splat(1), splat(0)
 
 REDUCER(magnitudes, 1, plus, 0) { return magnitude(at.x); }
 
-// Stays finite and above 0, so that it can divide any value.
+// The largest magnitude, kept finite and above 0 so that any value can be divided by it.
 REDUCER(unit, 1, maximum, 1e-300) { return minimum(magnitude(at.x), splat(1e300)); }
 
 REDUCER(deviations, 1, plus, 0) { return at.x - at.centre; }

@@ -1,13 +1,15 @@
-// One row of a kernel in rows.h, and what is known of it so far.
+// The state of one row in a kernel of rows.h: its operands, and its statistics so far.
 #pragma once
 #include "shared/row_arguments.h"
 
 enum { RESULT, SOURCE, DY, SCALE, BIAS, DSCALE, DBIAS, ROW_OPERANDS };
-enum { MOST_SUMS = 4 };
-// A lane adds up this many terms plainly. Adding such sums exactly keeps a long row from drifting.
+enum { MAX_SUMS = 4 };
+// A lane adds this many terms plainly, then adds their sum with compensation. That bounds the
+// rounding error of a long row.
 enum { PLAIN_TERMS = 16 };
-// The mean of this many first elements is a guess at the row's. No row is shorter.
-enum { OPENING = 16 };
+// The mean of this many leading elements is the first estimate of the row's mean. No row is
+// shorter.
+enum { LEADING_ELEMENTS = 16 };
 
 typedef struct {
     const nnc_rows *arguments;
@@ -15,22 +17,23 @@ typedef struct {
     int64_t length;
     bool opens_part;
     vec scale, bias; // stand in for operands that are absent
-    vec zoom;        // a power of two that multiplies the source, and so is in the statistics below
-    vec centre, factor, offset, drift, tilt;
+    vec prescale;    // a power of two that scales the source, and hence the statistics below
+    vec centre, factor, offset, dy_mean, dy_slope;
 } row;
 
-// Does a pass's work at one place, and there sets the terms of the sums that the pass takes.
+// Processes one span of a row, and sets `terms` to that span's terms of any sums that the pass
+// takes.
 typedef void pass(const row *r, span at, vec *terms);
 
-// Row `index` of a part. `offsets` are those of the walk.
+// Returns row `index` of a part. `offsets` come from the loop nest.
 INLINE row row_at(const nnc_rows *arguments, char *const *operands, const int64_t *offsets,
                   int64_t part, int64_t index) {
     row r;
     r.arguments = arguments;
     r.opens_part = index == 0;
     r.length = arguments->length;
-    r.scale = r.zoom = splat(1);
-    r.bias = r.centre = r.factor = r.offset = r.drift = r.tilt = splat(0);
+    r.scale = r.prescale = splat(1);
+    r.bias = r.centre = r.factor = r.offset = r.dy_mean = r.dy_slope = splat(0);
     UNROLLED
         for (int i = 0; i < ROW_OPERANDS; i++) {
             int64_t offset = offsets[i] + (i < DSCALE ? 0 : part * arguments->part_stride);

@@ -7,10 +7,10 @@ typedef struct {
     int64_t counted;    // what an average divides by
 } window_span;
 
-// How many cells lie within `distance` of a first one.
+// Returns how many of a window's cells are less than `distance` from its start.
 INLINE int64_t cells_within(const nnc_pool_axis *axis, int64_t distance) {
     if (distance <= 0) return 0;
-    return lesser(axis->kernel, axis->dilation == 1 ? distance : pieces(distance, axis->dilation));
+    return min64(axis->kernel, axis->dilation == 1 ? distance : ceil_div(distance, axis->dilation));
 }
 
 INLINE window_span window_at(const nnc_pool_axis *axis, int64_t output, bool counts_padding) {

@@ -7,7 +7,7 @@
 
 #include "runtime/processor.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 
 enum { CALLERS = 3, ROUNDS = 400, MOST_TASKS = 67, MOST_THREADS = 5, STEPS = 3 };
 

@@ -12,7 +12,7 @@ from tests.promises.process import PATIENCE_SECONDS, run_python
 HERE = Path(__file__).parent
 RUNTIME = [
     f"runtime/{name}.c"
-    for name in ("foreign", "libraries", "overlap", "processor", "run", "workers")
+    for name in ("foreign", "libraries", "overlap", "processor", "run", "thread_pool")
 ]
 RACES = ["-D_GNU_SOURCE", "-fsanitize=thread"]
 

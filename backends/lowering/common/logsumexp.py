@@ -12,6 +12,6 @@ def logsumexp_terms(builder: Primitives, x: Region, axes: Sequence[int]) -> tupl
     """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
     shape, real = x.shape_reduced(axes), compute_dtype(x.dtype)
     shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
-    rest = builder.reduced("sum", shape, WIDE, builder.mapped("power_below_peak", real, [x, shift]))
+    rest = builder.reduced("sum", shape, WIDE, builder.mapped("exp_below_max", real, [x, shift]))
     peaks = builder.reduced("ties", shape, WIDE, x, centre=shift)
-    return shift, builder.mapped("log_of_powers", real, [rest, peaks])
+    return shift, builder.mapped("log_of_exp_sum", real, [rest, peaks])

@@ -12,7 +12,7 @@ from nnc.native import lib
 
 
 def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **fields: Any) -> None:
-    """Run a kernel of shared/fibre_items.h. The other operands broadcast to the source."""
+    """Run a kernel of shared/scan_kernels.h. The other operands broadcast to the source."""
     source = operands[1]
     if not source.size:
         return
@@ -21,7 +21,7 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
     across, *outer = merged(axes_of(firsts[1].shape, firsts), by=1) or [single(len(operands))]
     along = [region.strides[axis] * region.dtype.itemsize for region in whole]
     are_neighbours = source.shape[axis] == 1 or abs(across.strides[1]) < abs(along[1])
-    run = min(builder.run_length, lib.NNC_FIBRE_RUN) if are_neighbours else 1
+    run = min(builder.run_length, lib.NNC_SCAN_LINES) if are_neighbours else 1
     starts = [across.pieces(run), *outer]
     fields |= {
         "along": (source.shape[axis], along),
@@ -31,4 +31,4 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
         "dtype": DTYPE_CODES[source.dtype],
     }
     real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]
-    builder.for_each(kernel, real, "nnc_fibres", fields, count(starts), cost, *operands)
+    builder.for_each(kernel, real, "nnc_scan", fields, count(starts), cost, *operands)

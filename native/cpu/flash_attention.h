@@ -1,17 +1,18 @@
-// What both directions of attention do with a panel of queries.
+// Helpers shared by the forward and backward kernels of flash attention. Both work on a panel: up
+// to PANEL_COLUMNS neighbouring queries of one head.
 //
-// Each lane of a vector is one query, and everything is computed transposed: scoresᵀ = k·qᵀ and
-// yᵀ = vᵀ·powersᵀ. So k and v are read where they lie, the scores come out packed for the second
-// product, and the softmax never sums across lanes.
+// Each lane of a vector is one query, and everything is computed transposed: scoresᵀ = k·qᵀ and yᵀ
+// = vᵀ·exponentialsᵀ. So the GEMM microkernel reads k and v in place, the scores come out already
+// packed for the second product, and the softmax never sums across lanes.
 #pragma once
 #include "cpu/attention_arguments.h"
+#include "cpu/iterator.h"
 #include "cpu/microkernel.h"
 #include "cpu/tile.h"
 #include "cpu/transcendental.h"
-#include "cpu/walk.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
-#include "shared/running.h"
+#include "runtime/thread_pool.h"
+#include "shared/compensated_sum.h"
 
 #define EXPORT_FORMULA(name, outputs, tensors, arity)
 #include "shared/attention_formulas.h"
@@ -74,16 +75,17 @@ typedef struct {
     int64_t bytes;
 } span;
 
-// The memory of a block of k or v, if it is all in one piece.
+// Returns the memory of a block of k or v, for prefetching. The span is empty unless the block is
+// contiguous.
 static inline span block_span(const panel *panel, int operand, int64_t first_key,
                               int64_t features) {
     strided_tile block = tile_at(panel, operand, first_key, 0);
     bool is_dense = block.column_stride == REAL_BYTES && block.row_stride == features * REAL_BYTES;
-    int64_t keys = is_dense ? lesser(KEY_BLOCK, panel->attention->keys - first_key) : 0;
+    int64_t keys = is_dense ? min64(KEY_BLOCK, panel->attention->keys - first_key) : 0;
     return (span){block.data, keys * block.row_stride};
 }
 
-// c = a·b, or c += a·b, where `a` is `rows` by `depth`. Meanwhile, `next` is fetched.
+// c = a·b, or c += a·b, where `a` is `rows` by `depth`. Prefetches `next` meanwhile.
 static inline void multiply(const panel *panel, panel_row *c, strided_tile a, panel_row *b,
                             int64_t rows, int64_t depth, bool accumulates, span next) {
     row_pointers pointers[TILE_ROWS] = {0};
@@ -98,26 +100,28 @@ static inline void multiply(const panel *panel, panel_row *c, strided_tile a, pa
         .b_step = sizeof *b,
         .accumulates = accumulates,
     };
-    fetch_list fetches;
-    clear_fetches(&fetches);
-    fetch_later(&fetches, (uintptr_t)next.start, next.bytes);
-    tile.fetches = paced(&fetches, pieces(rows, TILE_ROWS) * depth);
+    prefetch_list prefetches;
+    clear_prefetches(&prefetches);
+    queue_lines(&prefetches, (uintptr_t)next.start, next.bytes);
+    tile.prefetches = paced_prefetcher(&prefetches, ceil_div(rows, TILE_ROWS) * depth);
     for (int64_t first = 0; first < rows; first += tile.row_count) {
-        // Two short tiles at the end keep the multipliers busier than a full one and a sliver.
+        // End with two medium tiles, which keep the multipliers busier than a full one and a very
+        // short one.
         int64_t left = rows - first;
-        tile.row_count = left >= 2 * TILE_ROWS ? TILE_ROWS : pieces(left, pieces(left, TILE_ROWS));
+        tile.row_count =
+            left >= 2 * TILE_ROWS ? TILE_ROWS : ceil_div(left, ceil_div(left, TILE_ROWS));
         for (int64_t r = 0; r < TILE_ROWS; r++) {
-            int64_t row = first + lesser(r, tile.row_count - 1);
+            int64_t row = first + min64(r, tile.row_count - 1);
             pointers[r].c = (char *)c[row];
             pointers[r].a = a.data + row * a.row_stride;
         }
         choose_microkernel(NNC_OUTER, tile.row_count, tile.column_count)(&tile);
-        skip_fetches(&tile.fetches, depth);
+        advance_prefetcher(&tile.prefetches, depth);
     }
 }
 
-static inline void fill_unkept(const panel *panel, panel_row *scores, int64_t first_key,
-                               int64_t keys, real fill) {
+static inline void apply_keep_mask(const panel *panel, panel_row *scores, int64_t first_key,
+                                   int64_t keys, real fill) {
     if (!panel->operands[KEEP]) return;
     panel_row *keep = panel->memory->mask;
     load_panel(panel, keep, tile_at(panel, KEEP, panel->first_query, first_key), keys);
@@ -136,13 +140,14 @@ static inline void add_bias(const panel *panel, panel_row *scores, int64_t first
             scores[j][v] = formula_biased_score(scores[j][v], bias[j][v]);
 }
 
-static inline void fill_beyond_reach(const panel *panel, panel_row *scores, int64_t first_key,
+static inline void apply_causal_mask(const panel *panel, panel_row *scores, int64_t first_key,
                                      int64_t keys, real fill) {
-    int64_t reach = panel->first_query + panel->attention->reach - first_key;
-    for (int64_t j = reach < 0 ? 0 : reach + 1; j < keys; j++)
+    int64_t causal_offset = panel->first_query + panel->attention->causal_offset - first_key;
+    for (int64_t j = causal_offset < 0 ? 0 : causal_offset + 1; j < keys; j++)
         for (int64_t v = 0; v < panel->vectors; v++)
-            scores[j][v] = formula_causal_score(scores[j][v], lane_numbers() + (real)(v * LANES),
-                                                splat((real)j), splat((real)reach), splat(fill));
+            scores[j][v] =
+                formula_causal_score(scores[j][v], lane_numbers() + (real)(v * LANES),
+                                     splat((real)j), splat((real)causal_offset), splat(fill));
 }
 
 static inline void load_queries(const panel *panel, panel_row *q) {
@@ -152,62 +157,62 @@ static inline void load_queries(const panel *panel, panel_row *q) {
         for (int64_t v = 0; v < panel->vectors; v++) q[f][v] *= (real)attention->factor;
 }
 
-static inline int64_t keys_in_reach(const panel *panel) {
+static inline int64_t visible_keys(const panel *panel) {
     const nnc_attention *attention = panel->attention;
-    return lesser(attention->keys, panel->first_query + panel->queries + attention->reach);
+    return min64(attention->keys, panel->first_query + panel->queries + attention->causal_offset);
 }
 
-// For at most KEY_BLOCK keys. Their values are fetched meanwhile.
+// Computes the masked and biased scores of at most KEY_BLOCK keys, and prefetches their values.
 static inline void score(const panel *panel, panel_row *scores, panel_row *q, int64_t first_key,
                          int64_t keys) {
     const nnc_attention *attention = panel->attention;
     multiply(panel, scores, tile_at(panel, K, first_key, 0), q, keys, attention->key_features,
              false, block_span(panel, V, first_key, attention->value_features));
-    fill_unkept(panel, scores, first_key, keys, (real)attention->fill);
+    apply_keep_mask(panel, scores, first_key, keys, (real)attention->fill);
     add_bias(panel, scores, first_key, keys);
-    fill_beyond_reach(panel, scores, first_key, keys, REAL_LOWEST);
+    apply_causal_mask(panel, scores, first_key, keys, REAL_LOWEST);
 }
 
-INLINE vec share_of(nnc_guard guard, vec part, vec total) {
+INLINE vec normalize_weights(nnc_guard guard, vec part, vec total) {
     if (guard == NNC_GUARD_NONE) return part / total;
-    return guard == NNC_GUARD_NAN ? formula_guarded_attention_share(part, total)
-                                  : formula_attention_share(part, total);
+    return guard == NNC_GUARD_NAN ? formula_guarded_attention_normalize(part, total)
+                                  : formula_attention_normalize(part, total);
 }
 
-// Whether every lane of some rows is finite.
+// Returns true if every lane of `count` rows is finite.
 static inline bool is_finite(const panel *panel, panel_row *rows, int64_t count) {
     vec zeros = splat(0);
     for (int64_t r = 0; r < count; r++)
         for (int64_t v = 0; v < panel->vectors; v++) zeros += 0 * rows[r][v];
-    return fold_lanes(zeros, plus) == 0;
+    return reduce_lanes(zeros, plus) == 0;
 }
 
 static inline real element_at(const panel *panel, int operand, int64_t key, int64_t feature) {
     return *(const real *)tile_at(panel, operand, key, feature).data;
 }
 
-// A NaN never becomes the peak, but reaches the result through its own power.
-INLINE vec peak_of(panel_row *scores, int64_t vector, int64_t keys, vec so_far) {
+// A NaN never becomes the maximum, but still reaches the result through its own exponential.
+INLINE vec row_maximum(panel_row *scores, int64_t vector, int64_t keys, vec so_far) {
     vec from_first = so_far, from_last = so_far;
     for (int64_t j = 0; 2 * j < keys; j++) {
-        from_first = greater(scores[j][vector], from_first);
-        from_last = greater(scores[keys - 1 - j][vector], from_last);
+        from_first = fast_max(scores[j][vector], from_first);
+        from_last = fast_max(scores[keys - 1 - j][vector], from_last);
     }
-    return greater(from_first, from_last);
+    return fast_max(from_first, from_last);
 }
 
-// Panel `index` of all heads'. Later queries may see more keys, so they come first, and the
-// shortest tasks last.
+// Returns panel number `index`, counted over all heads. Within a head the last queries come first:
+// under a causal mask they see the most keys, and the shortest tasks should run last.
 static inline panel panel_at(const kernel_call *call, int64_t index, staging *staging) {
     const nnc_attention *attention = call->arguments;
-    int64_t per_head = pieces(attention->queries, PANEL_COLUMNS);
-    cursor head;
+    int64_t per_head = ceil_div(attention->queries, PANEL_COLUMNS);
+    iterator head;
     seek(&head, &attention->heads, OPERANDS, index / per_head);
     panel panel = {.attention = attention, .memory = staging};
     for (int i = 0; i < OPERANDS; i++)
         panel.operands[i] = call->operands[i] ? call->operands[i] + head.offset[i] : NULL;
     panel.first_query = (per_head - 1 - index % per_head) * PANEL_COLUMNS;
-    panel.queries = lesser(PANEL_COLUMNS, attention->queries - panel.first_query);
-    panel.vectors = pieces(panel.queries, LANES);
+    panel.queries = min64(PANEL_COLUMNS, attention->queries - panel.first_query);
+    panel.vectors = ceil_div(panel.queries, LANES);
     return panel;
 }

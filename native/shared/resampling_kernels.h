@@ -1,5 +1,5 @@
-// Resampling, as products with band matrices. Each sum has one owner, and so a fixed order.
-#include "shared/resampling_arguments.h"
+// Resizing and RoIAlign, as products with band matrices. Each sum is computed by one item, so its
+// order is fixed.
 
 // A row of a matrix: columns `first` onwards have the `count` weights that start at `offset`.
 typedef struct {
@@ -18,7 +18,8 @@ INLINE double filter_at(const nnc_axis_sampling *axis, double distance) {
     return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : a * (d - 1) * (d - 2) * (d - 2);
 }
 
-// The weight of one input. An outermost one also has those of the taps beyond it.
+// Returns the weight of one input. An input at the edge also takes the weights of the taps outside
+// the image.
 INLINE double weight_of(const nnc_axis_sampling *axis, double position, int64_t input, int64_t low,
                         int64_t high) {
     if (axis->excludes_outside || input > 0) low = input;
@@ -28,7 +29,7 @@ INLINE double weight_of(const nnc_axis_sampling *axis, double position, int64_t 
     return weight;
 }
 
-// An input at the very radius is left out, so that it cannot spread a NaN.
+// An input exactly at the radius has a weight of 0. It is left out, so that it cannot spread a NaN.
 ITEM_KERNEL(bands_of_outputs, nnc_axis_sampling) {
     double position = ((double)item * arguments->step + arguments->shift) / arguments->divisor;
     if (arguments->in_float32) position = (double)(float)position + arguments->offset;
@@ -95,26 +96,26 @@ INLINE void blend_rows(real *to, const real *from, const band *bands, const real
 
 ITEM_KERNEL(resample, nnc_resample) {
     int64_t rows = arguments->rows, columns = arguments->columns;
-    int64_t across = pieces(columns, arguments->patch_columns);
-    int64_t down = pieces(rows, arguments->patch_rows), plane = item / across / down;
+    int64_t across = ceil_div(columns, arguments->patch_columns);
+    int64_t down = ceil_div(rows, arguments->patch_rows), plane = item / across / down;
     int64_t row = item / across % down * arguments->patch_rows;
     int64_t column = item % across * arguments->patch_columns;
     real *to = (real *)operands[0] + (plane * rows + row) * columns + column;
     const real *from = (real *)operands[1] + plane * arguments->source_rows * columns + column;
     const band *bands = (band *)operands[2] + row;
     const real *weights = (real *)operands[3];
-    int64_t height = lesser(arguments->patch_rows, rows - row);
+    int64_t height = min64(arguments->patch_rows, rows - row);
     if (columns == 1) // as constants, which makes the loops along a row vanish
         blend_rows(to, from, bands, weights, height, 1, 1);
     else
         blend_rows(to, from, bands, weights, height, columns,
-                   lesser(arguments->patch_columns, columns - column));
+                   min64(arguments->patch_columns, columns - column));
 }
 
 enum { ROI_FIELDS = 5 };
 enum { ROI_IMAGE, ROI_CELLS, ROI_LIST, ROI_DOWN, ROI_DOWN_WEIGHTS, ROI_ACROSS, ROI_ACROSS_WEIGHTS };
 
-// A grid of bilinear samples is the product of its two axes, so each axis is weighed apart.
+// Bilinear sampling on a grid is separable, so each axis gets its weights independently.
 ITEM_KERNEL(weigh_roi_cells, nnc_roi_axis) {
     int64_t size = arguments->size;
     const double *roi = (double *)operands[2] + item / arguments->cells * ROI_FIELDS;
@@ -151,7 +152,7 @@ ITEM_KERNEL(weigh_roi_cells, nnc_roi_axis) {
 
 // An item is a run of channels of one cell.
 ITEM_KERNEL(pool_rois, nnc_roi_align) {
-    int64_t channels = arguments->channels, runs = pieces(channels, arguments->run);
+    int64_t channels = arguments->channels, runs = ceil_div(channels, arguments->run);
     int64_t cell = item / runs, channel = item % runs * arguments->run;
     int64_t line = cell / arguments->cells_across, roi = line / arguments->cells_down;
     int64_t batch = (int64_t)((double *)operands[ROI_LIST])[roi * ROI_FIELDS];
@@ -160,7 +161,7 @@ ITEM_KERNEL(pool_rois, nnc_roi_align) {
         ((band *)
              operands[ROI_ACROSS])[roi * arguments->cells_across + cell % arguments->cells_across];
     real *to = (real *)operands[ROI_CELLS] + cell * channels + channel;
-    int64_t length = lesser(arguments->run, channels - channel);
+    int64_t length = min64(arguments->run, channels - channel);
     for (int64_t c = 0; c < length; c++) to[c] = 0;
     for (int64_t h = 0; h < down.count; h++) {
         double row_weight = ((double *)operands[ROI_DOWN_WEIGHTS])[down.offset + h];
@@ -177,7 +178,7 @@ ITEM_KERNEL(pool_rois, nnc_roi_align) {
 // Adds the gradients of one line of a roi's cells to a row of the image.
 INLINE void spread_cells(const nnc_roi_align *job, char *const *operands, int64_t line, real *row,
                          double row_weight, int64_t channel) {
-    int64_t channels = job->channels, length = lesser(job->run, channels - channel);
+    int64_t channels = job->channels, length = min64(job->run, channels - channel);
     const band *across = (band *)operands[ROI_ACROSS] + line / job->cells_down * job->cells_across;
     const real *from = (real *)operands[ROI_CELLS] + line * job->cells_across * channels + channel;
     for (int64_t cell = 0; cell < job->cells_across; cell++, across++, from += channels) {
@@ -191,7 +192,7 @@ INLINE void spread_cells(const nnc_roi_align *job, char *const *operands, int64_
 
 // An item is a run of channels of one row of the image, which must start as zeros.
 ITEM_KERNEL(spread_rois, nnc_roi_align) {
-    int64_t runs = pieces(arguments->channels, arguments->run), row = item / runs;
+    int64_t runs = ceil_div(arguments->channels, arguments->run), row = item / runs;
     int64_t batch = row / arguments->height, h = row % arguments->height;
     real *to = (real *)operands[ROI_IMAGE] + row * arguments->width * arguments->channels;
     for (int64_t roi = 0; roi < arguments->rois; roi++) {

@@ -1,9 +1,12 @@
-// Toom-Cook's transforms at the six points 0, ±NEAR, ±FAR and infinity, a vector of channels at a
-// time. Correlating six inputs with r taps gives 7 - r outputs, as
+// The three transforms of Winograd convolution, on a vector of channels at a time. They come from
+// Toom-Cook multiplication at the six points 0, ±NEAR, ±FAR and infinity. Correlating six inputs
+// with r taps gives 7 - r outputs, as
 //
-//     collect(evaluate(taps) · spread(inputs))
+//     output_transform(filter_transform(taps) · input_transform(inputs))
 //
-// and the gradient of the taps is the same with the gradient of the outputs in their place.
+// which is usually written Aᵀ[(G·g) ∘ (Bᵀ·d)]. The gradient of the taps is the same formula, with
+// the gradient of the outputs in place of the taps. In two dimensions, each transform is applied
+// along one axis and then along the other.
 #pragma once
 #include "cpu/vector.h"
 #include "cpu/winograd_arguments.h"
@@ -28,7 +31,7 @@ INLINE void plus_and_minus(vec *pair, vec even, real point, vec odd) {
 }
 
 // Row i holds the coefficients of the polynomial that vanishes at every finite point but the ith.
-INLINE void spread(line to, const line d) {
+INLINE void input_transform(line to, const line d) {
     const real near2 = NEAR * NEAR, far2 = FAR * FAR;
     to[0] = add_multiple(add_multiple(d[4], -(near2 + far2), d[2]), near2 * far2, d[0]);
     plus_and_minus(to + 1, add_multiple(d[4], -far2, d[2]), NEAR, add_multiple(d[3], -far2, d[1]));
@@ -36,7 +39,7 @@ INLINE void spread(line to, const line d) {
     to[5] = add_multiple(add_multiple(d[5], -(near2 + far2), d[3]), near2 * far2, d[1]);
 }
 
-// What scales that polynomial to 1 at its own point.
+// Returns the factor that scales polynomial i to 1 at its own point.
 INLINE double normaliser(int i) {
     const double near2 = NEAR * NEAR, far2 = FAR * FAR;
     if (i == 0) return 1 / (near2 * far2);
@@ -53,16 +56,16 @@ INLINE void evaluate_pair(vec *pair, const line g, int64_t count, real point) {
     plus_and_minus(pair, even, point, odd);
 }
 
-// The values of a polynomial with 2 to 5 coefficients.
-INLINE void evaluate(line to, const line g, int64_t count) {
+// Evaluates a polynomial with 2 to 5 coefficients at the six points.
+INLINE void filter_transform(line to, const line g, int64_t count) {
     to[0] = g[0];
     evaluate_pair(to + 1, g, count, NEAR);
     evaluate_pair(to + 3, g, count, FAR);
     to[5] = count == 2 ? g[1] : count == 3 ? g[2] : count == 4 ? g[3] : g[4];
 }
 
-// The transpose of `evaluate`.
-INLINE void collect(line to, const line m, int64_t count) {
+// The transpose of `filter_transform`.
+INLINE void output_transform(line to, const line m, int64_t count) {
     const vec near[] = {m[1] + m[2], m[1] - m[2]}, far[] = {m[3] + m[4], m[3] - m[4]};
     to[0] = m[0] + near[0] + far[0];
     real near_power = 1, far_power = 1;
@@ -117,51 +120,52 @@ INLINE points moved(points from, int64_t bytes) {
     return (points){from.data + bytes, from.spacing};
 }
 
-// Stores miss the cache one after the other, whereas prefetches overlap.
+// Cache misses of stores are served one after another, whereas those of prefetches overlap.
 INLINE void store_point(points *to, vec value) {
     __builtin_prefetch(to->data + 128, 1, 3);
     store(to->data, value);
     to->data += to->spacing;
 }
 
-INLINE void spread_lanes(points to, const patch *cells, lanes at) {
+INLINE void input_transform_2d(points to, const patch *cells, lanes at) {
     line halfway[SIDE], values, results;
     EACH_POINT(r) {
         EACH_POINT(c) values[c] = read_cell(cells, r, c, at);
-        spread(halfway[r], values);
+        input_transform(halfway[r], values);
     }
     EACH_POINT(c) {
         EACH_POINT(r) values[r] = halfway[r][c];
-        spread(results, values);
+        input_transform(results, values);
         EACH_POINT(r) store_point(&to, results[r] * (real)(normaliser(r) * normaliser(c)));
     }
 }
 
-INLINE void evaluate_lanes(points to, const patch *cells, int64_t rows, int64_t columns, lanes at) {
+INLINE void filter_transform_2d(points to, const patch *cells, int64_t rows, int64_t columns,
+                                lanes at) {
     line halfway[SIDE], values, results;
     EACH_POINT(r) {
         EACH_POINT(c) values[c] = r < rows && c < columns ? read_cell(cells, r, c, at) : splat(0);
-        evaluate(halfway[r], values, columns);
+        filter_transform(halfway[r], values, columns);
     }
     EACH_POINT(c) {
         EACH_POINT(r) values[r] = halfway[r][c];
-        evaluate(results, values, rows);
+        filter_transform(results, values, rows);
         EACH_POINT(r) store_point(&to, results[r]);
     }
 }
 
-INLINE void collect_lanes(line *to, points from, int64_t rows, int64_t columns) {
+INLINE void output_transform_2d(line *to, points from, int64_t rows, int64_t columns) {
     line halfway[SIDE], values;
     EACH_POINT(c) {
         EACH_POINT(r) {
             values[r] = load(from.data);
             from.data += from.spacing;
         }
-        collect(halfway[c], values, rows);
+        output_transform(halfway[c], values, rows);
     }
     UNROLLED
         for (int r = 0; r < SIDE - 1; r++) {
             EACH_POINT(c) values[c] = halfway[c][r];
-            collect(to[r], values, columns);
+            output_transform(to[r], values, columns);
         }
 }

@@ -1,4 +1,4 @@
-// Runs the kernels that are written for one item at a time, and shared with the CPU.
+// Runs the work-item kernels of shared/item_kernels.h, with one thread for each item.
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -14,11 +14,12 @@ namespace VARIANT(items) {
             item_##name(&job.arguments, job.operands, item);                                       \
     }                                                                                              \
     EXPORTED int VARIANT(name)(const type *arguments, char *const *operands) {                     \
-        return launch(name##_kernel, pieces(arguments->items.count, BLOCK), *arguments, operands); \
+        return launch(name##_kernel, ceil_div(arguments->items.count, BLOCK), *arguments,          \
+                      operands);                                                                   \
     }                                                                                              \
     INLINE void item_##name(const type *arguments, char *const *operands, int64_t item)
 
-#include "shared/items.h"
+#include "shared/item_kernels.h"
 
 struct key {
     int64_t words[2];

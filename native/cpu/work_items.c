@@ -1,10 +1,11 @@
-// Runs the kernels that are written for one item at a time, and shared with other devices.
+// Runs the work-item kernels of shared/item_kernels.h on the thread pool, as a parallel loop over
+// their items.
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "cpu/walk.h"
+#include "cpu/iterator.h"
 #include "runtime/run.h"
-#include "runtime/workers.h"
+#include "runtime/thread_pool.h"
 #include "shared/elements.h"
 #include "shared/item_arguments.h"
 #include "shared/messages.h"
@@ -15,20 +16,20 @@
         const kernel_call *call = job;                                                             \
         type arguments = *(const type *)call->arguments;                                           \
         int64_t first = task * arguments.items.per_task;                                           \
-        int64_t end = lesser(first + arguments.items.per_task, arguments.items.count);             \
+        int64_t end = min64(first + arguments.items.per_task, arguments.items.count);              \
         for (int64_t item = first; item < end; item++)                                             \
             item_##name(&arguments, call->operands, item);                                         \
     }                                                                                              \
     EXPORTED int VARIANT(name)(const type *arguments, char *const *operands) {                     \
-        int64_t tasks = pieces(arguments->items.count, arguments->items.per_task);                 \
+        int64_t tasks = ceil_div(arguments->items.count, arguments->items.per_task);               \
         nnc_parallel_for(tasks, task_##name, &(kernel_call){arguments, operands});                 \
         return NNC_OK;                                                                             \
     }                                                                                              \
     INLINE void item_##name(const type *arguments, char *const *operands, int64_t item)
 
-#include "shared/items.h"
+#include "shared/item_kernels.h"
 
-// Fills 16 bytes from the system, so that forked processes draw different numbers too.
+// Gets 16 random bytes from the system, so that forked processes also draw different numbers.
 EXPORTED int VARIANT(entropy)(const void *unused, char *const *operands) {
     (void)unused;
     if (getentropy(operands[0], 16) == 0) return NNC_OK;

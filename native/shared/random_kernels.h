@@ -46,7 +46,7 @@ ITEM_KERNEL(draw_offsets, nnc_random_draw) {
     uint32_t words[NNC_RANDOM_WORDS];
     draw_words(words, (const uint32_t *)operands[1], item);
     real *offsets = (real *)operands[0] + item * EACH;
-    int64_t count = lesser(EACH, arguments->count - item * EACH);
+    int64_t count = min64(EACH, arguments->count - item * EACH);
     for (int64_t i = 0; i < count; i++) {
         real fraction = (real)(int32_t)(words[EACH + i] >> 8 | 1) / (1 << 24);
         offsets[i] = ((real)(int32_t)words[i] + fraction) / (real)(1ll << 32);
@@ -58,6 +58,6 @@ ITEM_KERNEL(draw_mask, nnc_random_draw) {
     uint32_t words[NNC_RANDOM_WORDS], threshold = (uint32_t)arguments->threshold;
     draw_words(words, (const uint32_t *)operands[1], item);
     uint8_t *kept = (uint8_t *)operands[0] + item * EACH, any = arguments->threshold >> 32 == 0;
-    int64_t count = lesser(EACH, arguments->count - item * EACH);
+    int64_t count = min64(EACH, arguments->count - item * EACH);
     for (int64_t i = 0; i < count; i++) kept[i] = any & (words[i] >= threshold);
 }

@@ -1,5 +1,4 @@
 // Histograms. Each item counts its share of the values into cells of its own.
-#include "shared/histogram_arguments.h"
 
 INLINE int64_t even_cell(const nnc_histogram *histogram, double x) {
     int64_t bins = histogram->cells - 3;
@@ -33,7 +32,7 @@ ITEM_KERNEL(count_values, nnc_histogram) {
     const real *values = (real *)operands[1];
     for (int64_t cell = 0; cell < arguments->cells; cell++) counts[cell] = 0;
     for (int64_t first = item * run; first < arguments->size; first += arguments->items.count * run)
-        for (int64_t i = first, end = lesser(first + run, arguments->size); i < end; i++)
+        for (int64_t i = first, end = min64(first + run, arguments->size); i < end; i++)
             counts[cell_of(arguments, (double *)operands[2], values[i])]++;
 }
 

@@ -1,8 +1,8 @@
-// Ranking: heaps keep the best of each part of a list, and a merge sort orders them.
-#include "shared/ranking_arguments.h"
+// Sorting and top-k, on indices. For top-k, heaps first select the best k of each part of a list. A
+// merge sort then orders them, with one launch for each level.
 
-// NaN is the greatest, and the lower index comes first at a tie.
-INLINE bool ranks_before(const real *scores, int64_t a, int64_t b, bool ascending) {
+// NaN sorts as the greatest value, and ties go to the lower index.
+INLINE bool sorts_before(const real *scores, int64_t a, int64_t b, bool ascending) {
     bool is_greater = scores[a] > scores[b], is_less = scores[a] < scores[b];
     if (is_greater | is_less) return is_greater != ascending;
     bool a_is_nan = is_not_a_number(scores[a]), b_is_nan = is_not_a_number(scores[b]);
@@ -13,15 +13,15 @@ INLINE bool ranks_before(const real *scores, int64_t a, int64_t b, bool ascendin
 INLINE void sift_down(int64_t *heap, int64_t size, int64_t place, int64_t entry, const real *scores,
                       bool ascending) {
     for (int64_t child; (child = 2 * place + 1) < size; place = child) {
-        child += child + 1 < size && ranks_before(scores, heap[child], heap[child + 1], ascending);
-        if (ranks_before(scores, heap[child], entry, ascending)) break;
+        child += child + 1 < size && sorts_before(scores, heap[child], heap[child + 1], ascending);
+        if (sorts_before(scores, heap[child], entry, ascending)) break;
         heap[place] = heap[child];
     }
     heap[place] = entry;
 }
 
 // An item is a part of a list. The last part takes what is left over.
-ITEM_KERNEL(keep_best, nnc_ranking) {
+ITEM_KERNEL(top_k_heap, nnc_sort) {
     int64_t kept = arguments->run, parts = arguments->length / kept, count = arguments->score_count;
     int64_t first = item % parts * (count / parts);
     int64_t end = (item + 1) % parts ? first + count / parts : count;
@@ -32,34 +32,35 @@ ITEM_KERNEL(keep_best, nnc_ranking) {
     real worst = scores[heap[0]];
     for (int64_t entry = first + kept; entry < end; entry++) {
         if (arguments->ascending ? scores[entry] >= worst : scores[entry] <= worst) continue;
-        if (ranks_before(scores, entry, heap[0], arguments->ascending))
+        if (sorts_before(scores, entry, heap[0], arguments->ascending))
             sift_down(heap, kept, 0, entry, scores, arguments->ascending);
         worst = scores[heap[0]];
     }
 }
 
-// An item is a piece of the merger of two runs. It finds by bisection where in each it starts.
-ITEM_KERNEL(merge_ranks, nnc_ranking) {
+// An item writes one piece of the merge of two sorted runs. A binary search (merge path) finds
+// where that piece starts in each run.
+ITEM_KERNEL(merge_sorted_runs, nnc_sort) {
     int64_t length = arguments->length, run = arguments->run, piece = arguments->piece;
-    int64_t list = item / pieces(length, piece), start = item % pieces(length, piece) * piece;
+    int64_t list = item / ceil_div(length, piece), start = item % ceil_div(length, piece) * piece;
     int64_t pair = start & -(2 * run), done = start - pair;
-    int64_t lefts = lesser(run, length - pair), rights = lesser(run, length - pair - lefts);
+    int64_t lefts = min64(run, length - pair), rights = min64(run, length - pair - lefts);
     const real *scores = (real *)operands[1] + list * arguments->score_count;
     const int64_t *left = (int64_t *)operands[2] + list * length + pair, *right = left + lefts;
     bool ascending = arguments->ascending;
-    int64_t l = done - lesser(done, rights);
-    for (int64_t high = lesser(done, lefts); l < high;) {
+    int64_t l = done - min64(done, rights);
+    for (int64_t high = min64(done, lefts); l < high;) {
         int64_t middle = (l + high) / 2;
-        if (ranks_before(scores, left[middle], right[done - middle - 1], ascending))
+        if (sorts_before(scores, left[middle], right[done - middle - 1], ascending))
             l = middle + 1;
         else
             high = middle;
     }
     int64_t *merged = (int64_t *)operands[0] + list * length + pair;
-    for (int64_t end = lesser(done + piece, lefts + rights); done < end; done++) {
+    for (int64_t end = min64(done + piece, lefts + rights); done < end; done++) {
         int64_t r = done - l;
         bool takes_left =
-            r == rights || (l < lefts && ranks_before(scores, left[l], right[r], ascending));
+            r == rights || (l < lefts && sorts_before(scores, left[l], right[r], ascending));
         merged[done] = left[takes_left ? l : lefts + r];
         l += takes_left;
     }

@@ -1,5 +1,5 @@
-// Tiles of 4 by 4 float16, stored as their extremes and 2 bits for each cell.
-#include "shared/compression_arguments.h"
+// Lossy compression (LSSC) of float16. A tile of 4 by 4 cells is stored as its minimum, its maximum
+// and 2 bits for each cell.
 
 enum { LSSC_SIDE = 4, LSSC_CELLS = 16, LSSC_BYTES = 8 };
 
@@ -9,7 +9,7 @@ typedef struct {
 } lssc_tile;
 
 INLINE lssc_tile lssc_tile_at(const nnc_tiled_planes *planes, char *values, int64_t item) {
-    int64_t down = pieces(planes->height, LSSC_SIDE), across = pieces(planes->width, LSSC_SIDE);
+    int64_t down = ceil_div(planes->height, LSSC_SIDE), across = ceil_div(planes->width, LSSC_SIDE);
     int64_t row = item / across % down * LSSC_SIDE, column = item % across * LSSC_SIDE;
     int64_t corner = (item / across / down * planes->height + row) * planes->width + column;
     lssc_tile tile = {(uint16_t *)values + corner, planes->width, planes->height - row,

@@ -1,8 +1,8 @@
-// Where the maxima of a pool lie.
-#include "shared/pooling_arguments.h"
+// The indices of a max pool's maxima.
 #include "shared/windows.h"
 
-// An item is an output. Takes its place on one axis, and moves `to` there.
+// An item is an output. This takes the item's index along one axis off `item`, advances `to` by it,
+// and returns the window there.
 INLINE window_span next_window(const nnc_pool_axis *axis, int64_t *item, char **to) {
     int64_t output = *item % axis->outputs;
     *item /= axis->outputs, *to += output * axis->output_stride;

@@ -1,4 +1,15 @@
-#include "runtime/workers.h"
+// The thread pool: a fork-join parallel loop with work stealing, in which the caller works too.
+//
+// `nnc_parallel_for` gives each thread a contiguous range of the tasks, marks the job open, and
+// increments `generation`, which the idle workers watch. Threads claim tasks with an atomic
+// increment, first from their own range and then from the others'. When the caller finds no task
+// left, it closes the job and waits for `joined` to reach 0. A worker increments `joined` before it
+// checks `open`, so either the caller waits for it or it sees that the job is closed. Thus a worker
+// that wakes late, or not at all, delays nobody. Idle workers spin for a while, and then sleep on a
+// condition variable.
+//
+// The pool runs one job at a time. A nested or concurrent call runs its tasks serially.
+#include "runtime/thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -13,31 +24,31 @@
 // Waking a thread costs some 50 µs, so workers spin across the gaps between steps and calls.
 enum { SPIN_NANOSECONDS = 500000, SPINS_PER_CHECK = 256 };
 
-// A thread takes tasks from its own share first, so that consecutive steps tend to find their
-// data in the same core's cache, and then from the others'.
+// One thread's range of tasks. Taking its own range first lets consecutive steps find their data in
+// the same core's cache.
 typedef struct {
     alignas(64) atomic_int_fast64_t next;
     int64_t end;
-} share;
+} task_range;
 
 static struct {
-    atomic_bool taken; // its holder owns the plain fields
+    atomic_bool taken; // a try-lock, whose holder owns the fields that are not atomic
     atomic_int wanted;
     int started; // the value of `wanted` that the workers were started for
     int worker_count;
     pthread_t workers[NNC_MAX_THREADS];
 
-    alignas(64) atomic_uint announcements;
+    alignas(64) atomic_uint generation;
     atomic_bool open, stopping;
     nnc_task task;
     const void *job;
-    int share_count;
+    int range_count;
 
     alignas(64) atomic_int joined; // a job waits only for workers that joined it
     atomic_int sleepers;
     pthread_mutex_t sleep_lock;
     pthread_cond_t wake;
-    share shares[NNC_MAX_THREADS];
+    task_range ranges[NNC_MAX_THREADS];
 } pool;
 
 static pthread_key_t workspace_key;
@@ -71,9 +82,9 @@ static void pause_briefly(unsigned spins) {
 #endif
 }
 
-static void take_tasks(int self) {
-    for (int turn = 0; turn < pool.share_count; turn++) {
-        share *from = &pool.shares[(self + turn) % pool.share_count];
+static void run_and_steal_tasks(int self) {
+    for (int turn = 0; turn < pool.range_count; turn++) {
+        task_range *from = &pool.ranges[(self + turn) % pool.range_count];
         while (atomic_load_explicit(&from->next, memory_order_relaxed) < from->end) {
             int64_t index = atomic_fetch_add_explicit(&from->next, 1, memory_order_relaxed);
             if (index < from->end) pool.task(pool.job, index);
@@ -81,8 +92,8 @@ static void take_tasks(int self) {
     }
 }
 
-static void announce(void) {
-    pool.announcements++;
+static void wake_workers(void) {
+    pool.generation++;
     if (pool.sleepers > 0) {
         pthread_mutex_lock(&pool.sleep_lock);
         pthread_cond_broadcast(&pool.wake);
@@ -90,34 +101,34 @@ static void announce(void) {
     }
 }
 
-static void await_announcement(unsigned seen) {
+static void wait_for_job(unsigned seen) {
     int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
     for (unsigned spins = 1; spins % SPINS_PER_CHECK || nanoseconds() < deadline; spins++) {
-        if (pool.announcements != seen) return;
+        if (pool.generation != seen) return;
         pause_briefly(spins);
     }
     pthread_mutex_lock(&pool.sleep_lock);
     pool.sleepers++;
-    while (pool.announcements == seen) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
+    while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
     pool.sleepers--;
     pthread_mutex_unlock(&pool.sleep_lock);
 }
 
 static void *work(void *self) {
-    if (!nnc_workspace()) return NULL; // the others will take this thread's share
+    if (!nnc_workspace()) return NULL; // the others will steal this thread's tasks
     for (;;) {
-        unsigned seen = pool.announcements;
+        unsigned seen = pool.generation;
         if (pool.stopping) return NULL;
         pool.joined++;
-        if (pool.open) take_tasks((int)(intptr_t)self);
+        if (pool.open) run_and_steal_tasks((int)(intptr_t)self);
         pool.joined--;
-        await_announcement(seen);
+        wait_for_job(seen);
     }
 }
 
 static void restart_workers(void) {
     pool.stopping = true;
-    announce();
+    wake_workers();
     while (pool.worker_count > 0) pthread_join(pool.workers[--pool.worker_count], NULL);
     pool.stopping = false;
 
@@ -141,15 +152,15 @@ void nnc_parallel_for(int64_t count, nnc_task task, const void *job) {
 
     pool.task = task;
     pool.job = job;
-    pool.share_count = count < pool.started ? (int)count : pool.started;
-    for (int64_t i = 0, first = 0; i < pool.share_count; i++) {
-        atomic_store_explicit(&pool.shares[i].next, first, memory_order_relaxed);
-        first += count / pool.share_count + (i < count % pool.share_count);
-        pool.shares[i].end = first;
+    pool.range_count = count < pool.started ? (int)count : pool.started;
+    for (int64_t i = 0, first = 0; i < pool.range_count; i++) {
+        atomic_store_explicit(&pool.ranges[i].next, first, memory_order_relaxed);
+        first += count / pool.range_count + (i < count % pool.range_count);
+        pool.ranges[i].end = first;
     }
     pool.open = true;
-    announce();
-    take_tasks(0);
+    wake_workers();
+    run_and_steal_tasks(0);
     pool.open = false;
     for (unsigned spins = 1; pool.joined > 0; spins++) pause_briefly(spins);
     pool.taken = false;

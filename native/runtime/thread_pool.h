@@ -10,8 +10,8 @@ typedef void (*nnc_task)(const void *job, int64_t index);
 // another caller has the pool, this one works alone.
 void nnc_parallel_for(int64_t count, nnc_task task, const void *job);
 
-// NNC_WORKSPACE_BYTES of this thread's own, aligned to a cache line. Null only if the first
-// call in a thread finds no memory, which never happens inside a kernel.
+// Returns this thread's own NNC_WORKSPACE_BYTES of scratch, aligned to a cache line. It is null
+// only if the first call in a thread finds no memory, which never happens inside a kernel.
 void *nnc_workspace(void);
 
 int nnc_thread_count(void);

@@ -1,0 +1,66 @@
+// Software prefetching for the microkernels. A caller lists the cache lines that later work will
+// need, and the microkernel prefetches them at an even pace, at most one for each step of the
+// depth. A burst would fill the core's line fill buffers and stall the arithmetic behind it.
+#pragma once
+#include "cpu/vector.h"
+
+enum { MAX_PREFETCHES = 1024, LINES_AT_ONCE = VECTOR_BYTES / sizeof(uint64_t) };
+
+typedef struct {
+    int64_t count;
+    uint64_t lines[MAX_PREFETCHES + LINES_AT_ONCE];
+} prefetch_list;
+
+INLINE void clear_prefetches(prefetch_list *list) {
+    list->count = 0, list->lines[0] = (uintptr_t)list;
+}
+
+// Adds a range of memory to the list. Any address is safe, since a prefetch never faults. Lines
+// that do not fit the list are dropped.
+INLINE void queue_lines(prefetch_list *list, uintptr_t start, int64_t bytes) {
+    if (bytes <= 0) return;
+    typedef uint64_t addresses __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
+    addresses next;
+    UNROLLED
+        for (int i = 0; i < LINES_AT_ONCE; i++) next[i] = i * CACHE_LINE;
+    next += start;
+    int64_t lines = (start % CACHE_LINE + bytes + CACHE_LINE - 1) / CACHE_LINE;
+    int64_t end = min64(list->count + lines, MAX_PREFETCHES);
+    for (int64_t i = list->count; i < end; i += LINES_AT_ONCE, next += LINES_AT_ONCE * CACHE_LINE)
+        *(addresses *)(list->lines + i) = next;
+    list->count = end;
+}
+
+INLINE void queue_rows(prefetch_list *list, uintptr_t start, int64_t stride, int64_t rows,
+                       int64_t bytes) {
+    // Rows that overlap or touch are one stretch of memory.
+    if (rows > 1 && stride >= 0 && stride <= bytes) bytes += (rows - 1) * stride, rows = 1;
+    for (; rows > 0; rows--, start += stride) queue_lines(list, start, bytes);
+}
+
+// With 16 registers, a prefetch in every step would make more instructions than a 4-wide core can
+// issue.
+enum { STEPS_PER_PREFETCH = VECTOR_REGISTERS < 32 ? 2 : 1, PACE_BITS = 16 };
+
+// A position in a list, and how far it advances in each step. Both count lines, in fixed point with
+// PACE_BITS bits of fraction.
+typedef struct {
+    const uint64_t *lines;
+    uint64_t place, pace;
+} prefetcher;
+
+// Returns a prefetcher that covers as much of the list as it can in `steps` steps.
+INLINE prefetcher paced_prefetcher(const prefetch_list *list, int64_t steps) {
+    uint64_t lines = min64(list->count, steps / STEPS_PER_PREFETCH);
+    return (prefetcher){list->lines, 0, lines ? (lines << PACE_BITS) / steps : 0};
+}
+
+INLINE void prefetch_next(prefetcher *prefetches) {
+    __builtin_prefetch((const void *)prefetches->lines[prefetches->place >> PACE_BITS], 0, 2);
+    prefetches->place += STEPS_PER_PREFETCH * prefetches->pace;
+}
+
+// A microkernel advances a copy of the prefetcher, so its caller must advance the original.
+INLINE void advance_prefetcher(prefetcher *prefetches, int64_t steps) {
+    prefetches->place += steps * prefetches->pace;
+}
