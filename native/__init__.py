@@ -1,4 +1,4 @@
-"""The arithmetic: C sources, and the extension that cffi builds from them."""
+"""The C and CUDA sources of the kernels, and the extension that cffi builds from them."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-# By path: importing the package would need the extension.
+# Loaded by path, since importing the package would need the extension.
 SOURCES = runpy.run_path(str(ROOT / "sources.py"))
 Unit = SOURCES["Unit"]
 
@@ -49,15 +49,10 @@ INTERFACE = [
     "runtime/libraries.h",
     "include/nnc_kernel.h",
     "runtime/foreign.h",
-    "shared/arguments.h",
+    # Sorted, each folder's arguments.h comes before the headers that need it.
+    *(f"shared/{path.name}" for path in sorted(ROOT.glob("shared/*arguments.h"))),
     "shared/messages.h",
-    "shared/item_arguments.h",
-    "shared/row_arguments.h",
-    "cpu/arguments.h",
-    "cpu/attention_arguments.h",
-    "cpu/contract_arguments.h",
-    "cpu/depthwise_arguments.h",
-    "cpu/winograd_arguments.h",
+    *(f"cpu/{path.name}" for path in sorted(ROOT.glob("cpu/*arguments.h"))),
     "cuda/cublas.h",
     "cuda/interface.h",
 ]
@@ -73,7 +68,7 @@ def users_flags() -> list[str]:
 
 @functools.cache
 def preamble() -> str:
-    """What the compiler defines: its release, and its target, which need not be this machine."""
+    """Return the compiler's predefined macros, which identify its version and its target."""
     command = [*compiler(), *users_flags(), "-dD", "-P", "-E", "-x", "c", os.devnull]
     return subprocess.check_output(command, text=True)
 
@@ -110,7 +105,7 @@ def included(path: Path, found: set[Path]) -> set[Path]:
 
 
 def compile_unit(unit: Any, folder: Path) -> str:
-    """The unit's object file, reused if any copy of the sources built the same one."""
+    """Return the unit's object file, which is cached by its sources, flags and compiler."""
     paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
     command = [*compiler(), *FLAGS, *unit.flags, *users_flags(), *paths]
     text = SOURCES["checksum"](sorted(included(unit.source, set())))

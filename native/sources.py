@@ -25,7 +25,7 @@ class Unit(NamedTuple):
 
 
 def units(pattern: str) -> Iterator[Unit]:
-    """Each matching file, once for each of its compute types."""
+    """Yield a compilation unit for each matching file and each of its compute types."""
     for source in sorted(ROOT.glob(pattern)):
         for real in _COMPUTE_TYPES.get(source.stem, ("f32", "f64")):
             yield Unit(

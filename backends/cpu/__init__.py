@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from nnc.backends.base import Implementation
-from nnc.backends.cpu import chains
+from nnc.backends.cpu import fusion
 from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
 from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
@@ -19,14 +19,14 @@ __all__ = ["available_isas", "backend_for"]
 
 class CpuBackend(NativeBackend):
     def __init__(self, isa: str, direct: bool) -> None:
-        get_num_threads()  # sizes the pool
+        get_num_threads()  # the first call sets the size of the thread pool
         builder = DirectBuilder if direct else CpuBuilder
         super().__init__("cpu", "cpu", functools.partial(builder, Library(isa)))
         self.isa = isa
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         if declaration is fused_elementwise:
-            return [functools.partial(chains.emit, self)]
+            return [functools.partial(fusion.emit, self)]
         return super().candidates(declaration, backward)
 
     def describe(self) -> dict[str, object]:
@@ -35,7 +35,10 @@ class CpuBackend(NativeBackend):
 
 @functools.cache
 def backend_for(variant: str = "") -> CpuBackend:
-    """The variant is "avx2", "direct" or "avx2:direct". `NNC_ISA` caps the default."""
+    """Return the backend for a variant such as "avx2", "direct" or "avx2:direct".
+
+    "direct" never uses Winograd convolution. `NNC_ISA` caps the default instruction set.
+    """
     direct = variant.rpartition(":")[2] == "direct"
     isa = variant.rpartition(":")[0] if direct else variant
     if not isa:

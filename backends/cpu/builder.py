@@ -1,4 +1,4 @@
-"""The primitives on the CPU."""
+"""The primitives on the CPU. Each is planned by a module of its own."""
 
 from __future__ import annotations
 
@@ -7,16 +7,7 @@ from typing import Self
 
 from nnc.backends.cpu import attention, contraction, depthwise, indexing, maps, reduction, winograd
 from nnc.backends.cpu.library import Library
-from nnc.backends.lowering.attention import Attention
-from nnc.backends.lowering.primitives import (
-    Depthwise,
-    Epilogue,
-    Map,
-    Primitives,
-    Reduction,
-    UnitStrideConv,
-)
-from nnc.backends.region import Region
+from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
 
 
 class CpuBuilder(Primitives):
@@ -36,49 +27,24 @@ class CpuBuilder(Primitives):
     def emit_map(self, job: Map) -> None:
         maps.emit(self, [job])
 
-    def emit_reduce(self, job: Reduction) -> None:
-        reduction.emit(self, job)
-
     def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
         reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
 
-    def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
-        contraction.emit(self, c, a, b, epilogue)
-
-    def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
-        return winograd.pays(self, job, gradient, worth)
-
-    def emit_winograd(self, job: UnitStrideConv, epilogue: Epilogue) -> None:
-        winograd.emit(self, job, epilogue)
-
-    def emit_winograd_gradient(self, job: UnitStrideConv, accumulates: bool) -> None:
-        winograd.emit_gradient(self, job, accumulates)
-
-    def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
-        return depthwise.emit(self, job, epilogue)
-
-    def emit_depthwise_gradient(self, job: Depthwise) -> bool:
-        return depthwise.emit_gradient(self, job)
-
-    def emit_attention(self, y: Region, job: Attention) -> bool:
-        return attention.emit(self, y, job)
-
-    def emit_attention_gradients(
-        self, job: Attention, dy: Region, gradients: Sequence[Region | None]
-    ) -> bool:
-        return attention.emit_gradients(self, job, dy, gradients)
-
-    def emit_gather(
-        self, y: Region, x: Region, indices: Region, rows: int, row_stride: int
-    ) -> None:
-        indexing.gather(self, y, x, indices, rows, row_stride)
-
-    def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
-        indexing.scatter(self, dx, dy, indices, weights)
+    emit_contract = contraction.emit
+    prefers_winograd = winograd.is_faster
+    emit_winograd = winograd.emit
+    emit_winograd_gradient = winograd.emit_gradient
+    emit_depthwise = depthwise.emit
+    emit_depthwise_gradient = depthwise.emit_gradient
+    emit_attention = attention.emit
+    emit_attention_gradients = attention.emit_gradients
+    emit_gather = indexing.gather
+    emit_scatter = indexing.scatter
+    emit_reduce = reduction.emit
 
 
 class DirectBuilder(CpuBuilder):
-    """Sums every convolution's products as they are defined."""
+    """Computes every convolution directly, without Winograd's algorithm."""
 
     def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
         return False

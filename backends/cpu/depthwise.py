@@ -6,17 +6,12 @@ import math
 from typing import Any, NamedTuple
 
 from nnc.backends.axes import DTYPE_CODES, ceil_div, even_step
-from nnc.backends.lowering.primitives import (
-    Depthwise,
-    Epilogue,
-    Primitives,
-    compute_dtype,
-)
+from nnc.backends.lowering.primitives import Depthwise, Epilogue, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide
 from nnc.native import lib
 
-# A block of so many inputs and outputs stays in the second-level cache, with little margin.
+# A block of this many input and output cells just fits the L2 cache.
 BLOCK_CELLS = 2048
 _NO_SLIDE = Slide(kernel=1, stride=1, dilation=1, before=0, after=0)
 
@@ -30,21 +25,23 @@ class _Axis(NamedTuple):
     first: int
     stride: int
     dilation: int
-    spread: int
+    input_dilation: int
 
     def staged(self, outputs: int) -> int:
-        """The most inputs that so many consecutive outputs read."""
-        reach = (outputs - 1) * self.stride + (self.taps - 1) * abs(self.dilation)
-        return 1 + ceil_div(reach, self.spread)
+        """The most inputs that a run of `outputs` consecutive outputs reads."""
+        span = (outputs - 1) * self.stride + (self.taps - 1) * abs(self.dilation)
+        return 1 + ceil_div(span, self.input_dilation)
 
     def block(self, cells: int) -> int:
-        """Outputs that take about so many cells, and make their margins worth staging."""
-        most = max(cells * self.spread // (self.stride + self.spread), 2 * self.margin)
-        return even_step(self.outputs, most, self.spread)
+        """Return a block length that needs about `cells` cells, and is long beside its halo."""
+        most = max(
+            cells * self.input_dilation // (self.stride + self.input_dilation), 2 * self.halo
+        )
+        return even_step(self.outputs, most, self.input_dilation)
 
     @property
-    def margin(self) -> int:
-        return self.staged(1) * self.spread // self.stride
+    def halo(self) -> int:
+        return self.staged(1) * self.input_dilation // self.stride
 
 
 def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
@@ -84,7 +81,7 @@ def _is_per_channel(image: Region) -> bool:
 
 
 def _fields(job: Depthwise) -> dict[str, Any]:
-    """Those of an `nnc_depthwise`, or none if the kernels cannot do the job."""
+    """Return the fields of an `nnc_depthwise`, or none if the kernels cannot do the job."""
     if len(job.slides) > 2 or job.w[0].size > lib.NNC_MAX_DEPTHWISE_TAPS:
         return {}
     y, x = (image if image.rank == 4 else image[:, :, None] for image in (job.y, job.x))

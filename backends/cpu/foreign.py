@@ -55,7 +55,7 @@ class Kernel:
         inputs: Sequence[Region | None],
         outputs: Sequence[Region | None],
     ) -> None:
-        """Copy what is not dense, call the function, and copy back."""
+        """Emit the call. Operands that are not dense, or are 16-bit floats, go through copies."""
         if (count := len(inputs) + len(outputs)) > lib.NNC_MAX_OPERANDS:
             raise OperandError(
                 f"{command.title}: kernel {self._name} can have at most {lib.NNC_MAX_OPERANDS} "

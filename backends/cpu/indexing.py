@@ -23,7 +23,7 @@ from nnc.native import lib
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
 
-# A part's own copy of dx costs a store and a load in float64, so each row must stand for many hits.
+# Each part sums into its own float64 copy of dx, which pays only if each row gets many indices.
 HITS_PER_PARTIAL_ROW = 64
 # Shorter runs of hits on one bucket would be over before the prefetches arrive.
 SHORTEST_RUN = 256
@@ -38,7 +38,7 @@ def gather(
         "row_count": rows,
         "row_stride": row_stride * x.dtype.itemsize,
         "element_bytes": x.dtype.itemsize,
-        "nontemporal": tiling.streams(y),
+        "nontemporal": tiling.is_nontemporal(y),
     }
     builder.launch("gather", DType.INT64, "nnc_gather", fields, y, x, indices)
 
@@ -48,7 +48,7 @@ def scatter(
 ) -> None:
     rows, width = dx.shape[0], dx[0].size
     step = min(width, tiling.STAGED_ELEMENTS)
-    # Tasks come from parts of the indices if those are many for each row, and else from buckets.
+    # With many indices for each row, tasks split the indices. Otherwise they split dx's rows.
     worthwhile_tasks = min(max(dx.size, dy.size) // tiling.TASK_ELEMENTS, WANTED_TASKS) or 1
     parts = max(min(indices.size // (rows * HITS_PER_PARTIAL_ROW), worthwhile_tasks), 1)
     wanted_buckets = ceil_div(worthwhile_tasks, parts * ceil_div(width, step))
@@ -57,10 +57,8 @@ def scatter(
     buckets = ceil_div(rows, 1 << shift)
     part_length = ceil_div(indices.size, parts)
     chunk_length = even_step(part_length, max(buckets * SHORTEST_RUN, part_length // WANTED_TASKS))
-    chunks, chunks_per_part = (
-        ceil_div(indices.size, chunk_length),
-        ceil_div(part_length, chunk_length),
-    )
+    chunks = ceil_div(indices.size, chunk_length)
+    chunks_per_part = ceil_div(part_length, chunk_length)
     parts = ceil_div(chunks, chunks_per_part)
 
     order = (0, 1, *(axis + 1 for axis in dx.layout.order if axis))
@@ -79,7 +77,7 @@ def scatter(
         "part_stride": partial.strides[0] * partial.dtype.itemsize,
         "dtype": DTYPE_CODES[dy.dtype],
         "dx_dtype": DTYPE_CODES[target.dtype],
-        "nontemporal": tiling.streams(target),
+        "nontemporal": tiling.is_nontemporal(target),
     }
     hits = builder.scratch((indices.size,), DType.INT64)
     bounds = builder.scratch((chunks, buckets + 1), DType.INT64)

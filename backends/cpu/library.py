@@ -33,3 +33,8 @@ class Library(SharedLibrary):
 
     def registers(self, real: DType) -> CData:
         return self.symbol("registers", real, "nnc_registers *")
+
+    def panel_columns(self, real: DType) -> int:
+        """The width of the GEMM microkernel's register tile, and so of a packed panel of B."""
+        registers = self.registers(real)
+        return int(registers.lanes * registers.tile_vectors)

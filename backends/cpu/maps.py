@@ -11,19 +11,19 @@ from nnc.backends.lowering.primitives import Map, Primitives
 from nnc.backends.region import Region
 
 
-def operands(maps: Sequence[Map], passing: Container[int]) -> tuple[list[Region], list[Region]]:
-    """What a pass writes to memory and reads from it. `passing` buffers stay in its tiles."""
+def operands(maps: Sequence[Map], internal: Container[int]) -> tuple[list[Region], list[Region]]:
+    """Return the regions that a pass writes and reads. `internal` buffers stay in its tiles."""
     written: dict[Region, None] = {}
     read: dict[Region, None] = {}
     for each in maps:
         read.update(dict.fromkeys(region for region in each.inputs if region not in written))
         written.update(dict.fromkeys(each.outputs))
-    return [region for region in written if region.buffer not in passing], list(read)
+    return [region for region in written if region.buffer not in internal], list(read)
 
 
-def emit(builder: Primitives, maps: Sequence[Map], passing: Container[int] = ()) -> None:
-    """Several `maps` must have formulas, and one shape and compute type."""
-    (outputs, inputs), real = operands(maps, passing), maps[0].real
+def emit(builder: Primitives, maps: Sequence[Map], internal: Container[int] = ()) -> None:
+    """Emit one pass. If there are several `maps`, all need formulas, one shape and one `real`."""
+    (outputs, inputs), real = operands(maps, internal), maps[0].real
     regions = [*outputs, *inputs]
     steps, tile_count = _steps(builder, maps, outputs, inputs)
     fields = {
@@ -41,7 +41,10 @@ def emit(builder: Primitives, maps: Sequence[Map], passing: Container[int] = ())
 def _steps(
     builder: Primitives, maps: Sequence[Map], outputs: list[Region], inputs: list[Region]
 ) -> tuple[list[dict[str, Any]], int]:
-    """The `nnc_map_step`s, and how many tiles they use. Reusing those keeps them in the cache."""
+    """Return the `nnc_map_step`s, and the number of tiles that they use.
+
+    Tiles are allocated like registers: a dead one is reused, which keeps the pass in the cache.
+    """
     stored = {region: tile for tile, region in enumerate(outputs)}
     tiles = {region: tile for tile, region in enumerate(inputs, len(outputs))}
     last_reads = {region: index for index, each in enumerate(maps) for region in each.inputs}
@@ -68,7 +71,7 @@ def _steps(
             "scalars": scalar_fields(scalars, real),
         }
         steps.append(step)
-        # Memory would have rounded these, and so the pass does: fusing changes no bit.
+        # Round intermediate values as storing them would, so that fusion changes no bit.
         for region in written:
             if region.dtype is not real and last_reads.get(region, index) > index:
                 spare.append(take())

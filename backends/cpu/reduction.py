@@ -1,17 +1,11 @@
-"""Plans reductions. How one is split follows from its shape alone, and so do its bits."""
+"""Plans reductions. The split into tasks depends on the shape alone, so results repeat exactly."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from nnc.backends import reductions
-from nnc.backends.axes import (
-    Axis,
-    ceil_div,
-    count,
-    even_step,
-    walk,
-)
+from nnc.backends.axes import Axis, ceil_div, count, even_step, walk
 from nnc.backends.cpu.tiling import STAGED_ELEMENTS, WIDEST_VECTOR
 from nnc.backends.lowering.primitives import Reduction, compute_dtype
 from nnc.backends.reductions import X, Y
@@ -21,26 +15,26 @@ from nnc.native import lib
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
 
-# In elements. The longer a task, the less of it goes to getting the prefetchers started.
-SMALLEST_TASK, LARGEST_TASK = 1 << 15, 1 << 18
+# In elements. A longer task spends less of its time starting the hardware prefetchers.
+MIN_TASK_WORK, MAX_TASK_WORK = 1 << 15, 1 << 18
 # Long reductions with few outputs are split until there are this many tasks. That also keeps each
 # chain of additions short.
 WANTED_TASKS = 128
 # The most rows of a tile that the kernel reads at once.
-STRANDS = 8
+STREAMS = 8
 
 
 def emit(builder: CpuBuilder, job: Reduction) -> None:
     kept, reduced = reductions.loops(job)
     across = _runs_across(kept[0], reduced[0])
-    streams = {index: region for index, region in ((X, job.x), (Y, job.y)) if region}
-    narrow = compute_dtype(*(region.dtype for region in streams.values())) is DType.FLOAT32
+    inputs = {index: region for index, region in ((X, job.x), (Y, job.y)) if region}
+    narrow = compute_dtype(*(region.dtype for region in inputs.values())) is DType.FLOAT32
     loaded = DType.FLOAT32 if narrow else job.wide
     real = loaded if job.reducer in ("max", "min") else job.wide
-    task_elements = min(max(job.x.size // WANTED_TASKS, SMALLEST_TASK), LARGEST_TASK)
+    task_elements = min(max(job.x.size // WANTED_TASKS, MIN_TASK_WORK), MAX_TASK_WORK)
     columns, rows = (kept[0], reduced[0]) if across else (reduced[0], kept[0])
     staged = [False] * 4
-    for index, region in streams.items():
+    for index, region in inputs.items():
         dense = columns.size == 1 or columns.strides[index] == loaded.itemsize
         staged[index] = region.dtype is not loaded or not dense
 
@@ -54,14 +48,14 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
     else:
         elements = task_elements
         width = even_step(columns.size, 2 * STAGED_ELEMENTS if across else elements, WIDEST_VECTOR)
-    height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), STRANDS)
+    height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), STREAMS)
     kept_step, reduced_step = (width, height) if across else (height, width)
 
     kept_tiles = count(kept[1:]) * kept[0].pieces(kept_step).size
     reduced_tiles = [reduced[0].pieces(reduced_step), *reduced[1:]]
     tile_cost = width * height + 64
-    # Partial results cost a store and a load, so each must stand for many terms.
-    most_parts = min(count(reduced_tiles) * tile_cost // SMALLEST_TASK, count(reduced) // 128)
+    # A partial result costs a store and a load, so each must cover many terms.
+    most_parts = min(count(reduced_tiles) * tile_cost // MIN_TASK_WORK, count(reduced) // 128)
     parts = max(min(WANTED_TASKS // kept_tiles, most_parts), 1)
     tiles_per_part = ceil_div(count(reduced_tiles), parts)
     parts = ceil_div(count(reduced_tiles), tiles_per_part)
@@ -86,8 +80,8 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
 
 
 def _runs_across(kept: Axis, reduced: Axis) -> bool:
-    """Whether vectors should run along the kept axis: the denser one, unless it is too short."""
-    # A reduced axis must also pay for folding the lanes of each result.
+    """Return True to vectorise the kept axis. The denser axis wins, unless it is too short."""
+    # The reduced axis must be longer, to pay for adding up the lanes of each result.
     long_kept, long_reduced = kept.size >= 8, reduced.size >= 24
     if long_kept and long_reduced:
         return 0 < abs(kept.strides[X]) < abs(reduced.strides[X])

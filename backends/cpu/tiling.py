@@ -23,14 +23,14 @@ WIDEST_VECTOR = 16
 STREAMED_BYTES: int = lib.nnc_streamed_bytes()
 
 
-def streams(output: Region) -> bool:
-    """Whether to write past the caches, which takes whole lines at a time."""
+def is_nontemporal(output: Region) -> bool:
+    """Return True if `output` suits non-temporal stores: it must be large and have no gaps."""
     low, high = output.layout.extent
     return output.layout.nbytes >= STREAMED_BYTES and high - low == output.size
 
 
 def loops(shape: Sequence[int], operands: Sequence[Region]) -> list[Axis]:
-    """At least two axes, from the first operand's innermost outwards."""
+    """Return at least two merged axes, from the first operand's innermost outwards."""
     axes = merged(axes_of(shape, operands), by=0)
     return axes + [single(len(operands))] * (2 - len(axes))
 
@@ -50,7 +50,7 @@ def tiled(
 
 
 def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, Any]:
-    """The fields of an `nnc_map` that say how its operands are walked. No steps make a copy."""
+    """Return the fields of an `nnc_map` that describe its tiling. With 0 `steps` it is a copy."""
     copies = not steps
     columns, *others = loops(operands[0].shape, operands)
     sizes = [region.dtype.itemsize for region in operands]
@@ -67,8 +67,9 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
         or (flat and rows.strides[index] != columns.size * size)
         for index, (region, size) in enumerate(zip(operands, sizes, strict=True))
     ]
-    # Where as much is read as written, the stores were waiting for nothing.
-    streamed = streams(operands[0]) and not across and not any(map(streams, operands[1:]))
+    # Non-temporal stores gain nothing when an input is as large, since reading it is the limit.
+    output_is_large, *large_inputs = map(is_nontemporal, operands)
+    streamed = output_is_large and not across and not any(large_inputs)
     staged[0] |= streamed
     if across:
         elements = lib.NNC_TILE_CAPACITY

@@ -1,4 +1,11 @@
-"""Plans Winograd's convolution, where a model of its cost in cycles says that it pays."""
+"""Plans Winograd convolution, which native/cpu/winograd.h explains, where it is the faster one.
+
+A task keeps a block of transformed inputs, filters and sums in its core's cache. Smaller blocks
+mean that the same inputs or filters are transformed again by more tasks. The cost model therefore
+adds the cycles of the 36 matrix products to those of each transform, times the number of passes
+that a blocking makes over its operand. The cheapest blocking is then compared with direct
+convolution, taken to run at 85% of two vector multiply-adds a cycle.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +15,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnc.backends.axes import ceil_div, even_step
-from nnc.backends.cpu.contraction import activation_fields, lie_far, packed_panels
+from nnc.backends.cpu.contraction import activation_fields, exceed_cache, packed_panels
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, UnitStrideConv
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
@@ -19,16 +26,16 @@ from nnc.native import lib
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
 
-# Whoever asks for float64 wants every digit, so there are no such kernels.
+# Winograd loses a little accuracy, so there are no kernels for float64.
 REAL = DType.FLOAT32
 POINTS, LINE_BYTES = lib.NNC_POINTS, 64
-# With fewer channels, the transforms' roundings are not averaged over a long enough sum.
-FEWEST_CHANNELS = 12
-# A transform that is handed to other cores costs as much as making it this often.
+# With fewer channels, the sums are too short to average out the transforms' rounding errors.
+MIN_CHANNELS = 12
+# Transforming the filters once and sharing them between cores costs as much as this many passes.
 SHARING_PASSES = 2.5
-# The gradient's sum is split into parts of at least this many tiles, to make about so many tasks.
-PART_TILES, WANTED_TASKS = 192, 32
-# The gradient's tasks take about as many filters as channels, which spares the most transforms.
+# Split-K for the gradient: each split has at least SPLIT_TILES tiles, and the aim is WANTED_TASKS.
+SPLIT_TILES, WANTED_TASKS = 192, 32
+# The gradient's tasks take about as many filters as channels, which minimises repeated transforms.
 GRADIENT_FILTERS = 64
 # Winograd's results are less exact, so it must win clearly.
 MARGIN = 1.1
@@ -46,9 +53,9 @@ class _Shape(NamedTuple):
     budget: int
     """The elements that a task may keep for each point."""
     reads_in_place: bool
-    """Whether the filters are left unpacked."""
+    """True if the filters are read unpacked."""
     transform_cycles: int
-    """For a vector of each cell of a patch, which spills more from fewer registers."""
+    """Cycles to transform one patch for a vector of channels. Fewer registers spill more."""
 
     @staticmethod
     def of(builder: CpuBuilder, job: UnitStrideConv) -> _Shape:
@@ -58,7 +65,7 @@ class _Shape(NamedTuple):
         per_plane = (ceil_div(n, lib.NNC_SIDE + 1 - r) for n, r in zip(sides, taps, strict=True))
         registers = builder.library.registers(REAL)
         lanes = registers.lanes
-        # Caches that are smaller than this have a fast one behind them.
+        # Assume at least 1.25 MiB, since a smaller L2 cache has a fast L3 cache behind it.
         cache = min(max(builder.library.cache_bytes, 5 << 18), lib.NNC_WORKSPACE_BYTES * 7 // 8)
         return _Shape(
             channels,
@@ -77,7 +84,7 @@ class _Shape(NamedTuple):
         return ceil_div(count, self.lanes) * self.lanes
 
     def slots(self, tiles: int) -> int:
-        """The most transformed patches that so many consecutive tiles read."""
+        """The most transformed patches that a run of `tiles` consecutive tiles reads."""
         stacks = min(ceil_div(tiles - 1, self.planes) + 1, self.tiles // self.planes)
         return tiles + stacks * (self.plane_taps - 1)
 
@@ -103,29 +110,26 @@ class _Blocks(NamedTuple):
     shares_filters: bool = False
 
 
-def pays(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float) -> bool:
+def is_faster(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
+    """Return True if Winograd can run the job, and beats `worth` times direct convolution."""
     taps = job.w.shape[2:]
     if (
         DType.FLOAT64 in (job.x.dtype, job.y.dtype)
         or len(taps) < 2
         or not all(2 <= count < lib.NNC_SIDE for count in taps[-2:])
         or not 1 <= taps[0] <= lib.NNC_MAX_PLANE_TAPS
-        or min(job.w.shape[:2]) < FEWEST_CHANNELS
+        or min(job.w.shape[:2]) < MIN_CHANNELS
     ):
         return False
-    return _relative_cost(builder, job, gradient, worth) * MARGIN < 1
-
-
-def _relative_cost(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float) -> float:
     shape, w = _Shape.of(builder, job), job.w
     cycles = (_gradient_blocks if gradient else _forward_blocks)(shape).cycles
     vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
-    plain = vectors * shape.channels * math.prod(w.shape[2:]) / 2 / 0.85
+    direct = vectors * shape.channels * math.prod(w.shape[2:]) / 2 / 0.85
     if not builder.is_constant(w):
-        # Both ways must transpose the filters, but Winograd's does it within the cache.
+        # Both algorithms must transpose the filters, but Winograd does so within the cache.
         cycles += 0.5 * w.size
-        plain += 1.5 * w.size
-    return cycles / (worth * plain)
+        direct += 1.5 * w.size
+    return cycles / (worth * direct) * MARGIN < 1
 
 
 def _is_readable(w: Region) -> bool:
@@ -136,15 +140,15 @@ def _is_readable(w: Region) -> bool:
 def _filter_strides(w: Region) -> dict[str, int]:
     """The fields of an `nnc_filter_strides`."""
     w = _volume(w)
-    reaches = [(size - 1) * step for size, step in zip(w.shape[2:], w.strides[2:], strict=True)]
+    spans = [(size - 1) * step for size, step in zip(w.shape[2:], w.strides[2:], strict=True)]
     elements = dict(zip(("filter", "channel", "plane", "row", "column"), w.strides, strict=True))
-    elements["lowest_tap"] = sum(min(reach, 0) for reach in reaches)
-    elements["tap_span"] = 1 + sum(map(abs, reaches))
+    elements["lowest_tap"] = sum(min(span, 0) for span in spans)
+    elements["tap_span"] = 1 + sum(map(abs, spans))
     return {name: count * REAL.itemsize for name, count in elements.items()}
 
 
 def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) -> float:
-    """Each pass transforms one operand whole, and is bound by the second-level cache."""
+    """Estimate the time. Each pass transforms one whole operand, and is bound by the L2 cache."""
     channels, filters = (ceil_div(n, shape.lanes) for n in (shape.channels, shape.filters))
     filter_vectors = shape.channels * shape.plane_taps * filters
     transformed = (
@@ -152,7 +156,7 @@ def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) ->
         + 0.8 * filter_vectors * w_passes
         + 1.2 * shape.tiles * filters * y_passes
     )
-    # A product of fewer rows or columns would wait for its own results.
+    # With few accumulators in flight, a product is bound by the latency of multiply-adds.
     in_flight = min(shape.tiles, 6) * shape.panel // shape.lanes
     products = POINTS * shape.tiles * filter_vectors * max(0.55, 4.4 / in_flight)
     return float(products + transformed * shape.transform_cycles)
@@ -224,22 +228,21 @@ def emit_gradient(builder: CpuBuilder, job: UnitStrideConv, accumulates: bool) -
     blocks = _gradient_blocks(shape)
     filter_blocks = ceil_div(shape.filters, blocks.panels * shape.panel)
     tasks = ceil_div(shape.channels, blocks.channels) * filter_blocks
-    parts = max(min(WANTED_TASKS // tasks, shape.tiles // PART_TILES), 1)
+    splits = max(min(WANTED_TASKS // tasks, shape.tiles // SPLIT_TILES), 1)
     # A power of two of tasks keeps most numbers of cores equally busy.
-    parts = max(1 << parts.bit_length() - 1, min(2 // tasks, shape.tiles))
+    splits = max(1 << splits.bit_length() - 1, min(2 // tasks, shape.tiles))
     dy = job.y
     if dy.dtype is not REAL or dy.strides[1] != 1:
         dy = builder.copied(dy, REAL, channels_last(job.y.rank))
     dw = job.w
-    direct = parts == 1 and not accumulates and dw.layout.same_places(Layout.dense(dw.shape, REAL))
-    partial = dw[None] if direct else builder.scratch((parts, *dw.shape), REAL)
+    direct = splits == 1 and not accumulates and dw.layout.same_places(Layout.dense(dw.shape, REAL))
+    partial = dw[None] if direct else builder.scratch((splits, *dw.shape), REAL)
     fields = _fields(builder, job._replace(y=dy), shape, blocks, (), w_panels=blocks.panels)
-    fields |= {"part_count": parts, "w": _filter_strides(partial[0])}
-    builder.launch(
-        "winograd_gradient", REAL, "nnc_winograd", fields, dy, job.x, None, None, partial
-    )
+    fields |= {"part_count": splits, "w": _filter_strides(partial[0])}
+    operands = dy, job.x, None, None, partial
+    builder.launch("winograd_gradient", REAL, "nnc_winograd", fields, *operands)
     if not direct:
-        total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if parts > 1 else partial
+        total = builder.reduced("sum", (1, *dw.shape), REAL, partial) if splits > 1 else partial
         builder.apply_epilogue(dw, total[0], NO_EPILOGUE.plus(dw if accumulates else None))
 
 
@@ -252,31 +255,19 @@ def _fields(
     w_panels: int = 1,
     y_panels: int = 1,
 ) -> dict[str, Any]:
-    """The fields of an `nnc_winograd` whose tasks keep so many panels of w and of y."""
+    """Return the fields of an `nnc_winograd`. A task keeps `w_panels` of w and `y_panels` of y."""
     _, tiles, channels, panels, _ = blocks
     y, x, w = _volume(job.y), _volume(job.x), _volume(job.w)
     images = [y, x, *map(_volume, addends)]
-    axes = zip(
-        ("images", "planes", "height", "width"),
-        (0, 2, 3, 4),
-        (1, *w.shape[2:]),
-        (0, 0, *job.firsts)[-4:],
-        strict=True,
-    )
-    return {
-        **{
-            name: (
-                x.shape[a],
-                y.shape[a],
-                taps,
-                first,
-                [r.strides[a] * REAL.itemsize for r in images],
-            )
-            for name, a, taps, first in axes
-        },
+    taps, firsts = (1, *w.shape[2:]), (0, 0, *job.firsts)[-4:]
+    axes = [
+        (x.shape[axis], y.shape[axis], *window, [r.strides[axis] * REAL.itemsize for r in images])
+        for axis, *window in zip((0, 2, 3, 4), taps, firsts, strict=True)
+    ]
+    return dict(zip(("images", "planes", "height", "width"), axes, strict=True)) | {
         "channels": shape.channels,
         "filters": shape.filters,
-        "prefetches_images": lie_far(builder, x, y),
+        "prefetches_images": exceed_cache(builder, x, y),
         "block_tiles": tiles,
         "block_channels": channels,
         "block_panels": panels,
@@ -287,7 +278,7 @@ def _fields(
 
 
 def _spacing(elements: int) -> int:
-    """An odd number of cache lines, so that the points of a patch fall into different sets."""
+    """Round up to an odd number of cache lines, so that a patch's points use different sets."""
     return (ceil_div(elements * REAL.itemsize, LINE_BYTES) | 1) * LINE_BYTES
 
 

@@ -23,7 +23,7 @@ from nnc.backends.axes import (
 from nnc.backends.callbacks import emit_python
 from nnc.backends.cuda import contraction, runtime
 from nnc.backends.libraries import SharedLibrary
-from nnc.backends.lowering.primitives import Epilogue, Map, Primitives, Reduction
+from nnc.backends.lowering.primitives import Map, Primitives, Reduction
 from nnc.backends.reductions import X
 from nnc.backends.region import Region
 from nnc.core.dtypes import Array, DType
@@ -31,8 +31,8 @@ from nnc.core.storage import address_of
 from nnc.native import lib
 
 BLOCK, WARP = lib.NNC_CUDA_BLOCK, 32
-# Reductions are split until they have this many blocks: two loads of the largest cards. It is not
-# read from the card, so that every card gives the same bits.
+# Reductions are split until they have this many blocks, which is two waves on the largest cards.
+# The number is not read from the card, so that every card gives the same bits.
 WANTED_BLOCKS = 2048
 _CURRENT_DEVICE = -1
 
@@ -98,9 +98,8 @@ class CudaBuilder(Primitives):
         # A few rounds are over sooner than a second launch.
         parts = max(min(WANTED_BLOCKS // blocks, count(rounds) // 4), 1)
         rounds_per_part = ceil_div(count(rounds), parts)
-        with reductions.in_parts(
-            self, job, kept, ceil_div(count(rounds), rounds_per_part)
-        ) as stage:
+        parts = ceil_div(count(rounds), rounds_per_part)
+        with reductions.in_parts(self, job, kept, parts) as stage:
             fields = stage.fields | {
                 "kept": walk(stage.kept),
                 "reduced": inner,
@@ -109,12 +108,10 @@ class CudaBuilder(Primitives):
                 "team": team,
                 "spacing": BLOCK // team if across else 1,
             }
-            self.launch(
-                f"reducer_{job.reducer}", job.wide, "nnc_cuda_reduce", fields, *stage.operands
-            )
+            kernel = f"reducer_{job.reducer}"
+            self.launch(kernel, job.wide, "nnc_cuda_reduce", fields, *stage.operands)
 
-    def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
-        contraction.emit(self, c, a, b, epilogue)
+    emit_contract = contraction.emit
 
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def cached(architectures: Collection[int]) -> Path | None:
-    """A library, built from these very sources, that has machine code for each architecture."""
+    """Return a cached library of the current sources that runs on every architecture, if any."""
     for path in sorted(cache_folder().glob(f"{_stem()}-sm*.so")):
         built = [int(number) for number in path.stem.split("-sm")[1:] if number.isdecimal()]
         # Machine code also runs on later members of its generation.
@@ -56,12 +56,13 @@ def build(
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(target.parent / "build.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not force and (found := cached(architectures)):  # by whoever held the lock
+            if not force and (found := cached(architectures)):  # built while we waited
                 return found
             names = ", ".join(f"sm_{number}" for number in wanted)
             print(f"nnc: compiling CUDA kernels for {names}, once, into {target}", file=sys.stderr)
+            targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in wanted]
             with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-                _compile(nvcc, [*FLAGS, *flags, *_targets(wanted)], Path(folder)).replace(target)
+                _compile(nvcc, [*FLAGS, *flags, *targets], Path(folder)).replace(target)
     except OSError as error:
         raise DeviceError(
             f"cannot build the CUDA kernels ({error}): set NNC_CACHE_DIR to a writable folder"
@@ -72,11 +73,6 @@ def build(
 def _stem() -> str:
     files = sources.files("runtime", "shared", "cuda")
     return f"nnc-cuda-{zlib.crc32(repr(FLAGS).encode(), sources.checksum(files)):08x}"
-
-
-def _targets(architectures: Sequence[int]) -> Iterator[str]:
-    for number in architectures:
-        yield from ("-gencode", f"arch=compute_{number},code=sm_{number}")
 
 
 def _compile(nvcc: Path, flags: list[str], folder: Path) -> Path:

@@ -1,11 +1,11 @@
-"""Plans contractions as batched products for cuBLAS.
+"""Plans contractions as batched GEMMs for cuBLAS.
 
-An operand that is no strided matrix, such as a convolution's windows, is first gathered into one,
-a bounded piece at a time. Contractions with nothing to share between results, such as depthwise
-convolutions, have kernels of their own.
+An operand that is not a strided matrix, such as a convolution's windows, is first copied into one
+(im2col), a bounded piece at a time. Contractions whose results share almost no data, such as
+depthwise convolutions, have kernels of their own.
 
 cuBLAS adds in the compute type, so its error grows with the depth. Long sums are therefore split
-along the depth (split-K), and a reduction, which does not drift, adds up the partial sums.
+along the depth (split-K), and a float64 reduction adds up the partial sums.
 """
 
 from __future__ import annotations
@@ -40,14 +40,14 @@ if TYPE_CHECKING:
 
 C, A, B = range(3)
 WORKSPACE_BYTES = 512 << 20
-# One thread sums this many products. Longer sums go to a reduction, which shares them out.
+# One thread sums at most this many products. Longer sums go to a parallel reduction.
 DIRECT_DEPTH = 512
-# The most products that cuBLAS adds in a row. Beyond this, storing a partial sum costs little
-# beside computing it. The rounding of a 16-bit result hides the error of a longer run.
-LONGEST_RUN, LONGEST_RUN_OF_16_BITS = 4096, 65536
+# The longest sum that cuBLAS gets. Beyond this, storing a partial sum costs little beside computing
+# it. Rounding the result to 16 bits hides the error of a longer sum.
+MAX_SPLIT_DEPTH, MAX_SPLIT_DEPTH_16_BITS = 4096, 65536
 # Small results have shorter runs, which are more accurate and give more of the GPU work.
-SHORTEST_RUN = 256
-# So many calls of cuBLAS are preferred to a copy of the operands.
+MIN_SPLIT_DEPTH = 256
+# Up to this many calls of cuBLAS are preferred to a copy of the operands.
 _FEW_CALLS = 16
 _TYPES = {
     DType.FLOAT16: lib.NNC_CUDA_R_16F,
@@ -58,7 +58,7 @@ _TYPES = {
 
 
 class Roles(NamedTuple):
-    """C[batch, m, n] = Σ A[batch, m, k]·B[batch, k, n]. Each is some axes, innermost first."""
+    """C[batch, m, n] = Σ A[batch, m, k]·B[batch, k, n]. Each field lists axes, innermost first."""
 
     batch: list[Axis]
     m: list[Axis]
@@ -70,7 +70,7 @@ class Roles(NamedTuple):
         operands, roles = (c, a, b), Roles([], [], [], [])
         for axis in axes_of(_extent(operands), operands):
             roles[_role(axis)].append(axis)
-        ordered = (sorted(axes, key=lambda axis: _rank(axis, operands)) for axes in roles)
+        ordered = (sorted(axes, key=lambda axis: _stride_order(axis, operands)) for axes in roles)
         return Roles(*map(joined, ordered))
 
     def of_operand(self, operand: int) -> list[list[Axis]]:
@@ -94,8 +94,8 @@ def _role(axis: Axis) -> int:
     return K if not in_c else M if not in_b else BATCH if in_a else N
 
 
-def _rank(axis: Axis, operands: Sequence[Region]) -> tuple[float, int]:
-    """Orders a role's axes as the largest operand has them, since it is the dearest to copy."""
+def _stride_order(axis: Axis, operands: Sequence[Region]) -> tuple[float, int]:
+    """Order a role's axes as the largest operand has them, since it costs the most to copy."""
     largest = max(_OWNERS[_role(axis)], key=lambda index: operands[index].size)
     return abs(axis.strides[largest]) or math.inf, abs(axis.strides[C])
 
@@ -115,16 +115,16 @@ class Matrix(NamedTuple):
 def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
     real, roles = compute_dtype(c.dtype), Roles.of(c, a, b)
     thin = count(roles.batch) > 1 and min(count(roles.m), count(roles.n)) <= 2
-    direct = thin and bool(_gathered_bytes(roles, a, b))
+    direct = thin and bool(_copy_bytes(roles, a, b))
     if direct or a.dtype is not b.dtype:
         a, b = builder.converted(a, real), builder.converted(b, real)
         roles = Roles.of(c, a, b)
 
-    longest_run = LONGEST_RUN_OF_16_BITS if c.dtype.itemsize == 2 else LONGEST_RUN
-    plain = not direct and count(roles.k) <= longest_run
+    max_depth = MAX_SPLIT_DEPTH_16_BITS if c.dtype.itemsize == 2 else MAX_SPLIT_DEPTH
+    plain = not direct and count(roles.k) <= max_depth
 
     # A sum in pieces must not be rounded in between, and an addend may be C itself.
-    whole = plain and _gathered_bytes(roles, a, b) <= WORKSPACE_BYTES
+    whole = plain and _copy_bytes(roles, a, b) <= WORKSPACE_BYTES
     writable = c.dtype is real or (whole and c.dtype is a.dtype)
     if writable and epilogue == NO_EPILOGUE and (not plain or _matrix(roles, C, c.dtype)):
         product = c
@@ -133,7 +133,7 @@ def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilog
     if direct:
         _emit_direct(builder, product, a, b)
     elif not plain:
-        _emit_split_k(builder, product, a, b, longest_run)
+        _emit_split_k(builder, product, a, b, max_depth)
     else:
         _emit_in_pieces(builder, Roles.of(product, a, b), (product, a, b), accumulates=False)
     if product is not c:
@@ -141,7 +141,7 @@ def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilog
 
 
 def _dense_result(builder: CudaBuilder, operands: Sequence[Region], real: DType) -> Region:
-    """Scratch of C's shape that is a strided matrix, and otherwise as much like C as it can be."""
+    """Allocate scratch of C's shape that is a strided matrix, with a layout close to C's."""
     shape = operands[C].shape
     strides = [x.layout.broadcast_to(_extent(operands)).strides for x in operands]
     axes = [Axis(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True)]
@@ -150,7 +150,7 @@ def _dense_result(builder: CudaBuilder, operands: Sequence[Region], real: DType)
 
     def depth(index: int) -> tuple[object, ...]:
         role = _role(axes[index])
-        return role != innermost, role in (BATCH, K), _rank(axes[index], operands)
+        return role != innermost, role in (BATCH, K), _stride_order(axes[index], operands)
 
     return builder.scratch(shape, real, sorted(range(len(shape)), key=depth)[::-1])
 
@@ -166,25 +166,26 @@ def _emit_direct(builder: CudaBuilder, c: Region, a: Region, b: Region) -> None:
     builder.launch("product", c.dtype, "nnc_cuda_product", fields, c, a, b)
 
 
-def _emit_split_k(builder: CudaBuilder, c: Region, a: Region, b: Region, longest_run: int) -> None:
-    """Runs of the depth become a batch of products, each with a partial sum of its own.
+def _emit_split_k(builder: CudaBuilder, c: Region, a: Region, b: Region, max_depth: int) -> None:
+    """Split-K: runs of the depth become a batch of products, each with a partial sum of its own.
 
-    Runs for which there is no room take turns, and add to the partial sums of earlier ones.
+    If the workspace cannot hold a partial sum for every run, later runs add to those of earlier
+    ones.
     """
     roles = Roles.of(c, a, b)
     m, n, depth = count(roles.m), count(roles.n), count(roles.k)
     # Partial sums of this run are an eighth of the size of the operands.
-    run = min(max(8 * m * n // (m + n), SHORTEST_RUN), longest_run)
+    run = min(max(8 * m * n // (m + n), MIN_SPLIT_DEPTH), max_depth)
     room = max(WORKSPACE_BYTES // c.layout.nbytes, 1)
     # cuBLAS has one batch axis, so adding the runs to an existing one would take a copy.
-    in_place = roles.batch and not _gathered_bytes(roles, a, b)
-    if in_place and depth <= _FEW_CALLS * longest_run:
-        run, room = longest_run, 1
+    in_place = roles.batch and not _copy_bytes(roles, a, b)
+    if in_place and depth <= _FEW_CALLS * max_depth:
+        run, room = max_depth, 1
     cuts = list(_cut(roles.k, run))
     sums = count(next(_cut(cuts[0].outer, room)).inner)
 
     # The partial sums lie densely: rows and columns in the order of C, then runs, then the batch.
-    by_m = min([*roles.m, *roles.n, single(3)], key=_sparseness_in_c) in roles.m
+    by_m = min([*roles.m, *roles.n, single(3)], key=_stride_in_c) in roles.m
     sides = [*roles.m, *roles.n] if by_m else [*roles.n, *roles.m]
     axes = [*sides, Axis(sums, (0, 0, 0)), *roles.batch]
     partial = builder.scratch([axis.size for axis in axes[::-1]], c.dtype)
@@ -199,13 +200,13 @@ def _emit_split_k(builder: CudaBuilder, c: Region, a: Region, b: Region, longest
             steps = [m * n * count(together[:index]) for index in range(len(together))]
             runs = restrided(together, C, steps, c.dtype)
             part = Roles([*runs, *batch], rows, columns, cut.inner)
-            for offsets in _places(in_turn, tuple(map(operator.add, cut.start, start))):
+            for offsets in _offsets(in_turn, tuple(map(operator.add, cut.start, start))):
                 _emit_in_pieces(builder, part, _moved((partial, a, b), offsets), accumulates)
                 accumulates = True
     builder.reduce("sum", region_over(c, axes[::-1], C), partial)
 
 
-def _sparseness_in_c(axis: Axis) -> float:
+def _stride_in_c(axis: Axis) -> float:
     return abs(axis.strides[C]) or math.inf
 
 
@@ -219,7 +220,7 @@ class _Cut(NamedTuple):
 
 
 def _cut(axes: list[Axis], most: int) -> Iterator[_Cut]:
-    """Pieces of at most `most` elements, and then the smaller ones that are left over, if any."""
+    """Yield the pieces of at most `most` elements, and then any smaller ones left over."""
     index = next((i for i in range(len(axes)) if count(axes[: i + 1]) > most), None)
     if index is None:
         yield _Cut(axes, [])
@@ -241,8 +242,8 @@ def _without_ones(*axes: Axis) -> list[Axis]:
     return [axis for axis in axes if axis.size > 1]
 
 
-def _places(axes: Sequence[Axis], start: Sequence[int]) -> Iterator[list[int]]:
-    """For each index of `axes`, where it lies in each operand, in bytes."""
+def _offsets(axes: Sequence[Axis], start: Sequence[int]) -> Iterator[list[int]]:
+    """Yield each operand's offset in bytes, for every index of `axes`."""
     for index in itertools.product(*(range(axis.size) for axis in axes)):
         yield [
             first + sum(i * axis.strides[operand] for i, axis in zip(index, axes, strict=True))
@@ -251,13 +252,13 @@ def _places(axes: Sequence[Axis], start: Sequence[int]) -> Iterator[list[int]]:
 
 
 def _moved(operands: Sequence[Region], offsets: Sequence[int]) -> list[Region]:
-    """The elements that lie so many bytes from the operands' first."""
+    """Return the element of each operand that lies its offset, in bytes, after the first."""
     pairs = zip(operands, offsets, strict=True)
     return [x.strided((), (), offset // x.dtype.itemsize) for x, offset in pairs]
 
 
 def _matrix(roles: Roles, operand: int, dtype: DType) -> Matrix | None:
-    """How cuBLAS can read an operand where it lies, if it can."""
+    """Describe an operand as a matrix that cuBLAS can read in place, or return None."""
     sides = []
     for axes in roles.of_operand(operand):
         own = joined(Axis(axis.size, (axis.strides[operand],)) for axis in axes) or [single(1)]
@@ -276,7 +277,7 @@ def _matrix(roles: Roles, operand: int, dtype: DType) -> Matrix | None:
     return None
 
 
-def _gathered_bytes(roles: Roles, a: Region, b: Region) -> int:
+def _copy_bytes(roles: Roles, a: Region, b: Region) -> int:
     return sum(
         math.prod(map(count, roles.of_operand(index))) * x.dtype.itemsize
         for index, x in ((A, a), (B, b))
@@ -287,9 +288,12 @@ def _gathered_bytes(roles: Roles, a: Region, b: Region) -> int:
 def _emit_in_pieces(
     builder: CudaBuilder, roles: Roles, operands: Sequence[Region], accumulates: bool
 ) -> None:
-    """Only where the operands start matters here: `roles` has their strides."""
+    """Emit GEMMs whose copies fit the workspace.
+
+    Only the start of each operand matters here, since `roles` has the strides.
+    """
     c, a, b = operands
-    gathered = _gathered_bytes(roles, a, b)
+    gathered = _copy_bytes(roles, a, b)
     if gathered <= WORKSPACE_BYTES:
         with builder.scope():
             _emit_gemm(builder, roles, c, a, b, accumulates)
@@ -342,15 +346,15 @@ def _emit_gemm(
 def _as_matrix(
     builder: CudaBuilder, roles: Roles, operand: int, x: Region
 ) -> tuple[Region, Matrix]:
-    """An operand where it lies, or a dense copy that keeps its densest role innermost."""
+    """Return an operand in place, or else a dense copy that keeps its densest role innermost."""
     if found := _matrix(roles, operand, x.dtype):
         return x, found
     rows, columns, batch = roles.of_operand(operand)
 
-    def sparseness(axes: list[Axis]) -> float:
+    def least_stride(axes: list[Axis]) -> float:
         return min((abs(axis.strides[operand]) or math.inf for axis in axes), default=math.inf)
 
-    by_rows = sparseness(rows) <= sparseness(columns)
+    by_rows = least_stride(rows) <= least_stride(columns)
     inner, outer = (rows, columns) if by_rows else (columns, rows)
     axes = [*inner, *outer, *batch][::-1]
     copy = builder.converted(

@@ -36,7 +36,7 @@ _started_in: int | None = None
 
 
 def gpus() -> tuple[Gpu, ...]:
-    """At least one. The driver itself is asked, so that nothing has to be compiled first."""
+    """Return the GPUs, or raise if there is none. Asking the driver needs no compiled kernels."""
     if _started_in not in (None, os.getpid()):
         raise DeviceError(
             "CUDA cannot be used after fork: start processes with multiprocessing's 'spawn' method"
@@ -95,7 +95,7 @@ def contexts() -> CData:
 
 
 def roots() -> Iterator[Path]:
-    """Where a toolkit may be: as the user says, NVIDIA's pip packages, and the usual places."""
+    """Yield possible toolkits: the user's choice, NVIDIA's pip packages, and the usual places."""
     yield from (
         Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)
     )
@@ -124,10 +124,11 @@ def nvcc() -> Path:
 
 
 def cublas_path() -> str:
-    """The cuBLAS that belongs to this process's cuBLASLt, which is loaded now if none is yet.
+    """Return the cuBLAS that matches this process's cuBLASLt, and load that if none is loaded.
 
-    cuBLAS works only with the cuBLASLt of its own release. But it asks for that by soname, so it
-    gets whichever was loaded first, as PyTorch's may be, or else may get that of LD_LIBRARY_PATH.
+    cuBLAS works only with the cuBLASLt of its own release. But it links to cuBLASLt by soname, so
+    it gets whichever copy was loaded first, such as PyTorch's, or else perhaps one from
+    LD_LIBRARY_PATH.
     """
     if not loaded_from(CUBLAS_LT):
         folders = (root / folder for root in roots() for folder in ("lib", "lib64"))

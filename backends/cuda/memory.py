@@ -1,9 +1,9 @@
-"""Device memory, as the `Driver` of nnc.core.devices.
+"""A caching allocator for device memory, as the `Driver` of nnc.core.devices.
 
-Allocating and freeing wait for the whole GPU, so freed blocks are kept and handed out again. That
-is safe at once, since a call without a stream has finished when it returns, and a stream holds on
-to what its queued work uses. Other libraries do not: they may let go of a block while their own
-streams still use it. So a block that was lent to one waits for the device before it is reused.
+cudaMalloc and cudaFree wait for the whole GPU, so freed blocks are kept and handed out again.
+Reusing one at once is safe: a call without a stream has finished when it returns, and a stream
+keeps the operands of its queued work alive. Other libraries may release a block while their own
+streams still use it. So a block that was lent to one is reused only after a wait for the device.
 """
 
 from __future__ import annotations
@@ -21,37 +21,28 @@ from nnc.core.devices import index_of
 from nnc.core.errors import OutOfMemoryError
 from nnc.native import ffi, lib
 
-# Addresses by device and size. No lock: finalisers add to it at any moment, and lists are atomic.
-_spare: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+# Addresses of free blocks, by device and size. There is no lock, since finalisers append at any
+# moment, and operations on lists are atomic.
+_free_blocks: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
 # By device, the owners of memory that other libraries have let go of since the last wait.
 _returned: defaultdict[str, list[object]] = defaultdict(list)
 
 
 class _Lease:
-    __slots__ = ("address", "spare")
+    """Appends a value to a list when it is garbage collected."""
 
-    def __init__(self, address: int, spare: list[int]) -> None:
-        self.address = address
-        self.spare = spare
+    __slots__ = ("returns_to", "value")
 
-    def __del__(self) -> None:
-        self.spare.append(self.address)
-
-
-class _Loan:
-    __slots__ = ("owner", "returned")
-
-    def __init__(self, owner: object, returned: list[object]) -> None:
-        self.owner = owner
-        self.returned = returned
+    def __init__(self, value: object, returns_to: list[Any]) -> None:
+        self.value = value
+        self.returns_to = returns_to
 
     def __del__(self) -> None:
-        # Waiting here would stall the other library, and spoil any CUDA graph that it is capturing.
-        self.returned.append(self.owner)
+        self.returns_to.append(self.value)
 
 
 def size_class(nbytes: int) -> int:
-    """At most an eighth more than asked for, so that similar sizes share their blocks."""
+    """Round up by at most an eighth, or 512 bytes, so that similar sizes share their blocks."""
     step = max(1 << max(nbytes.bit_length() - 4, 0), 512)
     return max(ceil_div(nbytes, step), 1) * step
 
@@ -62,26 +53,28 @@ def device_count() -> int:
 
 def allocate(nbytes: int, device: str) -> tuple[int, object]:
     index, size = index_of(device), size_class(nbytes)
-    spare = _spare[index, size]
-    if not spare and _returned[device]:
+    free = _free_blocks[index, size]
+    if not free and _returned[device]:
         synchronize(device)
     try:
-        address = spare.pop()
+        address = free.pop()
     except IndexError:
-        address = _fresh(index, size) or _fresh_after_tidying(index, size)
+        address = _malloc(index, size) or _malloc_after_cleanup(index, size)
     if not address:
         raise OutOfMemoryError(
             f"cannot allocate {nbytes:,} bytes on {device}: free tensors or use a smaller batch"
         )
-    return address, _Lease(address, spare)
+    return address, _Lease(address, free)
 
 
 def lend(owner: object, device: str) -> object:
-    return _Loan(owner, _returned[device])
+    # The release only records the owner. Waiting for the device at that moment would stall the
+    # other library, and spoil any CUDA graph that it is capturing.
+    return _Lease(owner, _returned[device])
 
 
-def _fresh(index: int, size: int) -> int:
-    """0 if the memory is full."""
+def _malloc(index: int, size: int) -> int:
+    """Return the address of a new block, or 0 if the memory is full."""
     address = ffi.new("uintptr_t *")
     status = runtime.api().allocate(index, size, address)
     if status != lib.NNC_NO_MEMORY:
@@ -89,23 +82,20 @@ def _fresh(index: int, size: int) -> int:
     return int(address[0])
 
 
-def _fresh_after_tidying(index: int, size: int) -> int:
+def _malloc_after_cleanup(index: int, size: int) -> int:
     gc.collect()  # graphs are cycles, and may be all that holds on to a plan's memory
     release_cache()
-    return _fresh(index, size)
+    return _malloc(index, size)
 
 
 def release_cache() -> None:
     for device, returned in list(_returned.items()):
         if returned:
             synchronize(device)
-    for (index, _), spare in list(_spare.items()):
-        while spare:
-            try:
-                address = spare.pop()
-            except IndexError:  # another thread took it
-                break
-            runtime.api().release(index, address)
+    for (index, _), free in list(_free_blocks.items()):
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            while free:
+                runtime.api().release(index, free.pop())
 
 
 def copy(target: int, source: int, nbytes: int, device: str) -> None:
@@ -117,7 +107,7 @@ def rearrange(target: Any, source: Any) -> None:
 
 
 def synchronize(device: str) -> None:
-    # Only what came back before the wait began is sure to be unused when it ends.
+    # Only blocks that were returned before the wait began are sure to be unused when it ends.
     returned, settled = _returned[device], []
     with contextlib.suppress(IndexError):  # another thread took the last one
         while returned:

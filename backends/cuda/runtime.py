@@ -13,7 +13,7 @@ from nnc.native import CData, ffi, lib
 
 
 def architectures() -> set[int]:
-    """Those of this machine's GPUs. One that is too old counts only if all are."""
+    """Return the architectures of this machine's GPUs. Those too old count only if all are."""
     present = {gpu.architecture for gpu in installation.gpus()}
     return {number for number in present if number >= installation.OLDEST_ARCHITECTURE} or present
 
@@ -38,7 +38,7 @@ def check(status: int) -> None:
 
 
 def diagnosis() -> dict[str, object]:
-    """What is there, or the very error that using it would raise. Nothing is compiled."""
+    """Describe each component, or give the error that using it would raise. Compiles nothing."""
 
     def devices() -> str:
         return ", ".join(

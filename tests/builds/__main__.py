@@ -76,7 +76,7 @@ def run_tests(name, tree, arguments):
         settings |= sanitizers.environment(build.sanitizer)
         python = [*sanitizers.steady_addresses(), *python]
     chosen = any(argument.startswith("tests/") for argument in arguments)
-    # A sanitizer's report must not die in a capture, with the process.
+    # pytest must not capture a sanitizer's report, which would be lost when the process dies.
     options = ["--capture=sys", "-k", "not reference", *build.options]
     command = [*python, "-m", "pytest", *options, *([] if chosen else KERNELS), *arguments]
     return subprocess.call(command, cwd=tree, env=os.environ | settings)

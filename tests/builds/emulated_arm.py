@@ -13,7 +13,7 @@ exec qemu-aarch64 -cpu cortex-a72 -L {folder}/root -0 "$0" {folder}/root/usr/bin
 
 
 def python(folder):
-    """A script that starts it. Python takes the script for itself, so its children are emulated."""
+    """Returns a launch script. It becomes sys.executable, so child processes are emulated too."""
     launcher = folder / "root/usr/bin/emulated-python"
     if not launcher.exists():
         unpack_debian(folder / "apt", folder / "root")

@@ -1,5 +1,5 @@
-"""A pytest plugin that takes the slack out of memory, so that AddressSanitizer sees the first
-byte past an operand or a command's scratch."""
+"""A pytest plugin that removes the padding from allocations, so that AddressSanitizer catches
+an access one byte past an operand or a command's scratch."""
 
 import ctypes
 

@@ -1,5 +1,5 @@
-// Works the thread pool hard, without Python. All that tasks touch is plain memory, so
-// ThreadSanitizer sees it if the pool fails to order them before and after their caller.
+// A stress test of the thread pool, without Python. Tasks touch only non-atomic memory, so
+// ThreadSanitizer reports a race if the pool fails to synchronise them with their caller.
 #include <assert.h>
 #include <pthread.h>
 #include <stdio.h>

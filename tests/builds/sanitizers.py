@@ -1,4 +1,4 @@
-"""What a process needs in order to run sanitized code."""
+"""The environment and launcher for a process that runs sanitized code."""
 
 import shutil
 import subprocess
@@ -25,7 +25,7 @@ def environment(sanitizer):
 
 
 def steady_addresses():
-    """Goes before a command: ThreadSanitizer cannot start if addresses are too random."""
+    """A command prefix that turns off address randomisation, which can break ThreadSanitizer."""
     prefix = ["setarch", "-R"]
     works = shutil.which("setarch") and not subprocess.call([*prefix, "true"])
     return prefix if works else []

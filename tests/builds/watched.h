@@ -1,4 +1,4 @@
-// Included first, this shows sanitizers the masked and streaming accesses that they cannot see.
+// Included before each source, to make masked and non-temporal accesses visible to sanitizers.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -27,7 +27,8 @@ static __attribute__((noinline, unused)) void watch(const void *start, unsigned 
 #define _mm_stream_si128(at, x) (*(at) = (x))
 #endif
 
-// Only the vector layer is inlined by force. Instrumenting each copy of the rest takes minutes.
+// Force inlining only in the vector layer. Instrumenting every inlined copy of the rest takes
+// minutes.
 #ifdef NNC_ISA
 #include "cpu/vector.h"
 #undef INLINE

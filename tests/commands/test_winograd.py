@@ -9,6 +9,7 @@ import nnc
 from nnc import cmd
 from nnc.backends import cpu
 from nnc.backends.cpu import winograd
+from nnc.backends.cpu.builder import CpuBuilder
 
 STATED_ERROR = 2e-6
 BACKENDS = [f"cpu:{isa}" for isa in cpu.available_isas()]
@@ -42,7 +43,7 @@ def uses(monkeypatch):
     """Winograd wherever it can run. Lists the routines that are planned with it."""
     monkeypatch.setattr(winograd, "MARGIN", 1e-9)
     jobs, emit = [], winograd.emit
-    monkeypatch.setattr(winograd, "emit", lambda *arguments: jobs.append(emit(*arguments)))
+    monkeypatch.setattr(CpuBuilder, "emit_winograd", lambda *given: jobs.append(emit(*given)))
     return jobs
 
 

@@ -19,7 +19,7 @@ FLAGS = [
 ]
 # `alignment` catches a wide access that a GPU would refuse, and `bounds` shared-memory overruns.
 CHECKED = ["-O1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
-# The stand-ins check their own accesses, and fibers change stacks under the sanitizer's feet.
+# Not sanitized: the stand-ins check their own accesses, and fibers switch stacks.
 STAND_INS = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
 VARIABLE = "NNC_TEST_EMULATOR"
 SIZE_CLASS = memory.size_class
@@ -44,7 +44,7 @@ def install(library):
     installation.DRIVER = library
     installation.cublas_path = lambda: library
     compiler.build = lambda architectures: library
-    # Without slack, the sanitizer sees the first byte past a tensor.
+    # Without padding, the sanitizer catches an access one byte past a tensor.
     memory.size_class = lambda nbytes: max(nbytes, 1)
 
 

@@ -1,4 +1,4 @@
-"""The emulator can fail: faults planted in the real sources are caught."""
+"""Mutation tests of the emulator: it must catch faults planted in the real sources."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What is missing or wrong is an `nnc.Error` that says what to do, and the GPU stays usable."""
+"""Anything missing or wrong raises an `nnc.Error` that says what to do. The GPU stays usable."""
 
 import numpy as np
 import pytest

@@ -66,8 +66,8 @@ struct matrix {
     }
 };
 
-// cuBLAS adds in its compute type, in an order that it does not promise. One running sum is the
-// order that loses most, so a backend that is accurate here does not depend on NVIDIA's choice.
+// cuBLAS adds in its compute type, in an unspecified order. A single running sum is the least
+// accurate order, so a backend that is accurate here does not depend on NVIDIA's choice.
 template <class Sum>
 void multiply(matrix a, matrix b, matrix c, int64_t batches, Sum alpha, Sum beta, bool tf32) {
     std::vector<char *> written;

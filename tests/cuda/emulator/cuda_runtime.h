@@ -32,8 +32,9 @@ namespace emulator {
 
 uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance);
 
-// Where the host keeps the device memory at `address`. Ends the process if that is none of the
-// current device's. Device addresses themselves fault, so only kernels can use them.
+// Translates a device address to the host memory behind it. Ends the process if the address does
+// not belong to the current device. Device addresses fault on the host, so only kernels can use
+// them.
 char *resolve(const void *address, size_t bytes, const char *user);
 
 [[noreturn]] __attribute__((format(printf, 1, 2))) void die(const char *format, ...);
@@ -89,7 +90,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t);
 
 namespace emulator {
 
-// Work runs as late as CUDA's rules allow, so that a missing wait shows.
+// Work runs as late as CUDA's rules allow, so that a missing synchronisation causes a failure.
 void enqueue(cudaStream_t stream, std::function<void()> work);
 
 void run_grid(dim3 grid, dim3 block, const std::function<void()> &thread);

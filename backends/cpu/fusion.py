@@ -1,4 +1,9 @@
-"""Lowers each link of a chain as usual, and then joins the maps that come of that into passes."""
+"""Runs an element-wise fusion group in as few passes over memory as possible.
+
+Each member of the group is lowered as usual, but into a recorder. Consecutive maps are then fused
+greedily into one kernel launch, which takes each tile through all of their formulas. A temporary
+that is used only within one pass never leaves the cache.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +48,7 @@ def emit(
 
 
 class _Recorder(CpuBuilder):
-    """Emits nothing yet. Scratch regions get buffers of their own, numbered from -1 downwards."""
+    """Records jobs instead of emitting them. Temporaries are buffers numbered from -1 downwards."""
 
     def __init__(self, library: Library) -> None:
         super().__init__(library, 0)
@@ -61,15 +66,15 @@ class _Recorder(CpuBuilder):
         self._jobs.append(Step(kernel, arguments, operands))
 
     def emit_map(self, job: Map) -> None:
-        # Broadcasting clears the strides of lone axes, so that equal views compare equal.
-        self._jobs.append(_changed(job, lambda region: region.broadcast_to(region.shape)))
+        # Broadcasting clears the strides of axes of size 1, so that equal views compare equal.
+        self._jobs.append(_with_regions(job, lambda region: region.broadcast_to(region.shape)))
 
     def replay(self, builder: CpuBuilder) -> None:
-        """Only a temporary that outlasts a pass gets memory."""
+        """Emit the fused passes. A temporary gets memory only if more than one pass uses it."""
         places: dict[int, Region] = {}
 
         def placed(region: Region) -> Region:
-            if region.buffer >= 0 or region.buffer in passing:
+            if region.buffer >= 0 or region.buffer in internal:
                 return region
             if region.buffer not in places:
                 layout = self._temporaries[region.buffer]
@@ -77,49 +82,52 @@ class _Recorder(CpuBuilder):
             place = places[region.buffer]
             return Region(place.buffer, place.offset + region.offset, region.layout)
 
-        for jobs, passing in self._passes():
+        for jobs, internal in self._passes():
             if isinstance(step := jobs[0], Step):
                 builder.emit(step.kernel, step.arguments, *(r and placed(r) for r in step.operands))
             else:
-                joined = [_changed(job, placed) for job in jobs if isinstance(job, Map)]
-                maps.emit(builder, joined, passing)
+                fused = [_with_regions(job, placed) for job in jobs if isinstance(job, Map)]
+                maps.emit(builder, fused, internal)
 
     def _passes(self) -> Iterator[tuple[list[Job], set[int]]]:
-        """The longest runs of jobs that one pass can do, and the temporaries private to each."""
+        """Yield the longest runs of jobs that fuse, each with the temporaries internal to it."""
         jobs, start = self._jobs, 0
         spans: dict[int, tuple[int, int]] = {}
         for index, job in enumerate(jobs):
             for buffer in {region.buffer for region in _regions(job)} & self._temporaries.keys():
                 spans[buffer] = spans.get(buffer, (index,))[0], index
 
-        born: list[list[int]] = [[] for _ in jobs]
+        first_used_at: list[list[int]] = [[] for _ in jobs]
         for buffer, (first, last) in spans.items():
             if first < last:
-                born[first].append(buffer)
+                first_used_at[first].append(buffer)
 
-        def private(stop: int) -> set[int]:
-            return {b for buffers in born[start:stop] for b in buffers if spans[b][1] < stop}
+        def internal_to(stop: int) -> set[int]:
+            return {
+                b for buffers in first_used_at[start:stop] for b in buffers if spans[b][1] < stop
+            }
 
         while start < len(jobs):
-            stops = range(start + _reach(jobs[start : start + lib.NNC_MAP_TILES]), start + 1, -1)
-            stop = next((n for n in stops if _joinable(jobs[start:n], private(n))), start + 1)
-            yield jobs[start:stop], private(stop)
+            stops = range(
+                start + _longest_candidate(jobs[start : start + lib.NNC_MAP_TILES]), start + 1, -1
+            )
+            stop = next((n for n in stops if _can_fuse(jobs[start:n], internal_to(n))), start + 1)
+            yield jobs[start:stop], internal_to(stop)
             start = stop
 
 
-def _changed(job: Map, change: Callable[[Region], Region]) -> Map:
+def _with_regions(job: Map, change: Callable[[Region], Region]) -> Map:
     written, read = (list(map(change, side)) for side in (job.outputs, job.inputs))
     return job._replace(outputs=written, inputs=read)
 
 
 def _regions(job: Job) -> list[Region]:
-    return list(
-        filter(None, job.operands if isinstance(job, Step) else (*job.outputs, *job.inputs))
-    )
+    operands = job.operands if isinstance(job, Step) else (*job.outputs, *job.inputs)
+    return list(filter(None, operands))
 
 
-def _reach(jobs: Sequence[Job]) -> int:
-    """How many of `jobs` have few enough operands for one pass, even if no temporary counts."""
+def _longest_candidate(jobs: Sequence[Job]) -> int:
+    """Count the leading `jobs` whose operands, temporaries aside, fit one pass."""
     operands: set[Region] = set()
     for count, job in enumerate(jobs):
         operands.update(region for region in _regions(job) if region.buffer >= 0)
@@ -128,15 +136,16 @@ def _reach(jobs: Sequence[Job]) -> int:
     return len(jobs)
 
 
-def _joinable(jobs: Sequence[Job], passing: set[int]) -> bool:
-    joined = [job for job in jobs if isinstance(job, Map) and job.formula]
-    if len(joined) < len(jobs) or len({(job.real, job.outputs[0].shape) for job in joined}) > 1:
+def _can_fuse(jobs: Sequence[Job], internal: set[int]) -> bool:
+    fused = [job for job in jobs if isinstance(job, Map) and job.formula]
+    if len(fused) < len(jobs) or len({(job.real, job.outputs[0].shape) for job in fused}) > 1:
         return False
-    regions = {region for job in joined for region in _regions(job)}
-    written = {region.buffer for job in joined for region in job.outputs}
+    regions = {region for job in fused for region in _regions(job)}
+    written = {region.buffer for job in fused for region in job.outputs}
     return bool(
-        # What is written must be seen in one way only, or a tile would need another's results.
+        # A written buffer must be accessed through one view only. Otherwise one tile would need
+        # another's results.
         sum(region.buffer in written for region in regions) == len(written)
-        and sum(map(len, maps.operands(joined, passing))) <= lib.NNC_LOOP_OPERANDS
-        and len(passing) < lib.NNC_MAP_TILES - lib.NNC_LOOP_OPERANDS
+        and sum(map(len, maps.operands(fused, internal))) <= lib.NNC_LOOP_OPERANDS
+        and len(internal) < lib.NNC_MAP_TILES - lib.NNC_LOOP_OPERANDS
     )

@@ -1,0 +1,130 @@
+"""Maps the axes of a contraction onto the loops of the GEMM driver, by a cost model in cycles.
+
+Axes on which C does not vary are the depth. One of the others becomes the columns, along which
+vectors run. The rest are rows if B does not vary on them, and otherwise the batch. Either operand
+may play B, and the strides decide which microkernels can run.
+
+Every such mapping is costed, and the cheapest wins. Its cost is the number of register tiles times
+the cycles of one, which are bound by multiply-adds, by loads or by latency. To that come fixed
+overheads, the packing of a B that is not constant, and a copy if the columns are not adjacent in C.
+Nothing is timed, so the choice and the result's bits are reproducible.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nnc.backends.axes import Axis, ceil_div, count, joined, merged, single
+from nnc.native import CData, lib
+
+C, A, B, ADDENDS = range(4)
+OPERANDS = ADDENDS + 2
+
+
+class LoopMapping(NamedTuple):
+    """The roles of a contraction's axes. A and B are as the kernel will see them."""
+
+    kind: int
+    """An `nnc_microkernel_kind`."""
+    swapped: bool
+    """True if the caller's `a` is the kernel's B."""
+    columns: Axis
+    rows: list[Axis]
+    batch: list[Axis]
+    depth: list[Axis]
+
+
+def cheapest(
+    axes: list[Axis], registers: CData, itemsize: int, constant: tuple[bool, bool]
+) -> tuple[float, LoopMapping]:
+    """Return the least cost and its mapping. `constant` tells if the caller's `a` and `b` are."""
+    kept = merged((axis for axis in axes if axis.strides[C]), by=C)
+    summed = merged((axis for axis in axes if not axis.strides[C]), by=A)
+    choices = (
+        (_cycles(mapping, registers, itemsize, constant[not mapping.swapped]), mapping)
+        for mapping in _mappings(kept, summed, itemsize)
+    )
+    return min(choices, key=lambda choice: choice[0])
+
+
+def im2col_orders(axes: list[Axis], operand: int) -> Iterator[list[Axis]]:
+    """Yield axis orders, innermost first, for an explicit im2col: a dense copy of one operand.
+
+    The copy is considered only if it is at most a quarter of the size of the largest other operand.
+    Its axes follow the other operands' order, so that those need no repacking.
+    """
+    other = A + B - operand
+    own = [axis for axis in axes if axis.strides[operand]]
+    if 4 * count(own) > max(count(axis for axis in axes if axis.strides[i]) for i in (C, other)):
+        return
+    kept = sorted((a for a in own if a.strides[C]), key=lambda a: abs(a.strides[C]))
+    summed = sorted((a for a in own if not a.strides[C]), key=lambda a: abs(a.strides[other]))
+    if len(joined(kept)) > 1 or len(joined(summed)) > 1:
+        yield from (kept + summed, summed + kept)
+
+
+def _mappings(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[LoopMapping]:
+    for swapped in (False, True):
+        outer, depth = (list(map(_swap, axes)) if swapped else axes for axes in (kept, summed))
+        dense_depth = any(axis.strides[A] == itemsize for axis in depth)
+        # The fallback is a single column, with which any contraction can run.
+        for columns in (*outer, single(OPERANDS)):
+            others = [axis for axis in outer if axis is not columns]
+            rows = [axis for axis in others if not axis.strides[B]]
+            batch = [axis for axis in others if axis.strides[B]]
+            kinds = {
+                0: [lib.NNC_OUTER] + [lib.NNC_INNER] * dense_depth,
+                itemsize: [lib.NNC_LANEWISE],
+            }
+            for kind in kinds.get(columns.strides[A], []):
+                yield LoopMapping(kind, swapped, columns, rows, batch, depth)
+
+
+def _cycles(mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant: bool) -> float:
+    """Estimate the time, assuming two multiply-adds and two loads a cycle and a latency of four."""
+    batch, rows, depth = map(count, (mapping.batch, mapping.rows, mapping.depth))
+    columns = mapping.columns.size
+    height = min(rows, registers.tile_rows)
+    if mapping.kind == lib.NNC_INNER:
+        width = min(columns, registers.tile_vectors, registers.lanes)
+        panels = ceil_div(columns, width)
+        run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
+        # Both operands need unaligned loads, and every sum ends by adding up its lanes.
+        step = max(0.7 * height * width, height + width, 4)
+        tile = depth // run * (ceil_div(run, registers.lanes) * step + 8) + 8 * height * width
+        in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
+        copying = 0.0 if in_place else 2.0 * batch * depth * columns
+    else:
+        vectors = ceil_div(columns, registers.lanes)
+        panels = ceil_div(vectors, registers.tile_vectors)
+        width = vectors / panels
+        loads = width + height * (width if mapping.kind == lib.NNC_LANEWISE else 1)
+        dense_depth = any(axis.strides[A] == itemsize for axis in mapping.depth)
+        strided = mapping.kind == lib.NNC_OUTER and not dense_depth
+        tile = depth * max(height * width, loads, 8) / 2 * (1.1 if strided else 1)
+        copying = 0 if b_is_constant else batch * depth * columns * _packing_cost(mapping, itemsize)
+    if columns > 1 and mapping.columns.strides[C] != itemsize:
+        copying += 0.6 * batch * rows * columns
+    return float(batch * (200 + math.ceil(rows / height) * panels * (tile + 60)) + copying)
+
+
+def shares_dense_depth(mapping: LoopMapping, itemsize: int) -> bool:
+    """Return True if the inner-product microkernel can read B in place."""
+    return any(axis.strides[A] == axis.strides[B] == itemsize for axis in mapping.depth)
+
+
+def _packing_cost(mapping: LoopMapping, itemsize: int) -> float:
+    """Cycles to pack an element of B: by whole vectors, by transposing, or one by one."""
+    if mapping.columns.strides[B] == itemsize:
+        return 0.15
+    inner = min(
+        mapping.depth, key=lambda axis: abs(axis.strides[A]) or math.inf, default=mapping.columns
+    )
+    return 0.5 if inner.strides[B] == itemsize else 1.5
+
+
+def _swap(axis: Axis) -> Axis:
+    c, a, b, *addends = axis.strides
+    return Axis(axis.size, (c, b, a, *addends))
