@@ -1,4 +1,8 @@
-"""Loops over several regions at once, reduced to as few axes as their strides allow."""
+"""The planning half of the strided iterator, which loops over several operands at once.
+
+Like PyTorch's TensorIterator, it broadcasts the operands, sorts the axes by stride, and coalesces
+neighbours, so that a kernel sees as few loops as the strides allow.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +21,10 @@ class Axis(NamedTuple):
 
     size: int
     strides: tuple[int, ...]
-    """Of each operand, in bytes."""
+    """One for each operand, in bytes."""
 
     def pieces(self, step: int) -> Axis:
-        """The axis that counts pieces of this one."""
+        """Tiles this axis: returns the outer axis that counts tiles of `step` elements."""
         return Axis(ceil_div(self.size, step), tuple(stride * step for stride in self.strides))
 
 
@@ -29,7 +33,7 @@ def ceil_div(total: int, step: int) -> int:
 
 
 def even_step(total: int, most: int, multiple: int = 1) -> int:
-    """The length that cuts `total` into nearly equal pieces of at most `most`."""
+    """Returns a tile length of at most `most` that cuts `total` into nearly equal tiles."""
     step = ceil_div(total, ceil_div(total, max(most, 1)))
     return min(ceil_div(step, multiple) * multiple, max(most, 1), total)
 
@@ -52,12 +56,12 @@ def axes_of(shape: Sequence[int], regions: Sequence[Region | None]) -> list[Axis
 
 
 def merged(axes: Iterable[Axis], by: int) -> list[Axis]:
-    """`axes` from the innermost of operand `by` outwards, joined where every operand allows."""
+    """Sorts `axes` by the strides of operand `by`, innermost first, and coalesces them."""
     return joined(sorted(axes, key=lambda axis: abs(axis.strides[by]) or math.inf))
 
 
 def joined(axes: Iterable[Axis]) -> list[Axis]:
-    """As `merged`, in the order given."""
+    """Coalesces neighbouring axes, given innermost first, where every operand's strides allow."""
     result: list[Axis] = []
     for axis in axes:
         if result and axis.strides == tuple(s * result[-1].size for s in result[-1].strides):
@@ -86,7 +90,7 @@ def region_over(region: Region, axes: Sequence[Axis], operand: int) -> Region:
 def restrided(
     axes: Sequence[Axis], operand: int, strides: Sequence[int], dtype: DType
 ) -> list[Axis]:
-    """`axes` with other strides, given in elements, for one operand."""
+    """Replaces one operand's strides in `axes`. The new ones are given in elements."""
     return [
         Axis(size, (*old[:operand], new * dtype.itemsize, *old[operand + 1 :]))
         for (size, old), new in zip(axes, strides, strict=True)
@@ -94,7 +98,10 @@ def restrided(
 
 
 def crossing(inner: Axis, outer: Sequence[Axis], regions: Sequence[Region]) -> Axis | None:
-    """The outer axis along which an operand is dense that is not so along the inner one."""
+    """Detects a transposed operand: one that is strided along `inner`, but dense on an outer axis.
+
+    Returns that outer axis, or None.
+    """
     for index, size in enumerate(region.dtype.itemsize for region in regions):
         for axis in outer:
             if axis.strides[index] == size and abs(inner.strides[index]) > size:
@@ -107,7 +114,7 @@ def dtype_codes(regions: Sequence[Region]) -> list[int]:
 
 
 def scalar_fields(scalars: Sequence[float], real: DType) -> list[dict[str, float]]:
-    """An `nnc_scalar` for each, as a formula of that compute type reads it."""
+    """Converts each number to the `nnc_scalar` that a formula of compute type `real` reads."""
     return [{"real": s} if real.is_float else {"integer": int(s)} for s in scalars]
 
 

@@ -1,11 +1,10 @@
-"""The contract of a backend, and backends by name."""
+"""The base class of backends, and the registry that finds one by name."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import weakref
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from nnc.backends.builder import Builder, Subprogram
@@ -15,6 +14,7 @@ from nnc.commands.framework.base import Call, Command, Forward, is_built_in
 from nnc.commands.fusion import Fusion
 from nnc.core import lazy, plugins
 from nnc.core.errors import DeviceError, Error, brief, suggestion
+from nnc.core.hooks import Hook
 from nnc.core.layout import Layout
 
 Layouts: TypeAlias = Sequence[Layout | None]
@@ -27,7 +27,7 @@ ENTRY_POINTS = "nnc.backends"
 
 
 class Implementations(dict[tuple[type[Forward], bool], Implementation]):
-    """A table from command and direction to the function that emits its steps."""
+    """Maps a command and a direction (True for backward) to the function that emits its steps."""
 
     def find(self, declaration: type[Forward], backward: bool) -> Implementation | None:
         return self.get((declaration, backward))
@@ -46,28 +46,22 @@ class Implementations(dict[tuple[type[Forward], bool], Implementation]):
         return enter
 
 
+@dataclass(eq=False, repr=False)
 class Backend:
-    def __init__(
-        self,
-        name: str,
-        device: str,
-        builder: Callable[..., Builder],
-        implementations: Implementations,
-    ) -> None:
-        self.name = name
-        self.device = device
-        """The kind of device whose memory this backend works on."""
-        self.builder = builder
-        self.implementations = implementations
+    name: str
+    device: str
+    """The kind of device whose memory this backend works on."""
+    builder: Callable[..., Builder]
+    implementations: Implementations
 
     def supports(self, declaration: type[Forward], backward: bool = False) -> bool:
         return bool(self.candidates(declaration, backward))
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
-        """The implementations that a call is offered to, in turn."""
+        """Returns the implementations to try for a call, in order, until one accepts it."""
         if own := self.implementations.find(declaration, backward):
             return [own]
-        # Another package's NumPy definition serves wherever NumPy can reach the operands.
+        # For another package's command, any CPU backend falls back to its NumPy definition.
         names = dict.fromkeys([self.name, "reference"] if self.device == "cpu" else [])
         return [each for name in names for each in _added_to(name, declaration, backward)]
 
@@ -76,7 +70,7 @@ class Backend:
         return {}
 
     def queue(self, device: str, own: bool = False) -> Queue:
-        """The device's queue that finishes each program before it returns, or a stream's `own`."""
+        """Returns the device's synchronous queue or, with `own`, a new one for a stream."""
         return Queue()
 
     def preferred_order(self, command: Command, inputs: Layouts, rank: int) -> Sequence[int] | None:
@@ -86,7 +80,7 @@ class Backend:
     def prepare(
         self, call: Call, inputs: Layouts, outputs: Layouts, constants: Collection[int] = ()
     ) -> Subprogram:
-        """The steps of one call. `constants` lists inputs that stay the same from run to run."""
+        """Lowers one call. `constants` lists the inputs that stay the same from run to run."""
         operands = [
             None if layout is None else Region(1 + index, 0, layout)
             for index, layout in enumerate([*inputs, *outputs])
@@ -102,7 +96,7 @@ class Backend:
         inputs: Sequence[Region | None],
         outputs: Sequence[Region | None],
     ) -> None:
-        """Add one call's steps to `builder`."""
+        """Adds one call's steps to `builder`."""
         command = call.command
         candidates = self.candidates(type(command.forward), command.is_backward)
         if not candidates:
@@ -123,31 +117,32 @@ class Backend:
         raise DeviceError(f"{command.title}: backend {self.name!r} declines {found}")
 
 
-class _Overlay(Backend):
-    """Another package's backend. The CPU's takes whatever it lacks or declines."""
+class _PluginBackend(Backend):
+    """Another package's backend. Calls that it lacks or declines fall back to the CPU backend."""
 
     def __init__(self, name: str) -> None:
-        self._below = named_backend("cpu")
-        super().__init__(name, "cpu", self._below.builder, Implementations())
+        self._fallback = named_backend("cpu")
+        super().__init__(name, "cpu", self._fallback.builder, Implementations())
 
     def supports(self, declaration: type[Forward], backward: bool = False) -> bool:
-        """Fusion would hide calls from it."""
+        """Excludes fused commands, which would hide calls from the package's implementations."""
         return not issubclass(declaration, Fusion) and super().supports(declaration, backward)
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         own = _added_to(self.name, declaration, backward)
-        return own + self._below.candidates(declaration, backward)
+        return own + self._fallback.candidates(declaration, backward)
 
     def preferred_order(self, command: Command, inputs: Layouts, rank: int) -> Sequence[int] | None:
-        return self._below.preferred_order(command, inputs, rank)
+        return self._fallback.preferred_order(command, inputs, rank)
 
 
 _built_in: dict[str, str] = {}
-_overlay = functools.cache(_Overlay)
-# What other packages have given each backend, for each command and direction, the latest first.
+_plugin_backend = functools.cache(_PluginBackend)
+# The implementations from other packages, by backend, command and direction, the latest first.
 _added: dict[str, dict[tuple[type[Forward], bool], list[Implementation]]] = {}
-_forgetters: list[Callable[[], None]] = []
-_forgetting_methods: dict[weakref.ref[object], Callable[[object], None]] = {}
+_implementations_changed = Hook()
+# Takes the method that clears a cache of prepared steps, which a new implementation makes stale.
+on_new_implementation = _implementations_changed.add
 
 
 def register_backend(name: str, module: str) -> None:
@@ -158,24 +153,10 @@ def register_backend(name: str, module: str) -> None:
 def add_implementation(
     backend: str, declaration: type[Forward], backward: bool, implementation: Implementation
 ) -> None:
-    """Offer calls to `implementation` first from now on. An unknown name makes a new backend."""
+    """Gives `implementation` priority over earlier ones. An unknown name makes a new backend."""
     earlier = _added_to(backend, declaration, backward)
     _added.setdefault(backend, {})[declaration, backward] = [implementation, *earlier]
-    for forget in _forgetters:
-        forget()
-    for reference, method in _forgetting_methods.copy().items():
-        if (owner := reference()) is not None:
-            method(owner)
-
-
-def on_new_implementation(forget: Callable[[], None]) -> None:
-    """`forget` drops prepared steps when they go stale. A method's object is not kept alive."""
-    if inspect.ismethod(forget):
-        # The callback runs no Python code. WeakMethod's does, and fails in some orders of teardown.
-        reference = weakref.ref(forget.__self__, _forgetting_methods.pop)
-        _forgetting_methods[reference] = forget.__func__
-    else:
-        _forgetters.append(forget)
+    _implementations_changed.fire()
 
 
 def _added_to(backend: str, declaration: type[Forward], backward: bool) -> list[Implementation]:
@@ -183,7 +164,7 @@ def _added_to(backend: str, declaration: type[Forward], backward: bool) -> list[
 
 
 def backend_names() -> list[str]:
-    """The built-in ones, then those that have been added."""
+    """Returns the names of the built-in backends, then those of other packages."""
     return list(_built_in | _added)
 
 
@@ -191,19 +172,19 @@ def named_backend(name: object) -> Backend:
     """The backend called `name`, which may end in a variant: "cpu", "cpu:avx2", "cuda:tf32"."""
     family, _, variant = name.partition(":") if isinstance(name, str) else ("", "", "")
     if family not in _built_in:
-        if not isinstance(name, str) or not (name in _added or _load(name)):
+        if not isinstance(name, str) or not (name in _added or _load_plugin(name)):
             known = dict.fromkeys([*backend_names(), *plugins.offered(ENTRY_POINTS)])
             raise DeviceError(f"unknown backend {brief(name)}{suggestion(name, known)}")
-        return _overlay(name)
+        return _plugin_backend(name)
     backend: Backend = lazy.import_module(_built_in[family]).backend_for(variant)
     return backend
 
 
-def _load(name: str) -> bool:
+def _load_plugin(name: str) -> bool:
     try:
         found = plugins.load(ENTRY_POINTS, name)
     except Error:
-        _added.pop(name, None)  # its module stopped halfway
+        _added.pop(name, None)  # discard what its module registered before it failed
         raise
     if found and name not in _added:
         raise DeviceError(f"the entry point {name!r} registers nothing for a backend of that name")
@@ -211,7 +192,7 @@ def _load(name: str) -> bool:
 
 
 def find_backend(name: str | None, device: str) -> Backend:
-    """The backend called `name`, if it can work on `device`, or without a name the device's own."""
+    """Returns the named backend, which must suit `device`, or else the device's default one."""
     kind = device.partition(":")[0]
     backend = named_backend(kind if name is None else name)
     if backend.device != kind:

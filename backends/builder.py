@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 class Pack(NamedTuple):
-    """A rearranged copy of a constant operand, made once and kept for every run."""
+    """A packed constant: a copy of a weight in a kernel's own layout, made once for all runs."""
 
     source: int
     """The operand's buffer."""
@@ -35,13 +35,15 @@ class Pack(NamedTuple):
     """Packs of one operand with equal keys have the same content."""
     layout: Layout
     plan: Callable[[], Subprogram]
-    """Its subprogram reads the operand as buffer 1 and writes the pack as buffer 2.
+    """Returns the subprogram that reads the operand as buffer 1 and writes the pack as buffer 2.
 
-    It is planned on demand, since most specialisations find their packs already made.
+    This is planned on demand, since most specialisations find their packs already made.
     """
 
 
 class Subprogram(NamedTuple):
+    """The kernel launches of one command, over buffers that are numbered but not yet bound."""
+
     steps: tuple[Step, ...]
     scratch_bytes: int
     packs: tuple[Pack, ...]
@@ -70,7 +72,7 @@ class Builder:
     def scratch(
         self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None
     ) -> Region:
-        """Dense working memory, which lasts to the end of the enclosing `scope`."""
+        """Allocates dense working memory, which lasts to the end of the enclosing `scope`."""
         if math.prod(shape) > MAX_ELEMENTS:
             raise OutOfMemoryError(f"cannot allocate working memory of shape {spell(shape)}")
         region = Region(SCRATCH, self._scratch_used, Layout.dense(shape, dtype, order))
@@ -87,26 +89,30 @@ class Builder:
     def repeat(
         self, times: range, body: Callable[[int], None], invariant: Sequence[Region]
     ) -> None:
-        """`body(time)` for each of `times`, of which only the first three are planned.
+        """Unrolls a loop that calls `body(time)` for each of `times`.
 
-        Its regions must move evenly with time. `invariant` ones do not change, and are packed once.
+        Only the first three iterations are planned, and the steps of the rest are extrapolated. So
+        the offsets of the body's regions must be linear in time. The values of the loop-invariant
+        regions in `invariant` do not change, so they are packed only once.
         """
         used = self._scratch_used
         self._invariant = {(region.buffer, region.offset) for region in invariant if len(times) > 1}
-        turns = []
+        iterations = []
         for time in times[:3]:
             first = len(self._steps)
             with self.scope():
                 body(time)
-            turns.append(self._steps[first:])
+            iterations.append(self._steps[first:])
         if len(times) > 3:
-            pairs = list(zip(*turns[1:], strict=True))
-            self._steps += [_continued(a, b, n) for n in range(1, len(times) - 2) for a, b in pairs]
+            pairs = list(zip(*iterations[1:], strict=True))
+            self._steps += [
+                _extrapolate(a, b, n) for n in range(1, len(times) - 2) for a, b in pairs
+            ]
         self._invariant, self._invariant_packs = set(), {}
         self._scratch_used, self._scratch_kept = used, 0
 
     def is_constant(self, region: Region) -> bool:
-        """Whether `region` keeps its values from run to run, or throughout a `repeat`."""
+        """Returns True if `region` keeps its values from run to run, or throughout a `repeat`."""
         return region.buffer in self._constants or (region.buffer, region.offset) in self._invariant
 
     def packed(
@@ -115,9 +121,10 @@ class Builder:
         layout: Layout,
         fill: Callable[[Self, Region, Region], None],
     ) -> Region:
-        """A region that `fill(builder, source, target)` writes: ahead of all runs if it can.
+        """Returns a copy of `source` in `layout`, written by `fill(builder, source, target)`.
 
-        What `fill` writes must follow from its regions alone.
+        A constant is packed once, ahead of all runs, and any other source into scratch memory in
+        each run. The result of `fill` must depend only on its regions, since packs are shared.
         """
         key = (fill, source.offset, source.layout, layout)
         if source.buffer not in self._constants:
@@ -146,10 +153,10 @@ class Builder:
         return Subprogram(tuple(self._steps), self._scratch_peak, packs)
 
 
-def _continued(earlier: Step, later: Step, turns: int) -> Step:
-    """The step that comes `turns` after `later`, which came one after `earlier`."""
+def _extrapolate(earlier: Step, later: Step, iterations: int) -> Step:
+    """Takes one step from two consecutive iterations, and advances it by `iterations` more."""
     operands = [
-        Region(new.buffer, new.offset + turns * (new.offset - old.offset), new.layout)
+        Region(new.buffer, new.offset + iterations * (new.offset - old.offset), new.layout)
         if old and new and old.offset != new.offset
         else new
         for old, new in zip(earlier.operands, later.operands, strict=True)

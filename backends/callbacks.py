@@ -14,10 +14,10 @@ from nnc.native import CData, ffi, lib
 def emit_python(
     builder: Builder, function: Callable[[list[int]], None], operands: Sequence[Region]
 ) -> None:
-    """Add steps that call `function` with the address of each operand."""
+    """Adds steps that call `function` with the address of each operand."""
     width = lib.NNC_MAX_OPERANDS
     collected = threading.local()
-    # A step has room for only so many operands, so earlier steps note down the rest.
+    # A step has room for only so many operands, so earlier steps collect the others' addresses.
     for first in range(0, len(operands), width):
 
         def step(addresses: CData, first: int = first) -> None:
@@ -36,7 +36,7 @@ _raised = threading.local()
 
 
 def raised() -> BaseException:
-    """Hands over the exception with which a step has ended this thread's run."""
+    """Returns and forgets the exception that a Python step raised in this thread's last run."""
     error: BaseException = vars(_raised).pop("error")
     return error
 

@@ -3,57 +3,57 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from nnc.backends import overlap
 from nnc.backends.base import find_backend, named_backend
 from nnc.backends.program import NO_HAZARDS, Extent, Hazards, Program
+from nnc.backends.queues import Queue
 from nnc.backends.region import Region
 from nnc.commands.communication import data_transfer
-from nnc.commands.framework.base import Call, Command
+from nnc.commands.framework.base import Command
 from nnc.core.devices import as_device
 from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete, spell
 from nnc.core.tensor import Tensor
-from nnc.native import CData, ffi, lib
+from nnc.native import ffi, lib
 
 
-@dataclass(slots=True)
 class PreparedCall:
-    run: Callable[[CData, Sequence[int]], int]
-    handle: CData
-    scratch_bytes: int
-    device: str
-    program: Program
-    allocated: tuple[Layout | None, ...]
-    """The outputs to make, for a call that brings none."""
-    direct: int
-    """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
+    """A program for one command, with the values that `cmd_exec` needs in each call."""
+
+    __slots__ = ("allocated", "device", "direct", "handle", "program", "run", "scratch_bytes")
+
+    def __init__(
+        self, program: Program, queue: Queue, device: str, outputs: Sequence[Region | None]
+    ) -> None:
+        self.program, self.handle, self.device = program, program.handle, device
+        self.run = queue.run
+        (part,) = program.parts
+        self.scratch_bytes = part.subprogram.scratch_bytes
+        self.allocated = tuple(region and region.layout for region in outputs)
+        """The layouts of the outputs to allocate, if the caller passes none."""
+        is_small = not self.scratch_bytes and len(part.bindings) <= 1 + lib.NNC_MAX_OPERANDS
+        is_direct = is_small and self.run is lib.nnc_run
+        self.direct = int(ffi.cast("uintptr_t", self.handle)) if is_direct else 0
+        """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
 
 
-class BoundCall(NamedTuple):
-    """A checked call on concrete layouts. Buffer 0 is scratch; the operands follow as passed."""
+class BoundCall:
+    """A command that has been checked against the layouts and devices of concrete tensors.
 
-    call: Call
-    backend: str | None
-    devices: dict[str, list[str]]
-    """The slots on each device."""
-    inputs: list[Region | None]
-    outputs: list[Region | None]
-    buffer_count: int
-    allocates: bool
+    Buffer 0 is scratch, and the operands follow in the order in which they were passed.
+    """
 
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         command: Command,
         operands: list[Tensor | None],
         input_count: int,
         allocates: bool,
         backend: str | None,
-    ) -> BoundCall:
+    ) -> None:
         if not isinstance(command, Command):
             raise OperandError(f"expected a command, such as cmd.relu(), found {brief(command)}")
         if command.names_sizes:
@@ -73,53 +73,54 @@ class BoundCall(NamedTuple):
                 for index, spec in enumerate(specs, first)
             ]
 
-        inputs, outputs = regions(call.inputs, 0), regions(call.outputs, input_count)
-        devices: dict[str, list[str]] = {}
-        for slot, region in zip(
-            call.input_slots + call.output_slots, inputs + outputs, strict=True
-        ):
-            if (
-                region
-                and region.buffer <= len(operands)
-                and (tensor := operands[region.buffer - 1]) is not None
-            ):
-                devices.setdefault(tensor.device, []).append(slot.name)
-        return BoundCall(call, backend, devices, inputs, outputs, 1 + len(layouts), allocates)
+        self.call, self.allocates = call, allocates
+        self._backend, self._operand_count = backend, len(layouts)
+        self.inputs, self.outputs = regions(call.inputs, 0), regions(call.outputs, input_count)
+        self.devices: dict[str, list[str]] = {}
+        """The names of the operands on each device."""
+        passed = {buffer: x.device for buffer, x in enumerate(operands, 1) if x is not None}
+        slots = call.input_slots + call.output_slots
+        for slot, region in zip(slots, self.inputs + self.outputs, strict=True):
+            if region and region.buffer in passed:
+                self.devices.setdefault(passed[region.buffer], []).append(slot.name)
 
-    def plan(self) -> PreparedCall:
-        """The plan for operands that lie apart, or coincide where the command allows it."""
-        return self._planned(set(), NO_HAZARDS if self.allocates else self._hazards())
+    def prepare(self) -> PreparedCall:
+        """Prepares for operands that are disjoint, or in place where the command allows it.
 
-    def overlapping_plan(self, addresses: list[int]) -> PreparedCall:
-        """A plan in which outputs that overlap an input are written elsewhere first."""
+        The program checks that assumption in each run, and returns NNC_OVERLAP if it fails.
+        """
+        return self._prepare(set(), NO_HAZARDS if self.allocates else self._hazards())
+
+    def prepare_overlapping(self, addresses: list[int]) -> PreparedCall:
+        """Prepares a program that stages in scratch memory each output that overlaps an input."""
         operands = [
             overlap.Operand(region, addresses[region.buffer], is_written)
             for side, is_written in ((self.inputs, False), (self.outputs, True))
-            for region in _occupied(side)
+            for region in _non_empty(side)
         ]
         in_place, staged = self._in_place(), set()
-        for (written, address, _), (other, other_address, is_output) in overlap.suspects(operands):
-            distance = other_address - address
-            if distance == 0 and written.buffer in in_place[other.buffer]:
+        for written, other in overlap.candidate_pairs(operands):
+            distance, buffer = other.address - written.address, written.region.buffer
+            if distance == 0 and buffer in in_place[other.region.buffer]:
                 continue
-            if written.layout.overlaps(other.layout, distance):
-                if is_output:
-                    raise self._shared_outputs(written, other)
-                staged.add(written.buffer)
-        return self._planned(staged, NO_HAZARDS)
+            if written.region.layout.overlaps(other.region.layout, distance):
+                if other.is_written:
+                    raise self._overlapping_outputs_error(written.region, other.region)
+                staged.add(buffer)
+        return self._prepare(staged, NO_HAZARDS)
 
-    def _shared_outputs(self, *pair: Region) -> OperandError:
+    def _overlapping_outputs_error(self, *pair: Region) -> OperandError:
         slots = zip(self.call.output_slots, self.outputs, strict=True)
         names = " and ".join(slot.name for slot, region in slots if region in pair)
         return OperandError(f"{self.call.command.title}: outputs {names} must not share memory")
 
-    def _planned(self, staged: set[int], hazards: Hazards) -> PreparedCall:
-        # A call without operands has only its backend to go by.
+    def _prepare(self, staged: set[int], hazards: Hazards) -> PreparedCall:
+        # Without operands, the backend decides the device.
         device = next(iter(self.devices), "") or as_device(
-            named_backend(self.backend or "cpu").device
+            named_backend(self._backend or "cpu").device
         )
-        backend = find_backend(self.backend, device)
-        builder = backend.builder(self.buffer_count - 1)
+        backend = find_backend(self._backend, device)
+        builder = backend.builder(self._operand_count)
         targets = [
             builder.scratch(region.shape, region.dtype, region.layout.order)
             if region and region.buffer in staged
@@ -131,39 +132,29 @@ class BoundCall(NamedTuple):
             if source and source is not target:
                 copy = data_transfer().resolve([source.layout.spec])
                 backend.lower(builder, copy, [source], [target])
-        subprogram = builder.finish()
-        program = Program.of(self.call.command.title, subprogram, self.buffer_count, hazards)
-        allocated = tuple(region and region.layout for region in self.outputs)
-        run = backend.queue(device).run
-        is_direct = (
-            run is lib.nnc_run
-            and not subprogram.scratch_bytes
-            and self.buffer_count <= 1 + lib.NNC_MAX_OPERANDS
-        )
-        direct = int(ffi.cast("uintptr_t", program.handle)) if is_direct else 0
-        return PreparedCall(
-            run, program.handle, subprogram.scratch_bytes, device, program, allocated, direct
-        )
+        title, buffer_count = self.call.command.title, 1 + self._operand_count
+        program = Program.of(title, builder.finish(), buffer_count, hazards)
+        return PreparedCall(program, backend.queue(device), device, self.outputs)
 
     def _in_place(self) -> defaultdict[int, set[int]]:
-        """For each input's buffer, those of the outputs that may be the very same view."""
+        """Maps each input's buffer to the buffers of the outputs that may overwrite it in place."""
         found = defaultdict(set)
         for target, positions in zip(self.outputs, self.call.in_place_inputs(), strict=True):
-            for source in _occupied([self.inputs[position] for position in positions]):
+            for source in _non_empty([self.inputs[position] for position in positions]):
                 if target and target.layout.same_places(source.layout):
                     found[source.buffer].add(target.buffer)
         return found
 
     def _hazards(self) -> Hazards:
-        in_place, inputs = self._in_place(), _occupied(self.inputs)
+        in_place, inputs = self._in_place(), _non_empty(self.inputs)
         return Hazards(
-            [_extent(region) for region in _occupied(self.outputs)],
+            [_extent(region) for region in _non_empty(self.outputs)],
             [_extent(region, len(in_place[region.buffer])) for region in inputs],
             [buffer for region in inputs for buffer in in_place[region.buffer]],
         )
 
 
-def _occupied(regions: Sequence[Region | None]) -> list[Region]:
+def _non_empty(regions: Sequence[Region | None]) -> list[Region]:
     return [region for region in regions if region and region.size]
 
 

@@ -1,4 +1,4 @@
-"""Shared libraries, and the kernels that ours export for each compute type."""
+"""Loads shared libraries, and looks up the kernels that ours export for each compute type."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 
 
 def loaded_from(soname: str) -> Path | None:
-    """The folder of the library that answers to `soname` in this process, if one is loaded."""
+    """Returns the folder from which this process has loaded `soname`, or None if it has not."""
     try:
-        handle = ctypes.CDLL(soname, os.RTLD_NOLOAD)._handle
+        handle = ctypes.CDLL(soname, os.RTLD_NOLOAD)._handle  # noqa: SLF001 (documented API)
     except OSError:
         return None
     folder = ctypes.create_string_buffer(_PATH_MAX)
@@ -41,5 +41,5 @@ class SharedLibrary:
         return ffi.cast(ctype, address)
 
     def symbol(self, name: str, real: DType | None, ctype: str = "void *") -> CData:
-        """What our sources export as VARIANT(name)."""
+        """Returns the symbol that our C sources define as `VARIANT(name)`."""
         return self.find(f"nnc_{name}{_SUFFIXES[real]}{self._variant}", ctype)

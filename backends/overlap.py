@@ -17,7 +17,7 @@ class Operand(NamedTuple):
     is_written: bool
 
     def span(self, period: int = 0) -> tuple[int, int]:
-        """The addresses from its first byte to past its last, leaving out steps of `period`."""
+        """Returns the half-open address range, ignoring strides that are multiples of `period`."""
         layout, itemsize = self.region.layout, self.region.dtype.itemsize
         if period:
             strides = tuple(step if step * itemsize % period else 0 for step in layout.strides)
@@ -30,11 +30,12 @@ Pair: TypeAlias = tuple[Operand, Operand]
 _Interval: TypeAlias = tuple[int, int, Operand]
 
 
-def suspects(operands: Sequence[Operand]) -> Iterator[Pair]:
-    """Pairs that may overlap, with a written operand first. All that do overlap are among them.
+def candidate_pairs(operands: Sequence[Operand]) -> Iterator[Pair]:
+    """Yields every pair that overlaps, and some that do not, each with a written operand first.
 
-    The columns of a matrix all span the same addresses, but differ in their remainders by the
-    stride of its rows. So both are swept, side by side. One complete sweep is enough.
+    A sweep line over address ranges finds the pairs. That alone would pair all the columns of a
+    matrix, whose ranges interleave, so other sweeps take addresses modulo the commonest strides.
+    Each sweep finds all true overlaps, so they advance in turn and stop when the first one ends.
     """
     for cluster in _clusters(operands):
         strides = Counter(
@@ -44,7 +45,10 @@ def suspects(operands: Sequence[Operand]) -> Iterator[Pair]:
             if size > 1 and step
         )
         sweeps = [_sweep([(*each.span(), each) for each in cluster])]
-        sweeps += [_sweep(_wrapped(cluster, period)) for period, _ in strides.most_common(MAX_RANK)]
+        sweeps += [
+            _sweep(_intervals_modulo(cluster, period))
+            for period, _ in strides.most_common(MAX_RANK)
+        ]
         seen: set[Pair] = set()
         for pairs in zip(*sweeps, strict=False):
             yield from (pair for pair in dict.fromkeys(pairs) if pair not in seen)
@@ -52,7 +56,7 @@ def suspects(operands: Sequence[Operand]) -> Iterator[Pair]:
 
 
 def _clusters(operands: Sequence[Operand]) -> list[list[Operand]]:
-    """Groups between whose spans lies a gap."""
+    """Groups operands whose address ranges are connected, and drops those that stand alone."""
     clusters: list[list[Operand]] = []
     reach = -math.inf
     for operand in sorted(operands, key=Operand.span):
@@ -64,8 +68,8 @@ def _clusters(operands: Sequence[Operand]) -> list[list[Operand]]:
     return [cluster for cluster in clusters if len(cluster) > 1]
 
 
-def _wrapped(operands: Sequence[Operand], period: int) -> list[_Interval]:
-    """The remainders of each operand's addresses: one interval, or two where they wrap around."""
+def _intervals_modulo(operands: Sequence[Operand], period: int) -> list[_Interval]:
+    """Returns each operand's addresses modulo `period`: one interval, or two if it wraps."""
     intervals = []
     for operand in operands:
         low, high = operand.span(period)
@@ -77,7 +81,7 @@ def _wrapped(operands: Sequence[Operand], period: int) -> list[_Interval]:
 
 
 def _sweep(intervals: Sequence[_Interval]) -> Iterator[Pair]:
-    """The pairs whose intervals meet. Two inputs are never compared."""
+    """Yields the pairs whose intervals intersect. Two inputs are never compared."""
     written: list[tuple[int, Operand]] = []
     read: list[tuple[int, Operand]] = []
     for start, end, operand in sorted(intervals, key=lambda interval: interval[0]):

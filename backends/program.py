@@ -16,7 +16,7 @@ from nnc.native import ffi, lib
 
 
 class LinkedSubprogram(NamedTuple):
-    """A subprogram, and for each of its buffers the program's buffer and a byte offset in that."""
+    """A subprogram whose buffers are each bound to a buffer of the program and a byte offset."""
 
     title: str
     subprogram: Subprogram
@@ -33,7 +33,7 @@ class Extent(NamedTuple):
 
 
 class Hazards(NamedTuple):
-    """The arrays of an `nnc_hazards`."""
+    """The address ranges that a run first checks for overlap. Mirrors `nnc_hazards`."""
 
     outputs: Sequence[Extent] = ()
     inputs: Sequence[Extent] = ()
@@ -41,10 +41,11 @@ class Hazards(NamedTuple):
 
 
 NO_HAZARDS = Hazards()
+_ERROR_CLASSES = {lib.NNC_BAD_INDEX: BoundsError, lib.NNC_NO_MEMORY: OutOfMemoryError}
 
 
 class Program:
-    __slots__ = ("_arrays", "_ends", "_parts", "handle")
+    __slots__ = ("_arrays", "_ends", "handle", "parts")
 
     def __init__(
         self,
@@ -52,11 +53,11 @@ class Program:
         hazards: Hazards = NO_HAZARDS,
         stoppable_parts: int | None = None,
     ) -> None:
-        """Past the first `stoppable_parts`, signals wait for the end of a run."""
-        self._parts = list(parts)
+        """A signal such as Ctrl-C can interrupt a run only in its first `stoppable_parts`."""
+        self.parts = list(parts)
         self._ends: list[int] = []
         steps, operands = [], []
-        for _, subprogram, bindings in self._parts:
+        for _, subprogram, bindings in self.parts:
             for step in subprogram.steps:
                 steps.append((step.kernel, step.arguments, len(step.operands)))
                 for region in step.operands:
@@ -71,32 +72,28 @@ class Program:
             ffi.new("int64_t[]", hazards.in_place),
         )
         checks = (*self._arrays[2:], len(hazards.outputs), len(hazards.inputs))
-        stoppable = sum(len(part.subprogram.steps) for part in self._parts[:stoppable_parts])
+        stoppable = sum(len(part.subprogram.steps) for part in self.parts[:stoppable_parts])
         self.handle = ffi.new("nnc_program *", (*self._arrays[:2], checks, len(steps), stoppable))
 
     @staticmethod
     def of(
         title: str, subprogram: Subprogram, buffers: int, hazards: Hazards = NO_HAZARDS
     ) -> Program:
-        """One subprogram over its own buffers."""
+        """Links a single subprogram, whose buffers keep their numbers."""
         return Program(
             [LinkedSubprogram(title, subprogram, [(i, 0) for i in range(buffers)])], hazards
         )
-
-    @property
-    def parts(self) -> Sequence[LinkedSubprogram]:
-        return self._parts
 
     def run(self, addresses: Sequence[int], queue: Queue) -> None:
         if status := queue.run(self.handle, addresses):
             raise self.failure(status)
 
     def failure(self, status: int) -> BaseException:
-        """The exception for what this thread's last run returned."""
+        """Returns the exception for the status of this thread's last run."""
         error = callbacks.raised() if status == lib.NNC_RAISED else last_error(status)
         step = lib.nnc_last_fault().step
         if isinstance(error, Exception) and step >= 0:
-            title = self._parts[bisect.bisect_right(self._ends, step)].title
+            title = self.parts[bisect.bisect_right(self._ends, step)].title
             if isinstance(error, Error):
                 error.within(title)
             else:
@@ -105,12 +102,9 @@ class Program:
 
 
 def last_error(status: int) -> Error:
-    """What native code has left in this thread's fault."""
-    kind = {lib.NNC_BAD_INDEX: BoundsError, lib.NNC_NO_MEMORY: OutOfMemoryError}.get(
-        status, DeviceError
-    )
-    error: Error = kind(ffi.string(lib.nnc_last_fault().message).decode(errors="replace"))
-    return error
+    """Returns an exception with the message that native code has left for this thread."""
+    kind = _ERROR_CLASSES.get(status, DeviceError)
+    return kind(ffi.string(lib.nnc_last_fault().message).decode(errors="replace"))
 
 
 lib.nnc_watch_signals(threading.main_thread().ident)

@@ -1,4 +1,4 @@
-"""Where programs run: at once, or in order on a stream while the caller goes on."""
+"""Queues run programs, either synchronously or in order on a stream while the caller goes on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from nnc.native import CData, lib
 
 
 class Queue:
-    """The CPU's, on which everything is done by the time that it has been submitted."""
+    """The CPU's queue, which runs each program before it returns. A GPU's subclasses it."""
 
     run: Callable[[CData, Sequence[int]], int] = lib.nnc_run
     """Takes a program's handle and its addresses, and returns a status."""

@@ -1,4 +1,4 @@
-"""What the backends' plans for a reduction have in common."""
+"""The planning of reductions that the CPU and CUDA backends share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ OUTPUT, X, Y, CENTRE = range(4)
 
 
 def loops(job: Reduction) -> tuple[list[Axis], list[Axis]]:
-    """The kept axes and the reduced ones, at least one of each, from the densest in x."""
+    """Returns the kept and the reduced axes, at least one of each, sorted by x's strides."""
     axes = axes_of(job.x.shape, [job.out, job.x, job.y, job.centre])
     kept = merged((axis for axis in axes if axis.strides[OUTPUT]), by=X)
     reduced = merged((axis for axis in axes if not axis.strides[OUTPUT]), by=X)
@@ -24,13 +24,17 @@ def loops(job: Reduction) -> tuple[list[Axis], list[Axis]]:
 class Stage(NamedTuple):
     kept: list[Axis]
     fields: dict[str, Any]
-    """Those that every device's argument block has."""
+    """The kernel arguments that all devices share."""
     operands: tuple[Region | None, ...]
 
 
 @contextlib.contextmanager
 def in_parts(builder: Primitives, job: Reduction, kept: list[Axis], parts: int) -> Iterator[Stage]:
-    """The first stage of `job`, for the caller to emit. A second one joins its parts."""
+    """Plans a two-stage reduction, which splits the reduced axes into `parts`.
+
+    Yields the first stage for the caller to emit. If there are several parts, it then emits a
+    second stage that combines their partial results.
+    """
     first, part_stride = job, 0
     out = region_over(job.out, kept[::-1], OUTPUT)
     out = out.strided((job.results, *out.shape), (out.size, *out.strides))

@@ -1,4 +1,4 @@
-"""What a backend sees in place of a tensor."""
+"""Regions: the tensors of planning, which have a layout but no address yet."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Region:
         return self.viewed(self.layout.broadcast_to(shape))
 
     def reshape(self, shape: Sequence[int]) -> Region:
-        """For changes that strides can always express, such as splitting or adding an axis."""
+        """Reshapes without a copy, so it suits only changes such as splitting or adding an axis."""
         layout = self.layout.reshape(shape)
         assert layout is not None
         return self.viewed(layout)

@@ -1,11 +1,10 @@
-"""The working memory of programs."""
+"""A caching allocator for the scratch memory of programs."""
 
 from __future__ import annotations
 
 import contextlib
-import weakref
 
-from nnc.core.devices import on_release_memory
+from nnc.core.devices import memory_release
 from nnc.core.storage import Storage
 
 # A spare block is freed once this many runs in a row have not needed a quarter of it. Touching
@@ -16,8 +15,8 @@ _IDLE_RUNS = 64
 class ScratchPool:
     """Blocks of working memory, kept between runs since fresh pages are slow to touch.
 
-    Each run in progress holds a block of its own. One that fails simply never returns it. Threads
-    need no lock: a race can only free a spare block early or late.
+    Each run in progress holds a block of its own. A run that fails never returns its block.
+    Threads need no lock: a race can only free a spare block early or late.
     """
 
     def __init__(self, largest_kept: float = float("inf")) -> None:
@@ -25,10 +24,10 @@ class ScratchPool:
         # For each device, blocks and the number of the last run that needed them.
         self._spare: dict[str, list[tuple[Storage, int]]] = {}
         self._runs = 0
-        _pools.add(self)
+        memory_release.add(self.clear)
 
     def take(self, nbytes: int, device: str) -> tuple[Storage, int]:
-        """A block of at least `nbytes`, and what `give_back` needs to know of it."""
+        """Returns a block of at least `nbytes`, and its last needed run to pass to `give_back`."""
         self._runs = run = self._runs + 1
         if not run % _IDLE_RUNS:
             self._free_idle(run - _IDLE_RUNS)
@@ -49,19 +48,14 @@ class ScratchPool:
         self._spare = {}
 
     def _free_idle(self, oldest: int) -> None:
-        """Blocks move one at a time, so that no other thread can take one that also stays."""
+        """Frees the spare blocks that no run since `oldest` has needed.
+
+        Each block is popped before it is looked at, so that no other thread can take a block that
+        is also put back.
+        """
         for spare in list(self._spare.values()):
             kept = []
             with contextlib.suppress(IndexError):
                 while True:
                     kept.append(spare.pop())
             spare += [entry for entry in reversed(kept) if entry[1] >= oldest]
-
-
-def _clear_all() -> None:
-    for pool in list(_pools):
-        pool.clear()
-
-
-_pools: weakref.WeakSet[ScratchPool] = weakref.WeakSet()
-on_release_memory(_clear_all)

@@ -14,23 +14,23 @@ from nnc.core.devices import as_device
 from nnc.core.errors import DeviceError, brief
 from nnc.native import CData
 
-# Calls between two looks at what has finished, and so can let go of its memory.
-_BATCH = 16
+# After this many calls, a stream checks which work has finished, and releases its memory.
+_CALLS_PER_POLL = 16
 
 
 class Signal:
     """Marks the work that a stream had been given when `Stream.signal` was called."""
 
     def __init__(self, event: Event) -> None:
-        self._event = event
+        self.event = event
 
     @property
     def done(self) -> bool:
-        return self._event.is_done()
+        return self.event.is_done()
 
     def synchronize(self) -> None:
         """Block until that work is done."""
-        self._event.synchronize()
+        self.event.synchronize()
 
 
 class Stream:
@@ -55,30 +55,30 @@ class Stream:
             event = self._queue.record()
             self._held.append((event, self._recent))
             self._recent = []
-            self._let_go()
+            self._release_finished()
         return Signal(event)
 
     def wait(self, signal: Signal) -> None:
         """Hold later work on this stream back until `signal` is done. This does not block."""
         if not isinstance(signal, Signal):
             raise DeviceError(f"expected a signal from Stream.signal(), found {brief(signal)}")
-        self._queue.wait(signal._event)
+        self._queue.wait(signal.event)
 
     def synchronize(self) -> None:
         """Block until all the work so far is done."""
         self.signal().synchronize()
         with self._lock:
-            self._let_go()
+            self._release_finished()
 
     def submit(
         self, handle: CData, addresses: Sequence[int], scratch_bytes: int, uses: object
     ) -> int:
-        """Queue a program. Its first buffer is scratch, and `uses` keeps the others alive."""
+        """Queues a program. Its first buffer is scratch, and `uses` keeps the others alive."""
         block, needed = self._scratch.take(scratch_bytes, self.device)
         with self._lock:
             self._recent.append((block, uses))
             status = self._queue.run(handle, [block.address, *addresses[1:]])
-            if len(self._recent) >= _BATCH or self.device == "cpu":
+            if len(self._recent) >= _CALLS_PER_POLL or self.device == "cpu":
                 self.signal()
         self._scratch.give_back(block, needed)  # whatever takes it next runs later on this stream
         return status
@@ -93,10 +93,10 @@ class Stream:
         return f"nnc.Stream({self.device!r})"
 
     def __del__(self) -> None:
-        # Dropping the queue waits for its work, which must come before its memory is let go.
+        # Dropping the queue waits for its work, which must come before its memory is released.
         self.__dict__.pop("_queue", None)  # not vars(): at exit, built-in names may be gone
 
-    def _let_go(self) -> None:
+    def _release_finished(self) -> None:
         while self._held and self._held[0][0].is_done():
             self._held.popleft()
 

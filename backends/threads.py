@@ -10,31 +10,27 @@ from pathlib import Path
 from nnc.commands.framework.parameters import between, checked, integer
 from nnc.native import lib
 
-_chosen = _is_default = False
-_sharers = 1
+_is_sized = _is_explicit = False
 
 
 def set_num_threads(count: int) -> None:
     """Use `count` threads, the caller's included. Results do not depend on it."""
-    _choose(count, "the number of threads")
+    _resize(count, "the number of threads", is_explicit=True)
 
 
 def get_num_threads() -> int:
     """The number of threads: as set, or `NNC_NUM_THREADS`, or the cores this process may use."""
-    global _is_default
-    if not _chosen:
-        text = os.environ.get("NNC_NUM_THREADS", "").strip()
-        text = text or str(max(usable_cores() // _sharers, 1))
-        _choose(int(text) if text.isdecimal() else text, "NNC_NUM_THREADS")
-        _is_default = True
+    if not _is_sized:
+        share_cores(1)
     return int(lib.nnc_thread_count())
 
 
 def share_cores(processes: int) -> None:
-    """Unless a number of threads has been asked for, leave the other processes their cores."""
-    global _chosen, _sharers
-    _chosen, _sharers = _chosen and not _is_default, processes
-    get_num_threads()
+    """Divides the cores among `processes`, unless the user has set a number of threads."""
+    if not _is_explicit:
+        text = os.environ.get("NNC_NUM_THREADS", "").strip()
+        text = text or str(max(usable_cores() // processes, 1))
+        _resize(int(text) if text.isdecimal() else text, "NNC_NUM_THREADS", is_explicit=False)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -43,14 +39,14 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([cores or 1, lib.NNC_MAX_THREADS, *map(math.ceil, _quotas(root))]))
 
 
-def _choose(count: object, what: str) -> None:
-    global _chosen, _is_default
+def _resize(count: object, what: str, is_explicit: bool) -> None:
+    global _is_sized, _is_explicit
     lib.nnc_set_thread_count(checked(what, count, between(1, lib.NNC_MAX_THREADS, integer)))
-    _chosen, _is_default = True, False
+    _is_sized, _is_explicit = True, is_explicit
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The quota, in cores, of this process's control group and of those around it."""
+    """Yields the CPU quota, in cores, of this process's cgroup and of each of its ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

@@ -27,9 +27,10 @@ _scratch = ScratchPool(largest_kept=256 << 20)
 
 @functools.lru_cache(maxsize=4096)
 def _cache_entry(*key: object) -> list[PreparedCall]:
-    """The place of a prepared call in the cache, which is empty until the caller fills it.
+    """Returns the list that caches the prepared call for `key`. The caller fills it on a miss.
 
-    Preparing takes the operands themselves, which must not become part of the key.
+    This function cannot prepare the call, since that needs the operands, which the key must not
+    hold.
     """
     return []
 
@@ -52,68 +53,73 @@ def cmd_exec(
     only queued.
     """
     if type(inputs) is not list or (outputs is not None and type(outputs) is not list):
-        inputs = _listed(inputs, "inputs")
-        outputs = None if outputs is None else _listed(outputs, "outputs")
-    # Small calls spend most of their time here, so this part is written flat.
+        inputs = _as_list(inputs, "inputs")
+        outputs = None if outputs is None else _as_list(outputs, "outputs")
+    # Small calls spend most of their time here, so this part avoids Python function calls.
     operands: list[Any] = inputs + outputs if outputs else inputs[:]
     count = len(inputs)
     key = _key_of(Tensor, operands, command, backend, count, outputs is None)
     if key is None:
-        operands = [_converted(command, *placed, count) for placed in enumerate(operands)]
+        operands = [_as_operand(command, *placed, count) for placed in enumerate(operands)]
         key = _key_of(Tensor, operands, command, backend, count, outputs is None)
     try:
         entry = _cache_entry(*key)
-    except TypeError:  # a command or backend of the wrong type, which `BoundCall.of` explains
+    except TypeError:  # a command or backend of the wrong type, which `BoundCall` explains
         entry = []
     if not entry:
-        bound = BoundCall.of(command, operands, count, outputs is None, backend)
+        bound = BoundCall(command, operands, count, outputs is None, backend)
         if len(bound.devices) > 1:
             return _between_devices(bound, operands, count, stream)
-        entry.append(bound.plan())
-    plan = entry[0]
+        entry.append(bound.prepare())
+    prepared = entry[0]
 
     if outputs is None:
-        operands += [layout and Tensor.allocate(layout, plan.device) for layout in plan.allocated]
+        operands += [
+            layout and Tensor.allocate(layout, prepared.device) for layout in prepared.allocated
+        ]
         results = tuple([tensor for tensor in operands[count:] if tensor is not None])
     else:
         results = tuple(operands[count:])
-    if plan.direct and stream is None:
-        status = _run_on(plan.direct, operands)
+    if prepared.direct and stream is None:
+        status = _run_on(prepared.direct, operands)
     else:
-        status = _run(plan, operands, stream)
+        status = _run(prepared, operands, stream)
     if not status:
         return results
 
     if status == lib.NNC_OVERLAP:
-        # How operands overlap follows from their distances, wherever they lie.
+        # The overlap depends only on the distances between operands, so those extend the key.
         addresses = _addresses(operands)
         start = next(filter(None, addresses))
         key += tuple(address and address - start for address in addresses[1:])
         if not (entry := _cache_entry(*key)):
-            bound = BoundCall.of(command, operands, count, False, backend)
-            entry.append(bound.overlapping_plan(addresses))
-        plan = entry[0]
-        status = _run(plan, operands, stream)
+            bound = BoundCall(command, operands, count, False, backend)
+            entry.append(bound.prepare_overlapping(addresses))
+        prepared = entry[0]
+        status = _run(prepared, operands, stream)
     if status:
-        raise plan.program.failure(status)
+        raise prepared.program.failure(status)
     return results
 
 
 def _addresses(operands: list[Tensor | None]) -> list[int]:
-    """The first is left for scratch."""
-    return [0] + [0 if tensor is None else tensor._address for tensor in operands]
+    """Returns the table of addresses for a run. Entry 0 is left for scratch memory."""
+    # The hot path is the one exception to privacy. This line, and `key_of` and `run_on` in
+    # native/runtime/calls.c, read a tensor's private slots: a property would add about 50 ns for
+    # each operand to a call that can take under a microsecond.
+    return [0] + [0 if tensor is None else tensor._address for tensor in operands]  # noqa: SLF001
 
 
-def _run(plan: PreparedCall, operands: list[Tensor | None], stream: Stream | None) -> int:
+def _run(prepared: PreparedCall, operands: list[Tensor | None], stream: Stream | None) -> int:
     addresses = _addresses(operands)
     if stream is not None:
-        require_stream(stream, plan.device)
-        return stream.submit(plan.handle, addresses, plan.scratch_bytes, operands)
-    if not plan.scratch_bytes:
-        return plan.run(plan.handle, addresses)
-    block, needed = _scratch.take(plan.scratch_bytes, plan.device)
+        require_stream(stream, prepared.device)
+        return stream.submit(prepared.handle, addresses, prepared.scratch_bytes, operands)
+    if not prepared.scratch_bytes:
+        return prepared.run(prepared.handle, addresses)
+    block, needed = _scratch.take(prepared.scratch_bytes, prepared.device)
     addresses[0] = block.address
-    status = plan.run(plan.handle, addresses)
+    status = prepared.run(prepared.handle, addresses)
     _scratch.give_back(block, needed)
     return status
 
@@ -121,7 +127,10 @@ def _run(plan: PreparedCall, operands: list[Tensor | None], stream: Stream | Non
 def _between_devices(
     bound: BoundCall, operands: list[Any], input_count: int, stream: object
 ) -> tuple[Any, ...]:
-    """Only communication may span devices. It always waits for all streams, and for its own end."""
+    """Runs a transfer or collective across devices, which no other command may span.
+
+    It is synchronous: it waits for all streams first, and returns only when it is done.
+    """
     command = bound.call.command
     if not isinstance(command.forward, Communication):
         found = ", ".join(
@@ -131,17 +140,16 @@ def _between_devices(
     if stream is not None:
         require_stream(stream, getattr(stream, "device", ""))
     sources = [operands[region.buffer - 1] for region in bound.inputs if region]
-    places = [source.device for source in sources]
+    devices = [source.device for source in sources]
     if isinstance(command.forward, Collective):
         # Summed once, so that every device gets the same bits.
-        terms = [source.to(places[0]) for source in sources]
+        terms = [source.to(devices[0]) for source in sources]
         total = ewsum()(*terms) if terms[1:] else terms[0]
-        sources = [command(total) if distributed.collective_of(command) else total] * len(
-            bound.outputs
-        )
+        result = command(total) if distributed.collective_of(command) else total
+        sources = [result] * len(bound.outputs)
     if bound.allocates:
         return tuple(
-            x.copy(place) for x, place, y in zip(sources, places, bound.outputs, strict=False) if y
+            x.copy(place) for x, place, y in zip(sources, devices, bound.outputs, strict=False) if y
         )
     pairs = zip(sources, operands[input_count:], strict=False)
     # Every input is read before any output is written.
@@ -150,13 +158,15 @@ def _between_devices(
     return tuple(operands[input_count:])
 
 
-def _listed(operands: object, what: str) -> list[Any]:
+def _as_list(operands: object, what: str) -> list[Any]:
     if not isinstance(operands, list | tuple):
         raise OperandError(f"{what} must be a list of operands, found {type(operands).__name__}")
     return list(operands)
 
 
-def _converted(command: Command, position: int, operand: object, input_count: int) -> Tensor | None:
+def _as_operand(
+    command: Command, position: int, operand: object, input_count: int
+) -> Tensor | None:
     written = position >= input_count
     try:
         return None if operand is None else as_tensor(operand, written=written)

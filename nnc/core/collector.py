@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Looking for cycles would take most of a large file's time, and a twentieth of start-up.
+    """Disables the garbage collector inside the block.
 
-    The switch belongs to the whole process, so it is left alone while there are other threads.
-    They could set it themselves meanwhile, or fork a child in which nothing would restore it.
+    Collections would take most of the time of loading a large file, and a twentieth of start-up.
+    The setting is global, so it is left alone while there are other threads. They could change it
+    meanwhile, or fork a child in which nothing would restore it.
     """
     pauses = gc.isenabled() and threading.active_count() == 1
     try:

@@ -1,4 +1,4 @@
-"""Ways to make a tensor."""
+"""Functions that create tensors."""
 
 from __future__ import annotations
 
@@ -44,10 +44,10 @@ def full(
     order: Order = "C",
 ) -> Tensor:
     """A tensor with `value` in every element."""
-    element = _converted(value, as_dtype(dtype))
+    element = _to_array(value, as_dtype(dtype))
     if element.ndim:
         raise ParameterError(f"value must be one number, found {brief(value)}")
-    return _filled(empty(shape, dtype, device, order=order), element)
+    return _fill(empty(shape, dtype, device, order=order), element)
 
 
 def zeros(
@@ -70,8 +70,8 @@ def tensor(
     """
     if isinstance(data, Tensor):
         data = data.to("cpu").numpy()
-    array = _converted(data, None if dtype is None else as_dtype(dtype))
-    return _filled(empty(array.shape, array.dtype, device, order=order), array)
+    array = _to_array(data, None if dtype is None else as_dtype(dtype))
+    return _fill(empty(array.shape, array.dtype, device, order=order), array)
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -79,7 +79,7 @@ def from_numpy(array: Array) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise OperandError(f"expected a NumPy array, found {type(array).__name__}")
     layout = _layout_of(array.shape, array.strides, array.dtype)
-    if not _shareable(array):
+    if not _is_shareable(array):
         raise OperandError(
             "the array is misaligned or in foreign byte order, so its memory cannot be shared: "
             "copy it with nnc.tensor()"
@@ -93,25 +93,28 @@ def from_dlpack(source: Any) -> Tensor:
 
 
 def as_tensor(value: object, *, written: bool = False) -> Tensor:
-    """An operand as a tensor. An array is shared; one that cannot be is copied, if only read."""
+    """Converts an operand to a tensor that shares its memory.
+
+    An array whose memory cannot be shared is copied if it is an input, and refused if `written`.
+    """
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, np.ndarray) and (written or _shareable(value)):
+    if isinstance(value, np.ndarray) and (written or _is_shareable(value)):
         return from_numpy(value)
     if isinstance(value, np.ndarray | np.generic):
         return tensor(value).read_only()
     raise OperandError(f"expected a tensor or a NumPy array, found {type(value).__name__}")
 
 
-def _filled(result: Tensor, values: Array) -> Tensor:
-    """`result`, which is dense, with `values` broadcast into it."""
+def _fill(result: Tensor, values: Array) -> Tensor:
+    """Broadcasts `values` into the dense tensor `result`, and returns it."""
     if result.device == "cpu":
         result.numpy()[...] = values
     elif values.size != result.size:
         one = tensor(values, device=result.device).view(result.shape, 0, [0] * result.ndim)
         driver_of(result.device).rearrange(result, one)
     elif result.size:
-        host = _filled(Tensor.allocate(result.layout, "cpu"), values)
+        host = _fill(Tensor.allocate(result.layout, "cpu"), values)
         driver_of(result.device).copy(result.address, host.address, result.nbytes, result.device)
     return result
 
@@ -124,11 +127,11 @@ def _layout_of(
     return Layout(shape, tuple(stride // dtype.itemsize for stride in byte_strides), dtype)
 
 
-def _shareable(array: Array) -> bool:
+def _is_shareable(array: Array) -> bool:
     return array.dtype.isnative and array.flags.aligned
 
 
-def _converted(data: Any, dtype: DType | None) -> Array:
+def _to_array(data: Any, dtype: DType | None) -> Array:
     try:
         array = np.asarray(data)
         if array.dtype.kind in "SUcmM" or (array.dtype.kind == "O" and None in array):
@@ -136,7 +139,7 @@ def _converted(data: Any, dtype: DType | None) -> Array:
         if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):
             dtype = DType.FLOAT32
         with np.errstate(over="ignore", invalid="raise"):
-            # From `data` again, since NumPy checks the range of Python integers only.
+            # Convert `data` and not `array`: NumPy checks for overflow in Python integers only.
             return array if dtype is None else np.asarray(data, dtype.numpy)
     except MemoryError:
         raise OutOfMemoryError("the data does not fit in memory") from None

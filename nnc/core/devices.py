@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Protocol
 
 from nnc.core import lazy
 from nnc.core.errors import DeviceError, brief
+from nnc.core.hooks import Hook
 
 
 class Driver(Protocol):
-    """The memory of one kind of device. Its functions raise `nnc.Error`."""
+    """Manages the memory of one kind of device. Its functions raise `nnc.Error`."""
 
     def device_count(self) -> int:
-        """At least 1. If there is no device, this says why."""
+        """Returns at least 1, or raises an error that says why there is no device."""
 
     def allocate(self, nbytes: int, device: str) -> tuple[int, object]:
-        """An address, and an object that keeps it valid."""
+        """Returns an address, and an object that keeps the memory allocated."""
 
     def lend(self, owner: object, device: str) -> object:
-        """An object for another library to hold. `owner` outlives it and that library's work."""
+        """Returns an object for another library to hold while it uses exported memory.
+
+        `owner` stays alive until that object is gone and the library's queued work is done.
+        """
 
     def copy(self, target: int, source: int, nbytes: int, device: str) -> None:
-        """Copy bytes within `device`, or between it and any other, and wait for that."""
+        """Copies bytes within `device`, or between it and any other, and waits for the copy."""
 
     def rearrange(self, target: object, source: object) -> None:
-        """Copy one tensor into another on the same device, whatever their strides."""
+        """Copies one tensor into another on the same device, whatever their strides."""
 
     def synchronize(self, device: str) -> None: ...
 
     def release_cache(self) -> None: ...
 
 
-_releasers: list[Callable[[], None]] = []
+memory_release = Hook()
 _driver_modules: dict[str, str] = {}
 _loaded: dict[str, Driver] = {}
 
@@ -51,7 +54,7 @@ def driver_of(device: str) -> Driver:
 
 
 def as_device(name: object) -> str:
-    """The canonical name of a device that is there: "cpu", or "cuda:0" and so on."""
+    """Checks that a device exists, and returns its canonical name, such as "cpu" or "cuda:0"."""
     if isinstance(name, str) and name == "cpu":
         return "cpu"
     parts = re.fullmatch(r"([a-z]+)(?::([0-9]{1,6}))?", name) if isinstance(name, str) else None
@@ -78,13 +81,8 @@ def devices() -> list[str]:
     return names
 
 
-def on_release_memory(release: Callable[[], None]) -> None:
-    _releasers.append(release)
-
-
 def release_memory() -> None:
     """Free the working memory that plans and commands keep, and the GPU memory cached for reuse."""
-    for release in _releasers:
-        release()
+    memory_release.fire()
     for driver in _loaded.values():
         driver.release_cache()

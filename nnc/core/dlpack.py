@@ -28,23 +28,14 @@ class Memory(NamedTuple):
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _LEGACY_STREAM = 1
 _READ_ONLY, _IS_COPIED = 1, 2
-# DLPack's type code and width in bits.
-_TYPES = {
-    DType.INT8: (0, 8),
-    DType.INT32: (0, 32),
-    DType.INT64: (0, 64),
-    DType.UINT8: (1, 8),
-    DType.FLOAT16: (2, 16),
-    DType.FLOAT32: (2, 32),
-    DType.FLOAT64: (2, 64),
-    DType.BFLOAT16: (4, 16),
-    DType.BOOL: (6, 8),
-}
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+# DLPack describes a dtype by a type code and a width in bits.
+_TYPES = {dtype: (_TYPE_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DType}
 _DTYPES = {code: dtype for dtype, code in _TYPES.items()}
 
 
 def _holding_gil(function: str, result: Any, *arguments: Any) -> Any:
-    """A native function that deals in Python objects, which cffi cannot pass."""
+    """Wraps a native function with ctypes, since cffi cannot pass Python objects."""
     address = int(ffi.cast("uintptr_t", ffi.addressof(lib, function)))
     return ctypes.PYFUNCTYPE(result, *arguments)(address)
 
@@ -60,7 +51,7 @@ def device_code(device: str) -> tuple[int, int]:
 
 
 def export(memory: Memory, *, versioned: bool, copied: bool) -> object:
-    """A capsule for a consumer's `from_dlpack`. `copied` tells it that the memory is its alone."""
+    """Returns a capsule for `from_dlpack`. `copied` marks a copy that only the consumer uses."""
     if not (memory.writable or versioned):
         raise ExchangeError("a read-only tensor needs a consumer of DLPack 1.0 or later, or a copy")
     layout = memory.layout
@@ -84,7 +75,7 @@ def export(memory: Memory, *, versioned: bool, copied: bool) -> object:
 
 
 def receive(source: Any) -> Memory:
-    """Take over the memory that `source` exports."""
+    """Takes ownership of the memory that `source` exports."""
     capsule = _request(source)
     if address := _claim(capsule, True):
         managed = ffi.gc(ffi.cast("nnc_dl_versioned *", address), _release)
@@ -118,7 +109,7 @@ def receive(source: Any) -> Memory:
 def _request(source: Any) -> object:
     if not hasattr(source, "__dlpack__"):
         raise ExchangeError(f"expected an object with __dlpack__, found {type(source).__name__}")
-    # All of our streams run after the legacy one, so it is enough that this one waits.
+    # Our streams all synchronise with CUDA's legacy default stream, so only that one must wait.
     on_gpu = hasattr(source, "__dlpack_device__") and source.__dlpack_device__()[0] == _CUDA
     options = {"stream": _LEGACY_STREAM} if on_gpu else {}
     try:

@@ -68,7 +68,7 @@ NUMBERS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMBERS, DType.BOOL)
 
 _BY_NAME = {dtype.value: dtype for dtype in DType}
-# Older NumPy takes these for a dtype of its own choice, with a warning.
+# Older NumPy converts these to some concrete dtype with a warning, but nnc refuses them.
 _ABSTRACT_TYPES = (
     *(np.generic, np.number, np.integer, np.signedinteger, np.unsignedinteger),
     *(np.inexact, np.floating, np.complexfloating, np.flexible, np.character),
@@ -76,14 +76,14 @@ _ABSTRACT_TYPES = (
 
 
 def as_dtype(value: object) -> DType:
-    """The dtype that a name, a NumPy dtype or a scalar type stands for."""
+    """Converts a name, a NumPy dtype or a scalar type to a `DType`."""
     name = _numpy_name(value) if isinstance(value, np.dtype | type) else value
     if isinstance(name, str) and name in _BY_NAME:
         return _BY_NAME[name]
     raise DTypeError(f"unsupported dtype {brief(name)}{suggestion(name, _BY_NAME)}")
 
 
-@functools.lru_cache(maxsize=64)  # NumPy takes microseconds to spell a name
+@functools.lru_cache(maxsize=64)  # NumPy takes microseconds to format a name
 def _numpy_name(value: np.dtype[Any] | type) -> str:
     if isinstance(value, type) and value in _ABSTRACT_TYPES:
         return str(value)

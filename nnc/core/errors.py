@@ -1,4 +1,4 @@
-"""Every refusal is an `Error`. Its subclass says what kind of thing was wrong."""
+"""The exception classes, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Error(Exception):
     """Base class of everything that nnc raises."""
 
     def within(self, place: object) -> Self:
-        """This error, with the command or node that it arose in put before its message."""
+        """Prefixes the message with the file, node or command at fault, and returns this error."""
         self.args = (f"{place}: {self}",)
         return self
 
@@ -57,7 +57,7 @@ class RankError(Error, RuntimeError):
     """Another rank of an MPI job has failed, has exited or disagrees, or MPI cannot start."""
 
     def within(self, place: object) -> Self:
-        """Where this rank happened to be when it heard is beside the point."""
+        """Adds no prefix, since the fault is not in the code that this rank was running."""
         return self
 
 
@@ -75,7 +75,7 @@ def error_context(place: object) -> Iterator[None]:
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or a few of them."""
+    """Returns a suffix for a message about an unknown name: "did you mean", or the choices."""
     import difflib
     import unicodedata
 
@@ -88,13 +88,13 @@ def suggestion(name: object, known: Iterable[str]) -> str:
 
 
 def brief(value: object) -> str:
-    """A user's value as a message may quote it, however large it is."""
+    """Returns a `repr` of a user's value that is short enough for a message."""
     try:
         return reprlib.repr(value)
-    except ValueError:  # Python refuses to spell a number of thousands of digits
+    except ValueError:  # Python refuses to format a number of thousands of digits
         return "a number too long to show"
 
 
 def printable(text: str) -> str:
-    """A name may hold line breaks and terminal escapes, which are shown as Python writes them."""
+    """Escapes line breaks and terminal control codes, which a user's name may contain."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

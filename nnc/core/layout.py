@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie, relative to its first one, and how views rearrange that."""
+"""Strided layouts: how indices map to offsets, how views change that, and overlap tests."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
         return any(size > 1 and not stride for size, stride in zip(*self[:2], strict=True))
 
     def same_places(self, other: Layout) -> bool:
-        """Whether each element lies at the same offset in both."""
+        """Returns True if both layouts put each element at the same offset."""
         return (self.shape, self.dtype) == (other.shape, other.dtype) and all(
             size == 1 or a == b
             for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
@@ -100,12 +100,13 @@ class Layout(NamedTuple):
         return Layout(tuple(shape), tuple(strides), self.dtype), offset
 
     def reshape(self, shape: Sequence[int]) -> Layout | None:
-        """The same elements in row-major order under another shape, if strides can express it."""
+        """Returns the layout of a row-major reshape, or None if that would need a copy."""
         if self.size <= 1:
             return Layout.dense(shape, self.dtype)
         axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
         strides: list[int] = []
-        left, step = 1, 1  # of the evenly spaced run of elements that is being divided up
+        # The length and stride of the evenly spaced run that is being split into new axes.
+        left, step = 1, 1
         for size in reversed(shape):
             while left % size:
                 outer_size, outer_stride = axes.pop()
@@ -139,7 +140,7 @@ class Layout(NamedTuple):
         return Layout(sizes, steps, self.dtype), start
 
     def require_within(self, offset: int, size: int) -> None:
-        """Refuse a view at `offset` that leaves a storage of `size` elements."""
+        """Raises if a view at `offset` reaches outside a storage of `size` elements."""
         low, high = self.extent
         if offset + low < 0 or offset + high > size:
             raise ShapeError(
@@ -153,20 +154,21 @@ class Layout(NamedTuple):
         reach = 0
         for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and stride <= reach:
-                # Interleaved axes may still miss each other. Two elements that meet first
-                # differ on some axis, and by symmetry one of them is at 0 there.
-                array = self._phantom(0)
+                # Interleaved axes need not collide, so test exactly. Take the first axis on which
+                # two colliding indices differ. Shifting both keeps the collision, so we may assume
+                # that one is 0 on that axis, and that both are 0 on the axes before it.
+                array = self._unbacked_array(0)
                 rests = (array[(0,) * axis] for axis in range(array.ndim))
                 return any(np.shares_memory(rest[:1], rest[1:]) for rest in rests)
             reach += (size - 1) * stride
         return False
 
     def overlaps(self, other: Layout, distance: int) -> bool:
-        """Whether `other`, starting `distance` bytes further on, has a byte in common with this."""
-        return bool(np.shares_memory(self._phantom(0), other._phantom(distance)))
+        """Returns True if `other`, placed `distance` bytes further on, shares any byte."""
+        return bool(np.shares_memory(self._unbacked_array(0), other._unbacked_array(distance)))
 
-    def _phantom(self, offset: int) -> Array:
-        """An array for NumPy's overlap solver to reason about. It must never be read."""
+    def _unbacked_array(self, offset: int) -> Array:
+        """Returns an array with this layout but no memory, for `np.shares_memory` alone to use."""
         itemsize = self.dtype.itemsize
         first = as_strided(_ANCHOR.view(f"u{itemsize}"), (2,), (offset,))[1:]
         return as_strided(first, self.shape, [stride * itemsize for stride in self.strides])

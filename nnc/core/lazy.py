@@ -1,7 +1,7 @@
-"""Imports on first use, which a `fork` in another thread cannot cut in half.
+"""Lazy imports that are safe against a `fork` in another thread.
 
-A child process that was forked in the middle of an import would wait for ever for that module.
-So a fork first waits for the imports that are under way.
+A child that was forked in the middle of an import would wait for ever for that module's lock. So a
+fork first waits for the imports that are in progress.
 """
 
 from __future__ import annotations

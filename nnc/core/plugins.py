@@ -1,4 +1,4 @@
-"""What installed packages offer through entry points. Reading those takes a scan of the disk."""
+"""Finds and loads the entry points of installed packages, which takes a scan of the disk."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def offered(group: str) -> list[str]:
 
 
 def likely_offered(group: str) -> list[str]:
-    """`offered`, if a glance at the folders of packages finds the group, which spares start-up."""
+    """Like `offered`, but first searches the packages' `entry_points.txt` files for the group.
+
+    Usually none has it, and start-up is spared the import and scan of `importlib.metadata`.
+    """
     return _offered_on(tuple(sys.path), group)
 
 
@@ -36,7 +39,7 @@ def _offered_on(folders: tuple[str, ...], group: str) -> list[str]:
 
 
 def load(group: str, name: str) -> bool:
-    """Import the module that an installed package offers under `name`, if there is one."""
+    """Imports the entry point called `name`. Returns False if no package has one."""
     found = {entry.value: entry for entry in _entry_points(group) if entry.name == name}
     if len(found) > 1:
         raise Error(f"several packages offer {name!r} in {group}: {', '.join(sorted(found))}")

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Spec(NamedTuple):
-    """What a command needs to know of an operand to accept it."""
+    """An operand's shape and dtype, which are all that a command checks and infers."""
 
     shape: Shape
     dtype: DType
@@ -42,7 +42,7 @@ class Spec(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of elements, once no size is named."""
+        """The number of elements. All sizes must be numbers."""
         return math.prod(concrete(self.shape))
 
     def __str__(self) -> str:
@@ -50,10 +50,12 @@ class Spec(NamedTuple):
 
 
 def spell(shape: Iterable[object]) -> str:
+    """Formats a shape, strides or axes for a message, as in "[2, batch]"."""
     return f"[{', '.join(map(str, shape))}]"
 
 
 def whole(value: Any, what: str) -> int:
+    """Converts `value` to an integer of at most 64 bits. An error calls it `what`."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -70,7 +72,7 @@ def is_list(value: object) -> bool:
 
 
 def listed(value: Any) -> tuple[Any, ...]:
-    """The entries of a list, or a lone value as the only one."""
+    """Converts a list to a tuple, and wraps any other value in one."""
     try:
         return tuple(value) if is_list(value) else (value,)
     except (OverflowError, MemoryError):
@@ -78,7 +80,7 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def unpacked(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The numbers of a call written either as `f(2, 3)` or as `f((2, 3))`."""
+    """Returns the numbers of a call that is written either as `f(2, 3)` or as `f((2, 3))`."""
     return listed(arguments[0]) if len(arguments) == 1 else arguments
 
 
@@ -136,12 +138,12 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
 
 
 def differ(a: Shape, b: Shape) -> bool:
-    """Whether two shapes are known to be unequal."""
+    """Returns True if two shapes are provably unequal, which named sizes may leave open."""
     return a != b and (len(a) != len(b) or any(map(dims.differ, a, b)))
 
 
 def broadcast(a: Shape, b: Shape) -> Shape | None:
-    """The shape that both broadcast to, as in NumPy, if there is one."""
+    """Broadcasts two shapes as NumPy does. Returns None if they are incompatible."""
     if a == b:
         return a
     a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
@@ -158,7 +160,7 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
+    """Checks `axis` against `rank`, and makes it non-negative."""
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
@@ -180,7 +182,7 @@ def permutation(axes: Iterable[object], rank: int) -> tuple[int, ...]:
 
 
 def reshaped(shape: Shape, target: Shape) -> Shape:
-    """`target`, with a -1 in it replaced by the size that keeps the number of elements."""
+    """Checks a reshape to `target`, and returns that shape with any -1 resolved."""
     count = dims.product(shape)
     rest = dims.product(size for size in target if size != -1)
     result = target
@@ -192,7 +194,7 @@ def reshaped(shape: Shape, target: Shape) -> Shape:
 
 
 def index_entries(key: object, rank: int) -> tuple[int | slice | None, ...]:
-    """An index with its ellipsis spelled out: one int or slice per axis, and None for new axes."""
+    """Expands the ellipsis of an index, giving an int or slice per axis, and None for new axes."""
     entries = list(key) if isinstance(key, tuple) else [key]
     dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
     if len(dots) > 1:
@@ -206,7 +208,7 @@ def index_entries(key: object, rank: int) -> tuple[int | slice | None, ...]:
 
 
 def position_in(index: int, size: Size) -> Size:
-    """`index` counted from the front of an axis."""
+    """Checks `index` against the size of its axis, and makes it non-negative."""
     if index >= size or index < -size:
         raise BoundsError(f"index {index} is out of range for an axis of size {size}")
     return index + size if index < 0 else index
@@ -220,7 +222,7 @@ def slice_ends(part: slice, size: Size) -> tuple[Size, Size]:
     def end(index: Size | None, default: Size) -> Size:
         if index is None:
             return default
-        # No axis is shorter than 0, so an index whose sign is known can pass only one of its ends.
+        # Sizes are never negative, so an index of known sign needs clamping on one side only.
         if dims.at_most(0, index):
             return dims.smaller(index, high)
         if dims.at_most(index, -1):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from nnc.native import calls
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
-# Left to malloc, each large block starts a little further into its page than the last. A loop's
-# loads then wait for its stores to the same low address bits, which can halve its speed.
+# Large blocks are page-aligned to avoid 4K aliasing. With malloc, each starts a little further into
+# its page than the last. A loop's loads then wait for its earlier stores to the same low address
+# bits, which can halve its speed.
 _PAGE_BYTES, _LARGE_BYTES = 4096, 128 << 10
 address_of: Callable[[Array], int] = calls.address_of
 
@@ -50,7 +51,7 @@ class Storage:
 
 
 def host_array(address: int, layout: Layout, *, writable: bool, owner: object = None) -> Array:
-    """Host memory as a NumPy array that keeps `owner` alive."""
+    """Wraps host memory in a NumPy array that keeps `owner` alive."""
     itemsize = layout.dtype.itemsize
     interface = {
         "version": 3,
@@ -59,12 +60,5 @@ def host_array(address: int, layout: Layout, *, writable: bool, owner: object = 
         "strides": tuple(stride * itemsize for stride in layout.strides),
         "typestr": f"=u{itemsize}",
     }
-    return np.asarray(_Exporter(interface, owner)).view(layout.dtype.numpy)
-
-
-class _Exporter:
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__ = interface
-        self.owner = owner
+    exporter = SimpleNamespace(__array_interface__=interface, owner=owner)
+    return np.asarray(exporter).view(layout.dtype.numpy)

@@ -23,6 +23,7 @@ class Tensor:
     Strides and offsets count elements.
     """
 
+    # For speed, `cmd_exec` reads `_address` and `_signature` directly: see nnc/execute.py.
     __slots__ = ("__weakref__", "_address", "_layout", "_signature", "_storage", "_writable")
 
     def __init__(self, storage: Storage, layout: Layout, offset: int, writable: bool) -> None:
@@ -108,13 +109,13 @@ class Tensor:
         """
         layout, start = self._layout.view(shape, offset, strides)
         layout.require_within(self.offset + start, self._storage.nbytes // self.dtype.itemsize)
-        return self._viewed(layout, start)
+        return self._with_layout(layout, start)
 
     def __getitem__(self, key: Index) -> Tensor:
         """A view by integers, slices, `...` and `None`, as in NumPy."""
         layout, start = self._layout.select(key)
         shapes.checked(layout.shape)
-        return self._viewed(layout, start)
+        return self._with_layout(layout, start)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view with another shape, in which one size may be -1. It never copies."""
@@ -125,12 +126,12 @@ class Tensor:
                 f"shape {spell(self.shape)} with strides {spell(self.strides)} has no view of "
                 f"shape {spell(target)}: call contiguous() first"
             )
-        return self._viewed(layout)
+        return self._with_layout(layout)
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with its axes in the given order."""
         order = shapes.permutation(shapes.unpacked(axes), self.ndim)
-        return self._viewed(self._layout.permute(order))
+        return self._with_layout(self._layout.permute(order))
 
     def read_only(self) -> Tensor:
         """A view that no command may write to."""
@@ -141,14 +142,14 @@ class Tensor:
         target = self.device if device is None else as_device(device)
         result = Tensor.allocate(Layout.dense(self.shape, self.dtype), target)
         if target == self.device == "cpu":
-            np.copyto(result._bits(), self._bits())
+            np.copyto(_raw_array(result), _raw_array(self))
         elif target == self.device and not self.is_contiguous:
             driver_of(target).rearrange(result, self)
         elif self.size:
             if self.device not in ("cpu", target):
                 driver_of(self.device).synchronize(self.device)
             source, gpu = self.contiguous(), self.device if target == "cpu" else target
-            driver_of(gpu).copy(result._address, source._address, self.nbytes, gpu)
+            driver_of(gpu).copy(result.address, source.address, self.nbytes, gpu)
         return result
 
     def contiguous(self) -> Tensor:
@@ -223,12 +224,12 @@ class Tensor:
             if stream != -1:  # -1 asks for no synchronisation
                 driver_of(device).synchronize(device)
             owner = driver_of(device).lend(source, device)
-        memory = dlpack.Memory(source._address, source._layout, device, owner, source.writable)
+        memory = dlpack.Memory(source.address, source.layout, device, owner, source.writable)
         versioned = max_version is not None and max_version[0] >= 1
         return dlpack.export(memory, versioned=versioned, copied=bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.to("cpu")._bits(), self.dtype, self.device)
+        return _unpickle, (_raw_array(self.to("cpu")), self.dtype, self.device)
 
     def __repr__(self) -> str:
         prefix = "nnc.tensor("
@@ -240,24 +241,30 @@ class Tensor:
             details += f", device={self.device!r}"
         return f"{prefix}{values}, {details})"
 
-    def _viewed(self, layout: Layout, start: int = 0) -> Tensor:
+    def _with_layout(self, layout: Layout, start: int = 0) -> Tensor:
         return Tensor(self._storage, layout, self.offset + start, self._writable)
 
-    def _bits(self) -> Array:
-        """The elements as an array that NumPy can copy, even without a bfloat16 of its own."""
-        carrier = DType.FLOAT16 if self.dtype is DType.BFLOAT16 else self.dtype
-        return self._viewed(self._layout._replace(dtype=carrier)).numpy()
+
+def _raw_array(tensor: Tensor) -> Array:
+    """Views a CPU tensor as an array for copying. bfloat16 poses as float16, which NumPy has."""
+    carrier = DType.FLOAT16 if tensor.dtype is DType.BFLOAT16 else tensor.dtype
+    layout = tensor.layout._replace(dtype=carrier)
+    return host_array(tensor.address, layout, writable=tensor.writable, owner=tensor)
 
 
 @functools.lru_cache(maxsize=4096)
 def _signature(layout: Layout, device: str, writable: bool) -> str:
-    """All that a plan depends on. A string remembers its hash, which makes look-ups cheap."""
+    """Returns a tensor's part of `cmd_exec`'s cache key: a string, since that caches its hash."""
     return f"{layout.shape}{layout.strides}{layout.dtype} {device} {writable}"
 
 
-@functools.lru_cache(maxsize=1024)  # this took most of the time of passing a NumPy array
+@functools.lru_cache(maxsize=1024)  # uncached, this is most of the cost of passing a NumPy array
 def _span(layout: Layout) -> tuple[int, int, int]:
-    """The first element's offset in the least storage, whose start and size follow in bytes."""
+    """Measures the smallest storage that holds `layout`.
+
+    Returns the first element's offset in it, then in bytes its start relative to that element,
+    and its size.
+    """
     shapes.checked(layout.shape)
     (low, high), itemsize = layout.extent, layout.dtype.itemsize
     return -low, low * itemsize, (high - low) * itemsize
@@ -265,5 +272,5 @@ def _span(layout: Layout) -> tuple[int, int, int]:
 
 def _unpickle(bits: Array, dtype: DType, device: str) -> Tensor:
     result = Tensor.allocate(Layout.dense(bits.shape, dtype), "cpu")
-    np.copyto(result._bits(), bits)
+    np.copyto(_raw_array(result), bits)
     return result.to(device)

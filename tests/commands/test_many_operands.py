@@ -82,7 +82,7 @@ def test_every_overlap_is_among_the_suspects():
             )
             address = 10000 + 4 * int(rng.integers(4 * rows))
             operands.append(overlap.Operand(region, address, buffer < 4))
-        found = set(overlap.suspects(operands))
+        found = set(overlap.candidate_pairs(operands))
         for index, a in enumerate(operands[:4]):
             for b in operands[index + 1 :]:
                 if a.region.layout.overlaps(b.region.layout, b.address - a.address):
