@@ -1,11 +1,11 @@
 """The places where commands run: a backend, with its instruction set, on a device."""
 
-import nnc.testing.trial
+import nnc.testing.sample_call
 from nnc.backends import cpu
-from nnc.testing.trial import read
+from nnc.testing.sample_call import read
 
 
-class Target(nnc.testing.trial.Target):
+class Target(nnc.testing.sample_call.Target):
     def compute(self, command, *arrays):
         """The first output of `command` on copies of `arrays`, as an array."""
         return read(self.execute(command, [self.tensor(array) for array in arrays])[0])

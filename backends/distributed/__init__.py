@@ -1,4 +1,4 @@
-"""The processes of an MPI job. MPI starts at the first exchange, and never in a lone process."""
+"""Data parallelism over MPI, which starts at the first collective and never in a lone process."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from nnc.backends.distributed.group import ProcessGroup
 from nnc.backends.distributed.launchers import announced_size
@@ -13,6 +14,9 @@ from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
 from nnc.core.errors import ParameterError
+
+if TYPE_CHECKING:
+    from nnc.backends.distributed.mpi import MpiGroup
 
 
 def rank() -> int:
@@ -26,42 +30,41 @@ def rank_count() -> int:
 
 
 def world_size() -> int:
-    """How many processes a launcher has started. MPI starts now only if nothing else can tell."""
-    if size := announced_size():
-        return size
-    from nnc.backends.distributed.mpi import mpi_group
-
-    return mpi_group().size
+    """Returns the number of ranks. This starts MPI only if the environment does not tell."""
+    return announced_size() or _mpi_group().size
 
 
 def default_group() -> ProcessGroup:
-    """This process's job, or a world of its own if no launcher has started it as one of several."""
-    if world_size() == 1:
-        return ProcessGroup()
-    from nnc.backends.distributed.mpi import mpi_group
-
-    return mpi_group()
+    """Returns the group of all ranks, which without a launcher is this process alone."""
+    return ProcessGroup() if world_size() == 1 else _mpi_group()
 
 
 def collective_of(command: Command) -> Callable[[Array], None] | None:
-    """What turns the sum of a collective's inputs here into its result, if there are ranks."""
+    """Returns the part of a collective command that spans ranks, or None in a lone process.
+
+    The function takes the sum of this rank's inputs, and overwrites it with the result.
+    """
     assert isinstance(command.forward, Collective)
     source, target = command.forward.route[:: -1 if command.is_backward else 1]
     if (root := source or target or 0) >= (count := world_size()):
         raise ParameterError(f"root must be below the number of ranks, {count}, found {root}")
     if count == 1:
         return None
+    return lambda total: _mpi_group().sum(repr(command), total, source, target)
+
+
+def _mpi_group() -> MpiGroup:
     from nnc.backends.distributed.mpi import mpi_group
 
-    return lambda total: mpi_group().sum(repr(command), total, source, target)
+    return mpi_group()
 
 
-def _end_job_on_exceptions() -> None:
-    """Left alone, a rank that raises waits for the others to finish, while they wait for it."""
-    show = sys.excepthook
+def _abort_job_on_exceptions() -> None:
+    """Prevents a deadlock in which a rank that has raised and the others wait for each other."""
+    previous_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        show(kind, error, trace)
+        previous_hook(kind, error, trace)
         if os.getpid() == process and announced_size() != 1:
             from nnc.backends.distributed.mpi import abort_job
 
@@ -70,6 +73,6 @@ def _end_job_on_exceptions() -> None:
     process, sys.excepthook = os.getpid(), hook
 
 
-# Now, since a rank may well raise before its first exchange.
+# Installed at import, since a rank may well raise before its first collective.
 if announced_size() != 1:
-    _end_job_on_exceptions()
+    _abort_job_on_exceptions()

@@ -1,4 +1,4 @@
-"""What the commands of a data-parallel step do among ranks, in place on dense host arrays."""
+"""The communication of a data-parallel step's commands, in place on dense host arrays."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from nnc.core.errors import GraphError
 
 
 def pool(command: pooled, values: Array) -> None:
-    """The last element is the number of terms, and becomes the share."""
+    """Turns this rank's sum or mean into that over the batches of all ranks.
+
+    The last element holds this rank's number of terms, and is replaced by its weight in the result.
+    """
     if not command.averages:
         mpi_group().sum("a sum over the batch", values)
         values[-1] = 1

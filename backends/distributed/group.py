@@ -1,4 +1,4 @@
-"""What code needs of its ranks if it also runs in a lone process."""
+"""The interface of a process group, for code that runs both alone and under MPI."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    """A lone process, for which every exchange is trivial. `MpiGroup` is the real thing."""
+    """A group of one process, in which every collective is trivial. `MpiGroup` overrides them."""
 
     rank, size = 0, 1
     local_rank = 0
-    """Which of its host's ranks this is."""
+    """This rank's index among the ranks on its host."""
 
     def checked_barrier(self, *facts: str) -> None:
-        """Wait for the others, and raise on all ranks unless they state the same facts."""
+        """Waits for all ranks, and raises on each of them unless all have passed the same facts."""
 
     def all_gather(self, purpose: str, value: T) -> list[T]:
-        """The `value` of each rank."""
+        """Returns the `value` of each rank. `purpose` names this collective in errors."""
         return [value]
 
     def propagating_errors(self) -> contextlib.AbstractContextManager[None]:
-        """If this raises, the other ranks raise a `RankError` with the cause when they meet."""
+        """If the block raises, other ranks raise a `RankError` at their next checked barrier."""
         return contextlib.nullcontext()
 
     def was_propagated(self, error: BaseException) -> bool:
-        """Whether all ranks know of `error`."""
+        """Returns True if all ranks know of `error`."""
         return False

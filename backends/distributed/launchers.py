@@ -1,4 +1,4 @@
-"""What launchers say of a job through the environment, which can be read without starting MPI."""
+"""Detects MPI launchers and the world size from environment variables, without starting MPI."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _CONNECTIONS = ("PMI_PORT", "PMI_FD", "PMIX_NAMESPACE")
 
 
 def announced_size() -> int | None:
-    """How many processes there are, or None if a launcher has left that for MPI to find out."""
+    """Returns the world size, or None if a launcher is present but tells only the MPI library."""
     mpi = sys.modules.get("mpi4py.MPI")
     counted: int = 1
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
@@ -25,8 +25,8 @@ def announced_size() -> int | None:
     return max(stated, counted)
 
 
-def sign() -> str | None:
-    """A variable, with its value, that shows that a launcher has started this process."""
+def evidence() -> str | None:
+    """Returns a "NAME=value" that shows that a launcher has started this process, or None."""
     names = filter(os.environ.get, (*_RANKS, *_CONNECTIONS))
     return next((f"{name}={os.environ[name]}" for name in names), None)
 
@@ -36,24 +36,24 @@ def speaks_only_pmix() -> bool:
 
 
 def least_size() -> int:
-    """How many processes there must be, given this one's number and MPICH's count for its host."""
+    """Returns a lower bound on the world size, from this rank and MPICH's count for its host."""
     return max((_number(*_RANKS) or 0) + 1, _number("MPI_LOCALNRANKS") or 1)
 
 
 def _stated_size() -> int | None:
-    # Other launchers run inside a step of srun, or start their helpers by it. What srun has set is
-    # then inherited, but counts something else.
+    # Other launchers run inside a step of srun, or start their helpers by it. They then inherit
+    # srun's variables, which count something else.
     if "PMI_PORT" in os.environ and "PMI_ID" in os.environ:
         return None
     if size := _number(*_SIZES):
         return size
-    if sign() and not os.environ.get("PMIX_NAMESPACE", "").startswith("slurm."):
+    if evidence() and not os.environ.get("PMIX_NAMESPACE", "").startswith("slurm."):
         return None
     # SLURM_NTASKS would not do, since it is also set for the lone process of a batch script.
-    return _number("SLURM_STEP_NUM_TASKS") or (None if sign() else 1)
+    return _number("SLURM_STEP_NUM_TASKS") or (None if evidence() else 1)
 
 
 def _number(*names: str) -> int | None:
-    """The value of the first of these variables that holds a number."""
+    """Returns the value of the first of these variables that holds a number."""
     texts = (os.environ.get(name, "") for name in names)
     return next((int(text) for text in texts if text.isdecimal()), None)

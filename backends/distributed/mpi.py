@@ -1,8 +1,8 @@
-"""What ranks do together.
+"""The process group over MPI: start-up, collectives and failure handling.
 
-Every exchange opens with a meeting, at which each rank says what it has come for. A rank that has
-failed or is exiting comes to say that. So whatever has gone wrong, no rank waits for ever, and all
-of them know the cause.
+Every collective begins with a checked barrier, in which the ranks all-reduce a hash of the call to
+detect a mismatch. A rank that has failed or is exiting enters the barrier too, with a message that
+says so. Whatever has gone wrong, no rank waits for ever, and all of them learn the cause.
 """
 
 from __future__ import annotations
@@ -35,17 +35,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The most that one message holds. It bounds MPI's own buffers, and keeps counts within 32 bits.
+# The largest message. This bounds MPI's own buffers, and keeps counts within 32 bits.
 MESSAGE_BYTES = 4 << 20
 _TIMEOUT, _DEFAULT_TIMEOUT = "NNC_MPI_TIMEOUT", "1800"
-# A short wait spins, since MPI only moves data while it is asked. A long one frees its core.
-_SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.0005
+# A short wait spins, since MPI makes progress only while it is polled. A long one sleeps.
+_SPIN_SECONDS, _SLEEP_SECONDS = 0.05, 0.0005
 
 
-class _Statement(NamedTuple):
+class _BarrierMessage(NamedTuple):
     facts: Sequence[str]
     failure: str | None = None
-    leaves: bool = False
+    is_exiting: bool = False
 
 
 class MpiGroup(ProcessGroup):
@@ -53,33 +53,35 @@ class MpiGroup(ProcessGroup):
         from mpi4py import MPI
 
         self.lock = threading.RLock()
-        """Held throughout an exchange, so that two threads cannot mix theirs up."""
+        """Held throughout a collective, so that those of two threads cannot interleave."""
         self.is_idle = False
-        """Whether this rank only keeps the others company, and adds nothing to their sums."""
+        """True while this rank has no samples. It joins each sum, but contributes zeros."""
         self._mpi, self._timeout, self._process = MPI, timeout, os.getpid()
-        self._shared: BaseException | None = None
-        self._broken: str | None = None
+        self._propagated: BaseException | None = None
+        self._exit_reason: str | None = None
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        # Our own, apart from the program's messages. Sums in flight must not get among meetings.
-        self._meetings, self._background = self._communicator(), self._communicator()
-        atexit.register(self._leave)
-        self._divide_host()
+        # Private communicators keep our messages apart from the user's. Asynchronous sums get
+        # their own, since they may start at different points between barriers on each rank.
+        self._foreground, self._background = self._communicator(), self._communicator()
+        atexit.register(self._announce_exit)
+        self._share_host()
 
     def checked_barrier(self, *facts: str) -> None:
-        self._meet(_Statement(facts))
+        self._barrier(_BarrierMessage(facts))
 
     def all_gather(self, purpose: str, value: T) -> list[T]:
         with self.lock:
             self.checked_barrier(purpose)
-            return self._meetings.allgather(value)
+            return self._foreground.allgather(value)
 
     def sum(
         self, purpose: str, array: Array, source: int | None = None, target: int | None = None
     ) -> None:
-        """Make a dense float array the sum of all ranks', or a copy of that of `source`.
+        """All-reduces a dense float array in place.
 
-        With a `target`, the other ranks get zeros.
+        With a `source`, it broadcasts that rank's array instead. With a `target`, it reduces to
+        that rank, and the others get zeros.
         """
         with self.lock:
             self.checked_barrier(f"{purpose} of {array.dtype} {list(array.shape)}")
@@ -88,37 +90,37 @@ class MpiGroup(ProcessGroup):
                 return
             if self.is_idle:
                 array[...] = 0
-            for piece in pieces(array):
+            for chunk in chunks(array):
                 if target is None:
-                    self.wait(self._meetings.Iallreduce(self._mpi.IN_PLACE, piece))
+                    self.wait(self._foreground.Iallreduce(self._mpi.IN_PLACE, chunk))
                 elif target == self.rank:
-                    self.wait(self._meetings.Ireduce(self._mpi.IN_PLACE, piece, root=target))
+                    self.wait(self._foreground.Ireduce(self._mpi.IN_PLACE, chunk, root=target))
                 else:
-                    self.wait(self._meetings.Ireduce(piece, None, root=target))
-                    piece[...] = 0
+                    self.wait(self._foreground.Ireduce(chunk, None, root=target))
+                    chunk[...] = 0
 
     def broadcast(self, array: Array, source: int = 0) -> None:
-        """Copy a dense array from `source` to the others, which have met to agree on its size."""
-        for piece in pieces(array.reshape(-1).view(np.uint8)):
-            self.wait(self._meetings.Ibcast(piece, source))
+        """Broadcasts a dense array. A checked barrier must have confirmed its size first."""
+        for chunk in chunks(array.reshape(-1).view(np.uint8)):
+            self.wait(self._foreground.Ibcast(chunk, source))
 
-    def start_sum(self, piece: Array) -> MPI.Request:
-        """Begin to sum a piece in place. All ranks must begin the same ones in the same order."""
-        return self._background.Iallreduce(self._mpi.IN_PLACE, piece)
+    def start_all_reduce(self, chunk: Array) -> MPI.Request:
+        """Starts an asynchronous all-reduce. All ranks must start theirs in the same order."""
+        return self._background.Iallreduce(self._mpi.IN_PLACE, chunk)
 
-    def wait(self, request: MPI.Request, is_patient: bool = False) -> None:
+    def wait(self, request: MPI.Request, ignores_timeout: bool = False) -> None:
         started = time.monotonic()
         try:
             while not request.Test():
                 waited = time.monotonic() - started
-                if waited > self._timeout and not is_patient:
+                if waited > self._timeout and not ignores_timeout:
                     raise RankError(
                         f"rank {self.rank} has waited for the others for {self._timeout:g} s, "
                         f"which is the limit that {_TIMEOUT} sets"
                     )
-                os.sched_yield() if waited < _SPIN_SECONDS else time.sleep(_NAP_SECONDS)
+                os.sched_yield() if waited < _SPIN_SECONDS else time.sleep(_SLEEP_SECONDS)
         except BaseException as error:
-            # MPI cannot take back a collective, and may yet write to memory that we let go of.
+            # MPI cannot cancel a collective, and may still write to memory that we would free.
             print(f"nnc: {_describe(error)}", file=sys.stderr)
             abort_job()
             raise
@@ -128,47 +130,50 @@ class MpiGroup(ProcessGroup):
         try:
             yield
         except BaseException as error:
-            if error is not self._shared:
+            if error is not self._propagated:
                 with contextlib.suppress(RankError):
-                    self._meet(_Statement((), failure=_describe(error)))
-                self._shared = error
+                    self._barrier(_BarrierMessage((), failure=_describe(error)))
+                self._propagated = error
             raise
 
     def was_propagated(self, error: BaseException) -> bool:
-        return error is self._shared
+        return error is self._propagated
 
-    def _meet(self, statement: _Statement) -> None:
+    def _barrier(self, message: _BarrierMessage) -> None:
         if os.getpid() != self._process:
             raise RankError("a process that a rank has forked is no part of its job")
-        digest = hashlib.blake2b(repr(statement).encode(), digest_size=7).digest()
-        # The largest of these and of their negatives show whether all are equal.
+        digest = hashlib.blake2b(repr(message).encode(), digest_size=7).digest()
+        # One MAX reduction gives the largest hash and the negated smallest, which cancel if equal.
         extremes = np.array([1, -1], np.int64) * int.from_bytes(digest)
         with self.lock:
-            if not (complaint := self._broken):
+            if not (reason := self._exit_reason):
                 mpi = self._mpi
-                request = self._meetings.Iallreduce(mpi.IN_PLACE, extremes, mpi.MAX)
-                self.wait(request, is_patient=statement.leaves)
+                request = self._foreground.Iallreduce(mpi.IN_PLACE, extremes, mpi.MAX)
+                self.wait(request, ignores_timeout=message.is_exiting)
                 if extremes.sum() == 0:
                     return
-                statements = self._meetings.allgather(statement)
-                complaint = _complaint(statements)
-                if any(each.leaves for each in statements):
-                    self._broken = complaint
-            self._shared = RankError(complaint)
-            raise self._shared
+                messages = self._foreground.allgather(message)
+                reason = _explain_mismatch(messages)
+                if any(each.is_exiting for each in messages):
+                    self._exit_reason = reason
+            self._propagated = RankError(reason)
+            raise self._propagated
 
-    def _leave(self) -> None:
+    def _announce_exit(self) -> None:
         if not self._mpi.Is_finalized():
             with contextlib.suppress(RankError):
-                self._meet(_Statement((), leaves=True))
+                self._barrier(_BarrierMessage((), is_exiting=True))
 
     def _communicator(self) -> MPI.Intracomm:
         communicator, request = self._mpi.COMM_WORLD.Idup()
         self.wait(request)
         return communicator
 
-    def _divide_host(self) -> None:
-        """A launcher may have bound each rank to cores of its own, or left them to share all."""
+    def _share_host(self) -> None:
+        """Finds the local rank, and divides cores among the ranks of a host that share them.
+
+        A launcher may have bound each rank to cores of its own, or left them to share all.
+        """
         host = self._mpi.Get_processor_name()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         places = self.all_gather("its start", (host, cores))
@@ -176,21 +181,21 @@ class MpiGroup(ProcessGroup):
         threads.share_cores(sum(other == host and bool(cores & theirs) for other, theirs in places))
 
 
-_job: MpiGroup | None = None
-_joining = threading.Lock()
+_group: MpiGroup | None = None
+_start_lock = threading.Lock()
 
 
 def mpi_group() -> MpiGroup:
-    """The job of a process that is one of several. The first call waits for all of them."""
-    global _job
-    with _joining:
-        _job = _job or _start(launchers.announced_size())
-        return _job
+    """Returns the MPI group. The first call starts MPI, and waits for all ranks."""
+    global _group
+    with _start_lock:
+        _group = _group or _start(launchers.announced_size())
+        return _group
 
 
 def abort_job() -> None:
-    """End every rank, now."""
-    if _job and _job.size == 1:
+    """Terminates every rank at once."""
+    if _group and _group.size == 1:
         return
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
@@ -202,22 +207,23 @@ def abort_job() -> None:
         and os.environ.keys() & {"PMI_SIZE", "PMI_PORT"}
         and importlib.util.find_spec("mpi4py")
     ):
-        # The others may be waiting to start MPI, and MPICH's launcher heeds no exit status yet.
+        # The others may be waiting to start MPI, and until then MPICH's launcher ignores exit
+        # statuses. It does react to a process that is killed by a signal.
         _flush()
         signal.raise_signal(signal.SIGKILL)
 
 
-def pieces(array: Array) -> list[Array]:
-    """Views of a dense array that each fit in a message."""
+def chunks(array: Array) -> list[Array]:
+    """Splits a dense array into views that each fit in a message."""
     assert array.flags.c_contiguous
     flat, length = array.reshape(-1), MESSAGE_BYTES // array.itemsize
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 
 
 def _start(size: int | None) -> MpiGroup:
-    """`size` is what the launcher has announced, if it has."""
+    """Starts MPI, and checks it against the `size` that the launcher has announced, if any."""
     timeout = _timeout()
-    processes = f"{size} processes" if size else f"the processes ({launchers.sign()})"
+    processes = f"{size} processes" if size else f"the processes ({launchers.evidence()})"
     remedy = (
         "use the mpiexec of the library that mpi4py loads, or give srun an --mpi that it speaks"
     )
@@ -241,14 +247,14 @@ def _start(size: int | None) -> MpiGroup:
         launchers.least_size() == 1 and MPI.COMM_WORLD.Get_attr(MPI.APPNUM) is not None
     )
     if count != size if size else not is_connected:
-        started = processes if size else f"this process ({launchers.sign()})"
+        started = processes if size else f"this process ({launchers.evidence()})"
         found = count if size else "1 and has not heard from it"
         raise RankError(f"the launcher started {started}, but MPI counts {found}: {remedy}")
     return MpiGroup(timeout)
 
 
 def _lacks_pmix() -> bool:
-    """Whether the library is an MPICH, such as pip's, that aborts at its start under PMIx."""
+    """Returns True for an MPICH without PMIx, such as pip's, which would abort at start-up."""
     code = "from mpi4py import MPI; print(MPI.Get_library_version())"
     unstarted = os.environ | {"MPI4PY_RC_INITIALIZE": "0"}
     version = subprocess.run(
@@ -269,7 +275,7 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    time.sleep(0.2)  # the launcher drops what it has not yet passed on
+    time.sleep(0.2)  # on an abort, the launcher drops output that it has not yet forwarded
 
 
 def _describe(error: BaseException) -> str:
@@ -278,18 +284,18 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _complaint(statements: Sequence[_Statement]) -> str:
-    for rank, statement in enumerate(statements):
-        if statement.failure is not None:
-            return f"rank {rank}: {statement.failure}"
-    for rank, statement in enumerate(statements):
-        if statement.leaves:
-            purpose = next(each.facts[0] for each in statements if not each.leaves)
+def _explain_mismatch(messages: Sequence[_BarrierMessage]) -> str:
+    for rank, message in enumerate(messages):
+        if message.failure is not None:
+            return f"rank {rank}: {message.failure}"
+    for rank, message in enumerate(messages):
+        if message.is_exiting:
+            purpose = next(each.facts[0] for each in messages if not each.is_exiting)
             return f"rank {rank} has exited, but others wait for it to join {purpose}"
-    ours = statements[0].facts
+    ours = messages[0].facts
     return next(
         f"the ranks differ: rank 0 has {first}, but rank {rank} has {other}"
-        for rank, statement in enumerate(statements)
-        for first, other in itertools.zip_longest(ours, statement.facts, fillvalue="nothing more")
+        for rank, message in enumerate(messages)
+        for first, other in itertools.zip_longest(ours, message.facts, fillvalue="nothing more")
         if first != other
     )

@@ -12,18 +12,7 @@ from collections.abc import Sequence
 import nnc
 from nnc.cli import check, commands, convert, cuda, info, profile, run, schema, show, train
 
-_SUBCOMMANDS = {
-    "run": run,
-    "train": train,
-    "check": check,
-    "convert": convert,
-    "show": show,
-    "profile": profile,
-    "schema": schema,
-    "commands": commands,
-    "info": info,
-    "cuda": cuda,
-}
+_SUBCOMMANDS = (run, train, check, convert, show, profile, schema, commands, info, cuda)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("nnc: out of memory", file=sys.stderr)
         return 1
     except OSError as error:
-        # Only printing raises this. Python would flush, and fail, once more as it exits.
+        # Only printing raises this. Redirect stdout, or Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
             print(f"nnc: {error}", file=sys.stderr)
@@ -52,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    """The message alone, since a line of nnc's source tells the user of a command nothing."""
+    """Prints only the message, since a location in nnc's source is no help on the command line."""
     print(f"warning: {message}", file=sys.stderr)
 
 
@@ -60,8 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nnc", description=nnc.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"nnc {nnc.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _SUBCOMMANDS.items():
-        summary = module.__doc__
+    for module in _SUBCOMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
         subparser = subparsers.add_parser(
             name, help=summary, description=summary, allow_abbrev=False
         )

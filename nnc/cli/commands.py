@@ -46,7 +46,7 @@ def description(declaration: type[Forward]) -> str:
 
 
 def slot_layouts(declaration: type[Forward]) -> dict[str, str]:
-    """The operands of each direction, by position."""
+    """Formats the operands of each direction in their positions, with `_` for an unused one."""
     inputs, outputs = slots.parse(declaration.inputs), slots.parse(declaration.outputs)
     layouts = {"forward": _arrow(inputs, outputs)}
     if declaration.backward_reads is not None:
@@ -64,7 +64,7 @@ def slot_layouts(declaration: type[Forward]) -> dict[str, str]:
 
 
 def support_table(declarations: Collection[type[Forward]]) -> list[list[str]]:
-    """A header, and for each command its dtypes and the directions that each backend runs."""
+    """Returns a header, then each command's dtypes and the directions that each backend runs."""
     backends = list(map(named_backend, backend_names()))
     rows = [["command", "dtypes", *(backend.name for backend in backends)]]
     for declaration in declarations:
@@ -79,7 +79,7 @@ def support_table(declarations: Collection[type[Forward]]) -> list[list[str]]:
 
 
 def loadable() -> list[type[Forward]]:
-    """One broken package must not hide the other commands."""
+    """Returns the commands that load. A broken package is reported, and hides no others."""
     declarations = []
     for name in registry.known_names():
         try:

@@ -6,11 +6,11 @@ import argparse
 from pathlib import Path
 
 import nnc
-from nnc.cli import subject
+from nnc.cli import plan_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subject.add_arguments(parser, optimize=True)
+    plan_options.add_arguments(parser, optimize=True)
     parser.add_argument(
         "--runs", type=_count, metavar="N", help="how many to time (default: a second's worth)"
     )
@@ -19,12 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    graph, inputs, sizes = subject.load(arguments)
-    try:
-        plan = graph.compile(arguments.device, optimize=arguments.optimize)
-        profile = nnc.profile(plan, inputs, sizes=sizes, runs=arguments.runs)
-    except nnc.Error as error:
-        raise error.within(arguments.file) from None
+    profile = plan_options.inspect(nnc.profile, arguments, runs=arguments.runs)
     if arguments.trace:
         profile.save_trace(arguments.trace)
     print(profile.table(arguments.slowest))

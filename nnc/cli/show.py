@@ -6,14 +6,14 @@ import argparse
 from pathlib import Path
 
 import nnc
-from nnc.cli import subject
+from nnc.cli import plan_options
 from nnc.formats import files
 
 _DRAWINGS = {".dot": "dot", ".gv": "dot", ".svg": "svg"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subject.add_arguments(parser, optimize=False)
+    plan_options.add_arguments(parser, optimize=False)
     parser.add_argument(
         "--format",
         choices=("table", "dot", "svg"),
@@ -23,13 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    graph, inputs, sizes = subject.load(arguments)
-    try:
-        plan = graph.compile(arguments.device, optimize=arguments.optimize)
-        description = nnc.describe(plan, inputs, sizes=sizes)
-    except nnc.Error as error:
-        raise error.within(arguments.file) from None
-    path = arguments.output
+    description, path = plan_options.inspect(nnc.describe, arguments), arguments.output
     chosen = arguments.format or _DRAWINGS.get(path and path.suffix.lower(), "table")
     shown = {"table": description.table, "dot": description.dot, "svg": description.svg}[chosen]()
     if path:

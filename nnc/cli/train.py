@@ -50,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def _train(arguments: argparse.Namespace, world: ProcessGroup) -> None:
-    # Only now, or every other subcommand would wait for them.
+    # Imported here, or they would slow the start of every other subcommand.
     from nnc.training.driver import CHECKPOINT_SECONDS
     from nnc.training.output_folder import OutputFolder
 

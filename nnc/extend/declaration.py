@@ -1,4 +1,4 @@
-"""The base of other packages' declarations."""
+"""The base class for commands that other packages declare."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Forward(base.Forward):
     """The base of a declaration. Annotated fields are the command's parameters.
 
     It adds one thing to the base of the built-in commands: what `infer` returns is checked, and
-    may spell shapes and dtypes as `nnc.zeros` takes them.
+    may give shapes and dtypes as `nnc.zeros` takes them.
     """
 
     def output_specs(self, input_slots: Sequence[Slot], inputs: base.Specs) -> list[Spec | None]:

@@ -63,7 +63,7 @@ def _decorator(
     if not isinstance(declaration, type) or declaration not in registered.values():
         raise ParameterError(f"expected the class of a registered command, found {declaration!r}")
 
-    def enter(code: F) -> F:
+    def register(code: F) -> F:
         try:
             _check_backend(declaration, backend, code)
             implementation = _implementation(declaration, backward, backend, code, accepts)
@@ -72,7 +72,7 @@ def _decorator(
         add_implementation(backend, declaration, backward, implementation)
         return code
 
-    return enter
+    return register
 
 
 def _check_backend(declaration: type[Forward], backend: object, code: object) -> None:
@@ -98,7 +98,7 @@ def _implementation(
     if isinstance(code, Kernel):
         emit = _kernel_steps(code, read, written)
     else:
-        function = _filling(_BySlotName(code, read + written), written)
+        function = _assigning_outputs(_BySlotName(code, read + written), written)
         narrowest = DType.FLOAT64 if backend == "reference" else DType.FLOAT32
 
         def emit(builder: Primitives, command: Forward, /, **regions: Any) -> None:
@@ -113,7 +113,7 @@ def _implementation(
 
 
 def _slot_names(declaration: type[Forward], backward: bool) -> tuple[list[str], list[str]]:
-    """What one direction reads, and what it writes."""
+    """Returns the names of the slots that one direction reads, and of those that it writes."""
 
     def names(text: str) -> list[str]:
         return [slot.name for slot in slots.parse(text)]
@@ -163,8 +163,8 @@ def _kernel_steps(kernel: Kernel, read: Sequence[str], written: Sequence[str]) -
     return emit
 
 
-def _filling(function: _BySlotName, written: Sequence[str]) -> Callable[..., None]:
-    """`function` as one that assigns to its outputs, whether it does that or returns them."""
+def _assigning_outputs(function: _BySlotName, written: Sequence[str]) -> Callable[..., None]:
+    """Adapts a user's function, which may return its outputs, to one that assigns to them."""
 
     def fill(command: Forward, /, **arrays: Any) -> None:
         returned, outputs = function(command, arrays), _flattened(arrays, written)

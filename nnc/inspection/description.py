@@ -1,4 +1,4 @@
-"""What a graph is made of, and what it costs."""
+"""Describes a graph's nodes with their shapes, parameter counts and FLOPs."""
 
 from __future__ import annotations
 
@@ -7,34 +7,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nnc.compiler.executable import Executable
 from nnc.core.shapes import Spec
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.inspection import drawing, subjects, text
-from nnc.inspection.origins import Origin, Origins
+from nnc.inspection import arguments, drawing, text
+from nnc.inspection.provenance import Provenance, ProvenanceTracer
 from nnc.ir.values import Kind, Value
 
 
 @dataclass(frozen=True)
-class NodeFacts(Origin):
+class NodeFacts(Provenance):
     inputs: tuple[str, ...]
     outputs: Mapping[str, Spec]
     parameters: int
-    """The elements of its parameters. A shared one counts at its first reader."""
+    """The number of elements in its parameters. A shared one counts at its first reader."""
     flops: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    """Printing it gives a table. Figures are None where sizes are missing and 1 will not do."""
+    """The result of `describe`. Printing it gives a table.
+
+    FLOPs and the arena are None if a dimension has no given size and the graph refuses size 1.
+    """
 
     inputs: Mapping[str, Spec]
     nodes: Sequence[NodeFacts] = field(repr=False)
     outputs: Mapping[str, str]
     """For each output, the name of its symbol in `nodes` or `inputs`."""
     sizes: Mapping[str, int]
-    """The named dimensions, as the figures take them."""
+    """The size of each named dimension, as used for FLOPs and the arena."""
     parameters: int
     flops: int | None
     arena_bytes: int | None
@@ -65,7 +67,7 @@ class Description:
 
     def _footer(self) -> str:
         counts = f"{len(self.nodes):,} nodes, {self.parameters:,} parameter elements"
-        sizes = subjects.spell_sizes(self.sizes)
+        sizes = arguments.format_sizes(self.sizes)
         if self.flops is None or self.arena_bytes is None:
             return f"{counts}; FLOPs and the arena need other sizes than {sizes}"
         flops, arena = text.quantity(self.flops, "FLOP"), text.quantity(self.arena_bytes, "B")
@@ -83,29 +85,34 @@ def describe(
     Named dimensions take their sizes from `sizes` and `inputs`. The others keep their names in
     shapes, and count as 1 in figures.
     """
-    plan = subjects.as_plan(subject, optimize=False)
-    function, origins = plan.executor.function, Origins(plan)
-    known = subjects.known_sizes(plan, inputs, sizes)
-    counted = subjects.completed(plan, known)
+    plan = arguments.as_plan(subject, optimize=False)
+    function, tracer = plan.executor.function, ProvenanceTracer(plan)
+    known = arguments.known_sizes(plan, inputs, sizes)
+    counted = arguments.with_default_sizes(plan, known)
     shown = {name: known.get(name, size) for name, size in plan.dimensions.items()}
-    executable = _executable(plan, counted, assumed=counted != known)
+    try:
+        executable = plan.schedule_for(counted)
+    except arguments.SIZE_ERRORS:
+        if counted == known:
+            raise
+        executable = None  # the graph needs more than the assumed size of 1
     flops: Counter[tuple[Value | None, ...]] = Counter()
     for node, call, _ in executable.tasks if executable else ():
         flops[node.outputs] += call.flops
 
     def specs(symbols: Sequence[Value | None]) -> dict[str, Spec]:
-        return {origins.name(s): subjects.sized(s.spec, shown) for s in symbols if s}
+        return {tracer.name(s): arguments.with_sizes(s.spec, shown) for s in symbols if s}
 
     uncounted = {name: value.size for name, value in plan.graph.parameters.items()}
     nodes = []
     for node in function.nodes:
-        origin = origins.of(node)
+        provenance = tracer.of(node)
         nodes.append(
             NodeFacts(
-                **vars(origin),
+                **vars(provenance),
                 inputs=tuple(specs(node.inputs)),
                 outputs=specs(node.outputs),
-                parameters=sum(uncounted.pop(name, 0) for name in origin.weights),
+                parameters=sum(uncounted.pop(name, 0) for name in provenance.weights),
                 flops=flops[node.outputs] if executable else None,
             )
         )
@@ -113,18 +120,9 @@ def describe(
     return Description(
         inputs=specs([*function.inputs.values(), *bound]),
         nodes=nodes,
-        outputs={name: origins.name(symbol) for name, symbol in function.outputs.items()},
+        outputs={name: tracer.name(symbol) for name, symbol in function.outputs.items()},
         sizes=counted,
         parameters=sum(node.parameters for node in nodes),
         flops=flops.total() if executable else None,
         arena_bytes=executable.arena_bytes if executable else None,
     )
-
-
-def _executable(plan: Plan, sizes: Mapping[str, int], assumed: bool) -> Executable | None:
-    try:
-        return plan.schedule_for(sizes)
-    except subjects.MISFITS:
-        if assumed:
-            return None
-        raise

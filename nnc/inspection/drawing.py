@@ -1,4 +1,4 @@
-"""Graphs as pictures."""
+"""Draws graphs in the DOT language, and as SVG through Graphviz."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ def svg(source: str) -> str:
 
 
 def _statements(description: Description) -> Iterator[str]:
-    """Boxes go by numbers, so that users' names appear in labels alone."""
+    """Yields boxes and edges. Boxes are numbered, so users' names appear only in labels."""
     edges: dict[str, tuple[str, str]] = {}  # each symbol's box, and the label of its edges
     for index, (name, spec) in enumerate(description.inputs.items()):
         edges[name] = f"input{index}", _label(str(spec))
         yield f"input{index} [{_label(name)}, {_INPUT}]"
 
-    def reading(name: str, box: str) -> Iterator[str]:
+    def edge_into(name: str, box: str) -> Iterator[str]:
         if name in edges:
             yield f"{edges[name][0]} -> {box} [{edges[name][1]}]"
 
@@ -55,11 +55,11 @@ def _statements(description: Description) -> Iterator[str]:
         lines = (node.command, *text.abridged(node.covers), *text.abridged(node.weights))
         yield f"node{index} [{_label(*lines)}]"
         for source in node.inputs:
-            yield from reading(source, f"node{index}")
+            yield from edge_into(source, f"node{index}")
         edges |= {name: (f"node{index}", _label(str(spec))) for name, spec in node.outputs.items()}
     for index, (name, source) in enumerate(description.outputs.items()):
         yield f"output{index} [{_label(name)}, {_OUTPUT}]"
-        yield from reading(source, f"output{index}")
+        yield from edge_into(source, f"output{index}")
 
 
 def _label(*lines: str) -> str:

@@ -15,9 +15,9 @@ from nnc.core.shapes import spell
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.inspection import subjects
-from nnc.inspection.origins import Origins
-from nnc.inspection.stepping import Stepper
+from nnc.inspection import arguments
+from nnc.inspection.node_runner import NodeRunner
+from nnc.inspection.provenance import ProvenanceTracer
 from nnc.ir.builder import Builder
 from nnc.ir.nodes import Node, view_roots
 from nnc.ir.values import Kind, Value
@@ -31,10 +31,10 @@ class FirstNaN:
     """One of node, input, parameter, constant and state."""
     command: str | None
     index: tuple[int, ...]
-    """Of the first in row-major order."""
+    """The index of the first NaN in row-major order."""
     count: int
     infinity: str | None = None
-    """If the node read an infinity, the earliest symbol of the line that passed that on."""
+    """If the node read an infinity, the symbol in which that infinity first appeared."""
 
     def __str__(self) -> str:
         place = f"at {spell(self.index)}" + f" and {self.count - 1:,} more" * (self.count > 1)
@@ -49,29 +49,29 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
 
     Inputs and weights are looked at first. A trainer's parameters and state stay as they are.
     """
-    plan = subjects.as_plan(subject, optimize=False)
-    stepper, origins = Stepper(plan, {} if inputs is None else inputs), Origins(plan)
+    plan = arguments.as_plan(subject, optimize=False)
+    runner, tracer = NodeRunner(plan, {} if inputs is None else inputs), ProvenanceTracer(plan)
     roots = view_roots(plan.nodes)
     infinities: dict[Value | None, str] = {}  # for each symbol with one, where it began
-    for node, symbol, value in _values(plan, stepper, inputs or {}):
+    for node, symbol, value in _values(plan, runner, inputs or {}):
         if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
             continue
-        name, read = origins.name(symbol), [roots.get(s, s) for s in (node.inputs if node else ())]
+        name, read = tracer.name(symbol), [roots.get(s, s) for s in (node.inputs if node else ())]
         infinity = next((infinities[s] for s in read if s in infinities), None)
         if not (nans := np.isnan(array)).any():
             infinities[symbol] = infinity or name
             continue
         index = tuple(map(int, np.unravel_index(nans.argmax(), nans.shape)))
         kind = "node" if node else _kind(symbol, plan.graph)
-        command = node and origins.of(node).command
+        command = node and tracer.of(node).command
         return FirstNaN(name, kind, command, index, int(nans.sum()), infinity)
     return None
 
 
 def _values(
-    plan: Plan, stepper: Stepper, inputs: Mapping[str, Any]
+    plan: Plan, runner: NodeRunner, inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Node | None, Value, Tensor]]:
-    """What the run is given, then what each node writes."""
+    """Yields the run's inputs and weights, then runs each node and yields its outputs."""
     source = plan.executor.source
     read = (symbol for node in source.nodes for symbol in node.inputs)
     for symbol in dict.fromkeys([*read, *source.results]):
@@ -79,8 +79,8 @@ def _values(
             yield None, symbol, symbol.variable.tensor
         elif symbol and symbol.kind is Kind.INPUT and symbol.name in inputs:
             yield None, symbol, tensor(inputs[symbol.name], symbol.dtype)
-    for index, task in enumerate(stepper.executable.tasks):
-        for symbol, value in stepper.run(index).items():
+    for index, task in enumerate(runner.executable.tasks):
+        for symbol, value in runner.run(index).items():
             yield task.node, symbol, value
 
 
@@ -91,7 +91,7 @@ def _kind(symbol: Value, graph: Builder) -> str:
 
 
 def _on_host(value: Tensor) -> Array:
-    """NumPy alone has no bfloat16."""
+    """Returns an array, with 16-bit floats widened since NumPy alone has no bfloat16."""
     value = value.to("cpu")
     narrow = value.dtype.itemsize < 4
     return (cmd.datatype_conversion("float32")(value) if narrow else value).numpy()

@@ -1,4 +1,4 @@
-"""Where the time of a run goes."""
+"""The profiler: times each node of a plan, and reports tables or a trace."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from nnc.core.shapes import Spec
 from nnc.formats import PathLike, as_path, files
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.inspection import subjects, text
-from nnc.inspection.origins import Origin, Origins
-from nnc.inspection.stepping import Stepper
+from nnc.inspection import arguments, text
+from nnc.inspection.node_runner import NodeRunner
+from nnc.inspection.provenance import Provenance, ProvenanceTracer
 
 # Unless told how many runs to time, a profile takes about this long, within these counts.
 _BUDGET_NANOSECONDS, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
@@ -30,7 +30,7 @@ _FIGURES = ("nodes", "ms", "share", "GFLOP/s", "GB/s")
 
 
 @dataclass(frozen=True)
-class NodeTime(Origin):
+class NodeTime(Provenance):
     output: Spec
     seconds: float
     """The median of the runs."""
@@ -97,7 +97,7 @@ class Profile:
         return [f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}", *rates]
 
     def _footer(self) -> str:
-        sizes = f" with {subjects.spell_sizes(self.sizes)}" if self.sizes else ""
+        sizes = f" with {arguments.format_sizes(self.sizes)}" if self.sizes else ""
         return (
             f"{self.seconds * 1e3:.3f} ms as one call{sizes}, "
             f"in an arena of {text.quantity(self.arena_bytes, 'B')}; "
@@ -118,36 +118,36 @@ def profile(
     A trainer's parameters and state stay as they are.
     """
     runs = checked("runs", runs, optional(count))
-    plan = subjects.as_plan(subject, optimize=True)
-    known = subjects.known_sizes(plan, inputs, sizes)
-    chosen, feed = subjects.completed(plan, known), dict(inputs or {})
+    plan = arguments.as_plan(subject, optimize=True)
+    known = arguments.known_sizes(plan, inputs, sizes)
+    chosen, feed = arguments.with_default_sizes(plan, known), dict(inputs or {})
     for name in plan.inputs.keys() - feed.keys():
-        feed[name] = subjects.made_up(subjects.sized(plan.inputs[name].spec, chosen))
+        feed[name] = arguments.dummy_input(arguments.with_sizes(plan.inputs[name].spec, chosen))
     try:
-        stepper = Stepper(plan, feed)
-    except subjects.MISFITS as error:
-        assumed = subjects.spell_sizes({name: 1 for name in chosen if name not in known})
+        runner = NodeRunner(plan, feed)
+    except arguments.SIZE_ERRORS as error:
+        assumed = arguments.format_sizes({name: 1 for name in chosen if name not in known})
         raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
-    if any(isinstance(task.call.command.forward, Collective) for task in stepper.executable.tasks):
+    if any(isinstance(task.call.command.forward, Collective) for task in runner.executable.tasks):
         runs = runs or _FEWEST_RUNS  # every rank must take as many, whatever its clock says
-    stamps, whole = _measure(stepper, runs)
-    medians, origins = np.median(np.diff(stamps), axis=0) / 1e9, Origins(plan)
+    stamps, whole = _measure(runner, runs)
+    medians, tracer = np.median(np.diff(stamps), axis=0) / 1e9, ProvenanceTracer(plan)
     nodes = [
         NodeTime(
-            **vars(origins.of(node)),
+            **vars(tracer.of(node)),
             output=next(filter(None, call.outputs)),
             seconds=seconds,
             flops=call.flops,
             moved_bytes=call.moved_bytes,
         )
-        for (node, call, _), seconds in zip(stepper.executable.tasks, medians.tolist(), strict=True)
+        for (node, call, _), seconds in zip(runner.executable.tasks, medians.tolist(), strict=True)
     ]
-    return Profile(nodes, whole, chosen, stepper.executable.arena_bytes, stamps)
+    return Profile(nodes, whole, chosen, runner.executable.arena_bytes, stamps)
 
 
-def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
-    """The stamps of runs in parts, and the median seconds of the whole runs between them."""
-    program, addresses, queue = stepper.executable.program, stepper.addresses, stepper.queue
+def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
+    """Alternates node-by-node and whole runs. Returns their timestamps and median seconds."""
+    program, addresses, queue = runner.executable.program, runner.addresses, runner.queue
     program.run(addresses, queue)  # touches the arena and wakes the threads
     stamps: list[list[int]] = []
     wholes, deadline = [], perf_counter_ns() + _BUDGET_NANOSECONDS
@@ -155,7 +155,7 @@ def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
         if not runs and done >= _FEWEST_RUNS and perf_counter_ns() > deadline:
             break
         run = [perf_counter_ns()]
-        for part in stepper.programs:
+        for part in runner.programs:
             part.run(addresses, queue)
             run.append(perf_counter_ns())
         program.run(addresses, queue)
@@ -165,15 +165,15 @@ def _measure(stepper: Stepper, runs: int | None) -> tuple[Array, float]:
 
 
 def _event(name: str, category: str, start: int, end: int, details: object) -> dict[str, object]:
-    """A complete event, whose times count microseconds."""
+    """Returns a "complete" event of the trace format, whose times are in microseconds."""
     times = {"ts": _microseconds(start), "dur": _microseconds(end - start)}
     return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": 1, **times, "args": details}
 
 
 def _microseconds(nanoseconds: int) -> float:
-    """A number from which Perfetto gets back exactly these nanoseconds.
+    """Converts to microseconds from which Perfetto recovers exactly these nanoseconds.
 
-    It multiplies by 1000 and rounds down, so the nearest float can come out a nanosecond short.
+    Perfetto multiplies by 1000 and rounds down, so the nearest float can lose a nanosecond.
     The slice would then start before the previous one ends, and Perfetto would not show it there.
     """
     value = nanoseconds / 1e3

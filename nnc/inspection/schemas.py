@@ -1,4 +1,4 @@
-"""The JSON Schema of graph files. It admits whatever loads, and leaves shapes to `nnc check`."""
+"""The JSON Schema of graph files. It accepts all that load; `nnc check` checks shapes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _record(fields: Mapping[str, Schema], *required: str) -> Schema:
     return closed | ({"required": list(required)} if required else {})
 
 
-def _table(entry: Schema) -> Schema:
+def _mapping_of(entry: Schema) -> Schema:
     return {"type": ["object", "null"], "additionalProperties": entry}
 
 
@@ -52,7 +52,7 @@ def _any_case(word: str) -> str:
 _ANY: Schema = {}
 _NULL, _FLAG, _NUMBER = {"type": "null"}, {"type": "boolean"}, {"type": "number"}
 _WHOLE = {"type": "integer", "minimum": 0}
-# A name is taken as written, even if it spells a number or a flag.
+# A name is taken as written, even if it looks like a number or a flag.
 _NAME = {"type": ["string", "number", "boolean"]}
 _SLOT = {"type": ["string", "number", "boolean", "null"]}
 _SIZES = _one_or_list({"type": ["integer", "string"]})
@@ -76,72 +76,61 @@ def schema(commands: Iterable[type[Forward]] | None = None) -> Schema:
     if commands is None:
         commands = map(registry.declaration_of, registry.known_names())
     declarations = list(commands)
-    top, inner = _Scope(declarations, in_block=False), _Scope(declarations, in_block=True)
     block = {"arguments": _SIGNATURE, "inputs": _one_or_list(_NAME), "outputs": _one_or_list(_NAME)}
     sections = {
         "nnc": {"const": VERSION, "description": "The format's version."},
         "inputs": _inputs(),
         "weights": _SLOT,
         "seed": _WHOLE,
-        **top.sections(),
-        "blocks": _table(_either(_NULL, _record(block | inner.sections()))),
+        **_section_references(""),
+        "blocks": _mapping_of(_either(_NULL, _record(block | _section_references("block_")))),
         "outputs": _SIGNATURE,
-        "train": _training(top, declarations),
+        "train": _training(declarations),
     }
-    definitions = top.definitions() | inner.definitions()
+    definitions = _definitions("", declarations) | _definitions("block_", declarations)
     whole = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "nnc graph file",
         **_lenient(_record(sections, "nnc", "outputs"), in_block=False),
         "definitions": {"numeral": _NUMERAL, "argument": _ARGUMENT, **definitions},
     }
-    copy: Schema = json.loads(json.dumps(whole))  # its parts are this module's constants
+    copy: Schema = json.loads(json.dumps(whole))  # so that a caller cannot edit our constants
     return copy
 
 
-@dataclasses.dataclass
-class _Scope:
-    """The top level, or the inside of a block, where `$name` may stand for anything."""
+def _section_references(prefix: str) -> dict[str, Schema]:
+    return {name: _reference(prefix + name) for name in ("parameters", "constants", "nodes")}
 
-    declarations: Sequence[type[Forward]]
-    in_block: bool
 
-    @property
-    def _prefix(self) -> str:
-        return "block_" if self.in_block else ""
+def _definitions(prefix: str, declarations: Sequence[type[Forward]]) -> dict[str, Schema]:
+    """Defines the sections of the top level or, with a prefix, those inside a block."""
+    parts = {
+        "parameters": _mapping_of(_either(_NULL, _record(_STORED | _INIT | {"trainable": _FLAG}))),
+        "constants": _mapping_of(_either(_NULL, _record(_STORED | {"data": _ANY}))),
+        "nodes": _either(_NULL, _one_or_list(_reference(f"{prefix}node"))),
+        "node": _node(declarations),
+    }
+    return {prefix + name: _lenient(part, in_block=bool(prefix)) for name, part in parts.items()}
 
-    def sections(self) -> dict[str, Schema]:
-        return {name: _reference(self._prefix + name) for name in self._sections()}
 
-    def definitions(self) -> dict[str, Schema]:
-        parts = {**self._sections(), "node": self._node()}
-        return {self._prefix + name: _lenient(part, self.in_block) for name, part in parts.items()}
-
-    def _sections(self) -> dict[str, Schema]:
-        return {
-            "parameters": _table(_either(_NULL, _record(_STORED | _INIT | {"trainable": _FLAG}))),
-            "constants": _table(_either(_NULL, _record(_STORED | {"data": _ANY}))),
-            "nodes": _either(_NULL, _one_or_list(_reference(f"{self._prefix}node"))),
-        }
-
-    def _node(self) -> Schema:
-        commands = _switch("cmd", {each.name: _command(each) for each in self.declarations})
-        views = _switch("view", {name: _view(view) for name, view in VIEWS.items()})
-        use = {"block": _NAME, "name": _NAME, "repeat": _WHOLE, "from": _WHOLE, "if": _FLAG}
-        wiring = {"in": _one_or_list(_SLOT), "out": _one_or_list(_either(_SLOT, _OUT))}
-        uses = {"properties": use, "required": ["block"], "dependencies": {"from": ["repeat"]}}
-        is_view = {"required": ["view"], "not": {"required": ["block"]}}
-        return {
-            "type": "object",
-            "properties": wiring,
-            "if": {"required": ["cmd"]},
-            "then": commands,
-            "else": {"if": is_view, "then": views, "else": uses},
-        }
+def _node(declarations: Sequence[type[Forward]]) -> Schema:
+    commands = _switch("cmd", {each.name: _command(each) for each in declarations})
+    views = _switch("view", {name: _view(view) for name, view in VIEWS.items()})
+    use = {"block": _NAME, "name": _NAME, "repeat": _WHOLE, "from": _WHOLE, "if": _FLAG}
+    wiring = {"in": _one_or_list(_SLOT), "out": _one_or_list(_either(_SLOT, _OUT))}
+    uses = {"properties": use, "required": ["block"], "dependencies": {"from": ["repeat"]}}
+    is_view = {"required": ["view"], "not": {"required": ["block"]}}
+    return {
+        "type": "object",
+        "properties": wiring,
+        "if": {"required": ["cmd"]},
+        "then": commands,
+        "else": {"if": is_view, "then": views, "else": uses},
+    }
 
 
 def _switch(key: str, cases: Mapping[str, Schema]) -> Schema:
-    """A mapping whose other keys depend on the value of `key`."""
+    """Returns the schema of a mapping whose other keys depend on the value of `key`."""
     return {
         "properties": {key: {"enum": list(cases)}},
         "allOf": [
@@ -177,7 +166,7 @@ def _with_parameters(declaration: type[Forward], others: Mapping[str, Schema]) -
 def _parameter(parameter: Parameter) -> Schema:
     try:
         default = {"default": json.loads(json.dumps(parameter.default, allow_nan=False))}
-    except (TypeError, ValueError):  # there is none, or JSON cannot spell it
+    except (TypeError, ValueError):  # there is none, or JSON cannot represent it
         default = {}
     accepted = _either(_DTYPE, _NULL) if is_dtype(parameter) else schema_of(parameter.convert)
     return accepted | default
@@ -195,10 +184,10 @@ def _inputs() -> Schema:
     names = _one_or_list(_NAME)
     columns = _either(names, _record({"except": names}, "except"))
     fields = {"shape": _SHAPE, "dtype": _DTYPE, "image": _either(_NULL, image), "columns": columns}
-    return _table(_record(fields, "shape"))
+    return _mapping_of(_record(fields, "shape"))
 
 
-def _training(top: _Scope, declarations: Sequence[type[Forward]]) -> Schema:
+def _training(declarations: Sequence[type[Forward]]) -> Schema:
     optimizers = {
         each.name: _with_parameters(each, {})
         for each in declarations
@@ -211,7 +200,7 @@ def _training(top: _Scope, declarations: Sequence[type[Forward]]) -> Schema:
     schedule = _record({"warmup": _WHOLE, "decay": {"enum": list(DECAYS)}, **options})
     fields = {
         "inputs": _inputs(),
-        **top.sections(),
+        **_section_references(""),
         **{key: schema_of(convert) for key, convert in SETTINGS.items() if key != "seed"},
         "loss": _NAME,
         "optimizer": _either({"enum": list(optimizers)}, optimizer),
@@ -225,7 +214,7 @@ def _training(top: _Scope, declarations: Sequence[type[Forward]]) -> Schema:
 
 
 def _lenient(strict: Any, in_block: bool, is_value: bool = True) -> Any:
-    """`strict`, also admitting numerals for numbers, and in a block arguments for any value."""
+    """Loosens a schema to accept numbers as text and, in a block, `$name` for any value."""
     if isinstance(strict, list):
         return [_lenient(each, in_block, is_value) for each in strict]
     if not isinstance(strict, dict):

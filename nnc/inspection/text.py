@@ -16,7 +16,7 @@ def abridged(names: Sequence[str]) -> Sequence[str]:
 
 
 def quantity(value: float, unit: str = "") -> str:
-    """Three digits and a decimal prefix, such as "4.09 G"."""
+    """Formats a number with three digits and an SI prefix, such as "4.09 G"."""
     prefixes, rounded = ["", *"kMGTPE"], float(f"{value:.3g}")
     while rounded >= 1000 and len(prefixes) > 1:
         prefixes, rounded = prefixes[1:], rounded / 1000
@@ -24,7 +24,7 @@ def quantity(value: float, unit: str = "") -> str:
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> str:
-    """Aligned columns. Those that the first row heads with one of `right` are set flush right."""
+    """Formats rows in aligned columns. Columns whose header is in `right` are right-aligned."""
     columns = []
     for column in zip(*rows, strict=True):
         cells = list(map(printable, column))

@@ -104,7 +104,7 @@ class ReplicaRunner:
 
     def _bind_slots(self) -> None:
         for position, slot in enumerate(self._slots):
-            slot.tensor = self._buckets.slots[position]
+            slot.tensor = self._buckets.gradients[position]
 
     def _step(self, executor: Executor, given: Arguments) -> list[Tensor]:
         state, batch, rows = self._replica.state, self._batch, 1

@@ -1,4 +1,4 @@
-"""Making, rounding and comparing the arrays of a trial."""
+"""Making, rounding and comparing the arrays of a sample call."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ ROUNDINGS = 8
 
 
 def is_close(found: Array, expected: Array, magnitude: ArrayLike) -> Array:
-    """Within one rounding to the stored dtype, after a few in the computing one."""
+    """Compares element-wise, allowing a few roundings in the compute type and one when storing.
+
+    `magnitude` is the size of the terms that they are summed from.
+    """
     stored_epsilon, stored_tiny = _precision(found.dtype)
     epsilon, tiny = _precision(np.dtype(np.float64 if found.dtype == np.float64 else np.float32))
     found = found.astype(np.float64)
@@ -29,7 +32,7 @@ def is_close(found: Array, expected: Array, magnitude: ArrayLike) -> Array:
 
 
 def _precision(dtype: np.dtype[Any]) -> tuple[float, float]:
-    """The spacing of numbers at 1, and the smallest normal one."""
+    """Returns the machine epsilon and the smallest normal number."""
     if as_dtype(dtype) is DType.BFLOAT16:  # which NumPy cannot describe
         return 2.0**-7, 2.0**-126
     return float(np.finfo(dtype).eps), float(np.finfo(dtype).tiny)
@@ -51,7 +54,7 @@ def noise(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array
 
 
 def poison(spec: Spec) -> Array:
-    """What an output holds before it is written."""
+    """Returns the values to fill an output with, so that unwritten elements stand out."""
     return np.full(concrete(spec.shape), np.nan if spec.dtype.is_float else 113, spec.dtype.numpy)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,9 +13,9 @@ from nnc.core.dtypes import Array, as_dtype
 from nnc.core.errors import OperandError, brief
 from nnc.core.shapes import Spec
 from nnc.execute import Operands
-from nnc.testing.arrays import generator, is_float, spec_of, wide, widened
-from nnc.testing.placement import STYLES, check_on_views
-from nnc.testing.trial import Target, Trial, read
+from nnc.testing.arrays import generator, spec_of, wide, widened
+from nnc.testing.canaries import STYLES, check_on_views
+from nnc.testing.sample_call import SampleCall, Target, read
 
 
 def check_gradient(
@@ -35,34 +34,34 @@ def check_gradient(
     about `step`² from curvature and by 1e-16 / `step` from rounding. `outputs` gives specs where
     the required outputs are not the ones to check. Returns the number of elements checked.
     """
-    given, target = _trial(command, inputs, outputs), Target(backend, device)
-    trial = given.replace(
+    given, target = _sample_of(command, inputs, outputs), Target(backend, device)
+    sample = given.replace(
         inputs=list(map(widened, given.inputs)),
         outputs=[y and Spec(y.shape, as_dtype(wide(y.dtype))) for y in given.outputs],
     )
-    backward, checked = trial.backward(trial.run(target)), 0
+    backward, checked = sample.backward(sample.run(target)), 0
     for position, gradient in enumerate(backward.run(target)):
         if gradient is None:
             continue
-        direction = generator(trial.title, position).standard_normal(gradient.shape)
-        changes = _differences(trial, target, position, step * direction, backward.inputs)
+        direction = generator(sample.title, position).standard_normal(gradient.shape)
+        changes = _central_differences(sample, target, position, step * direction, backward.inputs)
         terms = changes / (2 * step)
         claimed = (gradient * direction).sum()
         if not abs(terms.sum() - claimed) <= tolerance * (1 + abs(terms).sum()):
             raise AssertionError(
-                f"{trial.title}: {backward.call.output_slots[position].name} gives a slope of "
+                f"{sample.title}: {backward.call.output_slots[position].name} gives a slope of "
                 f"{claimed} where finite differences give {terms.sum()}"
             )
         checked += gradient.size
     return checked
 
 
-def _differences(
-    trial: Trial, target: Target, position: int, move: Array, weights: Sequence[Array | None]
+def _central_differences(
+    sample: SampleCall, target: Target, position: int, move: Array, weights: Sequence[Array | None]
 ) -> Array:
-    """How Σ weights·outputs changes from one input less `move` to it plus that, term by term."""
+    """Returns the terms of Σ weights·(f(x + move) - f(x - move)), where x is one input."""
     above, below = (
-        trial.with_input(position, np.asarray(trial.inputs[position] + sign * move)).run(target)
+        sample.with_input(position, np.asarray(sample.inputs[position] + sign * move)).run(target)
         for sign in (1, -1)
     )
     with np.errstate(invalid="ignore"):
@@ -91,29 +90,17 @@ def compare_backends(
     may be off by a few roundings of `magnitude(output's position)`, the size of the terms that it
     is summed from: by default the largest value among the inputs and that output.
     """
-    trial = _trial(command, inputs, outputs).replace(given_magnitude=magnitude)
-    trial = trial.backward() if backward else trial
+    sample = _sample_of(command, inputs, outputs).replace(given_magnitude=magnitude)
+    sample = sample.backward() if backward else sample
     for styles in (["dense"], ["scattered"], STYLES):
-        check_on_views(trial, Target(backend, device), *styles)
+        check_on_views(sample, Target(backend, device), *styles)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _GivenTrial(Trial):
-    given_magnitude: Callable[[int], ArrayLike] | None = None
-
-    def magnitude(self, output: int) -> ArrayLike:
-        if self.given_magnitude:
-            return self.given_magnitude(output)
-        floats = filter(is_float, map(widened, (*self.inputs, self.expected[output])))
-        sizes = [abs(array[np.isfinite(array)]) for array in floats if array is not None]
-        return float(max(size.max(initial=0) for size in sizes))
-
-
-def _trial(command: Command, inputs: Operands, outputs: Specs | None) -> _GivenTrial:
+def _sample_of(command: Command, inputs: Operands, outputs: Specs | None) -> SampleCall:
     if not isinstance(command, Command) or not isinstance(inputs, list | tuple):
         found = f"{brief(command)} and {brief(inputs)}"
         raise OperandError(f"expected a command and a list of operands, found {found}")
     arrays = [None if operand is None else read(as_tensor(operand)) for operand in inputs]
     call = command.resolve(list(map(spec_of, arrays)), outputs)
     title = f"{command} on {', '.join(str(spec_of(array)) for array in arrays)}"
-    return _GivenTrial(title, command, arrays, list(call.outputs))
+    return SampleCall(title, command, arrays, list(call.outputs))

@@ -6,7 +6,7 @@ import ctypes
 from nnc.backends.scratch import ScratchPool
 from nnc.core import storage
 from nnc.core.errors import OutOfMemoryError
-from nnc.testing import placement
+from nnc.testing import canaries
 
 LIBC = ctypes.CDLL(None)
 
@@ -25,5 +25,5 @@ def allocate(nbytes, device):
 
 def pytest_configure():
     storage.Storage.allocate = staticmethod(allocate)
-    ScratchPool.give_back = lambda pool, block: None
-    placement.MARGIN = 1  # a view then ends where its buffer does
+    ScratchPool.give_back = lambda pool, block, needed: None
+    canaries.MARGIN = 1  # a view then ends where its buffer does

@@ -24,7 +24,7 @@ def check_as_node(trial, target, fed, optimize=True):
         spec and {"name": f"out{position}", "shape": spec.shape, "dtype": spec.dtype}
         for position, spec in enumerate(trial.outputs)
     ]
-    with trial.blamed(f"as a node with inputs {list(feeds)}"):
+    with trial.noting_failures(f"as a node with inputs {list(feeds)}"):
         graph.add(trial.command, operands, out)
         names = [entry["name"] for entry in out if entry]
         plan = target.compile(graph, outputs=names, optimize=optimize)

@@ -34,7 +34,7 @@ def check_shared(trial, target, output, source, shift, backwards=False):
     outputs[output] = buffer.view(spec.shape, start + shift)
     if backwards:
         outputs[output] = outputs[output][(slice(None, None, -1),) * spec.rank]
-    with trial.blamed(f"with output {output} over input {source}, {shift=}, {backwards=}"):
+    with trial.noting_failures(f"with output {output} over input {source}, {shift=}, {backwards=}"):
         target.execute(trial.command, inputs, outputs)
         trial.check([None if y is None else read(y) for y in outputs])
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import nnc
-import nnc.testing.trial
+import nnc.testing.sample_call
 from nnc.core.shapes import Spec
 from nnc.testing.arrays import generator as generator
 from nnc.testing.arrays import is_close as is_close
@@ -15,7 +15,7 @@ from tests.samples import SAMPLES
 from tests.samples.record import FLOATS, Operand
 
 
-class Trial(nnc.testing.trial.Trial):
+class Trial(nnc.testing.sample_call.SampleCall):
     """Takes its tolerances from the command's samples."""
 
     @property

@@ -1,4 +1,4 @@
-"""What the tools look at: a plan, the sizes of its named dimensions, and inputs."""
+"""Checks and completes the tools' arguments: a graph or plan, sizes of dimensions, and inputs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
 
-# What sizes that do not suit a graph can raise.
-MISFITS = (ShapeError, BoundsError, ParameterError)
+# The errors that a graph can raise when its dimensions get unsuitable sizes.
+SIZE_ERRORS = (ShapeError, BoundsError, ParameterError)
 
 
 def as_plan(subject: object, optimize: bool) -> Plan:
@@ -29,7 +29,7 @@ def as_plan(subject: object, optimize: bool) -> Plan:
 def known_sizes(
     plan: Plan, inputs: Mapping[str, Any] | None, sizes: Mapping[str, int] | None
 ) -> dict[str, int]:
-    """The sizes that are stated, and those that `inputs` have."""
+    """Combines the stated `sizes` with those of `inputs`, which must agree."""
     known, names = {}, plan.dimensions
     for name, size in _mapping("sizes", sizes).items():
         if name not in names:
@@ -48,21 +48,21 @@ def known_sizes(
     return known
 
 
-def completed(plan: Plan, sizes: Mapping[str, int]) -> dict[str, int]:
-    """`sizes`, with 1 for each dimension that it lacks."""
+def with_default_sizes(plan: Plan, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns `sizes` with 1 for each dimension that it lacks."""
     return {name: sizes.get(name, 1) for name in plan.dimensions}
 
 
-def spell_sizes(sizes: Mapping[str, int]) -> str:
+def format_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def sized(spec: Spec, sizes: Mapping[str, dims.Size]) -> Spec:
+def with_sizes(spec: Spec, sizes: Mapping[str, dims.Size]) -> Spec:
     return Spec(tuple(dims.evaluate(size, sizes) for size in spec.shape), spec.dtype)
 
 
-def made_up(spec: Spec) -> Tensor:
-    """Values that most commands accept: floats between 0 and 1, and otherwise ones."""
+def dummy_input(spec: Spec) -> Tensor:
+    """Returns values that most commands accept: floats between 0 and 1, and otherwise ones."""
     ones = full(concrete(spec.shape), 1, spec.dtype)
     if not spec.dtype.is_float:
         return ones

@@ -1,11 +1,11 @@
-"""A call with values in it, and the answer that it must give."""
+"""A command with sample inputs, and the reference outputs that a backend must reproduce."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,11 +19,12 @@ from nnc.core.errors import DTypeError
 from nnc.core.shapes import Spec, concrete
 from nnc.core.tensor import Tensor
 from nnc.execute import Operands, cmd_exec
-from nnc.testing.arrays import generator, is_close, noise, poison, rounded, spec_of, wide, widened
+from nnc.testing import arrays
+from nnc.testing.arrays import is_close, is_float, poison, rounded, spec_of, wide, widened
 
 
 class Target(NamedTuple):
-    """A place where commands run."""
+    """A backend and a device to test on."""
 
     backend: str | None
     device: str
@@ -42,11 +43,12 @@ def read(tensor: Tensor) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Trial:
+class SampleCall:
     title: str
     command: Command
     inputs: list[Array | None]
     outputs: list[Spec | None]
+    given_magnitude: Callable[[int], ArrayLike] | None = None
 
     @functools.cached_property
     def call(self) -> Call:
@@ -66,8 +68,15 @@ class Trial:
         return outputs
 
     def magnitude(self, output: int) -> ArrayLike:
-        """The size of the terms that an output's elements are summed from."""
-        raise NotImplementedError
+        """Returns the size of the terms that an output is summed from, which scales its tolerance.
+
+        By default it is the largest finite value among the float inputs and that output.
+        """
+        if self.given_magnitude:
+            return self.given_magnitude(output)
+        floats = filter(is_float, map(widened, (*self.inputs, self.expected[output])))
+        sizes = [abs(array[np.isfinite(array)]) for array in floats if array is not None]
+        return float(max(size.max(initial=0) for size in sizes))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -76,49 +85,45 @@ class Trial:
         return self.replace(inputs=[*self.inputs[:position], array, *self.inputs[position + 1 :]])
 
     def backward(self, results: Sequence[Any] | None = None, *, complete: bool = False) -> Self:
-        """The trial of all gradients, after a forward that gave `results`, or what is expected.
+        """Returns a sample of the backward for all gradients, with random gradients of the outputs.
 
-        Unless `complete`, it has only the inputs that it needs.
+        `results` are the forward's outputs, by default the expected ones. Inputs that the backward
+        does not read are left out, unless `complete` is set.
         """
-        rng, call = generator(self.title, "gradients"), self.call
-        fixed = {slot.name for slot in slots.parse(self.command.forward.no_gradient)}
+        rng = arrays.generator(self.title, "gradients")
+        call, forward = self.call, self.command.forward
+        fixed = {slot.name for slot in slots.parse(forward.no_gradient)}
+        auxiliary = {slot.name for slot in slots.parse(forward.auxiliary)}
         gradients = [
-            rounded(noise(rng, concrete(spec.shape), spec.dtype), spec.dtype)
+            rounded(arrays.noise(rng, concrete(spec.shape), spec.dtype), spec.dtype)
             if spec and slot.name not in fixed
             else None
             for slot, spec in zip(call.output_slots, call.outputs, strict=True)
         ]
         results = self.expected if results is None else results
         results = [y and rounded(results[i], y.dtype) for i, y in enumerate(call.outputs)]
-        sources = [*self.inputs, *[None] * (len(call.inputs) - len(self.inputs))]
-        if self.command.forward.fans_out:
-            sources = [None] * len(sources)
-        auxiliary = {slot.name for slot in slots.parse(self.command.forward.auxiliary)}
-        fixed |= {
-            slot.name
-            for slot, spec in zip(call.input_slots, call.inputs, strict=True)
-            if slot.name in auxiliary and spec and not spec.dtype.is_float
-        }
-        outputs = [
-            None if slot.name in fixed else spec
-            for slot, spec in zip(call.input_slots, call.inputs, strict=True)
-        ]
+        sources = [] if forward.fans_out else list(self.inputs)
+        sources += [None] * (len(call.inputs) - len(sources))
+        outputs: list[Spec | None] = []
+        for slot, spec in zip(call.input_slots, call.inputs, strict=True):
+            is_label = slot.name in auxiliary and spec and not spec.dtype.is_float
+            outputs.append(None if is_label or slot.name in fixed else spec)
         inputs = [*gradients, *sources, *results]
         title, command = f"backward of {self.title}", self.command.backward
-        trial = self.replace(title=title, command=command, inputs=inputs, outputs=outputs)
-        needed = [spec and array for spec, array in zip(trial.call.inputs, inputs, strict=True)]
-        return trial if complete else trial.replace(inputs=needed)
+        sample = self.replace(title=title, command=command, inputs=inputs, outputs=outputs)
+        needed = [spec and array for spec, array in zip(sample.call.inputs, inputs, strict=True)]
+        return sample if complete else sample.replace(inputs=needed)
 
     def run(self, target: Target) -> list[Array | None]:
-        """The outputs on dense operands."""
+        """Runs the command on dense operands, and returns its outputs."""
         inputs = [None if array is None else target.tensor(array) for array in self.inputs]
         outputs = [spec and target.tensor(poison(spec)) for spec in self.outputs]
-        with self.blamed():
+        with self.noting_failures():
             target.execute(self.command, inputs, outputs)
         return [None if tensor is None else read(tensor) for tensor in outputs]
 
     def check(self, results: Sequence[Array | None]) -> None:
-        """Compare an array for each output, or None to pass over it, with what is expected."""
+        """Compares the outputs with the expected ones. An entry of None is skipped."""
         for index, (found, spec) in enumerate(zip(results, self.outputs, strict=True)):
             if found is None:
                 continue
@@ -137,8 +142,8 @@ class Trial:
                 )
 
     @contextlib.contextmanager
-    def blamed(self, detail: str = "") -> Iterator[None]:
-        """Names this trial in any failure, since one test runs many."""
+    def noting_failures(self, detail: str = "") -> Iterator[None]:
+        """Adds this sample's title to any exception, since one test runs many samples."""
         try:
             yield
         except BaseException as error:

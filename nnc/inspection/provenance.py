@@ -14,28 +14,34 @@ _STORED = (Kind.PARAMETER, Kind.CONSTANT, Kind.UPDATED)
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     name: str
-    """That of the node's first output."""
+    """The name of the node's first output."""
     commands: tuple[str, ...]
-    """Several, if it is fused."""
+    """The titles of its commands, of which a fused node has several."""
     covers: tuple[str, ...]
     """The names of the graph's nodes whose work this one does, in order."""
     weights: tuple[str, ...]
-    """The parameters and constants that those read, folded or not, the largest first."""
+    """The parameters and constants that the covered nodes read, even if folded, largest first."""
 
     @property
     def command(self) -> str:
         return " + ".join(text.abridged(self.commands))
 
     def cells(self) -> tuple[str, str, str, str]:
-        """What a table says of it. The first weight tells the layer of a node without a name."""
+        """Returns the table cells for name, command, weight and covered nodes.
+
+        The largest weight is shown because it identifies the layer of a node without a name.
+        """
         covers = ", ".join(self.covers) if len(self.covers) > 1 else ""
         return self.name, self.command, "".join(self.weights[:1]), covers
 
 
-class Origins:
-    """A node covers what lies between its inputs and its outputs, so no pass keeps records."""
+class ProvenanceTracer:
+    """Finds the source nodes of an optimised node, without any records from the passes.
+
+    It walks the source graph back from the node's outputs, up to values that the plan still has.
+    """
 
     def __init__(self, plan: Plan) -> None:
         written, outputs = plan.executor.source.body, plan.executor.function.outputs
@@ -52,20 +58,20 @@ class Origins:
                 self._weights.update(dict.fromkeys(filter(None, node.outputs), merged))
 
     def name(self, value: Value) -> str:
-        """An output that only has a numbered name goes by that under which runs return it."""
+        """Returns a value's name. An output with only a generated name gets its output name."""
         return self._aliases.get(value, value.name) if "#" in value.name else value.name
 
-    def of(self, node: Node) -> Origin:
+    def of(self, node: Node) -> Provenance:
         covered = self._covered(node)
-        working = [each for each in covered if not each.operation.is_view] or covered
+        computing = [each for each in covered if not each.operation.is_view] or covered
         read = (value for each in covered for value in each.inputs if value)
         weights = {weight: weight.spec.size for s in read for weight in self._weights_of(s)}
-        # A lone constant number tells nothing of the layer.
+        # A scalar constant does not identify a layer.
         named = (w for w, size in weights.items() if size > 1 or w.kind is not Kind.CONSTANT)
-        return Origin(
+        return Provenance(
             self._name_of(node),
-            tuple(each.operation.title for each in working),
-            tuple(map(self._name_of, working)),
+            tuple(each.operation.title for each in computing),
+            tuple(map(self._name_of, computing)),
             tuple(weight.name for weight in sorted(named, key=lambda w: -weights[w])),
         )
 

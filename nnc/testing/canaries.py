@@ -1,4 +1,4 @@
-"""Operands as random views of larger buffers, whose other elements give stray accesses away."""
+"""Runs a command on random views of larger buffers, with canaries to catch stray accesses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from nnc.core.dtypes import Array
 from nnc.core.tensor import Tensor
 from nnc.testing.arrays import generator, is_float, poison
-from nnc.testing.trial import Target, Trial, read
+from nnc.testing.sample_call import SampleCall, Target, read
 
 STYLES = ("dense", "permuted", "sliced", "scattered")
 # Finite, since adding to a NaN would leave it as it was.
@@ -19,7 +19,7 @@ MARGIN = 70
 
 
 def random_strides(array: Array, style: str, rng: np.random.Generator) -> list[int]:
-    """Strides for a view of `array`. An axis along which it repeats itself keeps stride 0."""
+    """Returns random strides for a view of `array`. A broadcast axis keeps stride 0."""
     permuted, gapped = style in ("permuted", "scattered"), style in ("sliced", "scattered")
     strides, span = [0] * array.ndim, 1
     for axis in rng.permutation(array.ndim) if permuted else reversed(range(array.ndim)):
@@ -31,22 +31,22 @@ def random_strides(array: Array, style: str, rng: np.random.Generator) -> list[i
     return strides
 
 
-class Placed:
-    """A copy of `array` on a target: the view `tensor` of a buffer full of `surroundings`."""
+class GuardedTensor:
+    """Holds a copy of `array` in `tensor`, a view of a buffer that is otherwise `canary`."""
 
     def __init__(
         self,
         array: Array,
         target: Target,
         strides: Sequence[int],
-        surroundings: float,
+        canary: float,
         misalignment: int = 0,
     ) -> None:
         spans = [max(n - 1, 0) * stride for n, stride in zip(array.shape, strides, strict=True)]
         self._offset = MARGIN + misalignment - sum(span for span in spans if span < 0)
         self._shape, self._strides = array.shape, strides
         size = self._offset + sum(span for span in spans if span > 0) + MARGIN
-        self._initial = np.full(size, surroundings, array.dtype)
+        self._initial = np.full(size, canary, array.dtype)
         self._view(self._initial)[...] = array
         self._buffer = target.tensor(self._initial)
         self.tensor = self._buffer.view(array.shape, self._offset, strides)
@@ -56,7 +56,7 @@ class Placed:
             raise AssertionError("an operand was changed")
 
     def result(self) -> Array:
-        """The view's values, once it is certain that nothing around them has changed."""
+        """Checks that nothing outside the view has changed, and returns the view's values."""
         buffer = read(self._buffer).copy()
         values = self._view(buffer).copy()
         self._view(buffer)[...] = self._view(self._initial)
@@ -78,36 +78,36 @@ def place(
     rng: np.random.Generator,
     *,
     written: bool = False,
-) -> Placed | None:
+) -> GuardedTensor | None:
     if array is None:
         return None
-    surroundings = np.nan if is_float(array) and not written else CANARY
+    canary = np.nan if is_float(array) and not written else CANARY
     strides = random_strides(array, style, rng)
-    return Placed(array, target, strides, surroundings, int(rng.integers(16)))
+    return GuardedTensor(array, target, strides, canary, int(rng.integers(16)))
 
 
-def tensors(operands: Sequence[Placed | None]) -> list[Tensor | None]:
+def tensors(operands: Sequence[GuardedTensor | None]) -> list[Tensor | None]:
     return [None if operand is None else operand.tensor for operand in operands]
 
 
-def run_on_views(trial: Trial, target: Target, *styles: str) -> list[Array | None]:
-    """The trial's outputs, with each operand laid out in one of `styles`."""
-    rng = generator(trial.title, styles)
+def run_on_views(sample: SampleCall, target: Target, *styles: str) -> list[Array | None]:
+    """Runs the sample with each operand laid out in one of `styles`, and returns the outputs."""
+    rng = generator(sample.title, styles)
 
-    def placed(array: Array | None, written: bool) -> Placed | None:
+    def guarded(array: Array | None, written: bool) -> GuardedTensor | None:
         return place(array, target, styles[rng.integers(len(styles))], rng, written=written)
 
-    inputs = [placed(array, False) for array in trial.inputs]
-    outputs = [placed(spec and poison(spec), True) for spec in trial.outputs]
+    inputs = [guarded(array, False) for array in sample.inputs]
+    outputs = [guarded(spec and poison(spec), True) for spec in sample.outputs]
     strides = [operand and operand.tensor.strides for operand in inputs + outputs]
-    with trial.blamed(f"with strides {strides}"):
-        target.execute(trial.command, tensors(inputs), tensors(outputs))
+    with sample.noting_failures(f"with strides {strides}"):
+        target.execute(sample.command, tensors(inputs), tensors(outputs))
         for operand in filter(None, inputs):
             operand.assert_untouched()
         return [None if operand is None else operand.result() for operand in outputs]
 
 
-def check_on_views(trial: Trial, target: Target, *styles: str) -> None:
-    results = run_on_views(trial, target, *styles)
-    with trial.blamed(f"on {' or '.join(styles)} views"):
-        trial.check(results)
+def check_on_views(sample: SampleCall, target: Target, *styles: str) -> None:
+    results = run_on_views(sample, target, *styles)
+    with sample.noting_failures(f"on {' or '.join(styles)} views"):
+        sample.check(results)

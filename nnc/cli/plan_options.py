@@ -1,18 +1,15 @@
-"""The arguments of the subcommands that look at a compiled graph."""
+"""The options that `nnc show` and `nnc profile` share, and the plan that they describe."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TypeVar
 
 import nnc
 from nnc.cli import graph_file, input_files
 
-
-class Subject(NamedTuple):
-    graph: nnc.Graph
-    inputs: dict[str, Any]
-    sizes: dict[str, int]
+T = TypeVar("T")
 
 
 def add_arguments(parser: argparse.ArgumentParser, optimize: bool) -> None:
@@ -39,14 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser, optimize: bool) -> None:
     parser.add_argument("--device", default="cpu", help="where to compile (default: %(default)s)")
 
 
-def load(arguments: argparse.Namespace) -> Subject:
-    """A trainer takes its first batch, unless it is given inputs or sizes."""
+def inspect(tool: Callable[..., T], arguments: argparse.Namespace, **options: object) -> T:
+    """Compiles the graph file, and calls a tool such as `nnc.describe` on the plan.
+
+    A trainer runs on its first batch, unless inputs or sizes are given.
+    """
     recipe = nnc.load_recipe(arguments.file, weights=arguments.weights) if arguments.train else None
     graph = recipe.prepare()[1] if recipe else graph_file.load(arguments)
     inputs, sizes = input_files.read(arguments, graph), dict(arguments.size)
     if recipe and not (inputs or sizes):
         inputs = recipe.training_batches.read(recipe.training_batches.rows_of(0))
-    return Subject(graph, inputs, sizes)
+    try:
+        plan = graph.compile(arguments.device, optimize=arguments.optimize)
+        return tool(plan, inputs, sizes=sizes, **options)
+    except nnc.Error as error:
+        raise error.within(arguments.file) from None
 
 
 def _size(text: str) -> tuple[str, int]:

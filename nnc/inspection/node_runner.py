@@ -1,4 +1,4 @@
-"""A compiled program, cut into its nodes so that each can be timed or looked at."""
+"""Runs a compiled program one node at a time, so that each can be timed or inspected."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from nnc.ir.values import Value
 from nnc.native import ffi
 
 
-class Stepper:
-    """The steps and the arena are those of `Plan.run`, but a trainer's updates go to copies."""
+class NodeRunner:
+    """A dry run: it has the steps and arena of `Plan.run`, but a trainer updates only copies."""
 
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
         self.executable, self._buffers, self.queue = plan.rehearsal(inputs)
         # Converted once, or a list of hundreds would cost each node microseconds.
         self.addresses = ffi.new("uintptr_t[]", [buffer.address for buffer in self._buffers])
         self.programs = [Program([part]) for part in self.executable.program.parts]
-        """One for each of the schedule's tasks."""
+        """One for each of the executable's tasks."""
 
     def run(self, task: int) -> dict[Value, Tensor]:
-        """What a task writes. Later tasks may overwrite it."""
+        """Runs one task, and returns views of its outputs, which later tasks may overwrite."""
         self.programs[task].run(self.addresses, self.queue)
         node, call, layouts = self.executable.tasks[task]
         bindings = self.executable.program.parts[task].bindings[1 + len(call.inputs) :]
