@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 
 def parameters(signature):
-    """Those that a call can give by position, and the others, as they are spelled."""
+    """Splits a signature's text into the positional parameters and the keyword-only ones."""
     spelled = re.findall(r"(?:\([^()]*\)|[^,()])+", signature[1:-1])
     spelled = [each.strip() for each in spelled]
     end = next((i for i, each in enumerate(spelled) if each.startswith("*")), len(spelled))
