@@ -29,9 +29,6 @@ ENTRY_POINTS = "nnc.backends"
 class Implementations(dict[tuple[type[Forward], bool], Implementation]):
     """Maps a command and a direction (True for backward) to the function that emits its steps."""
 
-    def find(self, declaration: type[Forward], backward: bool) -> Implementation | None:
-        return self.get((declaration, backward))
-
     def forward(self, *declarations: type[Forward]) -> Callable[[F], F]:
         return self._decorator(declarations, False)
 
@@ -39,11 +36,11 @@ class Implementations(dict[tuple[type[Forward], bool], Implementation]):
         return self._decorator(declarations, True)
 
     def _decorator(self, declarations: Sequence[type[Forward]], backward: bool) -> Callable[[F], F]:
-        def enter(implementation: F) -> F:
+        def register(implementation: F) -> F:
             self.update({(declaration, backward): implementation for declaration in declarations})
             return implementation
 
-        return enter
+        return register
 
 
 @dataclass(eq=False, repr=False)
@@ -59,7 +56,7 @@ class Backend:
 
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         """Returns the implementations to try for a call, in order, until one accepts it."""
-        if own := self.implementations.find(declaration, backward):
+        if own := self.implementations.get((declaration, backward)):
             return [own]
         # For another package's command, any CPU backend falls back to its NumPy definition.
         names = dict.fromkeys([self.name, "reference"] if self.device == "cpu" else [])

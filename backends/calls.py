@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nnc.backends import overlap
 from nnc.backends.base import find_backend, named_backend
-from nnc.backends.program import NO_HAZARDS, Extent, Hazards, Program
+from nnc.backends.program import NO_HAZARDS, Hazards, Program
 from nnc.backends.queues import Queue
 from nnc.backends.region import Region
 from nnc.commands.communication import data_transfer
@@ -158,9 +158,10 @@ def _non_empty(regions: Sequence[Region | None]) -> list[Region]:
     return [region for region in regions if region and region.size]
 
 
-def _extent(region: Region, in_place_count: int = 0) -> Extent:
+def _extent(region: Region, in_place_count: int = 0) -> dict[str, int]:
+    """Returns the fields of an `nnc_extent`."""
     low, high = (bound * region.dtype.itemsize for bound in region.layout.extent)
-    return Extent(region.buffer, low, high, in_place_count)
+    return {"buffer": region.buffer, "low": low, "high": high, "in_place_count": in_place_count}
 
 
 def _require_writable(name: str, tensor: Tensor) -> None:

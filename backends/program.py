@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import os
 import threading
 from collections.abc import Iterable, Sequence
@@ -23,20 +22,11 @@ class LinkedSubprogram(NamedTuple):
     bindings: Sequence[tuple[int, int]]
 
 
-class Extent(NamedTuple):
-    """Mirrors `nnc_extent`."""
-
-    buffer: int
-    low: int
-    high: int
-    in_place_count: int = 0
-
-
 class Hazards(NamedTuple):
     """The address ranges that a run first checks for overlap. Mirrors `nnc_hazards`."""
 
-    outputs: Sequence[Extent] = ()
-    inputs: Sequence[Extent] = ()
+    outputs: Sequence[dict[str, int]] = ()
+    inputs: Sequence[dict[str, int]] = ()
     in_place: Sequence[int] = ()
 
 
@@ -45,7 +35,7 @@ _ERROR_CLASSES = {lib.NNC_BAD_INDEX: BoundsError, lib.NNC_NO_MEMORY: OutOfMemory
 
 
 class Program:
-    __slots__ = ("_arrays", "_ends", "handle", "parts")
+    __slots__ = ("_arrays", "handle", "parts")
 
     def __init__(
         self,
@@ -55,7 +45,6 @@ class Program:
     ) -> None:
         """A signal such as Ctrl-C can interrupt a run only in its first `stoppable_parts`."""
         self.parts = list(parts)
-        self._ends: list[int] = []
         steps, operands = [], []
         for _, subprogram, bindings in self.parts:
             for step in subprogram.steps:
@@ -63,7 +52,6 @@ class Program:
                 for region in step.operands:
                     buffer, offset = (-1, 0) if region is None else bindings[region.buffer]
                     operands.append((buffer, offset + (region.offset if region else 0)))
-            self._ends.append(len(steps))
         self._arrays = (
             ffi.new("nnc_step[]", steps),
             ffi.new("nnc_operand[]", operands),
@@ -93,7 +81,7 @@ class Program:
         error = callbacks.raised() if status == lib.NNC_RAISED else last_error(status)
         step = lib.nnc_last_fault().step
         if isinstance(error, Exception) and step >= 0:
-            title = self.parts[bisect.bisect_right(self._ends, step)].title
+            title = [part.title for part in self.parts for _ in part.subprogram.steps][step]
             if isinstance(error, Error):
                 error.within(title)
             else:

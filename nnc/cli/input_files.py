@@ -56,10 +56,8 @@ def _inputs_in(path: Path, graph: nnc.Graph, named: set[str | None]) -> list[str
     images = [name for name, stated in graph.preprocessing.items() if stated.image is not None]
     if inputs.is_table(path):
         found = [name for name in graph.inputs if name not in named and name not in images]
-    elif len(images or graph.inputs) == 1:
-        found = list(images or graph.inputs)
     else:
-        found = []
+        found = list(images or graph.inputs) if len(images or graph.inputs) == 1 else []
     if not found:
         raise nnc.GraphError(f"{path}: say which input this is, as NAME=FILE")
     return found

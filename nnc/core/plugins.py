@@ -6,16 +6,14 @@ import contextlib
 import functools
 import os
 import sys
-from typing import TYPE_CHECKING
 
 from nnc.core.errors import Error
 
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoints
-
 
 def offered(group: str) -> list[str]:
-    return sorted(_entry_points(group).names)
+    from importlib.metadata import entry_points
+
+    return sorted(entry_points(group=group).names)
 
 
 def likely_offered(group: str) -> list[str]:
@@ -40,7 +38,9 @@ def _offered_on(folders: tuple[str, ...], group: str) -> list[str]:
 
 def load(group: str, name: str) -> bool:
     """Imports the entry point called `name`. Returns False if no package has one."""
-    found = {entry.value: entry for entry in _entry_points(group) if entry.name == name}
+    from importlib.metadata import entry_points
+
+    found = {entry.value: entry for entry in entry_points(group=group, name=name)}
     if len(found) > 1:
         raise Error(f"several packages offer {name!r} in {group}: {', '.join(sorted(found))}")
     for entry in found.values():
@@ -50,9 +50,3 @@ def load(group: str, name: str) -> bool:
             reason = f"{type(error).__name__}: {error}"
             raise Error(f"cannot load {name!r} from {entry.value}: {reason}") from error
     return bool(found)
-
-
-def _entry_points(group: str) -> EntryPoints:
-    from importlib.metadata import entry_points
-
-    return entry_points(group=group)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from nnc.commands.framework import base, slots
 from nnc.commands.framework.slots import Slot
@@ -20,10 +21,7 @@ class Forward(base.Forward):
 
     def output_specs(self, input_slots: Sequence[Slot], inputs: base.Specs) -> list[Spec | None]:
         found = self.infer(**slots.by_name(input_slots, inputs))
-        specs = list(found) if type(found) in (list, tuple) else [found]
+        specs: list[Any] = list(found) if type(found) in (list, tuple) else [found]
         if not all(spec is None or isinstance(spec, Spec) for spec in specs):
             raise ShapeError(f"infer must return a Spec for each output, found {brief(found)}")
-        return [
-            Spec(as_shape(spec.shape), as_dtype(spec.dtype)) if isinstance(spec, Spec) else None
-            for spec in specs
-        ]
+        return [spec and Spec(as_shape(spec.shape), as_dtype(spec.dtype)) for spec in specs]

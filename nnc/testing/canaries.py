@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
+from numpy.random import Generator
 
 from nnc.core.dtypes import Array
-from nnc.core.tensor import Tensor
 from nnc.testing.arrays import generator, is_float, poison
 from nnc.testing.sample_call import SampleCall, Target, read
 
@@ -18,7 +16,7 @@ CANARY = 77
 MARGIN = 70
 
 
-def random_strides(array: Array, style: str, rng: np.random.Generator) -> list[int]:
+def random_strides(array: Array, style: str, rng: Generator) -> list[int]:
     """Returns random strides for a view of `array`. A broadcast axis keeps stride 0."""
     permuted, gapped = style in ("permuted", "scattered"), style in ("sliced", "scattered")
     strides, span = [0] * array.ndim, 1
@@ -32,24 +30,22 @@ def random_strides(array: Array, style: str, rng: np.random.Generator) -> list[i
 
 
 class GuardedTensor:
-    """Holds a copy of `array` in `tensor`, a view of a buffer that is otherwise `canary`."""
+    """Holds a copy of `array` in `tensor`, a random view of a buffer full of canaries."""
 
     def __init__(
-        self,
-        array: Array,
-        target: Target,
-        strides: Sequence[int],
-        canary: float,
-        misalignment: int = 0,
+        self, array: Array, target: Target, style: str, rng: Generator, written: bool = False
     ) -> None:
-        spans = [max(n - 1, 0) * stride for n, stride in zip(array.shape, strides, strict=True)]
+        self._shape, self._strides = array.shape, random_strides(array, style, rng)
+        spans = [max(n - 1, 0) * step for n, step in zip(array.shape, self._strides, strict=True)]
+        misalignment = int(rng.integers(16))
         self._offset = MARGIN + misalignment - sum(span for span in spans if span < 0)
-        self._shape, self._strides = array.shape, strides
         size = self._offset + sum(span for span in spans if span > 0) + MARGIN
+        # A stray read of NaN spoils the result, which gives it away.
+        canary = np.nan if is_float(array) and not written else CANARY
         self._initial = np.full(size, canary, array.dtype)
         self._view(self._initial)[...] = array
         self._buffer = target.tensor(self._initial)
-        self.tensor = self._buffer.view(array.shape, self._offset, strides)
+        self.tensor = self._buffer.view(array.shape, self._offset, self._strides)
 
     def assert_untouched(self) -> None:
         if read(self._buffer).tobytes() != self._initial.tobytes():
@@ -71,37 +67,19 @@ class GuardedTensor:
         )
 
 
-def place(
-    array: Array | None,
-    target: Target,
-    style: str,
-    rng: np.random.Generator,
-    *,
-    written: bool = False,
-) -> GuardedTensor | None:
-    if array is None:
-        return None
-    canary = np.nan if is_float(array) and not written else CANARY
-    strides = random_strides(array, style, rng)
-    return GuardedTensor(array, target, strides, canary, int(rng.integers(16)))
-
-
-def tensors(operands: Sequence[GuardedTensor | None]) -> list[Tensor | None]:
-    return [None if operand is None else operand.tensor for operand in operands]
-
-
 def run_on_views(sample: SampleCall, target: Target, *styles: str) -> list[Array | None]:
     """Runs the sample with each operand laid out in one of `styles`, and returns the outputs."""
     rng = generator(sample.title, styles)
 
-    def guarded(array: Array | None, written: bool) -> GuardedTensor | None:
-        return place(array, target, styles[rng.integers(len(styles))], rng, written=written)
+    def guarded(array: Array, written: bool) -> GuardedTensor:
+        return GuardedTensor(array, target, styles[rng.integers(len(styles))], rng, written)
 
-    inputs = [guarded(array, False) for array in sample.inputs]
-    outputs = [guarded(spec and poison(spec), True) for spec in sample.outputs]
+    inputs = [None if array is None else guarded(array, False) for array in sample.inputs]
+    outputs = [spec and guarded(poison(spec), True) for spec in sample.outputs]
     strides = [operand and operand.tensor.strides for operand in inputs + outputs]
     with sample.noting_failures(f"with strides {strides}"):
-        target.execute(sample.command, tensors(inputs), tensors(outputs))
+        views = ([x.tensor if x else None for x in side] for side in (inputs, outputs))
+        target.execute(sample.command, *views)
         for operand in filter(None, inputs):
             operand.assert_untouched()
         return [None if operand is None else operand.result() for operand in outputs]

@@ -10,7 +10,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.core.shapes import Spec
-from tests.commands.placement import STYLES, place
+from tests.commands.placement import STYLES, GuardedTensor
 from tests.commands.trial import generator, poison, rounded
 from tests.samples.record import EVERY_DTYPE, FLOATS
 from tests.targets import REFERENCE, read
@@ -18,9 +18,9 @@ from tests.targets import REFERENCE, read
 
 def on_views(target, command, x, shape, dtype):
     rng = generator(command, x.shape, x.dtype, dtype)
-    source = place(x, target, STYLES[rng.integers(4)], rng)
+    source = GuardedTensor(x, target, STYLES[rng.integers(4)], rng)
     empty = poison(Spec(shape, nnc.DType(dtype)))
-    result = place(empty, target, STYLES[rng.integers(4)], rng, written=True)
+    result = GuardedTensor(empty, target, STYLES[rng.integers(4)], rng, written=True)
     target.execute(command, [source.tensor], [result.tensor])
     return result.result()
 

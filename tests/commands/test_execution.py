@@ -1,5 +1,7 @@
 """The calling conventions of `cmd_exec`."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,8 @@ def test_a_cached_plan_serves_any_overlap(target):
 
 
 def test_plans_that_fall_out_of_the_cache_are_made_again(monkeypatch):
-    monkeypatch.setattr("nnc.execute._MOST_PLANS", 4)
+    small_cache = functools.lru_cache(maxsize=4)(nnc.execute._cache_entry.__wrapped__)
+    monkeypatch.setattr(nnc.execute, "_cache_entry", small_cache)
     for size in [*range(12), *range(12)]:
         assert cmd.reduce_sum()(nnc.full(size, 1)).item() == size
 

@@ -3,7 +3,7 @@
 import pytest
 
 import nnc
-from tests.commands.placement import STYLES, place
+from tests.commands.placement import STYLES, GuardedTensor
 from tests.commands.trial import WRITERS, edge_trials, generator, small_trials
 from tests.targets import read
 
@@ -17,7 +17,7 @@ def check_as_node(trial, target, fed, optimize=True):
             operands.append(None)
         elif position in fed:
             operands.append(graph.input(name, array.shape, array.dtype))
-            feeds[name] = place(array, target, STYLES[rng.integers(len(STYLES))], rng)
+            feeds[name] = GuardedTensor(array, target, STYLES[rng.integers(len(STYLES))], rng)
         else:
             operands.append(graph.parameter(name, array))
     out = [

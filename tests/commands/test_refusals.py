@@ -6,7 +6,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.core.shapes import Spec
-from tests.commands.placement import place, tensors
+from tests.commands.placement import GuardedTensor
 from tests.commands.trial import (
     WRITERS,
     draw_inputs,
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.one_isa
 def assert_refused(target, command, inputs, outputs, pattern=None, kind=nnc.Error, spoil=None):
     """`spoil` may make a bad view of the first output."""
     rng = generator(command)
-    placed = [place(spec and poison(spec), target, "sliced", rng, written=True) for spec in outputs]
-    views = tensors(placed)
+    placed = [y and GuardedTensor(poison(y), target, "sliced", rng, written=True) for y in outputs]
+    views = [each and each.tensor for each in placed]
     if spoil:
         views[first_of(outputs)] = spoil(views[first_of(outputs)])
     with pytest.raises(kind, match=pattern) as refusal:
