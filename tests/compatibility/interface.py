@@ -2,7 +2,7 @@
 
 python -m tests.compatibility.interface > tests/compatibility/released.txt
 
-The names come from public.yaml and are never discovered, so a release freezes nothing by accident.
+The names come from public.toml and are never discovered, so a release freezes nothing by accident.
 Options of the command line need no list, since `--help` offers all of them to users.
 """
 
@@ -11,14 +11,13 @@ import builtins
 import inspect
 import pkgutil
 import re
+import tomllib
 from pathlib import Path
-
-import yaml
 
 import nnc
 from nnc import cli
 
-_LISTED = yaml.safe_load(Path(__file__).with_name("public.yaml").read_text("utf-8"))
+_LISTED = tomllib.loads(Path(__file__).with_name("public.toml").read_text("utf-8"))
 # For each public module and class, the names of its public attributes.
 PUBLIC = {owner: names.split() for owner, names in _LISTED.items()}
 MODULES = [owner for owner in PUBLIC if inspect.ismodule(pkgutil.resolve_name(owner))]

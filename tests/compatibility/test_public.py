@@ -1,4 +1,4 @@
-"""The list in public.yaml agrees with the package, and alone decides what a release freezes."""
+"""The list in public.toml agrees with the package, and alone decides what a release freezes."""
 
 import inspect
 import pkgutil
