@@ -114,8 +114,8 @@ class Op:
 
     def number_if_known(self, symbol: Symbol, what: str) -> Any:
         """Like `number`, but returns None if the input has to be computed in each run."""
-        is_settled = symbol.variable or self.fixed(symbol) is not None
-        return self.number(symbol, what) if is_settled else None
+        is_known = symbol.variable or self.fixed(symbol) is not None
+        return self.number(symbol, what) if is_known else None
 
     def widened(self, x: Symbol) -> Symbol:
         """Casts `x` to float32 or float64, so that a chain of commands rounds only at its end."""

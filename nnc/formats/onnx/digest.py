@@ -7,11 +7,11 @@ it, so any change to how it is computed changes their format.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
-from nnc.core.tensor import Tensor
+from nnc.ir.symbols import Symbol
 
 # These operators are still translated as they were for version 2 checkpoints. Remove an operator
 # from this list when its translation changes.
@@ -29,7 +29,7 @@ def has_stable_translation(model: onnx.ModelProto, translated: int) -> bool:
     return len(nodes) == translated and all(node.op_type in _STABLE_OPERATORS for node in nodes)
 
 
-def model_digest(model: onnx.ModelProto, initializers: Mapping[str, Tensor]) -> str:
+def model_digest(model: onnx.ModelProto, initializers: Iterable[Symbol]) -> str:
     """Returns the SHA-256 of a model's nodes and of the values that may become command parameters.
 
     It leaves out the weights, which are slow to read and which a checkpoint compares by name. It
@@ -40,9 +40,10 @@ def model_digest(model: onnx.ModelProto, initializers: Mapping[str, Tensor]) -> 
         state.update(part if isinstance(part, bytes) else ascii(part).encode())
     resizes = (node for node in model.graph.node if node.op_type == "Resize")
     scales = {name for node in resizes for name in node.input[1:]}
-    for name, value in initializers.items():
-        if value.size == 1 or not value.dtype.is_float or name in scales:
-            state.update(value.to("cpu").numpy().tobytes())
+    for symbol in initializers:
+        is_digested = symbol.spec.size == 1 or not symbol.dtype.is_float or symbol.name in scales
+        if symbol.variable and is_digested:
+            state.update(symbol.variable.tensor.to("cpu").numpy().tobytes())
     return state.hexdigest()
 
 

@@ -61,15 +61,14 @@ class _Importer:
         """The symbol for each name in the model, or None if its node could not be translated."""
         self._stored_as: dict[str, str] = {}
         """The name of the initializer that each variable starts from."""
-        self._values: dict[str, Tensor] = {}
-        """The value of each initializer that is read."""
         self._named: set[Symbol] = set()
         self._unreliable: set[str] = set()
         """The names downstream of an error, whose shapes and dtypes may be wrong."""
 
     def run(self, weights: Mapping[str, object]) -> Function:
         self._add_variables(weights)
-        digest = model_digest(self._model, self._values)  # before `rewire` edits the nodes
+        stored = [self._symbols[name] for name, source in self._stored_as.items() if name == source]
+        digest = model_digest(self._model, filter(None, stored))  # before `rewire` edits the nodes
         for node, opset in self._initializers.rewire(self._steps):
             self._add_node(node, opset)
         for output in self._source.output:
@@ -138,7 +137,6 @@ class _Importer:
             return value.to("cpu").numpy()
 
         value = replacement(tensor.name) if tensor.name in weights else as_tensor(stored())
-        self._values[tensor.name] = value
         variables = [VariableSpec(tensor.name, is_trainable=False, is_constant=True)]
         if spec.dtype.is_float:
             variables = self._initializers.untie(tensor, exported)
