@@ -74,9 +74,7 @@ def cmd_exec(
     prepared = entry[0]
 
     if outputs is None:
-        operands += [
-            layout and Tensor.allocate(layout, prepared.device) for layout in prepared.allocated
-        ]
+        operands += [y and Tensor.allocate(y, prepared.device) for y in prepared.allocated]
         results = tuple([tensor for tensor in operands[count:] if tensor is not None])
     else:
         results = tuple(operands[count:])
@@ -105,8 +103,8 @@ def cmd_exec(
 def _addresses(operands: list[Tensor | None]) -> list[int]:
     """Returns the table of addresses for a run. Entry 0 is left for scratch memory."""
     # The hot path is the one exception to privacy. This line, and `key_of` and `run_on` in
-    # native/runtime/calls.c, read a tensor's private slots: a property would add about 50 ns for
-    # each operand to a call that can take under a microsecond.
+    # native/runtime/calls.c, read a tensor's private slots: a property would add 40 ns or more
+    # for each operand to a call that takes about a microsecond in all.
     return [0] + [0 if tensor is None else tensor._address for tensor in operands]  # noqa: SLF001
 
 

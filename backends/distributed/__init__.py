@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 def rank() -> int:
-    """Which of an MPI job's processes this is, from 0. The first call waits for all of them."""
+    """This process's rank in its MPI job, from 0. The first call waits for all ranks."""
     return default_group().rank
 
 
 def rank_count() -> int:
-    """How many processes the MPI job has, or 1. The first call waits for all of them."""
+    """The number of ranks in the MPI job (its world size), or 1. The first call waits for all."""
     return default_group().size
 
 

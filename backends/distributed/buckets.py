@@ -54,7 +54,7 @@ class Buckets:
         self._buckets.sort(key=lambda bucket: bucket.last)
         self._filled: set[int] = set()
         self._full = self._started = 0
-        """How many buckets are ready to be summed, and how many of those MPI has been given."""
+        """The number of buckets that are full, and of those whose all-reduce has started."""
         self._in_flight: list[MPI.Request] = []
         self._lock = threading.Lock()
         self._should_stop = threading.Event()

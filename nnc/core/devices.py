@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import Protocol
 
@@ -74,10 +75,8 @@ def devices() -> list[str]:
     """The names of this machine's devices. `nnc info` says why a GPU is missing from them."""
     names = ["cpu"]
     for kind in _driver_modules:
-        try:
+        with contextlib.suppress(DeviceError):
             names += [f"{kind}:{index}" for index in range(driver_of(kind).device_count())]
-        except DeviceError:
-            continue
     return names
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from nnc.core import shapes
 from nnc.core.devices import as_device, index_of
@@ -12,17 +12,12 @@ from nnc.core.errors import Error
 from nnc.core.layout import Layout
 from nnc.native import ffi, lib
 
+if TYPE_CHECKING:
+    from nnc.core.tensor import Tensor
+
 
 class ExchangeError(Error, BufferError):
     """Memory that cannot be exchanged. The protocol asks for a `BufferError`."""
-
-
-class Memory(NamedTuple):
-    address: int
-    layout: Layout
-    device: str
-    owner: object
-    writable: bool
 
 
 _CPU, _CUDA, _PINNED = 1, 2, 3
@@ -50,32 +45,34 @@ def device_code(device: str) -> tuple[int, int]:
     return _CPU if device == "cpu" else _CUDA, index_of(device)
 
 
-def export(memory: Memory, *, versioned: bool, copied: bool) -> object:
-    """Returns a capsule for `from_dlpack`. `copied` marks a copy that only the consumer uses."""
-    if not (memory.writable or versioned):
+def export(tensor: Tensor, owner: object, *, versioned: bool, copied: bool) -> object:
+    """Returns a capsule for a consumer's `from_dlpack`, which keeps `owner` alive.
+
+    `copied` tells the consumer that the tensor is a copy that nothing else uses.
+    """
+    if not (tensor.writable or versioned):
         raise ExchangeError("a read-only tensor needs a consumer of DLPack 1.0 or later, or a copy")
-    layout = memory.layout
+    layout = tensor.layout
     shape, strides = ffi.new("int64_t[]", layout.shape), ffi.new("int64_t[]", layout.strides)
     description = {
-        "data": ffi.cast("void *", memory.address),
-        "device": device_code(memory.device),
+        "data": ffi.cast("void *", tensor.address),
+        "device": device_code(tensor.device),
         "ndim": len(layout.shape),
         "dtype": (*_TYPES[layout.dtype], 1),
         "shape": shape,
         "strides": strides,
     }
     if versioned:
-        flags = (0 if memory.writable else _READ_ONLY) | (_IS_COPIED if copied else 0)
+        flags = (0 if tensor.writable else _READ_ONLY) | (_IS_COPIED if copied else 0)
         fields = {"major": 1, "flags": flags, "tensor": description}
         managed = ffi.new("nnc_dl_versioned *", fields)
     else:
         managed = ffi.new("nnc_dl_legacy *", {"tensor": description})
-    owner = (memory.owner, managed, shape, strides)
-    return _wrap(int(ffi.cast("uintptr_t", managed)), owner, versioned)
+    return _wrap(int(ffi.cast("uintptr_t", managed)), (owner, managed, shape, strides), versioned)
 
 
-def receive(source: Any) -> Memory:
-    """Takes ownership of the memory that `source` exports."""
+def receive(source: Any) -> tuple[int, Layout, str, object, bool]:
+    """Takes over the memory that `source` exports, as the arguments of `Tensor.borrow`."""
     capsule = _request(source)
     if address := _claim(capsule, True):
         managed = ffi.gc(ffi.cast("nnc_dl_versioned *", address), _release)
@@ -103,7 +100,7 @@ def receive(source: Any) -> Memory:
     if first % dtype.itemsize:
         raise ExchangeError("the memory is misaligned for its dtype: copy it first")
     device = as_device(f"cuda:{found.device.index}") if found.device.kind == _CUDA else "cpu"
-    return Memory(first, layout, device, managed, writable)
+    return first, layout, device, managed, writable
 
 
 def _request(source: Any) -> object:

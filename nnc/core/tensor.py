@@ -54,7 +54,7 @@ class Tensor:
 
     @property
     def offset(self) -> int:
-        """How far the first element lies from the start of the storage."""
+        """The distance of the first element from the start of the storage."""
         return (self._address - self._storage.address) // self.dtype.itemsize
 
     @property
@@ -92,7 +92,7 @@ class Tensor:
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether the elements lie in row-major order without gaps."""
+        """True if the elements lie in row-major order without gaps."""
         return self._layout.is_contiguous
 
     @shapes.warns_of_separate_sizes
@@ -224,9 +224,8 @@ class Tensor:
             if stream != -1:  # -1 asks for no synchronisation
                 driver_of(device).synchronize(device)
             owner = driver_of(device).lend(source, device)
-        memory = dlpack.Memory(source.address, source.layout, device, owner, source.writable)
         versioned = max_version is not None and max_version[0] >= 1
-        return dlpack.export(memory, versioned=versioned, copied=bool(copy))
+        return dlpack.export(source, owner, versioned=versioned, copied=bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (_raw_array(self.to("cpu")), self.dtype, self.device)

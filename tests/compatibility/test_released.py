@@ -68,7 +68,7 @@ def test_every_released_name_and_signature_remains():
 
 
 def test_a_graph_saved_in_format_1_gives_the_same_results():
-    """It has every command of its release, each kind of view, and backward nodes."""
+    """The graph has every command of its release, each kind of view, and backward nodes."""
     graph = nnc.load(HERE / "format-1" / "graph.yaml")
     with np.load(HERE / "format-1" / "values.npz") as values:
         found = graph.compile().run({name: values[name] for name in graph.inputs})

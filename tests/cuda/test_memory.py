@@ -10,7 +10,7 @@ import nnc
 from nnc import cmd
 from nnc.backends.cuda import memory
 from nnc.core.dtypes import EVERY_DTYPE
-from tests.core.test_exchange import IS_COPIED, flags_of
+from tests.core.test_interop import IS_COPIED, flags_of
 from tests.cuda import emulation
 from tests.cuda.process import emulated_only, gpu_only, printed
 from tests.targets import CUDA, read

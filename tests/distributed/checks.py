@@ -1,4 +1,4 @@
-"""What every rank of a job checks, mostly against one process: `python -m ... DEVICE`."""
+"""Checks that every rank of a job runs, mostly against one process: `python -m ... DEVICE`."""
 
 import contextlib
 import functools
@@ -175,7 +175,7 @@ def filters_and_gradients_that_are_shared_or_views():
             g.parameter(name, random.standard_normal(shape).astype(np.float32) / 3)
         image = g.add(cmd.gemm(), [x, g.constant("lift", np.eye(9, 8, dtype=np.float32))])
         features = g.add(cmd.convolution(), [image.reshape("batch", 2, 2, 2), "f"])
-        # `p` has the very gradient of the sum, and `r` one that repeats the square's.
+        # `p`'s gradient is the same value as the sum's, and `r`'s repeats the square's.
         square = g.add(cmd.mul(), ["q", "q"])
         halves = [g.add(cmd.scalar_mul(0.5), [term]) for term in ("r", square)]
         bias = g.add(cmd.add(), ["p", g.add(cmd.add(), halves)])

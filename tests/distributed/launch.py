@@ -17,7 +17,7 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 
 @contextlib.contextmanager
 def started(count, *arguments, options=(), **environment):
-    """`count` ranks of Python. Whatever happens, none outlives the block."""
+    """Starts `count` ranks of Python. Whatever happens, none outlives the block."""
     if not MPIEXEC:
         pytest.skip("needs mpiexec: pip install mpi4py mpich")
     inherited = {k: v for k, v in os.environ.items() if k != "NNC_NUM_THREADS"}
@@ -43,7 +43,7 @@ def launch(count, *arguments, **environment):
 
 
 def run_checks(count, module, *arguments):
-    """Every rank runs all of a module's checks. One launch for many, since each costs a second."""
+    """Runs all of a module's checks on every rank, in one launch since each costs a second."""
     status, printed, errors = launch(count, "-W", "error", "-m", module, *arguments)
     assert (status, errors) == (0, ""), errors
     assert printed.count("passed") == count

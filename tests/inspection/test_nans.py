@@ -10,7 +10,7 @@ from tests.graph.helpers import batch, classifier, copies, same
 
 
 def logarithm(dtype="float32"):
-    """Its NaN, from a negative x, has gone by the time that it reaches the output."""
+    """A graph in which a negative x makes a NaN that does not reach the output."""
     graph = nnc.Graph()
     x, w = graph.input("x", (2, "n"), dtype), graph.parameter("w", nnc.full((), 2, dtype))
     scaled = graph.add(cmd.mul(), [x, w], "scaled")
