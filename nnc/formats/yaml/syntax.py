@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import get_args
@@ -96,16 +97,18 @@ def _read_view(node: Map) -> View:
     }
     with node.locate_errors():
         if "index" in arguments:
-            arguments["index"] = _parse_index(arguments["index"])
+            if type(index := arguments["index"]) not in (int, str):
+                message = f'index must be text like ":, 1:3", found {brief(index)}'
+                raise ParameterError(message, "index")
+            arguments["index"] = _parse_index(str(index))
         return VIEWS[name](**arguments)
 
 
-def _parse_index(index: object) -> tuple[IndexEntry, ...]:
+@functools.lru_cache(maxsize=1024)  # A parse takes about 20 microseconds, and layers repeat theirs.
+def _parse_index(index: str) -> tuple[IndexEntry, ...]:
     """Parses NumPy's slice notation, such as "..., 1:n + 1, None", as a Python subscript."""
-    if type(index) not in (int, str):
-        raise ParameterError(f'index must be text like ":, 1:3", found {brief(index)}', "index")
     # Unlike Python, graph files allow leading zeros and every kind of white space.
-    if not (text := _LEADING_ZEROS.sub("", " ".join(str(index).split()))):
+    if not (text := _LEADING_ZEROS.sub("", " ".join(index.split()))):
         return ()
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         source = f"x[{text}\n,]".encode()  # The comma makes a tuple even of one entry.
