@@ -94,7 +94,7 @@ class prelu(Elementwise):
 
     inputs = "x, slope"
     in_place = "y=x"
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy, x, slope"
 
     def infer(self, **operands: Any) -> Spec:

@@ -9,6 +9,7 @@ from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, Specs
 from nnc.commands.framework.parameters import margin
 from nnc.commands.framework.registry import register
+from nnc.core.dtypes import EVERY_DTYPE
 from nnc.core.shapes import Spec
 
 __all__ = ["comm_allreduce", "comm_broadcast", "comm_reduce", "data_transfer"]
@@ -33,6 +34,7 @@ class data_transfer(Communication):
     """Copies each input to the output at its position, on any devices."""
 
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: list[Spec]) -> Specs:
         return x

@@ -21,9 +21,10 @@ class compression_lssc(Forward):
     """
 
     backward_reads = "dy"
+    accepted_dtypes = (DType.FLOAT16,)
 
     def infer(self, x: Spec) -> Spec:
-        rules.common_dtype((DType.FLOAT16,), x=x)
+        rules.common_dtype(self.accepted_dtypes, x=x)
         if x.rank < 2:
             raise ShapeError(f"x must have a height and a width, found shape {spell(x.shape)}")
         return Spec((*x.shape[:-2], *((size + 3) // 4 for size in x.shape[-2:]), 8), DType.UINT8)

@@ -9,7 +9,7 @@ from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, Specs
 from nnc.commands.framework.parameters import OptionalDType
 from nnc.commands.framework.registry import register
-from nnc.core.dtypes import as_dtype
+from nnc.core.dtypes import EVERY_DTYPE, as_dtype
 from nnc.core.shapes import Spec
 
 __all__ = ["datatype_conversion"]
@@ -26,6 +26,7 @@ class datatype_conversion(Forward):
     dtype: OptionalDType = None
     backward_reads = "dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: Spec) -> Specs:
         return [None if self.dtype is None else Spec(x.shape, as_dtype(self.dtype))]

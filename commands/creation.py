@@ -10,7 +10,7 @@ from nnc.commands.framework.base import Forward, Specs
 from nnc.commands.framework.parameters import Axis, Extent, NumberOrSize, finite, or_size
 from nnc.commands.framework.registry import register
 from nnc.core import shapes
-from nnc.core.dtypes import INDICES, NUMBERS, DType
+from nnc.core.dtypes import EVERY_DTYPE, INDICES, NUMBERS, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell
 
@@ -25,6 +25,7 @@ class set(Forward):  # noqa: A001
     inputs = ""
     outputs = "y..."
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self) -> Specs:
         return ()
@@ -42,6 +43,7 @@ class arange(Forward):
     step: Annotated[Any, or_size(finite, floats=True)] = 1
     inputs = ""
     flops_per_element = 0
+    accepted_dtypes = NUMBERS
 
     def infer(self) -> Specs:
         return [None]
@@ -50,7 +52,7 @@ class arange(Forward):
         y: Spec = known["y"]
         if y.rank != 1:
             raise ShapeError(f"y must be a vector, found shape {spell(y.shape)}")
-        dtype = rules.common_dtype(NUMBERS, y=y)
+        dtype = rules.common_dtype(self.accepted_dtypes, y=y)
         rules.require_whole(dtype, **({} if self.names_sizes else self.params))
 
 
@@ -67,6 +69,7 @@ class one_hot(Forward):
     inputs = "indices, values?"
     no_gradient = "indices"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, indices: Spec, values: Spec | None) -> Spec:
         rules.common_dtype(INDICES, indices=indices)

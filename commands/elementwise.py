@@ -12,7 +12,7 @@ from nnc.commands.framework.base import Forward, ShapeKeeping
 from nnc.commands.framework.parameters import Flag, Number, number, optional
 from nnc.commands.framework.registry import register
 from nnc.core import dims
-from nnc.core.dtypes import EVERY_DTYPE, FLOATS, INTEGERS, NUMBERS, DType
+from nnc.core.dtypes import EVERY_DTYPE, INTEGERS, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Spec, spell
 
@@ -51,12 +51,11 @@ __all__ = [
 
 
 class Elementwise(Forward):
-    dtypes: ClassVar[tuple[DType, ...]] = FLOATS
     broadcasts = True
 
     def infer(self, **operands: Spec | None) -> Spec:
         given = {name: spec for name, spec in operands.items() if spec}
-        dtype = rules.common_dtype(self.dtypes, **given)
+        dtype = rules.common_dtype(self.accepted_dtypes, **given)
         if not dtype.is_float:
             self.check_integer_data(dtype)
         return Spec(rules.broadcast_shape(**given), dtype)
@@ -79,7 +78,7 @@ class Binary(Elementwise):
 class Variadic(Elementwise):
     inputs = "x..."
     in_place = "y=x"
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
 
     def infer(self, **operands: Any) -> Spec:
         return super().infer(**{f"x[{index}]": x for index, x in enumerate(operands["x"])})
@@ -91,7 +90,7 @@ class add(Binary):
 
     alpha: Number = 1
     beta: Number = 1
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy"
 
 
@@ -100,7 +99,7 @@ class mul(Binary):
     """`y = alpha·a·b`. Integer data needs a whole factor."""
 
     alpha: Number = 1
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
 
 
 @register
@@ -108,7 +107,7 @@ class scalar_mul(Unary):
     """`y = alpha·x`. Integer data needs a whole factor."""
 
     alpha: Number
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy"
 
 
@@ -178,14 +177,14 @@ class ewlog(Unary):
 class min(Binary):  # noqa: A001
     """The lesser of `a` and `b`. NaN wins, and at a tie each gets half of the gradient."""
 
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
 
 
 @register
 class max(Binary):  # noqa: A001
     """The greater of `a` and `b`. NaN wins, and at a tie each gets half of the gradient."""
 
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
 
 
 @register
@@ -194,7 +193,7 @@ class clamp(Unary):
 
     min: Annotated[float | None, optional(number)] = None
     max: Annotated[float | None, optional(number)] = None
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
     backward_reads = "dy, x"
 
     def bounds(self, dtype: DType) -> tuple[float, float]:
@@ -235,7 +234,7 @@ class masked_fill(Unary):
     value: Number = 0
     equals: Annotated[float | None, optional(number)] = None
     inputs = "x, mask"
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
     backward_reads = "dy, mask"
     no_gradient = "mask"
 
@@ -269,7 +268,7 @@ class Stepwise(Unary):
 class abs(Unary):  # noqa: A001
     """The absolute value. Its gradient is 0 at 0."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy, x"
 
 
@@ -277,7 +276,7 @@ class abs(Unary):  # noqa: A001
 class neg(Unary):
     """`y = -x`."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy"
 
 
@@ -285,7 +284,7 @@ class neg(Unary):
 class sign(Stepwise):
     """-1, 0 or 1, and NaN for NaN. The gradient is 0."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
 
 
 @register
@@ -349,7 +348,7 @@ class atan(Unary):
 class sub(Binary):
     """`y = a - b`."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy"
 
 
@@ -360,7 +359,7 @@ class pow(Binary):  # noqa: A001
     Integers wrap around, and their negative powers are 0 unless `a` is 1 or -1.
     """
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
 
 
 @register
@@ -371,12 +370,12 @@ class mod(Binary):
     """
 
     fmod: Flag = False
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
 
 
 @register
 class trunc_div(Binary):
     """The quotient of integers, rounded toward 0. A divisor of 0 gives 0."""
 
-    dtypes = INTEGERS
+    accepted_dtypes = INTEGERS
     backward_reads = None

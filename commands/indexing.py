@@ -13,7 +13,7 @@ from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import Axis, margin, one_of
 from nnc.commands.framework.registry import register
 from nnc.core import shapes
-from nnc.core.dtypes import FLOATS, INDICES
+from nnc.core.dtypes import EVERY_DTYPE, FLOATS, INDICES
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import Shape, Spec, spell
 
@@ -26,6 +26,7 @@ Update: TypeAlias = Annotated[str, one_of("none", "add", "mul", "min", "max")]
 class Indexed(Forward):
     no_gradient = "indices"
     checks_values = True
+    accepted_dtypes = EVERY_DTYPE
 
     def picked_shape(self, x: Shape, indices: Shape) -> Shape:
         raise NotImplementedError
@@ -95,6 +96,23 @@ class Scatter(Indexed):
 
 
 @register
+class index_select(Gather):
+    """`numpy.take`: the shape of `indices` replaces `axis`.
+
+    An integer index lies in [-n, n). A float index lies in [0, n) and blends the two rows around
+    it. The backward adds up the gradients of repeated indices.
+    """
+
+    axis: Axis = 0
+
+    def picked(self, x: Spec, indices: Spec) -> Spec:
+        if rules.common_dtype(INDICES + FLOATS, indices=indices).is_float and not x.dtype.is_float:
+            raise DTypeError(f"x must be a float to be blended by float indices, found {x.dtype}")
+        axis = shapes.axis_of(self.axis, x.rank)
+        return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+@register
 class gather_elements(ByElements, Gather):
     """`y[i, j] = x[indices[i, j], j]` for axis 0, and so on. `indices` has the rank of `x`.
 
@@ -129,29 +147,3 @@ class scatter_nd(ByTuples, Scatter):
     """As `scatter_elements`, at the places that `gather_nd` would read."""
 
     reduction: Update = "none"
-
-
-@register
-class index_select(Forward):
-    """`numpy.take`: the shape of `indices` replaces `axis`.
-
-    An integer index lies in [-n, n). A float index lies in [0, n) and blends the two rows around
-    it. The backward adds up the gradients of repeated indices.
-    """
-
-    axis: Axis = 0
-    inputs = "x, indices"
-    backward_reads = "dy, indices"
-    no_gradient = "indices"
-    checks_values = True
-    flops_per_element = 0
-
-    def count_bytes(self, known: Mapping[str, Any]) -> int:
-        """The forward reads only the rows that it takes."""
-        return super().count_bytes({**known, "x": known["y"]})
-
-    def infer(self, x: Spec, indices: Spec) -> Spec:
-        if rules.common_dtype(INDICES + FLOATS, indices=indices).is_float and not x.dtype.is_float:
-            raise DTypeError(f"x must be a float to be blended by float indices, found {x.dtype}")
-        axis = shapes.axis_of(self.axis, x.rank)
-        return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)

@@ -37,13 +37,13 @@ class Predicate(Elementwise):
 
 class Comparison(Predicate):
     inputs = "a, b"
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
 
 
 class Connective(Predicate):
     inputs = "a, b"
     in_place = "y=a, y=b"
-    dtypes = (DType.BOOL,)
+    accepted_dtypes = (DType.BOOL,)
 
 
 @register
@@ -109,7 +109,7 @@ class logical_not(Predicate):
     """Whether `x` is false."""
 
     in_place = "y=x"
-    dtypes = (DType.BOOL,)
+    accepted_dtypes = (DType.BOOL,)
 
 
 @register
@@ -118,11 +118,11 @@ class where(Elementwise):
 
     inputs = "condition, a, b"
     in_place = "y=a, y=b"
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
     backward_reads = "dy, condition"
     no_gradient = "condition"
 
     def infer(self, **operands: Any) -> Spec:
         rules.common_dtype((DType.BOOL,), condition=operands["condition"])
-        dtype = rules.common_dtype(self.dtypes, a=operands["a"], b=operands["b"])
+        dtype = rules.common_dtype(self.accepted_dtypes, a=operands["a"], b=operands["b"])
         return Spec(rules.broadcast_shape(**operands), dtype)

@@ -46,6 +46,7 @@ class Rearrangement(Forward):
 
     flops_per_element = 0
     backward_reads = "dy"
+    accepted_dtypes = EVERY_DTYPE
 
     def order(self, rank: int) -> tuple[int, ...]:
         """The axis of `x` that each axis of `y` is."""
@@ -118,6 +119,7 @@ class pad(Forward):
     value: Number = 0
     backward_reads = "dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: Spec) -> Spec:
         y = self._grown(x, 1)
@@ -154,9 +156,12 @@ class concat(Forward):
     inputs = "x..."
     backward_reads = "dy, x..."
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: list[Spec]) -> Spec:
-        dtype = rules.common_dtype(EVERY_DTYPE, **{f"x[{i}]": part for i, part in enumerate(x)})
+        dtype = rules.common_dtype(
+            self.accepted_dtypes, **{f"x[{i}]": part for i, part in enumerate(x)}
+        )
         axis, shape = shapes.axis_of(self.axis, x[0].rank), x[0].shape
         for index, part in enumerate(x[1:], 1):
             across = shapes.with_size(shape, axis, part.shape[axis]) if part.rank > axis else shape
@@ -176,6 +181,7 @@ class tile(Forward):
     repeats: Annotated[Sequence[Any], list_of(or_size(margin))]
     backward_reads = "dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: Spec) -> Spec:
         if len(self.repeats) != x.rank:
@@ -192,6 +198,7 @@ class flip(ShapeKeeping):
     axis: Annotated[int | Sequence[int], one_or_list(integer)]
     backward_reads = "dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def axes(self, rank: int) -> tuple[int, ...]:
         return shapes.axes_of(shapes.listed(self.axis), rank)
@@ -213,6 +220,7 @@ class trilu(ShapeKeeping):
     backward_reads = "dy"
     in_place = "y=x, dx=dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: Spec) -> Spec:
         if x.rank < 2:
@@ -226,6 +234,7 @@ class noop(Forward):
 
     inputs = ""
     outputs = ""
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self) -> Specs:
         return ()

@@ -9,7 +9,7 @@ from nnc.commands.framework.base import Forward, ShapeKeeping
 from nnc.commands.framework.parameters import Axes, Axis, Flag, NonNegative
 from nnc.commands.framework.registry import register
 from nnc.core import shapes
-from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
+from nnc.core.dtypes import EVERY_DTYPE, NUMBERS, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, spell
 
@@ -34,7 +34,6 @@ __all__ = [
 class Reduction(Forward):
     axis: Axes = None
     keepdims: Flag = True
-    dtypes: ClassVar[tuple[DType, ...]] = FLOATS
     result_dtype: ClassVar[DType | None] = None
     needs_elements: ClassVar[bool] = False
 
@@ -44,7 +43,7 @@ class Reduction(Forward):
         return tuple(sorted(shapes.axes_of(chosen, rank)))
 
     def infer(self, x: Spec) -> Spec:
-        dtype, axes = rules.common_dtype(self.dtypes, x=x), self.axes(x.rank)
+        dtype, axes = rules.common_dtype(self.accepted_dtypes, x=x), self.axes(x.rank)
         if self.needs_elements and any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(f"x {spell(x.shape)} has nothing to choose from on axes {spell(axes)}")
         shape = tuple(
@@ -56,7 +55,7 @@ class Reduction(Forward):
 
 
 class Extreme(Reduction):
-    dtypes = EVERY_DTYPE
+    accepted_dtypes = EVERY_DTYPE
     needs_elements = True
 
 
@@ -73,7 +72,7 @@ class ExtremePosition(Extreme):
 class reduce_sum(Reduction):
     """The sum, accumulated in a wider type or as a tree, so that it does not drift."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy"
 
 
@@ -116,7 +115,7 @@ class reduce_norm2(Reduction):
 class reduce_prod(Reduction):
     """The product. Its gradient is right when `x` holds zeros."""
 
-    dtypes = NUMBERS
+    accepted_dtypes = NUMBERS
     backward_reads = "dy, x"
 
 
@@ -171,7 +170,8 @@ class cumsum(ShapeKeeping):
     reverse: Flag = False
     in_place = "y=x, dx=dy"
     backward_reads = "dy"
+    accepted_dtypes = NUMBERS
 
     def infer(self, x: Spec) -> Spec:
         shapes.axis_of(self.axis, x.rank)
-        return Spec(x.shape, rules.common_dtype(NUMBERS, x=x))
+        return Spec(x.shape, rules.common_dtype(self.accepted_dtypes, x=x))

@@ -27,9 +27,13 @@ class top_k(Forward):
     outputs = "y, indices"
     backward_reads = "dy, indices"
     no_gradient = "indices"
+    accepted_dtypes = EVERY_DTYPE
 
     def infer(self, x: Spec) -> Specs:
-        dtype, axis = rules.common_dtype(EVERY_DTYPE, x=x), shapes.axis_of(self.axis, x.rank)
+        dtype, axis = (
+            rules.common_dtype(self.accepted_dtypes, x=x),
+            shapes.axis_of(self.axis, x.rank),
+        )
         if self.k > x.shape[axis]:
             raise ShapeError(f"x {spell(x.shape)} has fewer than {self.k} values on axis {axis}")
         shape = shapes.with_size(x.shape, axis, self.k)

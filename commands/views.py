@@ -11,7 +11,7 @@ from nnc.commands.framework.parameters import integer, list_of, or_size
 from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import OperandError, ParameterError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, spell
@@ -36,6 +36,7 @@ class strided_copy(Forward):
     offset: Annotated[int | Dim, or_size(integer)] = 0
     backward_reads = "dy"
     flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
 
     def check_parameters(self) -> None:
         shapes.checked(tuple(self.shape))

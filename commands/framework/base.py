@@ -13,6 +13,7 @@ from nnc.commands.framework.operation import Operation, Sizes, Wanted
 from nnc.commands.framework.operation import Specs as Specs
 from nnc.commands.framework.slots import Slot
 from nnc.core import dims, shapes
+from nnc.core.dtypes import FLOATS, DType
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
 
@@ -148,6 +149,8 @@ class Forward(Command, metaclass=Declaration):
     inputs: ClassVar[str] = "x"
     """The input slots. "?" marks an optional one and "..." a variadic one."""
     outputs: ClassVar[str] = "y"
+    accepted_dtypes: ClassVar[Sequence[DType]] = FLOATS
+    """The dtypes that the forward's data may have. `infer` refuses the others."""
     backward_reads: ClassVar[str | None] = None
     """What the backward needs of the slots and their gradients; None if there is no backward."""
     no_gradient: ClassVar[str] = ""

@@ -9,7 +9,8 @@ from collections.abc import Collection
 
 from nnc.commands.framework import slots
 from nnc.commands.framework.base import Forward, is_built_in
-from nnc.commands.framework.parameters import Expected
+from nnc.commands.framework.parameters import Expected, checked
+from nnc.core.dtypes import EVERY_DTYPE
 from nnc.core.errors import Error, ParameterError, brief, suggestion
 
 # The keys of a node in a graph file, and what every command has.
@@ -26,6 +27,7 @@ def check_declaration(declaration: object) -> None:
         _check_parameters(declaration)
         _check_slots(declaration)
         _check_rule(declaration)
+        checked("accepted_dtypes", declaration.accepted_dtypes, _dtype_names)
     except Error as error:
         raise error.within(f"the declaration of {declaration.name}") from None
 
@@ -51,11 +53,8 @@ def _check_parameters(declaration: type[Forward]) -> None:
     for name, (convert, default) in declaration.parameters.items():
         if not callable(convert):
             raise ParameterError(f"{name} must be annotated with a function that checks it")
-        try:
-            if default is not inspect.Parameter.empty:
-                convert(default)
-        except Expected as expected:
-            raise ParameterError(f"{name} must be {expected}, found {brief(default)}") from None
+        if default is not inspect.Parameter.empty:
+            checked(name, default, convert)
 
 
 def _check_slots(declaration: type[Forward]) -> None:
@@ -87,6 +86,11 @@ def _check_rule(declaration: type[Forward]) -> None:
         inspect.signature(declaration.infer).bind(declaration, **dict.fromkeys(names))
     except (AttributeError, TypeError):
         raise ParameterError(f"it needs a method infer({', '.join(['self', *names])})") from None
+
+
+def _dtype_names(value: object) -> None:
+    if not (isinstance(value, list | tuple) and all(name in EVERY_DTYPE for name in value)):
+        raise Expected("a list of dtypes, such as ['float32']")
 
 
 def _text(declaration: type[Forward], field: str) -> str:

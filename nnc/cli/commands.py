@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterable
 from nnc.backends.base import backend_names, named_backend
 from nnc.commands.framework import registry, slots
 from nnc.commands.framework.base import Forward
-from nnc.commands.framework.probing import accepted_dtypes
 from nnc.commands.framework.slots import Slot
-from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS
+from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
 from nnc.core.errors import Error
 from nnc.inspection import text
 
@@ -68,7 +67,7 @@ def support_table(declarations: Collection[type[Forward]]) -> list[list[str]]:
     backends = list(map(named_backend, backend_names()))
     rows = [["command", "dtypes", *(backend.name for backend in backends)]]
     for declaration in declarations:
-        dtypes = tuple(accepted_dtypes(declaration) or ())
+        dtypes = tuple(dtype for dtype in DType if dtype in declaration.accepted_dtypes)
         row = [declaration.name, _GROUPS.get(dtypes) or ", ".join(dtypes) or "unknown"]
         for backend in backends:
             directions = (("forward", False), ("backward", True))

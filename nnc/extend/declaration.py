@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from nnc.commands.framework import base, slots
 from nnc.commands.framework.slots import Slot
-from nnc.core.dtypes import as_dtype
+from nnc.core.dtypes import DType, as_dtype
 from nnc.core.errors import ShapeError, brief
 from nnc.core.shapes import Spec, as_shape
 
@@ -18,6 +18,9 @@ class Forward(base.Forward):
     It adds one thing to the base of the built-in commands: what `infer` returns is checked, and
     may give shapes and dtypes as `nnc.zeros` takes them.
     """
+
+    accepted_dtypes: ClassVar[Sequence[DType]] = ()
+    """Shown by `nnc commands`, which says "unknown" unless the declaration lists them."""
 
     def output_specs(self, input_slots: Sequence[Slot], inputs: base.Specs) -> list[Spec | None]:
         found = self.infer(**slots.by_name(input_slots, inputs))

@@ -2,10 +2,10 @@
 
 import pytest
 
+import nnc
 from docs import generate
 from nnc import extend
 from nnc.cli import main
-from nnc.commands.framework.probing import accepted_dtypes
 from nnc.commands.framework.registry import registered
 from tests.promises.process import run_python
 from tests.samples import SAMPLES
@@ -16,9 +16,10 @@ def test_the_reference_is_current():
     assert is_current, "docs/commands.md is out of date: run `python -m docs.generate`"
 
 
-def test_derived_dtypes_are_those_that_the_samples_run():
-    derived = {name: set(accepted_dtypes(registered[name]) or ()) for name in SAMPLES}
-    assert derived == {name: set(record.dtypes) for name, record in SAMPLES.items()}
+def test_declared_dtypes_are_those_that_the_samples_run():
+    """The tests of the commands run these dtypes, and see that all others are refused."""
+    declared = {name: set(registered[name].accepted_dtypes) for name in SAMPLES}
+    assert declared == {name: set(record.dtypes) for name, record in SAMPLES.items()}
 
 
 def printed(capsys, *arguments):
@@ -52,16 +53,32 @@ def test_the_list_has_registered_commands(capsys, power):
     header, *rows = printed(capsys)
     assert header == "command dtypes cpu cuda reference"
     assert [row.split()[0] for row in rows] == sorted(registered)
-    assert "power floats forward, backward no forward, backward" in rows
+    assert "power unknown forward, backward no forward, backward" in rows
 
 
-def test_dtypes_that_cannot_be_derived(capsys):
+def test_another_package_declares_its_dtypes(capsys):
     @extend.register
     class picky(extend.Forward):
-        def infer(self, x):
-            return extend.Spec(x.shape[5], x.dtype)
+        accepted_dtypes = ("int8", "float32")
 
-    assert "dtypes unknown" in printed(capsys, "picky")
+        def infer(self, x):
+            return extend.Spec(x.shape, extend.common_dtype(self.accepted_dtypes, x=x))
+
+    assert "dtypes float32, int8" in printed(capsys, "picky")
+    with pytest.raises(nnc.DTypeError, match="x must be int8 or float32, found float64"):
+        picky()(nnc.zeros(2, "float64"))
+
+
+@pytest.mark.parametrize("declared", ["float32", ["float33"], None])
+def test_misspelt_dtypes_are_refused(declared):
+    class picky(extend.Forward):
+        accepted_dtypes = declared
+
+        def infer(self, x):
+            return x
+
+    with pytest.raises(nnc.ParameterError, match="accepted_dtypes must be a list of dtypes"):
+        extend.register(picky)
 
 
 def test_cuda_is_not_started():

@@ -27,7 +27,7 @@ def over(*shape, dtype="float32"):
 
 @pytest.mark.parametrize("command", {c.name: c for c in ELEMENTWISE}.values(), ids=repr)
 def test_every_elementwise_command_joins_its_neighbours(command):
-    dtype = "float32" if "float32" in command.dtypes else command.dtypes[-1]
+    dtype = "float32" if "float32" in command.accepted_dtypes else command.accepted_dtypes[-1]
     graph, x, add = over(37, 20, dtype=dtype)
     h = add(cmd.max(), x, x[::-1])
     inputs = [h, x] if len(command.reads) > 1 or command.reads[0].variadic else [h]
