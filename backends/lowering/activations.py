@@ -1,7 +1,5 @@
 """Activation functions. Each is one element-wise formula, and so is its gradient."""
 
-from __future__ import annotations
-
 from nnc import cmd
 from nnc.backends.lowering.common.maps import gradient_formulas, map_formula, map_gradient_formula
 from nnc.backends.lowering.registry import lowerings

@@ -48,7 +48,7 @@ class Attention(NamedTuple):
         k: Region,
         v: Region,
         mask: Region | None,
-        keep: Region | None,
+        keep: Region | None = None,
     ) -> Attention:
         """`k` and `v` get the compute dtype."""
         (queries, depth), keys, real = q.shape[-2:], k.shape[-2], compute_dtype(q.dtype)
@@ -168,16 +168,9 @@ def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
 
 @lowerings.forward(cmd.scaled_dot_product_attention)
 def _attention(
-    builder: Primitives,
-    command: cmd.scaled_dot_product_attention,
-    q: Region,
-    k: Region,
-    v: Region,
-    mask: Region | None,
-    y: Region,
-    keep: Region | None = None,
+    builder: Primitives, command: cmd.scaled_dot_product_attention, y: Region, **inputs: Region
 ) -> None:
-    job, y = Attention.of(builder, command, q, k, v, mask, keep), _grouped(y, k)
+    job, y = Attention.of(builder, command, **inputs), _grouped(y, inputs["k"])
     if isinstance(builder, FusesAttention) and builder.emit_attention(y, job):
         return
     for block in _blocks(builder, job):
@@ -245,7 +238,7 @@ def _attention_backward(
             builder.map("scale", block.queries(_grouped(dq, k)), [dscaled], job.scale)
 
     for gradient, in_real in zip(summed, sums, strict=True):
-        if gradient and in_real and in_real is not gradient:
+        if gradient and in_real:
             builder.copy(gradient, in_real)
 
 

@@ -6,12 +6,16 @@ from nnc import cmd
 from nnc.backends import distributed
 from nnc.backends.lowering.elementwise import sum_or_product
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
-from nnc.backends.lowering.registry import lowerings
+from nnc.backends.lowering.registry import lowerings, self_adjoint
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Command
 
+# A collective's slot is variadic on one side or on both.
+Inputs = list[Region] | Region
+Outputs = list[Region | None] | Region
 
-@lowerings.forward(cmd.data_transfer)
+
+@self_adjoint(cmd.data_transfer)
 def _data_transfer(
     builder: Primitives, command: Command, x: list[Region], y: list[Region | None]
 ) -> None:
@@ -20,20 +24,8 @@ def _data_transfer(
             builder.copy(target, source)
 
 
-@lowerings.backward(cmd.data_transfer)
-def _data_transfer_backward(
-    builder: Primitives, command: Command, dy: list[Region], dx: list[Region | None]
-) -> None:
-    _data_transfer(builder, command, dy, dx)
-
-
 @lowerings.forward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
-def _share_sum(
-    builder: Primitives,
-    command: Command,
-    x: list[Region] | Region,
-    y: list[Region | None] | Region,
-) -> None:
+def _all_sum(builder: Primitives, command: Command, x: Inputs, y: Outputs) -> None:
     targets = list(filter(None, y if isinstance(y, list) else [y]))
     exchange, first = distributed.collective_of(command), targets[0]
     total = builder.scratch(first.shape, compute_dtype(first.dtype)) if exchange else targets.pop(0)
@@ -45,10 +37,5 @@ def _share_sum(
 
 
 @lowerings.backward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
-def _share_sum_backward(
-    builder: Primitives,
-    command: Command,
-    dy: list[Region] | Region,
-    dx: list[Region | None] | Region,
-) -> None:
-    _share_sum(builder, command.backward, dy, dx)
+def _all_sum_backward(builder: Primitives, command: Command, dy: Inputs, dx: Outputs) -> None:
+    _all_sum(builder, command.backward, dy, dx)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from nnc.backends.callbacks import emit_python
+from nnc.backends.distributed import exchanges
 from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
@@ -21,8 +22,6 @@ def _pooled(
     y: Region,
     share: Region,
 ) -> None:
-    from nnc.backends.distributed import exchanges
-
     both = builder.scratch((x.size + 1,), WIDE)
     values, count = both[:-1].reshape(x.shape), both[-1:]
     builder.copy(values, x)
@@ -41,8 +40,6 @@ def _pooled(
 def _pooled_backward(
     builder: Primitives, command: pooled, dy: Region, share: Region, dx: Region, dterms: None
 ) -> None:
-    from nnc.backends.distributed import exchanges
-
     total = builder.copied(dy, WIDE)
     builder.on_host(total, exchanges.pool_gradient)
     builder.map("mul", dx, [total, share], 1)
@@ -52,7 +49,5 @@ def _pooled_backward(
 def _milestone(
     builder: Primitives, command: Milestone, controls: Region, x: Region, new_controls: Region
 ) -> None:
-    from nnc.backends.distributed import exchanges
-
     emit_python(builder, lambda _: exchanges.reach(command), [controls])
     builder.copy(new_controls, controls)

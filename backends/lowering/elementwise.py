@@ -13,7 +13,7 @@ from nnc.backends.lowering.common.maps import (
     unbroadcast,
 )
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
-from nnc.backends.lowering.registry import lowerings
+from nnc.backends.lowering.registry import lowerings, self_adjoint
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import DType
@@ -29,7 +29,8 @@ _UNARY = (
 _ROUNDING = (cmd.sign, cmd.floor, cmd.ceil, cmd.round)
 _BINARY = (cmd.add, cmd.sub, cmd.mul, cmd.trunc_div, cmd.mod, cmd.pow, cmd.min, cmd.max)
 
-lowerings.forward(*_UNARY, *_ROUNDING, *_BINARY, cmd.neg)(map_formula)
+lowerings.forward(*_UNARY, *_ROUNDING, *_BINARY)(map_formula)
+self_adjoint(cmd.neg)(map_formula)
 lowerings.backward(*_UNARY)(map_gradient_formula)
 lowerings.backward(cmd.pow)(
     gradient_formulas(da=("base_gradient", "a", "b"), db=("exponent_gradient", "a", "b"))
@@ -46,16 +47,9 @@ lowerings.backward(cmd.min)(
 )
 
 
-@lowerings.forward(cmd.scalar_mul)
+@self_adjoint(cmd.scalar_mul)
 def _scalar_mul(builder: Primitives, command: cmd.scalar_mul, x: Region, y: Region) -> None:
     builder.map("scale", y, [x], command.alpha)
-
-
-@lowerings.backward(cmd.scalar_mul)
-def _scalar_mul_backward(
-    builder: Primitives, command: cmd.scalar_mul, dy: Region, dx: Region
-) -> None:
-    builder.map("scale", dx, [dy], command.alpha)
 
 
 @lowerings.backward(cmd.add)
@@ -213,11 +207,6 @@ def _masked_fill_backward(
 @lowerings.backward(*_ROUNDING)
 def _step_backward(builder: Primitives, command: Forward, dy: Region, dx: Region) -> None:
     builder.fill(dx, 0)
-
-
-@lowerings.backward(cmd.neg)
-def _neg_backward(builder: Primitives, command: Forward, dy: Region, dx: Region) -> None:
-    builder.map("neg", dx, [dy])
 
 
 @lowerings.backward(cmd.sub)

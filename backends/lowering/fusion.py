@@ -11,18 +11,10 @@ from nnc.commands.fusion import fused
 
 
 @lowerings.forward(fused)
-def _fused(
-    builder: Primitives,
-    command: fused,
-    x: Region,
-    w: Region,
-    bias: Region | None,
-    first: Region | None,
-    second: Region | None,
-    y: Region,
-) -> None:
+def _fused(builder: Primitives, command: fused, y: Region, **inputs: Region | None) -> None:
+    x, w, bias, *addends = inputs.values()
     activation = formula_of(command.activation)[0] if command.activation else None
-    epilogue = Epilogue(tuple(filter(None, (first, second))), activation)
+    epilogue = Epilogue(tuple(filter(None, addends)), activation)
     product = find_lowering(type(command.product))
     assert product is not None
     product(builder, command.product, x, w, bias, y, epilogue)

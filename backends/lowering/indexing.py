@@ -77,8 +77,7 @@ class Places:
         table = self.builder.like(y, WIDE) if rounds else y
         self.builder.copy(table, x)
         self.scatter(table, self.builder.converted(picks, table.dtype), reduction)
-        if rounds:
-            self.builder.copy(y, table)
+        self.builder.copy(y, table)
 
     def spread(self, dx: Region, dy: Region) -> None:
         """The gradient of `gather`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from nnc import cmd
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
-from nnc.backends.lowering.registry import lowerings
+from nnc.backends.lowering.registry import lowerings, self_adjoint
 from nnc.backends.region import Region
 from nnc.commands.movement import Rearrangement
 from nnc.core.dtypes import DType
@@ -137,17 +137,12 @@ def _tile_backward(builder: Primitives, command: cmd.tile, dy: Region, dx: Regio
     builder.copy(dx, dy)
 
 
-@lowerings.forward(cmd.flip)
+@self_adjoint(cmd.flip)
 def _flip(builder: Primitives, command: cmd.flip, x: Region, y: Region) -> None:
     builder.copy(y, x.flipped(*command.axes(x.rank)))
 
 
-@lowerings.backward(cmd.flip)
-def _flip_backward(builder: Primitives, command: cmd.flip, dy: Region, dx: Region) -> None:
-    _flip(builder, command, dy, dx)
-
-
-@lowerings.forward(cmd.trilu)
+@self_adjoint(cmd.trilu)
 def _trilu(builder: Primitives, command: cmd.trilu, x: Region, y: Region) -> None:
     if not y.size:
         return
@@ -157,8 +152,3 @@ def _trilu(builder: Primitives, command: cmd.trilu, x: Region, y: Region) -> Non
     boundary = max(command.k + rows - 1 + (not command.upper), 0)
     builder.fill(dropped[min(boundary, dropped.size) :], not command.upper)
     builder.map("masked_fill", y, [x, dropped.strided((rows, columns), (-1, 1), rows - 1)], 0)
-
-
-@lowerings.backward(cmd.trilu)
-def _trilu_backward(builder: Primitives, command: cmd.trilu, dy: Region, dx: Region) -> None:
-    _trilu(builder, command, dy, dx)

@@ -34,11 +34,6 @@ def _stages(builder: Primitives, real: DType, *twins: Region | None) -> list[Reg
     ]
 
 
-def _move(builder: Primitives, target: Region, source: Region) -> None:
-    if target is not source:
-        builder.copy(target, source)
-
-
 def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
     """The fields of an `nnc_pool`."""
     missing = (slice(None), slice(None), *[None] * (3 - len(slides)))
@@ -65,10 +60,10 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
     real = compute_dtype(x.dtype)
     (source,), (target,) = _stages(builder, real, x), _stages(builder, real, y)
-    _move(builder, source, x)
+    builder.copy(source, x)
     arguments = _arguments(command, slides, source, target)
     builder.launch("pool", target.dtype, "nnc_pool", arguments, target, source)
-    _move(builder, y, target)
+    builder.copy(y, target)
 
 
 @lowerings.forward(cmd.argmax_pool)
@@ -76,7 +71,7 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
     (source,) = _stages(builder, compute_dtype(x.dtype), x)
     cost = math.prod(slide.kernel for slide in slides)
-    _move(builder, source, x)
+    builder.copy(source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
         fields, operands = {"pool": _arguments(command, slides, source, target)}, (target, source)
         builder.for_each(
@@ -103,9 +98,9 @@ def _pool_backward(builder: Primitives, command: Pool, **operands: Region) -> No
         staged |= zip(twins, _stages(builder, real, *map(images.get, twins)), strict=False)
     for name in ("dy", "x", "y"):
         if name in images:
-            _move(builder, staged[name], images[name])
+            builder.copy(staged[name], images[name])
     builder.fill(staged["dx"], 0)
     arguments = _arguments(command, slides, staged["dx"], staged["dy"])
     regions = map(staged.get, ("dx", "dy", "x", "y"))
     builder.launch("pool_gradient", staged["dx"].dtype, "nnc_pool", arguments, *regions)
-    _move(builder, images["dx"], staged["dx"])
+    builder.copy(images["dx"], staged["dx"])

@@ -177,6 +177,8 @@ class Primitives(Builder):
 
     def copy(self, y: Region, x: Region) -> None:
         """Broadcast and convert `x` into `y`."""
+        if y is x:
+            return
         if x.dtype is y.dtype and x.dtype.itemsize >= 4:
             carrier = DType.FLOAT32 if x.dtype.itemsize == 4 else DType.FLOAT64
             x, y = x.reinterpreted(carrier), y.reinterpreted(carrier)

@@ -89,7 +89,7 @@ def _dropout(
         else:
             builder.fill(kept, 1)
         _apply_mask(builder, command, x, kept, y)
-    if mask and mask is not target:
+    if mask:
         builder.copy(mask, target)
 
 

@@ -64,7 +64,7 @@ class _Timeline:
         """Copies whole sequences, with zeros past their ends."""
         if self._left:
             self.builder.map("unless_ended", y, [self._left, x, self._zero])
-        elif y is not x:
+        else:
             self.builder.copy(y, x)
 
     def trimmed(self, x: Region) -> Region:
@@ -132,8 +132,7 @@ class _Pass:
             _multiply(builder, dh, self._gates[t], w_hh)
             timeline.hold(t, dh, dy[t])
             timeline.hold(t, dc_before, dc)
-            if dc_before is not dc:
-                builder.copy(dc, dc_before)
+            builder.copy(dc, dc_before)
 
         builder.repeat(self._times[::-1], step, invariant=[w_hh, w_hr or w_hh])
         timeline.trim(self._gates, self._gates)

@@ -49,8 +49,7 @@ def _sum_windows(
                 builder.map("add", window, [window, term], 1, 1)
             else:
                 builder.copy(window, term)
-    if not direct:
-        builder.copy(y, total)
+    builder.copy(y, total)
 
 
 def _accumulate(builder: Primitives, window: Region, dy: Region) -> None:

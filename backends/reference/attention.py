@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import sum_into, total
+from nnc.backends.reference.common.sums import sum_into, total
 from nnc.core.dtypes import Array
+
+Attention: TypeAlias = cmd.scaled_dot_product_attention
 
 
 def _grouped(x: Array, k: Array) -> Array:
@@ -22,11 +26,11 @@ class _Softmax:
 
     def __init__(
         self,
-        command: cmd.scaled_dot_product_attention,
+        command: Attention,
         q: Array,
         k: Array,
         mask: Array | None,
-        keep: Array | None,
+        keep: Array | None = None,
     ) -> None:
         queries, keys = q.shape[-2], k.shape[-2]
         reach = command.reach(queries, keys)
@@ -55,23 +59,15 @@ def _finite_or_zero(x: Array) -> Array:
 
 
 @forward(cmd.scaled_dot_product_attention)
-def _attention(
-    command: cmd.scaled_dot_product_attention,
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None,
-    y: Array,
-    keep: Array | None = None,
-) -> None:
-    softmax = _Softmax(command, q, k, mask, keep)
+def _attention(command: Attention, q: Array, k: Array, v: Array, y: Array, **masks: Array) -> None:
+    softmax = _Softmax(command, q, k, **masks)
     mixed = softmax.weights @ _grouped(v, k)[..., : softmax.count, :]
     _grouped(y, k)[...] = np.where(softmax.is_guarded & (command.guard == "hidden"), 0, mixed)
 
 
 @backward(cmd.scaled_dot_product_attention)
 def _attention_backward(
-    command: cmd.scaled_dot_product_attention,
+    command: Attention,
     dy: Array,
     q: Array,
     k: Array,

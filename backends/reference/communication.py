@@ -11,12 +11,6 @@ from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
 
-_COLLECTIVES = (
-    cmd.comm_allreduce,
-    cmd.comm_broadcast,
-    cmd.comm_reduce,
-)
-
 
 @forward(cmd.data_transfer)
 def _data_transfer(command: cmd.data_transfer, x: list[Array], y: list[Array | None]) -> None:
@@ -32,8 +26,8 @@ def _data_transfer_backward(
     _data_transfer(command, dy, dx)
 
 
-@forward(*_COLLECTIVES)
-def _share_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
+@forward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
+def _all_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | Array) -> None:
     total = np.array(np.sum(x, 0) if isinstance(x, list) else x)
     if exchange := distributed.collective_of(command):
         exchange(total)
@@ -42,8 +36,8 @@ def _share_sum(command: Command, x: list[Array] | Array, y: list[Array | None] |
             target[...] = total
 
 
-@backward(*_COLLECTIVES)
-def _share_sum_backward(
+@backward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
+def _all_sum_backward(
     command: Collective, dy: list[Array] | Array, dx: list[Array | None] | Array
 ) -> None:
-    _share_sum(command.backward, dy, dx)
+    _all_sum(command.backward, dy, dx)

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import total
-from nnc.backends.reference.windows import Canvas, nchw
+from nnc.backends.reference.common.sums import total
+from nnc.backends.reference.common.windows import Canvas, nchw
 from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
+
+Convolution: TypeAlias = cmd.convolution | cmd.convolution_transpose
 
 
 def _cell(w: Array, tap: tuple[int, ...]) -> Array:
@@ -61,13 +63,7 @@ class _Products(NamedTuple):
 
 
 @forward(cmd.convolution, cmd.convolution_transpose)
-def _convolution(
-    command: cmd.convolution | cmd.convolution_transpose,
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    y: Array,
-) -> None:
+def _convolution(command: Convolution, x: Array, w: Array, bias: Array | None, y: Array) -> None:
     products = _Products(command.slides(x.shape, w.shape), command.groups)
     x, w, y = (nchw(command.layout, array) for array in (x, w, y))
     if isinstance(command, cmd.convolution):
@@ -80,7 +76,7 @@ def _convolution(
 
 @backward(cmd.convolution, cmd.convolution_transpose)
 def _convolution_backward(
-    command: cmd.convolution | cmd.convolution_transpose,
+    command: Convolution,
     dy: Array,
     x: Array,
     w: Array,

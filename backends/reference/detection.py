@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.ranges import within
+from nnc.backends.reference.common.ranges import within
 from nnc.core.dtypes import Array
 
 

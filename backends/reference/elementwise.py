@@ -11,7 +11,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import sum_into
+from nnc.backends.reference.common.sums import sum_into
 from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import Array, DType
 
@@ -58,38 +58,19 @@ def _scaled(factor: float, x: Array) -> Array:
     return np.asarray(np.array(factor, np.float64 if x.dtype.kind == "f" else np.int64) * x)
 
 
-@forward(cmd.add)
-def _add(command: cmd.add, a: Array, b: Array, y: Array) -> None:
-    y[...] = np.asarray(_scaled(command.alpha, a) + _scaled(command.beta, b))
-
-
-@backward(cmd.add)
-def _add_backward(command: cmd.add, dy: Array, da: Array | None, db: Array | None) -> None:
-    sum_into(da, _scaled(command.alpha, dy))
-    sum_into(db, _scaled(command.beta, dy))
-
-
-@forward(cmd.mul)
-def _mul(command: cmd.mul, a: Array, b: Array, y: Array) -> None:
-    y[...] = np.asarray(_scaled(command.alpha, a) * b)
-
-
-@backward(cmd.mul)
-def _mul_backward(
-    command: cmd.mul, dy: Array, a: Array, b: Array, da: Array | None, db: Array | None
-) -> None:
-    sum_into(da, _scaled(command.alpha, dy) * b)
-    sum_into(db, _scaled(command.alpha, dy) * a)
-
-
-@forward(cmd.scalar_mul)
-def _scalar_mul(command: cmd.scalar_mul, x: Array, y: Array) -> None:
-    y[...] = _scaled(command.alpha, x)
-
-
-@backward(cmd.scalar_mul)
-def _scalar_mul_backward(command: cmd.scalar_mul, dy: Array, dx: Array) -> None:
-    dx[...] = _scaled(command.alpha, dy)
+binary(
+    cmd.add,
+    lambda a, b, alpha, beta: np.asarray(_scaled(alpha, a) + _scaled(beta, b)),
+    lambda dy, alpha, beta: _scaled(alpha, dy),
+    lambda dy, alpha, beta: _scaled(beta, dy),
+)
+binary(
+    cmd.mul,
+    lambda a, b, alpha: np.asarray(_scaled(alpha, a) * b),
+    lambda dy, a, b, alpha: _scaled(alpha, dy) * b,
+    lambda dy, a, b, alpha: _scaled(alpha, dy) * a,
+)
+unary(cmd.scalar_mul, lambda x, alpha: _scaled(alpha, x), lambda dy, alpha: _scaled(alpha, dy))
 
 
 def _complex(pairs: Array) -> Array:
@@ -136,31 +117,21 @@ def _ewprod_backward(command: Forward, dy: Array, x: list[Array], dx: list[Array
         sum_into(gradient, np.ldexp(left[0] * right[0], left[1] + right[1]))
 
 
-@forward(cmd.ewdiv)
-def _ewdiv(command: Forward, a: Array | None, b: Array, y: Array) -> None:
-    y[...] = (1 if a is None else a) / b
+binary(
+    cmd.ewdiv,
+    lambda a, b: (1 if a is None else a) / b,
+    lambda dy, b, y: dy / b,
+    lambda dy, b, y: -dy * (y / b),
+)
 
 
-@backward(cmd.ewdiv)
-def _ewdiv_backward(
-    command: Forward, dy: Array, b: Array, y: Array, da: Array | None, db: Array | None
-) -> None:
-    sum_into(da, dy / b)
-    sum_into(db, -dy * (y / b))
+def _gradient_of_larger(dy: Array, a: Array, b: Array) -> Array:
+    """Returns `dy` where `a` is larger, half of it at a tie, and 0 where `a` is smaller."""
+    return np.where(a < b, 0, np.where(a == b, dy / 2, dy))
 
 
-@forward(cmd.min, cmd.max)
-def _extreme(command: Forward, a: Array, b: Array, y: Array) -> None:
-    y[...] = np.minimum(a, b) if isinstance(command, cmd.min) else np.maximum(a, b)
-
-
-@backward(cmd.min, cmd.max)
-def _extreme_backward(
-    command: Forward, dy: Array, a: Array, b: Array, da: Array | None, db: Array | None
-) -> None:
-    loses = np.greater if isinstance(command, cmd.min) else np.less
-    for gradient, own, other in ((da, a, b), (db, b, a)):
-        sum_into(gradient, np.where(loses(own, other), 0, np.where(own == other, dy / 2, dy)))
+binary(cmd.max, np.maximum, _gradient_of_larger, lambda dy, a, b: _gradient_of_larger(dy, b, a))
+binary(cmd.min, np.minimum, lambda dy, a, b: _gradient_of_larger(dy, b, a), _gradient_of_larger)
 
 
 @forward(cmd.clamp)

@@ -6,8 +6,8 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.ranges import within
-from nnc.backends.reference.sums import sum_into
+from nnc.backends.reference.common.ranges import within
+from nnc.backends.reference.common.sums import sum_into
 from nnc.commands.indexing import ByElements, Gather, Indexed, Scatter
 from nnc.core.dtypes import Array
 

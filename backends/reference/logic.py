@@ -5,16 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from nnc import cmd
-from nnc.backends.reference.adapter import backward
-from nnc.backends.reference.elementwise import formula
-from nnc.backends.reference.sums import sum_into
-from nnc.commands.framework.base import Forward
-from nnc.core.dtypes import Array
+from nnc.backends.reference.elementwise import binary, formula
 
 formula(cmd.isnan, np.isnan)
 formula(cmd.isinf, lambda x, positive, negative: np.isinf(x) & np.where(x > 0, positive, negative))
 formula(cmd.logical_not, np.logical_not)
-formula(cmd.where, np.where)
 formula(cmd.equal, np.equal)
 formula(cmd.not_equal, np.not_equal)
 formula(cmd.less, np.less)
@@ -26,14 +21,9 @@ formula(cmd.logical_or, np.logical_or)
 formula(cmd.logical_xor, np.logical_xor)
 
 
-@backward(cmd.where)
-def _where_backward(
-    command: Forward,
-    dy: Array,
-    condition: Array,
-    dcondition: None,
-    da: Array | None,
-    db: Array | None,
-) -> None:
-    sum_into(da, np.where(condition, dy, 0))
-    sum_into(db, np.where(condition, 0, dy))
+binary(
+    cmd.where,
+    np.where,
+    lambda dy, condition, dcondition: np.where(condition, dy, 0),
+    lambda dy, condition, dcondition: np.where(condition, 0, dy),
+)

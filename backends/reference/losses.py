@@ -3,114 +3,106 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.ranges import within
-from nnc.backends.reference.sums import average, total
+from nnc.backends.reference.common.ranges import within
+from nnc.backends.reference.common.sums import average, total
 from nnc.commands.losses import ClassLoss, ElementLoss
 from nnc.core.dtypes import Array
 
-
-def _reduce(command: ElementLoss, loss: Array, terms: Array) -> None:
-    combine = average if command.averages else total
-    loss[...] = combine(terms, range(loss.ndim, terms.ndim)).reshape(loss.shape)
+Formula = Callable[..., Any]
 
 
-def _spread(command: ElementLoss, dloss: Array, x: Array) -> Array:
-    """The gradient of each term."""
-    count = math.prod(x.shape[dloss.ndim :]) if command.averages else 1
-    return np.expand_dims(dloss / count, tuple(range(dloss.ndim, x.ndim)))
+def _define(
+    declaration: type[ElementLoss], term: Formula, x_gradient: Formula, target_gradient: Formula
+) -> None:
+    """Registers a loss from `term(command, x, target)` and its gradients.
+
+    Each gradient is called as `gradient(command, dterm, x, target)`.
+    """
+
+    @forward(declaration)
+    def _loss(
+        command: ElementLoss, x: Array, target: Array, loss: Array, prob: Array | None = None
+    ) -> None:
+        combine = average if command.averages else total
+        terms = term(command, x, target)
+        loss[...] = combine(terms, range(loss.ndim, x.ndim)).reshape(loss.shape)
+        if prob is not None:
+            prob[...] = _sigmoid(x)
+
+    @backward(declaration)
+    def _backward(command: ElementLoss, dloss: Array, x: Array, target: Array, **out: Any) -> None:
+        count = math.prod(x.shape[dloss.ndim :]) if command.averages else 1
+        dterm = np.expand_dims(dloss / count, tuple(range(dloss.ndim, x.ndim)))
+        for name, gradient in (("dx", x_gradient), ("dtarget", target_gradient)):
+            if out[name] is not None:
+                out[name][...] = gradient(command, dterm, x, target)
 
 
-@forward(cmd.mse)
-def _mse(command: cmd.mse, x: Array, target: Array, loss: Array) -> None:
-    _reduce(command, loss, np.square(x - target))
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
-@forward(cmd.smooth_l1)
-def _smooth_l1(command: cmd.smooth_l1, x: Array, target: Array, loss: Array) -> None:
+def _smooth_l1(command: cmd.smooth_l1, x: Array, target: Array) -> Array:
     distance, beta = abs(x - target), command.beta
-    _reduce(command, loss, np.where(distance < beta, distance**2 / (2 * beta), distance - beta / 2))
+    return np.where(distance < beta, distance**2 / (2 * beta), distance - beta / 2)
 
 
-@backward(cmd.mse, cmd.smooth_l1)
-def _distance_backward(
-    command: cmd.mse | cmd.smooth_l1,
-    dloss: Array,
-    x: Array,
-    target: Array,
-    dx: Array | None,
-    dtarget: Array | None,
-) -> None:
-    d = x - target
-    if isinstance(command, cmd.mse):
-        slope = 2 * d
-    else:
-        slope = np.where(abs(d) < command.beta, d / command.beta, np.sign(d))
-    for gradient, sign in ((dx, 1), (dtarget, -1)):
-        if gradient is not None:
-            gradient[...] = sign * slope * _spread(command, dloss, x)
+def _smooth_l1_slope(command: cmd.smooth_l1, d: Array) -> Array:
+    return np.where(abs(d) < command.beta, d / command.beta, np.sign(d))
 
 
-def _floored_logarithms(x: Array) -> tuple[Array, Array]:
-    return np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
+def _define_binary(declaration: type[ElementLoss], logs: Formula, x_gradient: Formula) -> None:
+    """Registers a binary cross-entropy. `logs(x)` returns `log(p)` and `log(1 - p)`."""
+
+    def term(command: Any, x: Array, target: Array) -> Any:
+        log_p, log_q = logs(x)
+        return -command.pos_weight * target * log_p - (1 - target) * log_q
+
+    def target_gradient(command: Any, dterm: Array, x: Array, target: Array) -> Any:
+        log_p, log_q = logs(x)
+        return dterm * (log_q - command.pos_weight * log_p)
+
+    _define(declaration, term, x_gradient, target_gradient)
 
 
-@forward(cmd.binary_crossentropy)
-def _binary(command: cmd.binary_crossentropy, x: Array, target: Array, loss: Array) -> None:
-    yes, no = _floored_logarithms(x)
-    _reduce(command, loss, -command.pos_weight * target * yes - (1 - target) * no)
+def _probability_gradient(command: Any, dterm: Array, x: Array, target: Array) -> Any:
+    excess = (1 - target) * x - command.pos_weight * target * (1 - x)
+    return dterm * excess / np.maximum(x * (1 - x), 1e-12)
 
 
-@backward(cmd.binary_crossentropy)
-def _binary_backward(
-    command: cmd.binary_crossentropy,
-    dloss: Array,
-    x: Array,
-    target: Array,
-    dx: Array | None,
-    dtarget: Array | None,
-) -> None:
-    if dx is not None:
-        excess = (1 - target) * x - command.pos_weight * target * (1 - x)
-        dx[...] = _spread(command, dloss, x) * excess / np.maximum(x * (1 - x), 1e-12)
-    if dtarget is not None:
-        yes, no = _floored_logarithms(x)
-        dtarget[...] = _spread(command, dloss, x) * (no - command.pos_weight * yes)
+def _logit_gradient(command: Any, dterm: Array, x: Array, target: Array) -> Any:
+    return dterm * ((1 - target) * _sigmoid(x) - command.pos_weight * target * _sigmoid(-x))
 
 
-@forward(cmd.sigmoid_binary_crossentropy)
-def _sigmoid_binary(
-    command: cmd.sigmoid_binary_crossentropy,
-    x: Array,
-    target: Array,
-    loss: Array,
-    prob: Array | None,
-) -> None:
-    yes, no = -np.logaddexp(0, -x), -np.logaddexp(0, x)
-    _reduce(command, loss, -command.pos_weight * target * yes - (1 - target) * no)
-    if prob is not None:
-        prob[...] = 1 / (1 + np.exp(-x))
-
-
-@backward(cmd.sigmoid_binary_crossentropy)
-def _sigmoid_binary_backward(
-    command: cmd.sigmoid_binary_crossentropy,
-    dloss: Array,
-    x: Array,
-    target: Array,
-    dx: Array | None,
-    dtarget: Array | None,
-) -> None:
-    weights = _spread(command, dloss, x)
-    if dx is not None:
-        yes, no = 1 / (1 + np.exp(-x)), 1 / (1 + np.exp(x))
-        dx[...] = weights * ((1 - target) * yes - command.pos_weight * target * no)
-    if dtarget is not None:
-        dtarget[...] = weights * (command.pos_weight * np.logaddexp(0, -x) - np.logaddexp(0, x))
+_define(
+    cmd.mse,
+    lambda _, x, target: np.square(x - target),
+    lambda _, dterm, x, target: 2 * (x - target) * dterm,
+    lambda _, dterm, x, target: -2 * (x - target) * dterm,
+)
+_define(
+    cmd.smooth_l1,
+    _smooth_l1,
+    lambda command, dterm, x, target: _smooth_l1_slope(command, x - target) * dterm,
+    lambda command, dterm, x, target: -_smooth_l1_slope(command, x - target) * dterm,
+)
+_define_binary(
+    cmd.binary_crossentropy,
+    lambda x: (np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)),
+    _probability_gradient,
+)
+_define_binary(
+    cmd.sigmoid_binary_crossentropy,
+    lambda x: (-np.logaddexp(0, -x), -np.logaddexp(0, x)),
+    _logit_gradient,
+)
 
 
 def _targets(command: ClassLoss, x: Array, labels: Array) -> tuple[Array, Array]:

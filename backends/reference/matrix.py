@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.sums import sum_into
+from nnc.backends.reference.common.sums import sum_into
 from nnc.core.dtypes import Array
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.common.sums import sum_into
 from nnc.backends.reference.elementwise import unary
-from nnc.backends.reference.sums import sum_into
 from nnc.commands.movement import Rearrangement
 from nnc.core.dtypes import Array
 

@@ -6,27 +6,22 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.common.sums import average, log_shares, sum_into, total
 from nnc.backends.reference.elementwise import unary
-from nnc.backends.reference.sums import average, log_shares, sum_into, total
 from nnc.commands.normalization import Norm
 from nnc.core.dtypes import Array
 
 
-@forward(cmd.softmax)
-def _softmax(command: cmd.softmax, x: Array, y: Array) -> None:
-    powers = np.exp(x - x.max(command.axis, keepdims=True))
-    y[...] = powers / total(powers, [command.axis])
-
-
-@backward(cmd.softmax)
-def _softmax_backward(command: cmd.softmax, dy: Array, y: Array, dx: Array) -> None:
-    dx[...] = y * (dy - total(dy * y, [command.axis]))
+def _softmax(x: Array, axis: int) -> Array:
+    exponentials: Array = np.exp(x - x.max(axis, keepdims=True))
+    return exponentials / total(exponentials, [axis])
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
     return np.where(np.isposinf(x).any(axis, keepdims=True), np.nan, log_shares(x, axis))
 
 
+unary(cmd.softmax, _softmax, lambda dy, y, axis: y * (dy - total(dy * y, [axis])))
 unary(cmd.log_softmax, _log_softmax, lambda dy, y, axis: dy - np.exp(y) * total(dy, [axis]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.windows import Canvas, nchw
+from nnc.backends.reference.common.windows import Canvas, nchw
 from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
 

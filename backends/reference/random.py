@@ -73,7 +73,10 @@ def _values(command: Forward, state: Sequence[Any], layout: Layout) -> Array:
     return command.mean + command.std * normal
 
 
-def _draw(builder: Builder, command: Forward, y: Region, key: Region | None, stream: int) -> None:
+@implementations.forward(cmd.random_uniform, cmd.random_normal)
+def _draw(
+    builder: Builder, command: Forward, y: Region, key: Region | None = None, stream: int = 0
+) -> None:
     """Unlike the adapter's functions, this must know the dtype that it rounds to."""
     seed = command.params["seed"]
 
@@ -90,13 +93,6 @@ def _draw(builder: Builder, command: Forward, y: Region, key: Region | None, str
     emit_python(builder, fill, [y, key] if key else [y])
 
 
-@implementations.forward(cmd.random_uniform, cmd.random_normal)
-def _random_fill(
-    builder: Builder, command: Forward, y: Region, key: Region | None = None, stream: int = 0
-) -> None:
-    _draw(builder, command, y, key, stream)
-
-
 @implementations.forward(cmd.dropout)
 def _dropout(
     builder: Builder,
@@ -104,11 +100,10 @@ def _dropout(
     x: Region,
     y: Region,
     mask: Region | None,
-    key: Region | None = None,
-    stream: int = 0,
+    **seeding: Any,
 ) -> None:
     mask = mask or builder.scratch(x.shape, DType.UINT8)
-    _draw(builder, command, mask, key, stream)
+    _draw(builder, command, mask, **seeding)
     implementations[cmd.dropout, True](builder, command, dy=x, mask=mask, dx=y)
 
 

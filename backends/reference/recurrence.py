@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.activations import sigmoid
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.ranges import within
+from nnc.backends.reference.common.ranges import within
 from nnc.commands.recurrence import CellWeights
 from nnc.core.dtypes import Array
 
@@ -110,21 +110,11 @@ def _sequences(
 
 
 @forward(cmd.lstm)
-def _lstm(
-    command: cmd.lstm,
-    x: Array,
-    h0: Array | None,
-    c0: Array | None,
-    lengths: Array | None,
-    weights: list[Array],
-    y: Array,
-    hn: Array | None,
-    cn: Array | None,
-) -> None:
+def _lstm(command: cmd.lstm, y: Array, hn: Array | None, cn: Array | None, **inputs: Any) -> None:
     y = _batch_first(command, y)
     y[...] = 0
-    hn, cn = _states(command.cells(weights), len(y), hn, cn)
-    for row, (signal, passes) in enumerate(_sequences(command, x, h0, c0, lengths, weights)):
+    hn, cn = _states(command.cells(inputs["weights"]), len(y), hn, cn)
+    for row, (signal, passes) in enumerate(_sequences(command, **inputs)):
         y[row, : len(signal)] = signal
         hn[:, row], cn[:, row] = [one.h for one in passes], [one.c for one in passes]
 

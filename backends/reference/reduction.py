@@ -9,8 +9,8 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
+from nnc.backends.reference.common.sums import average, log_shares, log_total, rows
 from nnc.backends.reference.elementwise import unary
-from nnc.backends.reference.sums import average, log_shares, log_total, rows
 from nnc.commands.reduction import Reduction, VarianceBase
 from nnc.core.dtypes import Array
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.ranges import within
+from nnc.backends.reference.common.ranges import within
 from nnc.commands.geometry.sampling import Filter, Sampling, samplings_of
 from nnc.commands.geometry.windows import channels_first
 from nnc.core.dtypes import Array

@@ -1,7 +1,7 @@
 import numpy as np
 
 from nnc import cmd
-from nnc.backends.reference.sums import sum_into
+from nnc.backends.reference.common.sums import sum_into
 from tests.samples.activations import saturating
 from tests.samples.elementwise import broadcasting, routine
 from tests.samples.record import (

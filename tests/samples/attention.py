@@ -1,7 +1,7 @@
 import numpy as np
 
 from nnc import cmd
-from nnc.backends.reference.sums import sum_into
+from nnc.backends.reference.common.sums import sum_into
 from tests.samples.record import Case, Operand, around, samples, scaled
 
 attention = cmd.scaled_dot_product_attention

@@ -73,7 +73,7 @@ class Rows:
             "part_stride": 0 if by_channel else self._length * real.itemsize,
         }
         builder.launch("channel_" * by_channel + kernel, real, "nnc_rows", fields, *operands)
-        if result and target and target is not result:
+        if result and target:
             builder.copy(result, target)
         for gradient, partial in zip(gradients, partials, strict=True):
             if gradient and partial:

@@ -16,11 +16,11 @@ from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.convolution import im2col, phase_groups, space_to_depth
 from nnc.backends.lowering.convolution.phases import (
     Phase,
-    Phases,
-    gathering,
+    Slab,
+    direct_phases,
     part,
     read_part,
-    spreading,
+    transposed_phases,
 )
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
@@ -71,7 +71,7 @@ def _slabs(
 def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) -> int:
     """About how many cells of an axis of `x`, with its padding, are copied for so many outputs."""
     if not transposed:
-        return im2col.copied_length(*gathering(slide, range(outputs)))
+        return im2col.copied_length(*direct_phases(slide, range(outputs)))
     if phase_groups.is_sparse(slide, inputs):
         return inputs
     return ceil_div(outputs + (slide.kernel - 1) * slide.dilation, slide.stride)
@@ -112,7 +112,7 @@ def _filters(w: Region, phases: Sequence[Phase]) -> Region:
     return w.reshape((1, *w.shape[:2], *[1] * len(phases), *w.shape[2:]))
 
 
-def _sliding(
+def _unit_stride_job(
     y: Region, x: Region, w: Region, phases: Sequence[Phase], starts: list[int]
 ) -> UnitStrideConv:
     return UnitStrideConv(
@@ -129,7 +129,7 @@ def _prefers_winograd(
     """Whether the device has something better than a contraction, for every phase."""
     plain = all(p.stride == p.dilation == 1 for axis in phases for p in axis)
     return (plain and w.shape[0] == 1) and all(
-        builder.prefers_winograd(_sliding(y, x, w, phase, [0] * len(phase)), gradient)
+        builder.prefers_winograd(_unit_stride_job(y, x, w, phase, [0] * len(phase)), gradient)
         for phase in itertools.product(*phases)
     )
 
@@ -139,71 +139,61 @@ def _is_depthwise(w: Region) -> bool:
     return w.shape[0] >= 4 and w.shape[1:3] == (1, 1)
 
 
-def _slab_phases(
-    phases_of: Phases, slides: list[Slide], y: Region, lines: range
-) -> list[list[Phase]]:
-    return list(map(phases_of, slides, [lines, *map(range, y.shape[3:])]))
-
-
 def _slab(region: Region, images: range, lines: range) -> Region:
     return part(region, images, range(region.shape[1]), lines)
 
 
-def convolve(
+def _convolve(
     builder: Primitives,
     y: Region,
     x: Region,
     w: Region,
     slides: list[Slide],
-    phases_of: Phases,
+    transposed: bool,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
-    transposed = phases_of is spreading
     if _is_depthwise(w) and x.size and y.size:
         job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
         if builder.emit_depthwise(job, epilogue):
             return
-    in_blocks = space_to_depth.spread if transposed else space_to_depth.gather
+    without_stride = space_to_depth.convolve_transposed if transposed else space_to_depth.convolve
     in_groups = transposed and phase_groups.pay(slides, x.shape[2:], y.shape[2:])
     for images, lines in _slabs(builder, x, y, w, slides, transposed) if y.size else ():
-        slab = functools.partial(_slab, images=images, lines=lines)
-        target, source, last = slab(y), part(x, images), epilogue.viewed(y.shape, slab)
+        cut = functools.partial(_slab, images=images, lines=lines)
+        slab = Slab(cut(y), part(x, images), w, slides, lines.start)
+        last = epilogue.viewed(y.shape, cut)
         with builder.scope():
             if in_groups:
-                if not in_blocks(builder, target, source, w, slides, lines.start, last):
-                    _convolve_groups(builder, target, source, w, slides, lines, last)
+                if not without_stride(builder, slab, last):
+                    _convolve_groups(builder, slab, last)
                 continue
-            phases = _slab_phases(phases_of, slides, y, lines)
-            shortcut = _prefers_winograd(builder, target, x, w, phases, gradient=False)
-            if not shortcut and in_blocks(builder, target, source, w, slides, lines.start, last):
+            phases = list(
+                map(transposed_phases if transposed else direct_phases, slides, slab.outputs)
+            )
+            winograd = _prefers_winograd(builder, slab.y, x, w, phases, gradient=False)
+            if not winograd and without_stride(builder, slab, last):
                 continue
             if not transposed:
-                source, phase = im2col.unfolded(builder, source, [only for (only,) in phases])
-                phases = [[only] for only in phase]
-            _convolve_phases(builder, target, source, w, phases, last, shortcut)
+                image, phase = im2col.unfolded(builder, slab.x, [only for (only,) in phases])
+                slab, phases = slab._replace(x=image), [[only] for only in phase]
+            _convolve_phases(builder, slab, phases, last, winograd)
 
 
 def _convolve_phases(
-    builder: Primitives,
-    y: Region,
-    x: Region,
-    w: Region,
-    phases: list[list[Phase]],
-    epilogue: Epilogue,
-    shortcut: bool,
+    builder: Primitives, slab: Slab, phases: list[list[Phase]], epilogue: Epilogue, winograd: bool
 ) -> None:
-    groups = w.shape[0]
-    x, starts = read_part(builder, x, phases, zeros=not shortcut)
+    y, w, groups = slab.y, slab.w, slab.w.shape[0]
+    x, starts = read_part(builder, slab.x, phases, zeros=not winograd)
     # Phases interleave, so they are gathered channels-last and then moved in one pass.
     direct = all(len(axis) == 1 for axis in phases) or y.strides[1] == 1
     real = compute_dtype(y.dtype)
     product = y if direct else builder.scratch(y.shape, real, channels_last(y.rank))
     fused = epilogue if direct else NO_EPILOGUE
     for phase in itertools.product(*phases):
-        if shortcut:
+        if winograd:
             outputs = functools.partial(_outputs, phases=phase)
             with builder.scope():
-                job = _sliding(product, x, w, phase, starts)
+                job = _unit_stride_job(product, x, w, phase, starts)
                 builder.emit_winograd(job, fused.viewed(y.shape, outputs))
         else:
             results = functools.partial(_results, phases=phase, groups=groups)
@@ -213,18 +203,9 @@ def _convolve_phases(
         builder.apply_epilogue(y, product, epilogue)
 
 
-def _convolve_groups(
-    builder: Primitives,
-    y: Region,
-    x: Region,
-    w: Region,
-    slides: list[Slide],
-    lines: range,
-    epilogue: Epilogue,
-) -> None:
-    """The contractions have a further axis in front for each group of phases."""
-    outputs = [lines, *map(range, y.shape[3:])]
-    axes = list(map(phase_groups.groups_of, slides, x.shape[2:], outputs))
+def _convolve_groups(builder: Primitives, slab: Slab, epilogue: Epilogue) -> None:
+    y, x, w, slides, _ = slab
+    axes = list(map(phase_groups.groups_of, slides, x.shape[2:], slab.outputs))
     lows = [min([0, *(group.reach.start for group in axis)]) for axis in axes]
     sizes = [
         max([size, *(group.reach.stop for group in axis)]) - low
@@ -250,7 +231,9 @@ def _repeated(region: Region, counts: Sequence[int], strides: Sequence[int]) -> 
     return region.strided((*counts, *region.shape), (*strides, *region.strides))
 
 
-def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: list[Slide]) -> None:
+def _filter_gradient(
+    builder: Primitives, dw: Region, x: Region, dy: Region, slides: list[Slide]
+) -> None:
     """The gradient of the filter with which a plain convolution turned `x` into `y`."""
     if not (dy.size and x.size):
         builder.fill(dw, 0)
@@ -261,29 +244,25 @@ def correlate(builder: Primitives, dw: Region, x: Region, dy: Region, slides: li
     groups, real = dw.shape[0], compute_dtype(dw.dtype)
     total = dw if len(slabs) == 1 or dw.dtype is real else builder.like(dw, real)
     for index, (images, lines) in enumerate(slabs):
-        phases = _slab_phases(gathering, slides, dy, lines)
-        phase = [only for (only,) in phases]
-        source = _slab(dy, images, lines)
+        slab = Slab(_slab(dy, images, lines), part(x, images), total, slides, lines.start)
+        phases = list(map(direct_phases, slides, slab.outputs))
         with builder.scope():
-            shortcut = _prefers_winograd(builder, source, x, total, phases, gradient=True)
-            if not shortcut and space_to_depth.correlate(
-                builder, source, part(x, images), total, slides, lines.start, index > 0
-            ):
+            winograd = _prefers_winograd(builder, slab.y, x, total, phases, gradient=True)
+            if not winograd and space_to_depth.filter_gradient(builder, slab, index > 0):
                 continue
-            image, phase = im2col.unfolded(builder, part(x, images), phase)
-            padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not shortcut)
-            if shortcut:
-                job = _sliding(source, padded, total, phase, starts)
+            image, phase = im2col.unfolded(builder, slab.x, [only for (only,) in phases])
+            padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not winograd)
+            if winograd:
+                job = _unit_stride_job(slab.y, padded, total, phase, starts)
                 builder.emit_winograd_gradient(job, accumulates=index > 0)
                 continue
             builder.contract(
                 _filters(total, phase),
                 _windows(padded, starts, phase, groups),
-                _results(source, phase, groups),
+                _results(slab.y, phase, groups),
                 NO_EPILOGUE.plus(_filters(total, phase) if index else None),
             )
-    if total is not dw:
-        builder.copy(dw, total)
+    builder.copy(dw, total)
 
 
 def _grouped(command: ConvolutionBase, w: Region, swapped: bool) -> Region:
@@ -309,8 +288,8 @@ def _forward(
     image, slides = functools.partial(as_image, command), command.slides(x.shape, w.shape)
     transposed = isinstance(command, cmd.convolution_transpose)
     epilogue = epilogue.viewed(y.shape, image).plus(bias and _per_channel(bias, y.rank))
-    filters, phases_of = _grouped(command, w, transposed), spreading if transposed else gathering
-    convolve(builder, image(y), image(x), filters, slides, phases_of, epilogue)
+    filters = _grouped(command, w, transposed)
+    _convolve(builder, image(y), image(x), filters, slides, transposed, epilogue)
 
 
 @lowerings.backward(cmd.convolution, cmd.convolution_transpose)
@@ -328,13 +307,10 @@ def _backward(
     transposed = isinstance(command, cmd.convolution_transpose)
     dy, x = as_image(command, dy), as_image(command, x)
     if dx:
-        filters, phases_of = (
-            _grouped(command, w, not transposed),
-            gathering if transposed else spreading,
-        )
-        convolve(builder, as_image(command, dx), dy, filters, slides, phases_of)
+        filters = _grouped(command, w, not transposed)
+        _convolve(builder, as_image(command, dx), dy, filters, slides, not transposed)
     if dw:
         wide, narrow = (dy, x) if transposed else (x, dy)
-        correlate(builder, _grouped(command, dw, False), wide, narrow, slides)
+        _filter_gradient(builder, _grouped(command, dw, False), wide, narrow, slides)
     if dbias:
         builder.reduce("sum", _per_channel(dbias, dy.rank), dy)

@@ -7,12 +7,29 @@ is a plain convolution with some of the taps.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide, channels_last
+
+
+class Slab(NamedTuple):
+    """The operands of a convolution, cut down to some images and some lines of the output."""
+
+    y: Region
+    x: Region
+    w: Region
+    """Has the axes [group, output channel, input channel, *kernel]."""
+    slides: list[Slide]
+    start: int
+    """Where `y` starts on the first spatial axis of the whole output."""
+
+    @property
+    def outputs(self) -> list[range]:
+        """The positions that `y` covers on each spatial axis of the whole output."""
+        return [range(self.start, self.start + self.y.shape[2]), *map(range, self.y.shape[3:])]
 
 
 class Phase(NamedTuple):
@@ -31,16 +48,12 @@ class Phase(NamedTuple):
         return self.first + spans + 1
 
 
-# Gives the phases of a range of outputs. Theirs count from the start of that range.
-Phases: TypeAlias = Callable[[Slide, range], list[Phase]]
-
-
-def gathering(slide: Slide, outputs: range) -> list[Phase]:
+def direct_phases(slide: Slide, outputs: range) -> list[Phase]:
     first = outputs.start * slide.stride - slide.before
     return [Phase(range(len(outputs)), range(slide.kernel), first, slide.stride, slide.dilation)]
 
 
-def spreading(slide: Slide, outputs: range) -> list[Phase]:
+def transposed_phases(slide: Slide, outputs: range) -> list[Phase]:
     kernel, stride, dilation, before, _ = slide
     common = math.gcd(stride, dilation)
     period = stride // common

@@ -12,7 +12,14 @@ import math
 from collections.abc import Sequence
 
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.convolution.phases import Phase, gathering, padded, part, read_part
+from nnc.backends.lowering.convolution.phases import (
+    Phase,
+    Slab,
+    direct_phases,
+    padded,
+    part,
+    read_part,
+)
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
     Epilogue,
@@ -30,35 +37,21 @@ LEAST_SHARE = 0.6
 FEW_CHANNELS = 8
 
 
-def gather(
-    builder: Primitives,
-    y: Region,
-    x: Region,
-    w: Region,
-    slides: list[Slide],
-    start: int,
-    epilogue: Epilogue,
-) -> bool:
-    if not _pays(builder, y, x, w, slides, gradient=False):
+def convolve(builder: Primitives, slab: Slab, epilogue: Epilogue) -> bool:
+    if not _pays(builder, slab, gradient=False):
         return False
+    y, _, w, slides, _ = slab
     filters, present = _blocked_filters(builder, w[0], slides)
-    x = _blocked_inputs(builder, y, x, slides, start)
+    x = _blocked_inputs(builder, slab)
     builder.emit_winograd(UnitStrideConv(y, x, filters, (0,) * len(slides), present), epilogue)
     return True
 
 
-def correlate(
-    builder: Primitives,
-    dy: Region,
-    x: Region,
-    dw: Region,
-    slides: list[Slide],
-    start: int,
-    accumulates: bool,
-) -> bool:
-    if not _pays(builder, dy, x, dw, slides, gradient=True):
+def filter_gradient(builder: Primitives, slab: Slab, accumulates: bool) -> bool:
+    """Takes `dy` as the slab's `y`, and writes `dw` to its `w`, or adds to that."""
+    if not _pays(builder, slab, gradient=True):
         return False
-    dw, x = dw[0], _blocked_inputs(builder, dy, x, slides, start)
+    dy, x, dw, slides = slab.y, _blocked_inputs(builder, slab), slab.w[0], slab.slides
     sums = builder.scratch((dw.shape[0], x.shape[1], *_taps(slides)), x.dtype, x.layout.order)
     builder.emit_winograd_gradient(
         UnitStrideConv(dy, x, sums, (0,) * len(slides)), accumulates=False
@@ -68,23 +61,16 @@ def correlate(
     return True
 
 
-def spread(
-    builder: Primitives,
-    y: Region,
-    x: Region,
-    w: Region,
-    slides: list[Slide],
-    start: int,
-    epilogue: Epilogue,
-) -> bool:
+def convolve_transposed(builder: Primitives, slab: Slab, epilogue: Epilogue) -> bool:
+    y, x, w, slides, _ = slab
     phases, kept = [], []
-    for slide, taps, outputs in zip(slides, _taps(slides), _outputs(y, start), strict=True):
+    for slide, taps, outputs in zip(slides, _taps(slides), slab.outputs, strict=True):
         block, offset = divmod(outputs.start + slide.before, slide.stride)
         kept.append(range(offset, offset + len(outputs)))
         blocks = range(ceil_div(kept[-1].stop, slide.stride))
         phases.append(Phase(blocks, range(taps), block - (taps - 1), 1, 1))
     shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
-    if not _pays(builder, _stand_in(y, shape), x, w, slides, gradient=False, spreads=True):
+    if not _pays(builder, slab._replace(y=_stand_in(y, shape)), gradient=False, transposed=True):
         return False
 
     swap = (1, 0, *range(2, y.rank))
@@ -103,21 +89,14 @@ def spread(
     return True
 
 
-def _pays(
-    builder: Primitives,
-    y: Region,
-    x: Region,
-    w: Region,
-    slides: list[Slide],
-    gradient: bool,
-    spreads: bool = False,
-) -> bool:
+def _pays(builder: Primitives, slab: Slab, gradient: bool, transposed: bool = False) -> bool:
+    y, x, w, slides, _ = slab
     cells, taps = _cells(slides), _taps(slides)
     is_plain = w.shape[0] == 1 and all(slide.dilation == 1 for slide in slides)
     if not (is_plain and cells > 1 and x.size and w.size):
         return False
-    filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if spreads else cells), *taps))
-    worth = w.size / filters.size * (2 if spreads and w.shape[1] < FEW_CHANNELS else 1)
+    filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if transposed else cells), *taps))
+    worth = w.size / filters.size * (2 if transposed and w.shape[1] < FEW_CHANNELS else 1)
     job = UnitStrideConv(y, x, filters, (0,) * len(slides))
     return worth >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
 
@@ -125,10 +104,6 @@ def _pays(
 def _stand_in(region: Region, shape: Sequence[int]) -> Region:
     """Only to ask about: it is never read or written."""
     return region.viewed(Layout.dense(shape, region.dtype, channels_last(len(shape))))
-
-
-def _outputs(y: Region, start: int) -> list[range]:
-    return [range(start, start + y.shape[2]), *map(range, y.shape[3:])]
 
 
 def _taps(slides: list[Slide]) -> list[int]:
@@ -139,12 +114,11 @@ def _cells(slides: list[Slide]) -> int:
     return math.prod(slide.stride for slide in slides)
 
 
-def _blocked_inputs(
-    builder: Primitives, y: Region, x: Region, slides: list[Slide], start: int
-) -> Region:
+def _blocked_inputs(builder: Primitives, slab: Slab) -> Region:
+    x, slides = slab.x, slab.slides
     spans, read = [], []
-    for slide, taps, outputs in zip(slides, _taps(slides), _outputs(y, start), strict=True):
-        (phase,) = gathering(slide, outputs)
+    for slide, taps, outputs in zip(slides, _taps(slides), slab.outputs, strict=True):
+        (phase,) = direct_phases(slide, outputs)
         spans.append(range(phase.first, phase.first + (len(outputs) + taps - 1) * slide.stride))
         read.append(slice(max(phase.end, 0)))
     shape = (x.shape[0], *(slide.stride for slide in slides), x.shape[1])
