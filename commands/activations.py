@@ -39,14 +39,14 @@ class relu(Unary):
 
 @register
 class leaky_relu(Unary):
-    """`x` where that is above 0, else `negative_slope·x`. A slope below 0 has no backward."""
+    """`y = x` where `x > 0`, else `negative_slope·x`. A slope below 0 has no backward."""
 
     negative_slope: Finite = 0.01
     backward_reads = "dy, y"
 
     @functools.cached_property
     def backward(self) -> Command:
-        # The sign of y would not tell that of x.
+        # The backward takes the sign of x from y, which a negative slope would hide.
         if self.negative_slope < 0:
             raise ParameterError(
                 f"{self.name} backward: negative_slope must be at least 0, "
@@ -90,7 +90,7 @@ class gelu(Unary):
 
 @register
 class prelu(Elementwise):
-    """`x` where that is above 0, else `slope·x`. `slope` broadcasts to `x`."""
+    """`y = x` where `x > 0`, else `slope·x`. `slope` broadcasts to `x`."""
 
     inputs = "x, slope"
     in_place = "y=x"
@@ -104,7 +104,7 @@ class prelu(Elementwise):
 
 @register
 class hard_sigmoid(Unary):
-    """`alpha·x + beta`, limited to [0, 1]."""
+    """`y = alpha·x + beta`, clamped to [0, 1]."""
 
     alpha: Finite = 1 / 6
     beta: Finite = 0.5
@@ -120,7 +120,7 @@ class hard_swish(Unary):
 
 @register
 class elu(Unary):
-    """`x` where that is above 0, else `alpha·(exp(x) - 1)`."""
+    """`y = x` where `x > 0`, else `alpha·(exp(x) - 1)`."""
 
     alpha: Finite = 1
     backward_reads = "dy, x"

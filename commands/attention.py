@@ -24,17 +24,21 @@ __all__ = ["scaled_dot_product_attention"]
 class scaled_dot_product_attention(Forward):
     """`softmax(scale·q·kᵀ + mask)·v`, with `scale = 1/√D` unless given.
 
-    `q` is `[B, H, L, D]`, `k` `[B, Hk, S, D]`, `v` `[B, Hk, S, Dv]` and `y` `[B, H, L, Dv]`, or all
-    lack the head axis. Each key head serves a run of `H/Hk` query heads. `mask` broadcasts to the
-    scores: a float one is added, and a bool one keeps its true entries. `is_causal` also hides the
-    keys `j > i` from query `i`, or `j > i + S - L` if aligned to the bottom right. A key that
-    is hidden by a bool or by causality may hold anything, but its value must be finite.
+    `q` is `[B, H, L, D]`, `k` is `[B, Hk, S, D]`, `v` is `[B, Hk, S, Dv]` and `y` is
+    `[B, H, L, Dv]`, or all of them lack the head axis. With `Hk < H` this is grouped-query
+    attention: each key head serves `H/Hk` consecutive query heads.
 
-    Only with `fill` is there a fifth input, `keep`, which is bool and broadcasts like `mask`. Where
-    it is false, `fill` replaces the score, before a float `mask` is added.
+    `mask` broadcasts to the scores. A float mask is added to them, and a bool mask hides the keys
+    where it is false. `is_causal` also hides the keys `j > i` from query `i`, or `j > i + S - L`
+    with `causal_align="bottom_right"`. A key that a bool mask or causality hides may hold anything,
+    but its value in `v` must be finite.
 
-    `guard` says which queries get weights of zero where the softmax is NaN: with `"hidden"`, those
-    that see no key; with `"nan"`, also those that have a NaN or +inf score; with `"none"`, none.
+    The fifth input, `keep`, exists only if `fill` is given. It is bool and broadcasts like `mask`.
+    Where it is false, `fill` replaces the score, before a float `mask` is added.
+
+    `guard` chooses the queries whose weights become zeros where the softmax would be NaN.
+    `"hidden"` chooses those that see no key. `"nan"` also chooses those that have a NaN or +inf
+    score. `"none"` chooses none.
     """
 
     scale: Annotated[float | None, optional(finite)] = None
@@ -50,7 +54,7 @@ class scaled_dot_product_attention(Forward):
     auxiliary = "mask"
 
     def input_slots(self, operand_count: int) -> tuple[Slot, ...]:
-        """`keep` has no position without `fill`, since callers of the backward count positions."""
+        """Omits `keep` without `fill`, so that the backward's positions stay as released."""
         return self.reads[:-1] if self.fill is None else self.reads
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None, keep: Spec | None = None) -> Spec:
@@ -75,15 +79,15 @@ class scaled_dot_product_attention(Forward):
         return Spec((*q.shape[:-1], v.shape[-1]), dtype)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
-        """Both products, with the keys that a causal mask hides."""
+        """Counts both matrix products, including the keys that a causal mask hides."""
         return int(2 * (known["q"].size + known["y"].size) * known["k"].shape[-2])
 
     def factor(self, depth: int) -> float:
-        """What the products of queries and keys are multiplied by."""
+        """Returns the scale that multiplies `q·kᵀ`."""
         return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
 
     def reach(self, queries: int, keys: int) -> int:
-        """Query `i` sees no key beyond `i + reach`."""
+        """Returns the causal offset: query `i` sees no key beyond `i + offset`."""
         if not self.is_causal:
             return keys
         return keys - queries if self.causal_align == "bottom_right" else 0

@@ -1,4 +1,7 @@
-"""The commands whose operands may lie on several devices, and in several ranks of an MPI job."""
+"""Transfers and collectives.
+
+Their operands may lie on several devices, and in several MPI ranks.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ Rank: TypeAlias = Annotated[int, margin]
 
 
 class Communication(Forward):
-    """`cmd_exec` lets these span devices."""
+    """A command whose operands `cmd_exec` allows to lie on different devices."""
 
     inputs = "x..."
     outputs = "y..."
@@ -41,18 +44,18 @@ class data_transfer(Communication):
 
 
 class Collective(Communication):
-    """In both directions, every output is the sum of all inputs, taken in their order."""
+    """A collective. In both directions, every output is the sum of all inputs, added in order."""
 
     @property
     def is_pure(self) -> bool:
-        """Other ranks take part, and wait for this call."""
+        """False, since other ranks take part in this call and wait for it."""
         return False
 
     @property
     def route(self) -> tuple[int | None, int | None]:
-        """The rank whose inputs count, and the rank that gets their sum. None means all.
+        """The rank that sends its inputs, and the rank that receives their sum. None means all.
 
-        The backward goes the other way.
+        In the backward, the two change places.
         """
         return None, None
 
@@ -80,9 +83,10 @@ class comm_allreduce(Collective):
 class comm_broadcast(Collective):
     """Copies `x` to every output, on any devices.
 
-    The backward sums its inputs up to the first empty slot, so leave that of `x` empty. In an
-    MPI job every rank gets the `x` of rank `root`. That rank's backward gets the sum over all
-    ranks, and the others get zeros.
+    The backward sums its inputs up to the first empty slot, so leave the slot of `x` empty.
+
+    In an MPI job, every rank gets the `x` of rank `root`. In the backward, that rank gets the sum
+    over all ranks, and the others get zeros.
     """
 
     root: Rank = 0

@@ -16,8 +16,9 @@ __all__ = ["compression_lssc"]
 class compression_lssc(Forward):
     """Packs finite float16 [..., H, W] into uint8 [..., ceil(H/4), ceil(W/4), 8].
 
-    Each 4 by 4 tile stores, little-endian, its minimum, its maximum, and 2 bits for each cell that
-    pick one of four even levels between them. The backward takes `y` as `dy`, and unpacks it.
+    Each 4 by 4 tile becomes 8 little-endian bytes: its minimum, its maximum, and a 2-bit code for
+    each element. A code picks one of four evenly spaced levels from the minimum to the maximum. The
+    backward decompresses: give it `y` as `dy`.
     """
 
     backward_reads = "dy"

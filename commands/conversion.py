@@ -17,10 +17,10 @@ __all__ = ["datatype_conversion"]
 
 @register
 class datatype_conversion(Forward):
-    """Converts to the dtype of `y`, which `dtype` names if that output is to be inferred.
+    """Converts `x` to the dtype of `y`. Give `dtype` if the output is to be inferred.
 
-    Floats are rounded once, to nearest and ties to even. Integers take a float's whole part, and
-    bool is `x ≠ 0`.
+    Floats are rounded once, to nearest with ties to even. A conversion to an integer drops the
+    fraction, and one to bool gives `x ≠ 0`.
     """
 
     dtype: OptionalDType = None

@@ -24,11 +24,13 @@ __all__ = ["convolution", "convolution_transpose"]
 
 
 class ConvolutionBase(Forward):
+    """The base of `convolution` and `convolution_transpose`."""
+
     inputs = "x, w, bias?"
     backward_reads = "dy, x, w"
 
     def slides(self, x: Shape, w: Shape) -> list[Slide]:
-        """The geometry of each spatial axis, for operands of these shapes."""
+        """Returns the window geometry of each spatial axis, for operands of these shapes."""
         return [sweep.slide() for sweep in self._sweeps(x, w)]
 
     def infer(self, x: Spec, w: Spec, bias: Spec | None) -> Spec:
@@ -42,15 +44,15 @@ class ConvolutionBase(Forward):
             raise ShapeError(f"the first size of w {spell(w.shape)} is no multiple of {groups=}")
         if 0 in kernel:
             raise ShapeError(f"w {spell(w.shape)} must not have an empty kernel")
-        taken, given = self._channels(leading, per_group * groups)
-        if dims.differ(channels, taken):
+        in_channels, out_channels = self._channels(leading, per_group * groups)
+        if dims.differ(channels, in_channels):
             raise ShapeError(
-                f"x must have {taken} channels for w {spell(w.shape)} and {groups=}, "
+                f"x must have {in_channels} channels for w {spell(w.shape)} and {groups=}, "
                 f"found {channels} in {layout} shape {spell(x.shape)}"
             )
-        rules.require_shape("bias", bias, (given,))
+        rules.require_shape("bias", bias, (out_channels,))
         spatial = [sweep.outputs for sweep in self._sweeps(x.shape, w.shape)]
-        return Spec(windows.join(layout, batch, given, spatial), dtype)
+        return Spec(windows.join(layout, batch, out_channels, spatial), dtype)
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         dy: Spec = known["dy"]
@@ -64,13 +66,13 @@ class ConvolutionBase(Forward):
         return self.params["layout"], self.params["groups"]
 
     def _per_axis(self, x: Shape, w: Shape, *names: str) -> zip[tuple[Any, ...]]:
-        """Each spatial axis's size and kernel, then its share of the named parameters."""
+        """Yields each spatial axis's size, its kernel size, and its values of these parameters."""
         sizes, kernel = (windows.split(self._format()[0], shape)[2] for shape in (x, w))
-        shares = (windows.per_axis(name, self.params[name], len(sizes)) for name in names)
-        return zip(sizes, kernel, *shares, strict=True)
+        values = (windows.per_axis(name, self.params[name], len(sizes)) for name in names)
+        return zip(sizes, kernel, *values, strict=True)
 
     def _channels(self, leading: Size, other: Size) -> tuple[Size, Size]:
-        """The input and output channels of a filter."""
+        """Returns a filter's input and output channels, given its two channel sizes."""
         raise NotImplementedError
 
     def _sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
@@ -79,11 +81,11 @@ class ConvolutionBase(Forward):
 
 @register
 class convolution(ConvolutionBase):
-    """Cross-correlation over zero padding.
+    """Convolution with zero padding. As in PyTorch, the filter is not flipped (cross-correlation).
 
-    `w` is [out, in/groups, *kernel], or [out, *kernel, in/groups] under `layout="nhwc"`, and
-    `bias` is [out]. `"same"` padding gives `ceil(n / stride)` outputs, with an odd cell going
-    after.
+    `w` is [out, in/groups, *kernel], or [out, *kernel, in/groups] under `layout="nhwc"`, and `bias`
+    is [out]. `"same"` padding gives `ceil(n / stride)` outputs. If its total is odd, the extra
+    element goes at the end.
     """
 
     stride: Counts = 1
@@ -105,10 +107,11 @@ class convolution(ConvolutionBase):
 
 @register
 class convolution_transpose(ConvolutionBase):
-    """Adds `x[i]·w[j]` at position `i·stride + j·dilation - before`.
+    """Transposed convolution: adds `x[i]·w[j]` to the output at `i·stride + j·dilation - before`.
 
-    `w` is [in, out/groups, *kernel], or [in, *kernel, out/groups] under `layout="nhwc"`.
-    `output_padding` lengthens the far end, and `"same"` padding gives `n·stride` outputs.
+    `before` is the padding at the start of the axis. `w` is [in, out/groups, *kernel], or [in,
+    *kernel, out/groups] under `layout="nhwc"`. `output_padding` adds outputs at the end of each
+    axis, and `"same"` padding gives `n·stride` outputs.
     """
 
     stride: Counts = 1
@@ -126,10 +129,10 @@ class convolution_transpose(ConvolutionBase):
 
     def _sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
         axes = self._per_axis(x, w, "stride", "dilation", "padding", "output_padding")
-        return [_spread(*axis) for axis in axes]
+        return [_transposed_sweep(*axis) for axis in axes]
 
 
-def _spread(
+def _transposed_sweep(
     size: Size, kernel: Size, stride: int, dilation: int, padding: Any, extra: int
 ) -> Sweep:
     if extra >= max(stride, dilation):

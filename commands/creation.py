@@ -58,10 +58,10 @@ class arange(Forward):
 
 @register
 class one_hot(Forward):
-    """Along a new `axis` of size `depth`, `values[1]` at each index and `values[0]` elsewhere.
+    """One-hot encodes `indices` along a new `axis` of size `depth`.
 
-    Without `values`, those are 1 and 0 in float32. A negative index counts from the end, and one
-    outside [-depth, depth) marks nothing.
+    The output is `values[1]` at each index and `values[0]` elsewhere, or float32 1 and 0 without
+    `values`. A negative index counts from the end. An index outside [-depth, depth) marks nothing.
     """
 
     depth: Extent

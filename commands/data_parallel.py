@@ -1,4 +1,4 @@
-"""The commands with which the ranks of a data-parallel trainer take one step together."""
+"""The commands that the compiler adds to a training step to share it among MPI ranks."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from nnc.core.shapes import Spec
 
 
 class pooled(Forward):
-    """Turns `x`, a sum or mean over this rank's samples, into that over all ranks' samples.
+    """Extends `x`, a sum or mean over this rank's samples, to the samples of all ranks.
 
-    A mean is weighted by how many elements `terms` has, apart from those equal to `ignored`.
-    `share` is the factor that `x` got.
+    A mean is weighted by the number of elements in `terms` that differ from `ignored`. The output
+    `share` is the weight that this rank's `x` got.
     """
 
     averages: Flag
@@ -34,7 +34,10 @@ class pooled(Forward):
 
 
 class Milestone(Forward):
-    """Tells the other ranks how far a step has come. Passing `controls` on keeps these in order."""
+    """A synchronisation point of the ranks in a training step.
+
+    Each takes `controls` and returns a copy. That dependency keeps these commands in order.
+    """
 
     inputs = "controls, x"
     outputs = "new_controls"
@@ -44,10 +47,10 @@ class Milestone(Forward):
 
 
 class contributed(Milestone):
-    """`x`, the step's slot at `position`, is ready to be summed over the ranks in place."""
+    """Marks `x`, the step's slot at `position`, as ready for an in-place all-reduce."""
 
     position: Annotated[int, integer]
 
 
 class collected(Milestone):
-    """Waits until the slots hold their sums. `x` is the loss, which all ranks must compute."""
+    """Waits for those all-reduces to finish. `x` is the loss, which all ranks must compute."""

@@ -1,4 +1,4 @@
-"""Choosing among a detector's boxes."""
+"""Object detection: non-maximum suppression."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ __all__ = ["nms"]
 class nms(Forward):
     """Non-maximum suppression of `boxes` [N, 4], as x1, y1, x2, y2, or of a batch of such lists.
 
-    Going down the scores, NaN first and the lower index at a tie, a box is dropped if its
-    intersection over union with a kept one is above the threshold. `indices` lists those kept and
-    then -1; `kept_boxes` and `kept_scores` hold their rows and then zeros.
+    Boxes are visited by falling score, with NaN first and the lower index first at a tie. A box is
+    dropped if its intersection over union with a kept box is above the threshold. `indices` lists
+    the kept boxes, padded with -1. `kept_boxes` and `kept_scores` hold their rows, padded with
+    zeros.
     """
 
     iou_threshold: Fraction = 0.5

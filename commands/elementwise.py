@@ -1,4 +1,7 @@
-"""Commands that treat each element alone. Several inputs broadcast as in NumPy."""
+"""Element-wise arithmetic, and the base classes of all element-wise commands.
+
+Inputs broadcast as in NumPy. Activation functions and logic have modules of their own.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,7 @@ class Elementwise(Forward):
         return Spec(rules.broadcast_shape(**given), dtype)
 
     def check_integer_data(self, dtype: DType) -> None:
-        """Refuse parameters that integers, or bools, cannot be computed with."""
+        """Refuses parameters that cannot be applied to integer or bool data."""
         rules.require_whole(dtype, **self.params)
 
 
@@ -128,7 +131,8 @@ class cmul(Binary):
 class ewsum(Variadic):
     """The sum of one or more tensors.
 
-    A backward that is given no outputs takes every input after `dy` for a term: leave `y` out.
+    If the backward is given no outputs, it takes every input after `dy` as a term, so do not pass
+    it `y`.
     """
 
     backward_reads = "dy"
@@ -136,9 +140,10 @@ class ewsum(Variadic):
 
 @register
 class ewprod(Variadic):
-    """The product of one or more tensors. Its gradient is right at zeros too.
+    """The product of one or more tensors. The gradient is correct where a factor is 0, too.
 
-    A backward that is given no outputs takes every input after `dy` for a factor: leave `y` out.
+    If the backward is given no outputs, it takes every input after `dy` as a factor, so do not pass
+    it `y`.
     """
 
     backward_reads = "dy, x..."
@@ -175,21 +180,24 @@ class ewlog(Unary):
 
 @register
 class min(Binary):  # noqa: A001
-    """The lesser of `a` and `b`. NaN wins, and at a tie each gets half of the gradient."""
+    """The smaller of `a` and `b`, or NaN if either is. At a tie, each gets half of the gradient."""
 
     accepted_dtypes = EVERY_DTYPE
 
 
 @register
 class max(Binary):  # noqa: A001
-    """The greater of `a` and `b`. NaN wins, and at a tie each gets half of the gradient."""
+    """The larger of `a` and `b`, or NaN if either is. At a tie, each gets half of the gradient."""
 
     accepted_dtypes = EVERY_DTYPE
 
 
 @register
 class clamp(Unary):
-    """`x` limited to `[min, max]`, of which one may be left out. The gradient passes within."""
+    """Limits `x` to `[min, max]`.
+
+    One bound may be left out. The gradient is 0 outside the range.
+    """
 
     min: Annotated[float | None, optional(number)] = None
     max: Annotated[float | None, optional(number)] = None
@@ -197,7 +205,10 @@ class clamp(Unary):
     backward_reads = "dy, x"
 
     def bounds(self, dtype: DType) -> tuple[float, float]:
-        """Both bounds. The end of the dtype's range stands in for one that limits nothing."""
+        """Returns both bounds.
+
+        One that is absent or too wide becomes the end of the dtype's range.
+        """
         lowest, highest = range_of(dtype)
         return (
             lowest if self.min is None or self.min < lowest else self.min,
@@ -226,9 +237,10 @@ def range_of(dtype: DType) -> tuple[float, float]:
 
 @register
 class masked_fill(Unary):
-    """`value` where `mask` is nonzero, or, given `equals`, where it is that; else `x`.
+    """Replaces `x` by `value` where `mask` is nonzero, or, given `equals`, where it equals that.
 
-    `mask` has any dtype, and broadcasts to `x`. If that is a float, `equals` is rounded to it.
+    `mask` may have any dtype, and broadcasts to `x`. For a float mask, `equals` is first rounded to
+    the mask's dtype.
     """
 
     value: Number = 0
@@ -243,7 +255,7 @@ class masked_fill(Unary):
         return super().infer(x=operands["x"])
 
     def sought(self, dtype: DType) -> float | None:
-        """`equals` as a mask of `dtype` would hold it, or None if that has nothing near it."""
+        """Returns `equals` rounded to `dtype`, or None if no value of that dtype can match it."""
         value = self.equals
         if value is None or math.isnan(value):
             return None
@@ -364,7 +376,7 @@ class pow(Binary):  # noqa: A001
 
 @register
 class mod(Binary):
-    """The remainder of `a/b`. It has the sign of `b`, or with `fmod` that of `a`.
+    """The remainder of `a/b`. It has the sign of `b`, or with `fmod` the sign of `a`.
 
     A divisor of 0 gives NaN, or 0 for integers.
     """

@@ -1,4 +1,4 @@
-"""The commands that the graph compiler makes of several others."""
+"""The commands that the compiler's fusion passes make out of several others."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from nnc.core.shapes import Spec
 
 
 class Fusion(Forward):
-    """A graph is given one only if its backend supports that."""
+    """The base of fused commands. The compiler uses one only if the backend supports it."""
 
 
 class fused(Fusion):
-    """`activation(product(x, w, bias) + first + second)`, with at most two things to add."""
+    """Epilogue fusion: `activation(product(x, w, bias) + first + second)`.
+
+    `product` is a GEMM or a convolution. The activation and both addends are optional.
+    """
 
     product: Annotated[Forward, unchecked]
     activation: Annotated[Forward | None, unchecked] = None
@@ -44,21 +47,24 @@ class fused(Fusion):
 
 
 class GroupMember(NamedTuple):
-    """One command of a group. Values are numbered: the group's inputs, then what links make."""
+    """One command of an element-wise fusion group.
+
+    Its operands are value numbers. The group's inputs come first, then the members' outputs.
+    """
 
     command: Command
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
     dtypes: tuple[DType | None, ...]
-    """Of the outputs."""
+    """The dtype of each output."""
 
 
 class fused_elementwise(Fusion):
-    """Element-wise commands, forward or backward, whose outputs all have one shape."""
+    """A fusion group: element-wise commands, forward or backward, whose outputs have one shape."""
 
     members: Annotated[tuple[GroupMember, ...], unchecked]
     results: Annotated[tuple[int, ...], unchecked]
-    """The values that are outputs."""
+    """The numbers of the values that are the group's outputs."""
     inputs = "x..."
     outputs = "y..."
 
@@ -67,7 +73,7 @@ class fused_elementwise(Fusion):
         return " + ".join(member.command.title for member in self.members)
 
     def calls(self, x: tuple[Spec, ...]) -> tuple[Call, ...]:
-        """One for each member."""
+        """Returns the checked call of each member."""
         return _calls(self, x)
 
     def infer(self, x: list[Spec]) -> Specs:
@@ -79,7 +85,10 @@ class fused_elementwise(Fusion):
         return [made[value] for value in self.results]
 
     def may_share(self, call: Call, output: int, source: int) -> bool:
-        """If no later member reads the input, and the member that writes the output allows it."""
+        """Returns True if the input is dead when the output is written, or may be overwritten then.
+
+        If the input's last reader also writes the output, that member's own rule decides.
+        """
         result, calls = self.results[output], self.calls(tuple(filter(None, call.inputs)))
         last = max(index for index, member in enumerate(self.members) if source in member.inputs)
         if result not in (member := self.members[last]).outputs:

@@ -1,4 +1,4 @@
-"""Counting values by range."""
+"""Histograms."""
 
 from __future__ import annotations
 
@@ -22,12 +22,16 @@ Bound: TypeAlias = Annotated[float | None, optional(finite)]
 
 @register
 class histogram(Forward):
-    """Counts all of `x` into int64 cells, the last for NaN. `stats` is [min, max, Σx, Σx²].
+    """Counts the elements of `x` in int64 cells. The last cell counts NaN.
 
-    "even" cuts [min, max] into `bins`, and "edges" cuts at the increasing `edges`. The cells are:
-    below the range, each bin [low, high) with the last one closed, and above the range.
-    "log" has a middle cell for `abs(x) ≤ min`, and on each side bins that grow by `rate` until
-    they reach `max`; the outermost take all beyond.
+    Mode "even" divides [min, max] into `bins` equal bins, and mode "edges" divides at the
+    increasing `edges`. Their cells are, in order: values below the range, each bin, and values
+    above the range. A bin is [low, high), but the last one includes its upper edge.
+
+    Mode "log" has a middle cell for `abs(x) ≤ min`. On each side of it, the bins grow by a factor
+    of `rate` until they reach `max`, and the outermost cell takes everything beyond.
+
+    The optional output `stats` is [min, max, Σx, Σx²].
     """
 
     mode: Annotated[str, one_of("even", "edges", "log")] = "even"

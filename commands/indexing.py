@@ -1,4 +1,4 @@
-"""Commands that read or write the places that a tensor of indices names.
+"""Gathers and scatters: commands that read or write the positions that a tensor of indices names.
 
 An index lies in [-n, n), and a negative one counts from the end. Any other is an error.
 """
@@ -32,12 +32,14 @@ class Indexed(Forward):
         raise NotImplementedError
 
     def picked(self, x: Spec, indices: Spec) -> Spec:
-        """What `indices` picks from `x`."""
+        """Returns the spec of the elements that `indices` selects from `x`."""
         rules.common_dtype(INDICES, indices=indices)
         return Spec(self.picked_shape(x.shape, indices.shape), x.dtype)
 
 
 class ByElements(Indexed):
+    """Each index selects one element along `axis`."""
+
     axis: Axis = 0
 
     def picked_shape(self, x: Shape, indices: Shape) -> Shape:
@@ -50,6 +52,8 @@ class ByElements(Indexed):
 
 
 class ByTuples(Indexed):
+    """Each tuple of indices selects an element or a slice."""
+
     def picked_shape(self, x: Shape, indices: Shape) -> Shape:
         batch = self.params.get("batch_dims", 0)
         if batch >= min(len(x), len(indices)) or shapes.differ(indices[:batch], x[:batch]):
@@ -74,7 +78,7 @@ class Gather(Indexed):
         return self.picked(x, indices)
 
     def count_bytes(self, known: Mapping[str, Any]) -> int:
-        """The forward reads only what it picks."""
+        """Counts only the elements of `x` that the forward gathers."""
         return super().count_bytes({**known, "x": known["y"]})
 
 
@@ -97,10 +101,10 @@ class Scatter(Indexed):
 
 @register
 class index_select(Gather):
-    """`numpy.take`: the shape of `indices` replaces `axis`.
+    """Selects slices along `axis`, as `numpy.take` does: the shape of `indices` replaces that axis.
 
-    An integer index lies in [-n, n). A float index lies in [0, n) and blends the two rows around
-    it. The backward adds up the gradients of repeated indices.
+    An integer index lies in [-n, n). A float index lies in [0, n), and interpolates linearly
+    between the two nearest slices. The backward adds up the gradients of repeated indices.
     """
 
     axis: Axis = 0
@@ -124,8 +128,8 @@ class gather_elements(ByElements, Gather):
 class gather_nd(ByTuples, Gather):
     """Each tuple along the last axis of `indices` picks an element or a slice of `x`.
 
-    Both share their first `batch_dims` axes, and the tuples index those that follow. The backward
-    adds up the gradients of repeated tuples.
+    `x` and `indices` share their first `batch_dims` axes, and the tuples index the axes that
+    follow. The backward adds up the gradients of repeated tuples.
     """
 
     batch_dims: Annotated[int, margin] = 0
@@ -133,10 +137,10 @@ class gather_nd(ByTuples, Gather):
 
 @register
 class scatter_elements(ByElements, Scatter):
-    """`x` with `updates` at the places that `gather_elements` would read.
+    """Copies `x`, and writes `updates` at the positions that `gather_elements` would read.
 
-    `reduction` may "add" them, multiply by them ("mul"), or keep the "min" or "max". With "none",
-    the last update to a place stays. Tied extremes share the gradient equally.
+    `reduction` combines each update with the value that is there: "add", "mul", "min" or "max".
+    With "none", the last update to a position wins. Tied extremes share the gradient equally.
     """
 
     reduction: Update = "none"
@@ -144,6 +148,6 @@ class scatter_elements(ByElements, Scatter):
 
 @register
 class scatter_nd(ByTuples, Scatter):
-    """As `scatter_elements`, at the places that `gather_nd` would read."""
+    """Like `scatter_elements`, but writes at the positions that `gather_nd` would read."""
 
     reduction: Update = "none"

@@ -1,4 +1,4 @@
-"""Element-wise tests, comparisons and logic, which give bool, and the choice by such a result."""
+"""Element-wise tests, comparisons and logic, which give bool, and `where`, which selects by it."""
 
 from __future__ import annotations
 
@@ -48,12 +48,12 @@ class Connective(Predicate):
 
 @register
 class isnan(Predicate):
-    """Whether `x` is NaN."""
+    """True where `x` is NaN."""
 
 
 @register
 class isinf(Predicate):
-    """Whether `x` is an infinity of a sign that counts."""
+    """True where `x` is infinite. `positive` and `negative` choose the signs that count."""
 
     positive: Flag = True
     negative: Flag = True
@@ -66,7 +66,7 @@ class equal(Comparison):
 
 @register
 class not_equal(Comparison):
-    """`a ≠ b`, which is true of NaN."""
+    """`a ≠ b`, which is true if either is NaN."""
 
 
 @register
@@ -91,22 +91,22 @@ class greater_equal(Comparison):
 
 @register
 class logical_and(Connective):
-    """Whether both are true."""
+    """True where both `a` and `b` are true."""
 
 
 @register
 class logical_or(Connective):
-    """Whether at least one is true."""
+    """True where at least one of `a` and `b` is true."""
 
 
 @register
 class logical_xor(Connective):
-    """Whether exactly one is true."""
+    """True where exactly one of `a` and `b` is true."""
 
 
 @register
 class logical_not(Predicate):
-    """Whether `x` is false."""
+    """True where `x` is false."""
 
     in_place = "y=x"
     accepted_dtypes = (DType.BOOL,)

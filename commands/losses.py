@@ -1,4 +1,4 @@
-"""Losses. `reduction` says what becomes of their terms."""
+"""Losses. Each computes a term for every element or row, and `reduction` combines the terms."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class Loss(Forward):
         return self.params["reduction"] in ("mean", "row_mean")
 
     def kept_axes(self, rank: int) -> int:
-        """How many of the leading axes of its terms the loss has."""
+        """Returns how many leading axes of the terms remain in the loss."""
         kept = {"none": rank, "row_mean": rank - 1, "row_sum": rank - 1}
         return kept.get(self.params["reduction"], 0)
 
 
 class ElementLoss(Loss):
-    """Has a term for each element of `x` and its `target`."""
+    """A loss with one term for each element of `x` and of `target`."""
 
     inputs = "x, target"
     backward_reads = "dloss, x, target"
@@ -97,7 +97,7 @@ class sigmoid_binary_crossentropy(ElementLoss):
 
 
 class ClassLoss(Loss):
-    """Has a term for each row of `x`, which has a column for each class."""
+    """A loss with one term for each row of `x`, which has a column for each class."""
 
     label_smoothing: Fraction = 0
     ignore_index: Annotated[int | None, optional(between(-(2**63), 2**63 - 1, integer))] = None
@@ -123,8 +123,8 @@ class ClassLoss(Loss):
 class categorical_crossentropy(ClassLoss):
     """`-Σ t·log(x)` for each row of probabilities. A class with `t = 0` adds nothing.
 
-    `labels` are integer classes [N], which stand for one-hot rows, or the float rows [N, C]
-    themselves, and `t = (1 - label_smoothing)·row + label_smoothing/C`. A row whose class is
+    `labels` are either integer classes [N], which stand for one-hot rows, or float rows [N, C]. The
+    target is `t = (1 - label_smoothing)·row + label_smoothing/C`. A row whose class is
     `ignore_index` has no loss and no gradient, and a mean does not count it.
     """
 

@@ -18,9 +18,10 @@ __all__ = ["gemm"]
 
 @register
 class gemm(Forward):
-    """`numpy.matmul` plus `bias`, after each flag has swapped its operand's last two axes.
+    """The matrix product `a @ b + bias`, as in `numpy.matmul`.
 
-    Batch axes broadcast, a 1-D operand is a vector, and `bias` broadcasts to the result.
+    `transpose_a` and `transpose_b` swap their operand's last two axes first. Batch axes broadcast,
+    a 1-D operand is a vector, and `bias` broadcasts to the result.
     """
 
     transpose_a: Flag = False

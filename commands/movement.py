@@ -1,4 +1,4 @@
-"""Commands that move or make data without arithmetic on it."""
+"""Data movement: commands that permute, pad, join, repeat or mask elements, with no arithmetic."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Rearrangement(Forward):
     accepted_dtypes = EVERY_DTYPE
 
     def order(self, rank: int) -> tuple[int, ...]:
-        """The axis of `x` that each axis of `y` is."""
+        """Returns, for each axis of `y`, the axis of `x` that it comes from."""
         raise NotImplementedError
 
     def infer(self, x: Spec) -> Spec:
@@ -72,12 +72,12 @@ class transpose(Rearrangement):
         a, b = shapes.axis_of(self.axis_a, rank), shapes.axis_of(self.axis_b, rank)
         return tuple({a: b, b: a}.get(axis, axis) for axis in range(rank))
 
-    axes = order  # its released name, which `permute` needs for a parameter
+    axes = order  # the released name; `permute` has a parameter called `axes`
 
 
 @register
 class permute(Rearrangement):
-    """A copy whose axes are those of `x` that `axes` lists."""
+    """A copy with permuted axes: axis `i` of `y` is axis `axes[i]` of `x`."""
 
     axes: Annotated[Sequence[int], list_of(integer)]
 
@@ -110,8 +110,9 @@ class format_transform(Rearrangement):
 class pad(Forward):
     """Adds `[before, after]` elements to each axis.
 
-    They hold `value`, repeat the edge ("replicate"), mirror `x` about the edge ("reflect"), or
-    continue from its other end ("wrap"). Copies send their gradient back to their source.
+    The new elements hold `value` ("constant"), repeat the edge ("replicate"), mirror `x` about the
+    edge ("reflect"), or continue from the other end ("wrap"). The backward adds the gradient of
+    each copy to the element that it copies.
     """
 
     padding: MarginPairs
@@ -176,7 +177,7 @@ class concat(Forward):
 
 @register
 class tile(Forward):
-    """`x` laid end to end along each axis, as often as `repeats` says for that axis."""
+    """Repeats `x` along each axis, as many times as `repeats` says for that axis."""
 
     repeats: Annotated[Sequence[Any], list_of(or_size(margin))]
     backward_reads = "dy"
@@ -193,7 +194,7 @@ class tile(Forward):
 
 @register
 class flip(ShapeKeeping):
-    """A copy that runs backwards along one axis, or a list of them."""
+    """Reverses the order of the elements along `axis`, which may be a list."""
 
     axis: Annotated[int | Sequence[int], one_or_list(integer)]
     backward_reads = "dy"
@@ -210,9 +211,9 @@ class flip(ShapeKeeping):
 
 @register
 class trilu(ShapeKeeping):
-    """Each matrix in the last two axes, with zeros below its diagonal `k`, or else above it.
+    """Keeps the upper or lower triangle of each matrix in the last two axes, and zeroes the rest.
 
-    Diagonal `k` has the elements whose column less their row is `k`.
+    The triangle includes diagonal `k`, which has the elements where `column - row = k`.
     """
 
     upper: Flag = True

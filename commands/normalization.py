@@ -1,4 +1,4 @@
-"""Softmax and the norms."""
+"""Softmax, and batch, layer, RMS, group and local response normalisation."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class softmax(SoftmaxBase):
 
 @register
 class log_softmax(SoftmaxBase):
-    """`x - log Σexp(x)` along one axis. It keeps its digits where `softmax` would give 0 or 1.
+    """`x - log Σexp(x)` along one axis. It stays accurate where `softmax` would round to 0 or 1.
 
     As in `softmax`, a NaN or `+inf` makes its whole row NaN.
     """
@@ -58,7 +58,8 @@ class log_softmax(SoftmaxBase):
 class lrn(Forward):
     """`x / (bias + alpha/size · Σx²)^beta`, with the sum over `size` channels along axis 1.
 
-    Those reach `(size - 1) // 2` channels back and `size // 2` on, as far as there are any.
+    This is local response normalisation. The window covers `(size - 1) // 2` channels before each
+    channel and `size // 2` after it, and stops at the first and last channel.
     """
 
     size: Count
@@ -68,6 +69,7 @@ class lrn(Forward):
     backward_reads = "dy, x"
 
     def reach(self, channels: int) -> tuple[int, int]:
+        """Returns how many channels the window covers before and after its own."""
         return min((self.size - 1) // 2, channels), min(self.size // 2, channels)
 
     def infer(self, x: Spec) -> Spec:
@@ -76,7 +78,10 @@ class lrn(Forward):
 
 
 def _check_dtypes(x: Spec, **parameters: Spec | None) -> None:
-    """Under 16-bit data, parameters and statistics may be float32, as in mixed precision."""
+    """Checks dtypes.
+
+    With 16-bit data, parameters and statistics may be float32 (mixed precision).
+    """
     if rules.common_dtype(x=x).itemsize >= 4:
         rules.common_dtype(x=x, **parameters)
         return
@@ -90,11 +95,12 @@ class batch_norm(Forward):
     """`(x - mean) / √(var + epsilon) · scale + bias` for each channel along `axis`.
 
     Outside training it uses the given `mean` and `var`, and copies them to `new_mean` and
-    `new_var`. In training it uses the batch's own, and moves the running ones towards them by
-    `momentum`, with the unbiased variance. `training=None` means outside training.
+    `new_var`. In training it uses the statistics of the batch. It then moves the running `mean` and
+    `var` towards those by `momentum`, using the unbiased variance. `training=None` means outside
+    training.
 
-    Under a 16-bit `x`, each of the other inputs may be float32. Its new value or its gradient is
-    then float32 too, and is never rounded to 16 bits.
+    With a 16-bit `x`, each of the other inputs may be float32. That input's new value and gradient
+    are then float32 too, and are never rounded to 16 bits.
     """
 
     training: Mode = None
@@ -134,15 +140,15 @@ class batch_norm(Forward):
 
 
 class Grouping(NamedTuple):
-    """Which elements share their statistics, as axes of a reshaped `x`."""
+    """Describes the elements that share their statistics, as axes of `x` reshaped to `shape`."""
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
-    """Those that statistics are taken over, in rising order."""
+    """The axes that the statistics are taken over, in rising order."""
     scaled: tuple[int, ...]
-    """Those that `scale` and `bias` run along."""
+    """The axes along which `scale` and `bias` vary."""
     channel_axis: int | None = None
-    """The one of `axes` among those, if they do not run along all."""
+    """If `scale` and `bias` vary along only one of `axes`, as in group norm, that axis."""
 
     @property
     def statistics_shape(self) -> list[int]:
@@ -154,17 +160,17 @@ class Grouping(NamedTuple):
 
 
 class Norm(Forward):
-    """A norm that keeps no statistics: each sample is normalised by its own."""
+    """A norm without running statistics: each sample is normalised by its own."""
 
     inputs = "x, scale?, bias?"
     backward_reads = "dy, x, scale?"
     in_place = "y=x, dx=dy"
     flops_per_element = 7
     centres: ClassVar[bool] = True
-    """Whether the mean is taken off."""
+    """True if the mean is subtracted."""
 
     def scale_shape(self, shape: Shape) -> Shape:
-        """The shape of `scale` and `bias`, for an `x` that this checks."""
+        """Checks the shape of `x`, and returns the shape of `scale` and `bias`."""
         raise NotImplementedError
 
     def grouping(self, shape: tuple[int, ...]) -> Grouping:
@@ -199,8 +205,8 @@ class NormOverAxes(Norm):
 class layer_norm(NormOverAxes):
     """`(x - mean) / √(var + epsilon) · scale + bias`, with statistics over `axis`, one or a list.
 
-    `scale` and `bias` have the sizes of those axes, in the order of `x`. Under a 16-bit `x` they
-    may be float32, and so are their gradients then.
+    `scale` and `bias` have the sizes of those axes, in the order that they have in `x`. With a
+    16-bit `x` they may be float32, and then their gradients are float32 too.
     """
 
 

@@ -1,4 +1,4 @@
-"""One step of gradient descent on one tensor."""
+"""Optimisers, each of which updates one tensor by one step, and gradient clipping."""
 
 from __future__ import annotations
 
@@ -24,30 +24,30 @@ from nnc.core.shapes import Spec
 
 __all__ = ["adam", "adamw", "lamb", "rmsprop", "sgd"]
 
-# PyTorch's, added to the norm.
+# Clipping adds this to the norm before it divides, as PyTorch does.
 NORM_EPSILON = 1e-6
 
 
 class Optimizer(Forward):
-    """Takes a gradient `g`, the weights `x` and their state. Gives the new weights and state."""
+    """Takes a gradient `g`, the weights `x` and their state. Returns the new weights and state."""
 
     inputs = "g, x, m, v"
     outputs = "new_x, new_m, new_v"
     in_place = "new_x=x, new_m=m, new_v=v"
     flops_per_element = 10
     decouples_decay: ClassVar[bool] = False
-    """Whether `decay` acts on the weights directly. Otherwise it is added to the gradient."""
+    """True for decoupled weight decay. Otherwise `decay·x` is added to the gradient."""
 
     @property
     def state_slots(self) -> tuple[str, ...]:
-        """The operands after `g` and `x` that these parameters need. State starts as zeros."""
+        """The state that these parameters need, as the slots after `g` and `x`. It starts at 0."""
         return ("m", "v")
 
     def infer(self, g: Spec, x: Spec, **state: Spec | None) -> Specs:
-        return _alike(x, g=g, **state)
+        return _updated_specs(x, g=g, **state)
 
 
-def _alike(x: Spec, g: Spec, **state: Spec | None) -> Specs:
+def _updated_specs(x: Spec, g: Spec, **state: Spec | None) -> Specs:
     rules.common_dtype(x=x, g=g, **state)
     for name, spec in {"g": g, **state}.items():
         rules.require_shape(name, spec, x.shape)
@@ -59,8 +59,9 @@ class sgd(Optimizer):
     """Gradient descent, with momentum if asked.
 
     With `g = scale·g + decay·x`: `new_m = momentum·m + (1 - dampening)·g`, and
-    `new_x = x - rate·new_m`, or `x - rate·(g + momentum·new_m)` with `nesterov`. An absent `m` is
-    zeros. PyTorch does not dampen its first step: pass 0 there to match it.
+    `new_x = x - rate·new_m`, or `x - rate·(g + momentum·new_m)` with `nesterov`. An absent `m`
+    counts as zeros. PyTorch does not dampen its first step, so pass `dampening=0` for that step to
+    match it.
     """
 
     rate: NonNegative
@@ -83,7 +84,7 @@ class sgd(Optimizer):
 
 
 class AdamBase(Optimizer):
-    """Keeps running means of the gradient and its square, whose bias depends on the `step`."""
+    """An optimiser with running means of the gradient and its square, bias-corrected by `step`."""
 
     step: Step = None
     rate: NonNegative = 1e-3
@@ -95,7 +96,7 @@ class AdamBase(Optimizer):
 
     @property
     def least_v(self) -> float:
-        """The least that `v / m²` can be, by the Cauchy-Schwarz inequality."""
+        """A lower bound on `v / m²`, from the Cauchy-Schwarz inequality."""
         slack = 1 - self.beta1**2 / self.beta2 if self.beta2 else 0
         return max(slack, 0) * (1 - self.beta2) / (1 - self.beta1) ** 2
 
@@ -138,7 +139,10 @@ class adam(AdamBase):
 
 @register
 class adamw(adam):
-    """As `adam`, but `decay` stays out of the gradient and shrinks `x` by `1 - rate·decay`."""
+    """Adam with decoupled weight decay: `decay` multiplies `x` by `1 - rate·decay`.
+
+    It is not added to the gradient. Everything else is as in `adam`.
+    """
 
     decay: NonNegative = 0.01
     decouples_decay = True
@@ -146,7 +150,7 @@ class adamw(adam):
 
 @register
 class lamb(AdamBase):
-    """Adam's direction, with a length that follows the weights' own.
+    """LAMB: Adam's update, rescaled in proportion to the norm of the weights.
 
     With the moments of `adamw`: `u = m̂ / (√v̂ + epsilon) + decay·x`, and
     `new_x = x - rate·u·‖x‖/‖u‖`. The ratio of the 2-norms is 1 if either is 0.
@@ -158,7 +162,7 @@ class lamb(AdamBase):
 
 @register
 class rmsprop(Optimizer):
-    """Divides the gradient by its running root mean square.
+    """RMSprop: divides the gradient by its running root mean square.
 
     With `g = scale·g + decay·x`: `new_v = alpha·v + (1 - alpha)·g²`,
     `new_m = momentum·m + g / (√new_v + epsilon)`, and `new_x = x - rate·new_m`.
@@ -173,11 +177,13 @@ class rmsprop(Optimizer):
 
 
 class scheduled(Forward):
-    """An optimiser that reads what changes from step to step at run time.
+    """An optimiser that reads its changing hyperparameters from a tensor at run time.
 
-    `controls` holds the step, counted from 1, the learning rate, and a factor on the gradient on
-    top of `scale`. The first two replace the optimiser's own. Step 1 is not dampened.
-    The gradient may have another precision than the weights, as it has under float32 masters.
+    `controls` holds the step number, counted from 1, the learning rate, and a factor that
+    multiplies the gradient in addition to `scale`. The first two replace the optimiser's own
+    parameters. Step 1 is not dampened.
+
+    The gradient may have another precision than the weights, as with float32 master weights.
     """
 
     optimizer: Annotated[Optimizer, unchecked]
@@ -198,11 +204,15 @@ class scheduled(Forward):
 
     def infer(self, controls: Spec, g: Spec, x: Spec, **state: Spec) -> Specs:
         rules.require_spec("controls", controls, Spec((3,), DType.FLOAT64))
-        return _alike(x, g._replace(dtype=x.dtype), **state)
+        return _updated_specs(x, g._replace(dtype=x.dtype), **state)
 
 
 class clipped(Forward):
-    """An optimiser's controls, with the factor that brings the norm of all `g` within `limit`."""
+    """Gradient clipping by the global norm.
+
+    Copies the `controls` of `scheduled`, and sets their factor so that the norm of all `g` together
+    is at most `limit`.
+    """
 
     limit: NonNegative
     inputs = "controls, g..."

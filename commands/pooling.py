@@ -1,4 +1,4 @@
-"""Pools over 1 to 3 spatial axes, with `padding`, `dilation` and `layout` as for convolution."""
+"""Pooling over 1 to 3 spatial axes, with `padding`, `dilation` and `layout` as for convolution."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Pool(Forward):
     ceil_mode: Flag = False
 
     def slides(self, x: Shape) -> list[Slide]:
-        """The geometry of each spatial axis, for an input of this shape."""
+        """Returns the window geometry of each spatial axis, for an input of this shape."""
         return [sweep.slide() for sweep in self._sweeps(x)]
 
     def infer(self, x: Spec) -> Spec:
@@ -61,7 +61,7 @@ class Pool(Forward):
 class max_pool(Pool):
     """The maximum of each window. `stride` defaults to `kernel`.
 
-    Padding never wins, and a window's gradient goes to its first maximum in row-major order.
+    Padding is never the maximum. A window's gradient goes to its first maximum in row-major order.
     """
 
     layout: ImageLayout = "nchw"
@@ -71,9 +71,9 @@ class max_pool(Pool):
 
 @register
 class argmax_pool(Pool):
-    """int64: where in its channel's flattened image `max_pool` finds each window's first maximum.
+    """The position of each window's first maximum, as an int64 index into the flattened channel.
 
-    A window whose dilation takes it past every pixel gives -1.
+    The windows are those of `max_pool`. One whose dilation makes it miss every pixel gives -1.
     """
 
     layout: ImageLayout = "nchw"
@@ -88,8 +88,8 @@ class argmax_pool(Pool):
 class average_pool(Pool):
     """The mean of each window. `stride` defaults to `kernel`.
 
-    Padding counts towards the divisor if `count_include_pad`; an overhang of `ceil_mode` beyond
-    the padding never does.
+    With `count_include_pad`, padding counts towards the divisor. The part of a window that
+    `ceil_mode` lets extend beyond the padding never counts.
     """
 
     count_include_pad: Flag = True

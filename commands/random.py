@@ -1,7 +1,7 @@
 """Commands that draw random numbers.
 
-An element's number follows from the seed and from its position in row-major order, whatever the
-strides and the number of threads. Without a seed, each run draws afresh.
+An element's value depends only on the seed and on its position in row-major order, and not on the
+strides or the number of threads. Without a seed, each run draws new numbers.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nnc.core.shapes import Spec
 
 __all__ = ["dropout", "random_normal", "random_uniform"]
 
-# The digits of each float, and the exponent of the largest power of two that it holds.
+# For each float dtype: the bits of its significand, and its largest exponent.
 _FORMATS = {
     DType.FLOAT16: (11, 15),
     DType.BFLOAT16: (8, 127),
@@ -46,7 +46,7 @@ class RandomFill(Forward):
 
 @register
 class random_uniform(RandomFill):
-    """Fills `y` with numbers spread evenly over `[low, high)`."""
+    """Fills `y` with numbers drawn uniformly from `[low, high)`."""
 
     low: Finite = 0
     high: Finite = 1
@@ -65,7 +65,7 @@ class random_uniform(RandomFill):
                 raise ParameterError(f"{name} {value} is out of range for {dtype}", name)
 
     def extremes(self, dtype: DType) -> tuple[float, float]:
-        """The least and greatest values of `dtype` in the range, so that none rounds out of it."""
+        """Returns the least and greatest `dtype` values in the range, to clamp rounded draws to."""
         least = 0 - _rounded_down(-self.low, dtype)
         greatest = _rounded_down(math.nextafter(self.high, -math.inf), dtype)
         return (least, greatest) if least <= greatest else (self.low, self.low)
@@ -96,8 +96,9 @@ class random_normal(RandomFill):
 class dropout(ShapeKeeping):
     """`y = x·mask / (1 - p)`, where the uint8 `mask` is 0 with probability `p`, and else 1.
 
-    `entirety` draws once for the whole tensor. Outside training, `y` is a copy of `x` and `mask`
-    is all 1. `training=None` trains in `cmd_exec`, and in a graph only under `minimize`.
+    With `entirety`, one draw keeps or drops the whole tensor. Outside training, `y` is a copy of
+    `x` and `mask` is all 1. `training=None` means training in `cmd_exec`, and in a graph only under
+    `minimize`.
     """
 
     p: Fraction = 0.5
@@ -118,7 +119,7 @@ class dropout(ShapeKeeping):
 
     @property
     def gain(self) -> float:
-        """The factor on what is kept in training."""
+        """The factor on the elements that are kept in training."""
         return 1 / (1 - self.p) if self.p < 1 else 0
 
     def infer(self, x: Spec) -> Specs:
@@ -129,7 +130,7 @@ class dropout(ShapeKeeping):
 
 
 class keyed(Forward):
-    """A random command whose numbers follow from the operand `key`, `stream`, and its own seed."""
+    """Wraps a random command so that the input `key`, `stream` and its seed fix its numbers."""
 
     command: Annotated[Forward, unchecked]
     stream: Annotated[int, integer]

@@ -68,7 +68,7 @@ class lstm(Forward):
         return ["w_ih", "w_hh", *["b_ih", "b_hh"] * self.bias, *["w_hr"] * bool(self.proj_size)]
 
     def cells(self, weights: Sequence[T]) -> list[CellWeights[T]]:
-        """The weights of each layer and direction, in the order of the states."""
+        """Groups the weights by layer and direction, in the order of the states."""
         names = self._weight_names
         return [
             CellWeights(**dict(zip(names, weights[first:], strict=False)))
@@ -105,11 +105,11 @@ class lstm(Forward):
         return [Spec((*x.shape[:2], self.directions * width), dtype), hn, cn]
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
-        """The products, over whole sequences."""
+        """Counts the matrix products, as if every sequence had the full length."""
         first, second, _ = known["x"].shape
         return int(2 * first * second * sum(w.size for w in known["weights"] if w.rank == 2))
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        """An absent first state is zeros, and has a gradient all the same."""
+        """Returns the spec of an absent initial state, which is zeros but still has a gradient."""
         _, hn, cn = self.infer(known["x"], None, None, None, known["weights"])
         return hn if slot == "h0" else cn

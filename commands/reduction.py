@@ -1,4 +1,7 @@
-"""Reductions. `axis=None` means every axis, and `keepdims` leaves the reduced ones at size 1."""
+"""Reductions and scans.
+
+For a reduction, `axis=None` means every axis, and `keepdims` leaves the reduced axes at size 1.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ class Reduction(Forward):
     needs_elements: ClassVar[bool] = False
 
     def axes(self, rank: int) -> tuple[int, ...]:
-        """The reduced axes, in increasing order."""
+        """Returns the reduced axes, in increasing order."""
         chosen = range(rank) if self.axis is None else shapes.listed(self.axis)
         return tuple(sorted(shapes.axes_of(chosen, rank)))
 
@@ -70,7 +73,7 @@ class ExtremePosition(Extreme):
 
 @register
 class reduce_sum(Reduction):
-    """The sum, accumulated in a wider type or as a tree, so that it does not drift."""
+    """The sum. It accumulates in a wider type or pairwise, to keep rounding errors small."""
 
     accepted_dtypes = NUMBERS
     backward_reads = "dy"
@@ -78,7 +81,7 @@ class reduce_sum(Reduction):
 
 @register
 class reduce_mean(Reduction):
-    """The mean. That of nothing is NaN."""
+    """The mean. The mean of no elements is NaN."""
 
     backward_reads = "dy"
 
@@ -113,7 +116,7 @@ class reduce_norm2(Reduction):
 
 @register
 class reduce_prod(Reduction):
-    """The product. Its gradient is right when `x` holds zeros."""
+    """The product. The gradient is correct when `x` holds zeros, too."""
 
     accepted_dtypes = NUMBERS
     backward_reads = "dy, x"
@@ -121,21 +124,24 @@ class reduce_prod(Reduction):
 
 @register
 class reduce_var(VarianceBase):
-    """`Σ(x - mean)² / max(n - correction, 0)`."""
+    """The variance, `Σ(x - mean)² / max(n - correction, 0)`."""
 
     backward_reads = "dy, x"
 
 
 @register
 class reduce_std(VarianceBase):
-    """The root of `reduce_var`. The gradient is 0 where `y = 0`."""
+    """The standard deviation, which is the square root of `reduce_var`.
+
+    The gradient is 0 where `y = 0`.
+    """
 
     backward_reads = "dy, x, y"
 
 
 @register
 class reduce_logsumexp(Reduction):
-    """`log Σexp(x)`, even where the exponentials would overflow. That of nothing is `-inf`."""
+    """`log Σexp(x)`, even where the exponentials would overflow. For no elements it is `-inf`."""
 
     backward_reads = "dy, x"
     flops_per_element = 4
@@ -143,26 +149,26 @@ class reduce_logsumexp(Reduction):
 
 @register
 class reduce_isnan(Reduction):
-    """int32: 1 if any reduced value is NaN, else 0."""
+    """Gives int32 1 if any of the reduced values is NaN, else 0."""
 
     result_dtype = DType.INT32
 
 
 @register
 class argmax(ExtremePosition):
-    """int64: the first position of the largest value along one axis. NaN beats any number."""
+    """The int64 index of the first maximum along one axis. NaN counts as the maximum."""
 
 
 @register
 class argmin(ExtremePosition):
-    """int64: the first position of the smallest value along one axis. NaN beats any number."""
+    """The int64 index of the first minimum along one axis. NaN counts as the minimum."""
 
 
 @register
 class cumsum(ShapeKeeping):
-    """Running sums along `axis`, from its end if `reverse`. They are kept in 64 bits.
+    """Cumulative sums along `axis`, from its end if `reverse`. They accumulate in 64 bits.
 
-    With `exclusive`, each leaves out its own element.
+    With `exclusive`, each sum leaves out its own element.
     """
 
     axis: Axis

@@ -1,4 +1,4 @@
-"""Commands that read an image at other positions than its own pixels."""
+"""Resampling: resizing images, and RoI align."""
 
 from __future__ import annotations
 
@@ -43,14 +43,17 @@ COORDINATES = (
     *("asymmetric", "align_corners"),
 )
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-# A cell takes the square of this in samples, so more would only look like a hang.
+# The largest `sampling_ratio`. A cell takes its square in samples, so more would seem to hang.
 _MOST_SAMPLES = 4096
 # A region of interest reaches at most this many image widths away, which keeps positions finite.
 _FURTHEST = 2**20
 
 
 class AxisSampling(NamedTuple):
-    """Output `i` reads position `(i·step + shift) / divisor`: the input below, or both around."""
+    """Output `i` reads position `(i·step + shift) / divisor`.
+
+    It interpolates between the two nearest inputs if it `blends`, and else copies the lower one.
+    """
 
     inputs: int
     outputs: int
@@ -72,19 +75,22 @@ def _extents(value: object) -> object:
 class upsample(Forward):
     """Resizes 1 to 3 spatial axes to `size`, or by `scale`.
 
-    `mode` is "nearest", "nearest_exact", "linear" or "cubic". Positions are PyTorch's, and an axis
-    that keeps its size is copied, unless `coordinates` names another rule of ONNX's Resize:
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric"
-    or "align_corners". Or the outputs span `roi`, a [start, end] pair for each axis in which 0 and
-    1 are the outermost pixels, and those that fall outside hold `extrapolation`.
+    `mode` is "nearest", "nearest_exact", "linear" or "cubic". By default, outputs are placed as in
+    PyTorch, and an axis that keeps its size is copied. `coordinates` chooses a rule of ONNX's
+    Resize instead: "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+    "tf_half_pixel_for_nn", "asymmetric" or "align_corners". Alternatively, `roi` gives the [start,
+    end] that the outputs span on each axis, where 0 and 1 are the first and last pixel. Outputs
+    that then fall outside the image hold `extrapolation`.
 
-    "nearest" goes to a pixel by `rounding`: "floor", "ceil", "round_prefer_floor" or
-    "round_prefer_ceil". `cubic_a` is the cubic filter's slope at 1. `antialias` widens a filter by
-    as much as its axis shrinks. Taps beyond the image read its edge, or with `exclude_outside` are
-    dropped. `aspect` may scale all axes alike, to be "not_larger" or "not_smaller" than `size`.
+    Mode "nearest" rounds a position by `rounding`: "floor", "ceil", "round_prefer_floor" or
+    "round_prefer_ceil". `cubic_a` is the cubic filter's slope at 1. `antialias` widens the filter
+    by the factor by which its axis shrinks. Taps beyond the image read its edge, or are dropped
+    with `exclude_outside`. With `aspect` "not_larger" or "not_smaller", all axes get one scale, so
+    that the result fits within `size` or covers it.
 
-    With `precision` "float32", a size times `scale` and the position that "nearest" rounds are
-    computed in float32, as in ONNX Runtime: 0.7 then makes 63 pixels of 90, and otherwise 62.
+    With `precision="float32"`, output sizes and the positions that "nearest" rounds are computed in
+    float32, as in ONNX Runtime. For example, a scale of 0.7 then turns 90 pixels into 63, and
+    otherwise into 62.
     """
 
     size: Annotated[int | Sequence[Any] | None, optional(one_or_list(or_size(count)))] = None
@@ -155,14 +161,14 @@ class upsample(Forward):
         return scaled
 
     def _in_aspect(self, size: Size, spatial: Sequence[Size]) -> Size:
-        """`size` times the least or the greatest of the axes' scales, rounded to the nearest."""
+        """Returns `size` times the least or greatest of the axes' scales, rounded to nearest."""
         ratios = zip(windows.per_axis("size", self.size, len(spatial)), spatial, strict=True)
         scaled = ((2 * size * top + bottom) // (2 * bottom) for top, bottom in ratios)
         pick = dims.smaller if self.aspect == "not_larger" else dims.larger
         return dims.larger(functools.reduce(pick, scaled), 1)
 
     def samplings(self, x: Sequence[int], y: Sequence[int]) -> dict[int, AxisSampling]:
-        """`sampling.samplings_of` in its released form, which knows no filters and no `roi`."""
+        """Returns `samplings_of` in the first release's form, which has no filters and no `roi`."""
         from nnc.commands.geometry.sampling import samplings_of
 
         return {
@@ -171,7 +177,7 @@ class upsample(Forward):
         }
 
     def ratios(self, spatial: Sequence[Size]) -> list[tuple[int, int]]:
-        """The scales that `size` and `aspect` stand for, each as a numerator and a denominator."""
+        """Returns the scales that `size` and `aspect` imply, as numerators and denominators."""
         sizes = shapes.concrete(windows.per_axis("size", self.size, len(spatial)))
         ratios = list(zip(sizes, shapes.concrete(spatial), strict=True))
         if self.aspect == "stretch":
@@ -184,8 +190,9 @@ class upsample(Forward):
 class roi_align(Forward):
     """Pools each region of a 2-D image into `size` cells, as torchvision does.
 
-    A row of `rois` is a batch index, x1, y1, x2, y2. A cell is the mean of a grid of bilinear
-    samples, `sampling_ratio` to a side, or about one to a pixel if that is 0.
+    A row of `rois` is a batch index, x1, y1, x2, y2. A cell is the mean of a grid of
+    bilinear samples, with `sampling_ratio` samples on each side. If that is 0, there is about one
+    sample for each pixel.
     """
 
     size: Counts

@@ -16,9 +16,9 @@ __all__ = ["top_k"]
 
 @register
 class top_k(Forward):
-    """The `k` largest or smallest values along `axis`, in order, and their int64 `indices`.
+    """The `k` largest or smallest values along `axis`, sorted, and their int64 `indices`.
 
-    NaN is the largest, and the lower index comes first at a tie.
+    NaN counts as the largest value. At a tie, the lower index comes first.
     """
 
     k: Extent

@@ -1,4 +1,4 @@
-"""The commands that give slices and strided views of symbols their gradients."""
+"""Copies through strided views. Autodiff uses these for the gradients of slices and other views."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class strided_copy(Forward):
             raise ParameterError(message, "strides")
 
     def window(self, dtype: DType) -> tuple[Layout, int]:
-        """The view's layout and offset in a row-major `x`."""
+        """Returns the view's layout and offset in a row-major `x`."""
         return Layout.dense((), dtype).view(self.shape, self.offset, self.strides)
 
     def infer(self, x: Spec) -> Spec:
@@ -58,9 +58,9 @@ class strided_copy(Forward):
 
 @register
 class strided_sum(Forward):
-    """Zeros of `shape`, to which each `x` is added through a view with its `offsets` and `strides`.
+    """Adds each `x` to zeros of `shape`, through a view with that term's `offsets` and `strides`.
 
-    This is the backward of several `strided_copy` of one tensor, at the cost of one pass over it.
+    This computes the backward of several `strided_copy` of one tensor in a single pass over it.
     """
 
     shape: Sizes
@@ -74,7 +74,7 @@ class strided_sum(Forward):
             raise ParameterError("strides and offsets must be equally long", "offsets")
 
     def copies(self, term_shapes: Sequence[shapes.Shape]) -> list[strided_copy]:
-        """The copy whose backward adds each term."""
+        """Returns, for each term, the `strided_copy` whose backward would add it."""
         return list(map(strided_copy, term_shapes, self.strides, self.offsets))
 
     def infer(self, x: list[Spec]) -> Spec:

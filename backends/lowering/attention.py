@@ -1,4 +1,8 @@
-"""Attention, a block of queries at a time, so that memory is linear in the sequence's length."""
+"""Attention: a backend's fused kernel (flash attention) if it has one, and else GEMMs and maps.
+
+The fallback takes a block of queries at a time, so its memory is linear in the sequence length. The
+backward recomputes each block's softmax instead of storing it.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,20 @@ from nnc.core.dtypes import DType
 
 # With fewer queries than this, a block would read the keys faster than it multiplies them.
 _SHORTEST_BLOCK = 64
-# In this many blocks, causal attention computes 9/16 of the scores.
+# With this many blocks, causal attention computes only 9/16 of the scores.
 _CAUSAL_BLOCKS = 8
-_SHARES = {"hidden": "attention_normalize", "nan": "guarded_attention_normalize", "none": "divide"}
+_NORMALIZE_FORMULAS = {
+    "hidden": "attention_normalize",
+    "nan": "guarded_attention_normalize",
+    "none": "divide",
+}
 
 
 class Attention(NamedTuple):
-    """Operands are [batch, key head, head among those that share it, position, feature]."""
+    """The operands and settings of one attention call.
+
+    Operands have the axes [batch, key head, query head within its group, position, feature].
+    """
 
     q: Region
     k: Region
@@ -37,8 +48,8 @@ class Attention(NamedTuple):
 
     @property
     def normalize_formula(self) -> str:
-        """The formula that divides by the total of a query's powers."""
-        return _SHARES[self.guard]
+        """The formula that divides by the sum of a query's exponentials, under `guard`."""
+        return _NORMALIZE_FORMULAS[self.guard]
 
     @staticmethod
     def of(
@@ -50,7 +61,7 @@ class Attention(NamedTuple):
         mask: Region | None,
         keep: Region | None = None,
     ) -> Attention:
-        """`k` and `v` get the compute dtype."""
+        """Groups a call's operands by key head, and converts `k` and `v` to the compute dtype."""
         (queries, depth), keys, real = q.shape[-2:], k.shape[-2], compute_dtype(q.dtype)
         if mask and mask.dtype is DType.BOOL:
             keep, mask = mask, None
@@ -73,13 +84,15 @@ class Attention(NamedTuple):
 
 @runtime_checkable
 class FusesAttention(Protocol):
+    """A builder that has fused attention kernels."""
+
     def emit_attention(self, y: Region, job: Attention) -> bool:
-        """Emit the forward as one kernel, or decline."""
+        """Emits the forward as a fused kernel, or returns False if none suits."""
 
     def emit_attention_gradients(
         self, job: Attention, dy: Region, gradients: Sequence[Region | None]
     ) -> bool:
-        """The same for the gradients of q, k and v."""
+        """Emits the gradients of q, k and v as a fused kernel, or returns False if none suits."""
 
 
 def _grouped(x: Region, k: Region) -> Region:
@@ -91,7 +104,7 @@ def _grouped(x: Region, k: Region) -> Region:
 def _multiply(
     builder: Primitives, c: Region, a: Region, b: Region, epilogue: Epilogue = NO_EPILOGUE
 ) -> None:
-    """`c = a @ b`, summed over the heads that share a key head if `c` has only one."""
+    """Emits `c = a @ b`. If `c` has one head for each key head, it sums over the group."""
     epilogue = epilogue.viewed(c.shape, lambda addend: addend[..., None])
     builder.contract(c[..., None], a[..., None, :], _transposed(b)[..., None, :, :], epilogue)
 
@@ -100,8 +113,8 @@ def _transposed(x: Region) -> Region:
     return x.permute((0, 1, 2, 4, 3))
 
 
-class _Block:
-    """Some queries, and their softmax over the keys within reach as `powers / totals`."""
+class _QueryBlock:
+    """A block of queries. Their softmax over the visible keys is `exponentials / totals`."""
 
     def __init__(self, builder: Primitives, job: Attention, first: int, stop: int) -> None:
         self._builder, self._job, self._real = builder, job, job.k.dtype
@@ -110,16 +123,16 @@ class _Block:
         self.scaled_q = builder.scratch(self.queries(job.q).shape, self._real)
         builder.map("scale", self.scaled_q, [self.queries(job.q)], job.scale)
 
-        self.powers = scores = self.product(self.scaled_q, _transposed(self.keys(job.k)))
-        self.fill_unkept(scores, job.fill)
+        self.exponentials = scores = self.product(self.scaled_q, _transposed(self.keys(job.k)))
+        self.apply_keep_mask(scores, job.fill)
         if job.bias:
             builder.map("biased_score", scores, [scores, self.scores(job.bias)])
-        self.fill_beyond_reach(scores, -math.inf)
+        self.apply_causal_mask(scores, -math.inf)
         column = (*scores.shape[:-1], 1)
-        peaks = builder.reduced("max", column, self._real, scores)
-        power = "guarded_attention_exp" if job.guard == "nan" else "attention_exp"
-        builder.map(power, self.powers, [scores, peaks])
-        self.totals = builder.reduced("sum", column, self._real, self.powers)
+        maxima = builder.reduced("max", column, self._real, scores)
+        formula = "guarded_attention_exp" if job.guard == "nan" else "attention_exp"
+        builder.map(formula, self.exponentials, [scores, maxima])
+        self.totals = builder.reduced("sum", column, self._real, self.exponentials)
 
     def queries(self, x: Region) -> Region:
         return x.along(3, self._first, self._stop)
@@ -128,7 +141,7 @@ class _Block:
         return x.along(3, 0, self._key_count)
 
     def scores(self, x: Region) -> Region:
-        """This block's part of something that broadcasts to all scores."""
+        """Returns this block's part of a region that broadcasts to all scores."""
         x = x if x.shape[3] == 1 else self.queries(x)
         return x.along(4, 0, min(self._key_count, x.shape[4]))
 
@@ -137,11 +150,11 @@ class _Block:
         _multiply(self._builder, c, a, b)
         return c
 
-    def fill_unkept(self, scores: Region, fill: float) -> None:
+    def apply_keep_mask(self, scores: Region, fill: float) -> None:
         if self._job.keep:
             self._builder.map("kept_score", scores, [scores, self.scores(self._job.keep)], fill)
 
-    def fill_beyond_reach(self, scores: Region, fill: float) -> None:
+    def apply_causal_mask(self, scores: Region, fill: float) -> None:
         builder, job = self._builder, self._job
         seen_by_all = max(self._first + job.causal_offset + 1, 0)
         if seen_by_all < self._key_count:
@@ -153,8 +166,8 @@ class _Block:
             )
 
 
-def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
-    """The scratch memory taken during a block's turn is given back after it."""
+def _blocks(builder: Primitives, job: Attention) -> Iterator[_QueryBlock]:
+    """Yields the blocks of queries. Scratch memory is released after each one."""
     batch, key_heads, group, queries, _ = job.q.shape
     keys = job.k.shape[3]
     most = builder.slab_bytes // max(batch * key_heads * group * keys * job.k.dtype.itemsize, 1)
@@ -163,7 +176,7 @@ def _blocks(builder: Primitives, job: Attention) -> Iterator[_Block]:
     step = even_step(max(queries, 1), max(most, _SHORTEST_BLOCK))
     for first in range(0, queries, step):
         with builder.scope():
-            yield _Block(builder, job, first, min(first + step, queries))
+            yield _QueryBlock(builder, job, first, min(first + step, queries))
 
 
 @lowerings.forward(cmd.scaled_dot_product_attention)
@@ -174,8 +187,8 @@ def _attention(
     if isinstance(builder, FusesAttention) and builder.emit_attention(y, job):
         return
     for block in _blocks(builder, job):
-        mixed = block.product(block.powers, block.keys(job.v))
-        builder.map(job.normalize_formula, block.queries(y), [mixed, block.totals])
+        weighted_values = block.product(block.exponentials, block.keys(job.v))
+        builder.map(job.normalize_formula, block.queries(y), [weighted_values, block.totals])
 
 
 @lowerings.backward(cmd.scaled_dot_product_attention)
@@ -196,14 +209,15 @@ def _attention_backward(
 ) -> None:
     job, real = Attention.of(builder, command, q, k, v, mask, keep), compute_dtype(q.dtype)
     gradients = [x and _grouped(x, k) for x in (dq, dk, dv)]
-    # A fused kernel never has the gradients of the scores in memory, which `dmask` is summed from.
+    # `dmask` is a sum of the scores' gradients, which a fused kernel never stores.
     if (
         not dmask
         and isinstance(builder, FusesAttention)
         and builder.emit_attention_gradients(job, _grouped(dy, k), gradients)
     ):
         return
-    # The blocks add up their shares of these, which must be rounded only once.
+    # Every block adds to these gradients. They accumulate in the compute dtype, so that they are
+    # rounded only once.
     summed = dk, dv, dmask
     sums = [x and (x if x.dtype is real else builder.like(x, real)) for x in summed]
     for total in filter(None, sums):
@@ -212,24 +226,27 @@ def _attention_backward(
     # A hidden score's gradient of 0 must not turn into NaN at a key or query that is not finite.
     finite_k = dq and builder.mapped("finite_or_zero", real, [job.k])
 
-    def accumulate(total: Region, block: _Block, per_score: Region, per_query: Region) -> None:
+    def accumulate(total: Region, block: _QueryBlock, per_score: Region, per_query: Region) -> None:
         part = block.keys(_grouped(total, k))
         _multiply(builder, part, _transposed(per_score), per_query, Epilogue((part,)))
 
     for block in _blocks(builder, job):
-        weights, dmixed = block.powers, builder.converted(block.queries(_grouped(dy, k)), real)
-        builder.map(job.normalize_formula, weights, [block.powers, block.totals])
+        weights, block_dy = (
+            block.exponentials,
+            builder.converted(block.queries(_grouped(dy, k)), real),
+        )
+        builder.map(job.normalize_formula, weights, [block.exponentials, block.totals])
         if v_sum:
-            accumulate(v_sum, block, weights, dmixed)
+            accumulate(v_sum, block, weights, block_dy)
         if not (dq or dk or dmask):
             continue
-        dscores = dweights = block.product(dmixed, _transposed(block.keys(job.v)))
+        dscores = dweights = block.product(block_dy, _transposed(block.keys(job.v)))
         weighted = builder.reduced("products", block.totals.shape, real, dweights, y=weights)
         builder.map("softmax_gradient", dscores, [dweights, weights, weighted])
-        block.fill_beyond_reach(dscores, 0)
+        block.apply_causal_mask(dscores, 0)
         if mask_sum:
             _add_to_broadcast(builder, block.scores(_grouped_mask(mask_sum, q, k)), dscores)
-        block.fill_unkept(dscores, 0)
+        block.apply_keep_mask(dscores, 0)
         if k_sum:
             builder.map("finite_or_zero", block.scaled_q, [block.scaled_q])
             accumulate(k_sum, block, dscores, block.scaled_q)
@@ -243,13 +260,13 @@ def _attention_backward(
 
 
 def _grouped_mask(mask: Region, q: Region, k: Region) -> Region:
-    """As `_grouped`, with size 1 on the axes along which `mask` is broadcast."""
+    """Like `_grouped`, but keeps size 1 on the axes along which `mask` is broadcast."""
     mask = mask.reshape((1,) * (q.rank - mask.rank) + mask.shape)
     return mask[:, :, None] if q.rank == 4 and mask.shape[1] == 1 else _grouped(mask, k)
 
 
 def _add_to_broadcast(builder: Primitives, total: Region, terms: Region) -> None:
-    """Adds to each element of `total` the terms that it is broadcast to."""
+    """Adds `terms` to `total`, summing over the axes along which `total` is broadcast."""
     if total.size and terms.size:
         if total.shape != terms.shape:
             terms = builder.reduced("sum", total.shape, total.dtype, terms)

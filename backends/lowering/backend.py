@@ -1,4 +1,4 @@
-"""What backends that are built on the primitives have in common."""
+"""The base of the backends that are built on the primitives."""
 
 from __future__ import annotations
 
@@ -40,26 +40,27 @@ class NativeBackend(Backend):
         return [lowering] if lowering else super().candidates(declaration, backward)
 
     def preferred_order(self, command: Command, inputs: Layouts, rank: int) -> Sequence[int] | None:
+        """Chooses channels-last for convolution and pooling, else mostly an input's order."""
         if isinstance(command, fused_elementwise):
             return self._order_of_group(command, inputs, rank)
         forward = command.product if isinstance(command, fused) else command.forward
         if isinstance(forward, ConvolutionBase | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
         if command is forward and isinstance(forward, scaled_dot_product_attention):
-            inputs = inputs[:1]  # heads that were split off by a view are then joined by one
+            inputs = inputs[:1]  # follow q, so that a view can merge the heads again
         elif not isinstance(
             forward, Elementwise | Norm | batch_norm | concat | dropout | keyed | upsample
         ):
             return None
         peers = [x for x in inputs if x and len(x.shape) == rank and not x.is_broadcast]
-        # A gradient goes back to the order of the forward's values, which come last.
+        # A gradient takes the order of the forward's values, which are the last inputs.
         peers = peers[::-1] if command.is_backward else peers
         return max(peers, key=lambda layout: layout.size).order if peers else None
 
     def _order_of_group(
         self, group: fused_elementwise, inputs: Layouts, rank: int
     ) -> Sequence[int] | None:
-        """That which its links would hand on, one after the other."""
+        """Propagates layouts through a fusion group, and returns the last member's order."""
         layouts: dict[int | None, Layout | None] = dict(enumerate(inputs))
         calls = group.calls(tuple(layout.spec for layout in inputs if layout))
         for member, call in zip(group.members, calls, strict=True):

@@ -1,4 +1,4 @@
-"""Lossy compression, a tile to an item."""
+"""Lossy compression. Each work item packs or unpacks one tile."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nnc.core.dtypes import DType
 
 
 def _each_tile(builder: Primitives, kernel: str, planes: Region, tiles: Region) -> None:
-    """In float64, where the difference of any two float16 is exact, and so every code is."""
+    """Runs a tile kernel in float64, where float16 differences, and so the codes, are exact."""
     fields = {"height": planes.shape[-2], "width": planes.shape[-1]}
     count = tiles.size // tiles.shape[-1]
     builder.for_each(kernel, DType.FLOAT64, "nnc_tiled_planes", fields, count, 64, planes, tiles)

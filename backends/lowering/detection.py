@@ -15,13 +15,13 @@ GROUP = lib.NNC_NMS_GROUP
 
 
 def _as_lists(region: Region, indices: Region) -> Region:
-    """As [lists, boxes, fields]."""
+    """Views a region as [lists, boxes, fields]."""
     region = region[..., None] if region.rank == indices.rank else region
     return region[None] if indices.rank == 1 else region
 
 
-def _pick(builder: Primitives, rows: Region, source: Region, indices: Region) -> None:
-    """Rows of each list, with zeros for an index of -1."""
+def _gather_rows(builder: Primitives, rows: Region, source: Region, indices: Region) -> None:
+    """Gathers rows from each list, with zeros for an index of -1."""
     lists, length, fields = source.shape
     with builder.scope():
         padded = builder.filled((lists, length + 1, fields), rows.dtype, 0)
@@ -30,9 +30,10 @@ def _pick(builder: Primitives, rows: Region, source: Region, indices: Region) ->
 
 
 def _suppress(builder: Primitives, boxes: Region, order: Region, threshold: float) -> Region:
+    """Runs greedy suppression on boxes in score order, `GROUP` at a time. Returns those kept."""
     lists, length, _ = order.shape
     ranked, kept = (builder.scratch(boxes.shape, WIDE) for _ in range(2))
-    _pick(builder, ranked, boxes, order)
+    _gather_rows(builder, ranked, boxes, order)
     indices, latest = builder.filled(order.shape, INDEX, -1), builder.scratch((lists, 2), INDEX)
     rivals, dropped = builder.like(order), builder.like(order, DType.UINT8)
     operands = (ranked, rivals, dropped, order, indices, kept, latest)
@@ -66,7 +67,7 @@ def _nms(
     builder.copy(_as_lists(indices, indices), chosen)
     for rows, source in ((kept_boxes, boxes), (kept_scores, scores)):
         if rows:
-            _pick(builder, _as_lists(rows, indices), source, chosen)
+            _gather_rows(builder, _as_lists(rows, indices), source, chosen)
 
 
 @lowerings.backward(cmd.nms)
@@ -84,7 +85,8 @@ def _nms_backward(
     chosen = _as_lists(indices, indices)
     lists, length, _ = chosen.shape
     builder.require_range("indices", indices, -1, length)
-    # All lists lie end to end, each after a spare row that takes what an index of -1 sends.
+    # The lists lie end to end. Each has a spare row in front, which takes the gradients of index
+    # -1.
     rows = builder.scratch(chosen.shape, INDEX)
     builder.map("add", rows, [chosen, builder.arange(lists, WIDE)[:, None, None]], 1, length + 1)
     builder.map("add", rows, [rows, builder.filled((), INDEX, 1)], 1, 1)

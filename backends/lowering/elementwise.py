@@ -1,4 +1,4 @@
-"""Element-wise commands."""
+"""Element-wise arithmetic, as formulas of the `map` primitive."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from nnc.commands.framework.base import Forward
 from nnc.core.dtypes import DType
 
 _MOST_TERMS_IN_A_ROW = 32
-# Up to here it is cheapest to multiply all the other factors anew for each gradient.
+# With up to this many factors, it is cheapest to multiply the other factors again for each
+# gradient.
 _FEW_FACTORS = 8
 
 _UNARY = (
@@ -77,7 +78,7 @@ def _mul_backward(
 
 
 def _multiply_pairs(builder: Primitives, y: Region, a: Region, b: Region, sign: int) -> None:
-    """`y = a·b`, where a `sign` of -1 conjugates `b`."""
+    """Emits the complex product `y = a·b`. A `sign` of -1 conjugates `b`."""
     parts = [region[..., first::2] for region in (y, a, b) for first in (0, 1)]
     builder.map("complex_product", parts[:2], parts[2:], sign)
 
@@ -107,13 +108,13 @@ def _cmul_backward(
                 unbroadcast(builder, gradient, terms)
 
 
-def _folded(builder: Primitives, formula: str, model: Region, x: Sequence[Region]) -> Region:
-    """The sum or product of `x`, unrounded. It broadcasts to the shape of `model`."""
+def _fold(builder: Primitives, formula: str, model: Region, x: Sequence[Region]) -> Region:
+    """Returns the sum or product of `x` in the compute dtype. It broadcasts to `model`."""
     if formula == "ewsum" and len(x) > _MOST_TERMS_IN_A_ROW:
-        # Pairwise summation, which does not drift.
-        total = _folded(builder, formula, model, x[: len(x) // 2])
+        # Pairwise summation keeps the rounding error small.
+        total = _fold(builder, formula, model, x[: len(x) // 2])
         with builder.scope():
-            builder.map(formula, total, [total, _folded(builder, formula, model, x[len(x) // 2 :])])
+            builder.map(formula, total, [total, _fold(builder, formula, model, x[len(x) // 2 :])])
         return total
     result, *rest = x
     total = builder.like(model, compute_dtype(model.dtype)) if rest else result
@@ -128,7 +129,7 @@ def sum_or_product(builder: Primitives, command: Forward, x: list[Region], y: Re
     if len(x) == 1:
         builder.copy(y, x[0])
     else:
-        builder.map(command.name, y, [_folded(builder, command.name, y, x[:-1]), x[-1]])
+        builder.map(command.name, y, [_fold(builder, command.name, y, x[:-1]), x[-1]])
 
 
 @lowerings.backward(cmd.ewsum)
@@ -144,7 +145,8 @@ def _ewprod_backward(
     builder: Primitives, command: Forward, dy: Region, x: list[Region], dx: list[Region | None]
 ) -> None:
     if len(x) > _FEW_FACTORS:
-        # The mantissa, the exponent and the two counts of shared/factor_formulas.h.
+        # The product of all factors is kept as a mantissa, an exponent and two counts (see
+        # shared/factor_formulas.h). Each gradient then divides its own factor out.
         whole = [builder.like(dy, WIDE) for _ in range(4)]
         one, zero = (builder.filled((), WIDE, value) for value in (1, 0))
         builder.map("with_factor", whole, [one, zero, zero, zero, dy])
@@ -157,7 +159,7 @@ def _ewprod_backward(
         if gradient:
             with builder.scope():
                 others = x[:index] + x[index + 1 :]
-                product = _folded(builder, "ewprod", dy, others) if others else None
+                product = _fold(builder, "ewprod", dy, others) if others else None
                 unbroadcast(builder, gradient, dy, other=product)
 
 
@@ -179,7 +181,7 @@ def _clamp_backward(
 
 
 def _selection(builder: Primitives, command: cmd.masked_fill, mask: Region, real: DType) -> Region:
-    """What is nonzero where `masked_fill` fills, in a dtype that leaves the data in `real`."""
+    """Returns a mask of the elements to fill, in a dtype that keeps the computation in `real`."""
     if command.equals is None:
         fits = compute_dtype(real, mask.dtype) is real
         return mask if fits else builder.converted(mask, DType.BOOL)

@@ -1,4 +1,4 @@
-"""A product with what the graph compiler has fused into it."""
+"""Epilogue fusion: lowers a GEMM or a convolution together with its addends and activation."""
 
 from __future__ import annotations
 

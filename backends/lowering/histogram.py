@@ -10,7 +10,8 @@ from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 
-# Each part has cells of its own to clear and add up, which must cost less than its counting.
+# Each part clears and adds up cells of its own. It needs this many values for each cell, so that
+# counting outweighs that overhead.
 _VALUES_PER_CELL = 8
 _FEWEST_VALUES = 1024
 

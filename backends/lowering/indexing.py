@@ -1,4 +1,4 @@
-"""Gathering from, and scattering to, the places that a tensor of indices names."""
+"""Gathers and scatters, and their gradients."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ _UPDATES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Places:
-    """Picks from a table. In `shape`, their `axis` stands for some adjacent axes of the table."""
+class Selection:
+    """The elements that indices select from a table, which are called its picks.
+
+    The picks have `shape`. Its `axis` replaces the adjacent axes of the table that are indexed.
+    """
 
     builder: Primitives
     shape: tuple[int, ...]
     axis: int
     indices: Sequence[Region]
-    """One for each of those axes. They broadcast to `shape`."""
+    """The indices for each of the indexed axes. They broadcast to `shape`."""
 
     @classmethod
     def along(cls, builder: Primitives, axis: int, indices: Region) -> Self:
@@ -64,24 +67,24 @@ class Places:
                 self.builder.copy(picks, target.reshape(picks.shape))
 
     def scatter(self, table: Region, picks: Region, reduction: str = "none") -> None:
-        """Updates `table` by each of `picks` in turn, which are of its dtype or a single number."""
+        """Applies `picks` to `table` in order. They have its dtype, and may be a single number."""
         if math.prod(self.shape):
-            picks = self.seen(picks) if picks.rank else picks.broadcast_to(self.shape)
+            picks = self.reshape_picks(picks) if picks.rank else picks.broadcast_to(self.shape)
             origin, offsets = self._locate(table)
             operands, update = (origin, picks, offsets), _UPDATES[reduction]
             scan(self.builder, "scatter_along_axis", self.axis, *operands, update=update)
 
-    def combine(self, y: Region, x: Region, picks: Region, reduction: str) -> None:
-        """`y` is `x` updated by `picks`. Sums and products are rounded once."""
+    def scatter_reduce(self, y: Region, x: Region, picks: Region, reduction: str) -> None:
+        """Copies `x` to `y` and scatters `picks` into it. Sums and products are rounded once."""
         rounds = reduction in ("add", "mul") and y.dtype.is_float and y.dtype is not WIDE
         table = self.builder.like(y, WIDE) if rounds else y
         self.builder.copy(table, x)
         self.scatter(table, self.builder.converted(picks, table.dtype), reduction)
         self.builder.copy(y, table)
 
-    def spread(self, dx: Region, dy: Region) -> None:
-        """The gradient of `gather`."""
-        self.combine(dx, self.builder.filled((), dx.dtype, 0), dy, "add")
+    def gather_gradient(self, dx: Region, dy: Region) -> None:
+        """Emits the gradient of `gather`, which is a scatter-add."""
+        self.scatter_reduce(dx, self.builder.filled((), dx.dtype, 0), dy, "add")
 
     def picks(self, dtype: DType) -> Region:
         return self.builder.scratch(self.shape, dtype)
@@ -90,11 +93,11 @@ class Places:
         self.gather(picks := self.picks(table.dtype), table)
         return picks
 
-    def seen(self, picks: Region) -> Region:
+    def reshape_picks(self, picks: Region) -> Region:
         return self.builder.reshaped(picks, self.shape)
 
     def _locate(self, table: Region) -> tuple[Region, Region]:
-        """The table where every index is 0, and how many elements from there each pick lies."""
+        """Returns a view of the table at index 0, and each pick's offset from that in elements."""
         builder, end = self.builder, self.axis + len(self.indices)
         origin = table.strided(self.shape, (*table.strides[: self.axis], 0, *table.strides[end:]))
         offsets = builder.filled((), DType.INT64, 0)
@@ -106,21 +109,23 @@ class Places:
 
 @lowerings.forward(cmd.gather_elements, cmd.gather_nd)
 def _gather(builder: Primitives, command: Gather, x: Region, indices: Region, y: Region) -> None:
-    Places.of(builder, command, x, indices).gather(y, x)
+    Selection.of(builder, command, x, indices).gather(y, x)
 
 
 @lowerings.backward(cmd.gather_elements, cmd.gather_nd)
 def _gather_backward(
     builder: Primitives, command: Gather, dy: Region, indices: Region, dx: Region, dindices: None
 ) -> None:
-    Places.of(builder, command, dx, indices).spread(dx, dy)
+    Selection.of(builder, command, dx, indices).gather_gradient(dx, dy)
 
 
 @lowerings.forward(cmd.scatter_elements, cmd.scatter_nd)
 def _scatter(
     builder: Primitives, command: Scatter, x: Region, indices: Region, updates: Region, y: Region
 ) -> None:
-    Places.of(builder, command, x, indices).combine(y, x, updates, command.params["reduction"])
+    Selection.of(builder, command, x, indices).scatter_reduce(
+        y, x, updates, command.params["reduction"]
+    )
 
 
 @lowerings.backward(cmd.scatter_elements, cmd.scatter_nd)
@@ -135,7 +140,7 @@ def _scatter_backward(
     dindices: None,
     dupdates: Region | None,
 ) -> None:
-    places, reduction = Places.of(builder, command, dy, indices), command.params["reduction"]
+    places, reduction = Selection.of(builder, command, dy, indices), command.params["reduction"]
     if reduction == "add":
         gradients = dy, places.gathered(dy)
     elif reduction == "none":
@@ -143,20 +148,20 @@ def _scatter_backward(
     else:
         assert x is not None
         assert updates is not None
-        gradients = _reduction_gradients(places, reduction, dy, x, places.seen(updates))
+        gradients = _reduction_gradients(places, reduction, dy, x, places.reshape_picks(updates))
     for target, gradient in zip((dx, dupdates), gradients, strict=True):
         if target:
             builder.copy(target, gradient.reshape(target.shape))
 
 
-def _replacement_gradients(places: Places, dy: Region) -> tuple[Region, Region]:
-    """Only the last write to a place has a gradient."""
+def _replacement_gradients(places: Selection, dy: Region) -> tuple[Region, Region]:
+    """Returns the gradients of a plain scatter. Only the last write to a position has one."""
     builder = places.builder
-    turns = builder.arange(math.prod(places.shape), DType.INT64).reshape(places.shape)
+    write_order = builder.arange(math.prod(places.shape), DType.INT64).reshape(places.shape)
     last = builder.filled(dy.shape, DType.INT64, -1)
-    places.scatter(last, turns)
+    places.scatter(last, write_order)
     written = builder.mapped("not_equal", DType.BOOL, [last, builder.filled((), DType.INT64, -1)])
-    lost = builder.mapped("not_equal", DType.BOOL, [turns, places.gathered(last)])
+    lost = builder.mapped("not_equal", DType.BOOL, [write_order, places.gathered(last)])
     return (
         builder.mapped("masked_fill", dy.dtype, [dy, written], 0),
         builder.mapped("masked_fill", dy.dtype, [places.gathered(dy), lost], 0),
@@ -164,13 +169,16 @@ def _replacement_gradients(places: Places, dy: Region) -> tuple[Region, Region]:
 
 
 def _reduction_gradients(
-    places: Places, reduction: str, dy: Region, x: Region, updates: Region
+    places: Selection, reduction: str, dy: Region, x: Region, updates: Region
 ) -> tuple[Region, Region]:
-    """As for `reduce_prod` or an extreme, over each element of `x` and its updates."""
+    """Returns the gradients of a scatter by "mul", "min" or "max".
+
+    Each element of `x` and its updates are the terms of one `reduce_prod` or extreme.
+    """
     builder = places.builder
 
     def combined(reduction: str, own: Region, others: Region) -> Region:
-        places.combine(total := builder.like(own, WIDE), own, others, reduction)
+        places.scatter_reduce(total := builder.like(own, WIDE), own, others, reduction)
         return total
 
     def wide(formula: str, *inputs: Region) -> Region:
@@ -197,8 +205,8 @@ def _check_rows(builder: Primitives, indices: Region, rows: int) -> None:
     builder.require_range("indices", indices, 0 if indices.dtype.is_float else -rows, rows)
 
 
-def _neighbours(builder: Primitives, indices: Region, rows: int) -> tuple[Region, Region]:
-    """The rows below and above each float index, and their weights, each along a new first axis."""
+def _interpolation_rows(builder: Primitives, indices: Region, rows: int) -> tuple[Region, Region]:
+    """Returns the two rows around each float index and their weights, along a new first axis."""
     around = builder.scratch((2, *indices.shape), DType.INT64)
     weights = builder.scratch(around.shape, WIDE)
     builder.copy(around[0], indices)
@@ -225,7 +233,7 @@ def _index_select(
         wide = indices if indices.dtype is DType.INT64 else builder.copied(indices, DType.INT64)
         builder.emit_gather(y, first_row, wide[(..., *inner)], rows, row_stride)
         return
-    around, weights = _neighbours(builder, indices, rows)
+    around, weights = _interpolation_rows(builder, indices, rows)
     sides = [builder.like(y), builder.like(y)]
     for side, gathered in enumerate(sides):
         builder.emit_gather(gathered, first_row, around[(side, ..., *inner)], rows, row_stride)
@@ -250,7 +258,7 @@ def _index_select_backward(
     flat = (*dx.shape[:axis], indices.size, *dx.shape[axis + 1 :])
     dy = builder.reshaped(dy, flat)
     if indices.dtype.is_float:
-        rows, weights = _neighbours(builder, indices, dx.shape[axis])
+        rows, weights = _interpolation_rows(builder, indices, dx.shape[axis])
     else:
         rows, weights = builder.dense_input(indices, DType.INT64), None
     rows_first = (axis, *range(axis), *range(axis + 1, dx.rank))

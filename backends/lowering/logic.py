@@ -1,4 +1,4 @@
-"""Comparisons and logic that borrow another command's formula, and the gradient of a choice."""
+"""Comparisons, logic and `where`. Several of them reuse another command's formula."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
 
-# The formula that gives each command with its inputs swapped.
+# Each of these commands is the named formula with its inputs swapped.
 _SWAPPED: dict[type[Forward], str] = {
     cmd.greater: "less",
     cmd.greater_equal: "less_equal",

@@ -10,12 +10,12 @@ from nnc.commands.losses import ClassLoss, ElementLoss
 from nnc.core.dtypes import DType
 
 _ELEMENT_LOSSES = (cmd.mse, cmd.smooth_l1, cmd.binary_crossentropy, cmd.sigmoid_binary_crossentropy)
-# float32 tells whole numbers apart up to here.
+# float32 represents every whole number up to this one.
 _MOST_FLOAT32_CLASSES = 2**24
 
 
-def _beside(x: Region, loss: Region) -> Region:
-    """`loss`, with size 1 on the axes of `x` that it lacks."""
+def _with_rank_of(x: Region, loss: Region) -> Region:
+    """Views `loss` with size 1 on the axes of `x` that it lacks."""
     return loss.reshape(loss.shape + (1,) * (x.rank - loss.rank))
 
 
@@ -40,12 +40,12 @@ def _element_loss(
     if loss.rank == x.rank:
         builder.map(command.name, loss, [x, target], *_scalars(command))
     elif isinstance(command, cmd.mse):
-        builder.reduce("squared_errors", _beside(x, loss), x, y=target, divisor=divisor)
+        builder.reduce("squared_errors", _with_rank_of(x, loss), x, y=target, divisor=divisor)
     else:
         terms = builder.mapped(
             command.name, compute_dtype(x.dtype), [x, target], *_scalars(command)
         )
-        builder.reduce("sum", _beside(x, loss), terms, divisor=divisor)
+        builder.reduce("sum", _with_rank_of(x, loss), terms, divisor=divisor)
     if prob:
         builder.map("sigmoid", prob, [x])
 
@@ -60,7 +60,7 @@ def _element_loss_backward(
     dx: Region | None,
     dtarget: Region | None,
 ) -> None:
-    inputs, share = [_beside(x, dloss), x, target], 1 / _divisor(command, x, dloss)
+    inputs, share = [_with_rank_of(x, dloss), x, target], 1 / _divisor(command, x, dloss)
     scalars = _scalars(command)
     if dx:
         builder.map(f"{command.name}_gradient", dx, inputs, share, *scalars)
@@ -72,7 +72,10 @@ def _element_loss_backward(
 
 
 class _Labels:
-    """The labels of `x`'s rows. Making this fails the run at a bad one, so it comes first."""
+    """The labels of `x`'s rows.
+
+    The constructor emits the check for bad labels, so create this before anything is written.
+    """
 
     def __init__(self, builder: Primitives, command: ClassLoss, x: Region, labels: Region) -> None:
         self._builder, self._command, self._x, self._labels = builder, command, x, labels
@@ -89,13 +92,13 @@ class _Labels:
         builder.require_range("labels", self.classes, 0, x.shape[1])
 
     def one_hot_operands(self) -> list[Region]:
-        """What the formulas of integer classes take in place of the targets."""
+        """Returns the operands from which a formula computes one-hot targets for itself."""
         count = self._x.shape[1]
         dtype = self.real if count <= _MOST_FLOAT32_CLASSES else WIDE
         return [self.counted, self.classes, self._builder.arange(count, dtype)]
 
     def targets(self) -> Region:
-        """The smoothed rows. Those that do not count are zeros."""
+        """Returns the smoothed targets. An ignored row is all zeros."""
         smoothing = self._command.label_smoothing
         if not self.are_classes and not smoothing:
             return self._labels
@@ -106,8 +109,8 @@ class _Labels:
             self._builder.map("affine", targets, [self._labels], 1 - smoothing, self.off)
         return targets
 
-    def weighed(self) -> list[Region]:
-        """Targets and values of `x`, without the columns whose targets are known to be 0."""
+    def loss_operands(self) -> list[Region]:
+        """Returns the targets and values of `x`, without the columns whose targets must be 0."""
         if not self.are_classes or self._command.label_smoothing or not self._x.size:
             return [self.targets(), self._x]
         x, picked = self._x, self._builder.like(self.classes, self._x.dtype)
@@ -115,7 +118,7 @@ class _Labels:
         return [self.counted, picked]
 
     def divide(self, y: Region, values: Region) -> None:
-        """Divide by the number of rows that count, if the loss is their mean."""
+        """Writes `values` to `y`, divided by the number of counted rows if the loss is a mean."""
         if self._command.averages and self.are_classes and self._command.ignore_index is not None:
             count = self._builder.reduced("sum", (1, 1), WIDE, self.counted)
             self._builder.map("divide", y, [values, count])
@@ -124,15 +127,18 @@ class _Labels:
             self._builder.map("divide_by", y, [values], rows)
 
 
-def _exponentiate(
+def _softmax_terms(
     builder: Primitives, x: Region, spare: Region | None
 ) -> tuple[Region, Region, Region]:
-    """Each row's maximum, the powers of `x` less that, in `spare` if they fit, and their sums."""
+    """Returns each row's maximum, `exp(x - maximum)`, and its row sums.
+
+    The exponentials are stored in `spare` if that has the compute dtype.
+    """
     column, real = (x.shape[0], 1), compute_dtype(x.dtype)
-    peaks = builder.reduced("max", column, real, x)
-    powers = spare if spare and spare.dtype is real else builder.like(x, real)
-    builder.map("shifted_exp", powers, [x, peaks])
-    return peaks, powers, builder.reduced("sum", column, WIDE, powers)
+    maxima = builder.reduced("max", column, real, x)
+    exponentials = spare if spare and spare.dtype is real else builder.like(x, real)
+    builder.map("shifted_exp", exponentials, [x, maxima])
+    return maxima, exponentials, builder.reduced("sum", column, WIDE, exponentials)
 
 
 @lowerings.forward(cmd.categorical_crossentropy, cmd.softmax_crossentropy)
@@ -145,13 +151,13 @@ def _crossentropy(
     prob: Region | None = None,
 ) -> None:
     rows = _Labels(builder, command, x, labels)
-    inputs = rows.weighed()
+    inputs = rows.loss_operands()
     if isinstance(command, cmd.softmax_crossentropy):
-        peaks, powers, totals = _exponentiate(builder, x, prob)
-        inputs += [peaks, builder.mapped("ewlog", rows.real, [totals])]
+        maxima, exponentials, totals = _softmax_terms(builder, x, prob)
+        inputs += [maxima, builder.mapped("ewlog", rows.real, [totals])]
         if prob:
-            builder.map("divide", prob, [powers, builder.copied(totals, rows.real)])
-    terms, loss = builder.mapped(command.name, rows.real, inputs), _beside(x, loss)
+            builder.map("divide", prob, [exponentials, builder.copied(totals, rows.real)])
+    terms, loss = builder.mapped(command.name, rows.real, inputs), _with_rank_of(x, loss)
     rows.divide(loss, builder.reduced("sum", loss.shape, WIDE, terms))
 
 
@@ -165,7 +171,7 @@ def _crossentropy_backward(
     dx: Region | None,
     dlabels: Region | None,
 ) -> None:
-    rows, dloss = _Labels(builder, command, x, labels), _beside(x, dloss)
+    rows, dloss = _Labels(builder, command, x, labels), _with_rank_of(x, dloss)
     weights = builder.like(dloss, rows.real)
     rows.divide(weights, dloss)
     # `dx` may be the very same view as `x`, so it is written only after `dlabels`.
@@ -176,17 +182,22 @@ def _crossentropy_backward(
         if dx:
             builder.map("categorical_gradient", dx, [weights, rows.targets(), x])
         return
-    peaks, powers, totals = _exponentiate(builder, x, None if dlabels else dx)
+    maxima, exponentials, totals = _softmax_terms(builder, x, None if dlabels else dx)
     if dlabels:
-        inputs = [weights, x, peaks, builder.mapped("ewlog", rows.real, [totals])]
+        inputs = [weights, x, maxima, builder.mapped("ewlog", rows.real, [totals])]
         builder.map("softmax_label_gradient", dlabels, inputs, share)
     if not dx:
         return
     if rows.are_classes:
-        inputs = [weights, powers, builder.copied(totals, rows.real), *rows.one_hot_operands()]
+        inputs = [
+            weights,
+            exponentials,
+            builder.copied(totals, rows.real),
+            *rows.one_hot_operands(),
+        ]
         builder.map("softmax_class_gradient", dx, inputs, rows.on, rows.off)
     else:
         targets = rows.targets()
         masses = builder.reduced("sum", totals.shape, WIDE, targets)
         ratios = builder.mapped("divide", rows.real, [masses, totals])
-        builder.map("softmax_target_gradient", dx, [weights, powers, ratios, targets])
+        builder.map("softmax_target_gradient", dx, [weights, exponentials, ratios, targets])

@@ -10,7 +10,7 @@ from nnc.backends.region import Region
 
 
 class _Axes:
-    """Shows each operand of one product, or its gradient, on the common axes."""
+    """Views each operand of one product, or its gradient, on the contraction's axes."""
 
     def __init__(self, command: cmd.gemm, a: Region, b: Region) -> None:
         self._command = command

@@ -1,4 +1,4 @@
-"""Commands that move or make data: gathers, and copies between views."""
+"""Data movement, as copies between views."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def _noop(builder: Primitives, command: cmd.noop) -> None:
 
 
 def _cropped(command: cmd.pad, padded: Region, axes: int) -> Region:
-    """Without the padding of the first `axes` axes."""
+    """Views `padded` without the padding of its first `axes` axes."""
     for axis, (before, after) in enumerate(command.padding[:axes]):
         padded = padded.along(axis, before, padded.shape[axis] - after)
     return padded
 
 
 def _periods(region: Region, axis: int, period: int) -> Iterator[tuple[Region, Region]]:
-    """As `_borders`, to repeat the first `period` elements. Each copy doubles what there is."""
+    """Yields borders that repeat the first `period` elements. Each copy doubles the filled part."""
     size = region.shape[axis]
     for doubling in reversed(range(((size - 1) // period).bit_length() if region.size else 0)):
         start = period << doubling
@@ -46,7 +46,10 @@ def _periods(region: Region, axis: int, period: int) -> Iterator[tuple[Region, R
 
 
 def _borders(command: cmd.pad, padded: Region) -> Iterator[tuple[Region, Region]]:
-    """Each slab of padding, and the view that it copies. Earlier slabs copy from later ones."""
+    """Yields each border and the view that it copies. Fill them in reverse order.
+
+    An earlier border may copy from a later one.
+    """
     for axis, (before, after) in enumerate(command.padding):
         part = _cropped(command, padded, axis)
         end = part.shape[axis] - after
@@ -85,7 +88,7 @@ def _pad_backward(builder: Primitives, command: cmd.pad, dy: Region, dx: Region)
     builder.copy(dx, _cropped(command, dy, dy.rank))
 
 
-def _places(whole: Region, parts: Sequence[Region], axis: int) -> Iterator[Region]:
+def _concat_slices(whole: Region, parts: Sequence[Region], axis: int) -> Iterator[Region]:
     axis, start = axis % whole.rank, 0
     for part in parts:
         yield whole.along(axis, start, start := start + part.shape[axis])
@@ -93,21 +96,21 @@ def _places(whole: Region, parts: Sequence[Region], axis: int) -> Iterator[Regio
 
 @lowerings.forward(cmd.concat)
 def _concat(builder: Primitives, command: cmd.concat, x: list[Region], y: Region) -> None:
-    for part, place in zip(x, _places(y, x, command.axis), strict=True):
-        builder.copy(place, part)
+    for part, piece in zip(x, _concat_slices(y, x, command.axis), strict=True):
+        builder.copy(piece, part)
 
 
 @lowerings.backward(cmd.concat)
 def _concat_backward(
     builder: Primitives, command: cmd.concat, dy: Region, x: list[Region], dx: list[Region | None]
 ) -> None:
-    for gradient, place in zip(dx, _places(dy, x, command.axis), strict=True):
+    for gradient, piece in zip(dx, _concat_slices(dy, x, command.axis), strict=True):
         if gradient:
-            builder.copy(gradient, place)
+            builder.copy(gradient, piece)
 
 
-def _copies(whole: Region, axis: int, size: int) -> Region:
-    """With a new first axis that counts the pieces of `size` along `axis`."""
+def _repetitions(whole: Region, axis: int, size: int) -> Region:
+    """Views `whole` as its pieces of `size` along `axis`, indexed by a new first axis."""
     piece = whole.along(axis, 0, size)
     count, stride = whole.shape[axis] // size, size * whole.strides[axis]
     return whole.strided((count, *piece.shape), (stride, *piece.strides))
@@ -120,7 +123,7 @@ def _tile(builder: Primitives, command: cmd.tile, x: Region, y: Region) -> None:
     builder.copy(y.strided(x.shape, y.strides), x)
     for axis in reversed(range(y.rank)):
         grown = y.strided((*x.shape[:axis], *y.shape[axis:]), y.strides)
-        copies = _copies(grown, axis, x.shape[axis])
+        copies = _repetitions(grown, axis, x.shape[axis])
         builder.copy(copies.along(0, 1, copies.shape[0]), copies.along(0, 0, 1))
 
 
@@ -132,7 +135,7 @@ def _tile_backward(builder: Primitives, command: cmd.tile, dy: Region, dx: Regio
     for axis, size in enumerate(dx.shape):
         if size < dy.shape[axis]:
             total = builder.like(dy.along(axis, 0, size), WIDE)
-            builder.reduce("sum", _copies(total, axis, size), _copies(dy, axis, size))
+            builder.reduce("sum", _repetitions(total, axis, size), _repetitions(dy, axis, size))
             dy = total
     builder.copy(dx, dy)
 
@@ -147,7 +150,8 @@ def _trilu(builder: Primitives, command: cmd.trilu, x: Region, y: Region) -> Non
     if not y.size:
         return
     rows, columns = x.shape[-2:]
-    # A flag for each diagonal, from the lowest on, seen with each row one place further back.
+    # The mask has one flag for each diagonal, from the lowest up. A row stride of -1 views it as a
+    # matrix.
     dropped = builder.filled((rows + columns,), DType.BOOL, command.upper)
     boundary = max(command.k + rows - 1 + (not command.upper), 0)
     builder.fill(dropped[min(boundary, dropped.size) :], not command.upper)

@@ -1,4 +1,4 @@
-"""Softmax and the norms: as row kernels where those pay, and else as reductions and maps."""
+"""Softmax and normalisation, as fused row kernels where faster, and else as reductions and maps."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from nnc.commands.normalization import Norm
 
 @lowerings.forward(cmd.softmax)
 def _softmax(builder: Primitives, command: cmd.softmax, x: Region, y: Region) -> None:
-    if (rows := Rows(builder, x, [command.axis % x.rank])).pay:
+    if (rows := Rows(builder, x, [command.axis % x.rank])).are_faster:
         rows.run("softmax_rows", y)
         return
     shape, real = x.shape_reduced([command.axis]), compute_dtype(x.dtype)
-    powers = y if y.dtype is real else builder.like(y, real)
-    builder.map("shifted_exp", powers, [x, builder.reduced("max", shape, real, x)])
-    builder.map("divide", y, [powers, builder.reduced("sum", shape, real, powers)])
+    exponentials = y if y.dtype is real else builder.like(y, real)
+    builder.map("shifted_exp", exponentials, [x, builder.reduced("max", shape, real, x)])
+    builder.map("divide", y, [exponentials, builder.reduced("sum", shape, real, exponentials)])
 
 
 @lowerings.backward(cmd.softmax)
 def _softmax_backward(
     builder: Primitives, command: cmd.softmax, dy: Region, y: Region, dx: Region
 ) -> None:
-    if (rows := Rows(builder, y, [command.axis % y.rank])).pay:
+    if (rows := Rows(builder, y, [command.axis % y.rank])).are_faster:
         rows.run("softmax_gradient_rows", dx, dy)
         return
     shape = y.shape_reduced([command.axis])
@@ -42,7 +42,7 @@ def _softmax_backward(
 
 @lowerings.forward(cmd.log_softmax)
 def _log_softmax(builder: Primitives, command: cmd.log_softmax, x: Region, y: Region) -> None:
-    if (rows := Rows(builder, x, axes := [command.axis % x.rank])).pay:
+    if (rows := Rows(builder, x, axes := [command.axis % x.rank])).are_faster:
         rows.run("log_softmax_rows", y)
     else:
         builder.map("log_probability", y, [x, *logsumexp_terms(builder, x, axes)])
@@ -57,9 +57,11 @@ def _log_softmax_backward(
 
 
 class _Statistics:
-    """What `x` is normalised by, shaped to broadcast against it. They are measured unless given.
+    """The mean and variance that normalise `x`, shaped to broadcast to it.
 
-    A `dy` is summed in the same pass, for `sums` to return.
+    They are computed from `x` unless they are given.
+
+    If `dy` is given, the same pass computes the sums that `sums` returns.
     """
 
     def __init__(
@@ -86,13 +88,13 @@ class _Statistics:
         self.centre = builder.copied(self.mean, self.real)
 
     def factor(self, scale: Region | None = None) -> Region:
-        """`scale` over the deviation."""
+        """Returns `scale` divided by the standard deviation."""
         if not scale:
             return self._builder.copied(self.inverse, self.real)
         return self._builder.mapped("mul", self.real, [self.inverse, scale], 1)
 
     def sums(self) -> tuple[Region, Region]:
-        """The totals of `dy`, and of `dy` times the normalised `x`."""
+        """Returns the sum of `dy`, and the sum of `dy` times the normalised `x`."""
         builder = self._builder
         if self._moments:
             total, products = self._moments.weights_and_products()
@@ -104,13 +106,17 @@ class _Statistics:
     def differentiate(
         self, dx: Region, dy: Region, factor: Region, total: Region, weighted: Region
     ) -> None:
-        """The gradient through `x` itself and through the statistics that were measured on it."""
-        drift = self._builder.mapped("divide_by", self.real, [total], self.count)
-        tilt = self._builder.mapped("mul", self.real, [weighted, self.inverse], 1 / self.count)
-        self._builder.map("normalize_gradient", dx, [dy, self._x, self.centre, factor, drift, tilt])
+        """Emits `dx`, including the terms that flow through the mean and the variance."""
+        mean_term = self._builder.mapped("divide_by", self.real, [total], self.count)
+        variance_term = self._builder.mapped(
+            "mul", self.real, [weighted, self.inverse], 1 / self.count
+        )
+        self._builder.map(
+            "normalize_gradient", dx, [dy, self._x, self.centre, factor, mean_term, variance_term]
+        )
 
 
-class _Channels(_Statistics):
+class _BatchStatistics(_Statistics):
     """The statistics of batch norm."""
 
     def __init__(
@@ -145,7 +151,7 @@ def _batch_norm(
     new_mean: Region | None,
     new_var: Region | None,
 ) -> None:
-    channels = _Channels(builder, command, x, mean, var)
+    channels = _BatchStatistics(builder, command, x, mean, var)
     factor = channels.factor(scale and channels.of(scale))
     shift = channels.of(bias) if bias else builder.filled((), channels.real, 0)
     builder.map("normalize", y, [x, channels.centre, factor, shift])
@@ -173,7 +179,7 @@ def _batch_norm_backward(
     dbias: Region | None,
     **no_gradient: None,
 ) -> None:
-    channels = _Channels(builder, command, x, mean, var, dy)
+    channels = _BatchStatistics(builder, command, x, mean, var, dy)
     factor = channels.factor(scale and channels.of(scale))
     if dscale or dbias or command.training:
         total, weighted = channels.sums()
@@ -190,7 +196,7 @@ def _row_fields(command: Norm) -> dict[str, Any]:
     return {"epsilon": command.params["epsilon"], "centres": command.centres}
 
 
-def _measured(
+def _norm_statistics(
     builder: Primitives, command: Norm, x: Region, shape: Sequence[int], dy: Region | None = None
 ) -> _Statistics:
     mean = None if command.centres else builder.filled((), WIDE, 0)
@@ -209,10 +215,10 @@ def _norm(
     grouping = command.grouping(x.shape)
     x, y = x.reshape(grouping.shape), y.reshape(grouping.shape)
     scale, bias = (region and region.reshape(grouping.scale_shape) for region in (scale, bias))
-    if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).pay:
+    if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).are_faster:
         rows.run("norm_rows", y, affine=(scale, bias), **_row_fields(command))
         return
-    statistics = _measured(builder, command, x, grouping.statistics_shape)
+    statistics = _norm_statistics(builder, command, x, grouping.statistics_shape)
     scale = scale or builder.filled((), statistics.real, 1)
     bias = bias or builder.filled((), statistics.real, 0)
     builder.map("normalize_and_scale", y, [x, statistics.centre, statistics.factor(), scale, bias])
@@ -240,7 +246,7 @@ def _norm_backward(
         for gradient in filter(None, (dscale, dbias)):
             builder.fill(gradient, 0)
         return
-    if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).pay:
+    if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).are_faster:
         rows.run(
             "norm_gradient_rows", dx, dy, (scale, None), (dscale, dbias), **_row_fields(command)
         )
@@ -251,7 +257,7 @@ def _norm_backward(
         return
     real = compute_dtype(x.dtype)
     scaled = dx and (builder.mapped("mul", real, [dy, scale], 1) if scale else dy)
-    statistics = _measured(builder, command, x, grouping.statistics_shape, scaled)
+    statistics = _norm_statistics(builder, command, x, grouping.statistics_shape, scaled)
     factor = statistics.factor()
     if dscale:
         with builder.scope():
@@ -264,7 +270,7 @@ def _norm_backward(
 
 
 def _window_sums(builder: Primitives, reducer: str, x: Region, before: int, after: int) -> Region:
-    """Over each channel and its neighbours."""
+    """Reduces over the window around each channel, for local response normalisation."""
     batch, channels, *rest = x.shape
     real = compute_dtype(x.dtype)
     padded = builder.scratch((batch, before + channels + after, *rest), real, x.layout.order)
@@ -276,7 +282,8 @@ def _window_sums(builder: Primitives, reducer: str, x: Region, before: int, afte
     return sums
 
 
-def _bases(builder: Primitives, command: cmd.lrn, x: Region) -> Region:
+def _lrn_bases(builder: Primitives, command: cmd.lrn, x: Region) -> Region:
+    """Returns `bias + alpha/size · Σx²`, which LRN raises to the power `-beta`."""
     squares = _window_sums(builder, "squares", x, *command.reach(x.shape[1]))
     builder.map("affine", squares, [squares], command.alpha / command.size, command.bias)
     return squares
@@ -285,14 +292,14 @@ def _bases(builder: Primitives, command: cmd.lrn, x: Region) -> Region:
 @lowerings.forward(cmd.lrn)
 def _lrn(builder: Primitives, command: cmd.lrn, x: Region, y: Region) -> None:
     if y.size:
-        builder.map("times_power", y, [x, _bases(builder, command, x)], -command.beta)
+        builder.map("times_power", y, [x, _lrn_bases(builder, command, x)], -command.beta)
 
 
 @lowerings.backward(cmd.lrn)
 def _lrn_backward(builder: Primitives, command: cmd.lrn, dy: Region, x: Region, dx: Region) -> None:
     if not dx.size:
         return
-    bases = _bases(builder, command, x)
+    bases = _lrn_bases(builder, command, x)
     direct = builder.mapped("times_power", bases.dtype, [dy, bases], -command.beta)
     builder.map("divisor_gradient", bases, [direct, bases, x])
     through_bases = _window_sums(builder, "sum", bases, *command.reach(x.shape[1])[::-1])

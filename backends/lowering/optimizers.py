@@ -1,4 +1,8 @@
-"""The optimisers. What may change from step to step reaches a formula as a tensor of rank 0."""
+"""The optimisers, and gradient clipping.
+
+Values that may change from step to step, such as the learning rate, reach a formula as tensors of
+rank 0. A prepared step then serves every iteration.
+"""
 
 from __future__ import annotations
 

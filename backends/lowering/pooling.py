@@ -1,4 +1,4 @@
-"""Pools. Their kernels want adjacent channels, so other layouts go through a copy."""
+"""Pooling. Its kernels need channels-last operands, so other layouts go through a copy."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 
 _WHOLE = Slide(kernel=1, stride=1, dilation=1, before=0, after=0)
-# The gradient adds up the windows of each input one by one. For more than these it uses float64.
+# The gradient adds up an input's windows one by one. With more windows than this, it accumulates in
+# float64.
 _MOST_PLAIN_TERMS = 256
 
 
-def _stages(builder: Primitives, real: DType, *twins: Region | None) -> list[Region]:
-    """Where the kernel finds `twins`, which must share their strides: in place, or in scratch."""
-    first, *others = regions = list(filter(None, twins))
+def _staging(builder: Primitives, real: DType, *operands: Region | None) -> list[Region]:
+    """Returns channels-last regions with equal strides for `operands`: themselves, or scratch."""
+    first, *others = regions = list(filter(None, operands))
     fits = first.shape[1] == 1 or first.strides[1] == 1
     order = channels_last(first.rank)
     if first.dtype is real and fits and all(first.layout.same_places(r.layout) for r in others):
@@ -35,7 +36,7 @@ def _stages(builder: Primitives, real: DType, *twins: Region | None) -> list[Reg
 
 
 def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
-    """The fields of an `nnc_pool`."""
+    """Returns the fields of an `nnc_pool`."""
     missing = (slice(None), slice(None), *[None] * (3 - len(slides)))
     x, y = x[missing], y[missing]
     fields: dict[str, Any] = {
@@ -59,7 +60,7 @@ def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict
 def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
     real = compute_dtype(x.dtype)
-    (source,), (target,) = _stages(builder, real, x), _stages(builder, real, y)
+    (source,), (target,) = _staging(builder, real, x), _staging(builder, real, y)
     builder.copy(source, x)
     arguments = _arguments(command, slides, source, target)
     builder.launch("pool", target.dtype, "nnc_pool", arguments, target, source)
@@ -69,7 +70,7 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
 @lowerings.forward(cmd.argmax_pool)
 def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     slides, x, y = command.slides(x.shape), as_image(command, x), as_image(command, y)
-    (source,) = _stages(builder, compute_dtype(x.dtype), x)
+    (source,) = _staging(builder, compute_dtype(x.dtype), x)
     cost = math.prod(slide.kernel for slide in slides)
     builder.copy(source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
@@ -80,7 +81,7 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
 
 
 def _most_readers(slides: list[Slide], y: Region) -> int:
-    """How many windows can have a cell on one input."""
+    """Returns the most windows that can contain one input element."""
     return math.prod(
         min(ceil_div(slide.kernel * math.gcd(slide.stride, slide.dilation), slide.stride), outputs)
         for slide, outputs in zip(slides, y.shape[2:], strict=True)
@@ -94,8 +95,8 @@ def _pool_backward(builder: Primitives, command: Pool, **operands: Region) -> No
     is_long = _most_readers(slides, images["dy"]) > _MOST_PLAIN_TERMS
     real = WIDE if is_long else compute_dtype(images["dx"].dtype)
     staged: dict[str, Region] = {}
-    for twins in (("dx", "x"), ("dy", "y")):
-        staged |= zip(twins, _stages(builder, real, *map(images.get, twins)), strict=False)
+    for names in (("dx", "x"), ("dy", "y")):
+        staged |= zip(names, _staging(builder, real, *map(images.get, names)), strict=False)
     for name in ("dy", "x", "y"):
         if name in images:
             builder.copy(staged[name], images[name])

@@ -1,4 +1,9 @@
-"""The primitives that commands are lowered to. They take any view and any dtype."""
+"""The primitives that commands are lowered to. They take any view and any dtype.
+
+The main ones are `map` (an element-wise formula), `reduce`, `contract` (a GEMM over any axes) and
+`for_each` (a kernel that all devices share). A backend subclasses `Primitives` and implements the
+`emit_...` methods.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +24,10 @@ from nnc.native import ffi
 
 
 class Epilogue(NamedTuple):
-    """What happens to a product before it is stored."""
+    """The additions and the activation that are applied to a product before it is stored."""
 
     addends: tuple[Region, ...] = ()
-    """At most two. They broadcast to the result, and may be the very same view."""
+    """At most two regions. They broadcast to the result, and may be the same view as it."""
     activation: str | None = None
     """A formula of one input."""
 
@@ -30,12 +35,12 @@ class Epilogue(NamedTuple):
         return self._replace(addends=(addend, *self.addends)) if addend else self
 
     def viewed(self, shape: Sequence[int], view: Callable[[Region], Region]) -> Epilogue:
-        """This epilogue for `view` of a result that has `shape`."""
+        """Returns the epilogue for a `view` of a result that has `shape`."""
         return self._replace(addends=tuple(view(a.broadcast_to(shape)) for a in self.addends))
 
 
 class UnitStrideConv(NamedTuple):
-    """A convolution with one group, no stride and no dilation.
+    """A convolution with one group, stride 1 and no dilation, which Winograd can compute.
 
     `y[n, k, *o] = Σ w[k, c, *t]·x[n, c, *(firsts + o + t)]`, with zeros outside `x`.
     """
@@ -45,7 +50,7 @@ class UnitStrideConv(NamedTuple):
     w: Region
     firsts: tuple[int, ...]
     present: Region | None = None
-    """Like `w`, and 0 at taps that only fill it up. Those must not pass on a NaN."""
+    """A mask like `w`. It is 0 at taps that are only zero fill, which must not propagate a NaN."""
 
 
 class Depthwise(NamedTuple):
@@ -80,7 +85,7 @@ class Reduction(NamedTuple):
     divisor: float = 1
     root: bool = False
     results: int = 1
-    """Those after the first follow `out` in memory, which is then dense."""
+    """The number of results. The later ones follow `out` in memory, which must then be dense."""
 
     @property
     def combiner(self) -> str:
@@ -98,25 +103,25 @@ _COMBINERS = {
     **dict.fromkeys(("prod", "nonzero_prod"), "prod"),
 }
 NO_EPILOGUE = Epilogue()
-# What statistics and other intermediate sums are kept in.
+# The dtype of statistics and other intermediate sums.
 WIDE = DType.FLOAT64
 _TASK_ELEMENTS = 16384
 
 
 def compute_dtype(*dtypes: DType) -> DType:
-    """The type that arithmetic on these happens in."""
+    """Returns the dtype in which arithmetic on these dtypes is done."""
     if DType.FLOAT64 in dtypes:
         return DType.FLOAT64
     return DType.FLOAT32 if any(dtype.is_float for dtype in dtypes) else DType.INT64
 
 
 class Primitives(Builder):
-    """Lowerings call the public methods, which settle the edge cases and then call `emit_...`."""
+    """Lowerings call the public methods, which handle edge cases and then call `emit_...`."""
 
     slab_bytes = 16 << 20
     """Bounds working memory: larger images are padded and convolved a slab at a time."""
     run_length = 1024
-    """How many neighbouring elements one item of `each` should take: a power of 2."""
+    """The number of adjacent elements that one item of `for_each` should take: a power of 2."""
 
     def map(
         self, formula: str, y: Region | Sequence[Region], inputs: Sequence[Region], *scalars: float
@@ -140,7 +145,7 @@ class Primitives(Builder):
         cost: int,
         *operands: Region | None,
     ) -> None:
-        """Run a kernel of shared/item_kernels.h on `count` items of about `cost` elements each."""
+        """Runs a kernel of shared/item_kernels.h on `count` items of about `cost` elements each."""
         if count:
             items = (count, max(_TASK_ELEMENTS // max(cost, 1), 1))
             self.launch(kernel, real, struct, {**fields, "items": items}, *operands)
@@ -148,9 +153,9 @@ class Primitives(Builder):
     def require_range(
         self, name: str, values: Region, low: float, high: float, rule: str = ""
     ) -> None:
-        """Fail the run, before any later step writes, unless `values` lie in [low, high).
+        """Makes the run fail, before any later step writes, unless `values` lie in [low, high).
 
-        The message says that `name` must do so, or must follow `rule`.
+        The message says that `name` must lie in that range, or must follow `rule` if one is given.
         """
         if not values.size:
             return
@@ -162,13 +167,13 @@ class Primitives(Builder):
             self.launch("require_range", DType.INT64, "nnc_range_check", check, *ends)
 
     def random_key(self) -> Region:
-        """Two int64 that differ from run to run."""
+        """Returns two int64 of entropy, which differ from run to run."""
         key = self.scratch((2,), DType.INT64)
         self.launch("entropy", DType.FLOAT32, "nnc_items", {}, key)
         return key
 
     def on_host(self, dense: Region, function: Callable[[Array], None]) -> None:
-        """Have Python change a region in place, as an array, once the earlier steps are done."""
+        """Emits a host callback that changes a dense region in place, after the earlier steps."""
 
         def step(addresses: list[int]) -> None:
             function(host_array(addresses[0], dense.layout, writable=True))
@@ -176,7 +181,7 @@ class Primitives(Builder):
         emit_python(self, step, [dense])
 
     def copy(self, y: Region, x: Region) -> None:
-        """Broadcast and convert `x` into `y`."""
+        """Broadcasts and converts `x` into `y`. Emits nothing if they are the same object."""
         if y is x:
             return
         if x.dtype is y.dtype and x.dtype.itemsize >= 4:
@@ -189,7 +194,7 @@ class Primitives(Builder):
         self.map("fill", y, [], bool(value) if y.dtype is DType.BOOL else value)
 
     def reduce(self, reducer: str, out: Region, x: Region, **options: Any) -> None:
-        """See `Reduction`."""
+        """Reduces `x` into `out`. The options are the fields of `Reduction`."""
         reduction = Reduction(reducer, out, x, **options)
         if x.size:
             with self.scope():
@@ -198,9 +203,9 @@ class Primitives(Builder):
             self.fill(out, int(reduction.combiner == "prod") if reduction.divisor else math.nan)
 
     def moments(self, x: Region, centre: Region, y: Region | None = None) -> Region:
-        """Σ(x - centre) and Σ(x - centre)², then Σy and Σ(x - centre)·y, along a new first axis.
+        """Returns Σ(x - centre), Σ(x - centre)², and with `y` also Σy and Σ(x - centre)·y.
 
-        The sums run over the axes on which `centre` has size 1.
+        They are stacked on a new first axis, and run over the axes on which `centre` has size 1.
         """
         reducers = ("deviations", "squares", "weights", "products")[: 4 if y else 2]
         order = (0, *(axis + 1 for axis in x.layout.order))
@@ -227,7 +232,10 @@ class Primitives(Builder):
                 self.apply_epilogue(c, self.filled(c.shape, compute_dtype(c.dtype), 0), epilogue)
 
     def apply_epilogue(self, c: Region, product: Region, epilogue: Epilogue) -> None:
-        """Apply an epilogue that no kernel has fused. `product` is scratch, and is spoiled."""
+        """Applies an epilogue that no kernel has fused.
+
+        `product` is scratch, and is overwritten.
+        """
         addends, activation = epilogue
         rest = None if activation == "relu" and addends else activation
         if addends:
@@ -240,7 +248,7 @@ class Primitives(Builder):
             self.copy(c, product)
 
     def like(self, model: Region, dtype: DType | None = None) -> Region:
-        """Scratch memory with the shape and axis order of `model`."""
+        """Allocates scratch memory with the shape and axis order of `model`."""
         return self.scratch(model.shape, dtype or model.dtype, model.layout.order)
 
     def filled(self, shape: Sequence[int], dtype: DType, value: float) -> Region:
@@ -249,23 +257,23 @@ class Primitives(Builder):
         return region
 
     def arange(self, count: int, real: DType) -> Region:
-        """0, 1, 2 and so on, as float32, float64 or int64."""
+        """Returns a vector of 0, 1, 2 and so on, as float32, float64 or int64."""
         region = self.scratch((count,), real)
         self.for_each("number_columns", real, "nnc_bare_items", {}, count, 1, region)
         return region
 
     def copied(self, x: Region, dtype: DType, order: Sequence[int] | None = None) -> Region:
-        """A dense copy, with its axes in `order`, or row-major."""
+        """Returns a dense copy, with its axes in `order`, or row-major."""
         region = self.scratch(x.shape, dtype, order)
         self.copy(region, x)
         return region
 
     def reshaped(self, x: Region, shape: Sequence[int]) -> Region:
-        """A view if the strides allow one, and else a copy."""
+        """Returns `x` in `shape`: a view if the strides allow one, and else a copy."""
         return (x if x.layout.reshape(shape) else self.copied(x, x.dtype)).reshape(shape)
 
     def dense_input(self, x: Region, dtype: DType, order: Sequence[int] | None = None) -> Region:
-        """As `copied`, but `x` itself if it would do."""
+        """Returns `x` if it is dense in this dtype and order, and else such a copy."""
         fits = x.layout.same_places(Layout.dense(x.shape, dtype, order))
         return x if fits else self.copied(x, dtype, order)
 
@@ -273,7 +281,7 @@ class Primitives(Builder):
     def dense_output(
         self, y: Region, dtype: DType, order: Sequence[int] | None = None
     ) -> Iterator[Region]:
-        """A dense region to write in place of `y`: itself if it would do."""
+        """Yields `y` if it is dense in this dtype and order, and else scratch to copy to `y`."""
         if y.layout.same_places(Layout.dense(y.shape, dtype, order)):
             yield y
         else:
@@ -281,7 +289,10 @@ class Primitives(Builder):
             self.copy(y, stand_in)
 
     def converted(self, x: Region, dtype: DType, order: Sequence[int] | None = None) -> Region:
-        """`x` as `dtype`, and dense in `order` if given. A constant is copied ahead of all runs."""
+        """Returns `x` as `dtype`, and dense in `order` if that is given.
+
+        A constant is converted once, ahead of all runs.
+        """
         if x.dtype is dtype and order is None:
             return x
         return self.packed(
@@ -291,7 +302,7 @@ class Primitives(Builder):
     def mapped(
         self, formula: str, dtype: DType, inputs: Sequence[Region], *scalars: float
     ) -> Region:
-        """`map` into scratch memory that is like the first input."""
+        """Runs `map` into new scratch memory with the shape and order of the first input."""
         region = self.like(inputs[0], dtype)
         self.map(formula, region, inputs, *scalars)
         return region
@@ -299,7 +310,7 @@ class Primitives(Builder):
     def reduced(
         self, reducer: str, shape: Sequence[int], dtype: DType, x: Region, **options: Any
     ) -> Region:
-        """`reduce` into scratch memory."""
+        """Runs `reduce` into new scratch memory."""
         region = self.scratch(shape, dtype, x.layout.order)
         self.reduce(reducer, region, x, **options)
         return region
@@ -307,7 +318,7 @@ class Primitives(Builder):
     def launch(
         self, kernel: str, real: DType | None, struct: str, fields: object, *operands: Region | None
     ) -> None:
-        """Emit the device's `kernel` for a compute type. Its arguments are a C `struct`."""
+        """Emits the device's `kernel` for a compute dtype. Its arguments are a C `struct`."""
         function = self.library.symbol(kernel, real, "nnc_kernel")
         self.emit(function, ffi.new(f"{struct} *", fields), *operands)
 
@@ -322,7 +333,7 @@ class Primitives(Builder):
         raise NotImplementedError
 
     def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
-        """`job` for each reducer, into outputs that lie end to end. A device may fuse them."""
+        """Runs `job` for each reducer, into consecutive outputs. A device may fuse the passes."""
         for index, reducer in enumerate(reducers):
             out = job.out.viewed(job.out.layout, index * job.out.size)
             self.reduce(reducer, out, job.x, y=job.y, centre=job.centre)
@@ -331,9 +342,9 @@ class Primitives(Builder):
         raise NotImplementedError
 
     def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
-        """Whether the next two methods beat `worth` times the job's plain sums.
+        """Returns True if Winograd is faster than `worth` times a direct convolution of `job`.
 
-        They get a channels-last `x`.
+        A device that can return True implements the next two methods. They get a channels-last `x`.
         """
         return False
 
@@ -341,15 +352,15 @@ class Primitives(Builder):
         raise NotImplementedError
 
     def emit_winograd_gradient(self, job: UnitStrideConv, accumulates: bool) -> None:
-        """Writes the gradient of `w`, or adds to it, given that of `y`."""
+        """Writes the gradient of the filters to `job.w`, or adds it. `job.y` holds `dy`."""
         raise NotImplementedError
 
     def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
-        """A device may have something better than a contraction. False says that it has not."""
+        """Emits a depthwise kernel, or returns False if the device has none for `job`."""
         return False
 
     def emit_depthwise_gradient(self, job: Depthwise) -> bool:
-        """Likewise, for the gradient of `w`, given that of `y`."""
+        """Emits the filters' gradient into `job.w`, or returns False. `job.y` holds `dy`."""
         return False
 
     def emit_gather(
@@ -357,16 +368,16 @@ class Primitives(Builder):
     ) -> None:
         """`y = x[indices·row_stride]`, where `x` and int64 `indices` broadcast to `y`.
 
-        `x` is the first of `rows` rows, and negative indices count from the last. With 0 `rows`
-        they count back from `x`.
+        `x` is the first of `rows` rows, and negative indices count from the end. If `rows` is 0,
+        indices are plain offsets from `x`, and may be negative.
         """
         raise NotImplementedError
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
         """Sets each row of `dx` to the weighted sum of the rows of `dy` whose indices name it.
 
-        Rows lie along the first axis. `indices` and `weights` are dense, int64 and float64, and
-        run through the rows of `dy` once or several times.
+        Rows lie along the first axis. `indices` is dense int64, and `weights` dense float64. They
+        have one entry for each row of `dy`, or several such runs of entries.
         """
         raise NotImplementedError
 

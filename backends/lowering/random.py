@@ -1,4 +1,4 @@
-"""Random numbers. Kernels draw them into dense memory, and formulas shape their distribution."""
+"""Random numbers. A Philox kernel fills dense memory, and a formula shapes the distribution."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nnc.native import lib
 def _state(
     builder: Primitives, command: Forward, key: Region | None = None, stream: int = 0
 ) -> Region:
-    """The 128 bits that all of a call's numbers follow from."""
+    """Derives the generator's 128-bit state from the seed, the key and the stream."""
     seed = command.params["seed"]
     if seed is None and key is None:
         key = builder.random_key()
@@ -38,30 +38,32 @@ def _state(
 
 
 @contextlib.contextmanager
-def _offsets(builder: Primitives, command: Forward, y: Region, **source: Any) -> Iterator[Region]:
-    """Numbers spread evenly over (-1/2, 1/2), which become `y` once they have been shaped."""
-    real, each = compute_dtype(y.dtype), lib.NNC_RANDOM_WORDS // 2
-    state = _state(builder, command, **source)
-    fields, items = {"count": y.size}, ceil_div(y.size, each)
+def _centred_uniform(
+    builder: Primitives, command: Forward, y: Region, **seeding: Any
+) -> Iterator[Region]:
+    """Yields uniform numbers in (-1/2, 1/2). The caller transforms them in place to give `y`."""
+    real, per_item = compute_dtype(y.dtype), lib.NNC_RANDOM_WORDS // 2
+    state = _state(builder, command, **seeding)
+    fields, items = {"count": y.size}, ceil_div(y.size, per_item)
     with builder.dense_output(y, real) as offsets:
         builder.for_each(
-            "draw_offsets", real, "nnc_random_draw", fields, items, each, offsets, state
+            "draw_offsets", real, "nnc_random_draw", fields, items, per_item, offsets, state
         )
         yield offsets
 
 
 @lowerings.forward(cmd.random_uniform)
-def _uniform(builder: Primitives, command: cmd.random_uniform, y: Region, **source: Any) -> None:
-    # In halves, since the width of the range may overflow.
+def _uniform(builder: Primitives, command: cmd.random_uniform, y: Region, **seeding: Any) -> None:
+    # The bounds are halved, since the width of the range may overflow.
     low, high = command.low / 2, command.high / 2
-    with _offsets(builder, command, y, **source) as offsets:
+    with _centred_uniform(builder, command, y, **seeding) as offsets:
         extremes = command.extremes(y.dtype)
         builder.map("uniform_of_offset", offsets, [offsets], low + high, high - low, *extremes)
 
 
 @lowerings.forward(cmd.random_normal)
-def _normal(builder: Primitives, command: cmd.random_normal, y: Region, **source: Any) -> None:
-    with _offsets(builder, command, y, **source) as offsets:
+def _normal(builder: Primitives, command: cmd.random_normal, y: Region, **seeding: Any) -> None:
+    with _centred_uniform(builder, command, y, **seeding) as offsets:
         builder.map("normal_of_offset", offsets, [offsets], command.mean, command.std)
 
 
@@ -72,19 +74,21 @@ def _dropout(
     x: Region,
     y: Region,
     mask: Region | None,
-    **source: Any,
+    **seeding: Any,
 ) -> None:
-    is_alike = command.entirety or not command.is_random
+    is_one_draw = command.entirety or not command.is_random
     target = (
-        mask if mask and not is_alike else builder.scratch(() if is_alike else x.shape, DType.UINT8)
+        mask
+        if mask and not is_one_draw
+        else builder.scratch(() if is_one_draw else x.shape, DType.UINT8)
     )
     with builder.dense_output(target, DType.UINT8) as kept:
         if command.is_random:
             fields = {"count": kept.size, "threshold": math.ceil(command.p * 2**32)}
-            each, state = lib.NNC_RANDOM_WORDS, _state(builder, command, **source)
-            items = ceil_div(kept.size, each)
+            per_item, state = lib.NNC_RANDOM_WORDS, _state(builder, command, **seeding)
+            items = ceil_div(kept.size, per_item)
             builder.for_each(
-                "draw_mask", DType.FLOAT32, "nnc_random_draw", fields, items, each, kept, state
+                "draw_mask", DType.FLOAT32, "nnc_random_draw", fields, items, per_item, kept, state
             )
         else:
             builder.fill(kept, 1)
@@ -98,7 +102,7 @@ def _apply_mask(
     builder: Primitives, command: cmd.dropout, dy: Region, mask: Region, dx: Region
 ) -> None:
     if command.is_random:
-        # The mask meets the gain first, so that a dropped value cannot overflow.
+        # The mask is multiplied by the gain first, so that a dropped value cannot overflow.
         builder.map("mul", dx, [mask, dy], command.gain)
     else:
         builder.copy(dx, dy)

@@ -1,4 +1,4 @@
-"""The LSTM. Only what depends on the step before happens step by step."""
+"""The LSTM. The input's projection is one GEMM over all steps, and only the recurrence loops."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ def _split(x: Region, count: int) -> list[Region]:
     return [x[..., part * size : (part + 1) * size] for part in range(count)]
 
 
-class _Timeline:
-    """The steps of a batch of sequences. Making this fails the run at a bad length."""
+class _Sequences:
+    """The time axis of a batch of sequences, which may have different lengths.
+
+    The constructor emits the check for bad lengths.
+    """
 
     def __init__(
         self, builder: Primitives, command: cmd.lstm, x: Region, lengths: Region | None
@@ -31,17 +34,17 @@ class _Timeline:
         self.builder, self._batch_first = builder, command.batch_first
         self.real = compute_dtype(x.dtype)
         self.steps, self.batch, _ = self.time_first(x).shape
-        self._left: Region | None = None
+        self._steps_left: Region | None = None
         if lengths and lengths.size:
             builder.require_range("lengths", lengths, 1, self.steps + 1)
             times = builder.arange(self.steps, self.real)[:, None, None]
-            self._left = self.scratch(1)
-            builder.map("add", self._left, [lengths[:, None], times], 1, -1)
+            self._steps_left = self.scratch(1)
+            builder.map("add", self._steps_left, [lengths[:, None], times], 1, -1)
             self._zero = builder.filled((), self.real, 0)
 
     @property
     def has_lengths(self) -> bool:
-        return self._left is not None
+        return self._steps_left is not None
 
     def time_first(self, x: Region) -> Region:
         return x.permute((1, 0, 2)) if self._batch_first else x
@@ -55,15 +58,15 @@ class _Timeline:
         else:
             self.builder.fill(state, 0)
 
-    def hold(self, time: int, new: Region, old: Region | None = None) -> None:
+    def keep_if_ended(self, time: int, new: Region, old: Region | None = None) -> None:
         """Sets `new` back to `old`, or to zero, in the sequences that have ended by `time`."""
-        if self._left:
-            self.builder.map("unless_ended", new, [self._left[time], new, old or self._zero])
+        if self._steps_left:
+            self.builder.map("unless_ended", new, [self._steps_left[time], new, old or self._zero])
 
     def trim(self, y: Region, x: Region) -> None:
         """Copies whole sequences, with zeros past their ends."""
-        if self._left:
-            self.builder.map("unless_ended", y, [self._left, x, self._zero])
+        if self._steps_left:
+            self.builder.map("unless_ended", y, [self._steps_left, x, self._zero])
         else:
             self.builder.copy(y, x)
 
@@ -73,23 +76,24 @@ class _Timeline:
         return y
 
 
-class _Pass:
+class _LayerPass:
     """One layer in one direction, with the gates and states of all its steps."""
 
     def __init__(
-        self, timeline: _Timeline, cell: CellWeights[Region], x: Region, reverse: bool
+        self, sequences: _Sequences, cell: CellWeights[Region], x: Region, reverse: bool
     ) -> None:
-        self._timeline, self._builder, self._cell, self._x = timeline, timeline.builder, cell, x
-        self._times = range(timeline.steps)[:: -1 if reverse else 1]
+        self._timeline, self._builder, self._cell, self._x = sequences, sequences.builder, cell, x
+        self._times = range(sequences.steps)[:: -1 if reverse else 1]
         gates, width = cell.w_hh.shape
-        self._gates = timeline.scratch(gates)
-        # A step reads a state on one side of it, and writes the one on the other.
-        h, c = timeline.scratch(width, 1), timeline.scratch(gates // 4, 1)
+        self._gates = sequences.scratch(gates)
+        # The state buffers have one extra step. Step `t` reads the state on one side of it, and
+        # writes the one on the other.
+        h, c = sequences.scratch(width, 1), sequences.scratch(gates // 4, 1)
         before, after = (slice(None, -1), slice(1, None))[:: -1 if reverse else 1]
         self._old_h, self._old_c, self.h, self._c = h[before], c[before], h[after], c[after]
         first, last = (-1, 0) if reverse else (0, -1)
         self.first_states, self.last_states = (h[first], c[first]), (h[last], c[last])
-        self._unprojected = timeline.scratch(gates // 4) if cell.w_hr else self.h
+        self._unprojected = sequences.scratch(gates // 4) if cell.w_hr else self.h
 
     def run(self) -> None:
         builder, cell, gates = self._builder, self._cell, self._gates
@@ -103,8 +107,8 @@ class _Pass:
             builder.map("lstm_cell", [self._unprojected[t], self._c[t]], inputs)
             if w_hr:
                 _multiply(builder, self.h[t], self._unprojected[t], w_hr.permute((1, 0)))
-            self._timeline.hold(t, self.h[t], self._old_h[t])
-            self._timeline.hold(t, self._c[t], self._old_c[t])
+            self._timeline.keep_if_ended(t, self.h[t], self._old_h[t])
+            self._timeline.keep_if_ended(t, self._c[t], self._old_c[t])
 
         builder.repeat(self._times, step, invariant=[w_hh, w_hr or w_hh])
 
@@ -112,15 +116,15 @@ class _Pass:
         builder, cell, real = self._builder, self._cell, self._gates.dtype
         return builder.converted(cell.w_hh, real), cell.w_hr and builder.converted(cell.w_hr, real)
 
-    def unwind(self, dy: Region, dh: Region, dc: Region) -> None:
-        """Takes `dh` and `dc` from the last states to the first.
+    def backward(self, dy: Region, dh: Region, dc: Region) -> None:
+        """Backpropagates through time, taking `dh` and `dc` from the last states to the first.
 
-        The gates become their own gradients, and `dy` the whole gradient of `h`.
+        The gates are overwritten by their gradients, and `dy` by the total gradient of `h`.
         """
-        builder, timeline = self._builder, self._timeline
+        builder, sequences = self._builder, self._timeline
         w_hh, w_hr = self._step_weights()
         dunprojected = builder.like(dc)
-        dc_before = builder.like(dc) if timeline.has_lengths else dc
+        dc_before = builder.like(dc) if sequences.has_lengths else dc
 
         def step(t: int) -> None:
             builder.map("add", dy[t], [dy[t], dh], 1, 1)
@@ -130,16 +134,16 @@ class _Pass:
             inputs = [*gates, self._old_c[t], dunprojected if w_hr else dy[t], dc]
             builder.map("lstm_cell_gradient", [*gates, dc_before], inputs)
             _multiply(builder, dh, self._gates[t], w_hh)
-            timeline.hold(t, dh, dy[t])
-            timeline.hold(t, dc_before, dc)
+            sequences.keep_if_ended(t, dh, dy[t])
+            sequences.keep_if_ended(t, dc_before, dc)
             builder.copy(dc, dc_before)
 
         builder.repeat(self._times[::-1], step, invariant=[w_hh, w_hr or w_hh])
-        timeline.trim(self._gates, self._gates)
-        timeline.trim(dy, dy)
+        sequences.trim(self._gates, self._gates)
+        sequences.trim(dy, dy)
 
     def write_gradients(self, wanted: CellWeights[Region | None], dh: Region) -> None:
-        """Those of the weights, after `unwind`."""
+        """Emits the gradients of the weights. Call `backward` first."""
         products = (
             (wanted.w_ih, self._gates, self._x),
             (wanted.w_hh, self._gates, self._old_h),
@@ -156,22 +160,22 @@ class _Pass:
 
 
 def _layer(
-    timeline: _Timeline,
+    sequences: _Sequences,
     cells: list[CellWeights[Region]],
     indices: range,
     x: Region,
     first_states: tuple[Region | None, Region | None],
     y: Region | None,
-) -> list[_Pass]:
+) -> list[_LayerPass]:
     """Runs the cells at `indices`, one for each direction."""
-    passes = [_Pass(timeline, cells[i], x, reverse=i > indices[0]) for i in indices]
+    passes = [_LayerPass(sequences, cells[i], x, reverse=i > indices[0]) for i in indices]
     for direction, (index, one) in enumerate(zip(indices, passes, strict=True)):
         for state, given in zip(one.first_states, first_states, strict=True):
-            timeline.start(state, given and given[index])
-        with timeline.builder.scope():
+            sequences.start(state, given and given[index])
+        with sequences.builder.scope():
             one.run()
         if y:
-            timeline.trim(_split(y, len(passes))[direction], one.h)
+            sequences.trim(_split(y, len(passes))[direction], one.h)
     return passes
 
 
@@ -193,14 +197,14 @@ def _lstm(
     hn: Region | None,
     cn: Region | None,
 ) -> None:
-    timeline, cells = _Timeline(builder, command, x, lengths), command.cells(weights)
-    signal = timeline.trimmed(timeline.time_first(x))
-    between = [timeline.scratch(y.shape[-1]) for _ in range(min(command.num_layers - 1, 2))]
+    sequences, cells = _Sequences(builder, command, x, lengths), command.cells(weights)
+    signal = sequences.trimmed(sequences.time_first(x))
+    between = [sequences.scratch(y.shape[-1]) for _ in range(min(command.num_layers - 1, 2))]
     for layer, indices in enumerate(_layers(command), 1):
         is_last = layer == command.num_layers
-        output = timeline.time_first(y) if is_last else between[(layer - 1) % 2]
+        output = sequences.time_first(y) if is_last else between[(layer - 1) % 2]
         with builder.scope():
-            passes = _layer(timeline, cells, indices, signal, (h0, c0), output)
+            passes = _layer(sequences, cells, indices, signal, (h0, c0), output)
             for index, one in zip(indices, passes, strict=True):
                 for wanted, state in zip((hn, cn), one.last_states, strict=True):
                     if wanted:
@@ -226,22 +230,22 @@ def _lstm_backward(
     dlengths: None,
     dweights: list[Region | None],
 ) -> None:
-    timeline, cells = _Timeline(builder, command, x, lengths), command.cells(weights)
-    signals, passes = [timeline.trimmed(timeline.time_first(x))], []
+    sequences, cells = _Sequences(builder, command, x, lengths), command.cells(weights)
+    signals, passes = [sequences.trimmed(sequences.time_first(x))], []
     for layer, indices in enumerate(_layers(command), 1):
-        output = timeline.scratch(dy.shape[-1]) if layer < command.num_layers else None
-        passes += _layer(timeline, cells, indices, signals[-1], (h0, c0), output)
+        output = sequences.scratch(dy.shape[-1]) if layer < command.num_layers else None
+        passes += _layer(sequences, cells, indices, signals[-1], (h0, c0), output)
         signals += filter(None, [output])
 
-    doutput, dcells = timeline.trimmed(timeline.time_first(dy)), command.cells(dweights)
+    doutput, dcells = sequences.trimmed(sequences.time_first(dy)), command.cells(dweights)
     for signal, indices in zip(signals[::-1], _layers(command)[::-1], strict=True):
-        # A layer's input becomes its own gradient, once the weights' gradients have read it.
+        # A layer's input is overwritten by its gradient, after the weights' gradients have read it.
         for index, dpart in zip(indices, _split(doutput, len(indices)), strict=True):
             with builder.scope():
                 dstates = [builder.like(state) for state in passes[index].last_states]
                 for dstate, given in zip(dstates, (dhn, dcn), strict=True):
-                    timeline.start(dstate, given and given[index])
-                passes[index].unwind(dpart, *dstates)
+                    sequences.start(dstate, given and given[index])
+                passes[index].backward(dpart, *dstates)
                 passes[index].write_gradients(dcells[index], dpart)
                 for dstate, wanted in zip(dstates, (dh0, dc0), strict=True):
                     if wanted:
@@ -251,4 +255,4 @@ def _lstm_backward(
             for index in indices:
                 passes[index].add_input_gradient(doutput)
     if dx:
-        builder.copy(timeline.time_first(dx), doutput)
+        builder.copy(sequences.time_first(dx), doutput)

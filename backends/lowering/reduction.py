@@ -1,4 +1,4 @@
-"""Reductions and their gradients. Intermediate statistics are kept in float64."""
+"""Reductions, scans and their gradients. Intermediate statistics are kept in float64."""
 
 from __future__ import annotations
 
@@ -25,50 +25,50 @@ _REDUCERS = {
 }
 
 
-def _kept(command: Reduction, x: Region, result: Region) -> Region:
-    """`result` with the reduced axes in place, whatever `keepdims` says."""
+def _keepdims(command: Reduction, x: Region, result: Region) -> Region:
+    """Views `result` with its reduced axes at size 1, whatever `keepdims` says."""
     return result.reshape(x.shape_reduced(command.axes(x.rank)))
 
 
-def _terms(command: Reduction, x: Region) -> int:
+def _term_count(command: Reduction, x: Region) -> int:
     return math.prod(x.shape[axis] for axis in command.axes(x.rank))
 
 
-def _freedom(command: VarianceBase, x: Region) -> float:
-    return max(_terms(command, x) - command.correction, 0)
+def _degrees_of_freedom(command: VarianceBase, x: Region) -> float:
+    return max(_term_count(command, x) - command.correction, 0)
 
 
 def _mean(builder: Primitives, command: Reduction, x: Region, kept: Region) -> Region:
-    return builder.reduced("sum", kept.shape, WIDE, x, divisor=_terms(command, x))
+    return builder.reduced("sum", kept.shape, WIDE, x, divisor=_term_count(command, x))
 
 
 @lowerings.forward(*_REDUCERS)
 def _reduce(builder: Primitives, command: Reduction, x: Region, y: Region) -> None:
-    builder.reduce(_REDUCERS[type(command)], _kept(command, x, y), x)
+    builder.reduce(_REDUCERS[type(command)], _keepdims(command, x, y), x)
 
 
 @lowerings.forward(cmd.reduce_mean)
 def _reduce_mean(builder: Primitives, command: Reduction, x: Region, y: Region) -> None:
-    builder.reduce("sum", _kept(command, x, y), x, divisor=_terms(command, x))
+    builder.reduce("sum", _keepdims(command, x, y), x, divisor=_term_count(command, x))
 
 
 @lowerings.forward(cmd.reduce_norm2)
 def _reduce_norm2(builder: Primitives, command: Reduction, x: Region, y: Region) -> None:
-    y = _kept(command, x, y)
+    y = _keepdims(command, x, y)
     if x.dtype is not WIDE:
         builder.reduce("squares", y, x, root=True)
         return
-    # No wider type can hold these squares, so they are taken in units of the largest value.
+    # No wider type can hold these squares, so the values are first divided by the largest.
     unit = builder.reduced("unit", y.shape, WIDE, x)
     builder.reduce("squares_in_units", y, x, centre=unit, root=True)
     builder.map("mul", y, [y, unit], 1)
 
 
 @lowerings.forward(cmd.reduce_var, cmd.reduce_std)
-def _reduce_spread(builder: Primitives, command: VarianceBase, x: Region, y: Region) -> None:
-    y, root = _kept(command, x, y), isinstance(command, cmd.reduce_std)
-    freedom = _freedom(command, x)
-    if _terms(command, x) < _ONE_PASS_TERMS:
+def _reduce_variance(builder: Primitives, command: VarianceBase, x: Region, y: Region) -> None:
+    y, root = _keepdims(command, x, y), isinstance(command, cmd.reduce_std)
+    freedom = _degrees_of_freedom(command, x)
+    if _term_count(command, x) < _ONE_PASS_TERMS:
         mean = _mean(builder, command, x, y)
         builder.reduce("squares", y, x, centre=mean, divisor=freedom, root=root)
     elif root:
@@ -79,20 +79,23 @@ def _reduce_spread(builder: Primitives, command: VarianceBase, x: Region, y: Reg
 
 @lowerings.forward(cmd.argmax, cmd.argmin)
 def _extreme_position(builder: Primitives, command: Reduction, x: Region, y: Region) -> None:
-    y = _kept(command, x, y)
+    y = _keepdims(command, x, y)
     extreme = builder.reduced(command.name.removeprefix("arg"), y.shape, x.dtype, x)
     builder.reduce("first_tie", y, x, centre=extreme)
 
 
 @lowerings.backward(cmd.reduce_sum)
 def _sum_backward(builder: Primitives, command: Reduction, dy: Region, dx: Region) -> None:
-    builder.copy(dx, _kept(command, dx, dy))
+    builder.copy(dx, _keepdims(command, dx, dy))
 
 
 @lowerings.backward(cmd.reduce_mean)
 def _mean_backward(builder: Primitives, command: Reduction, dy: Region, dx: Region) -> None:
     builder.copy(
-        dx, builder.mapped("divide_by", dx.dtype, [_kept(command, dx, dy)], _terms(command, dx))
+        dx,
+        builder.mapped(
+            "divide_by", dx.dtype, [_keepdims(command, dx, dy)], _term_count(command, dx)
+        ),
     )
 
 
@@ -100,7 +103,7 @@ def _mean_backward(builder: Primitives, command: Reduction, dy: Region, dx: Regi
 def _extreme_backward(
     builder: Primitives, command: Reduction, dy: Region, x: Region, y: Region, dx: Region
 ) -> None:
-    dy, y = _kept(command, x, dy), _kept(command, x, y)
+    dy, y = _keepdims(command, x, dy), _keepdims(command, x, y)
     ties = builder.reduced("ties", y.shape, WIDE, x, centre=y)
     share = builder.mapped("divide", compute_dtype(x.dtype), [dy, ties])
     builder.map("extreme_gradient", dx, [share, x, y])
@@ -110,28 +113,28 @@ def _extreme_backward(
 def _norm1_backward(
     builder: Primitives, command: Reduction, dy: Region, x: Region, dx: Region
 ) -> None:
-    builder.map("abs_gradient", dx, [_kept(command, x, dy), x])
+    builder.map("abs_gradient", dx, [_keepdims(command, x, dy), x])
 
 
 @lowerings.backward(cmd.reduce_norm2)
 def _norm2_backward(
     builder: Primitives, command: Reduction, dy: Region, x: Region, y: Region, dx: Region
 ) -> None:
-    builder.map("norm2_gradient", dx, [_kept(command, x, dy), x, _kept(command, x, y)])
+    builder.map("norm2_gradient", dx, [_keepdims(command, x, dy), x, _keepdims(command, x, y)])
 
 
 @lowerings.backward(cmd.reduce_prod)
 def _prod_backward(
     builder: Primitives, command: Reduction, dy: Region, x: Region, dx: Region
 ) -> None:
-    dy = _kept(command, x, dy)
+    dy = _keepdims(command, x, dy)
     nonzero = builder.reduced("nonzero_prod", dy.shape, WIDE, x)
     zeros = builder.reduced("ties", dy.shape, WIDE, x)
     builder.map("prod_gradient", dx, [dy, x, nonzero, zeros])
 
 
 @lowerings.backward(cmd.reduce_var, cmd.reduce_std)
-def _spread_backward(
+def _variance_backward(
     builder: Primitives,
     command: VarianceBase,
     dy: Region,
@@ -139,11 +142,11 @@ def _spread_backward(
     dx: Region,
     y: Region | None = None,
 ) -> None:
-    dy, freedom = _kept(command, x, dy), _freedom(command, x)
+    dy, freedom = _keepdims(command, x, dy), _degrees_of_freedom(command, x)
     if y is None:
         factor = builder.mapped("divide_by", WIDE, [dy], freedom / 2)
     else:
-        factor = builder.mapped("std_factor", WIDE, [dy, _kept(command, x, y)], freedom)
+        factor = builder.mapped("std_factor", WIDE, [dy, _keepdims(command, x, y)], freedom)
     builder.map("centred_product", dx, [x, _mean(builder, command, x, dy), factor])
 
 

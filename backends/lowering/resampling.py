@@ -1,4 +1,4 @@
-"""Resampling, as a band matrix for each spatial axis."""
+"""Resizing and RoI align. Both are separable, with a banded matrix for each spatial axis."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from nnc.commands.geometry.windows import channels_first, channels_last
 from nnc.core.dtypes import DType
 
 _BAND_FIELDS = 3  # as in `band`, whose first field is its first column
-# Longer sums drift in float32.
+# Longer sums gather too much rounding error in float32, so they use float64.
 _LONGEST_NARROW_SUM = 64
 
 
 def _bands(
     builder: Primitives, sampling: Sampling, real: DType, transposed: bool = False
 ) -> tuple[Region, Region]:
-    """The bands and weights of an axis's matrix."""
+    """Computes an axis's banded matrix: the columns that each row covers, and their weights."""
     inputs, outputs, taps = sampling.inputs, len(sampling.outputs), _taps(sampling)
     fields = {
         "inputs": inputs,
@@ -47,11 +47,11 @@ def _bands(
 
 
 def _taps(sampling: Sampling) -> int:
-    """The most inputs that one output reads, with one to spare for a position's rounding."""
+    """Returns the most inputs that one output reads, plus one in case its position is rounded."""
     return min(math.ceil(2 * sampling.filter.radius) + 1, sampling.inputs) if sampling.filter else 1
 
 
-def _written(y: Region, samplings: dict[int, Sampling]) -> Region:
+def _sampled_part(y: Region, samplings: dict[int, Sampling]) -> Region:
     for axis, sampling in samplings.items():
         y = y.along(axis, sampling.outputs.start, sampling.outputs.start + len(sampling.outputs))
     return y
@@ -65,7 +65,7 @@ def _resample_axis(
     order: Sequence[int],
     matrix: tuple[Region, Region],
 ) -> None:
-    """Both regions are dense in `order`."""
+    """Multiplies one axis by a banded matrix. Both regions are dense in `order`."""
     rows = target.shape[axis]
     columns = math.prod(target.shape[inner] for inner in order[order.index(axis) + 1 :])
     width = even_step(columns, builder.run_length, 16)
@@ -97,7 +97,7 @@ def _resample(
         for sampling in samplings.values()
     )
     real = WIDE if long else compute_dtype(x.dtype)
-    # Inner axes vectorise worst, so their turn comes while the image is at its smallest.
+    # Inner axes vectorise worst, so they are resampled while the image is at its smallest.
     axes = [axis for axis in order if axis in samplings and y.shape[axis] <= x.shape[axis]]
     axes += [axis for axis in reversed(order) if y.shape[axis] > x.shape[axis]]
     source = builder.dense_input(x, real, order)
@@ -113,14 +113,15 @@ def _resample(
 @lowerings.forward(cmd.upsample)
 def _upsample(builder: Primitives, command: cmd.upsample, x: Region, y: Region) -> None:
     samplings = samplings_of(command, x.shape, y.shape)
-    if (inside := _written(y, samplings)).size < y.size:
+    if (inside := _sampled_part(y, samplings)).size < y.size:
         builder.fill(y, command.extrapolation)
     if not (y := inside).size:
         return
     if command.blends or not samplings:
         _resample(builder, y, x, samplings, transposed=False)
         return
-    # Each pixel's distance from the corner of its image, so that one gather serves all axes.
+    # Nearest neighbour: one gather serves all axes, given each source pixel's offset from the
+    # corner of its image.
     shape = [size if axis in samplings else 1 for axis, size in enumerate(y.shape)]
     offsets, corner = builder.scratch(shape, DType.INT64, y.layout.order), x
     builder.fill(offsets, 0)
@@ -135,14 +136,18 @@ def _upsample(builder: Primitives, command: cmd.upsample, x: Region, y: Region) 
 @lowerings.backward(cmd.upsample)
 def _upsample_backward(builder: Primitives, command: cmd.upsample, dy: Region, dx: Region) -> None:
     samplings = samplings_of(command, dx.shape, dy.shape)
-    if (dy := _written(dy, samplings)).size:
+    if (dy := _sampled_part(dy, samplings)).size:
         _resample(builder, dx, dy, samplings, transposed=True)
     else:
         builder.fill(dx, 0)
 
 
 class _Rois:
-    """Checks and weighs the rois between an image and its cells, which it shows channels last."""
+    """The regions of interest of one call.
+
+    The constructor checks them and computes their bilinear weights. `image` and `cells` are
+    channels-last views.
+    """
 
     def __init__(
         self,
@@ -179,10 +184,10 @@ class _Rois:
             )
             self._tables += [bands, weights]
 
-    def run(self, kernel: str, image: Region, cells: Region, owners: int) -> None:
-        """Each of `owners` is an item for each run of channels."""
+    def run(self, kernel: str, image: Region, cells: Region, tasks: int) -> None:
+        """Emits a kernel with one item for each of `tasks` and each run of channels."""
         (_, height, width, channels), (rois, down, across, _) = image.shape, cells.shape
-        if not channels or not owners:
+        if not channels or not tasks:
             return
         run = even_step(channels, self._builder.run_length, 16)
         fields = {
@@ -195,7 +200,7 @@ class _Rois:
             "run": run,
         }
         # A cell reads some 16 pixels.
-        count, cost = owners * ceil_div(channels, run), 16 * run * rois * down * across // owners
+        count, cost = tasks * ceil_div(channels, run), 16 * run * rois * down * across // tasks
         operands = (image, cells, *self._tables)
         self._builder.for_each(kernel, self.real, "nnc_roi_align", fields, count, cost, *operands)
 

@@ -1,4 +1,4 @@
-"""Sorting, and the commands that pick the best."""
+"""Sorting and top-k selection."""
 
 from __future__ import annotations
 
@@ -6,18 +6,23 @@ import math
 
 from nnc import cmd
 from nnc.backends.axes import ceil_div
-from nnc.backends.lowering.indexing import Places
+from nnc.backends.lowering.indexing import Selection
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 
-# A part of a list has this many scores for each that it keeps, so that most cost one comparison.
+# A list is split into parts with this many scores for each one that is kept. Most scores then cost
+# a single comparison with the top of their part's heap.
 _SCORES_PER_KEPT = 64
 
 
 def argsort(builder: Primitives, scores: Region, count: int, ascending: bool = False) -> Region:
-    """The indices of the best `count` scores along the last axis, from the best on."""
+    """Returns the indices of the largest `count` scores along the last axis, or the smallest.
+
+    If not all are wanted, a heap selects candidates from each part of a list. A bottom-up merge
+    sort then puts them in order.
+    """
     *outer, score_count = scores.shape
     real, lists = compute_dtype(scores.dtype), math.prod(outer)
     scores = builder.dense_input(scores, real)
@@ -48,11 +53,11 @@ def _top_k(builder: Primitives, command: cmd.top_k, x: Region, y: Region, indice
     last = (*range(axis), *range(axis + 1, x.rank), axis)
     best = argsort(builder, x.permute(last), y.shape[axis], ascending=not command.largest)
     builder.copy(indices.permute(last), best)
-    Places.along(builder, axis, indices).gather(y, x)
+    Selection.along(builder, axis, indices).gather(y, x)
 
 
 @lowerings.backward(cmd.top_k)
 def _top_k_backward(
     builder: Primitives, command: cmd.top_k, dy: Region, indices: Region, dx: Region
 ) -> None:
-    Places.along(builder, command.axis, indices).checked(dx).spread(dx, dy)
+    Selection.along(builder, command.axis, indices).checked(dx).gather_gradient(dx, dy)

@@ -1,4 +1,4 @@
-"""Copies of strided views, and the way back for their gradients."""
+"""Copies of strided views, and their gradients."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _sum_windows(
 
 
 def _accumulate(builder: Primitives, window: Region, dy: Region) -> None:
-    """Add `dy` to a view that overlaps itself, in pieces that do not."""
+    """Adds `dy` to a view that overlaps itself, by splitting it into pieces that do not."""
     shape = [size if stride else 1 for size, stride in zip(*window.layout[:2], strict=True)]
     if tuple(shape) != window.shape:
         dy = builder.reduced("sum", shape, window.dtype, dy)

@@ -19,8 +19,8 @@ def sigmoid(x: Array) -> Array:
 
 
 def _gate(x: Array, approximate: str) -> tuple[Array, Array]:
-    """The factor that GELU puts on `x`, and its derivative."""
-    x = np.clip(x, -40, 40)  # beyond, neither changes, and the powers could overflow
+    """Returns the factor by which GELU multiplies `x`, and that factor's derivative."""
+    x = np.clip(x, -40, 40)  # both are constant beyond, where powers could overflow
     if approximate == "none":
         return _erfc(-x / math.sqrt(2)) / 2, np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
     # ½(1 + tanh(u)) is sigmoid(2u), which does not cancel.

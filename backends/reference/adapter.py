@@ -18,33 +18,36 @@ from nnc.core.errors import OutOfMemoryError
 from nnc.core.storage import host_array
 
 F = TypeVar("F", bound=Callable[..., None])
-# Adjusts a command to its operands' own dtypes, which their copies no longer show.
-Settle: TypeAlias = Callable[[Any, Mapping[str, Any]], Forward]
+# Adjusts a command's parameters to its operands' real dtypes, which the float64 copies hide.
+Adjust: TypeAlias = Callable[[Any, Mapping[str, Any]], Forward]
 
 implementations = Implementations()
 
 
-def forward(*declarations: type[Forward], settle: Settle | None = None) -> Callable[[F], F]:
+def forward(*declarations: type[Forward], adjust: Adjust | None = None) -> Callable[[F], F]:
     """Registers `function(command, **arrays)`, which assigns to the arrays of its outputs.
 
     Float operands arrive as float64 copies, and outputs are rounded and stored after it returns.
     """
-    return _decorator(declarations, False, settle)
+    return _decorator(declarations, False, adjust)
 
 
-def backward(*declarations: type[Forward], settle: Settle | None = None) -> Callable[[F], F]:
-    """As `forward`, with the slots that the backward reads. A gradient may be None."""
-    return _decorator(declarations, True, settle)
+def backward(*declarations: type[Forward], adjust: Adjust | None = None) -> Callable[[F], F]:
+    """Registers a backward like `forward`.
+
+    It gets the slots it reads, and a gradient may be None.
+    """
+    return _decorator(declarations, True, adjust)
 
 
 def _decorator(
-    declarations: tuple[type[Forward], ...], backward: bool, settle: Settle | None
+    declarations: tuple[type[Forward], ...], backward: bool, adjust: Adjust | None
 ) -> Callable[[F], F]:
     def enter(function: F) -> F:
         def emit(builder: Builder, command: Forward, **operands: Any) -> None:
             read = {slot.name for slot in (command.backward if backward else command).reads}
             emit_numpy(
-                builder, function, settle(command, operands) if settle else command, operands, read
+                builder, function, adjust(command, operands) if adjust else command, operands, read
             )
 
         implementations.update({(declaration, backward): emit for declaration in declarations})
@@ -54,7 +57,7 @@ def _decorator(
 
 
 def by_position(operands: Mapping[str, Any]) -> list[tuple[slots.Slot, Any]]:
-    """Undoes `slots.by_name`."""
+    """Flattens operands by name back into a list of slots and operands, undoing `slots.by_name`."""
     return [
         (slots.Slot(name, variadic=isinstance(operand, list)), each)
         for name, operand in operands.items()
@@ -70,9 +73,9 @@ def emit_numpy(
     read: Collection[str],
     narrowest: DType = DType.FLOAT64,
 ) -> None:
-    """Add a step that calls `function` on copies, in which floats are at least `narrowest`.
+    """Adds a step that calls `function` on copies, in which floats are at least `narrowest`.
 
-    A copy stays valid however long the function, or a traceback, holds on to it.
+    Unlike a view, a copy stays valid however long the function, or a traceback, keeps it.
     """
     places = by_position(operands)
 
@@ -94,7 +97,7 @@ def emit_numpy(
                 function(command, **slots.by_name((slot for slot, _ in places), arrays))
                 _store(views, arrays)
         finally:
-            views.clear()  # they do not keep their memory alive, and a debugger may show them
+            views.clear()  # their memory may be freed before a debugger shows them
 
     regions: list[Region] = [region for _, region in places if region]
     emit_python(builder, call, regions)

@@ -1,4 +1,4 @@
-"""Conversions, which must not pass through float64 as other commands do: that rounds twice."""
+"""Conversions. Unlike other commands they avoid float64 copies, which would round twice."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nnc.core.storage import host_array
 
 
 def _rounded_to_odd(x: Array) -> Array:
-    """`x` as a float32 that rounds to 16 bits as `x` itself would."""
+    """Rounds `x` to float32 by round-to-odd, so that a later rounding to 16 bits is correct."""
     nearest = x.astype(np.float32)
     # Python compares an int with a float exactly.
     exact, rounded = (abs(v.astype(object)) for v in (x, nearest))

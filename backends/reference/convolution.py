@@ -1,7 +1,8 @@
 """Convolutions.
 
-Three products, all in [N, C, *spatial] order, relate an image, a filter and one value per window.
-A transposed convolution is the same three with the image and the windows in each other's place.
+A convolution relates an image, a filter and one value for each window, all in [N, C, *spatial]
+order. Each of the three can be computed from the other two, which gives the forward and both
+gradients. A transposed convolution is the same with the roles of the image and the windows swapped.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.common.sums import total
-from nnc.backends.reference.common.windows import Canvas, nchw
+from nnc.backends.reference.common.windows import PaddedImage, nchw
 from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
 
@@ -31,34 +32,34 @@ class _Products(NamedTuple):
     groups: int
 
     def gather(self, image: Array, w: Array, windows: Array) -> None:
-        """Write `windows`: the filter applied at each place of the image."""
-        canvas = Canvas(image, self.slides, windows.shape[2:])
+        """Writes `windows`, by applying the filter at each position of the image."""
+        padded = PaddedImage(image, self.slides, windows.shape[2:])
         windows[...] = 0
-        for tap in canvas.taps():
-            windows += (self._matrices(w, tap) @ self._grouped(canvas[tap])).reshape(windows.shape)
+        for tap in padded.taps():
+            windows += (self._matrices(w, tap) @ self._grouped(padded[tap])).reshape(windows.shape)
 
     def scatter(self, image: Array, w: Array, windows: Array) -> None:
-        """Write `image`: each window's value, spread over its cells by the filter."""
-        canvas = Canvas(np.zeros_like(image), self.slides, windows.shape[2:])
-        for tap in canvas.taps():
+        """Writes `image`, by adding each window's value times the filter to its pixels."""
+        padded = PaddedImage(np.zeros_like(image), self.slides, windows.shape[2:])
+        for tap in padded.taps():
             cells = self._matrices(w, tap).mT @ self._grouped(windows)
-            canvas.add(tap, cells.reshape(*image.shape[:2], *windows.shape[2:]))
-        image[...] = canvas.image
+            padded.add(tap, cells.reshape(*image.shape[:2], *windows.shape[2:]))
+        image[...] = padded.image
 
     def correlate(self, image: Array, w: Array, windows: Array) -> None:
-        """Write `w`: each window's value times its cells, summed over windows and samples."""
-        canvas = Canvas(image, self.slides, windows.shape[2:])
-        for tap in canvas.taps():
-            per_sample = self._grouped(windows) @ self._grouped(canvas[tap]).mT
+        """Writes `w`: each window's value times its pixels, summed over windows and samples."""
+        padded = PaddedImage(image, self.slides, windows.shape[2:])
+        for tap in padded.taps():
+            per_sample = self._grouped(windows) @ self._grouped(padded[tap]).mT
             _cell(w, tap)[...] = total(per_sample, [0]).reshape(w.shape[:2])
 
     def _grouped(self, image: Array) -> Array:
-        """[N, group, channel in the group, place]."""
+        """Reshapes an image to [N, group, channel in the group, position]."""
         batch, channels, *spatial = image.shape
         return image.reshape(batch, self.groups, channels // self.groups, math.prod(spatial))
 
     def _matrices(self, w: Array, tap: tuple[int, ...]) -> Array:
-        """One cell of the filter: [group, channel of the windows, channel of the image]."""
+        """Returns one tap of the filter as [group, window channel, image channel]."""
         return _cell(w, tap).reshape(self.groups, len(w) // self.groups, w.shape[1])
 
 

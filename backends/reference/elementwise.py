@@ -1,4 +1,4 @@
-"""Commands that treat each element alone."""
+"""Element-wise arithmetic, and helpers that define a command by NumPy formulas."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def formula(declaration: type[Forward], value: Callable[..., Array]) -> None:
 def unary(
     declaration: type[Forward], value: Callable[..., Array], gradient: Callable[..., Array]
 ) -> None:
-    """As `formula`, with a `gradient` of what the backward reads."""
+    """Defines a forward like `formula`, and a backward `gradient(*slots read, *parameters)`."""
     formula(declaration, value)
 
     @backward(declaration)
@@ -38,7 +38,10 @@ def unary(
 def binary(
     declaration: type[Forward], value: Callable[..., Array], *gradients: Callable[..., Array]
 ) -> None:
-    """As `unary`, with a gradient for each input, which is summed where that was broadcast."""
+    """Defines a command like `unary`, with the gradients of its last two inputs.
+
+    Each is summed over the axes along which its input was broadcast.
+    """
     formula(declaration, value)
 
     @backward(declaration)
@@ -54,7 +57,7 @@ unary(cmd.ewlog, np.log, lambda dy, x: dy / x)
 
 
 def _scaled(factor: float, x: Array) -> Array:
-    """Integers are multiplied in 64 bits, and wrap around when stored from an array."""
+    """Returns `factor·x`. Integers are multiplied in 64 bits, and wrap around when stored."""
     return np.asarray(np.array(factor, np.float64 if x.dtype.kind == "f" else np.int64) * x)
 
 
@@ -102,7 +105,10 @@ def _ewsum_backward(command: Forward, dy: Array, dx: list[Array | None]) -> None
 
 
 def _running_products(factors: list[Array]) -> list[tuple[Array, Array]]:
-    """Each as a mantissa and an exponent, so that a zero never meets a product that overflowed."""
+    """Returns the cumulative products, each as a mantissa and an exponent.
+
+    They then cannot overflow, so that a later zero never multiplies an infinity.
+    """
     products = [np.frexp(np.ones(()))]
     for mantissa, exponent in map(np.frexp, factors):
         product, carry = np.frexp(products[-1][0] * mantissa)
@@ -152,19 +158,19 @@ def _selected(command: cmd.masked_fill, mask: Array) -> Array:
     )
 
 
-def _seeking(command: cmd.masked_fill, operands: Mapping[str, Any]) -> Forward:
+def _round_equals(command: cmd.masked_fill, operands: Mapping[str, Any]) -> Forward:
     if command.equals is None:
         return command
     sought = command.sought(operands["mask"].dtype)
     return command.replace(equals=np.nan if sought is None else sought)
 
 
-@forward(cmd.masked_fill, settle=_seeking)
+@forward(cmd.masked_fill, adjust=_round_equals)
 def _masked_fill(command: cmd.masked_fill, x: Array, mask: Array, y: Array) -> None:
     y[...] = np.where(_selected(command, mask), np.array(command.value, x.dtype), x)
 
 
-@backward(cmd.masked_fill, settle=_seeking)
+@backward(cmd.masked_fill, adjust=_round_equals)
 def _masked_fill_backward(
     command: cmd.masked_fill, dy: Array, mask: Array, dx: Array, dmask: None
 ) -> None:

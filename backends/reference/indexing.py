@@ -1,4 +1,4 @@
-"""Commands that read or write the places that a tensor of indices names."""
+"""Gathers and scatters."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def _checked(indices: Array, size: int) -> Array:
     return within("indices", indices, -size, size)
 
 
-def _places(command: Indexed, x: Array, indices: Array) -> Array:
-    """Where each pick lies in the flattened `x`."""
+def _flat_positions(command: Indexed, x: Array, indices: Array) -> Array:
+    """Returns the position of each selected element in the flattened `x`."""
     numbers = np.arange(x.size).reshape(x.shape)
     if isinstance(command, ByElements):
         key: list[Array] = list(np.indices(indices.shape, sparse=True))
@@ -42,17 +42,19 @@ def _combined(x: Array, places: Array, updates: Array | float, reduction: str) -
 
 @forward(cmd.gather_elements, cmd.gather_nd)
 def _gather(command: Gather, x: Array, indices: Array, y: Array) -> None:
-    y[...] = x.ravel()[_places(command, x, indices)]
+    y[...] = x.ravel()[_flat_positions(command, x, indices)]
 
 
 @backward(cmd.gather_elements, cmd.gather_nd)
 def gather_backward(command: Gather, dy: Array, indices: Array, dx: Array, dindices: None) -> None:
-    dx[...] = _combined(np.zeros_like(dx), _places(command, dx, indices), dy, "add")
+    dx[...] = _combined(np.zeros_like(dx), _flat_positions(command, dx, indices), dy, "add")
 
 
 @forward(cmd.scatter_elements, cmd.scatter_nd)
 def _scatter(command: Scatter, x: Array, indices: Array, updates: Array, y: Array) -> None:
-    y[...] = _combined(x, _places(command, x, indices), updates, command.params["reduction"])
+    y[...] = _combined(
+        x, _flat_positions(command, x, indices), updates, command.params["reduction"]
+    )
 
 
 @backward(cmd.scatter_elements, cmd.scatter_nd)
@@ -66,8 +68,8 @@ def _scatter_backward(
     dindices: None,
     dupdates: Array | None,
 ) -> None:
-    """Each element of `x` and its updates are the terms of one reduction."""
-    reduction, picks = command.params["reduction"], _places(command, dy, indices)
+    """Treats each element of `x` and its updates as the terms of one reduction."""
+    reduction, picks = command.params["reduction"], _flat_positions(command, dy, indices)
     places = np.append(np.arange(dy.size), picks)
     slopes = dy.ravel()[places]
 
@@ -75,8 +77,8 @@ def _scatter_backward(
         return _combined(values[: dy.size], picks, values[dy.size :], reduction)[places]
 
     if reduction == "none":
-        turns = np.arange(places.size)
-        slopes = np.where(turns == over_terms(turns, "max"), slopes, 0)
+        write_order = np.arange(places.size)
+        slopes = np.where(write_order == over_terms(write_order, "max"), slopes, 0)
     elif reduction == "mul":
         is_zero = (terms := np.append(x, updates)) == 0
         factors = np.where(is_zero, 1, terms)
@@ -91,7 +93,7 @@ def _scatter_backward(
 
 
 def _sources(indices: Array, size: int) -> list[tuple[Array, Array | None]]:
-    """The rows that each index reads, with their weights if they are blended."""
+    """Returns the rows that each index reads, with their weights if they are interpolated."""
     blends = indices.dtype.kind == "f"
     within("indices", indices, 0 if blends else -size, size)
     if not blends:
@@ -102,7 +104,7 @@ def _sources(indices: Array, size: int) -> list[tuple[Array, Array | None]]:
 
 
 def _picks_last(picked: Array, shape: tuple[int, ...], axis: int, count: int) -> Array:
-    """A view of what was picked from a tensor of `shape`, with one last axis for the picks."""
+    """Views the slices selected from a tensor of `shape`, with the indices as one last axis."""
     axis %= len(shape)
     return np.moveaxis(picked.reshape(*shape[:axis], count, *shape[axis + 1 :]), axis, -1)
 

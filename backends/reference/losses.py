@@ -106,7 +106,10 @@ _define_binary(
 
 
 def _targets(command: ClassLoss, x: Array, labels: Array) -> tuple[Array, Array]:
-    """The smoothed rows, and a column that says which of them count. The others are zeros."""
+    """Returns the smoothed targets, and a column that is true for rows that are not ignored.
+
+    An ignored row's targets are zeros.
+    """
     classes, counted = x.shape[1], np.ones((len(x), 1), bool)
     if labels.ndim == 1:
         counted = labels[:, None].astype(np.int64) != command.ignore_index

@@ -1,4 +1,4 @@
-"""Commands that move or make data."""
+"""Data movement."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _rearrange_backward(command: Rearrangement, dy: Array, dx: Array) -> None:
 
 
 def _origins(command: cmd.pad, x: Array) -> Array:
-    """The flat index in `x` of each padded element, or `x.size` for the constant."""
+    """Returns each padded element's flat index in `x`, or `x.size` for the constant."""
     origins = np.arange(x.size).reshape(x.shape)
     if not x.ndim:
         return origins

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.common.sums import average, log_shares, sum_into, total
+from nnc.backends.reference.common.sums import average, log_softmax, sum_into, total
 from nnc.backends.reference.elementwise import unary
 from nnc.commands.normalization import Norm
 from nnc.core.dtypes import Array
@@ -18,7 +18,7 @@ def _softmax(x: Array, axis: int) -> Array:
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
-    return np.where(np.isposinf(x).any(axis, keepdims=True), np.nan, log_shares(x, axis))
+    return np.where(np.isposinf(x).any(axis, keepdims=True), np.nan, log_softmax(x, axis))
 
 
 unary(cmd.softmax, _softmax, lambda dy, y, axis: y * (dy - total(dy * y, [axis])))
@@ -32,19 +32,19 @@ def _over_neighbours(x: Array, before: int, after: int) -> Array:
     return sums
 
 
-def _bases(command: cmd.lrn, x: Array) -> Array:
+def _lrn_bases(command: cmd.lrn, x: Array) -> Array:
     squares = _over_neighbours(x * x, *command.reach(x.shape[1]))
     return command.bias + command.alpha / command.size * squares
 
 
 @forward(cmd.lrn)
 def _lrn(command: cmd.lrn, x: Array, y: Array) -> None:
-    y[...] = x / _bases(command, x) ** command.beta
+    y[...] = x / _lrn_bases(command, x) ** command.beta
 
 
 @backward(cmd.lrn)
 def _lrn_backward(command: cmd.lrn, dy: Array, x: Array, dx: Array) -> None:
-    bases, rate = _bases(command, x), 2 * command.alpha * command.beta / command.size
+    bases, rate = _lrn_bases(command, x), 2 * command.alpha * command.beta / command.size
     direct = dy / bases**command.beta
     readers = _over_neighbours(direct * x / bases, *command.reach(x.shape[1])[::-1])
     dx[...] = direct - rate * x * readers
@@ -53,7 +53,7 @@ def _lrn_backward(command: cmd.lrn, dy: Array, x: Array, dx: Array) -> None:
 def _statistics(
     command: cmd.batch_norm, x: Array, mean: Array | None, var: Array | None
 ) -> tuple[Array, Array]:
-    """The mean and variance that `x`, with its channels last, is normalised by."""
+    """Returns the mean and variance that normalise `x`, whose channels are last."""
     if command.training or mean is None or var is None:
         mean = average(x, range(x.ndim - 1)).ravel()
         var = average(np.square(x - mean), range(x.ndim - 1)).ravel()
@@ -73,12 +73,12 @@ def _batch_norm(
     new_var: Array | None,
 ) -> None:
     x, y = np.moveaxis(x, command.axis, -1), np.moveaxis(y, command.axis, -1)
-    centre, spread = _statistics(command, x, mean, var)
-    y[...] = (x - centre) / np.sqrt(spread + command.epsilon)
+    centre, variance = _statistics(command, x, mean, var)
+    y[...] = (x - centre) / np.sqrt(variance + command.epsilon)
     y *= 1 if scale is None else scale
     y += 0 if bias is None else bias
 
-    for new, old, batch in ((new_mean, mean, centre), (new_var, var, spread)):
+    for new, old, batch in ((new_mean, mean, centre), (new_var, var, variance)):
         if new is None or old is None:
             continue
         count = x.size / new.size
@@ -103,8 +103,8 @@ def _batch_norm_backward(
 ) -> None:
     dy, x = np.moveaxis(dy, command.axis, -1), np.moveaxis(x, command.axis, -1)
     samples = range(x.ndim - 1)
-    centre, spread = _statistics(command, x, mean, var)
-    deviation = np.sqrt(spread + command.epsilon)
+    centre, variance = _statistics(command, x, mean, var)
+    deviation = np.sqrt(variance + command.epsilon)
     normalised = (x - centre) / deviation
     if dbias is not None:
         dbias[...] = total(dy, samples).ravel()
@@ -117,7 +117,7 @@ def _batch_norm_backward(
 
 
 def _normalised(command: Norm, x: Array) -> tuple[Array, Array]:
-    """`x` in the shape of its grouping and before `scale`, and the deviation that divided it."""
+    """Returns the normalised `x` in its grouping's shape, before `scale`, and the deviation."""
     shape, axes, *_ = command.grouping(x.shape)
     x = x.reshape(shape)
     if command.centres:
@@ -153,6 +153,6 @@ def _norm_backward(
             sum_into(gradient.reshape(grouping.scale_shape), terms)
     if dx is not None:
         dy = dy * (1 if scale is None else scale.reshape(grouping.scale_shape))
-        drift = average(dy, grouping.axes) if command.centres else 0
-        tilt = average(dy * normalised, grouping.axes)
-        dx[...] = ((dy - drift - normalised * tilt) / deviation).reshape(x.shape)
+        mean_term = average(dy, grouping.axes) if command.centres else 0
+        variance_term = average(dy * normalised, grouping.axes)
+        dx[...] = ((dy - mean_term - normalised * variance_term) / deviation).reshape(x.shape)

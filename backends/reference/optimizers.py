@@ -1,4 +1,4 @@
-"""The optimisers."""
+"""The optimisers, and gradient clipping."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _update(
     new_x[...] = x - rate * _DIRECTIONS[type(command)](command, step, g, x, **others)
 
 
-# Each of these writes the new state, and returns what `rate` multiplies.
+# Each of these writes the new state, and returns the update that `rate` multiplies.
 
 
 def _sgd(

@@ -22,7 +22,8 @@ from nnc.core.layout import Layout
 from nnc.core.storage import host_array
 
 _WORD = 2**32
-# Words are dealt out in groups: the first of each of this many blocks, then the second, and so on.
+# Words come in groups of this many Philox blocks: the first word of each block, then the second of
+# each, and so on.
 _GROUP_BLOCKS = 16
 
 
@@ -43,31 +44,32 @@ def _halves(*numbers: int) -> list[int]:
 
 
 def _groups(state: Sequence[Any], count: int) -> Array:
-    """At least `count` words, in rows of one group each."""
+    """Generates at least `count` words, with one group in each row."""
     blocks = np.arange(-(-count // (4 * _GROUP_BLOCKS)) * _GROUP_BLOCKS).reshape(-1, _GROUP_BLOCKS)
     return np.hstack(philox([blocks % _WORD, blocks // _WORD, *state[2:]], state[:2]))
 
 
-def _offsets(state: Sequence[Any], count: int) -> Array:
-    """Numbers spread evenly over (-1/2, 1/2), from 55 bits each. None is 0."""
+def _centred_uniform(state: Sequence[Any], count: int) -> Array:
+    """Generates uniform numbers in (-1/2, 1/2), from 55 bits each. They are never 0."""
     high, low = (half.ravel()[:count] for half in np.hsplit(_groups(state, 2 * count), 2))
     offsets: Array = (high.astype(np.int32) + (low // 2**9 + 0.5) / 2**23) / _WORD
     return offsets
 
 
 def _values(command: Forward, state: Sequence[Any], layout: Layout) -> Array:
-    """What a random command draws, flat: for dropout, the mask."""
+    """Returns a random command's numbers, flattened. For dropout, these are the mask."""
     if isinstance(command, cmd.dropout):
         words = _groups(state, layout.size).ravel()[: layout.size]
         kept = words >= math.ceil(command.p * _WORD) if command.is_random else words >= 0
         return np.full_like(kept, kept[0]) if command.entirety else kept
-    offsets = _offsets(state, layout.size)
+    offsets = _centred_uniform(state, layout.size)
     if isinstance(command, cmd.random_uniform):
         low, high = command.low / 2, command.high / 2
         values: Array = (low + high) + (high - low) * (2 * offsets)
         return values.clip(*command.extremes(layout.dtype))
     assert isinstance(command, cmd.random_normal)
-    # An offset is the probability of a tail, and its sign says which.
+    # Inverse transform sampling: an offset's magnitude is the probability of a tail, and its sign
+    # chooses the tail.
     sizes = np.array(list(map(statistics.NormalDist().inv_cdf, abs(offsets))))
     normal: Array = np.copysign(sizes, offsets)
     return command.mean + command.std * normal
@@ -77,7 +79,7 @@ def _values(command: Forward, state: Sequence[Any], layout: Layout) -> Array:
 def _draw(
     builder: Builder, command: Forward, y: Region, key: Region | None = None, stream: int = 0
 ) -> None:
-    """Unlike the adapter's functions, this must know the dtype that it rounds to."""
+    """Emits the draw without the adapter, since it must know the dtype that it rounds to."""
     seed = command.params["seed"]
 
     def fill(addresses: list[int]) -> None:

@@ -16,17 +16,17 @@ from nnc.core.dtypes import Array
 
 
 class _Step(NamedTuple):
-    """What the backward needs of one step. `h` and `c` are the states before it."""
+    """The values that the backward needs of one step. `h` and `c` are the states before it."""
 
     time: int
     x: Array
     h: Array
     c: Array
     gates: tuple[Array, Array, Array, Array]
-    squashed: Array
+    tanh_c: Array
 
 
-class _Pass:
+class _LayerPass:
     """One layer in one direction, run over one sequence."""
 
     def __init__(
@@ -50,13 +50,13 @@ class _Pass:
     ) -> tuple[Array, Array, Array]:
         """Adds the weights' gradients to `sums`, and returns those of x and the first states."""
         cell, dx = self._cell, np.empty_like(self._x)
-        for time, x, h, c, (i, f, g, o), squashed in reversed(self._steps):
+        for time, x, h, c, (i, f, g, o), tanh_c in reversed(self._steps):
             dh = dh + dy[time]
             if cell.w_hr is not None and sums.w_hr is not None:
-                sums.w_hr[...] += np.outer(dh, o * squashed)
+                sums.w_hr[...] += np.outer(dh, o * tanh_c)
                 dh = dh @ cell.w_hr
-            dc = dc + dh * o * (1 - squashed**2)
-            di, df, dg, do = dc * g, dc * c, dc * i, dh * squashed
+            dc = dc + dh * o * (1 - tanh_c**2)
+            di, df, dg, do = dc * g, dc * c, dc * i, dh * tanh_c
             dgates = np.concatenate(
                 [di * i * (1 - i), df * f * (1 - f), dg * (1 - g**2), do * o * (1 - o)]
             )
@@ -76,7 +76,7 @@ def _batch_first(command: cmd.lstm, x: Array) -> Array:
 def _states(
     cells: Sequence[CellWeights[Array]], batch: int, h: Array | None, c: Array | None
 ) -> tuple[Array, Array]:
-    """`h` and `c`, with zeros for one that is absent."""
+    """Returns `h` and `c`, with zeros for one that is absent."""
     gates, width = cells[0].w_hh.shape
     return (
         np.zeros((len(cells), batch, width)) if h is None else h,
@@ -91,8 +91,8 @@ def _sequences(
     c0: Array | None,
     lengths: Array | None,
     weights: list[Array],
-) -> Iterator[tuple[Array, list[_Pass]]]:
-    """Each sequence's output up to its length, and its passes in the order of the states."""
+) -> Iterator[tuple[Array, list[_LayerPass]]]:
+    """Yields each sequence's output up to its length, and its passes in the order of the states."""
     x, cells = _batch_first(command, x), command.cells(weights)
     batch, steps, _ = x.shape
     if lengths is not None:
@@ -100,11 +100,11 @@ def _sequences(
     h0, c0 = _states(cells, batch, h0, c0)
     for row in range(batch):
         signal = x[row, : steps if lengths is None else lengths[row]]
-        passes: list[_Pass] = []
+        passes: list[_LayerPass] = []
         for first in range(0, len(cells), command.directions):
             for index in range(first, first + command.directions):
                 states = h0[index, row], c0[index, row]
-                passes.append(_Pass(cells[index], signal, *states, reverse=index > first))
+                passes.append(_LayerPass(cells[index], signal, *states, reverse=index > first))
             signal = np.hstack([one.y for one in passes[first:]])
         yield signal, passes
 

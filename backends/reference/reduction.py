@@ -1,4 +1,4 @@
-"""Reductions, each defined on rows: the reduced axes merged into a last one."""
+"""Reductions and scans. A reduction is defined on rows: its axes are merged into one last axis."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.common.sums import average, log_shares, log_total, rows
+from nnc.backends.reference.common.sums import average, log_softmax, logsumexp_terms, rows
 from nnc.backends.reference.elementwise import unary
 from nnc.commands.reduction import Reduction, VarianceBase
 from nnc.core.dtypes import Array
@@ -18,9 +18,9 @@ Formula = Callable[..., Any]
 
 
 def _define(declaration: type[Reduction], value: Formula, gradient: Formula | None = None) -> None:
-    """Register `value(command, x)` and `gradient(command, dy, x, y)`.
+    """Registers `value(command, x)` and `gradient(command, dy, x, y)`.
 
-    `x` is [..., n], and `dy` and `y` are [..., 1]. What the backward does not read is zeros.
+    `x` is [..., n], and `dy` and `y` are [..., 1]. A slot that the backward does not read is zeros.
     """
 
     @forward(declaration)
@@ -31,7 +31,7 @@ def _define(declaration: type[Reduction], value: Formula, gradient: Formula | No
         return
 
     @backward(declaration)
-    def spread(
+    def differentiate(
         command: Reduction, dy: Array, dx: Array, x: Array | None = None, y: Array | None = None
     ) -> None:
         axes = command.axes(dx.ndim)
@@ -63,12 +63,12 @@ def _deviations(x: Array) -> Any:
     return x - average(x, [x.ndim - 1])
 
 
-def _freedom(command: VarianceBase, x: Array) -> float:
+def _degrees_of_freedom(command: VarianceBase, x: Array) -> float:
     return max(float(x.shape[-1] - command.correction), 0)
 
 
 def _variance(command: VarianceBase, x: Array) -> Any:
-    return np.square(_deviations(x)).sum(-1) / _freedom(command, x)
+    return np.square(_deviations(x)).sum(-1) / _degrees_of_freedom(command, x)
 
 
 _define(cmd.reduce_sum, lambda _, x: x.sum(-1), lambda _, dy, x, y: dy)
@@ -89,17 +89,19 @@ _define(
 _define(
     cmd.reduce_var,
     _variance,
-    lambda command, dy, x, y: 2 * dy * _deviations(x) / _freedom(command, x),
+    lambda command, dy, x, y: 2 * dy * _deviations(x) / _degrees_of_freedom(command, x),
 )
 _define(
     cmd.reduce_std,
     lambda command, x: np.sqrt(_variance(command, x)),
-    lambda command, dy, x, y: np.where(y == 0, 0, dy * _deviations(x) / (_freedom(command, x) * y)),
+    lambda command, dy, x, y: np.where(
+        y == 0, 0, dy * _deviations(x) / (_degrees_of_freedom(command, x) * y)
+    ),
 )
 _define(
     cmd.reduce_logsumexp,
-    lambda _, x: sum(log_total(x, [x.ndim - 1])),
-    lambda _, dy, x, y: dy * np.exp(log_shares(x, x.ndim - 1)),
+    lambda _, x: sum(logsumexp_terms(x, [x.ndim - 1])),
+    lambda _, dy, x, y: dy * np.exp(log_softmax(x, x.ndim - 1)),
 )
 _define(cmd.reduce_isnan, lambda _, x: np.isnan(x).any(-1))
 _define(cmd.argmax, lambda _, x: x.argmax(-1))

@@ -18,7 +18,7 @@ from nnc.core.errors import BoundsError
 
 
 class _Taps(NamedTuple):
-    """A sparse matrix: each target gains its source times its weight."""
+    """A sparse matrix in coordinate form: each source, times its weight, is added to its target."""
 
     targets: Array
     sources: Array
@@ -26,7 +26,7 @@ class _Taps(NamedTuple):
 
     @staticmethod
     def at(targets: Array, positions: Array, size: int, share: float = 1) -> _Taps:
-        """Each target reads the two inputs around its position, or the one that it is on."""
+        """Builds linear interpolation between the two inputs around each position."""
         fraction, whole = np.modf(np.clip(positions, 0, size - 1))
         below, between = whole.astype(np.int64), fraction > 0
         return _Taps(
@@ -65,7 +65,7 @@ def _taps(sampling: Sampling) -> _Taps:
     sources = np.floor(positions).astype(int)[:, None] + np.arange(-reach, reach + 1)
     distances = sources - positions[:, None]
     is_read = abs(distances) < taps.radius
-    if taps.excludes_outside:  # where that would leave nothing, the edge stays
+    if taps.excludes_outside:  # an output with no tap inside keeps reading the edge
         is_inside = is_read & (sources >= 0) & (sources <= last)
         is_read = np.where(is_inside.any(1, keepdims=True), is_inside, is_read)
     weights = np.where(is_read, _weights(taps, distances), 0)
@@ -96,7 +96,8 @@ def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size
     starts = low - command.aligned / 2 + np.arange(cells) * extent
     samples = command.sampling_ratio or np.maximum(np.ceil(extent), 1)
     step = extent / samples
-    # A vast cell has about one sample to a pixel, and only those near the image matter.
+    # A very large cell has about one sample for each pixel, so only those near the image are
+    # generated.
     vast = not command.sampling_ratio and not samples <= 2 * size + 5
     cell, sample = np.indices((cells, 2 * size + 5 if vast else int(samples))).reshape(2, -1)
     if vast:
@@ -109,7 +110,7 @@ def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size
 def _regions(
     command: cmd.roi_align, rois: Array, x: Array, y: Array
 ) -> Iterator[tuple[Array, Array, _Taps, _Taps]]:
-    """Each roi's image and cells, with channels first, and the taps of its height and width."""
+    """Yields each roi's image and cells, channels first, and the taps of its height and width."""
     within("the batch indices in rois", rois[:, 0], 0, len(x))
     for value in rois[~np.isfinite(rois)]:
         raise BoundsError(f"rois must be finite, found {value}")

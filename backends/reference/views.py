@@ -10,7 +10,7 @@ from nnc.core.dtypes import Array, DType
 
 
 def _positions(command: cmd.strided_copy) -> Array:
-    """Where each element of the view lies in row-major order."""
+    """Returns the row-major position in `x` of each element of the view."""
     layout, start = command.window(DType.INT64)
     strides = np.array(layout.strides, np.int64)
     return np.asarray(start + np.tensordot(strides, np.indices(layout.shape), 1))

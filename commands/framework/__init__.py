@@ -1,1 +1,1 @@
-"""What commands are declared with: the base classes, parameters, slots, rules and the registry."""
+"""The tools for declaring commands: base classes, parameters, slots, rules and the registry."""

@@ -1,4 +1,9 @@
-"""What every command is: a forward declared as a class, and a backward derived from it."""
+"""The base classes of commands. A forward is declared as a class, and its backward is derived.
+
+A declaration has parameters (annotated fields), slots (named operands) and a shape rule, `infer`.
+`resolve` checks operands against the rule and returns a `Call`, which a backend can lower. A
+backward needs no rule of its own: it reconstructs the forward's inputs and checks those.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +22,13 @@ from nnc.core.dtypes import FLOATS, DType
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
 
-# Sharing memory only saves some, so a call with more pairs than these to ask about does without.
+# Running in place is only an optimisation, so it is skipped for a call that has more pairs of an
+# input and an output than this to test.
 _MOST_PAIRS = 2048
 
 
 class Call(NamedTuple):
-    """A checked use of a command, with one entry for each position."""
+    """A command with checked operands. Each tuple has one entry for each position."""
 
     command: Command
     input_slots: tuple[Slot, ...]
@@ -32,14 +38,14 @@ class Call(NamedTuple):
     outputs: tuple[Spec | None, ...]
 
     def may_share(self, output: int, source: int) -> bool:
-        """Whether an output may be the very same view as an input."""
+        """Returns True if an output may be exactly the same view as an input."""
         return self.command.forward.may_share(self, output, source)
 
     def in_place_inputs(self) -> list[list[int]]:
-        """For each output, the positions of inputs that `may_share` allows."""
+        """Lists, for each output, the positions of the inputs that it may overwrite."""
         every = range(len(self.inputs))
         single = [position for position in every if not self.input_slots[position].variadic]
-        # `in_place` pairs two variadic slots by position, which spares asking about all pairs.
+        # `in_place` pairs two variadic slots by position, so only that pair needs testing.
         declared = type(self.command.forward).may_share is Forward.may_share
         if not declared and len(every) * len(self.outputs) > _MOST_PAIRS:
             return [[] for _ in self.outputs]
@@ -50,24 +56,24 @@ class Call(NamedTuple):
         return found
 
     def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[str, Any]:
-        """The keyword arguments of an implementation: the inputs it reads, and all outputs."""
+        """Returns an implementation's keyword arguments: the inputs it reads, and all outputs."""
         given = slots.by_name(self.input_slots, inputs)
         read = {slot.name: given[slot.name] for slot in self.command.reads if slot.name in given}
         return read | slots.by_name(self.output_slots, outputs)
 
     @property
     def flops(self) -> int:
-        """The arithmetic that the declaration counts, for operands of known sizes."""
+        """The number of floating-point operations. All sizes must be known."""
         forward, known = self.command.forward, self._known()
         if not self.command.is_backward:
             return forward.count_flops(known)
-        # A gradient stands in for a value that the backward does not read.
+        # Where the backward does not read a value, its gradient has the same shape.
         values = {name: spec or known.get(f"d{name}") for name, spec in known.items()}
         return forward.count_flops(values) * forward.count_backward_passes(known)
 
     @property
     def moved_bytes(self) -> int:
-        """The bytes that must be read or written at least once, for operands of known sizes."""
+        """The bytes that must be read or written at least once. All sizes must be known."""
         return self.command.forward.count_bytes(self._known())
 
     def _known(self) -> dict[str, Any]:
@@ -106,18 +112,18 @@ class Command(Operation):
 
     @functools.cached_property
     def names_sizes(self) -> bool:
-        """Whether a parameter uses a named dimension, as some may in a graph."""
+        """True if a parameter uses a named dimension, which some may do in a graph."""
         return dims.mentioned(tuple(self.params.values()))
 
     def sized(self, sizes: Sizes) -> Command:
-        """This command with its named dimensions replaced."""
+        """Returns this command with its named dimensions replaced by `sizes`."""
         if not self.names_sizes:
             return self
         forward = type(self.forward)(*dims.substitute(tuple(self.params.values()), sizes))
         return forward.backward if self.is_backward else forward
 
     def resolve(self, inputs: Specs, outputs: Wanted | None = None) -> Call:
-        """Check operands, and infer the outputs: the required ones, unless told which."""
+        """Checks the operands and infers the outputs. By default those are the required ones."""
         try:
             return self._resolve(inputs, outputs)
         except Error as error:
@@ -131,14 +137,14 @@ class Command(Operation):
         return call.inputs, call.outputs
 
     def in_mode(self, training: bool) -> Command:
-        """This command, with `training=None` replaced by the given mode."""
+        """Returns this command with `training=None` replaced by the given mode."""
         return self.forward.in_mode(training).backward
 
     def _resolve(self, inputs: Specs, outputs: Wanted | None) -> Call:
         raise NotImplementedError
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        """Run on `inputs` and return the output, or a tuple if there are several."""
+        """Runs on `inputs` and returns the output, or a tuple if there are several."""
         outputs = Command.executor(self, inputs, **options)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -152,7 +158,7 @@ class Forward(Command, metaclass=Declaration):
     accepted_dtypes: ClassVar[Sequence[DType]] = FLOATS
     """The dtypes that the forward's data may have. `infer` refuses the others."""
     backward_reads: ClassVar[str | None] = None
-    """What the backward needs of the slots and their gradients; None if there is no backward."""
+    """The slots and gradients that the backward reads, or None if there is no backward."""
     no_gradient: ClassVar[str] = ""
     """Slots, such as indices, that carry no gradient."""
     auxiliary: ClassVar[str] = ""
@@ -160,59 +166,59 @@ class Forward(Command, metaclass=Declaration):
     in_place: ClassVar[str] = ""
     """Outputs that may be the same view as an input, in either direction: "y=x, dx=dy"."""
     broadcasts: ClassVar[bool] = False
-    """Whether any input, even an optional one, may be what gives the output its shape."""
+    """True if the inputs broadcast, so that even an optional one can set the output's shape."""
 
     flops_per_element: ClassVar[int] = 1
     """Operations for each element of the largest operand. A function such as exp counts as one."""
 
     checks_values: ClassVar[bool] = False
-    """Whether a run can refuse an input's values, and so must happen even for empty outputs."""
+    """True if a run checks its inputs' values, and so must happen even for empty outputs."""
     fans_out: ClassVar[bool] = False
-    """Whether the caller chooses how many outputs there are, all alike.
+    """True if the caller chooses the number of outputs, which all have the same spec.
 
-    Nothing else then tells the backward where its gradients end, so they end at an empty slot.
+    The backward cannot know that number, so its list of gradients ends at an empty slot.
     """
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
 
     def check_parameters(self) -> None:
-        """Refuse parameters that are valid one by one but not together."""
+        """Refuses parameters that are valid one by one but not together."""
 
     if TYPE_CHECKING:
         infer: ClassVar[Callable[..., Spec | Specs]]
-        """Check the inputs, passed by slot name, and return a spec for each output.
+        """Checks the inputs, passed by slot name, and returns a spec for each output.
 
         None stands for an output that can have any shape and dtype.
         """
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
-        """The spec of an input that the backward was not given, if its other operands tell."""
+        """Deduces the spec of an input that the backward was not given, or returns None."""
         return None
 
     def check_outputs(self, known: Mapping[str, Any]) -> None:
-        """Refuse outputs that `infer` left open. `known` has every slot's spec by name."""
+        """Checks outputs that `infer` left open. `known` has every slot's spec by name."""
 
     def ignored_by_backward(self) -> tuple[str, ...]:
-        """Optional slots among `backward_reads` that these parameters make needless."""
+        """Names the slots in `backward_reads` that are not needed with these parameters."""
         return ()
 
     def may_share(self, call: Call, output: int, source: int) -> bool:
-        """What `in_place` says of two positions, in a call of either direction."""
+        """Returns True if `in_place` allows this pair of positions, in either direction."""
         written, read = call.output_slots[output], call.input_slots[source]
         paired = output == source or not (written.variadic and read.variadic)
         return paired and f"{written.name}={read.name}" in self.in_place.split(", ")
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
-        """The forward's operations, a multiply-add being two. `known` has each slot's spec."""
+        """Counts the forward's operations, a multiply-add as two. `known` has each slot's spec."""
         return self.flops_per_element * max((spec.size for spec in _specs(known)), default=0)
 
     def count_backward_passes(self, known: Mapping[str, Any]) -> int:
-        """How many times the forward's operations the backward takes."""
+        """Returns the backward's operations as a multiple of the forward's."""
         return 2
 
     def count_bytes(self, known: Mapping[str, Any]) -> int:
-        """What either direction reads and writes."""
+        """Counts the bytes that a call reads and writes, in either direction."""
         return sum(spec.size * spec.dtype.itemsize for spec in _specs(known))
 
     @property
@@ -243,11 +249,11 @@ class Forward(Command, metaclass=Declaration):
 
     @property
     def variadic_count(self) -> int | None:
-        """How many operands the variadic input slot takes, if the parameters settle that."""
+        """The number of operands in the variadic input slot, if the parameters fix it."""
         return None
 
     def input_slots(self, operand_count: int) -> tuple[Slot, ...]:
-        """One slot for each position, in a call that has about `operand_count` inputs."""
+        """Returns one slot for each position. A variadic slot repeats to fill `operand_count`."""
         if self.variadic_count is not None:
             operand_count = len(self.reads) - 1 + self.variadic_count
         return slots.expand(self.reads, operand_count)
@@ -262,7 +268,7 @@ class Forward(Command, metaclass=Declaration):
         return self.replace(training=training) if undecided else self
 
     def replace(self, **changes: Any) -> Self:
-        """This command with some parameters changed."""
+        """Returns this command with some parameters changed."""
         return type(self)(**{**self.params, **changes})
 
     def output_specs(self, input_slots: Sequence[Slot], inputs: Specs) -> list[Spec | None]:
@@ -282,7 +288,7 @@ class Forward(Command, metaclass=Declaration):
         wanted = slots.padded(outputs, output_slots, "outputs")
         rules.require_present(output_slots, wanted)
         expected = slots.padded(inferred, output_slots, "outputs")
-        found = tuple(map(_settle, output_slots, wanted, expected))
+        found = tuple(map(_resolve_spec, output_slots, wanted, expected))
         self.check_outputs(slots.by_name(input_slots + output_slots, (*given, *found)))
         return Call(self, input_slots, output_slots, tuple(given), found)
 
@@ -297,7 +303,7 @@ class Forward(Command, metaclass=Declaration):
 
 
 class ShapeKeeping(Forward):
-    """A command whose `y` has the shape and dtype of its `x`, which `dy` therefore tells."""
+    """A command whose `y` has the spec of `x`, so that the backward can take it from `dy`."""
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         dy: Spec = known["dy"]
@@ -329,7 +335,7 @@ class Backward(Command):
         forward = self._forward
         count = len(inputs if outputs is None else outputs)
         if outputs is None and not any(slot.variadic for slot in forward.writes):
-            # Nothing else tells where a variadic slot ends, so the last input does.
+            # Without outputs, only the last given input shows where a variadic slot ends.
             given_count = max((i + 1 for i, spec in enumerate(inputs) if spec), default=0)
             count = given_count - len(forward.writes)
         sources = forward.input_slots(count)
@@ -349,7 +355,8 @@ class Backward(Command):
 
         fixed = {slot.name for slot in slots.parse(forward.no_gradient)}
         auxiliary = {slot.name for slot in slots.parse(forward.auxiliary)}
-        # Classes and bool masks have no gradient. If nothing is a float, the fault is the dtype.
+        # Integer labels and bool masks have no gradient. If no operand at all is a float, the dtype
+        # check below gives the better message.
         if any(spec and spec.dtype.is_float for spec in used):
             operands = zip(input_slots, used, strict=True)
             fixed |= auxiliary & {s.name for s, x in operands if x and not x.dtype.is_float}
@@ -367,10 +374,10 @@ class Backward(Command):
             if spec is None and isinstance(gradient, Spec):
                 spec = gradient
             if spec is None and gradient:
-                peers = _paired(known, index) if slot.variadic else known
+                peers = _select_variadic(known, index) if slot.variadic else known
                 spec = forward.implied_input(slot.name, peers) or given[len(results) + index]
             originals.append(spec)
-        found = tuple(map(_settle, output_slots, wanted, originals))
+        found = tuple(map(_resolve_spec, output_slots, wanted, originals))
         known |= slots.by_name(output_slots, found)
         for index, slot in enumerate(sources):
             if any(found) and not (originals[index] or slot.optional or slot.variadic):
@@ -382,16 +389,16 @@ class Backward(Command):
         if any(found):
             # An input that is neither read nor differentiated constrains nothing.
             absent = [slot.optional and not forward.broadcasts for slot in sources]
-            stand_ins = [
+            placeholders = [
                 spec or (None if absent[index] else given[min(index, len(results) - 1)])
                 for index, spec in enumerate(originals)
             ]
-            inferred = forward.output_specs(sources, stand_ins)
+            inferred = forward.output_specs(sources, placeholders)
             for index, expected in enumerate(inferred * (len(results) if forward.fans_out else 1)):
                 for position in (index, len(results) + len(sources) + index):
-                    _settle(input_slots[position], used[position], expected)
+                    _resolve_spec(input_slots[position], used[position], expected)
             if inferred == [None]:
-                forward.check_outputs(slots.by_name(sources + results, (*stand_ins, used[0])))
+                forward.check_outputs(slots.by_name(sources + results, (*placeholders, used[0])))
         return Call(self, input_slots, output_slots, tuple(used), found)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -414,13 +421,13 @@ def _gradient(slot: Slot) -> Slot:
     return Slot(f"d{slot.name}", True, slot.variadic)
 
 
-def _paired(known: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """`known` as one operand of a variadic slot sees it, with its own entry of each list."""
+def _select_variadic(known: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Returns `known` with each variadic slot's list replaced by its entry at `index`."""
     return {name: spec[index] if isinstance(spec, list) else spec for name, spec in known.items()}
 
 
-def _settle(slot: Slot, wanted: Spec | bool | None, inferred: Spec | None) -> Spec | None:
-    """The spec of an operand, from what the caller has and what the rule says."""
+def _resolve_spec(slot: Slot, wanted: Spec | bool | None, inferred: Spec | None) -> Spec | None:
+    """Returns an operand's spec. One that the caller gave must match the inferred one."""
     if isinstance(wanted, Spec):
         if inferred is not None:
             rules.require_spec(slot.name, wanted, inferred)

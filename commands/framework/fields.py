@@ -44,7 +44,7 @@ class Declaration(type):
         def __call__(cls, /, *positional, **named):
             try:
                 values = _bind(cls.parameters, positional, named)
-                # By text, which tells 0.0 from -0.0 and lets NaN equal itself.
+                # The key is text, so that 0.0 differs from -0.0 and NaN equals itself.
                 key = (cls, repr(values))
                 if (known := cls._instances.get(key)) is not None:
                     return known

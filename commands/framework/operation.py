@@ -15,30 +15,30 @@ Sizes: TypeAlias = Mapping[str, Size]
 
 
 class Operation:
-    """What a node of a graph applies to its inputs. Equal operations compute the same."""
+    """The function that a graph's node applies to its inputs. Equal operations compute the same."""
 
     name: ClassVar[str]
     is_backward: ClassVar[bool] = False
     is_view: ClassVar[bool]
-    """Whether the one output aliases the memory of the one input, so that nothing runs."""
+    """True if the only output aliases the memory of the only input, so that nothing runs."""
 
     @property
     def title(self) -> str:
-        """What messages call this operation."""
+        """The name of this operation in messages."""
         return self.name
 
     @property
     def is_pure(self) -> bool:
-        """Whether the outputs depend on the inputs alone, and there is no other effect."""
+        """True if the outputs depend on the inputs alone, and there is no side effect."""
         return True
 
     @property
     def is_random(self) -> bool:
-        """Whether this operation draws random numbers."""
+        """True if this operation draws random numbers."""
         return False
 
     def is_identity(self, x: Spec) -> bool:
-        """Whether the first output always equals the first input, which has the spec `x`."""
+        """Returns True if the first output always equals the first input, whose spec is `x`."""
         return False
 
     def infer_node(

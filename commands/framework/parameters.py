@@ -1,8 +1,8 @@
 """The types of command parameters.
 
-Each annotation carries a function that checks a user's value and gives it one canonical,
-hashable form. It raises `Expected` with a description of what would do. `accepts` tells the same
-to editors, as a JSON Schema.
+Each annotation carries a converter: a function that checks a user's value and returns it in one
+canonical, hashable form. For a bad value it raises `Expected`, with a description of the valid
+ones. `accepts` attaches the same description as a JSON Schema, for editors.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 class Expected(Exception):  # noqa: N818
-    """What a parameter should have been."""
+    """Raised by a converter. Its message completes the sentence "The parameter must be ..."."""
 
 
 def checked(name: str, value: object, convert: Converter) -> Any:
-    """A parameter or a setting in its canonical form. `name` may follow its owner and a colon."""
+    """Converts a parameter or a setting. `name` may have its owner in front, as "owner: name"."""
     try:
         return convert(value)
     except Expected as expected:
@@ -41,7 +41,7 @@ def checked(name: str, value: object, convert: Converter) -> Any:
 
 
 def accepts(**schema: Any) -> Callable[[C], C]:
-    """Marks a converter with a schema that admits at least what it does."""
+    """Attaches a JSON Schema to a converter. It must admit every value that the converter does."""
 
     def mark(convert: C) -> C:
         vars(convert)["_accepted"] = schema
@@ -51,7 +51,7 @@ def accepts(**schema: Any) -> Callable[[C], C]:
 
 
 def schema_of(convert: Converter) -> Schema:
-    """That of an unmarked converter admits anything."""
+    """Returns a converter's JSON Schema. Without one, every value is admitted."""
     return getattr(convert, "_accepted", {})
 
 
@@ -77,7 +77,7 @@ def integer(value: object) -> int:
 
 @accepts(type=["number", "boolean"])
 def number(value: object) -> float:
-    """Whole numbers stay ints, since a float cannot hold every int64."""
+    """Converts a number. Whole numbers stay ints, since a float cannot hold every int64."""
     if isinstance(value, numbers.Integral | np.bool_) and abs(int(value)) <= 2**63:
         return int(value)
     if isinstance(value, numbers.Integral) or not isinstance(value, numbers.Real):
@@ -108,7 +108,7 @@ def dtype_name(value: object) -> str:
 
 
 def unchecked(value: object) -> object:
-    """For the parameters of internal commands."""
+    """Accepts anything. Only the commands that nnc itself creates use this."""
     return value
 
 
@@ -144,9 +144,9 @@ def optional(kind: Converter) -> Converter:
 
 
 def or_size(kind: Converter, *, floats: bool = False) -> Converter:
-    """In a graph, arithmetic on named dimensions may stand for such a number.
+    """Extends `kind` to accept arithmetic on named dimensions, for use in a graph.
 
-    With `floats`, its result does not have to be a whole number.
+    With `floats`, the result of that arithmetic does not have to be a whole number.
     """
 
     @accepts(anyOf=[schema_of(kind), {"type": "string"}])

@@ -14,8 +14,9 @@ D = TypeVar("D", bound=type[Forward])
 
 ENTRY_POINTS = "nnc.commands"
 
-# Programs and packages had these names before nnc did, so their own commands still take them.
-_YIELDING = frozenset(
+# nnc added these commands after its first release. Other programs and packages may already register
+# commands with these names, so theirs replace the built-in ones.
+_OVERRIDABLE = frozenset(
     """
     abs arange argmax_pool atan ceil concat cos cumsum elu equal erf flip floor gather_elements
     gather_nd greater greater_equal hard_sigmoid hard_swish isinf isnan less less_equal log_softmax
@@ -30,31 +31,31 @@ registered: Mapping[str, type[Forward]] = MappingProxyType(_declarations)
 
 
 def register(declaration: D) -> D:
-    """Make a command known by its name, to `nnc.command` and to graph files."""
-    if not is_built_in(declaration):  # the tests check ours, which spares every start-up
+    """Makes a command known by its name, to `nnc.command` and to graph files."""
+    if not is_built_in(declaration):  # tests check the built-in ones, to save start-up time
         from nnc.commands.framework.validation import check_declaration
 
         check_declaration(declaration)
-        if _yields(declaration.name):
+        if _is_overridable(declaration.name):
             _declarations[declaration.name] = declaration
     if _declarations.setdefault(declaration.name, declaration) is not declaration:
         raise ParameterError(f"a command named {declaration.name!r} is already registered")
     return declaration
 
 
-def _yields(name: str) -> bool:
-    return name in _YIELDING and is_built_in(registered[name])
+def _is_overridable(name: str) -> bool:
+    return name in _OVERRIDABLE and is_built_in(registered[name])
 
 
 def known_names() -> list[str]:
-    """Also those that installed packages offer, which are not imported for this."""
+    """Lists all command names, including those of installed packages, without importing these."""
     return sorted({*registered, *plugins.offered(ENTRY_POINTS)})
 
 
 def declaration_of(name: object) -> type[Forward]:
     if not isinstance(name, str) or not (name in registered or _load(name)):
         raise ParameterError(f"unknown command {brief(name)}{suggestion(name, known_names())}")
-    if _yields(name) and name in plugins.likely_offered(ENTRY_POINTS):
+    if _is_overridable(name) and name in plugins.likely_offered(ENTRY_POINTS):
         _load(name)
     return registered[name]
 
@@ -64,7 +65,7 @@ def _load(name: str) -> bool:
     try:
         found = plugins.load(ENTRY_POINTS, name)
     except Error:
-        for new in registered.keys() - before:  # the module may have stopped before their kernels
+        for new in registered.keys() - before:  # their kernels may not have been registered
             del _declarations[new]
         _declarations.update(before)
         raise
@@ -74,5 +75,5 @@ def _load(name: str) -> bool:
 
 
 def command(name: str, /, **params: Any) -> Forward:
-    """The command called `name`, with these parameters."""
+    """Returns the command called `name`, with these parameters."""
     return declaration_of(name)(**params)

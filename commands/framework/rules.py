@@ -1,4 +1,4 @@
-"""Checks that shape and dtype rules are made of. Each names the operand that fails it."""
+"""The checks from which shape and dtype rules are built. Each names the operand that fails it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def require_spec(name: str, found: Spec, expected: Spec) -> None:
 
 
 def common_dtype(allowed: Sequence[DType] = FLOATS, /, **operands: Spec | None) -> DType:
-    """The one dtype, among those allowed, that all the given operands have."""
+    """Returns the dtype of the given operands. They must share one, and it must be allowed."""
     (first, dtype), *others = ((name, spec.dtype) for name, spec in operands.items() if spec)
     if dtype not in allowed:
         raise DTypeError(f"{first} must be {' or '.join(allowed)}, found {dtype}")
@@ -56,7 +56,7 @@ def require_broadcast(name: str, operand: Spec, x: Spec) -> None:
 
 
 def require_whole(dtype: DType, **parameters: float) -> None:
-    """Integer data needs whole factors."""
+    """Refuses parameters that are not whole numbers, if `dtype` is not a float."""
     for name, value in parameters.items():
         if not dtype.is_float and not (float(value).is_integer() and -(2**63) <= value < 2**63):
             raise ParameterError(f"{name} must be whole for {dtype} data, found {value}", name)

@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
 @functools.cache
 def parse(declaration: str) -> tuple[Slot, ...]:
-    """Slots from text such as "x, w, bias?" or "x...". Only the last one may be variadic."""
+    """Parses slots from text such as "x, w, bias?" or "x...". Only the last may be variadic."""
     words = declaration.replace(",", " ").split()
     return tuple(Slot(word.rstrip("?."), word.endswith("?"), word.endswith(".")) for word in words)
 
@@ -32,12 +32,12 @@ def is_variadic(slots: Sequence[Slot]) -> bool:
 
 
 def expand(slots: tuple[Slot, ...], count: int) -> tuple[Slot, ...]:
-    """One slot per position, with a variadic one repeated to fill `count`, and at least once."""
+    """Returns one slot per position. A variadic one repeats to fill `count`, at least once."""
     return slots + slots[-1:] * (count - len(slots)) if is_variadic(slots) else slots
 
 
 def padded(operands: Sequence[T | None], slots: Sequence[Slot], what: str) -> list[T | None]:
-    """One entry per slot: trailing empty ones may have been left off."""
+    """Pads `operands` with None to one entry per slot, since callers may omit empty last ones."""
     if any(operand is not None for operand in operands[len(slots) :]):
         names = ", ".join(map(str, slots)) or "none"
         raise OperandError(f"expected at most {len(slots)} {what} ({names}), found {len(operands)}")
@@ -45,7 +45,7 @@ def padded(operands: Sequence[T | None], slots: Sequence[Slot], what: str) -> li
 
 
 def by_name(slots: Iterable[Slot], operands: Iterable[Any]) -> dict[str, Any]:
-    """Operands as keyword arguments. A variadic slot gets a list."""
+    """Returns the operands as keyword arguments. A variadic slot gets a list."""
     named: dict[str, Any] = {}
     for slot, operand in zip(slots, operands, strict=True):
         if slot.variadic:

@@ -1,4 +1,4 @@
-"""Finds the mistakes in a declaration that would otherwise show only later, or never."""
+"""Checks another package's declaration for mistakes that would show only later, or never."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nnc.commands.framework.parameters import Expected, checked
 from nnc.core.dtypes import EVERY_DTYPE
 from nnc.core.errors import Error, ParameterError, brief, suggestion
 
-# The keys of a node in a graph file, and what every command has.
+# Reserved names: the keys of a node in a graph file, and the attributes of every command.
 _TAKEN = {"cmd", "in", "out", "block", "name", "infer", "parameters", *dir(Forward)}
 
 
@@ -33,7 +33,7 @@ def check_declaration(declaration: object) -> None:
 
 
 def _check_bases(declaration: type[Forward]) -> None:
-    """The compiler rewrites built-in commands by their class, and would take a subclass for one."""
+    """Refuses a subclass of a built-in command, which the compiler would rewrite as its parent."""
     for base in declaration.__mro__:
         if is_built_in(base) and not is_built_in(declaration) and base not in Forward.__mro__:
             raise ParameterError(f"it must derive from Forward, not the built-in {base.__name__}")

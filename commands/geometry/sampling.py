@@ -1,4 +1,8 @@
-"""Where the outputs of a resized axis read it. Fractions keep them from just missing a pixel."""
+"""The input positions that the outputs of a resized axis read.
+
+Positions are computed as exact fractions, so that rounding errors cannot move one just short of a
+pixel.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,10 @@ _UPWARDS = ("ceil", "round_prefer_floor")
 
 
 class Filter(NamedTuple):
-    """Weighs the inputs around a position by their distance times `squeeze`."""
+    """A linear or cubic interpolation filter.
+
+    Distances are multiplied by `squeeze`, which is below 1 when antialiasing widens the filter.
+    """
 
     is_cubic: bool
     cubic_a: float
@@ -32,14 +39,14 @@ class Filter(NamedTuple):
 
 
 class Float32Rounding(NamedTuple):
-    """The position is rounded to float32, moved by `offset`, and then rounded to an input."""
+    """Rounds a position to float32, adds `offset`, and then rounds to a whole input index."""
 
     offset: float
     rounds_up: bool
 
 
 class Sampling(NamedTuple):
-    """One axis. The `i`-th of its `outputs` reads at position `(i·step + shift) / divisor`."""
+    """The resampling of one axis. The `i`-th output reads at `(i·step + shift) / divisor`."""
 
     inputs: int
     outputs: range
@@ -47,12 +54,12 @@ class Sampling(NamedTuple):
     shift: float
     divisor: float
     filter: Filter | None = None
-    """Without one, it reads the input at or below that position."""
+    """Without a filter, an output copies the input at or below its position."""
     in_float32: Float32Rounding | None = None
 
 
 class Line(NamedTuple):
-    """Output `i` lies at position `i·step + shift` among the inputs."""
+    """An affine map from output indices to input positions: `i·step + shift`."""
 
     step: Fraction
     shift: Fraction
@@ -75,7 +82,7 @@ class Line(NamedTuple):
         return Line((end - start) * (inputs - 1) / max(outputs - 1, 1), start * (inputs - 1))
 
     def within(self, inputs: int, outputs: int) -> range:
-        """The outputs that lie between the first input and the last."""
+        """Returns the outputs whose positions lie between the first input and the last."""
         if not self.step:
             return range(outputs if 0 <= self.shift <= inputs - 1 else 0)
         first, last = -self.shift / self.step, (inputs - 1 - self.shift) / self.step
@@ -85,13 +92,13 @@ class Line(NamedTuple):
         return Line(self.step, self.shift + output * self.step)
 
     def terms(self) -> tuple[float, float, float]:
-        """A step, shift and divisor: whole numbers, unless floats cannot hold those."""
+        """Returns a step, shift and divisor. They are whole, unless too large for a float."""
         divisor = math.lcm(self.step.denominator, self.shift.denominator)
         divisor = divisor if divisor < 2**53 else 1
         return float(self.step * divisor), float(self.shift * divisor), float(divisor)
 
     def rounded(self, rounding: str) -> tuple[float, float, float]:
-        """The terms whose floor is this line's position rounded."""
+        """Returns `terms` of a line whose floor is this line's position under `rounding`."""
         shift = self.shift + _TIE_OFFSETS.get(rounding, 0)
         if rounding in _UPWARDS:
             shift += 1 - Fraction(1, math.lcm(self.step.denominator, shift.denominator))
@@ -99,13 +106,13 @@ class Line(NamedTuple):
 
 
 def _as_fraction(number: float) -> Fraction:
-    """The fraction that a number such as 0.7 stands for."""
+    """Returns the simple fraction that a float stands for, such as 7/10 for 0.7."""
     simple = Fraction(number).limit_denominator(10**6)
     return simple if float(simple) == number else Fraction(number)
 
 
 def samplings_of(command: upsample, x: Sequence[int], y: Sequence[int]) -> dict[int, Sampling]:
-    """The axes that are not just copied between these shapes."""
+    """Returns the sampling of each axis that is resized or moved. The other axes are copied."""
     axes = windows.channels_first(command.layout, len(x))[2:]
     if command.size is None:
         scales = list(map(_as_fraction, windows.per_axis("scale", command.scale, len(axes))))
@@ -146,7 +153,10 @@ def _sampling(
 def _nearest_in_float32(
     rule: str, rounding: str, inputs: int, outputs: int, scale: Fraction
 ) -> Sampling | None:
-    """None for a rule whose positions are not just a quotient by the scale, less a half or not."""
+    """Samples as ONNX Runtime does, by a float32 division by the scale.
+
+    Returns None for a rule whose positions are not that quotient, or that quotient minus a half.
+    """
     if rule == "pytorch_half_pixel":
         rule = "half_pixel" if outputs > 1 else "asymmetric"
     if rule not in ("asymmetric", "half_pixel", "tf_half_pixel_for_nn"):

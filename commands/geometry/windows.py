@@ -15,9 +15,12 @@ T = TypeVar("T")
 
 
 class Slide(NamedTuple):
-    """One spatial axis: output `o` meets input `o·stride + tap·dilation - before` at each tap.
+    """A sliding window's geometry on one spatial axis.
 
-    For a transposed convolution, swap input and output in that.
+    At each tap of the kernel, output `o` reads input `o·stride + tap·dilation - before`. `before`
+    and `after` are the padding.
+
+    For a transposed convolution, input and output change places in that formula.
     """
 
     kernel: int
@@ -28,7 +31,7 @@ class Slide(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """A `Slide` and the number of outputs that it gives, while sizes may still be named."""
+    """A `Slide` with its number of outputs, for shape rules: its sizes may be named dimensions."""
 
     outputs: Size
     kernel: Size
@@ -42,17 +45,17 @@ class Sweep(NamedTuple):
 
 
 def channels_first(layout: str, rank: int) -> tuple[int, ...]:
-    """The permutation that shows an image, or a filter, as [N, C, *spatial]."""
+    """Returns the permutation that views an image, or a filter, as [N, C, *spatial]."""
     return tuple(range(rank)) if layout == "nchw" else (0, rank - 1, *range(1, rank - 1))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
-    """The order in memory, of an image's axes [N, C, *spatial], that windows slide over best."""
+    """Returns the NHWC memory order of the axes [N, C, *spatial], which suits windows best."""
     return (0, *range(2, rank), 1)
 
 
 def split(layout: str, shape: Sequence[T]) -> tuple[T, T, tuple[T, ...]]:
-    """A shape's batch size, channels and spatial sizes."""
+    """Splits a shape into its batch size, its channels and its spatial sizes."""
     batch, channels, *spatial = (shape[axis] for axis in channels_first(layout, len(shape)))
     return batch, channels, tuple(spatial)
 
@@ -70,7 +73,7 @@ def require_image(name: str, spec: Spec) -> None:
 
 
 def split_nonempty(layout: str, x: Spec) -> tuple[Size, Size, Shape]:
-    """`split` of an image that must have pixels."""
+    """Splits the shape of `x` like `split`, and refuses an empty spatial axis."""
     require_image("x", x)
     batch, channels, spatial = split(layout, x.shape)
     if 0 in spatial:
@@ -79,6 +82,7 @@ def split_nonempty(layout: str, x: Spec) -> tuple[Size, Size, Shape]:
 
 
 def per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
+    """Expands a parameter to one value for each of `count` spatial axes."""
     if not isinstance(value, tuple):
         return (value,) * count
     if len(value) != count:
@@ -89,7 +93,7 @@ def per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
 
 
 def sides(padding: Any, total_if_same: Size) -> tuple[Size, Size]:
-    """The padding before and after an axis."""
+    """Returns the padding before and after an axis."""
     if padding == "same":
         return total_if_same // 2, total_if_same - total_if_same // 2
     return padding if isinstance(padding, tuple) else (padding, padding)
@@ -99,6 +103,7 @@ def sides(padding: Any, total_if_same: Size) -> tuple[Size, Size]:
 def sweep(
     size: Size, kernel: Size, stride: int, dilation: int, padding: Any, ceil_mode: bool = False
 ) -> Sweep:
+    """Computes the padding and the output size of one spatial axis."""
     span = dilation * (kernel - 1) + 1
     covering = (size + stride - 1) // stride if padding == "same" else 0
     before, after = sides(

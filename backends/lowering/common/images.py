@@ -8,5 +8,5 @@ from nnc.commands.geometry.windows import channels_first
 
 
 def as_image(command: Forward, region: Region) -> Region:
-    """An operand in the command's `layout`, seen as [N, C, *spatial]."""
+    """Views an operand that is in the command's `layout` as [N, C, *spatial]."""
     return region.permute(channels_first(command.params["layout"], region.rank))

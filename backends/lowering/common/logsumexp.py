@@ -1,4 +1,4 @@
-"""The commands that take the logarithm of a sum of exponentials."""
+"""The numerically stable log-sum-exp that `log_softmax` and `reduce_logsumexp` share."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from nnc.backends.region import Region
 
 
 def logsumexp_terms(builder: Primitives, x: Region, axes: Sequence[int]) -> tuple[Region, Region]:
-    """Two terms of `log Σexp(x)`. Their sum would lose the second beside a large first."""
+    """Returns `log Σexp(x)` as two terms: the maximum, and `log Σexp(x - maximum)`.
+
+    They are kept apart, since adding them would lose the second term's digits beside a large first.
+    """
     shape, real = x.shape_reduced(axes), compute_dtype(x.dtype)
     shift = builder.mapped("finite_or_zero", real, [builder.reduced("max", shape, real, x)])
     rest = builder.reduced("sum", shape, WIDE, builder.mapped("exp_below_max", real, [x, shift]))
-    peaks = builder.reduced("ties", shape, WIDE, x, centre=shift)
-    return shift, builder.mapped("log_of_exp_sum", real, [rest, peaks])
+    maxima_count = builder.reduced("ties", shape, WIDE, x, centre=shift)
+    return shift, builder.mapped("log_of_exp_sum", real, [rest, maxima_count])

@@ -11,7 +11,11 @@ from nnc.commands.framework.base import Forward
 
 
 def formula_of(command: Forward) -> tuple[str, list[float]]:
-    """The formula named after a command and its text parameters, and the others in their order."""
+    """Returns the name and the scalars of a command's formula.
+
+    The name joins the command's name and its text parameters, as in "gelu_tanh". The other
+    parameters are the scalars, in their order.
+    """
     values = command.params.values()
     name = "_".join([command.name, *(v for v in values if isinstance(v, str) and v != "none")])
     return name, [value for value in values if not isinstance(value, str)]
@@ -24,7 +28,7 @@ def unbroadcast(
     factor: float = 1,
     other: Region | None = None,
 ) -> None:
-    """`factor·dy·other`, summed over the axes along which `gradient`'s input was broadcast."""
+    """Writes `factor·dy·other` to `gradient`, summed where its input was broadcast."""
     gradient = gradient.reshape((1,) * (dy.rank - gradient.rank) + gradient.shape)
     if gradient.shape == dy.shape:
         builder.map("mul" if other else "scale", gradient, [dy, other] if other else [dy], factor)
@@ -42,7 +46,10 @@ def map_unbroadcast(
     inputs: Sequence[Region],
     *scalars: float,
 ) -> None:
-    """As `unbroadcast`, of a formula whose first input is `dy`, if the gradient is wanted."""
+    """Writes a formula's result to `gradient`, if that is wanted, and sums it like `unbroadcast`.
+
+    The formula's first input is `dy`.
+    """
     dy = inputs[0]
     if gradient and gradient.shape == dy.shape:
         builder.map(formula, gradient, inputs, *scalars)
@@ -53,6 +60,7 @@ def map_unbroadcast(
 
 
 def map_formula(builder: Primitives, command: Forward, y: Region, **inputs: Region) -> None:
+    """Lowers a forward to the formula of its own name."""
     formula, scalars = formula_of(command)
     builder.map(formula, y, list(inputs.values()), *scalars)
 
@@ -60,6 +68,7 @@ def map_formula(builder: Primitives, command: Forward, y: Region, **inputs: Regi
 def map_gradient_formula(
     builder: Primitives, command: Forward, dx: Region, **inputs: Region
 ) -> None:
+    """Lowers a unary command's backward to the formula `<name>_gradient`."""
     formula, scalars = formula_of(command)
     builder.map(f"{formula}_gradient", dx, list(inputs.values()), *scalars)
 

@@ -12,9 +12,10 @@ from nnc.backends.region import Region
 class Moments:
     """Statistics of `x` over the axes on which `shape` has size 1, in float64.
 
-    Sums are taken about the first element. That lies within √count deviations of the mean, so
-    moving them there cancels at most log₂(count) bits, of the 29 that float64 has to spare. Data
-    of float64 has none to spare, and gets a first pass for its mean.
+    This is the shifted-data algorithm: the sums are of differences from the first element. That
+    element lies within √count standard deviations of the mean, so recentring the sums on the mean
+    cancels at most log₂(count) bits. float64 has 29 bits more than float32 to absorb that. float64
+    data has no such margin, so an extra pass computes its mean first.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Moments:
         builder.map("mean_and_variance", results, [centre, sums[0], sums[1]], self._count, freedom)
 
     def weights_and_products(self) -> tuple[Region, Region]:
-        """Σy and Σ(x - mean)·y."""
+        """Returns Σy and Σ(x - mean)·y."""
         deviations, weights, products = (self._sums[index] for index in (0, 2, 3))
         inputs = [products, deviations, weights]
         return weights, self._builder.mapped("recentred_products", WIDE, inputs, self._count)

@@ -1,4 +1,7 @@
-"""Brings operands to the kernels of shared/rows.h, which take adjacent compute-type elements."""
+"""Prepares operands for the fused row kernels of softmax and the norms, in shared/rows.h.
+
+Those kernels need each row to be contiguous and of the compute dtype.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,16 @@ from nnc.core.layout import Layout
 
 # A row costs some 40 ns however short it is. At 16 elements, reductions and maps are still faster.
 _SHORTEST = 32
-# A row is never split, so a few rows that are longer than this each would leave threads idle.
+# One thread computes a whole row. Rows are refused if they are longer than this times their number,
+# since so few long rows would leave threads idle.
 _LONG = 16384
-# Partial sums then add an eighth to the traffic of one operand, and are too short to drift.
+# The gradients of scale and bias are summed over parts of this many rows. The partial sums then add
+# an eighth to one operand's memory traffic, and are too short to gather much rounding error.
 _ROWS_PER_PART = 16
 
 
 class Rows:
-    """Runs of the elements of `x` that differ only on `axes`.
+    """The rows of `x`. A row is a set of elements whose positions differ only on `axes`.
 
     A scale and bias vary along all of those axes, or with `channel_axis` along that one alone.
     """
@@ -37,8 +42,8 @@ class Rows:
         self._outer = self._starts(x).shape
 
     @property
-    def pay(self) -> bool:
-        """Whether a row kernel beats reductions and maps, which run along any axis as it lies."""
+    def are_faster(self) -> bool:
+        """True if a row kernel beats separate reductions and maps, which suit any layout."""
         x, longest = self._x, _LONG * math.prod(self._outer)
         if not (x.size and _SHORTEST * self._channels <= self._length <= longest):
             return False
@@ -54,9 +59,13 @@ class Rows:
         gradients: Sequence[Region | None] = (None, None),
         **fields: Any,
     ) -> None:
-        """`affine` is scale and bias, and `gradients` theirs. All have the rank of `x`."""
+        """Emits a row kernel.
+
+        `affine` holds the scale and the bias, and `gradients` their gradients. All have the rank of
+        `x`.
+        """
         builder, real, by_channel = self._builder, self._real, self._channel_axis is not None
-        inputs = [region and self._readable(region) for region in (self._x, dy, *affine)]
+        inputs = [region and self._as_row_input(region) for region in (self._x, dy, *affine)]
         target = result
         if result and not self._fits(result):
             target = builder.scratch(result.shape, real, self._order)
@@ -80,14 +89,14 @@ class Rows:
                 unbroadcast(builder, gradient, partial)
 
     def _partial_sums(self, gradient: Region) -> Region:
-        """Scratch, with a first axis for the parts, that is summed to `gradient` afterwards."""
+        """Allocates partial sums of `gradient`, with a new first axis for the parts."""
         if self._channel_axis is None:
             shape = (ceil_div(math.prod(self._outer), _ROWS_PER_PART), *gradient.shape)
         else:
             shape = (1, *map(max, self._outer, gradient.shape))
         return self._builder.scratch(shape, self._real, (0, *(axis + 1 for axis in self._order)))
 
-    def _readable(self, region: Region) -> Region:
+    def _as_row_input(self, region: Region) -> Region:
         if self._fits(region):
             return region
         return self._builder.converted(region, self._real, self._order)

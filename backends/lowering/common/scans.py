@@ -1,4 +1,4 @@
-"""Work that is serial along one axis, and running sums."""
+"""Scans: kernels that are serial along one axis, and parallel across the others."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nnc.native import lib
 
 
 def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **fields: Any) -> None:
-    """Run a kernel of shared/scan_kernels.h. The other operands broadcast to the source."""
+    """Runs a kernel of shared/scan_kernels.h. All operands broadcast to the second, the source."""
     source = operands[1]
     if not source.size:
         return

@@ -1,6 +1,13 @@
-"""Convolutions and their gradients, as contractions over overlapping views of a padded input.
+"""Convolutions and their gradients, as implicit GEMM.
 
-The contraction's axes are [image, group, output channel, *position, *tap, input channel].
+A strided view of the padded input has overlapping windows, so it acts as the im2col matrix without
+a copy. It is contracted with the filters over the axes [image, group, output channel, *position,
+*tap, input channel].
+
+Large inputs are cut into slabs, which bounds the padded copy. A backend's depthwise or Winograd
+kernel replaces the contraction where it is faster. The modules of this package reduce harder cases
+to these: `phases` and `phase_groups` for transposed convolutions, `space_to_depth` for Winograd
+with a stride, and `im2col` for windows that skip most of the input.
 """
 
 from __future__ import annotations
@@ -18,8 +25,8 @@ from nnc.backends.lowering.convolution.phases import (
     Phase,
     Slab,
     direct_phases,
+    padded_input,
     part,
-    read_part,
     transposed_phases,
 )
 from nnc.backends.lowering.primitives import (
@@ -35,17 +42,19 @@ from nnc.backends.region import Region
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.geometry.windows import Slide, channels_last
 
-# A padded copy of this many times an image's elements is mostly padding, and decides the slabs.
+# A padded copy with this many times an image's elements is mostly padding. Slabs are then sized by
+# that copy, and not by the image.
 _MOSTLY_PADDING = 16
 
 
 def _slabs(
     builder: Primitives, x: Region, y: Region, w: Region, slides: list[Slide], transposed: bool
 ) -> Iterator[tuple[range, range]]:
-    """Ranges of images, and of `y`'s first spatial axis."""
+    """Yields each slab as a range of images and a range of `y`'s first spatial axis."""
     images, lines, slab_bytes = y.shape[0], y.shape[2], builder.slab_bytes
     if 1 not in (x.strides[1], y.strides[1]):
-        # Both get transposed, which is faster within the cache. But each slab packs `w` again.
+        # Both `x` and `y` get transposed to channels-last, which is faster for a slab that fits the
+        # cache. But each slab packs `w` again, so it must not be too small.
         slab_bytes = min(max(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
     itemsize = compute_dtype(x.dtype).itemsize
     image_bytes = max(x.size, y.size) // images * itemsize
@@ -69,7 +78,7 @@ def _slabs(
 
 
 def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) -> int:
-    """About how many cells of an axis of `x`, with its padding, are copied for so many outputs."""
+    """Estimates the length of an axis of the padded copy of `x`, for so many outputs."""
     if not transposed:
         return im2col.copied_length(*direct_phases(slide, range(outputs)))
     if phase_groups.is_sparse(slide, inputs):
@@ -78,6 +87,7 @@ def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) ->
 
 
 def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups: int) -> Region:
+    """Views a padded image as overlapping windows, on the contraction's axes."""
     (images, channels), (image, channel, *spatial) = padded.shape[:2], padded.strides
     axes = list(zip(phases, spatial, starts, strict=True))
     positions = [(len(phase.outputs), phase.stride * stride) for phase, stride, _ in axes]
@@ -101,12 +111,16 @@ def _outputs(y: Region, phases: Sequence[Phase]) -> Region:
 
 
 def _results(y: Region, phases: Sequence[Phase], groups: int) -> Region:
+    """Views the outputs of one phase on the contraction's axes."""
     y = _outputs(y, phases)
     return y.reshape((y.shape[0], groups, y.shape[1] // groups, *y.shape[2:], *[1] * (y.rank - 1)))
 
 
 def _filters(w: Region, phases: Sequence[Phase]) -> Region:
-    """`w` is [group, output channel, input channel, *kernel]."""
+    """Views one phase's taps on the contraction's axes.
+
+    `w` has the axes [group, output channel, input channel, *kernel].
+    """
     w = part(w, *(phase.taps for phase in phases), first_axis=3)
     w = w.permute((0, 1, *range(3, w.rank), 2))
     return w.reshape((1, *w.shape[:2], *[1] * len(phases), *w.shape[2:]))
@@ -126,7 +140,7 @@ def _unit_stride_job(
 def _prefers_winograd(
     builder: Primitives, y: Region, x: Region, w: Region, phases: list[list[Phase]], gradient: bool
 ) -> bool:
-    """Whether the device has something better than a contraction, for every phase."""
+    """Returns True if the device prefers Winograd to a contraction for every phase."""
     plain = all(p.stride == p.dilation == 1 for axis in phases for p in axis)
     return (plain and w.shape[0] == 1) and all(
         builder.prefers_winograd(_unit_stride_job(y, x, w, phase, [0] * len(phase)), gradient)
@@ -135,7 +149,7 @@ def _prefers_winograd(
 
 
 def _is_depthwise(w: Region) -> bool:
-    """Vectors run along the channels, so a few would leave them mostly empty."""
+    """Requires 4 channels, since the kernel's vectors run along them and would be mostly empty."""
     return w.shape[0] >= 4 and w.shape[1:3] == (1, 1)
 
 
@@ -152,39 +166,42 @@ def _convolve(
     transposed: bool,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
+    """Emits a convolution or its transpose, one slab at a time, by the best method for each."""
     if _is_depthwise(w) and x.size and y.size:
         job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
         if builder.emit_depthwise(job, epilogue):
             return
     without_stride = space_to_depth.convolve_transposed if transposed else space_to_depth.convolve
-    in_groups = transposed and phase_groups.pay(slides, x.shape[2:], y.shape[2:])
+    in_groups = transposed and phase_groups.are_needed(slides, x.shape[2:], y.shape[2:])
     for images, lines in _slabs(builder, x, y, w, slides, transposed) if y.size else ():
         cut = functools.partial(_slab, images=images, lines=lines)
         slab = Slab(cut(y), part(x, images), w, slides, lines.start)
-        last = epilogue.viewed(y.shape, cut)
+        slab_epilogue = epilogue.viewed(y.shape, cut)
         with builder.scope():
             if in_groups:
-                if not without_stride(builder, slab, last):
-                    _convolve_groups(builder, slab, last)
+                if not without_stride(builder, slab, slab_epilogue):
+                    _convolve_groups(builder, slab, slab_epilogue)
                 continue
             phases = list(
                 map(transposed_phases if transposed else direct_phases, slides, slab.outputs)
             )
             winograd = _prefers_winograd(builder, slab.y, x, w, phases, gradient=False)
-            if not winograd and without_stride(builder, slab, last):
+            if not winograd and without_stride(builder, slab, slab_epilogue):
                 continue
             if not transposed:
-                image, phase = im2col.unfolded(builder, slab.x, [only for (only,) in phases])
+                image, phase = im2col.expand(builder, slab.x, [only for (only,) in phases])
                 slab, phases = slab._replace(x=image), [[only] for only in phase]
-            _convolve_phases(builder, slab, phases, last, winograd)
+            _convolve_phases(builder, slab, phases, slab_epilogue, winograd)
 
 
 def _convolve_phases(
     builder: Primitives, slab: Slab, phases: list[list[Phase]], epilogue: Epilogue, winograd: bool
 ) -> None:
+    """Emits one Winograd convolution or one contraction for each combination of phases."""
     y, w, groups = slab.y, slab.w, slab.w.shape[0]
-    x, starts = read_part(builder, slab.x, phases, zeros=not winograd)
-    # Phases interleave, so they are gathered channels-last and then moved in one pass.
+    x, starts = padded_input(builder, slab.x, phases, zeros=not winograd)
+    # The phases' outputs interleave. Unless `y` is channels-last, they are collected in
+    # channels-last scratch memory and then copied in one pass.
     direct = all(len(axis) == 1 for axis in phases) or y.strides[1] == 1
     real = compute_dtype(y.dtype)
     product = y if direct else builder.scratch(y.shape, real, channels_last(y.rank))
@@ -197,44 +214,52 @@ def _convolve_phases(
                 builder.emit_winograd(job, fused.viewed(y.shape, outputs))
         else:
             results = functools.partial(_results, phases=phase, groups=groups)
-            windows, last = _windows(x, starts, phase, groups), fused.viewed(y.shape, results)
-            builder.contract(results(product), windows, _filters(w, phase), last)
+            windows, slab_epilogue = (
+                _windows(x, starts, phase, groups),
+                fused.viewed(y.shape, results),
+            )
+            builder.contract(results(product), windows, _filters(w, phase), slab_epilogue)
     if not direct:
         builder.apply_epilogue(y, product, epilogue)
 
 
 def _convolve_groups(builder: Primitives, slab: Slab, epilogue: Epilogue) -> None:
+    """Emits a transposed convolution, with a leading contraction axis for each group of phases."""
     y, x, w, slides, _ = slab
     axes = list(map(phase_groups.groups_of, slides, x.shape[2:], slab.outputs))
-    lows = [min([0, *(group.reach.start for group in axis)]) for axis in axes]
+    lows = [min([0, *(group.span.start for group in axis)]) for axis in axes]
     sizes = [
-        max([size, *(group.reach.stop for group in axis)]) - low
+        max([size, *(group.span.stop for group in axis)]) - low
         for axis, size, low in zip(axes, y.shape[2:], lows, strict=True)
     ]
-    canvas = builder.scratch((*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank))
-    builder.fill(canvas, 0)
+    with_margin = builder.scratch(
+        (*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank)
+    )
+    builder.fill(with_margin, 0)
     kept = (range(-low, size - low) for low, size in zip(lows, y.shape[2:], strict=True))
-    product = part(canvas, *kept, first_axis=2)
-    x, starts = read_part(builder, x, [[g.phase for g in axis] for axis in axes], zeros=True)
+    product = part(with_margin, *kept, first_axis=2)
+    x, starts = padded_input(builder, x, [[g.phase for g in axis] for axis in axes], zeros=True)
     for groups in itertools.product(*axes):
         phases, counts = [group.phase for group in groups], [group.size for group in groups]
         spacings = [g.spacing * step for g, step in zip(groups, product.strides[2:], strict=True)]
         builder.contract(
-            _repeated(_results(product, phases, w.shape[0]), counts, spacings),
-            _repeated(_windows(x, starts, phases, w.shape[0]), [1] * len(axes), [0] * len(axes)),
-            _repeated(_filters(w, phases), counts, w.strides[3:]),
+            _with_leading_axes(_results(product, phases, w.shape[0]), counts, spacings),
+            _with_leading_axes(
+                _windows(x, starts, phases, w.shape[0]), [1] * len(axes), [0] * len(axes)
+            ),
+            _with_leading_axes(_filters(w, phases), counts, w.strides[3:]),
         )
     builder.apply_epilogue(y, product, epilogue)
 
 
-def _repeated(region: Region, counts: Sequence[int], strides: Sequence[int]) -> Region:
+def _with_leading_axes(region: Region, counts: Sequence[int], strides: Sequence[int]) -> Region:
     return region.strided((*counts, *region.shape), (*strides, *region.strides))
 
 
 def _filter_gradient(
     builder: Primitives, dw: Region, x: Region, dy: Region, slides: list[Slide]
 ) -> None:
-    """The gradient of the filter with which a plain convolution turned `x` into `y`."""
+    """Emits the gradient of the filters with which an ordinary convolution turned `x` into `y`."""
     if not (dy.size and x.size):
         builder.fill(dw, 0)
         return
@@ -250,8 +275,8 @@ def _filter_gradient(
             winograd = _prefers_winograd(builder, slab.y, x, total, phases, gradient=True)
             if not winograd and space_to_depth.filter_gradient(builder, slab, index > 0):
                 continue
-            image, phase = im2col.unfolded(builder, slab.x, [only for (only,) in phases])
-            padded, starts = read_part(builder, image, [[p] for p in phase], zeros=not winograd)
+            image, phase = im2col.expand(builder, slab.x, [only for (only,) in phases])
+            padded, starts = padded_input(builder, image, [[p] for p in phase], zeros=not winograd)
             if winograd:
                 job = _unit_stride_job(slab.y, padded, total, phase, starts)
                 builder.emit_winograd_gradient(job, accumulates=index > 0)

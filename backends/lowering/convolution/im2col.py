@@ -14,22 +14,22 @@ from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
 from nnc.core.dtypes import DType
 
-# An axis is unfolded if its windows span this many times the cells that they read.
+# im2col applies to an axis whose windows span this many times the elements that they read.
 _SPARSENESS = 4
 # A padded copy of up to so many elements takes less time than the steps that would avoid it.
 _SMALL_COPY = 1 << 16
 
 
 def copied_length(phase: Phase) -> int:
-    """The cells of one axis that are copied for `phase`: all that it spans, or those it reads."""
+    """Returns the copy's length on one axis: the phase's whole span, or only what it reads."""
     span, reads = phase.end - phase.first, len(phase.outputs) * len(phase.taps)
     return reads if span > _SPARSENESS * reads else span
 
 
-def unfolded(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, list[Phase]]:
-    """An image and a phase for each axis that give the same windows, and are cheap to pad.
+def expand(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, list[Phase]]:
+    """Returns a compact image and new phases that give the same windows as `x` and `phases`.
 
-    On an axis that is unfolded, the inputs of each tap lie side by side, tap after tap.
+    On an axis that im2col applies to, the inputs of each tap lie side by side, tap after tap.
     """
     spans = [range(phase.first, phase.end) for phase in phases]
     lengths = list(map(copied_length, phases))
@@ -41,7 +41,7 @@ def unfolded(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[R
     image = builder.scratch((*x.shape[:2], *lengths), real, order)
     if x.size:
         with builder.scope():
-            offsets, is_padding = _places(builder, x, phases)
+            offsets, is_padding = _gather_offsets(builder, x, phases)
             picked = image if x.dtype is real else builder.like(image, x.dtype)
             origin = x.strided(image.shape, (*x.strides[:2], *[0] * len(phases)))
             builder.emit_gather(picked, origin, offsets, 0, 1)
@@ -56,8 +56,10 @@ def unfolded(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[R
     ]
 
 
-def _places(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, Region]:
-    """For each cell of the copy, the offset of the nearest pixel, and whether it is padding."""
+def _gather_offsets(
+    builder: Primitives, x: Region, phases: Sequence[Phase]
+) -> tuple[Region, Region]:
+    """Returns each copied element's offset to the nearest pixel, and whether it is padding."""
     offsets = is_padding = builder.filled((), DType.INT64, 0)
     for phase, size, stride in zip(phases, x.shape[2:], x.strides[2:], strict=True):
         positions = _positions(builder, phase)
@@ -69,7 +71,7 @@ def _places(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Re
 
 
 def _positions(builder: Primitives, phase: Phase) -> Region:
-    """Where on its axis of the image each cell of the copy lies."""
+    """Returns the position in the image, on one axis, of each element of the copy."""
     length = copied_length(phase)
     if length == phase.end - phase.first:
         steps = builder.arange(length, DType.INT64)
@@ -80,7 +82,7 @@ def _positions(builder: Primitives, phase: Phase) -> Region:
 
 
 def _outer_sum(builder: Primitives, a: Region, b: Region, alpha: int, beta: int) -> Region:
-    """`alpha·a + beta·b`, with the one axis of `b` after those of `a`."""
+    """Returns the outer sum `alpha·a + beta·b`, with the axis of `b` after those of `a`."""
     total = builder.scratch((*a.shape, *b.shape), DType.INT64)
     builder.map("add", total, [a[..., None], b], alpha, beta)
     return total

@@ -1,8 +1,9 @@
 """Transposed convolutions with a large stride or dilation, in a few contractions.
 
-Input `i` reaches position `i·stride + tap·dilation`, so the phases of neighbouring taps read the
-same inputs and write outputs that lie a dilation apart. They form a group, which is one more axis
-of a contraction. Its phases do not all end at the image's edge, so they write into a margin.
+Input `i` contributes to position `i·stride + tap·dilation`. So the phases of neighbouring taps read
+the same inputs, and write outputs that lie a dilation apart. Such phases form a group, which
+becomes one more axis of a single contraction. They do not all end at the image's edge, so the
+output is computed with a margin and then cropped.
 """
 
 from __future__ import annotations
@@ -15,49 +16,49 @@ from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.convolution.phases import Phase
 from nnc.commands.geometry.windows import Slide
 
-# Up to so many phases are planned one by one, which needs no margin and lets Winograd take them.
+# Up to this many phases are emitted one by one, which needs no margin and allows Winograd.
 _FEW_PHASES = 32
 
 
 class Group(NamedTuple):
-    """On one axis, `size` phases. Each has the taps of the one before, plus 1."""
+    """`size` phases on one axis. Each phase's taps are those of the one before, shifted by 1."""
 
     phase: Phase
-    """The first of them."""
+    """The group's first phase."""
     size: int
     spacing: int
-    """The distance between their outputs."""
+    """The distance between the outputs of consecutive phases."""
 
     @property
-    def reach(self) -> range:
-        """From the first output to the last."""
+    def span(self) -> range:
+        """The range from the group's first output to its last."""
         outputs = self.phase.outputs
         return range(outputs.start, outputs[-1] + (self.size - 1) * self.spacing + 1)
 
 
-def pay(slides: Sequence[Slide], inputs: Sequence[int], outputs: Sequence[int]) -> bool:
-    """Whether single phases would be too many, or would read little but padding."""
+def are_needed(slides: Sequence[Slide], inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+    """Returns True if separate phases would be too many, or would read mostly padding."""
     phases = math.prod(min(slide.stride, size) for slide, size in zip(slides, outputs, strict=True))
     return phases > _FEW_PHASES or any(map(is_sparse, slides, inputs))
 
 
 def is_sparse(slide: Slide, inputs: int) -> bool:
-    """Whether the taps lie so far apart that wide gaps separate the outputs that they reach."""
+    """Returns True if the taps are so far apart that wide gaps separate the outputs they write."""
     return slide.kernel > 1 and _tap_distance(slide) > 2 * inputs
 
 
 def groups_of(slide: Slide, inputs: int, outputs: range) -> list[Group]:
-    """The groups that reach `outputs`. Theirs count from the start of that range."""
+    """Returns the groups that write to `outputs`. They number outputs from that range's start."""
     kernel, stride, dilation, before, _ = slide
     distance, origin = _tap_distance(slide), outputs.start + before
-    # Where no two taps reach the same output, each is a phase of its own, and reads no padding.
+    # Where no two taps write the same output, each is a phase of its own, and reads no padding.
     period = stride // math.gcd(stride, dilation) if distance < inputs else kernel
     # A group spans no more than the outputs do, which bounds the margin.
     most, groups = ceil_div(len(outputs), dilation), []
     # The phases of the first range have one tap more than those of the second.
-    for alike in (range(kernel % period), range(kernel % period, min(period, kernel))):
-        for tap in alike[::most]:
-            size, taps = min(most, alike.stop - tap), range(tap, kernel, period)
+    for same_tap_count in (range(kernel % period), range(kernel % period, min(period, kernel))):
+        for tap in same_tap_count[::most]:
+            size, taps = min(most, same_tap_count.stop - tap), range(tap, kernel, period)
             # The phase's output q lies at `start + q·stride`, and reads input `q - n·distance` at
             # its nth tap. Only the q and n that meet both an output and an input are kept.
             start = tap * dilation - origin
@@ -68,12 +69,12 @@ def groups_of(slide: Slide, inputs: int, outputs: range) -> list[Group]:
             last = min(high // distance, len(taps) - 1)
             if low <= high:
                 taps = taps[max(ceil_div(low - inputs + 1, distance), 0) : last + 1]
-                places = range(start + low * stride, start + (high + 1) * stride, stride)
-                phase = Phase(places, taps[::-1], low - last * distance, 1, distance)
+                positions = range(start + low * stride, start + (high + 1) * stride, stride)
+                phase = Phase(positions, taps[::-1], low - last * distance, 1, distance)
                 groups.append(Group(phase, size, dilation))
     return groups
 
 
 def _tap_distance(slide: Slide) -> int:
-    """How far apart the inputs lie that neighbouring taps of one phase read."""
+    """Returns the distance between the inputs that neighbouring taps of one phase read."""
     return slide.dilation // math.gcd(slide.stride, slide.dilation)

@@ -1,7 +1,8 @@
-"""Which inputs and taps the outputs of a convolution meet, and the part of an image that they read.
+"""The polyphase decomposition of a convolution, and the padded input that its phases read.
 
-A transposed convolution multiplies no inserted zeros: its outputs fall into phases, each of which
-is a plain convolution with some of the taps.
+A transposed convolution is often computed by inserting zeros between the inputs. Here its outputs
+are instead split by their position modulo the stride. Each such phase is a stride-1 convolution
+with a subset of the taps. An ordinary convolution has a single phase.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Slab(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """On one axis, the nth of `outputs` meets input `first + n·stride + t·dilation` at tap `t`."""
+    """One phase on one axis: at tap `t`, its nth output reads `first + n·stride + t·dilation`."""
 
     outputs: range
     taps: range
@@ -49,28 +50,33 @@ class Phase(NamedTuple):
 
 
 def direct_phases(slide: Slide, outputs: range) -> list[Phase]:
+    """Returns the only phase of an ordinary convolution, for a range of outputs.
+
+    A phase numbers its outputs from the start of that range.
+    """
     first = outputs.start * slide.stride - slide.before
     return [Phase(range(len(outputs)), range(slide.kernel), first, slide.stride, slide.dilation)]
 
 
 def transposed_phases(slide: Slide, outputs: range) -> list[Phase]:
+    """Returns the phases of a transposed convolution, numbering outputs as `direct_phases` does."""
     kernel, stride, dilation, before, _ = slide
     common = math.gcd(stride, dilation)
     period = stride // common
     phases = []
     for phase in range(min(stride, len(outputs))):
-        reach = outputs.start + phase + before
-        landing = (
-            tap for tap in range(min(kernel, period)) if (reach - tap * dilation) % stride == 0
+        position = outputs.start + phase + before
+        matching_taps = (
+            tap for tap in range(min(kernel, period)) if (position - tap * dilation) % stride == 0
         )
-        taps = range(next(landing, kernel), kernel, period)[::-1]
-        first = (reach - taps.start * dilation) // stride
+        taps = range(next(matching_taps, kernel), kernel, period)[::-1]
+        first = (position - taps.start * dilation) // stride
         phases.append(Phase(range(phase, len(outputs), stride), taps, first, 1, dilation // common))
     return phases
 
 
 def part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
-    """The view of `ranges` on consecutive axes."""
+    """Views `ranges` of consecutive axes, starting at `first_axis`."""
     shape, strides, start = list(region.shape), list(region.strides), 0
     for axis, chosen in enumerate(ranges, first_axis):
         start += chosen.start * strides[axis] if chosen else 0
@@ -78,12 +84,12 @@ def part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
     return region.strided(shape, strides, start)
 
 
-def read_part(
+def padded_input(
     builder: Primitives, x: Region, phases: Sequence[list[Phase]], zeros: bool
 ) -> tuple[Region, list[int]]:
-    """All that `phases` read of `x`, and where that starts on each spatial axis.
+    """Returns the part of `x` that `phases` read, and its start on each spatial axis.
 
-    What they read outside it is left out, unless `zeros` are asked for.
+    Reads outside `x` are padded with zeros if `zeros` is set, and are else left out.
     """
     reads = [[phase for phase in axis if phase.taps] for axis in phases]
     if not all(reads):
@@ -95,9 +101,9 @@ def read_part(
 
 
 def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool = False) -> Region:
-    """`spans` of the spatial axes, with zeros outside `x`, in the compute dtype.
+    """Returns `spans` of the spatial axes in the compute dtype, with zeros outside `x`.
 
-    The result is channels-last, unless a view in `any_order` will do.
+    The result is channels-last. With `any_order`, it may be a view of `x` in another order.
     """
     if is_readable(x, spans, any_order):
         return part(x, *spans, first_axis=2)
@@ -113,7 +119,7 @@ def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool =
 
 
 def is_readable(x: Region, spans: list[range], any_order: bool = False) -> bool:
-    """Whether `padded` needs no copy."""
+    """Returns True if `padded` can return a view of `x` instead of a copy."""
     is_ordered = any_order or x.shape[1] == 1 or x.strides[1] == 1
     return is_ordered and x.dtype is compute_dtype(x.dtype) and spans == _inside(x, spans)
 

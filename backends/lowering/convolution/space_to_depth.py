@@ -1,8 +1,8 @@
-"""Strided convolutions without their stride, which a device's shortcut can then take.
+"""Rewrites a strided convolution to stride 1 by space-to-depth, so that Winograd applies.
 
-Each block of `stride` positions becomes one position with that many times the channels, and so do
-the taps, after zeros have filled their last block. The functions here work on a slab that starts
-at line `start`, and return False where that would not pay.
+Each block of `stride` positions becomes one position with that many times the channels. The
+filter's taps are rearranged likewise, after zeros have filled their last block. The public
+functions work on one slab, and return False if the rewrite would not be faster.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from nnc.backends.lowering.convolution.phases import (
     Slab,
     direct_phases,
     padded,
+    padded_input,
     part,
-    read_part,
 )
 from nnc.backends.lowering.primitives import (
     NO_EPILOGUE,
@@ -31,32 +31,34 @@ from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.core.layout import Layout
 
-# With a smaller share of real taps, as three have at stride 2, the copies eat up the gain.
+# The least share of the rewritten taps that must be real, and not zero fill. With less, as for
+# three taps at stride 2, the copies cost more than Winograd gains.
 LEAST_SHARE = 0.6
-# Plain sums into fewer channels leave vectors so empty that they take twice as long.
+# With fewer output channels, a direct convolution leaves its vectors so empty that it takes twice
+# as long.
 FEW_CHANNELS = 8
 
 
 def convolve(builder: Primitives, slab: Slab, epilogue: Epilogue) -> bool:
-    if not _pays(builder, slab, gradient=False):
+    if not _is_worthwhile(builder, slab, gradient=False):
         return False
     y, _, w, slides, _ = slab
     filters, present = _blocked_filters(builder, w[0], slides)
-    x = _blocked_inputs(builder, slab)
+    x = _space_to_depth(builder, slab)
     builder.emit_winograd(UnitStrideConv(y, x, filters, (0,) * len(slides), present), epilogue)
     return True
 
 
 def filter_gradient(builder: Primitives, slab: Slab, accumulates: bool) -> bool:
     """Takes `dy` as the slab's `y`, and writes `dw` to its `w`, or adds to that."""
-    if not _pays(builder, slab, gradient=True):
+    if not _is_worthwhile(builder, slab, gradient=True):
         return False
-    dy, x, dw, slides = slab.y, _blocked_inputs(builder, slab), slab.w[0], slab.slides
+    dy, x, dw, slides = slab.y, _space_to_depth(builder, slab), slab.w[0], slab.slides
     sums = builder.scratch((dw.shape[0], x.shape[1], *_taps(slides)), x.dtype, x.layout.order)
     builder.emit_winograd_gradient(
         UnitStrideConv(dy, x, sums, (0,) * len(slides)), accumulates=False
     )
-    sums = part(_unblocked(builder, sums, slides), *map(range, dw.shape))
+    sums = part(_depth_to_space(builder, sums, slides), *map(range, dw.shape))
     builder.apply_epilogue(dw, sums, NO_EPILOGUE.plus(dw if accumulates else None))
     return True
 
@@ -70,39 +72,43 @@ def convolve_transposed(builder: Primitives, slab: Slab, epilogue: Epilogue) -> 
         blocks = range(ceil_div(kept[-1].stop, slide.stride))
         phases.append(Phase(blocks, range(taps), block - (taps - 1), 1, 1))
     shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
-    if not _pays(builder, slab._replace(y=_stand_in(y, shape)), gradient=False, transposed=True):
+    if not _is_worthwhile(
+        builder, slab._replace(y=_placeholder(y, shape)), gradient=False, transposed=True
+    ):
         return False
 
     swap = (1, 0, *range(2, y.rank))
 
-    def turned(filters: Region) -> Region:
+    def transposed(filters: Region) -> Region:
         return filters.permute(swap).flipped(*swap[2:])
 
     filters, present = _blocked_filters(builder, w[0].permute(swap), slides)
-    filters, present = turned(filters), present and turned(present)
-    x, starts = read_part(builder, x, [[phase] for phase in phases], zeros=False)
+    filters, present = transposed(filters), present and transposed(present)
+    x, starts = padded_input(builder, x, [[phase] for phase in phases], zeros=False)
     firsts = tuple(phase.first - origin for phase, origin in zip(phases, starts, strict=True))
     product = builder.scratch(shape, x.dtype, channels_last(y.rank))
     builder.emit_winograd(UnitStrideConv(product, x, filters, firsts, present), NO_EPILOGUE)
-    product = part(_unblocked(builder, product, slides), *kept, first_axis=2)
+    product = part(_depth_to_space(builder, product, slides), *kept, first_axis=2)
     builder.apply_epilogue(y, product, epilogue)
     return True
 
 
-def _pays(builder: Primitives, slab: Slab, gradient: bool, transposed: bool = False) -> bool:
+def _is_worthwhile(
+    builder: Primitives, slab: Slab, gradient: bool, transposed: bool = False
+) -> bool:
     y, x, w, slides, _ = slab
     cells, taps = _cells(slides), _taps(slides)
     is_plain = w.shape[0] == 1 and all(slide.dilation == 1 for slide in slides)
     if not (is_plain and cells > 1 and x.size and w.size):
         return False
-    filters = _stand_in(w, (y.shape[1], x.shape[1] * (1 if transposed else cells), *taps))
+    filters = _placeholder(w, (y.shape[1], x.shape[1] * (1 if transposed else cells), *taps))
     worth = w.size / filters.size * (2 if transposed and w.shape[1] < FEW_CHANNELS else 1)
     job = UnitStrideConv(y, x, filters, (0,) * len(slides))
     return worth >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
 
 
-def _stand_in(region: Region, shape: Sequence[int]) -> Region:
-    """Only to ask about: it is never read or written."""
+def _placeholder(region: Region, shape: Sequence[int]) -> Region:
+    """Returns a region for cost estimates only. It is never read or written."""
     return region.viewed(Layout.dense(shape, region.dtype, channels_last(len(shape))))
 
 
@@ -114,7 +120,7 @@ def _cells(slides: list[Slide]) -> int:
     return math.prod(slide.stride for slide in slides)
 
 
-def _blocked_inputs(builder: Primitives, slab: Slab) -> Region:
+def _space_to_depth(builder: Primitives, slab: Slab) -> Region:
     x, slides = slab.x, slab.slides
     spans, read = [], []
     for slide, taps, outputs in zip(slides, _taps(slides), slab.outputs, strict=True):
@@ -132,7 +138,7 @@ def _blocked_inputs(builder: Primitives, slab: Slab) -> Region:
 def _blocked_filters(
     builder: Primitives, w: Region, slides: list[Slide]
 ) -> tuple[Region, Region | None]:
-    """With the mask of the real taps, if there are others."""
+    """Returns the rearranged filters, and a mask of the real taps if zeros had to be added."""
     real, order = compute_dtype(w.dtype), _block_order(len(slides))
 
     def blocked(w: Region) -> Region:
@@ -146,7 +152,7 @@ def _blocked_filters(
 
 
 def _copy_blocks(builder: Primitives, image: Region, target: Region) -> None:
-    """`target` is [image, *cell, channel, *block]."""
+    """Copies an image, padded to whole blocks, to `target` [image, *cell, channel, *block]."""
     rank = image.rank - 2
     cells, counts = target.shape[1 : 1 + rank], target.shape[-rank:]
     with builder.scope():
@@ -154,7 +160,7 @@ def _copy_blocks(builder: Primitives, image: Region, target: Region) -> None:
         builder.copy(target, _in_blocks(whole, cells))
 
 
-def _unblocked(builder: Primitives, blocked: Region, slides: list[Slide]) -> Region:
+def _depth_to_space(builder: Primitives, blocked: Region, slides: list[Slide]) -> Region:
     cells, (images, channels, *counts) = [slide.stride for slide in slides], blocked.shape
     sizes = (count * cell for count, cell in zip(counts, cells, strict=True))
     image = builder.scratch(
@@ -166,7 +172,7 @@ def _unblocked(builder: Primitives, blocked: Region, slides: list[Slide]) -> Reg
 
 
 def _in_blocks(image: Region, cells: Sequence[int]) -> Region:
-    """The view as [image, *cell, channel, *block]."""
+    """Views an image as [image, *cell, channel, *block]. A cell is a position within a block."""
     pairs = ((size // cell, cell) for size, cell in zip(image.shape[2:], cells, strict=True))
     split = image.reshape((*image.shape[:2], *itertools.chain(*pairs)))
     return split.permute((0, *range(3, split.rank, 2), 1, *range(2, split.rank, 2)))

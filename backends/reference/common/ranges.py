@@ -7,7 +7,7 @@ from nnc.core.errors import BoundsError
 
 
 def within(name: str, values: Array, low: int, high: int) -> Array:
-    """`values`, if they all lie in [low, high)."""
+    """Returns `values`, or raises an error unless they all lie in [low, high)."""
     if (strays := values[~((values >= low) & (values < high))]).size:
         raise BoundsError(f"{name} must lie in [{low}, {high}), found {strays[0]}")
     return values

@@ -1,4 +1,4 @@
-"""Sums that do not drift. NumPy adds pairwise only along an axis that is contiguous in memory."""
+"""Accurate sums. NumPy sums pairwise only along a contiguous axis, so these make it one."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from nnc.core.dtypes import Array
 
 
 def rows(x: Array, axes: Sequence[int]) -> Array:
-    """`x` with `axes` merged into one contiguous last axis."""
+    """Returns `x` with `axes` merged into one contiguous last axis."""
     moved = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
     length = math.prod(x.shape[axis] for axis in axes)
     return np.ascontiguousarray(moved.reshape(*moved.shape[: x.ndim - len(axes)], length))
 
 
 def total(x: Array, axes: Sequence[int]) -> Array:
-    """The sum over `axes`, which stay at size 1."""
+    """Sums over `axes`, which stay at size 1."""
     return np.expand_dims(rows(np.asarray(x), axes).sum(-1), tuple(axes))
 
 
@@ -26,20 +26,20 @@ def average(x: Array, axes: Sequence[int]) -> Array:
     return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
-def log_total(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    """`log Σexp(x)` as two terms, of which the first keeps the exponentials in range."""
+def logsumexp_terms(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """Returns `log Σexp(x)` as two terms. The first is the shift that prevents overflow."""
     shift = np.nan_to_num(x.max(tuple(axes), keepdims=True, initial=-np.inf), posinf=0, neginf=0)
-    rest, peaks = total(np.where(x == shift, 0, np.exp(x - shift)), axes), total(x == shift, axes)
-    return shift, np.log1p(rest + (peaks - 1))
+    rest, ties = total(np.where(x == shift, 0, np.exp(x - shift)), axes), total(x == shift, axes)
+    return shift, np.log1p(rest + (ties - 1))
 
 
-def log_shares(x: Array, axis: int) -> Array:
-    shift, excess = log_total(x, [axis])
+def log_softmax(x: Array, axis: int) -> Array:
+    shift, excess = logsumexp_terms(x, [axis])
     return np.asarray(x - shift - excess)
 
 
 def sum_into(gradient: Array | None, terms: Array) -> None:
-    """Write the gradient, if it is wanted, of an operand that was broadcast to `terms`' shape."""
+    """Sums `terms` into the gradient of an operand that was broadcast, if that is wanted."""
     if gradient is not None:
         shape = (1,) * (terms.ndim - gradient.ndim) + gradient.shape
         repeated = [axis for axis, size in enumerate(shape) if size == 1]

@@ -12,12 +12,12 @@ from nnc.core.dtypes import Array
 
 
 def nchw(layout: str, image: Array) -> Array:
-    """A view of an image, or of a filter, as [N, C, *spatial]."""
+    """Views an image, or a filter, as [N, C, *spatial]."""
     return image.transpose(channels_first(layout, image.ndim))
 
 
-class Canvas:
-    """An image [N, C, *spatial] under so many `windows` per axis, with `border` all around it."""
+class PaddedImage:
+    """An image [N, C, *spatial] padded with `border`, under so many `windows` on each axis."""
 
     def __init__(
         self, image: Array, slides: Sequence[Slide], windows: Sequence[int], border: float = 0
@@ -25,23 +25,23 @@ class Canvas:
         self.image, self._slides, self._windows, self._border = image, slides, windows, border
 
     def taps(self) -> Iterator[tuple[int, ...]]:
-        """The cells of the kernel, in row-major order."""
+        """Yields the taps of the kernel, in row-major order."""
         return np.ndindex(*(slide.kernel for slide in self._slides))
 
     def __getitem__(self, tap: tuple[int, ...]) -> Array:
-        """What each window has at one cell of the kernel: [N, C, *windows]."""
+        """Returns the pixel that each window has at one tap, as [N, C, *windows]."""
         cells = np.full((*self.image.shape[:2], *self._windows), self._border, self.image.dtype)
-        windows, pixels = self._meeting(tap)
+        windows, pixels = self._overlap(tap)
         cells[:, :, *windows] = self.image[:, :, *pixels]
         return cells
 
     def add(self, tap: tuple[int, ...], values: Array) -> None:
-        """Add each window's value to the pixel that it has at one cell of the kernel, if any."""
-        windows, pixels = self._meeting(tap)
+        """Adds each window's value to the pixel that it has at one tap, unless that is padding."""
+        windows, pixels = self._overlap(tap)
         self.image[:, :, *pixels] += values[:, :, *windows]
 
-    def _meeting(self, tap: tuple[int, ...]) -> tuple[list[slice], list[slice]]:
-        """The windows that have this cell inside the image, and the pixels that it lies on."""
+    def _overlap(self, tap: tuple[int, ...]) -> tuple[list[slice], list[slice]]:
+        """Returns the windows whose tap lies inside the image, and the pixels that it lies on."""
         windows, pixels = [], []
         axes = zip(self._slides, tap, self._windows, self.image.shape[2:], strict=True)
         for slide, cell, count, size in axes:
