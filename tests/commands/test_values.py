@@ -45,6 +45,11 @@ def some(items):
     return items
 
 
+def test_samples_draw_the_same_inputs_in_every_process():
+    cases = [case for record in SAMPLES.values() for case in (*record.small, *record.edges)]
+    assert [case for case in cases if " at 0x" in repr(case)] == []
+
+
 def test_every_command_has_samples():
     assert set(SAMPLES) == set(registered)
     for name, record in SAMPLES.items():

@@ -52,7 +52,9 @@ class Case:
 
     def __repr__(self):
         shapes = [operand and operand.shape for operand in self.inputs]
-        return f"{self.command} on {shapes}" + (f" to {self.outputs}" if self.outputs else "")
+        # This text seeds the inputs, so it must not show the address of an `Operand`'s function.
+        outputs = [y.shape if isinstance(y, Operand) else y for y in self.outputs or ()]
+        return f"{self.command} on {shapes}" + (f" to {outputs}" if outputs else "")
 
 
 @dataclasses.dataclass(frozen=True)
