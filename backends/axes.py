@@ -23,7 +23,7 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]
     """One for each operand, in bytes."""
 
-    def pieces(self, step: int) -> Axis:
+    def tiles(self, step: int) -> Axis:
         """Tiles this axis: returns the outer axis that counts tiles of `step` elements."""
         return Axis(ceil_div(self.size, step), tuple(stride * step for stride in self.strides))
 
@@ -55,13 +55,13 @@ def axes_of(shape: Sequence[int], regions: Sequence[Region | None]) -> list[Axis
     ]
 
 
-def merged(axes: Iterable[Axis], by: int) -> list[Axis]:
-    """Sorts `axes` by the strides of operand `by`, innermost first, and coalesces them."""
-    return joined(sorted(axes, key=lambda axis: abs(axis.strides[by]) or math.inf))
+def coalesce(axes: Iterable[Axis], by: int | None = None) -> list[Axis]:
+    """Merges neighbouring axes, innermost first, wherever every operand's strides allow.
 
-
-def joined(axes: Iterable[Axis]) -> list[Axis]:
-    """Coalesces neighbouring axes, given innermost first, where every operand's strides allow."""
+    With `by`, the axes are first sorted by the strides of that operand.
+    """
+    if by is not None:
+        axes = sorted(axes, key=lambda axis: abs(axis.strides[by]) or math.inf)
     result: list[Axis] = []
     for axis in axes:
         if result and axis.strides == tuple(s * result[-1].size for s in result[-1].strides):
@@ -97,7 +97,7 @@ def restrided(
     ]
 
 
-def crossing(inner: Axis, outer: Sequence[Axis], regions: Sequence[Region]) -> Axis | None:
+def transposed_axis(inner: Axis, outer: Sequence[Axis], regions: Sequence[Region]) -> Axis | None:
     """Detects a transposed operand: one that is strided along `inner`, but dense on an outer axis.
 
     Returns that outer axis, or None.

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nnc.backends.axes import DTYPE_CODES, Axis, axes_of, merged, region_over, restrided, single
+from nnc.backends.axes import DTYPE_CODES, Axis, axes_of, coalesce, region_over, restrided, single
 from nnc.backends.lowering.primitives import Primitives, Reduction
 from nnc.backends.region import Region
 
@@ -16,8 +16,8 @@ OUTPUT, X, Y, CENTRE = range(4)
 def loops(job: Reduction) -> tuple[list[Axis], list[Axis]]:
     """Returns the kept and the reduced axes, at least one of each, sorted by x's strides."""
     axes = axes_of(job.x.shape, [job.out, job.x, job.y, job.centre])
-    kept = merged((axis for axis in axes if axis.strides[OUTPUT]), by=X)
-    reduced = merged((axis for axis in axes if not axis.strides[OUTPUT]), by=X)
+    kept = coalesce((axis for axis in axes if axis.strides[OUTPUT]), by=X)
+    reduced = coalesce((axis for axis in axes if not axis.strides[OUTPUT]), by=X)
     return kept or [single(4)], reduced or [single(4)]
 
 
@@ -29,7 +29,7 @@ class Stage(NamedTuple):
 
 
 @contextlib.contextmanager
-def in_parts(builder: Primitives, job: Reduction, kept: list[Axis], parts: int) -> Iterator[Stage]:
+def two_stage(builder: Primitives, job: Reduction, kept: list[Axis], parts: int) -> Iterator[Stage]:
     """Plans a two-stage reduction, which splits the reduced axes into `parts`.
 
     Yields the first stage for the caller to emit. If there are several parts, it then emits a

@@ -14,9 +14,9 @@ from nnc.backends.axes import (
     Axis,
     axes_of,
     ceil_div,
+    coalesce,
     count,
     even_step,
-    joined,
     region_over,
     restrided,
     single,
@@ -189,9 +189,9 @@ def _launch(
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, mapping.columns.size) * real.itemsize)
     fields = {
-        "batch": walk(joined(mapping.batch)),
-        "rows": walk(joined(mapping.rows)),
-        "depth": walk(joined(mapping.depth)),
+        "batch": walk(coalesce(mapping.batch)),
+        "rows": walk(coalesce(mapping.rows)),
+        "depth": walk(coalesce(mapping.depth)),
         "columns": mapping.columns,
         "kind": mapping.kind,
         "b_source": source,

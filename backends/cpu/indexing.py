@@ -8,8 +8,8 @@ from nnc.backends.axes import (
     DTYPE_CODES,
     axes_of,
     ceil_div,
+    coalesce,
     even_step,
-    merged,
     scatter_fields,
     single,
     walk,
@@ -64,11 +64,11 @@ def scatter(
     order = (0, 1, *(axis + 1 for axis in dx.layout.order if axis))
     partial = builder.scratch((parts, *dx.shape), DType.FLOAT64, order) if parts > 1 else dx[None]
     target = partial[0]
-    columns, *outer = merged(axes_of(dx.shape[1:], [target[0], dy[0]]), by=0) or [single(2)]
+    columns, *outer = coalesce(axes_of(dx.shape[1:], [target[0], dy[0]]), by=0) or [single(2)]
     step = even_step(columns.size, step, tiling.WIDEST_VECTOR)
     fields = scatter_fields(target, dy, indices) | {
         "columns": (columns, step),
-        "tiles": walk([columns.pieces(step), *outer]),
+        "tiles": walk([columns.tiles(step), *outer]),
         "bucket_shift": shift,
         "bucket_count": buckets,
         "chunk_length": chunk_length,

@@ -16,7 +16,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nnc.backends.axes import Axis, ceil_div, count, joined, merged, single
+from nnc.backends.axes import Axis, ceil_div, coalesce, count, single
 from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
@@ -40,8 +40,8 @@ def cheapest(
     axes: list[Axis], registers: CData, itemsize: int, constant: tuple[bool, bool]
 ) -> tuple[float, LoopMapping]:
     """Return the least cost and its mapping. `constant` tells if the caller's `a` and `b` are."""
-    kept = merged((axis for axis in axes if axis.strides[C]), by=C)
-    summed = merged((axis for axis in axes if not axis.strides[C]), by=A)
+    kept = coalesce((axis for axis in axes if axis.strides[C]), by=C)
+    summed = coalesce((axis for axis in axes if not axis.strides[C]), by=A)
     choices = (
         (_cycles(mapping, registers, itemsize, constant[not mapping.swapped]), mapping)
         for mapping in _mappings(kept, summed, itemsize)
@@ -61,7 +61,7 @@ def im2col_orders(axes: list[Axis], operand: int) -> Iterator[list[Axis]]:
         return
     kept = sorted((a for a in own if a.strides[C]), key=lambda a: abs(a.strides[C]))
     summed = sorted((a for a in own if not a.strides[C]), key=lambda a: abs(a.strides[other]))
-    if len(joined(kept)) > 1 or len(joined(summed)) > 1:
+    if len(coalesce(kept)) > 1 or len(coalesce(summed)) > 1:
         yield from (kept + summed, summed + kept)
 
 

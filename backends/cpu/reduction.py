@@ -51,8 +51,8 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
     height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), STREAMS)
     kept_step, reduced_step = (width, height) if across else (height, width)
 
-    kept_tiles = count(kept[1:]) * kept[0].pieces(kept_step).size
-    reduced_tiles = [reduced[0].pieces(reduced_step), *reduced[1:]]
+    kept_tiles = count(kept[1:]) * kept[0].tiles(kept_step).size
+    reduced_tiles = [reduced[0].tiles(reduced_step), *reduced[1:]]
     tile_cost = width * height + 64
     # A partial result costs a store and a load, so each must cover many terms.
     most_parts = min(count(reduced_tiles) * tile_cost // MIN_TASK_WORK, count(reduced) // 128)
@@ -60,12 +60,12 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
     tiles_per_part = ceil_div(count(reduced_tiles), parts)
     parts = ceil_div(count(reduced_tiles), tiles_per_part)
 
-    with reductions.in_parts(builder, job, kept, parts) as stage:
+    with reductions.two_stage(builder, job, kept, parts) as stage:
         inner, *outer = stage.kept
         fields = stage.fields | {
             "kept": (inner, kept_step),
             "reduced": (reduced[0], reduced_step),
-            "kept_tiles": walk([inner.pieces(kept_step), *outer]),
+            "kept_tiles": walk([inner.tiles(kept_step), *outer]),
             "reduced_tiles": walk(reduced_tiles),
             "tiles_per_part": tiles_per_part,
             "units_per_task": max(task_elements // (tiles_per_part * tile_cost), 1),

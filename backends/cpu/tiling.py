@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nnc.backends.axes import Axis, axes_of, crossing, even_step, merged, single, walk
+from nnc.backends.axes import Axis, axes_of, coalesce, even_step, single, transposed_axis, walk
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
@@ -31,7 +31,7 @@ def is_nontemporal(output: Region) -> bool:
 
 def loops(shape: Sequence[int], operands: Sequence[Region]) -> list[Axis]:
     """Return at least two merged axes, from the first operand's innermost outwards."""
-    axes = merged(axes_of(shape, operands), by=0)
+    axes = coalesce(axes_of(shape, operands), by=0)
     return axes + [single(len(operands))] * (2 - len(axes))
 
 
@@ -44,7 +44,7 @@ def tiled(
     return {
         "columns": (columns, width),
         "rows": (rows, height),
-        "tiles": walk([columns.pieces(width), rows.pieces(height), *outer]),
+        "tiles": walk([columns.tiles(width), rows.tiles(height), *outer]),
         "tiles_per_task": max(TASK_ELEMENTS // (width * height + 64), 1),
     }
 
@@ -54,7 +54,7 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
     copies = not steps
     columns, *others = loops(operands[0].shape, operands)
     sizes = [region.dtype.itemsize for region in operands]
-    across = crossing(columns, others, operands)
+    across = transposed_axis(columns, others, operands)
     # A tile of a few elements would be all overhead.
     roomy = (axis for axis in others if axis.size * columns.size >= SMALL_TILE)
     rows = across or next(roomy, max(others, key=lambda axis: axis.size))

@@ -11,13 +11,13 @@ from nnc.backends import reductions
 from nnc.backends.axes import (
     axes_of,
     ceil_div,
+    coalesce,
     count,
-    crossing,
     dtype_codes,
-    merged,
     scalar_fields,
     scatter_fields,
     single,
+    transposed_axis,
     walk,
 )
 from nnc.backends.callbacks import emit_python
@@ -67,12 +67,13 @@ class CudaBuilder(Primitives):
     def emit_map(self, job: Map) -> None:
         formula, real, outputs, inputs, scalars = job
         operands = [*outputs, *inputs]
-        inner, *outer = merged(axes_of(outputs[0].shape, operands), by=0) or [single(len(operands))]
+        axes = coalesce(axes_of(outputs[0].shape, operands), by=0)
+        inner, *outer = axes or [single(len(operands))]
         fields: dict[str, object] = {"dtypes": dtype_codes(operands)}
-        rows = crossing(inner, outer, operands)
+        rows = transposed_axis(inner, outer, operands)
         if formula is None and rows and min(inner.size, rows.size) >= 8:
             outer.remove(rows)
-            tiles = [inner.pieces(lib.NNC_CUDA_TILE), rows.pieces(lib.NNC_CUDA_TILE), *outer]
+            tiles = [inner.tiles(lib.NNC_CUDA_TILE), rows.tiles(lib.NNC_CUDA_TILE), *outer]
             fields |= {"columns": inner, "rows": rows, "tiles": walk(tiles)}
             self.launch("transpose", real, "nnc_cuda_transpose", fields, *operands)
         else:
@@ -93,13 +94,13 @@ class CudaBuilder(Primitives):
             team = min(team, BLOCK // min(_power_of_two(outputs), WARP))
         elif outputs >= WANTED_BLOCKS * BLOCK // WARP:
             team = min(team, WARP)  # there is work for all without barriers
-        rounds = [inner.pieces(team * lib.NNC_CUDA_TERMS), *outer]
+        rounds = [inner.tiles(team * lib.NNC_CUDA_TERMS), *outer]
         blocks = ceil_div(outputs, BLOCK // team)
         # A few rounds are over sooner than a second launch.
         parts = max(min(WANTED_BLOCKS // blocks, count(rounds) // 4), 1)
         rounds_per_part = ceil_div(count(rounds), parts)
         parts = ceil_div(count(rounds), rounds_per_part)
-        with reductions.in_parts(self, job, kept, parts) as stage:
+        with reductions.two_stage(self, job, kept, parts) as stage:
             fields = stage.fields | {
                 "kept": walk(stage.kept),
                 "reduced": inner,
@@ -116,7 +117,7 @@ class CudaBuilder(Primitives):
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int
     ) -> None:
-        axes, size = merged(axes_of(y.shape, [y, x, indices]), by=0), y.dtype.itemsize
+        axes, size = coalesce(axes_of(y.shape, [y, x, indices]), by=0), y.dtype.itemsize
         run = axes.pop(0).size if axes and axes[0].strides == (size, size, 0) else 1
         fields = {
             "runs": walk(axes),
@@ -128,7 +129,7 @@ class CudaBuilder(Primitives):
 
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
         self.fill(dx, 0)
-        columns = merged(axes_of(dx.shape[1:], [dx[0], dy[0]]), by=0)
+        columns = coalesce(axes_of(dx.shape[1:], [dx[0], dy[0]]), by=0)
         fields = scatter_fields(dx, dy, indices) | {"columns": walk(columns)}
         hits = self.scratch((4, indices.size), DType.INT64)
         sums = self.scratch((indices.size // lib.NNC_CUDA_CHUNK, count(columns)), DType.FLOAT64)

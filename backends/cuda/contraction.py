@@ -20,10 +20,9 @@ from nnc.backends.axes import (
     Axis,
     axes_of,
     ceil_div,
+    coalesce,
     count,
     even_step,
-    joined,
-    merged,
     region_over,
     restrided,
     single,
@@ -71,7 +70,7 @@ class Roles(NamedTuple):
         for axis in axes_of(_extent(operands), operands):
             roles[_role(axis)].append(axis)
         ordered = (sorted(axes, key=lambda axis: _stride_order(axis, operands)) for axes in roles)
-        return Roles(*map(joined, ordered))
+        return Roles(*map(coalesce, ordered))
 
     def of_operand(self, operand: int) -> list[list[Axis]]:
         """An operand's rows, columns and batch."""
@@ -161,7 +160,7 @@ def _emit_direct(builder: CudaBuilder, c: Region, a: Region, b: Region) -> None:
         builder.reduce("products", c, a.broadcast_to(_extent((c, a, b))), y=b)
         return
     inner, *outer = roles.k or [single(3)]
-    kept = merged([*roles.batch, *roles.m, *roles.n], by=C)
+    kept = coalesce([*roles.batch, *roles.m, *roles.n], by=C)
     fields = {"kept": walk(kept), "outer_depth": walk(outer), "inner_depth": inner}
     builder.launch("product", c.dtype, "nnc_cuda_product", fields, c, a, b)
 
@@ -231,7 +230,7 @@ def _cut(axes: list[Axis], most: int) -> Iterator[_Cut]:
     lengths = range(most, ceil_div(most, 2) - 1, -1)
     length = next((each for each in lengths if axis.size % each == 0), most)
     whole, rest = divmod(axis.size, length)
-    pieces = axis.pieces(length)._replace(size=whole)
+    pieces = axis.tiles(length)._replace(size=whole)
     yield _Cut(_without_ones(*inner, axis._replace(size=length)), _without_ones(pieces, *outer))
     if rest:
         start = tuple(whole * stride for stride in pieces.strides)
@@ -261,7 +260,7 @@ def _matrix(roles: Roles, operand: int, dtype: DType) -> Matrix | None:
     """Describe an operand as a matrix that cuBLAS can read in place, or return None."""
     sides = []
     for axes in roles.of_operand(operand):
-        own = joined(Axis(axis.size, (axis.strides[operand],)) for axis in axes) or [single(1)]
+        own = coalesce(Axis(axis.size, (axis.strides[operand],)) for axis in axes) or [single(1)]
         if len(own) > 1 or (own[0].size > 1 and own[0].strides[0] <= 0):
             return None
         sides.append((own[0].size, own[0].strides[0] // dtype.itemsize))

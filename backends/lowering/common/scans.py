@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnc.backends.axes import DTYPE_CODES, axes_of, count, merged, single, walk
+from nnc.backends.axes import DTYPE_CODES, axes_of, coalesce, count, single, walk
 from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
@@ -18,11 +18,11 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
         return
     whole = [region.broadcast_to(source.shape) for region in operands]
     firsts = [region.along(axis, 0, 1) for region in whole]
-    across, *outer = merged(axes_of(firsts[1].shape, firsts), by=1) or [single(len(operands))]
+    across, *outer = coalesce(axes_of(firsts[1].shape, firsts), by=1) or [single(len(operands))]
     along = [region.strides[axis] * region.dtype.itemsize for region in whole]
     are_neighbours = source.shape[axis] == 1 or abs(across.strides[1]) < abs(along[1])
     run = min(builder.run_length, lib.NNC_SCAN_LINES) if are_neighbours else 1
-    starts = [across.pieces(run), *outer]
+    starts = [across.tiles(run), *outer]
     fields |= {
         "along": (source.shape[axis], along),
         "across": across,
