@@ -59,3 +59,20 @@ def test_links_lead_somewhere():
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
             assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_architecture_page_follows_a_real_graph(tmp_path):
+    (text,) = blocks_of("docs/architecture.md", "yaml")
+    (tmp_path / "g.yaml").write_text(text)
+    executable = nnc.load(tmp_path / "g.yaml").compile().schedule_for({"batch": 8})
+    (part,) = executable.program.parts
+    assert (len(part.subprogram.steps), executable.arena_bytes) == (1, 0)
+    assert [each.symbol.name for each in executable.constants if each.pack] == ["w"]
+
+
+def test_the_architecture_page_names_real_files():
+    tops = ("nnc", "commands", "backends", "native", "tests")
+    files = [path.as_posix() for top in tops for path in (ROOT / top).rglob("*")]
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for name in re.findall(r"`(\w+/[\w/.]+?)/?`", page):
+        assert any(file.endswith(f"/{name}") for file in files), name

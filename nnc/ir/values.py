@@ -51,7 +51,7 @@ class Origin(NamedTuple):
     model: str
     """A digest of the model's file."""
     name: str
-    """The value's name in the file. For a variable, the name of its initialiser."""
+    """The value's name in the file. For a variable, the name of its initializer."""
     is_plain: bool
     """Whether every release has translated the model into the same nodes."""
 
