@@ -231,10 +231,8 @@ def _attention_backward(
         _multiply(builder, part, _transposed(per_score), per_query, Epilogue((part,)))
 
     for block in _blocks(builder, job):
-        weights, block_dy = (
-            block.exponentials,
-            builder.converted(block.queries(_grouped(dy, k)), real),
-        )
+        weights = block.exponentials
+        block_dy = builder.converted(block.queries(_grouped(dy, k)), real)
         builder.map(job.normalize_formula, weights, [block.exponentials, block.totals])
         if v_sum:
             accumulate(v_sum, block, weights, block_dy)

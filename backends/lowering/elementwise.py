@@ -53,11 +53,12 @@ def _scalar_mul(builder: Primitives, command: cmd.scalar_mul, x: Region, y: Regi
     builder.map("scale", y, [x], command.alpha)
 
 
-@lowerings.backward(cmd.add)
+@lowerings.backward(cmd.add, cmd.sub)
 def _add_backward(
-    builder: Primitives, command: cmd.add, dy: Region, da: Region | None, db: Region | None
+    builder: Primitives, command: Forward, dy: Region, da: Region | None, db: Region | None
 ) -> None:
-    for gradient, factor in ((da, command.alpha), (db, command.beta)):
+    factors = (command.alpha, command.beta) if isinstance(command, cmd.add) else (1, -1)
+    for gradient, factor in zip((da, db), factors, strict=True):
         if gradient:
             unbroadcast(builder, gradient, dy, factor)
 
@@ -209,13 +210,6 @@ def _masked_fill_backward(
 @lowerings.backward(*_ROUNDING)
 def _step_backward(builder: Primitives, command: Forward, dy: Region, dx: Region) -> None:
     builder.fill(dx, 0)
-
-
-@lowerings.backward(cmd.sub)
-def _sub_backward(
-    builder: Primitives, command: Forward, dy: Region, da: Region | None, db: Region | None
-) -> None:
-    _add_backward(builder, cmd.add(beta=-1), dy, da, db)
 
 
 @lowerings.backward(cmd.mod)

@@ -123,9 +123,8 @@ def _gather_backward(
 def _scatter(
     builder: Primitives, command: Scatter, x: Region, indices: Region, updates: Region, y: Region
 ) -> None:
-    Selection.of(builder, command, x, indices).scatter_reduce(
-        y, x, updates, command.params["reduction"]
-    )
+    selection = Selection.of(builder, command, x, indices)
+    selection.scatter_reduce(y, x, updates, command.params["reduction"])
 
 
 @lowerings.backward(cmd.scatter_elements, cmd.scatter_nd)
@@ -140,45 +139,47 @@ def _scatter_backward(
     dindices: None,
     dupdates: Region | None,
 ) -> None:
-    places, reduction = Selection.of(builder, command, dy, indices), command.params["reduction"]
+    selection, reduction = Selection.of(builder, command, dy, indices), command.params["reduction"]
     if reduction == "add":
-        gradients = dy, places.gathered(dy)
+        gradients = dy, selection.gathered(dy)
     elif reduction == "none":
-        gradients = _replacement_gradients(places, dy)
+        gradients = _replacement_gradients(selection, dy)
     else:
         assert x is not None
         assert updates is not None
-        gradients = _reduction_gradients(places, reduction, dy, x, places.reshape_picks(updates))
+        gradients = _reduction_gradients(
+            selection, reduction, dy, x, selection.reshape_picks(updates)
+        )
     for target, gradient in zip((dx, dupdates), gradients, strict=True):
         if target:
             builder.copy(target, gradient.reshape(target.shape))
 
 
-def _replacement_gradients(places: Selection, dy: Region) -> tuple[Region, Region]:
+def _replacement_gradients(selection: Selection, dy: Region) -> tuple[Region, Region]:
     """Returns the gradients of a plain scatter. Only the last write to a position has one."""
-    builder = places.builder
-    write_order = builder.arange(math.prod(places.shape), DType.INT64).reshape(places.shape)
+    builder = selection.builder
+    write_order = builder.arange(math.prod(selection.shape), DType.INT64).reshape(selection.shape)
     last = builder.filled(dy.shape, DType.INT64, -1)
-    places.scatter(last, write_order)
+    selection.scatter(last, write_order)
     written = builder.mapped("not_equal", DType.BOOL, [last, builder.filled((), DType.INT64, -1)])
-    lost = builder.mapped("not_equal", DType.BOOL, [write_order, places.gathered(last)])
+    lost = builder.mapped("not_equal", DType.BOOL, [write_order, selection.gathered(last)])
     return (
         builder.mapped("masked_fill", dy.dtype, [dy, written], 0),
-        builder.mapped("masked_fill", dy.dtype, [places.gathered(dy), lost], 0),
+        builder.mapped("masked_fill", dy.dtype, [selection.gathered(dy), lost], 0),
     )
 
 
 def _reduction_gradients(
-    places: Selection, reduction: str, dy: Region, x: Region, updates: Region
+    selection: Selection, reduction: str, dy: Region, x: Region, updates: Region
 ) -> tuple[Region, Region]:
     """Returns the gradients of a scatter by "mul", "min" or "max".
 
     Each element of `x` and its updates are the terms of one `reduce_prod` or extreme.
     """
-    builder = places.builder
+    builder = selection.builder
 
     def combined(reduction: str, own: Region, others: Region) -> Region:
-        places.scatter_reduce(total := builder.like(own, WIDE), own, others, reduction)
+        selection.scatter_reduce(total := builder.like(own, WIDE), own, others, reduction)
         return total
 
     def wide(formula: str, *inputs: Region) -> Region:
@@ -188,16 +189,21 @@ def _reduction_gradients(
         zero, one = (builder.filled((), WIDE, value) for value in (0, 1))
         nonzero = combined("mul", *(wide("where", each, each, one) for each in (x, updates)))
         zeros = combined("add", *(wide("equal", each, zero) for each in (x, updates)))
-        picked = places.gathered(dy), updates, places.gathered(nonzero), places.gathered(zeros)
+        picked = (
+            selection.gathered(dy),
+            updates,
+            selection.gathered(nonzero),
+            selection.gathered(zeros),
+        )
         return wide("prod_gradient", dy, x, nonzero, zeros), wide("prod_gradient", *picked)
     y, one = combined(reduction, x, updates), builder.filled((), WIDE, 1)
-    sides = (x, y), (updates, places.gathered(y))
+    sides = (x, y), (updates, selection.gathered(y))
     ones = [one.broadcast_to(side[0].shape) for side in sides]
     ties = [wide("extreme_gradient", unit, *side) for unit, side in zip(ones, sides, strict=True)]
     share = wide("divide", dy, combined("add", *ties))
     return (
         wide("extreme_gradient", share, *sides[0]),
-        wide("extreme_gradient", places.gathered(share), *sides[1]),
+        wide("extreme_gradient", selection.gathered(share), *sides[1]),
     )
 
 

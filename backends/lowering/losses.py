@@ -189,12 +189,8 @@ def _crossentropy_backward(
     if not dx:
         return
     if rows.are_classes:
-        inputs = [
-            weights,
-            exponentials,
-            builder.copied(totals, rows.real),
-            *rows.one_hot_operands(),
-        ]
+        totals = builder.copied(totals, rows.real)
+        inputs = [weights, exponentials, totals, *rows.one_hot_operands()]
         builder.map("softmax_class_gradient", dx, inputs, rows.on, rows.off)
     else:
         targets = rows.targets()

@@ -107,13 +107,11 @@ class _Statistics:
         self, dx: Region, dy: Region, factor: Region, total: Region, weighted: Region
     ) -> None:
         """Emits `dx`, including the terms that flow through the mean and the variance."""
-        mean_term = self._builder.mapped("divide_by", self.real, [total], self.count)
-        variance_term = self._builder.mapped(
-            "mul", self.real, [weighted, self.inverse], 1 / self.count
-        )
-        self._builder.map(
-            "normalize_gradient", dx, [dy, self._x, self.centre, factor, mean_term, variance_term]
-        )
+        builder, real = self._builder, self.real
+        mean_term = builder.mapped("divide_by", real, [total], self.count)
+        variance_term = builder.mapped("mul", real, [weighted, self.inverse], 1 / self.count)
+        inputs = [dy, self._x, self.centre, factor, mean_term, variance_term]
+        builder.map("normalize_gradient", dx, inputs)
 
 
 class _BatchStatistics(_Statistics):
@@ -236,11 +234,8 @@ def _norm_backward(
     dbias: Region | None = None,
 ) -> None:
     grouping = command.grouping(x.shape)
-    x, dy, dx = (
-        x.reshape(grouping.shape),
-        dy.reshape(grouping.shape),
-        dx and dx.reshape(grouping.shape),
-    )
+    x, dy = x.reshape(grouping.shape), dy.reshape(grouping.shape)
+    dx = dx and dx.reshape(grouping.shape)
     scale, dscale, dbias = (r and r.reshape(grouping.scale_shape) for r in (scale, dscale, dbias))
     if not x.size:
         for gradient in filter(None, (dscale, dbias)):

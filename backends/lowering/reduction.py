@@ -91,12 +91,8 @@ def _sum_backward(builder: Primitives, command: Reduction, dy: Region, dx: Regio
 
 @lowerings.backward(cmd.reduce_mean)
 def _mean_backward(builder: Primitives, command: Reduction, dy: Region, dx: Region) -> None:
-    builder.copy(
-        dx,
-        builder.mapped(
-            "divide_by", dx.dtype, [_keepdims(command, dx, dy)], _term_count(command, dx)
-        ),
-    )
+    dy, count = _keepdims(command, dx, dy), _term_count(command, dx)
+    builder.copy(dx, builder.mapped("divide_by", dx.dtype, [dy], count))
 
 
 @lowerings.backward(cmd.reduce_max, cmd.reduce_min)

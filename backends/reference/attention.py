@@ -51,9 +51,8 @@ class _Softmax:
         exponentials = np.exp(scores - maxima)
         guards = {"hidden": maxima == -np.inf, "nan": ~np.isfinite(maxima), "none": False}
         self.is_guarded = guards[command.guard]
-        self.weights = np.where(
-            self.is_guarded, 0, exponentials / total(exponentials, [exponentials.ndim - 1])
-        )
+        softmax = exponentials / total(exponentials, [scores.ndim - 1])
+        self.weights = np.where(self.is_guarded, 0, softmax)
 
 
 def _finite_or_zero(x: Array) -> Array:
@@ -63,10 +62,8 @@ def _finite_or_zero(x: Array) -> Array:
 @forward(cmd.scaled_dot_product_attention)
 def _attention(command: Attention, q: Array, k: Array, v: Array, y: Array, **masks: Array) -> None:
     softmax = _Softmax(command, q, k, **masks)
-    weighted_values = softmax.weights @ _grouped(v, k)[..., : softmax.count, :]
-    _grouped(y, k)[...] = np.where(
-        softmax.is_guarded & (command.guard == "hidden"), 0, weighted_values
-    )
+    result = softmax.weights @ _grouped(v, k)[..., : softmax.count, :]
+    _grouped(y, k)[...] = np.where(softmax.is_guarded & (command.guard == "hidden"), 0, result)
 
 
 @backward(cmd.scaled_dot_product_attention)

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from nnc import cmd
 from nnc.backends import distributed
 from nnc.backends.reference.adapter import backward, forward
-from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Command
 from nnc.core.dtypes import Array
 
 
 @forward(cmd.data_transfer)
-def _data_transfer(command: cmd.data_transfer, x: list[Array], y: list[Array | None]) -> None:
-    for source, target in zip(x, y, strict=True):
+@backward(cmd.data_transfer)
+def _data_transfer(command: Command, **operands: Any) -> None:
+    for source, target in zip(*operands.values(), strict=True):
         if target is not None:
             target[...] = source
-
-
-@backward(cmd.data_transfer)
-def _data_transfer_backward(
-    command: cmd.data_transfer, dy: list[Array], dx: list[Array | None]
-) -> None:
-    _data_transfer(command, dy, dx)
 
 
 @forward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
@@ -37,7 +32,5 @@ def _all_sum(command: Command, x: list[Array] | Array, y: list[Array | None] | A
 
 
 @backward(cmd.comm_allreduce, cmd.comm_broadcast, cmd.comm_reduce)
-def _all_sum_backward(
-    command: Collective, dy: list[Array] | Array, dx: list[Array | None] | Array
-) -> None:
+def _all_sum_backward(command: Command, dy: Any, dx: Any) -> None:
     _all_sum(command.backward, dy, dx)

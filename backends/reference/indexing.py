@@ -52,9 +52,8 @@ def gather_backward(command: Gather, dy: Array, indices: Array, dx: Array, dindi
 
 @forward(cmd.scatter_elements, cmd.scatter_nd)
 def _scatter(command: Scatter, x: Array, indices: Array, updates: Array, y: Array) -> None:
-    y[...] = _combined(
-        x, _flat_positions(command, x, indices), updates, command.params["reduction"]
-    )
+    positions = _flat_positions(command, x, indices)
+    y[...] = _combined(x, positions, updates, command.params["reduction"])
 
 
 @backward(cmd.scatter_elements, cmd.scatter_nd)

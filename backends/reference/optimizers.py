@@ -33,19 +33,14 @@ def _update(
     if command.params["decay"] and not command.decouples_decay:
         g = g + command.params["decay"] * x
     new_x = others.pop("new_x")
-    new_x[...] = x - rate * _DIRECTIONS[type(command)](command, step, g, x, **others)
+    new_x[...] = x - rate * _DIRECTIONS[type(command)](command, g, step=step, x=x, **others)
 
 
 # Each of these writes the new state, and returns the update that `rate` multiplies.
 
 
 def _sgd(
-    command: cmd.sgd,
-    step: float,
-    g: Array,
-    x: Array,
-    m: Array | None = None,
-    new_m: Array | None = None,
+    command: cmd.sgd, g: Array, m: Array | None = None, new_m: Array | None = None, **_: Any
 ) -> Array:
     velocity = (0 if m is None else command.momentum * m) + (1 - command.dampening) * g
     if new_m is not None:
@@ -55,8 +50,8 @@ def _sgd(
 
 def _adam(
     command: AdamBase,
-    step: float,
     g: Array,
+    step: float,
     x: Array,
     m: Array,
     v: Array,
@@ -75,21 +70,14 @@ def _adam(
     return direction + command.decay * x if command.decouples_decay and command.decay else direction
 
 
-def _lamb(command: cmd.lamb, step: float, g: Array, x: Array, **state: Array) -> Array:
-    direction = _adam(command, step, g, x, **state)
+def _lamb(command: cmd.lamb, g: Array, step: float, x: Array, **state: Array) -> Array:
+    direction = _adam(command, g, step, x, **state)
     x_norm, norm = (np.sqrt(np.square(values).sum()) for values in (x, direction))
     return direction * (x_norm / norm if x_norm and norm else 1)
 
 
 def _rmsprop(
-    command: cmd.rmsprop,
-    step: float,
-    g: Array,
-    x: Array,
-    m: Array,
-    v: Array,
-    new_m: Array,
-    new_v: Array,
+    command: cmd.rmsprop, g: Array, m: Array, v: Array, new_m: Array, new_v: Array, **_: Any
 ) -> Array:
     new_v[...] = command.alpha * v + (1 - command.alpha) * g * g
     new_m[...] = command.momentum * m + g / (np.sqrt(new_v) + command.epsilon)

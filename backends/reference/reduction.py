@@ -71,6 +71,10 @@ def _variance(command: VarianceBase, x: Array) -> Any:
     return np.square(_deviations(x)).sum(-1) / _degrees_of_freedom(command, x)
 
 
+def _std_gradient(command: VarianceBase, dy: Array, x: Array, y: Array) -> Array:
+    return np.where(y == 0, 0, dy * _deviations(x) / (_degrees_of_freedom(command, x) * y))
+
+
 _define(cmd.reduce_sum, lambda _, x: x.sum(-1), lambda _, dy, x, y: dy)
 _define(
     cmd.reduce_mean,
@@ -91,13 +95,7 @@ _define(
     _variance,
     lambda command, dy, x, y: 2 * dy * _deviations(x) / _degrees_of_freedom(command, x),
 )
-_define(
-    cmd.reduce_std,
-    lambda command, x: np.sqrt(_variance(command, x)),
-    lambda command, dy, x, y: np.where(
-        y == 0, 0, dy * _deviations(x) / (_degrees_of_freedom(command, x) * y)
-    ),
-)
+_define(cmd.reduce_std, lambda command, x: np.sqrt(_variance(command, x)), _std_gradient)
 _define(
     cmd.reduce_logsumexp,
     lambda _, x: sum(logsumexp_terms(x, [x.ndim - 1])),

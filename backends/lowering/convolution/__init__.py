@@ -214,11 +214,8 @@ def _convolve_phases(
                 builder.emit_winograd(job, fused.viewed(y.shape, outputs))
         else:
             results = functools.partial(_results, phases=phase, groups=groups)
-            windows, slab_epilogue = (
-                _windows(x, starts, phase, groups),
-                fused.viewed(y.shape, results),
-            )
-            builder.contract(results(product), windows, _filters(w, phase), slab_epilogue)
+            windows, filters = _windows(x, starts, phase, groups), _filters(w, phase)
+            builder.contract(results(product), windows, filters, fused.viewed(y.shape, results))
     if not direct:
         builder.apply_epilogue(y, product, epilogue)
 
@@ -232,21 +229,17 @@ def _convolve_groups(builder: Primitives, slab: Slab, epilogue: Epilogue) -> Non
         max([size, *(group.span.stop for group in axis)]) - low
         for axis, size, low in zip(axes, y.shape[2:], lows, strict=True)
     ]
-    with_margin = builder.scratch(
-        (*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank)
-    )
-    builder.fill(with_margin, 0)
+    padded = builder.scratch((*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank))
+    builder.fill(padded, 0)
     kept = (range(-low, size - low) for low, size in zip(lows, y.shape[2:], strict=True))
-    product = part(with_margin, *kept, first_axis=2)
+    product = part(padded, *kept, first_axis=2)
     x, starts = padded_input(builder, x, [[g.phase for g in axis] for axis in axes], zeros=True)
     for groups in itertools.product(*axes):
         phases, counts = [group.phase for group in groups], [group.size for group in groups]
         spacings = [g.spacing * step for g, step in zip(groups, product.strides[2:], strict=True)]
         builder.contract(
             _with_leading_axes(_results(product, phases, w.shape[0]), counts, spacings),
-            _with_leading_axes(
-                _windows(x, starts, phases, w.shape[0]), [1] * len(axes), [0] * len(axes)
-            ),
+            _windows(x, starts, phases, w.shape[0])[(None,) * len(axes)],
             _with_leading_axes(_filters(w, phases), counts, w.strides[3:]),
         )
     builder.apply_epilogue(y, product, epilogue)

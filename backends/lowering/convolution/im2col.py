@@ -41,7 +41,7 @@ def expand(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Reg
     image = builder.scratch((*x.shape[:2], *lengths), real, order)
     if x.size:
         with builder.scope():
-            offsets, is_padding = _gather_offsets(builder, x, phases)
+            offsets, is_padding = _offsets(builder, x, phases)
             picked = image if x.dtype is real else builder.like(image, x.dtype)
             origin = x.strided(image.shape, (*x.strides[:2], *[0] * len(phases)))
             builder.emit_gather(picked, origin, offsets, 0, 1)
@@ -56,9 +56,7 @@ def expand(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Reg
     ]
 
 
-def _gather_offsets(
-    builder: Primitives, x: Region, phases: Sequence[Phase]
-) -> tuple[Region, Region]:
+def _offsets(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Region, Region]:
     """Returns each copied element's offset to the nearest pixel, and whether it is padding."""
     offsets = is_padding = builder.filled((), DType.INT64, 0)
     for phase, size, stride in zip(phases, x.shape[2:], x.strides[2:], strict=True):

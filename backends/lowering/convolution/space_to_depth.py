@@ -40,7 +40,7 @@ FEW_CHANNELS = 8
 
 
 def convolve(builder: Primitives, slab: Slab, epilogue: Epilogue) -> bool:
-    if not _is_worthwhile(builder, slab, gradient=False):
+    if not _is_faster(builder, slab, gradient=False):
         return False
     y, _, w, slides, _ = slab
     filters, present = _blocked_filters(builder, w[0], slides)
@@ -51,7 +51,7 @@ def convolve(builder: Primitives, slab: Slab, epilogue: Epilogue) -> bool:
 
 def filter_gradient(builder: Primitives, slab: Slab, accumulates: bool) -> bool:
     """Takes `dy` as the slab's `y`, and writes `dw` to its `w`, or adds to that."""
-    if not _is_worthwhile(builder, slab, gradient=True):
+    if not _is_faster(builder, slab, gradient=True):
         return False
     dy, x, dw, slides = slab.y, _space_to_depth(builder, slab), slab.w[0], slab.slides
     sums = builder.scratch((dw.shape[0], x.shape[1], *_taps(slides)), x.dtype, x.layout.order)
@@ -72,9 +72,8 @@ def convolve_transposed(builder: Primitives, slab: Slab, epilogue: Epilogue) -> 
         blocks = range(ceil_div(kept[-1].stop, slide.stride))
         phases.append(Phase(blocks, range(taps), block - (taps - 1), 1, 1))
     shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
-    if not _is_worthwhile(
-        builder, slab._replace(y=_placeholder(y, shape)), gradient=False, transposed=True
-    ):
+    rewritten = slab._replace(y=_placeholder(y, shape))
+    if not _is_faster(builder, rewritten, gradient=False, transposed=True):
         return False
 
     swap = (1, 0, *range(2, y.rank))
@@ -93,9 +92,7 @@ def convolve_transposed(builder: Primitives, slab: Slab, epilogue: Epilogue) -> 
     return True
 
 
-def _is_worthwhile(
-    builder: Primitives, slab: Slab, gradient: bool, transposed: bool = False
-) -> bool:
+def _is_faster(builder: Primitives, slab: Slab, gradient: bool, transposed: bool = False) -> bool:
     y, x, w, slides, _ = slab
     cells, taps = _cells(slides), _taps(slides)
     is_plain = w.shape[0] == 1 and all(slide.dilation == 1 for slide in slides)
