@@ -9,14 +9,14 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
-from nnc.backends.reference.common.windows import PaddedImage, nchw
+from nnc.backends.reference.common.windows import PaddedImage, nchw, taps_between
 from nnc.commands.geometry.windows import Slide
 from nnc.core.dtypes import Array
 
 
 def _cells(padded: PaddedImage) -> Array:
-    """Returns the elements of every window, as [N, C, *windows, tap]."""
-    return np.stack([padded[tap] for tap in padded.taps()], axis=-1)
+    """Returns the elements of every window, less some of the padding, as [N, C, *windows, tap]."""
+    return np.stack([padded[tap] for tap in padded.taps_on_image()], axis=-1)
 
 
 @forward(cmd.max_pool)
@@ -46,7 +46,7 @@ def _max_pool_backward(command: cmd.max_pool, dy: Array, x: Array, y: Array, dx:
         for image in (x, np.ones_like(x, bool), np.zeros_like(x))
     )
     unclaimed = np.ones_like(y, bool)
-    for tap in values.taps():
+    for tap in values.taps_on_image():
         wins = unclaimed & inside[tap] & ((values[tap] == y) | np.isnan(values[tap]))
         gradient.add(tap, np.where(wins, dy, 0))
         unclaimed &= ~wins
@@ -66,7 +66,7 @@ def _average_pool_backward(command: cmd.average_pool, dy: Array, dx: Array) -> N
     dy, dx = nchw(command.layout, dy), nchw(command.layout, dx)
     gradient = PaddedImage(np.zeros_like(dx), slides, dy.shape[2:])
     shares = dy / _divisors(command, slides, dx, dy)
-    for tap in gradient.taps():
+    for tap in gradient.taps_on_image():
         gradient.add(tap, shares)
     dx[...] = gradient.image
 
@@ -76,7 +76,6 @@ def _divisors(command: cmd.average_pool, slides: Sequence[Slide], x: Array, y: A
     counts = np.ones(())
     for slide, size, windows in zip(slides, x.shape[2:], y.shape[2:], strict=True):
         low, high = (-slide.before, size + slide.after) if command.count_include_pad else (0, size)
-        firsts = np.arange(windows) * slide.stride - slide.before
-        cells = firsts[:, None] + np.arange(slide.kernel) * slide.dilation
-        counts = counts[..., None] * ((low <= cells) & (cells < high)).sum(1)
+        lengths = [len(taps_between(slide, window, low, high)) for window in range(windows)]
+        counts = counts[..., None] * lengths
     return counts

@@ -137,7 +137,8 @@ NONE, REFERENCE, ALL = (), ("reference",), ("reference", "cpu", "cuda")
         (cmd.convolution(dilation=HUGE, padding=[[0, HUGE]] * 2), [1] * 4, ALL),
         (cmd.convolution_transpose(stride=HUGE, padding=[[HUGE, 0]] * 2), [1] * 4, REFERENCE),
         (cmd.average_pool(2, stride=HUGE), [1], NONE),
-        (cmd.max_pool(HUGE, padding=[[0, HUGE - 1]] * 2), [1], REFERENCE),
+        (cmd.max_pool(HUGE, padding=[[0, HUGE - 1]] * 2), [1], NONE),
+        (cmd.average_pool(HUGE, padding=[[0, HUGE - 1]] * 2, count_include_pad=False), [1], NONE),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,13 @@ def nchw(layout: str, image: Array) -> Array:
     return image.transpose(channels_first(layout, image.ndim))
 
 
+def taps_between(slide: Slide, window: int, low: int, high: int) -> range:
+    """Returns the taps of one window whose positions lie from `low` up to `high`."""
+    first = window * slide.stride - slide.before
+    places = range(first, first + slide.kernel * slide.dilation, slide.dilation)
+    return range(bisect_left(places, low), bisect_left(places, high))
+
+
 class PaddedImage:
     """An image [N, C, *spatial] padded with `border`, under so many `windows` on each axis."""
 
@@ -27,6 +35,19 @@ class PaddedImage:
     def taps(self) -> Iterator[tuple[int, ...]]:
         """Yields the taps of the kernel, in row-major order."""
         return np.ndindex(*(slide.kernel for slide in self._slides))
+
+    def taps_on_image(self) -> Iterator[tuple[int, ...]]:
+        """Yields the first tap, and those that lie on the image in some window.
+
+        A pool's kernel may be far larger than its image, and its other taps see only padding.
+        """
+        axes = zip(self._slides, self._windows, self.image.shape[2:], strict=True)
+        return itertools.product(
+            *(
+                sorted({0}.union(*(taps_between(slide, at, 0, size) for at in range(count))))
+                for slide, count, size in axes
+            )
+        )
 
     def __getitem__(self, tap: tuple[int, ...]) -> Array:
         """Returns the pixel that each window has at one tap, as [N, C, *windows]."""
