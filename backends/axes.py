@@ -75,7 +75,7 @@ def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def walk(axes: Sequence[Axis]) -> dict[str, Any]:
+def loop_nest(axes: Sequence[Axis]) -> dict[str, Any]:
     """The fields of an `nnc_loop_nest`."""
     return {"rank": len(axes), "count": count(axes), "axes": list(axes)}
 

@@ -12,7 +12,7 @@ from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.errors import OutOfMemoryError
 from nnc.core.layout import Layout
-from nnc.core.shapes import MAX_ELEMENTS, spell
+from nnc.core.shapes import MAX_ELEMENTS, format_shape
 from nnc.core.storage import aligned
 from nnc.native import CData
 
@@ -74,7 +74,7 @@ class Builder:
     ) -> Region:
         """Allocates dense working memory, which lasts to the end of the enclosing `scope`."""
         if math.prod(shape) > MAX_ELEMENTS:
-            raise OutOfMemoryError(f"cannot allocate working memory of shape {spell(shape)}")
+            raise OutOfMemoryError(f"cannot allocate working memory of shape {format_shape(shape)}")
         region = Region(SCRATCH, self._scratch_used, Layout.dense(shape, dtype, order))
         self._scratch_used += aligned(region.layout.nbytes)
         self._scratch_peak = max(self._scratch_peak, self._scratch_used)

@@ -15,7 +15,7 @@ from nnc.commands.framework.base import Command
 from nnc.core.devices import as_device
 from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout
-from nnc.core.shapes import concrete, spell
+from nnc.core.shapes import concrete, format_shape
 from nnc.core.tensor import Tensor
 from nnc.native import ffi, lib
 
@@ -169,6 +169,6 @@ def _require_writable(name: str, tensor: Tensor) -> None:
         raise OperandError(f"{name} is read-only")
     if tensor.layout.overlaps_itself():
         raise OperandError(
-            f"{name} overlaps itself, with shape {spell(tensor.shape)} "
-            f"and strides {spell(tensor.strides)}"
+            f"{name} overlaps itself, with shape {format_shape(tensor.shape)} "
+            f"and strides {format_shape(tensor.strides)}"
         )

@@ -15,7 +15,7 @@ from nnc.core import shapes
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, OperandError, ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -65,7 +65,10 @@ class scaled_dot_product_attention(Forward):
         added = None if mask and mask.dtype is DType.BOOL and not keep else mask
         dtype = rules.common_dtype(q=q, k=k, v=v, mask=added)
         if q.rank not in (3, 4) or not q.rank == k.rank == v.rank:
-            found = f"q {spell(q.shape)}, k {spell(k.shape)} and v {spell(v.shape)}"
+            found = (
+                f"q {format_shape(q.shape)}, "
+                f"k {format_shape(k.shape)} and v {format_shape(v.shape)}"
+            )
             raise ShapeError(f"q, k and v must all have rank 3 or all rank 4, found {found}")
         rules.require_shape("k", k, (q.shape[0], *k.shape[1:-1], q.shape[-1]))
         rules.require_shape("v", v, (*k.shape[:-1], v.shape[-1]))
@@ -74,8 +77,8 @@ class scaled_dot_product_attention(Forward):
         scores = (*q.shape[:-1], k.shape[-2])
         for name, each in (("mask", mask), ("keep", keep)):
             if each and not shapes.broadcasts_to(each.shape, scores):
-                found = spell(each.shape)
-                raise ShapeError(f"{name} must broadcast to {spell(scores)}, found {found}")
+                found = format_shape(each.shape)
+                raise ShapeError(f"{name} must broadcast to {format_shape(scores)}, found {found}")
         return Spec((*q.shape[:-1], v.shape[-1]), dtype)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:

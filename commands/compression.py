@@ -7,7 +7,7 @@ from nnc.commands.framework.base import Forward
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["compression_lssc"]
 
@@ -27,5 +27,7 @@ class compression_lssc(Forward):
     def infer(self, x: Spec) -> Spec:
         rules.common_dtype(self.accepted_dtypes, x=x)
         if x.rank < 2:
-            raise ShapeError(f"x must have a height and a width, found shape {spell(x.shape)}")
+            raise ShapeError(
+                f"x must have a height and a width, found shape {format_shape(x.shape)}"
+            )
         return Spec((*x.shape[:-2], *((size + 3) // 4 for size in x.shape[-2:]), 8), DType.UINT8)

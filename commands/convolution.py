@@ -18,7 +18,7 @@ from nnc.commands.geometry.windows import Slide, Sweep
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 __all__ = ["convolution", "convolution_transpose"]
 
@@ -37,18 +37,22 @@ class ConvolutionBase(Forward):
         dtype, layout, groups = rules.common_dtype(x=x, w=w, bias=bias), *self._format()
         windows.require_image("x", x)
         if w.rank != x.rank:
-            raise ShapeError(f"w must have rank {x.rank} like x, found shape {spell(w.shape)}")
+            raise ShapeError(
+                f"w must have rank {x.rank} like x, found shape {format_shape(w.shape)}"
+            )
         batch, channels, _ = windows.split(layout, x.shape)
         leading, per_group, kernel = windows.split(layout, w.shape)
         if dims.differ(leading // groups * groups, leading):
-            raise ShapeError(f"the first size of w {spell(w.shape)} is no multiple of {groups=}")
+            raise ShapeError(
+                f"the first size of w {format_shape(w.shape)} is no multiple of {groups=}"
+            )
         if 0 in kernel:
-            raise ShapeError(f"w {spell(w.shape)} must not have an empty kernel")
+            raise ShapeError(f"w {format_shape(w.shape)} must not have an empty kernel")
         in_channels, out_channels = self._channels(leading, per_group * groups)
         if dims.differ(channels, in_channels):
             raise ShapeError(
-                f"x must have {in_channels} channels for w {spell(w.shape)} and {groups=}, "
-                f"found {channels} in {layout} shape {spell(x.shape)}"
+                f"x must have {in_channels} channels for w {format_shape(w.shape)} and {groups=}, "
+                f"found {channels} in {layout} shape {format_shape(x.shape)}"
             )
         rules.require_shape("bias", bias, (out_channels,))
         spatial = [sweep.outputs for sweep in self._sweeps(x.shape, w.shape)]

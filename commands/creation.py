@@ -12,7 +12,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, INDICES, NUMBERS, DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["arange", "one_hot", "set"]
 
@@ -51,7 +51,7 @@ class arange(Forward):
     def check_outputs(self, known: Mapping[str, Any]) -> None:
         y: Spec = known["y"]
         if y.rank != 1:
-            raise ShapeError(f"y must be a vector, found shape {spell(y.shape)}")
+            raise ShapeError(f"y must be a vector, found shape {format_shape(y.shape)}")
         dtype = rules.common_dtype(self.accepted_dtypes, y=y)
         rules.require_whole(dtype, **({} if self.names_sizes else self.params))
 

@@ -11,7 +11,7 @@ from nnc.commands.framework.parameters import Fraction
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["nms"]
 
@@ -36,7 +36,9 @@ class nms(Forward):
     def infer(self, boxes: Spec, scores: Spec) -> Specs:
         rules.common_dtype(boxes=boxes, scores=scores)
         if scores.rank not in (1, 2):
-            raise ShapeError(f"scores must be [N] or [batch, N], found shape {spell(scores.shape)}")
+            raise ShapeError(
+                f"scores must be [N] or [batch, N], found shape {format_shape(scores.shape)}"
+            )
         rules.require_shape("boxes", boxes, (*scores.shape, 4))
         return Spec(scores.shape, DType.INT64), boxes, scores
 

@@ -17,7 +17,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import dims
 from nnc.core.dtypes import EVERY_DTYPE, INTEGERS, NUMBERS, DType
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = [
     "abs",
@@ -122,7 +122,8 @@ class cmul(Binary):
         a, b = operands["a"].shape, operands["b"].shape
         if not (a and b) or dims.differ(a[-1], b[-1]) or dims.differ(a[-1], a[-1] // 2 * 2):
             raise ShapeError(
-                f"a and b must end in one axis of even length, found {spell(a)} and {spell(b)}"
+                "a and b must end in one axis of even length, "
+                f"found {format_shape(a)} and {format_shape(b)}"
             )
         return super().infer(**operands)
 

@@ -13,7 +13,7 @@ from nnc.commands.framework.registry import register
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError, ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["histogram"]
 
@@ -62,7 +62,9 @@ class histogram(Forward):
 
     def check_outputs(self, known: Mapping[str, Any]) -> None:
         if known["stats"] and 0 in known["x"].shape:
-            raise ShapeError(f"x {spell(known['x'].shape)} is empty, so stats has no extremes")
+            raise ShapeError(
+                f"x {format_shape(known['x'].shape)} is empty, so stats has no extremes"
+            )
 
     def _cells(self, edges: Spec | None) -> Size:
         if (edges is None) == (self.mode == "edges"):
@@ -70,7 +72,9 @@ class histogram(Forward):
             raise OperandError(f"operand edges is {need} in mode {self.mode!r}")
         if edges is not None:
             if edges.rank != 1 or edges.shape[0] < 2:
-                raise ShapeError(f"edges must list 2 or more, found shape {spell(edges.shape)}")
+                raise ShapeError(
+                    f"edges must list 2 or more, found shape {format_shape(edges.shape)}"
+                )
             return edges.shape[0] + 2
         if self.mode == "even":
             return self.bins + 3

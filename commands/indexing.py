@@ -15,7 +15,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, FLOATS, INDICES
 from nnc.core.errors import DTypeError, ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 __all__ = ["gather_elements", "gather_nd", "index_select", "scatter_elements", "scatter_nd"]
 
@@ -46,7 +46,8 @@ class ByElements(Indexed):
         axis = shapes.axis_of(self.axis, len(x))
         if len(indices) != len(x) or any(indices[a] > x[a] for a in range(len(x)) if a != axis):
             raise ShapeError(
-                f"indices must fit within x {spell(x)} but on axis {axis}, found {spell(indices)}"
+                f"indices must fit within x {format_shape(x)} but on axis {axis}, "
+                f"found {format_shape(indices)}"
             )
         return indices
 
@@ -58,7 +59,8 @@ class ByTuples(Indexed):
         batch = self.params.get("batch_dims", 0)
         if batch >= min(len(x), len(indices)) or shapes.differ(indices[:batch], x[:batch]):
             raise ShapeError(
-                f"x {spell(x)} and indices {spell(indices)} must share {batch} batch axes, "
+                f"x {format_shape(x)} and indices "
+                f"{format_shape(indices)} must share {batch} batch axes, "
                 "and each have another"
             )
         if not isinstance(depth := indices[-1], int) or batch + depth > len(x):

@@ -17,7 +17,7 @@ from nnc.commands.framework.parameters import (
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import FLOATS, INDICES
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = [
     "binary_crossentropy",
@@ -110,7 +110,7 @@ class ClassLoss(Loss):
     def infer(self, x: Spec, labels: Spec) -> Specs:
         dtype = rules.common_dtype(x=x)
         if x.rank != 2:
-            raise ShapeError(f"x must have shape [rows, classes], found {spell(x.shape)}")
+            raise ShapeError(f"x must have shape [rows, classes], found {format_shape(x.shape)}")
         if rules.common_dtype(INDICES + FLOATS, labels=labels).is_float:
             rules.common_dtype(x=x, labels=labels)
             rules.require_shape("float labels", labels, x.shape)

@@ -11,7 +11,7 @@ from nnc.commands.framework.parameters import Flag
 from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 __all__ = ["gemm"]
 
@@ -31,7 +31,7 @@ class gemm(Forward):
 
     def infer(self, a: Spec, b: Spec, bias: Spec | None) -> Spec:
         dtype = rules.common_dtype(a=a, b=b, bias=bias)
-        found = f"a {spell(a.shape)} and b {spell(b.shape)}"
+        found = f"a {format_shape(a.shape)} and b {format_shape(b.shape)}"
         if not (a.rank and b.rank):
             raise ShapeError(f"a and b must have an axis each, found {found}")
         left, right = _last_two(a, self.transpose_a), _last_two(b, self.transpose_b)
@@ -42,7 +42,9 @@ class gemm(Forward):
             raise ShapeError(f"the batch axes of {found} do not broadcast together")
         shape = (*batch, *left[:-1], *right[1:])
         if bias is not None and not shapes.broadcasts_to(bias.shape, shape):
-            raise ShapeError(f"bias must broadcast to {spell(shape)}, found {spell(bias.shape)}")
+            raise ShapeError(
+                f"bias must broadcast to {format_shape(shape)}, found {format_shape(bias.shape)}"
+            )
         return Spec(shape, dtype)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:

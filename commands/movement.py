@@ -23,7 +23,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dtypes import EVERY_DTYPE
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = [
     "concat",
@@ -84,7 +84,9 @@ class permute(Rearrangement):
     def order(self, rank: int) -> tuple[int, ...]:
         order = shapes.axes_of(self.axes, rank)
         if len(order) != rank:
-            raise ShapeError(f"axes must list all {rank} axes, found {shapes.spell(self.axes)}")
+            raise ShapeError(
+                f"axes must list all {rank} axes, found {shapes.format_shape(self.axes)}"
+            )
         return order
 
 
@@ -168,8 +170,8 @@ class concat(Forward):
             across = shapes.with_size(shape, axis, part.shape[axis]) if part.rank > axis else shape
             if shapes.differ(part.shape, across):
                 raise ShapeError(
-                    f"x[{index}] must match x[0] {spell(x[0].shape)} but on axis {axis}, "
-                    f"found {spell(part.shape)}"
+                    f"x[{index}] must match x[0] {format_shape(x[0].shape)} but on axis {axis}, "
+                    f"found {format_shape(part.shape)}"
                 )
             shape = tuple(map(dims.simplest, zip(shape, part.shape, strict=True)))
         return Spec(shapes.with_size(shape, axis, sum(part.shape[axis] for part in x)), dtype)
@@ -225,7 +227,7 @@ class trilu(ShapeKeeping):
 
     def infer(self, x: Spec) -> Spec:
         if x.rank < 2:
-            raise ShapeError(f"x must have at least 2 axes, found shape {spell(x.shape)}")
+            raise ShapeError(f"x must have at least 2 axes, found shape {format_shape(x.shape)}")
         return x
 
 

@@ -21,7 +21,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, OperandError, ParameterError, ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "log_softmax", "lrn", "rmsnorm", "softmax"]
 
@@ -123,7 +123,9 @@ class batch_norm(Forward):
         if not self.training and not (mean and var):
             raise OperandError("mean and var are required outside training")
         if self.training and dims.product(x.shape[:axis] + x.shape[axis + 1 :]) < 2:
-            raise ShapeError(f"training needs two values per channel, found x {spell(x.shape)}")
+            raise ShapeError(
+                f"training needs two values per channel, found x {format_shape(x.shape)}"
+            )
         return x, mean, var
 
     def check_outputs(self, known: Mapping[str, Any]) -> None:
@@ -233,7 +235,9 @@ class group_norm(Norm):
     def scale_shape(self, shape: Shape) -> Shape:
         axis = shapes.axis_of(self.axis, len(shape))
         if axis == 0:
-            raise ParameterError(f"axis {self.axis} holds the samples of x {spell(shape)}", "axis")
+            raise ParameterError(
+                f"axis {self.axis} holds the samples of x {format_shape(shape)}", "axis"
+            )
         channels = shape[axis]
         if dims.differ(channels, channels // self.groups * self.groups):
             raise ShapeError(f"{self.groups} groups do not divide the {channels} channels of x")

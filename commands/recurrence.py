@@ -11,7 +11,7 @@ from nnc.commands.framework.parameters import Flag, between, integer, margin
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import INDICES
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 __all__ = ["lstm"]
 
@@ -80,10 +80,12 @@ class lstm(Forward):
     ) -> list[Spec]:
         dtype, cells = rules.common_dtype(x=x, h0=h0, c0=c0), self.cells(weights)
         if x.rank != 3:
-            raise ShapeError(f"x must have rank 3, found {spell(x.shape)}")
+            raise ShapeError(f"x must have rank 3, found {format_shape(x.shape)}")
         batch, gates = x.shape[0 if self.batch_first else 1], cells[0].w_ih.shape
         if len(gates) != 2 or (isinstance(gates[0], int) and gates[0] % 4):
-            raise ShapeError(f"w_ih of layer 0 must have shape [4·H, I], found {spell(gates)}")
+            raise ShapeError(
+                f"w_ih of layer 0 must have shape [4·H, I], found {format_shape(gates)}"
+            )
         hidden = gates[0] // 4
         width = self.proj_size or hidden
         for index, cell in enumerate(cells):

@@ -14,7 +14,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, NUMBERS, DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = [
     "argmax",
@@ -48,7 +48,9 @@ class Reduction(Forward):
     def infer(self, x: Spec) -> Spec:
         dtype, axes = rules.common_dtype(self.accepted_dtypes, x=x), self.axes(x.rank)
         if self.needs_elements and any(x.shape[axis] == 0 for axis in axes):
-            raise ShapeError(f"x {spell(x.shape)} has nothing to choose from on axes {spell(axes)}")
+            raise ShapeError(
+                f"x {format_shape(x.shape)} has nothing to choose from on axes {format_shape(axes)}"
+            )
         shape = tuple(
             1 if axis in axes else size
             for axis, size in enumerate(x.shape)

@@ -34,7 +34,7 @@ from nnc.commands.geometry import windows
 from nnc.core import dims, shapes
 from nnc.core.dims import Size, floats
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import MAX_ELEMENTS, Spec, listed, spell
+from nnc.core.shapes import MAX_ELEMENTS, Spec, format_shape, listed
 
 __all__ = ["roi_align", "upsample"]
 
@@ -208,7 +208,7 @@ class roi_align(Forward):
     def infer(self, x: Spec, rois: Spec) -> Spec:
         dtype = rules.common_dtype(x=x, rois=rois)
         if x.rank != 4:
-            raise ShapeError(f"x must have 2 spatial axes, found shape {spell(x.shape)}")
+            raise ShapeError(f"x must have 2 spatial axes, found shape {format_shape(x.shape)}")
         _, channels, _ = windows.split_nonempty(self.layout, x)
         regions = rois.shape[0] if rois.rank else 1
         rules.require_shape("rois", rois, (regions, 5))

@@ -9,7 +9,7 @@ from nnc.commands.framework.registry import register
 from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["top_k"]
 
@@ -35,6 +35,8 @@ class top_k(Forward):
             shapes.axis_of(self.axis, x.rank),
         )
         if self.k > x.shape[axis]:
-            raise ShapeError(f"x {spell(x.shape)} has fewer than {self.k} values on axis {axis}")
+            raise ShapeError(
+                f"x {format_shape(x.shape)} has fewer than {self.k} values on axis {axis}"
+            )
         shape = shapes.with_size(x.shape, axis, self.k)
         return Spec(shape, dtype), Spec(shape, DType.INT64)

@@ -14,7 +14,7 @@ from nnc.core.dims import Dim
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import OperandError, ParameterError
 from nnc.core.layout import Layout
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 __all__ = ["strided_copy", "strided_sum"]
 
@@ -41,7 +41,10 @@ class strided_copy(Forward):
     def check_parameters(self) -> None:
         shapes.checked(tuple(self.shape))
         if len(self.strides) != len(self.shape):
-            message = f"strides {spell(self.strides)} do not match shape {spell(self.shape)}"
+            message = (
+                f"strides {format_shape(self.strides)} do "
+                f"not match shape {format_shape(self.shape)}"
+            )
             raise ParameterError(message, "strides")
 
     def window(self, dtype: DType) -> tuple[Layout, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, coalesce, walk
+from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, coalesce, loop_nest
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.region import Region
 from nnc.native import lib
@@ -103,7 +103,7 @@ def _launch(
     multiplications = panel * max(keys, 1) * (key_features + value_features)
     corners = [x and x.strided(x.shape[:3], x.strides[:3]) for x in operands]
     fields = {
-        "heads": walk(coalesce(axes_of(job.q.shape[:3], corners)[::-1])),
+        "heads": loop_nest(coalesce(axes_of(job.q.shape[:3], corners)[::-1])),
         "operands": [
             (*(stride * x.dtype.itemsize for stride in x.strides[-2:]), DTYPE_CODES[x.dtype])
             if x

@@ -17,10 +17,10 @@ from nnc.backends.axes import (
     coalesce,
     count,
     even_step,
+    loop_nest,
     region_over,
     restrided,
     single,
-    walk,
 )
 from nnc.backends.cpu import loop_mapping
 from nnc.backends.cpu.loop_mapping import ADDENDS, OPERANDS, A, B, C, LoopMapping
@@ -189,9 +189,9 @@ def _launch(
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, mapping.columns.size) * real.itemsize)
     fields = {
-        "batch": walk(coalesce(mapping.batch)),
-        "rows": walk(coalesce(mapping.rows)),
-        "depth": walk(coalesce(mapping.depth)),
+        "batch": loop_nest(coalesce(mapping.batch)),
+        "rows": loop_nest(coalesce(mapping.rows)),
+        "depth": loop_nest(coalesce(mapping.depth)),
         "columns": mapping.columns,
         "kind": mapping.kind,
         "b_source": source,

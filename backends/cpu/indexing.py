@@ -10,9 +10,9 @@ from nnc.backends.axes import (
     ceil_div,
     coalesce,
     even_step,
+    loop_nest,
     scatter_fields,
     single,
-    walk,
 )
 from nnc.backends.cpu import tiling
 from nnc.backends.cpu.reduction import WANTED_TASKS
@@ -68,7 +68,7 @@ def scatter(
     step = even_step(columns.size, step, tiling.WIDEST_VECTOR)
     fields = scatter_fields(target, dy, indices) | {
         "columns": (columns, step),
-        "tiles": walk([columns.tiles(step), *outer]),
+        "tiles": loop_nest([columns.tiles(step), *outer]),
         "bucket_shift": shift,
         "bucket_count": buckets,
         "chunk_length": chunk_length,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nnc.backends import reductions
-from nnc.backends.axes import Axis, ceil_div, count, even_step, walk
+from nnc.backends.axes import Axis, ceil_div, count, even_step, loop_nest
 from nnc.backends.cpu.tiling import STAGED_ELEMENTS, WIDEST_VECTOR
 from nnc.backends.lowering.primitives import Reduction, compute_dtype
 from nnc.backends.reductions import X, Y
@@ -65,8 +65,8 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
         fields = stage.fields | {
             "kept": (inner, kept_step),
             "reduced": (reduced[0], reduced_step),
-            "kept_tiles": walk([inner.tiles(kept_step), *outer]),
-            "reduced_tiles": walk(reduced_tiles),
+            "kept_tiles": loop_nest([inner.tiles(kept_step), *outer]),
+            "reduced_tiles": loop_nest(reduced_tiles),
             "tiles_per_part": tiles_per_part,
             "units_per_task": max(task_elements // (tiles_per_part * tile_cost), 1),
             "result_stride": job.out.size * job.wide.itemsize,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nnc.backends.axes import Axis, axes_of, coalesce, even_step, single, transposed_axis, walk
+from nnc.backends.axes import Axis, axes_of, coalesce, even_step, loop_nest, single, transposed_axis
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
@@ -44,7 +44,7 @@ def tiled(
     return {
         "columns": (columns, width),
         "rows": (rows, height),
-        "tiles": walk([columns.tiles(width), rows.tiles(height), *outer]),
+        "tiles": loop_nest([columns.tiles(width), rows.tiles(height), *outer]),
         "tiles_per_task": max(TASK_ELEMENTS // (width * height + 64), 1),
     }
 

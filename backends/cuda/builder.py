@@ -14,11 +14,11 @@ from nnc.backends.axes import (
     coalesce,
     count,
     dtype_codes,
+    loop_nest,
     scalar_fields,
     scatter_fields,
     single,
     transposed_axis,
-    walk,
 )
 from nnc.backends.callbacks import emit_python
 from nnc.backends.cuda import contraction, runtime
@@ -74,12 +74,12 @@ class CudaBuilder(Primitives):
         if formula is None and rows and min(inner.size, rows.size) >= 8:
             outer.remove(rows)
             tiles = [inner.tiles(lib.NNC_CUDA_TILE), rows.tiles(lib.NNC_CUDA_TILE), *outer]
-            fields |= {"columns": inner, "rows": rows, "tiles": walk(tiles)}
+            fields |= {"columns": inner, "rows": rows, "tiles": loop_nest(tiles)}
             self.launch("transpose", real, "nnc_cuda_transpose", fields, *operands)
         else:
             fields |= {
                 "inner": inner,
-                "outer": walk(outer),
+                "outer": loop_nest(outer),
                 "scalars": scalar_fields(scalars, real),
             }
             self.launch(f"formula_{formula or 'copy'}", real, "nnc_cuda_map", fields, *operands)
@@ -102,9 +102,9 @@ class CudaBuilder(Primitives):
         parts = ceil_div(count(rounds), rounds_per_part)
         with reductions.two_stage(self, job, kept, parts) as stage:
             fields = stage.fields | {
-                "kept": walk(stage.kept),
+                "kept": loop_nest(stage.kept),
                 "reduced": inner,
-                "rounds": walk(rounds),
+                "rounds": loop_nest(rounds),
                 "rounds_per_part": rounds_per_part,
                 "team": team,
                 "spacing": BLOCK // team if across else 1,
@@ -120,7 +120,7 @@ class CudaBuilder(Primitives):
         axes, size = coalesce(axes_of(y.shape, [y, x, indices]), by=0), y.dtype.itemsize
         run = axes.pop(0).size if axes and axes[0].strides == (size, size, 0) else 1
         fields = {
-            "runs": walk(axes),
+            "runs": loop_nest(axes),
             "run_bytes": run * size,
             "row_count": rows,
             "row_stride": row_stride * size,
@@ -130,7 +130,7 @@ class CudaBuilder(Primitives):
     def emit_scatter(self, dx: Region, dy: Region, indices: Region, weights: Region | None) -> None:
         self.fill(dx, 0)
         columns = coalesce(axes_of(dx.shape[1:], [dx[0], dy[0]]), by=0)
-        fields = scatter_fields(dx, dy, indices) | {"columns": walk(columns)}
+        fields = scatter_fields(dx, dy, indices) | {"columns": loop_nest(columns)}
         hits = self.scratch((4, indices.size), DType.INT64)
         sums = self.scratch((indices.size // lib.NNC_CUDA_CHUNK, count(columns)), DType.FLOAT64)
         operands = (dx, dy, indices, weights, hits, sums if sums.size else None)

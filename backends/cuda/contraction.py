@@ -23,10 +23,10 @@ from nnc.backends.axes import (
     coalesce,
     count,
     even_step,
+    loop_nest,
     region_over,
     restrided,
     single,
-    walk,
 )
 from nnc.backends.cuda import installation
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, compute_dtype
@@ -161,7 +161,7 @@ def _emit_direct(builder: CudaBuilder, c: Region, a: Region, b: Region) -> None:
         return
     inner, *outer = roles.k or [single(3)]
     kept = coalesce([*roles.batch, *roles.m, *roles.n], by=C)
-    fields = {"kept": walk(kept), "outer_depth": walk(outer), "inner_depth": inner}
+    fields = {"kept": loop_nest(kept), "outer_depth": loop_nest(outer), "inner_depth": inner}
     builder.launch("product", c.dtype, "nnc_cuda_product", fields, c, a, b)
 
 

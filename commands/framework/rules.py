@@ -10,7 +10,7 @@ from nnc.commands.framework.slots import Slot
 from nnc.core import shapes
 from nnc.core.dtypes import FLOATS, DType
 from nnc.core.errors import DTypeError, OperandError, ParameterError, ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 
 def require_present(slots: Sequence[Slot], operands: Sequence[object]) -> None:
@@ -21,7 +21,9 @@ def require_present(slots: Sequence[Slot], operands: Sequence[object]) -> None:
 
 def require_shape(name: str, found: Spec | None, expected: Shape) -> None:
     if found is not None and shapes.differ(found.shape, expected):
-        raise ShapeError(f"{name} must have shape {spell(expected)}, found {spell(found.shape)}")
+        raise ShapeError(
+            f"{name} must have shape {format_shape(expected)}, found {format_shape(found.shape)}"
+        )
 
 
 def require_spec(name: str, found: Spec, expected: Spec) -> None:
@@ -45,14 +47,18 @@ def broadcast_shape(**operands: Spec) -> Shape:
     for spec in operands.values():
         result = None if result is None else shapes.broadcast(result, spec.shape)
     if result is None:
-        found = " and ".join(f"{name} {spell(spec.shape)}" for name, spec in operands.items())
+        found = " and ".join(
+            f"{name} {format_shape(spec.shape)}" for name, spec in operands.items()
+        )
         raise ShapeError(f"{found} do not broadcast together")
     return result
 
 
 def require_broadcast(name: str, operand: Spec, x: Spec) -> None:
     if shapes.differ(broadcast_shape(x=x, **{name: operand}), x.shape):
-        raise ShapeError(f"{name} {spell(operand.shape)} must broadcast to x {spell(x.shape)}")
+        raise ShapeError(
+            f"{name} {format_shape(operand.shape)} must broadcast to x {format_shape(x.shape)}"
+        )
 
 
 def require_whole(dtype: DType, **parameters: float) -> None:

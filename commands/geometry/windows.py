@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ def require_image(name: str, spec: Spec) -> None:
     if not 3 <= spec.rank <= 5:
         raise ShapeError(
             f"{name} must have a batch axis, channels and 1 to 3 spatial axes, "
-            f"found shape {spell(spec.shape)}"
+            f"found shape {format_shape(spec.shape)}"
         )
 
 
@@ -77,7 +77,7 @@ def split_nonempty(layout: str, x: Spec) -> tuple[Size, Size, Shape]:
     require_image("x", x)
     batch, channels, spatial = split(layout, x.shape)
     if 0 in spatial:
-        raise ShapeError(f"x {spell(x.shape)} must not have an empty spatial axis")
+        raise ShapeError(f"x {format_shape(x.shape)} must not have an empty spatial axis")
     return batch, channels, spatial
 
 

@@ -13,7 +13,7 @@ from nnc.core import shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 
 class Layout(NamedTuple):
@@ -125,7 +125,9 @@ class Layout(NamedTuple):
         corner = [shapes.whole(index, "an offset") for index in shapes.listed(offset)]
         per_axis = shapes.is_list(offset)
         if per_axis and len(corner) != len(self.shape):
-            raise ShapeError(f"offset {spell(corner)} needs one index for each of {self.spec}")
+            raise ShapeError(
+                f"offset {format_shape(corner)} needs one index for each of {self.spec}"
+            )
         start = sum(map(int.__mul__, corner, self.strides)) if per_axis else corner[0]
         if strides is not None:
             steps = tuple(shapes.whole(stride, "a stride") for stride in shapes.listed(strides))
@@ -134,9 +136,11 @@ class Layout(NamedTuple):
         else:
             steps = Layout.dense(sizes, self.dtype).strides
         if len(steps) != len(sizes):
-            raise ShapeError(f"strides {spell(steps)} do not match shape {spell(sizes)}")
+            raise ShapeError(
+                f"strides {format_shape(steps)} do not match shape {format_shape(sizes)}"
+            )
         if any(abs(step) > shapes.MAX_ELEMENTS for step in steps):
-            raise ShapeError(f"strides {spell(steps)} are too large to address")
+            raise ShapeError(f"strides {format_shape(steps)} are too large to address")
         return Layout(sizes, steps, self.dtype), start
 
     def require_within(self, offset: int, size: int) -> None:
@@ -144,7 +148,8 @@ class Layout(NamedTuple):
         low, high = self.extent
         if offset + low < 0 or offset + high > size:
             raise ShapeError(
-                f"a view of shape {spell(self.shape)} and strides {spell(self.strides)} reaches "
+                f"a view of shape {format_shape(self.shape)} and "
+                f"strides {format_shape(self.strides)} reaches "
                 f"elements {offset + low} to {offset + high - 1} of a storage of {size}"
             )
 

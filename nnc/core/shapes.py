@@ -46,10 +46,10 @@ class Spec(NamedTuple):
         return math.prod(concrete(self.shape))
 
     def __str__(self) -> str:
-        return f"{self.dtype}{spell(self.shape)}"
+        return f"{self.dtype}{format_shape(self.shape)}"
 
 
-def spell(shape: Iterable[object]) -> str:
+def format_shape(shape: Iterable[object]) -> str:
     """Formats a shape, strides or axes for a message, as in "[2, batch]"."""
     return f"[{', '.join(map(str, shape))}]"
 
@@ -98,7 +98,8 @@ def warns_of_separate_sizes(view: Callable[P, T]) -> Callable[P, T]:
                 repr(size) if isinstance(size, str) else str(size) for size in sizes
             )
             warnings.warn(
-                f"view({written}) means shape {spell(sizes[:1])} at an offset of {sizes[1]}, "
+                f"view({written}) means shape "
+                f"{format_shape(sizes[:1])} at an offset of {sizes[1]}, "
                 f"unlike in PyTorch: for that meaning call reshape({written}), and for this one "
                 "pass the offset by name",
                 stacklevel=2,
@@ -123,9 +124,9 @@ def checked(shape: Shape) -> Shape:
     if len(shape) > MAX_RANK:
         raise ShapeError(f"the rank is at most {MAX_RANK}, found {len(shape)}")
     if any(size < 0 for size in shape):
-        raise ShapeError(f"sizes must not be negative, found {spell(shape)}")
+        raise ShapeError(f"sizes must not be negative, found {format_shape(shape)}")
     if dims.product(size for size in shape if isinstance(size, int) and size) > MAX_ELEMENTS:
-        raise ShapeError(f"shape {spell(shape)} has too many elements to address")
+        raise ShapeError(f"shape {format_shape(shape)} has too many elements to address")
     return shape
 
 
@@ -170,14 +171,14 @@ def axes_of(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     given = tuple(axes)
     found = tuple(axis_of(axis, rank) for axis in given)
     if len(set(found)) < len(found):
-        raise ShapeError(f"axes {spell(given)} name an axis twice at rank {rank}")
+        raise ShapeError(f"axes {format_shape(given)} name an axis twice at rank {rank}")
     return found
 
 
 def permutation(axes: Iterable[object], rank: int) -> tuple[int, ...]:
     order = axes_of((whole(axis, "an axis") for axis in axes), rank)
     if len(order) != rank:
-        raise ShapeError(f"permute: expected all {rank} axes, found {spell(order)}")
+        raise ShapeError(f"permute: expected all {rank} axes, found {format_shape(order)}")
     return order
 
 
@@ -189,7 +190,7 @@ def reshaped(shape: Shape, target: Shape) -> Shape:
     if target.count(-1) == 1 and rest != 0:
         result = tuple(count // rest if size == -1 else size for size in target)
     if any(size < 0 for size in result) or dims.differ(dims.product(result), count):
-        raise ShapeError(f"cannot reshape {spell(shape)} to {spell(target)}")
+        raise ShapeError(f"cannot reshape {format_shape(shape)} to {format_shape(target)}")
     return checked(result)
 
 

@@ -13,7 +13,7 @@ from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DeviceError, OperandError, ShapeError
 from nnc.core.layout import Layout
-from nnc.core.shapes import Index, spell
+from nnc.core.shapes import Index, format_shape
 from nnc.core.storage import Storage, host_array
 
 
@@ -123,8 +123,9 @@ class Tensor:
         layout = self._layout.reshape(shapes.concrete(shapes.reshaped(self.shape, target)))
         if layout is None:
             raise ShapeError(
-                f"shape {spell(self.shape)} with strides {spell(self.strides)} has no view of "
-                f"shape {spell(target)}: call contiguous() first"
+                f"shape {format_shape(self.shape)} with strides "
+                f"{format_shape(self.strides)} has no view of "
+                f"shape {format_shape(target)}: call contiguous() first"
             )
         return self._with_layout(layout)
 
@@ -172,7 +173,7 @@ class Tensor:
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:
-            raise ShapeError(f"expected a single element, found shape {spell(self.shape)}")
+            raise ShapeError(f"expected a single element, found shape {format_shape(self.shape)}")
         return self.to("cpu").numpy().item()
 
     def __float__(self) -> float:

@@ -26,7 +26,7 @@ from nnc.core.errors import (
     brief,
     suggestion,
 )
-from nnc.core.shapes import spell
+from nnc.core.shapes import format_shape
 
 F = TypeVar("F", bound=Callable[..., object] | Kernel)
 
@@ -187,8 +187,8 @@ def _store(name: str, output: Array, result: object) -> None:
     array = np.asarray(result)
     if array.shape != output.shape:
         raise ShapeError(
-            f"{name} must have shape {spell(output.shape)}, "
-            f"but the function returned {spell(array.shape)}"
+            f"{name} must have shape {format_shape(output.shape)}, "
+            f"but the function returned {format_shape(array.shape)}"
         )
     truncates = array.dtype.kind == "f" and output.dtype.kind != "f"
     if truncates or not np.can_cast(array.dtype, np.float64):

@@ -11,7 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.core.creation import tensor
 from nnc.core.dtypes import Array
-from nnc.core.shapes import spell
+from nnc.core.shapes import format_shape
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
@@ -37,7 +37,9 @@ class FirstNaN:
     """If the node read an infinity, the symbol in which that infinity first appeared."""
 
     def __str__(self) -> str:
-        place = f"at {spell(self.index)}" + f" and {self.count - 1:,} more" * (self.count > 1)
+        place = f"at {format_shape(self.index)}" + f" and {self.count - 1:,} more" * (
+            self.count > 1
+        )
         if self.command is None:
             return f"{self.kind} {self.name!r} holds NaN {place}"
         cause = f", from an infinity that began in {self.infinity!r}" if self.infinity else ""

@@ -48,7 +48,9 @@ def initialize(
     try:
         return tensor(draw(random_stream(name, seed), sizes, **options), element)
     except MemoryError:
-        raise OutOfMemoryError(f"shape {shapes.spell(sizes)} does not fit in memory") from None
+        raise OutOfMemoryError(
+            f"shape {shapes.format_shape(sizes)} does not fit in memory"
+        ) from None
 
 
 def random_stream(name: str, seed: int) -> RandomState:

@@ -9,7 +9,7 @@ from nnc.commands.framework import parameters
 from nnc.commands.framework.parameters import Converter, Expected, checked
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 
 Columns: TypeAlias = tuple[str, ...] | dict[str, tuple[str, ...]]
 """The names of those to read, or under the key "except" of those to leave."""
@@ -60,7 +60,7 @@ class ImageForm(NamedTuple):
     def of(spec: Spec, stated: Mapping[str, Any]) -> ImageForm:
         layout = stated.get("layout") or _layout_of(spec)
         if len(layout) != spec.rank:
-            message = f"layout {layout} does not suit shape {spell(spec.shape)}"
+            message = f"layout {layout} does not suit shape {format_shape(spec.shape)}"
             raise ParameterError(message, "layout")
         sizes: dict[str, Any] = {"c": 1, **dict(zip(layout, spec.shape, strict=True))}
         color = stated.get("color") or _COLORS_BY_COUNT.get(sizes["c"], "rgb")
@@ -74,7 +74,7 @@ class ImageForm(NamedTuple):
         elif crop is None and isinstance(resize, int) and all(type(n) is int for n in sides):
             crop = sides
         if isinstance(made := crop or resize, tuple) and shapes.differ(made, sides):
-            message = f"images of {spell(made)} do not suit shape {spell(spec.shape)}"
+            message = f"images of {format_shape(made)} do not suit shape {format_shape(spec.shape)}"
             raise ParameterError(message, "crop" if crop else "resize")
         mean, std = (tuple(shapes.listed(stated.get(*key))) for key in (("mean", 0), ("std", 1)))
         for key, values in (("mean", mean), ("std", std)):
@@ -106,7 +106,9 @@ def _layout_of(spec: Spec) -> str:
     if spec.rank == 3 and not fitting:
         return "nhw"
     advice = "state the image's layout" if candidates else "images have 2 to 4 axes"
-    raise ShapeError(f"shape {spell(spec.shape)} does not tell where the channels are: {advice}")
+    raise ShapeError(
+        f"shape {format_shape(spec.shape)} does not tell where the channels are: {advice}"
+    )
 
 
 def _pair(kind: Converter, meaning: str, *, or_one: bool) -> Converter:

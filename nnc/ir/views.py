@@ -16,7 +16,7 @@ from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import OperandError, ShapeError
 from nnc.core.layout import Layout
-from nnc.core.shapes import IndexEntry, Shape, Spec, spell
+from nnc.core.shapes import IndexEntry, Shape, Spec, format_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,9 @@ class Expand(View):
         wanted = shapes.checked(dims.substitute(self.shape, sizes))
         shape = shapes.broadcast(source.shape, wanted)
         if shape is None:
-            raise ShapeError(f"cannot expand {spell(source.shape)} to {spell(wanted)}")
+            raise ShapeError(
+                f"cannot expand {format_shape(source.shape)} to {format_shape(wanted)}"
+            )
         return shapes.checked(shape)
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
@@ -195,9 +197,11 @@ class Strided(View):
         if all(isinstance(number, int) for number in numbers):
             self.apply(Layout.dense(shapes.concrete(source.shape), source.dtype), sizes)
         elif isinstance(offset, tuple) and len(offset) != source.rank:
-            raise ShapeError(f"offset {spell(offset)} needs one index for each of {source}")
+            raise ShapeError(f"offset {format_shape(offset)} needs one index for each of {source}")
         elif strides is not None and len(strides) != len(shape):
-            raise ShapeError(f"strides {spell(strides)} do not match shape {spell(shape)}")
+            raise ShapeError(
+                f"strides {format_shape(strides)} do not match shape {format_shape(shape)}"
+            )
         return shapes.checked(shape)
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int] | None:

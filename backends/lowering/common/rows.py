@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nnc.backends.axes import axes_of, ceil_div, coalesce, walk
+from nnc.backends.axes import axes_of, ceil_div, coalesce, loop_nest
 from nnc.backends.lowering.common.maps import unbroadcast
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
@@ -75,7 +75,7 @@ class Rows:
         operands = [target, *inputs, *(partial and partial[0] for partial in partials)]
         starts = [region and self._starts(region) for region in operands]
         fields |= {
-            "rows": walk(coalesce(axes_of(self._outer, starts), by=1)),
+            "rows": loop_nest(coalesce(axes_of(self._outer, starts), by=1)),
             "length": self._length,
             "channels": self._channels,
             "rows_per_part": rows_per_part,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nnc.backends.axes import DTYPE_CODES, axes_of, coalesce, count, single, walk
+from nnc.backends.axes import DTYPE_CODES, axes_of, coalesce, count, loop_nest, single
 from nnc.backends.lowering.primitives import WIDE, Primitives
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
@@ -27,7 +27,7 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
         "along": (source.shape[axis], along),
         "across": across,
         "run": run,
-        "starts": walk(starts),
+        "starts": loop_nest(starts),
         "dtype": DTYPE_CODES[source.dtype],
     }
     real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]

@@ -22,7 +22,7 @@ import numpy as np
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError, brief
-from nnc.core.shapes import Shape, Spec, spell
+from nnc.core.shapes import Shape, Spec, format_shape
 from nnc.formats.data.casting import cast_and_compare
 from nnc.formats.data.csv_sniffer import CsvTable
 from nnc.formats.files import attempt, check_readable
@@ -60,7 +60,7 @@ def read_table(path: Path, name: str, spec: Spec, columns: Columns | None) -> Ar
         advice = "; the input's `columns` can choose" if table.names else table.comma_advice
         raise ShapeError(
             f"{path}:{table.top_line}:1: a table of {rows} by {width} numbers does not suit "
-            f"shape {spell(spec.shape)}{advice if width > 1 else ''}"
+            f"shape {format_shape(spec.shape)}{advice if width > 1 else ''}"
         )
     return values.reshape(shape)
 

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from nnc.core import shapes
 from nnc.core.dtypes import Array
 from nnc.core.errors import FileError, ShapeError, error_context
-from nnc.core.shapes import Spec, spell
+from nnc.core.shapes import Spec, format_shape
 from nnc.formats.data import tiff
 from nnc.formats.data.casting import checked_cast
 from nnc.formats.files import attempt, check_readable
@@ -30,7 +30,9 @@ def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
     """Stacks the images along the input's batch axis. Without that axis, there must be just one."""
     is_batch = form.layout.startswith("n")
     if len(paths) > 1 and not is_batch:
-        raise ShapeError(f"{paths[1]}: shape {spell(spec.shape)} takes one image, not several")
+        raise ShapeError(
+            f"{paths[1]}: shape {format_shape(spec.shape)} takes one image, not several"
+        )
     batch = np.empty(0)
     for index, path in enumerate(paths):
         check_readable(path)
@@ -41,8 +43,8 @@ def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
                 batch = np.empty((len(paths), *sample.shape), sample.dtype)
         if sample.shape != batch.shape[1:]:
             raise ShapeError(
-                f"{path}: it comes to {spell(sample.shape)}, but {paths[0]} to "
-                f"{spell(batch.shape[1:])}: state a resize or crop that gives all one size"
+                f"{path}: it comes to {format_shape(sample.shape)}, but {paths[0]} to "
+                f"{format_shape(batch.shape[1:])}: state a resize or crop that gives all one size"
             )
         batch[index] = sample
     return batch if is_batch else batch[0]
@@ -94,7 +96,8 @@ def _preprocess(image: Image.Image, spec: Spec, form: ImageForm) -> Array:
     sizes = dict(zip("hwc", (*(form.crop or size), len(_CHANNELS[form.color])), strict=True))
     if shapes.differ(shape := tuple(sizes[axis] for axis in axes), spec.shape[-len(axes) :]):
         raise ShapeError(
-            f"it comes to {spell(shape)}, which does not suit shape {spell(spec.shape)}: "
+            f"it comes to {format_shape(shape)}, "
+            f"which does not suit shape {format_shape(spec.shape)}: "
             "state a resize or crop for the input"
         )
     if image.mode.startswith(("I", "F")):
@@ -140,9 +143,13 @@ def _resized_size(image: Image.Image, form: ImageForm) -> tuple[int, int]:
     else:
         height, width = form.resize or sides
     if height * width > limits.PIXELS:
-        raise ShapeError(f"{spell((height, width))} is over the limit of {limits.PIXELS:,} pixels")
+        raise ShapeError(
+            f"{format_shape((height, width))} is over the limit of {limits.PIXELS:,} pixels"
+        )
     if form.crop and (form.crop[0] > height or form.crop[1] > width):
-        raise ShapeError(f"cannot crop {spell(form.crop)} from {spell((height, width))}")
+        raise ShapeError(
+            f"cannot crop {format_shape(form.crop)} from {format_shape((height, width))}"
+        )
     return height, width
 
 

@@ -23,7 +23,7 @@ from nnc.commands.framework.base import Command
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
-from nnc.core.shapes import spell
+from nnc.core.shapes import format_shape
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.model_file import array_of
 from nnc.ir.symbols import Symbol
@@ -103,13 +103,15 @@ class Op:
         """Returns an input that must be known on import. A parameter gives its current value."""
         array = self.required(symbol, what)
         if array.dtype == object:
-            raise ShapeError(f"{what} must not depend on a named size, found {spell(array.flat)}")
+            raise ShapeError(
+                f"{what} must not depend on a named size, found {format_shape(array.flat)}"
+            )
         return array
 
     def number(self, symbol: Symbol, what: str) -> Any:
         """Like `array`, for an input of one element."""
         if (array := self.array(symbol, what)).size != 1:
-            raise ShapeError(f"{what} must be one number, found shape {spell(array.shape)}")
+            raise ShapeError(f"{what} must be one number, found shape {format_shape(array.shape)}")
         return float(array.flat[0]) if symbol.dtype.is_float else array.item()
 
     def number_if_known(self, symbol: Symbol, what: str) -> Any:

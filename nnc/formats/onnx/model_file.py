@@ -44,7 +44,7 @@ def array_of(tensor: TensorProto, model_path: Path) -> Array:
     with attempt(f"read tensor {brief(tensor.name)}", model_path):
         shape = tuple(tensor.dims)
         if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shapes.spell(shape)}")
+            raise ValueError(f"its shape is {shapes.format_shape(shape)}")
         if tensor.data_location != TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         data = _external_bytes(tensor, math.prod(shape) * dtype.itemsize, model_path)

@@ -100,8 +100,9 @@ class WeightLoader:
         dtype = read_dtype(fields["dtype"]) if "dtype" in fields else value.dtype
         if "init" in fields and shape != value.shape:
             raise fields.error(
-                f"{source!r} of the weights must have shape {shapes.spell(shape)}, found "
-                f"{shapes.spell(value.shape)}; to start it from init, give it a name they lack",
+                f"{source!r} of the weights must have shape {shapes.format_shape(shape)}, found "
+                f"{shapes.format_shape(value.shape)}; to start it from init, "
+                "give it a name they lack",
                 ShapeError,
             )
         with fields.locate_errors():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnc import cmd
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Shape, spell
+from nnc.core.shapes import Shape, format_shape
 from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.operators import windows
 from nnc.formats.onnx.operators.windows import compact, per_axis
@@ -53,5 +53,8 @@ def _conv_transpose(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) ->
 def _kernel(op: Op, x: Symbol, w: Symbol) -> Shape:
     kernel = tuple(op.attribute("kernel_shape", w.shape[2:]))
     if w.ndim != x.ndim or shapes.differ(kernel, w.shape[2:]):
-        raise ShapeError(f"W {spell(w.shape)} does not fit X {spell(x.shape)} and {spell(kernel)}")
+        raise ShapeError(
+            f"W {format_shape(w.shape)} does not fit X "
+            f"{format_shape(x.shape)} and {format_shape(kernel)}"
+        )
     return kernel

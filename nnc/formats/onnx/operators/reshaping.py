@@ -9,7 +9,7 @@ from nnc import cmd
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
-from nnc.core.shapes import Shape, spell
+from nnc.core.shapes import Shape, format_shape
 from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
@@ -27,7 +27,9 @@ def _reshape(op: Op, x: Symbol, shape: Symbol) -> Symbol:
     sizes = op.sizes(shape, "the shape")
     if not op.attribute("allowzero"):
         if 0 in sizes[x.ndim :]:
-            raise ShapeError(f"a 0 in {spell(sizes)} has no axis of {spell(x.shape)} to copy")
+            raise ShapeError(
+                f"a 0 in {format_shape(sizes)} has no axis of {format_shape(x.shape)} to copy"
+            )
         sizes = _copy_zero_sizes(sizes, x.shape)
     return reshaped(x, tuple(sizes))
 
@@ -62,7 +64,9 @@ def _flatten(op: Op, x: Symbol) -> Symbol:
 def _squeeze(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
     chosen = op.integers_of("axes", axes)
     if chosen is None and dims.mentioned(x.shape):
-        raise ShapeError(f"leaving out the axes is not supported for a shape like {spell(x.shape)}")
+        raise ShapeError(
+            f"leaving out the axes is not supported for a shape like {format_shape(x.shape)}"
+        )
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = shapes.axes_of(ones if chosen is None else chosen, x.ndim)
     return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
@@ -136,7 +140,7 @@ def _split(op: Op, x: Symbol, split: Symbol | None = None) -> Sequence[Symbol]:
     else:
         ends = list(itertools.accumulate(lengths, initial=0))
         if len(lengths) != count or dims.differ(ends[-1], size) or any(n < 0 for n in lengths):
-            raise ShapeError(f"cannot split {size} into {count} parts of {spell(lengths)}")
+            raise ShapeError(f"cannot split {size} into {count} parts of {format_shape(lengths)}")
     return [sliced(x, axis, _python_slice(size, a, b, 1)) for a, b in itertools.pairwise(ends)]
 
 
