@@ -75,12 +75,24 @@ class Backend:
         return None
 
     def prepare(
-        self, call: Call, inputs: Layouts, outputs: Layouts, constants: Collection[int] = ()
+        self,
+        call: Call,
+        inputs: Layouts,
+        outputs: Layouts,
+        constants: Collection[int] = (),
+        is_in_place: bool = False,
     ) -> Subprogram:
-        """Lowers one call. `constants` lists the inputs that stay the same from run to run."""
+        """Lowers one call. `constants` lists the inputs that stay the same from run to run.
+
+        `is_in_place` promises that the first output starts where the first input does. The two
+        then share a buffer, so that a lowering can skip copying one to the other.
+        """
+        buffers = list(range(1, 1 + len(inputs) + len(outputs)))
+        if is_in_place:
+            buffers[len(inputs)] = buffers[0]
         operands = [
-            None if layout is None else Region(1 + index, 0, layout)
-            for index, layout in enumerate([*inputs, *outputs])
+            layout and Region(buffer, 0, layout)
+            for buffer, layout in zip(buffers, [*inputs, *outputs], strict=True)
         ]
         builder = self.builder(len(operands), frozenset(1 + index for index in constants))
         self.lower(builder, call, operands[: len(inputs)], operands[len(inputs) :])

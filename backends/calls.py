@@ -132,8 +132,7 @@ class BoundCall:
             if source and source is not target:
                 copy = data_transfer().resolve([source.layout.spec])
                 backend.lower(builder, copy, [source], [target])
-        title, buffer_count = self.call.command.title, 1 + self._operand_count
-        program = Program.of(title, builder.finish(), buffer_count, hazards)
+        program = Program.of(self.call.command.title, builder.finish(), hazards)
         return PreparedCall(program, backend.queue(device), device, self.outputs)
 
     def _in_place(self) -> defaultdict[int, set[int]]:

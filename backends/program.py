@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nnc.backends import callbacks
@@ -21,6 +21,27 @@ class LinkedSubprogram(NamedTuple):
     subprogram: Subprogram
     bindings: Sequence[tuple[int, int]]
 
+    @property
+    def routine(self) -> Subprogram:
+        """The name under which version 0.1 offers `subprogram`."""
+        return self.subprogram
+
+
+class Code(NamedTuple):
+    """The memory of an array of `nnc_step`, and of the `nnc_operand`s of all those steps."""
+
+    steps: bytes
+    operands: bytes
+
+
+def assemble(subprogram: Subprogram) -> Code:
+    """Returns the code of a subprogram over its own buffers. The subprogram must outlive it."""
+    steps = [(step.kernel, step.arguments, len(step.operands)) for step in subprogram.steps]
+    regions = (region for step in subprogram.steps for region in step.operands)
+    operands = [(region.buffer, region.offset) if region else (-1, 0) for region in regions]
+    arrays = ffi.new("nnc_step[]", steps), ffi.new("nnc_operand[]", operands)
+    return Code(*(ffi.buffer(array)[:] for array in arrays))
+
 
 class Hazards(NamedTuple):
     """The address ranges that a run first checks for overlap. Mirrors `nnc_hazards`."""
@@ -35,42 +56,40 @@ _ERROR_CLASSES = {lib.NNC_BAD_INDEX: BoundsError, lib.NNC_NO_MEMORY: OutOfMemory
 
 
 class Program:
-    __slots__ = ("_arrays", "handle", "parts")
+    __slots__ = ("_arrays", "_list_parts", "handle")
 
     def __init__(
         self,
-        parts: Iterable[LinkedSubprogram],
+        code: Code,
+        list_parts: Callable[[], Sequence[LinkedSubprogram]],
         hazards: Hazards = NO_HAZARDS,
-        stoppable_parts: int | None = None,
+        stoppable_steps: int | None = None,
     ) -> None:
-        """A signal such as Ctrl-C can interrupt a run only in its first `stoppable_parts`."""
-        self.parts = list(parts)
-        steps, operands = [], []
-        for _, subprogram, bindings in self.parts:
-            for step in subprogram.steps:
-                steps.append((step.kernel, step.arguments, len(step.operands)))
-                for region in step.operands:
-                    buffer, offset = (-1, 0) if region is None else bindings[region.buffer]
-                    operands.append((buffer, offset + (region.offset if region else 0)))
-        self._arrays = (
-            ffi.new("nnc_step[]", steps),
-            ffi.new("nnc_operand[]", operands),
+        """`list_parts` keeps the subprograms of `code` alive, and is called only to describe it.
+
+        A signal such as Ctrl-C can interrupt a run only in its first `stoppable_steps`.
+        """
+        self._list_parts = list_parts
+        self._arrays = steps, operands, *checked = (
+            ffi.from_buffer("nnc_step[]", code.steps),
+            ffi.from_buffer("nnc_operand[]", code.operands),
             ffi.new("nnc_extent[]", hazards.outputs),
             ffi.new("nnc_extent[]", hazards.inputs),
             ffi.new("int64_t[]", hazards.in_place),
         )
-        checks = (*self._arrays[2:], len(hazards.outputs), len(hazards.inputs))
-        stoppable = sum(len(part.subprogram.steps) for part in self.parts[:stoppable_parts])
-        self.handle = ffi.new("nnc_program *", (*self._arrays[:2], checks, len(steps), stoppable))
+        checks = (*checked, len(hazards.outputs), len(hazards.inputs))
+        stoppable = len(steps) if stoppable_steps is None else stoppable_steps
+        self.handle = ffi.new("nnc_program *", (steps, operands, checks, len(steps), stoppable))
 
     @staticmethod
-    def of(
-        title: str, subprogram: Subprogram, buffers: int, hazards: Hazards = NO_HAZARDS
-    ) -> Program:
-        """Links a single subprogram, whose buffers keep their numbers."""
-        return Program(
-            [LinkedSubprogram(title, subprogram, [(i, 0) for i in range(buffers)])], hazards
-        )
+    def of(title: str, subprogram: Subprogram, hazards: Hazards = NO_HAZARDS) -> Program:
+        """Returns a program that runs one subprogram over its own buffers."""
+        parts = [LinkedSubprogram(title, subprogram, ())]
+        return Program(assemble(subprogram), lambda: parts, hazards)
+
+    @property
+    def parts(self) -> Sequence[LinkedSubprogram]:
+        return self._list_parts()
 
     def run(self, addresses: Sequence[int], queue: Queue) -> None:
         if status := queue.run(self.handle, addresses):

@@ -106,6 +106,7 @@ class ClassLoss(Loss):
     backward_reads = "dloss, x, labels"
     auxiliary = "labels"
     in_place = "dx=x"
+    checks_values = True
 
     def infer(self, x: Spec, labels: Spec) -> Specs:
         dtype = rules.common_dtype(x=x)

@@ -38,6 +38,7 @@ _DEFERRED = {
     "Graph": "nnc.graph.graph",
     "Plan": "nnc.graph.plan",
     "Recipe": "nnc.training",
+    "Session": "nnc.graph.session",
     "Symbol": "nnc.ir.symbols",
     "Trainer": "nnc.graph.trainer",
     "describe": "nnc.inspection.description",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from nnc.graph.graph import Graph
     from nnc.graph.loading import load, read_input
     from nnc.graph.plan import Plan
+    from nnc.graph.session import Session
     from nnc.graph.subgraphs import subgraph
     from nnc.graph.trainer import Trainer
     from nnc.inspection.description import describe
@@ -97,6 +99,7 @@ __all__ = [
     "Plan",
     "RankError",
     "Recipe",
+    "Session",
     "ShapeError",
     "Signal",
     "Stream",

@@ -187,7 +187,7 @@ class Primitives(Builder):
         if x.dtype is y.dtype and x.dtype.itemsize >= 4:
             carrier = DType.FLOAT32 if x.dtype.itemsize == 4 else DType.FLOAT64
             x, y = x.reinterpreted(carrier), y.reinterpreted(carrier)
-        if y.size:
+        if y.size and y != x:
             self.emit_map(Map(None, compute_dtype(x.dtype), [y], [x], ()))
 
     def fill(self, y: Region, value: float) -> None:

@@ -111,6 +111,10 @@ class Command(Operation):
         raise NotImplementedError
 
     @functools.cached_property
+    def size_names(self) -> frozenset[str]:
+        return dims.names(tuple(self.params.values()))
+
+    @functools.cached_property
     def names_sizes(self) -> bool:
         """True if a parameter uses a named dimension, which some may do in a graph."""
         return dims.mentioned(tuple(self.params.values()))

@@ -9,17 +9,28 @@ free throughout its lifetime. A segment tree over the steps records which addres
 which keeps the search near linear. If the result is more than 2% above the peak, the order is
 perturbed and the placement repeated, and the best attempt wins. With many blocks, a cheaper linear
 scan in order of first use is tried first, and kept if it is good enough.
+
+Placing takes milliseconds, which is too long for every new shape. `ArenaPlanner` therefore keeps
+which block lies on top of which, and lets that stack settle again under the new sizes.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from nnc.core.dtypes import Array
+from nnc.core.errors import OutOfMemoryError
+from nnc.core.shapes import MAX_ELEMENTS
 from nnc.core.storage import aligned
 
 
@@ -38,8 +49,93 @@ _NEGLIGIBLE_BYTES = 16 << 10
 # After skipping this many occupied ranges, a block goes above all of them. Otherwise graphs with
 # many live values would take quadratic time.
 _MOST_HOPS = 100
-# The linear scan takes a fifth of the time, which matters when each run has a new sequence length.
+# From this many blocks on, the linear scan is tried first, since it takes a fifth of the time.
 _MANY_BLOCKS = 64
+# Blocks are placed afresh when new sizes would make every known stack this much more wasteful.
+_TOLERATED_WASTE, _NEGLIGIBLE_WASTE, _MOST_STACKS = 1.15, 256 << 10, 4
+
+
+class Placement(NamedTuple):
+    nbytes: int
+    offsets: Array
+    blocks: Callable[[], list[Block]]
+    """Lists the blocks that are not empty."""
+
+
+class ArenaPlanner:
+    """Places the same blocks for one set of sizes after another."""
+
+    def __init__(self, blocks: Sequence[tuple[int, int, int]]) -> None:
+        """Each block has the number of its size, its first step and its last step."""
+        self._blocks = blocks
+        self._sizes, self._firsts, self._lasts = np.array(blocks, np.intp).reshape(-1, 3).T
+        self._stacks: deque[_Stack] = deque(maxlen=_MOST_STACKS)
+
+    def place(self, sizes: Sequence[int]) -> Placement:
+        """Reuses an earlier order of the blocks, unless that wastes too much under these sizes."""
+
+        def blocks(offsets: Iterable[int]) -> list[Block]:
+            pairs = zip(self._blocks, offsets, strict=False)
+            return [Block(sizes[size], first, last, at) for (size, first, last), at in pairs]
+
+        padded = list(map(aligned, sizes))
+        least = self._peak(padded)
+        for stack in list(self._stacks):
+            nbytes, offsets = stack.settle(padded)
+            if nbytes <= least * stack.overhead * _TOLERATED_WASTE + _NEGLIGIBLE_WASTE:
+                break
+        else:
+            nbytes = place(placed := blocks(itertools.repeat(0)))
+            if nbytes > MAX_ELEMENTS:
+                raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of working memory")
+            offsets = np.array([block.offset for block in placed], np.int64)
+            overhead = nbytes / least if least else 1
+            self._stacks.appendleft(_Stack(self._blocks, placed, overhead))
+        return Placement(nbytes, offsets, lambda: [b for b in blocks(offsets.tolist()) if b.nbytes])
+
+    def _peak(self, sizes: Sequence[int]) -> float:
+        nbytes, steps = np.array(sizes, float)[self._sizes], self._lasts.max(initial=0) + 2
+        changes = np.bincount(self._firsts, nbytes, steps)
+        return float((changes - np.bincount(self._lasts + 1, nbytes, steps)).cumsum().max())
+
+
+class _Stack:
+    """A placement without its sizes: each block starts where the highest block below it ends."""
+
+    def __init__(
+        self, blocks: Sequence[tuple[int, int, int]], placed: Sequence[Block], overhead: float
+    ) -> None:
+        self._blocks = blocks
+        # A block that is empty now goes on top, where it displaces no other when it grows.
+        self._heights = [block.offset if block.nbytes else math.inf for block in placed]
+        self.overhead = overhead
+        """The size of the original placement, as a multiple of its peak."""
+
+    def settle(self, sizes: Sequence[int]) -> tuple[int, Array]:
+        """Returns the size of the arena, and the offset of each block."""
+        levels, level_of_block = self._levels
+        starts, ends = [0], [0]
+        for below, size in levels:
+            starts.append(max(map(ends.__getitem__, below)))
+            ends.append(starts[-1] + sizes[size])
+        # Offsets too large for NumPy belong to an arena that the caller will reject.
+        return max(ends), np.array([min(start, MAX_ELEMENTS) for start in starts])[level_of_block]
+
+    @functools.cached_property
+    def _levels(self) -> tuple[list[tuple[frozenset[int], int]], Array]:
+        """Groups the blocks that have one size and lie on the same levels, as those of layers do.
+
+        Level 0 is the floor. The skyline holds the top level at each step.
+        """
+        levels: dict[tuple[frozenset[int], int], int] = {}
+        skyline = [0] * (1 + max((last for _, _, last in self._blocks), default=0))
+        level_of_block = np.zeros(len(self._blocks), np.intp)
+        for index in sorted(range(len(self._blocks)), key=self._heights.__getitem__):
+            size, first, last = self._blocks[index]
+            level = levels.setdefault((frozenset(skyline[first : last + 1]), size), 1 + len(levels))
+            skyline[first : last + 1] = [level] * (last + 1 - first)
+            level_of_block[index] = level
+        return list(levels), level_of_block
 
 
 def place(blocks: Sequence[Block]) -> int:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from nnc.backends.builder import Pack
 from nnc.backends.program import Program
 from nnc.commands.framework.base import Call
-from nnc.compiler.arena import Block
+from nnc.compiler.arena import Block, Placement
 from nnc.core.layout import Layout
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
@@ -46,20 +47,33 @@ class Task(NamedTuple):
     outputs: tuple[Layout | None, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Executable:
     """A function compiled for arguments of known layouts. It holds no addresses."""
 
     program: Program
-    tasks: Sequence[Task]
-    """One for each part of the program."""
-    arena_bytes: int
-    blocks: Sequence[Block]
-    """The intermediate values and scratch memory that lie in the arena."""
+    arena: Placement
     arguments: Sequence[Value]
-    """The inputs and captured tensors, which each run supplies."""
+    """The inputs, state and captured tensors, which each run supplies."""
     outputs: Sequence[Layout]
+    aliases: Sequence[Layout]
+    """The layouts of the results that are written over arguments."""
     constants: Sequence[Constant]
+    _list_tasks: Callable[[], Sequence[Task]]
+
+    @functools.cached_property
+    def tasks(self) -> Sequence[Task]:
+        """One for each part of the program."""
+        return self._list_tasks()
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.arena.nbytes
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        """The intermediate values and scratch memory that lie in the arena."""
+        return self.arena.blocks()
 
     @property
     def needs(self) -> Sequence[Constant]:

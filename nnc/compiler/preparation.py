@@ -1,7 +1,6 @@
 """Lowers one command for given operand layouts, and caches the result.
 
-Networks repeat their layers, and a new sequence length leaves many nodes unchanged, so scheduling
-most nodes costs one look-up in this cache.
+All plans share the cache, so a shape that any of them has met lately is not lowered again.
 """
 
 from __future__ import annotations
@@ -11,7 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend, on_new_implementation
 from nnc.backends.builder import Subprogram
+from nnc.backends.program import Code, assemble
 from nnc.commands.framework.base import Call, Command
+from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
 
@@ -20,12 +21,16 @@ Layouts: TypeAlias = tuple[Layout | None, ...]
 
 class Prepared(NamedTuple):
     call: Call
-    outputs: Layouts
+    layouts: Layouts
+    """The layouts of the outputs, followed by that of the scratch memory."""
     subprogram: Subprogram
+    code: Code
     unused: frozenset[int]
-    """The subprogram's buffers that no step touches."""
+    """The buffers of operands and packs that no step touches."""
     in_place: tuple[frozenset[int], ...]
     """For each output, the inputs that it may overwrite."""
+    structure: object
+    """Equal for two lowerings of a command if either can take the other's place in a schedule."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,6 +40,7 @@ def prepare(
     inputs: Layouts,
     constants: tuple[int, ...],
     outputs: tuple[Layout | Spec | None, ...],
+    is_in_place: bool,
 ) -> Prepared:
     """Lowers `command`, whose inputs at the positions `constants` may be packed ahead of time.
 
@@ -50,8 +56,8 @@ def prepare(
         return Layout.dense(concrete(spec.shape), spec.dtype, orders[spec.rank])
 
     layouts = tuple(chosen(output) if isinstance(output, Spec) else output for output in outputs)
-    subprogram = backend.prepare(call, inputs, layouts, constants)
-    buffers = frozenset(range(1 + len(inputs) + len(outputs) + len(subprogram.packs)))
+    subprogram = backend.prepare(call, inputs, layouts, constants, is_in_place)
+    buffers = frozenset(range(1, 1 + len(inputs) + len(outputs) + len(subprogram.packs)))
     touched = {region.buffer for step in subprogram.steps for region in step.operands if region}
     in_place = tuple(
         frozenset(
@@ -61,7 +67,10 @@ def prepare(
         )
         for layout, allowed in zip(layouts, call.in_place_inputs(), strict=True)
     )
-    return Prepared(call, layouts, subprogram, buffers - touched, in_place)
+    unused, scratch = buffers - touched, Layout((subprogram.scratch_bytes,), (1,), DType.UINT8)
+    structure = unused, in_place, [(pack.source, pack.key) for pack in subprogram.packs]
+    code = assemble(subprogram)
+    return Prepared(call, (*layouts, scratch), subprogram, code, unused, in_place, structure)
 
 
 on_new_implementation(prepare.cache_clear)

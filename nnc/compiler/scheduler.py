@@ -1,130 +1,142 @@
-"""Turns a function into an executable, for arguments of known layouts.
+"""Turns a function into a template for executables, by scheduling it for one set of shapes.
 
 The scheduler visits the nodes in order and gives each value a location. A view only derives a new
 location from that of its source. A command is lowered by the backend, and writes into an output
 buffer, over an input that is dead afterwards, or into a new block. Liveness analysis tells how long
 each block is needed, and `arena` then chooses the blocks' offsets.
+
+Sizes enter only through queries. Layouts and the offsets of views are known here by their numbers
+in tables, which a template fills in again for other shapes.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from nnc.backends.base import Backend
-from nnc.backends.builder import SCRATCH, Subprogram
-from nnc.backends.program import LinkedSubprogram, Program
+from nnc.backends.builder import SCRATCH
 from nnc.commands.communication import data_transfer
 from nnc.commands.framework.base import Command
-from nnc.compiler import arena
-from nnc.compiler.arena import Block
-from nnc.compiler.executable import Constant, Executable, Task, buffer_table
-from nnc.compiler.preparation import Prepared, prepare
-from nnc.core import dims, shapes
+from nnc.compiler.arena import ArenaPlanner
+from nnc.compiler.executable import Constant, buffer_table
+from nnc.compiler.preparation import Prepared
+from nnc.compiler.queries import Answer, CommandQuery, Query, Sizes, Viewed, ViewQuery, Wanted
+from nnc.compiler.state import keeps_first_input
+from nnc.compiler.template import Bindings, Part, Recorded, Template
 from nnc.core.collector import collector_paused
-from nnc.core.dtypes import DType
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node
-from nnc.ir.values import Kind, Value
+from nnc.ir.nodes import Node, last_uses
+from nnc.ir.values import Value
 from nnc.ir.views import View
 
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Interval:
+    """A block of the arena, with the first and the last part that use it."""
+
+    number: int
+    layout: int
+    first: int
+    last: int
+    live_until: int
+    """The index of the last node that reads the value that the block now holds."""
+
+
 # A block of the arena, an argument, an output by its position, or a constant.
-Memory: TypeAlias = "Block | Value | int | Constant"
+Memory: TypeAlias = "_Interval | Value | int | Constant"
 
 
 class Location(NamedTuple):
     memory: Memory
     offset: int
-    """In bytes."""
-    layout: Layout
-
-
-class Analysis:
-    """The facts about a function that hold for all sizes, and so are worked out once."""
-
-    def __init__(self, function: Function) -> None:
-        self.function = function
-        self.last_uses = _last_uses(function)
-        written = {value for node in function.nodes for value in node.outputs}
-        self.constants = {
-            value: Location(Constant(value), 0, _row_major(value.spec))
-            for value in self.last_uses
-            if value not in written and value.kind is not Kind.INPUT
-        }
+    """The number of a view offset."""
+    layout: int
+    is_constant: bool = False
+    """False for a view of a constant that moves with the sizes, which is not worth packing."""
 
 
 @collector_paused()
 def schedule(
-    analysis: Analysis,
-    arguments: Mapping[Value, Layout],
-    sizes: Mapping[str, int],
-    backend: Backend,
-) -> Executable:
+    function: Function, arguments: Mapping[Value, Layout], sizes: Sizes, backend: Backend
+) -> Template:
     """Any value that no node writes, and that is not among `arguments`, becomes a constant."""
-    return _Scheduler(analysis, arguments, sizes, backend).run()
+    return _Scheduler(function, sizes, backend).run(arguments)
 
 
 class _Scheduler:
-    def __init__(
-        self,
-        analysis: Analysis,
-        arguments: Mapping[Value, Layout],
-        sizes: Mapping[str, int],
-        backend: Backend,
-    ) -> None:
-        self._function, self._last_uses = analysis.function, analysis.last_uses
-        self._arguments, self._sizes, self._backend = list(arguments), sizes, backend
-        self._locations = analysis.constants | {
-            value: Location(value, 0, layout) for value, layout in arguments.items()
-        }
-        self._outputs = list(self._function.outputs.values())
-        self._output_positions = {value: index for index, value in enumerate(self._outputs)}
-        self._specs: dict[Spec, Spec] = {}
-        self._views: dict[tuple[str, Layout], tuple[Layout, int] | None] = {}
-        self._live_until: dict[Block, int] = {}
+    def __init__(self, function: Function, sizes: Sizes, backend: Backend) -> None:
+        self._function, self._sizes, self._backend = function, sizes, backend
+        self._last_uses = last_uses(function.nodes, function.results)
+        self._output_positions = {value: i for i, value in enumerate(function.outputs.values())}
+        self._locations: dict[Value, Location] = {}
+        self._layouts: list[Layout] = []
+        self._layout_numbers: dict[tuple[Hashable, Layout], int] = {}
+        self._constant_layouts: list[int] = []
+        self._queries: dict[Query, tuple[int, Recorded, Answer]] = {}
+        self._view_offsets: dict[tuple[int, int], int] = {}
+        self._offset_bytes = [0]
+        self._same_size: set[tuple[int, int]] = set()
+        self._intervals: list[_Interval] = []
         self._constants: dict[Hashable, Constant] = {}
-        self._calls: list[tuple[str, Subprogram, list[Location | None]]] = []
-        self._tasks: list[Task] = []
+        self._parts: list[tuple[Part, int, list[Location | None]]] = []
 
-    def run(self) -> Executable:
+    def run(self, given: Mapping[Value, Layout]) -> Template:
         function = self._function
+        arguments = {value: self._number(value.spec, layout) for value, layout in given.items()}
+        self._locations = {value: Location(value, 0, layout) for value, layout in arguments.items()}
         self._add(function.body, 0)
-        outputs = self._copy_outputs()
+        outputs = [self._output(*each) for each in enumerate(function.outputs.values())]
         # From here on variables are overwritten, so a signal must not stop the run halfway.
-        stoppable = len(self._calls)
-        self._locations |= {new: self._locations[old] for new, old in function.aliases.items()}
+        stoppable = len(self._parts)
         self._add(function.updates, len(function.body))
 
-        blocks, constants = list(self._live_until), list(self._constants.values())
-        arena_bytes = arena.place(blocks)
-        program = Program(self._link(), stoppable_parts=stoppable)
-        return Executable(
-            program, self._tasks, arena_bytes, blocks, self._arguments, outputs, constants
+        answers = [answer for _, _, answer in self._queries.values()]
+        positions = np.cumsum([0, *(isinstance(answer, Prepared) for answer in answers)])
+        return Template(
+            backend=self._backend,
+            layouts=self._layouts,
+            arguments=arguments,
+            constant_layouts=self._constant_layouts,
+            queries=[recorded for _, recorded, _ in self._queries.values()],
+            same_size=list(self._same_size),
+            view_offsets=list(self._view_offsets),
+            arena=ArenaPlanner([(each.layout, each.first, each.last) for each in self._intervals]),
+            parts=[part for part, _, _ in self._parts],
+            uses=positions[[query for _, query, _ in self._parts]],
+            stoppable_parts=stoppable,
+            bindings=self._bindings(arguments),
+            outputs=outputs,
+            aliases=[self._locations[value].layout for value in function.aliases],
+            constants=list(self._constants.values()),
         )
 
-    def _link(self) -> list[LinkedSubprogram]:
-        """Resolves every location to the number of a buffer and an offset in it."""
-        table: list[Hashable] = buffer_table(
-            None, self._arguments, range(len(self._outputs)), self._constants
-        )
+    def _bindings(self, arguments: Collection[Value]) -> Bindings:
+        """Resolves every location to the number of a buffer, of a block and of a view offset."""
+        outputs = range(len(self._function.outputs))
+        table: list[Hashable] = buffer_table(None, arguments, outputs, self._constants)
         numbers = {buffer: number for number, buffer in enumerate(table)}
 
-        def resolve(location: Location | None) -> tuple[int, int]:
+        def resolve(location: Location | None) -> tuple[int, int, int]:
             if location is None:
-                return numbers[None], 0
-            memory, offset, _ = location
-            if isinstance(memory, Block):
-                return numbers[None], memory.offset + offset
-            return numbers[memory.key if isinstance(memory, Constant) else memory], offset
+                return numbers[None], -1, 0
+            memory, offset, _, _ = location
+            if isinstance(memory, _Interval):
+                return numbers[None], memory.number, offset
+            return numbers[memory.key if isinstance(memory, Constant) else memory], -1, offset
 
-        return [
-            LinkedSubprogram(title, subprogram, list(map(resolve, locations)))
-            for title, subprogram, locations in self._calls
-        ]
+        located = [locations for _, _, locations in self._parts]
+        rows = itertools.chain.from_iterable(map(resolve, itertools.chain(*located)))
+        first = np.cumsum([0, *map(len, located)])[:-1]
+        return Bindings(first, *np.fromiter(rows, np.intp).reshape(-1, 3).T)
 
     def _add(self, nodes: Sequence[Node], first_index: int) -> None:
         for index, node in enumerate(nodes, first_index):
@@ -132,146 +144,167 @@ class _Scheduler:
                 if node.operation.is_view:
                     self._add_view(node, node.operation)
                 else:
-                    self._add_command(node, node.operation.sized(self._sizes), index)
+                    self._add_command(node, node.operation, index)
             except Error as error:
                 raise error.within(node.title) from None
 
-    def _copy_outputs(self) -> list[Layout]:
-        """Copies the outputs that no node has written in place, and returns all their layouts."""
-        layouts = []
-        for position, value in enumerate(self._outputs):
-            source = self._locations[value]
-            layouts.append(_row_major(source.layout.spec))
-            if source.memory != position:
-                node, target = Node(_COPY, (value,), (value,)), Location(position, 0, layouts[-1])
-                self._copy(node, f"output {value.name!r}", target, source)
-        return layouts
+    def _number(self, spec: Hashable, layout: Layout) -> int:
+        """Values with equal specs and layouts share a number. The template checks that guess."""
+        number = self._layout_numbers.setdefault((spec, layout), len(self._layouts))
+        if number == len(self._layouts):
+            self._layouts.append(layout)
+        return number
 
-    def _allocate(self, nbytes: int, live_until: int) -> Block:
-        block = Block(nbytes, len(self._calls), len(self._calls))
-        self._live_until[block] = live_until
-        return block
+    def _locate(self, value: Value) -> Location:
+        if value not in self._locations:
+            self._constant_layouts.append(self._number(value.spec, _row_major(value.spec)))
+            self._locations[value] = Location(Constant(value), 0, self._constant_layouts[-1], True)
+        return self._locations[value]
+
+    def _ask(
+        self, query: Query, results: Sequence[Value | Wanted | None]
+    ) -> tuple[int, Recorded, Answer]:
+        if not (found := self._queries.get(query)):
+            recorded = Recorded(query, self._layouts, self._sizes, self._backend)
+            answer = recorded.answer(self._layouts, self._sizes, self._backend)
+            # The scratch memory comes last, and shares its size with nothing else.
+            specs = [*(value and value.spec for value in results), query]
+            pairs = zip(specs, answer.layouts, strict=False)
+            recorded.defines = [layout and self._number(spec, layout) for spec, layout in pairs]
+            found = self._queries[query] = len(self._queries), recorded, answer
+        return found
 
     def _add_view(self, node: Node, view: View) -> None:
-        (value,), (result,) = node.inputs, node.outputs
-        assert value
-        assert result
-        source = self._locations[value]
-        if not (viewed := self._apply_view(view, source.layout)):
-            layout = _row_major(source.layout.spec)
-            copy = Location(self._allocate(layout.nbytes, self._last_uses[result]), 0, layout)
-            self._copy(node, node.title, copy, source)
-            source, viewed = copy, self._apply_view(view, layout)
-        assert viewed
-        offset = source.offset + viewed[1] * value.dtype.itemsize
-        self._locations[result] = Location(source.memory, offset, viewed[0])
-
-    def _apply_view(self, view: View, layout: Layout) -> tuple[Layout, int] | None:
-        if (key := (view.text, layout)) not in self._views:
-            self._views[key] = view.apply(layout, self._sizes)
-        return self._views[key]
+        (value,), (result,) = node.operands, node.results
+        source = self._locate(value)
+        query, recorded, viewed = self._ask(ViewQuery(view, view.text, source.layout), [result])
+        if not viewed.layouts:
+            source = self._copy(node, node.title, source, None, self._last_uses[result])
+            query, recorded, viewed = self._ask(ViewQuery(view, view.text, source.layout), [result])
+        assert isinstance(viewed, Viewed)
+        memory, offset, _, is_constant = source
+        if viewed.offset:
+            earlier = offset
+            offset = self._view_offsets.setdefault((earlier, query), len(self._offset_bytes))
+            if offset == len(self._offset_bytes):
+                self._offset_bytes.append(self._offset_bytes[earlier] + viewed.offset)
+        (layout,) = recorded.defines
+        assert layout is not None
+        is_constant = is_constant and not view.size_names
+        self._locations[result] = Location(memory, offset, layout, is_constant)
 
     def _add_command(self, node: Node, command: Command, index: int) -> None:
-        inputs = [value and self._locations[value] for value in node.inputs]
+        inputs = [value and self._locate(value) for value in node.inputs]
         wanted = tuple([value and self._wanted(value) for value in node.outputs])
-        prepared = self._prepare(command, inputs, wanted)
-        for value, layout, in_place in zip(
-            node.outputs, prepared.outputs, prepared.in_place, strict=True
-        ):
-            if not (value and layout) or value in self._locations:  # left out, or a variable
+        aliases = self._function.aliases
+        is_in_place = keeps_first_input(node, aliases)
+        query, layouts, prepared = self._lower(command, inputs, wanted, is_in_place)
+        for value, layout, in_place in zip(node.outputs, layouts, prepared.in_place, strict=False):
+            if not value or layout is None:
                 continue
-            memory: Memory | None = self._output_positions.get(value)
+            memory: Memory | None = aliases.get(value, self._output_positions.get(value))
             if memory is None:
-                memory = self._reusable(inputs, in_place, layout.nbytes, index)
-                memory = memory or self._allocate(layout.nbytes, index)
-                self._live_until[memory] = self._last_uses.get(value, -1)
+                memory = self._reusable(inputs, in_place, layout, index) or self._allocate(layout)
+                memory.live_until = self._last_uses.get(value, -1)
             self._locations[value] = Location(memory, 0, layout)
         outputs = [value and self._locations[value] for value in node.outputs]
-        self._emit(node, f"{node.title}: {command.title}", prepared, inputs, outputs)
+        part = Part(f"{node.title}: {command.title}", node)
+        self._emit(part, query, prepared, layouts[-1], [*inputs, *outputs])
 
-    def _wanted(self, value: Value) -> Layout | Spec:
-        """The layout that an output must have or, if the backend may choose, its spec."""
-        if value in self._locations:
-            return self._locations[value].layout
-        if not (spec := self._specs.get(value.spec)):
-            spec = Spec(dims.substitute(value.shape, self._sizes), value.dtype)
-            self._specs[value.spec] = spec
-        return _row_major(spec) if value in self._output_positions else spec
+    def _wanted(self, value: Value) -> Wanted:
+        if overwritten := self._function.aliases.get(value):
+            return Wanted(value.spec, strides_of=self._locations[overwritten].layout)
+        return Wanted(value.spec, row_major=value in self._output_positions)
 
-    def _prepare(
+    def _lower(
         self,
         command: Command,
         inputs: Sequence[Location | None],
-        outputs: tuple[Layout | Spec | None, ...],
-    ) -> Prepared:
+        wanted: tuple[Wanted | None, ...],
+        is_in_place: bool = False,
+    ) -> tuple[int, list[int | None], Prepared]:
         layouts = tuple([each and each.layout for each in inputs])
-        constant = [i for i, each in enumerate(inputs) if each and type(each.memory) is Constant]
-        return prepare(self._backend, command, layouts, tuple(constant), outputs)
+        constants = tuple([i for i, each in enumerate(inputs) if each and each.is_constant])
+        query = CommandQuery(command, layouts, constants, wanted, is_in_place)
+        number, recorded, prepared = self._ask(query, wanted)
+        assert isinstance(prepared, Prepared)
+        return number, recorded.defines, prepared
+
+    def _allocate(self, layout: int, live_until: int = -1) -> _Interval:
+        now = len(self._parts)
+        self._intervals.append(_Interval(len(self._intervals), layout, now, now, live_until))
+        return self._intervals[-1]
 
     def _reusable(
-        self, inputs: list[Location | None], in_place: Collection[int], nbytes: int, index: int
-    ) -> Block | None:
+        self, inputs: list[Location | None], in_place: Collection[int], layout: int, index: int
+    ) -> _Interval | None:
         """Finds a block that dies at this node, and that only `in_place` inputs lie in."""
         for candidate in (inputs[position] for position in sorted(in_place)):
             block = candidate and candidate.memory
-            if not isinstance(block, Block) or self._live_until[block] != index:
+            if not isinstance(block, _Interval) or block.live_until != index:
                 continue
-            if block.nbytes == nbytes and all(
+            if self._layouts[block.layout].nbytes == self._layouts[layout].nbytes and all(
                 position in in_place and each.offset == 0
                 for position, each in enumerate(inputs)
                 if each and each.memory is block
             ):
+                self._same_size.add((block.layout, layout))
                 return block
         return None
 
-    def _copy(self, node: Node, title: str, target: Location, source: Location) -> None:
-        prepared = self._prepare(_COPY, [source], (target.layout,))
-        self._emit(node, title, prepared, [source], [target])
+    def _output(self, position: int, value: Value) -> int:
+        """Copies an output, unless a node has written it in place. Returns its layout."""
+        location = self._locate(value)
+        if location.memory != position:
+            node = Node(_COPY, (value,), (value,))
+            location = self._copy(node, f"output {value.name!r}", location, position)
+        return location.layout
+
+    def _copy(
+        self, node: Node, title: str, source: Location, memory: Memory | None, live_until: int = -1
+    ) -> Location:
+        """Copies the input of `node` in row-major order, into `memory` or into a new block."""
+        wanted = Wanted(node.operands[0].spec, row_major=True)
+        query, (layout, scratch), prepared = self._lower(_COPY, [source], (wanted,))
+        assert layout is not None
+        target = Location(
+            self._allocate(layout, live_until) if memory is None else memory, 0, layout
+        )
+        self._emit(Part(title, node), query, prepared, scratch, [source, target])
+        return target
 
     def _emit(
         self,
-        node: Node,
-        title: str,
+        part: Part,
+        query: int,
         prepared: Prepared,
-        inputs: Sequence[Location | None],
-        outputs: Sequence[Location | None],
+        scratch: int | None,
+        operands: Sequence[Location | None],
     ) -> None:
-        subprogram, locations = prepared.subprogram, [None, *inputs, *outputs]
-        if subprogram.scratch_bytes:
-            locations[SCRATCH] = Location(self._allocate(subprogram.scratch_bytes, -1), 0, _BYTES)
-        for pack in subprogram.packs:
+        assert scratch is not None
+        locations = [None, *operands]
+        locations[SCRATCH] = Location(self._allocate(scratch), 0, scratch)
+        for pack in prepared.subprogram.packs:
             source = locations[pack.source]
             assert source
             assert isinstance(source.memory, Constant)
-            packed = Constant(source.memory.symbol, source.offset, pack)
-            locations.append(Location(packed, 0, pack.layout))
+            packed = Constant(source.memory.symbol, self._offset_bytes[source.offset], pack)
+            locations.append(Location(packed, 0, source.layout))
         # An operand that no kernel touches need not exist. Examples are weights that are read only
         # in packed form, and the input of a frozen layer, whose backward needs only its shape.
         for buffer in prepared.unused:
             locations[buffer] = None
-        for memory, _, _ in filter(None, locations):
-            if type(memory) is Block:
-                memory.last = len(self._calls)
+        for memory, _, _, _ in filter(None, locations):
+            if type(memory) is _Interval:
+                memory.last = len(self._parts)
             elif type(memory) is Constant:
                 self._constants.setdefault(memory.key, memory)
-        self._calls.append((title, subprogram, locations))
-        self._tasks.append(Task(node, prepared.call, prepared.outputs))
+        self._parts.append((part, query, locations))
 
 
 _COPY = data_transfer()
-_BYTES = Layout.dense((), DType.UINT8)
 
 
 @functools.lru_cache(maxsize=1024)
 def _row_major(spec: Spec) -> Layout:
-    return Layout.dense(concrete(shapes.checked(spec.shape)), spec.dtype)
-
-
-def _last_uses(function: Function) -> dict[Value, int]:
-    """Liveness analysis: the index of the last node that reads each value, or a view of it."""
-    last = dict.fromkeys(function.outputs.values(), len(function.nodes))
-    for index, node in reversed(list(enumerate(function.nodes))):
-        use = last[node.results[0]] if node.operation.is_view else index
-        for value in node.operands:
-            last[value] = max(last.get(value, use), use)
-    return last
+    return Layout.dense(concrete(spec.shape), spec.dtype)

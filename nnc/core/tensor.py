@@ -70,6 +70,10 @@ class Tensor:
         return self._layout
 
     @property
+    def storage(self) -> Storage:
+        return self._storage
+
+    @property
     def address(self) -> int:
         """The address of the first element, on the tensor's device."""
         return self._address

@@ -161,7 +161,7 @@ class Graph(Builder):
         formats.write(graph.function(), path)
 
     def _plan(self, outputs: Mapping[str, Symbol], options: Options) -> Plan:
-        if not outputs:
+        if not outputs and not self._states:
             raise GraphError("there is nothing to compute: name an output with Graph.output")
         return Plan(self, outputs, self.store, options)
 

@@ -11,6 +11,7 @@ from nnc.compiler.executable import Executable
 from nnc.core.collector import collector_paused
 from nnc.core.errors import GraphError
 from nnc.core.tensor import Tensor
+from nnc.graph.session import Session
 from nnc.ir.builder import Builder
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
@@ -64,20 +65,33 @@ class Plan:
         """Compute the outputs, as new row-major tensors on the plan's device.
 
         Inputs are tensors or NumPy arrays. A GPU's plan uploads those that are on the host.
+        A graph with state runs as it would in a new session.
         """
+        if self.executor.states:
+            return self.session().run(inputs, stream=stream)
         if self._step is None:
             results = self._store.read(self.executor.run, self._arguments(inputs, stream), stream)
         else:
             results = self._step.run(self.executor, lambda: self._arguments(inputs, stream))
         return dict(zip(self._outputs, results, strict=False))
 
+    def session(self) -> Session:
+        """A session with the initial state. A plan serves any number of them at once."""
+        return Session(self.executor, self._execute)
+
     def schedule_for(self, sizes: Mapping[str, int]) -> Executable:
         """The executable for row-major inputs whose named dimensions have these sizes."""
         return self._store.read(self.executor.executable_for, sizes)
 
-    def rehearsal(self, inputs: Mapping[str, Any]) -> DryRun:
-        """A run on `inputs` that has not started, and that would update only copies."""
+    def rehearsal(
+        self, inputs: Mapping[str, Any], sizes: Mapping[str, int] | None = None
+    ) -> DryRun:
+        """A run on `inputs` that has not started, and that would update only copies.
+
+        `sizes` lets states start with other sizes than they would in a new session.
+        """
         arguments = self._arguments(inputs, None)
+        arguments |= self.executor.initial_state(arguments, sizes)
 
         def prepare() -> DryRun:
             if self._step:
@@ -85,6 +99,13 @@ class Plan:
             return self.executor.dry_run(arguments)
 
         return self._store.hold(prepare)
+
+    def _execute(self, arguments: Arguments, stream: Stream | None) -> list[Tensor]:
+        if self._step:
+            return self._step.run(self.executor, lambda: arguments)
+        if self.executor.overwrites_state:  # so the store must not repeat the run
+            return self._store.hold(lambda: self.executor.run(arguments, stream))
+        return self._store.read(self.executor.run, arguments, stream)
 
     def _arguments(self, inputs: Mapping[str, Any] | None, stream: Stream | None) -> Arguments:
         if stream is not None:

@@ -17,16 +17,24 @@ class NodeRunner:
 
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
         self.executable, self._buffers, self.queue = plan.rehearsal(inputs)
-        # Converted once, or a list of hundreds would cost each node microseconds.
-        self.addresses = ffi.new("uintptr_t[]", [buffer.address for buffer in self._buffers])
-        self.programs = [Program([part]) for part in self.executable.program.parts]
+        parts = self.executable.program.parts
+        self.programs = [Program.of(part.title, part.subprogram) for part in parts]
         """One for each of the executable's tasks."""
+        self._bindings = [part.bindings for part in parts]
+        starts = [buffer.address for buffer in self._buffers]
+        # Converting them once saves each node the microseconds that this takes.
+        self.whole_addresses = ffi.new("uintptr_t[]", starts)
+        self.addresses = [
+            ffi.new("uintptr_t[]", [starts[buffer] + offset for buffer, offset in bindings])
+            for bindings in self._bindings
+        ]
+        """For each program, the addresses of its buffers."""
 
     def run(self, task: int) -> dict[Value, Tensor]:
         """Runs one task, and returns views of its outputs, which later tasks may overwrite."""
-        self.programs[task].run(self.addresses, self.queue)
+        self.programs[task].run(self.addresses[task], self.queue)
         node, call, layouts = self.executable.tasks[task]
-        bindings = self.executable.program.parts[task].bindings[1 + len(call.inputs) :]
+        bindings = self._bindings[task][1 + len(call.inputs) :]
         written = {}
         for symbol, layout, (index, offset) in zip(node.outputs, layouts, bindings, strict=False):
             if symbol and layout and layout.size:

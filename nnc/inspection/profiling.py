@@ -147,7 +147,7 @@ def profile(
 
 def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
     """Alternates node-by-node and whole runs. Returns their timestamps and median seconds."""
-    program, addresses, queue = runner.executable.program, runner.addresses, runner.queue
+    program, addresses, queue = runner.executable.program, runner.whole_addresses, runner.queue
     program.run(addresses, queue)  # touches the arena and wakes the threads
     stamps: list[list[int]] = []
     wholes, deadline = [], perf_counter_ns() + _BUDGET_NANOSECONDS
@@ -155,8 +155,8 @@ def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
         if not runs and done >= _FEWEST_RUNS and perf_counter_ns() > deadline:
             break
         run = [perf_counter_ns()]
-        for part in runner.programs:
-            part.run(addresses, queue)
+        for part, own_addresses in zip(runner.programs, runner.addresses, strict=True):
+            part.run(own_addresses, queue)
             run.append(perf_counter_ns())
         program.run(addresses, queue)
         wholes.append(perf_counter_ns() - run[-1])

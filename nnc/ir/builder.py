@@ -20,7 +20,9 @@ from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.preprocessing import Preprocessing
+from nnc.ir.states import State, check_update, initial_value
 from nnc.ir.symbols import Symbol
+from nnc.ir.tables import TensorsByName
 from nnc.ir.values import Kind, Value, Variable
 from nnc.ir.views import View
 
@@ -36,6 +38,7 @@ class Builder:
         self._inputs: dict[str, Symbol] = {}
         self._preprocessing: dict[str, Preprocessing] = {}
         self._outputs: dict[str, Symbol] = {}
+        self._states: dict[str, State] = {}
         self._dimensions: dict[str, Dim] = {}
         self._parameters: dict[str, Variable] = {}
         self._constants: dict[str, Variable] = {}
@@ -49,8 +52,13 @@ class Builder:
         return MappingProxyType(self._inputs)
 
     @property
+    def states(self) -> Mapping[str, Symbol]:
+        """The symbols that `add_state` and `carry` have declared."""
+        return {name: self._symbols[name] for name in self._states}
+
+    @property
     def dimensions(self) -> Mapping[str, Dim]:
-        """The sizes to which the inputs give names."""
+        """The sizes to which the inputs and states give names."""
         return MappingProxyType(self._dimensions)
 
     @property
@@ -79,11 +87,11 @@ class Builder:
     @property
     def parameters(self) -> Mapping[str, Tensor]:
         """The current value of each parameter, read-only. Training changes these in place."""
-        return _Tensors(self._parameters)
+        return TensorsByName(self._parameters, _tensor_of)
 
     @property
     def constants(self) -> Mapping[str, Tensor]:
-        return _Tensors(self._constants)
+        return TensorsByName(self._constants, _tensor_of)
 
     def __getitem__(self, name: str) -> Symbol:
         if name not in self:
@@ -100,15 +108,59 @@ class Builder:
         """Declare an input. A size may be a name, which takes its value when the plan runs."""
         self._require_unused(name)
         try:
-            spec = Spec(shapes.as_shape(shape), as_dtype(dtype))
-            named = {str(size): size for size in spec.shape if isinstance(size, Dim)}
-            for text in itertools.filterfalse(dims.is_name, named):
-                raise ShapeError(f"a size must be a whole number or a name, found {text!r}")
+            spec = _argument_spec(shape, dtype)
         except Error as error:
             raise error.within(f"input {name!r}") from None
-        self._dimensions.update(named)
-        self._inputs[name] = self._register(Symbol(self, Value(name, spec, Kind.INPUT)))
+        self._inputs[name] = self._add_argument(Value(name, spec, Kind.INPUT))
         return self._inputs[name]
+
+    def add_state(
+        self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32", value: object = None
+    ) -> Symbol:
+        """Declare a tensor that a session keeps between runs. It starts as zeros, or as `value`.
+
+        A named size that no input has starts at 0, or at that of `value`, and follows the updates.
+        """
+        self._require_unused(name)
+        try:
+            spec = _argument_spec(shape, dtype)
+            initial = None if value is None else initial_value(spec, value)
+        except Error as error:
+            raise error.within(f"state {name!r}") from None
+        symbol = self._add_argument(Value(name, spec, Kind.STATE))
+        self._states[name] = State(symbol, initial)
+        return symbol
+
+    def update(self, state: Symbol | str, value: Symbol | str) -> None:
+        """Give `state` the contents of `value` for the next run. This run reads the old ones."""
+        old, new = self.symbol(state), self.symbol(value)
+        if old.kind is not Kind.STATE:
+            raise GraphError(f"{old.name!r} is no state, but of kind {old.kind.value!r}")
+        if self._states[old.name].update is not None:
+            raise GraphError(f"state {old.name!r} has an update already")
+        check_update(old, new, dims.names(tuple(each.shape for each in self._inputs.values())))
+        self._states[old.name] = self._states[old.name]._replace(update=new)
+
+    def carry(self, pairs: Mapping[str, str]) -> None:
+        """Turn each input, with the output that is its next value, into one state.
+
+        Runs then neither take those inputs nor return those outputs.
+        """
+        if not isinstance(pairs, Mapping):
+            raise GraphError(f"expected a mapping from inputs to outputs, found {brief(pairs)}")
+        for old, new in pairs.items():
+            for name, table, kind in ((old, self._inputs, "input"), (new, self._outputs, "output")):
+                if name not in self or name not in table:
+                    raise GraphError(f"unknown {kind} {brief(name)}{suggestion(name, table)}")
+            check_update(self._inputs[old], self._outputs[new], ())
+        for old, new in pairs.items():
+            symbol = self._inputs.pop(old)
+            symbol.kind = Kind.STATE
+            self._preprocessing.pop(old, None)
+            self._states[old] = State(symbol, None, self._outputs[new])
+        for new in set(pairs.values()):
+            if self._outputs.pop(new).name != new:
+                del self._symbols[new]
 
     def preprocess(
         self,
@@ -209,6 +261,7 @@ class Builder:
             self._outputs if outputs is None else outputs,
             self._aliases,
             self._preprocessing,
+            self._states,
         ).clone(lambda s: Value(s.name, s.spec, s.kind, s.variable, s.origin))
 
     def __repr__(self) -> str:
@@ -239,6 +292,7 @@ class Builder:
         self._symbols.update(outputs)
         self._outputs.update(outputs)
         self._inputs.update({name: symbols[name] for name in own.inputs})
+        self._states = dict(own.states)
         self._dimensions.update(own.dimensions)
         self._preprocessing.update(own.preprocessing)
         self._nodes = cast("list[Node[Symbol]]", list(own.body))
@@ -300,6 +354,10 @@ class Builder:
         sizes = tuple(dims.evaluate(size, self._dimensions) for size in sizes)
         return fields.get("name"), Spec(sizes, as_dtype(fields.get("dtype", dtype)))
 
+    def _add_argument(self, value: Value) -> Symbol:
+        self._dimensions.update({str(size): size for size in value.shape if isinstance(size, Dim)})
+        return self._register(Symbol(self, value))
+
     def _add_variable(
         self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
     ) -> Symbol:
@@ -325,31 +383,16 @@ class Builder:
             raise GraphError(f"the name {name!r} is taken: a symbol is written once")
 
 
-class _Tensors(Mapping[str, Tensor]):
-    """A live, read-only mapping from names to the tensors of variables."""
-
-    def __init__(self, variables: Mapping[str, Variable]) -> None:
-        self._variables = variables
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._variables:
-            raise _UnknownNameError(
-                f"unknown name {brief(name)}{suggestion(name, self._variables)}"
-            )
-        return self._variables[name].tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._variables
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
-
-    def __len__(self) -> int:
-        return len(self._variables)
+def _tensor_of(variable: Variable) -> Tensor:
+    return variable.tensor
 
 
-class _UnknownNameError(GraphError, KeyError):
-    __str__ = GraphError.__str__
+def _argument_spec(shape: ShapeLike, dtype: DTypeLike) -> Spec:
+    spec = Spec(shapes.as_shape(shape), as_dtype(dtype))
+    for size in spec.shape:
+        if isinstance(size, Dim) and not dims.is_name(str(size)):
+            raise ShapeError(f"a size must be a whole number or a name, found {size!r}")
+    return spec
 
 
 def _is_storable(value: object) -> TypeGuard[Tensor]:

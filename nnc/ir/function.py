@@ -10,7 +10,8 @@ from types import MappingProxyType
 from nnc.core.dims import Dim
 from nnc.ir.nodes import Node
 from nnc.ir.preprocessing import Preprocessing
-from nnc.ir.values import Value
+from nnc.ir.states import State
+from nnc.ir.values import Kind, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,9 +24,13 @@ class Function:
     nodes: Sequence[Node]
     outputs: Mapping[str, Value]
     aliases: Mapping[Value, Value]
-    """Maps a result to the variable that it overwrites. The nodes that write these come last."""
+    """Maps a result to the variable or state in whose memory it is written.
+
+    The nodes that overwrite variables come last.
+    """
     preprocessing: Mapping[str, Preprocessing]
     """How files become inputs."""
+    states: Mapping[str, State]
 
     def __post_init__(self) -> None:
         for name, field in vars(self).items():
@@ -37,27 +42,33 @@ class Function:
 
     @functools.cached_property
     def values(self) -> Mapping[str, Value]:
-        """The inputs, variables, results of the body, and outputs, by name."""
+        """The arguments, variables, results of the body, and outputs, by name."""
         results = (value for node in self.body for value in node.results)
-        named = {value.name: value for value in (*self.variables, *results)}
-        return {**self.inputs, **named, **self.outputs}
+        named = {value.name: value for value in (*self.arguments, *self.variables, *results)}
+        return {**named, **self.outputs}
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The values that each run is given: the inputs, and then the states."""
+        return [*self.inputs.values(), *(state.value for state in self.states.values())]
 
     @property
     def dimensions(self) -> dict[str, Dim]:
-        """The sizes to which the inputs give names."""
-        sizes = (size for value in self.inputs.values() for size in value.shape)
+        """The sizes to which the inputs and states give names."""
+        sizes = (size for value in self.arguments for size in value.shape)
         return {str(size): size for size in sizes if isinstance(size, Dim)}
 
     @property
     def results(self) -> list[Value]:
-        """The values that outlive a run: the outputs, and the new values of variables."""
-        return [*self.outputs.values(), *self.aliases]
+        """The values that outlive a run: outputs, and the new values of variables and states."""
+        updates = (state.update for state in self.states.values() if state.update)
+        return [*self.outputs.values(), *self.aliases, *updates]
 
     @functools.cached_property
     def body(self) -> Sequence[Node]:
         """The nodes before the first one that overwrites a variable."""
-        count = len(self.nodes)
-        while count and not self.aliases.keys().isdisjoint(self.nodes[count - 1].outputs):
+        count, written = len(self.nodes), {v for v in self.aliases if v.kind is Kind.UPDATED}
+        while count and not written.isdisjoint(self.nodes[count - 1].outputs):
             count -= 1
         return self.nodes[:count]
 
@@ -70,9 +81,10 @@ class Function:
         return dataclasses.replace(self, nodes=tuple(nodes))
 
     def returning(self, *outputs: Value) -> Function:
-        """This function with other outputs, and without effects on variables."""
+        """This function with other outputs, and without effects on variables or states."""
         named = {value.name: value for value in outputs}
-        return dataclasses.replace(self, nodes=self.body, outputs=named, aliases={})
+        states = {name: state._replace(update=None) for name, state in self.states.items()}
+        return dataclasses.replace(self, nodes=self.body, outputs=named, aliases={}, states=states)
 
     def clone(self, copy_value: Callable[[Value], Value]) -> Function:
         """Copies this function, calling `copy_value` once for each value."""
@@ -88,4 +100,8 @@ class Function:
             {name: copy(value) for name, value in self.outputs.items()},
             {copy(new): copy(old) for new, old in self.aliases.items()},
             self.preprocessing,
+            {
+                name: State(copy(value), initial, None if update is None else copy(update))
+                for name, (value, initial, update) in self.states.items()
+            },
         )

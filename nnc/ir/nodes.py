@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from nnc.commands.framework.base import Call, Command
@@ -72,6 +72,16 @@ def view_roots(nodes: Iterable[Node]) -> dict[Value | None, Value | None]:
         if operation.is_view:
             roots[outputs[0]] = roots.get(inputs[0], inputs[0])
     return roots
+
+
+def last_uses(nodes: Sequence[Node], results: Iterable[Value]) -> dict[Value, int]:
+    """Liveness analysis: the index of the last node that reads each value, or a view of it."""
+    last = dict.fromkeys(results, len(nodes))
+    for index, node in reversed(list(enumerate(nodes))):
+        use = last[node.results[0]] if node.operation.is_view else index
+        for value in node.operands:
+            last[value] = max(last.get(value, use), use)
+    return last
 
 
 # Networks repeat their layers, so most calls have been checked before.

@@ -13,6 +13,8 @@ from nnc.core.tensor import Tensor
 
 class Kind(enum.StrEnum):
     INPUT = "input"
+    STATE = "state"
+    """A tensor that a session keeps from one run to the next."""
     PARAMETER = "parameter"
     CONSTANT = "constant"
     BOUND = "bound"

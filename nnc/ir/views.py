@@ -32,6 +32,10 @@ class View(Operation):
         """A hashable key for this view. The view itself is none, since it may hold slices."""
         return repr(self)
 
+    @functools.cached_property
+    def size_names(self) -> frozenset[str]:
+        return dims.names(self._fields())
+
     @property
     def names_sizes(self) -> bool:
         return dims.mentioned(self._fields())

@@ -115,5 +115,5 @@ def _pack(source: Tensor, offset: int, pack: Pack) -> Tensor:
     scratch = Storage.allocate(subprogram.scratch_bytes, source.device)
     addresses = [scratch.address, source.address + offset, target.address]
     queue = find_backend(None, source.device).queue(source.device)
-    Program.of("packing", subprogram, 3).run(addresses, queue)
+    Program.of("packing", subprogram).run(addresses, queue)
     return target

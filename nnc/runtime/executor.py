@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
-from nnc.backends.base import Backend, find_backend, on_new_implementation
+from nnc.backends.base import find_backend, on_new_implementation
 from nnc.backends.queues import Queue
 from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream
 from nnc.compiler.executable import Executable, buffer_table
 from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
-from nnc.compiler.scheduler import Analysis, schedule
+from nnc.compiler.state import lower_states
 from nnc.core import dims
 from nnc.core.devices import as_device
 from nnc.core.dtypes import DType
@@ -24,8 +23,10 @@ from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.ir.function import Function
 from nnc.ir.values import Kind, Value, variable_of
+from nnc.runtime import states
 from nnc.runtime.constants import ConstantPool
-from nnc.runtime.inputs import InputSizes, Signature
+from nnc.runtime.inputs import Signature
+from nnc.runtime.specialisation import Specialisation, Specialiser
 from nnc.runtime.store import ParameterStore
 
 # How many executables a plan keeps. The least recently used one is dropped first.
@@ -58,13 +59,6 @@ class StepRunner(Protocol):
     def prepare_dry_run(self) -> None: ...
 
 
-@dataclass(slots=True)
-class _Specialisation:
-    executable: Executable
-    bound: tuple[object, list[Tensor], list[int]] = (None, [], [])
-    """The pool's table when the constants were fetched, their tensors, and their addresses."""
-
-
 class Executor:
     """Callers must go through the parameter store, which keeps the variables consistent."""
 
@@ -75,11 +69,12 @@ class Executor:
         self.backend = find_backend(options.backend, self.device)
         self.source = source = in_mode(eliminate_dead_code(function), training=False)
         """The function before optimisation."""
-        self.function, folded, self.replacements = (
+        optimised, folded, self.replacements = (
             optimise(source, self.backend) if options.optimize else Optimised(source, (), {})
         )
+        self.function, self.states = lower_states(optimised, self.backend)
+        self.overwrites_state = any(slot.is_overwritten for slot in self.states)
         self.updated = list(map(variable_of, source.aliases.values()))
-        self.latest: Executable | None = None
 
         operands = (value for node in (*folded, *self.function.nodes) for value in node.operands)
         read = dict.fromkeys(
@@ -93,9 +88,8 @@ class Executor:
         self._constants = ConstantPool(folded, weights, self.device, options.backend)
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
-        # The cache must not refer to `self`: a cycle would delay freeing a dropped plan's memory.
-        specialise = functools.partial(_specialise, Analysis(self.function), self.backend)
-        self._specialisations = functools.lru_cache(MOST_SPECIALISATIONS)(specialise)
+        self.latest: Executable | None = None
+        self._forget_executables()
         on_new_implementation(self._forget_executables)
         if not source.dimensions:
             # Row-major inputs are the likeliest, so the first run should find its weights packed.
@@ -134,40 +128,63 @@ class Executor:
     def executable_for(self, sizes: Mapping[str, int]) -> Executable:
         return self._for_row_major(sizes).executable
 
+    def executable_for_arguments(self, arguments: Arguments) -> Executable:
+        """The executable that `run` would use. The arguments must be on the device."""
+        captured = {value: variable.tensor for value, variable in self._captured.items()}
+        return self._for_tensors(arguments | self.on_device(captured)).executable
+
+    def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
+        """New tensors for the states, as a session's first run on `inputs` reads them."""
+        given = self._specialiser.sizes({value: each.layout for value, each in inputs.items()})
+        return states.initial_tensors(
+            self.states, {**(sizes or {}), **given.of_inputs}, self.device
+        )
+
+    def on_device(self, tensors: Arguments) -> Arguments:
+        return {value: self._on_device(value, tensor) for value, tensor in tensors.items()}
+
     def dry_run(self, arguments: Arguments) -> DryRun:
-        tensors = arguments | {
+        captured = {
             value: variable.tensor.copy(self.device)
             if value.kind is Kind.UPDATED
             else variable.tensor
             for value, variable in self._captured.items()
         }
-        tensors = {value: self._on_device(value, tensor) for value, tensor in tensors.items()}
-        chosen = self._for_layouts({value: tensor.layout for value, tensor in tensors.items()})
+        tensors = self.on_device(arguments | captured)
+        chosen = self._for_tensors(tensors)
         executable = chosen.executable
+        for value, layout in zip(self.function.aliases.values(), executable.aliases, strict=True):
+            tensors[value] = states.with_room(tensors[value], layout.nbytes)
         layouts = (Layout.dense((executable.arena_bytes,), DType.UINT8), *executable.outputs)
         arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
         buffers = buffer_table(arena, tensors.values(), results, self._bind(chosen)[1])
         return DryRun(executable, buffers, self._queue)
 
-    def _for_row_major(self, sizes: Mapping[str, int]) -> _Specialisation:
-        layouts = {
-            v: Layout.dense(concrete(tuple(dims.evaluate(n, sizes) for n in v.shape)), v.dtype)
-            for v in (*self.source.inputs.values(), *self._captured)
-        }
-        for value in filter(lambda value: value.kind is Kind.BOUND, self._captured):
-            layouts[value] = self._on_device(value, variable_of(value).tensor).layout
+    def _for_row_major(self, sizes: Mapping[str, int]) -> Specialisation:
+        def shape(value: Value) -> tuple[int, ...]:
+            return concrete(dims.substitute(value.shape, sizes))
+
+        layouts = {v: Layout.dense(shape(v), v.dtype) for v in self.source.inputs.values()}
+        layouts |= {slot.state.value: slot.layout(shape(slot.state.value)) for slot in self.states}
+        for value, variable in self._captured.items():
+            layouts[value] = Layout.dense(shape(value), value.dtype)
+            if value.kind is Kind.BOUND:
+                layouts[value] = self._on_device(value, variable.tensor).layout
         return self._for_layouts(layouts)
 
-    def _for_layouts(self, layouts: Mapping[Value, Layout]) -> _Specialisation:
+    def _for_tensors(self, tensors: Arguments) -> Specialisation:
+        return self._for_layouts({value: tensor.layout for value, tensor in tensors.items()})
+
+    def _for_layouts(self, layouts: Mapping[Value, Layout]) -> Specialisation:
         chosen = self._specialisations(*layouts.items())
         self.latest = chosen.executable
         return chosen
 
-    def _bind(self, chosen: _Specialisation) -> tuple[object, list[Tensor], list[int]]:
-        table, bound = self._constants.table(self._store.version), chosen.bound
+    def _bind(self, chosen: Specialisation) -> tuple[object, list[Tensor], list[int]]:
+        table, bound = self._constants.table(self._store.version), chosen.constants.current
         if bound[0] is not table:
             tensors = self._constants.fetch(table, chosen.executable.constants)
-            chosen.bound = bound = (table, tensors, [tensor.address for tensor in tensors])
+            chosen.constants.current = bound = (table, tensors, [each.address for each in tensors])
         return bound
 
     def _on_device(self, value: Value, tensor: Tensor) -> Tensor:
@@ -178,13 +195,8 @@ class Executor:
         return tensor.to(self.device)
 
     def _forget_executables(self) -> None:
-        self._specialisations.cache_clear()
+        # The cache must not refer to `self`: a cycle would delay freeing a dropped plan's memory.
+        self._specialiser = Specialiser(self.function, self.states, self.backend)
+        cache = functools.lru_cache(MOST_SPECIALISATIONS)
+        self._specialisations = cache(self._specialiser.specialise)
         self.latest = None
-
-
-def _specialise(
-    analysis: Analysis, backend: Backend, *arguments: tuple[Value, Layout]
-) -> _Specialisation:
-    layouts = dict(arguments)
-    sizes = InputSizes(analysis.function.inputs.values(), layouts)
-    return _Specialisation(schedule(analysis, layouts, sizes, backend))

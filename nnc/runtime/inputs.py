@@ -8,8 +8,9 @@ from nnc.commands.framework import rules
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.errors import Error, GraphError, ShapeError, brief, suggestion
 from nnc.core.layout import Layout
+from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.ir.values import Value
+from nnc.ir.values import Kind, Value
 
 # `isinstance` is fastest on a tuple with the usual type first, which matters to small runs.
 _MAPPINGS, _PLAIN = (dict, Mapping), (list, tuple, float, int)
@@ -50,32 +51,41 @@ def _converted(value: Value, given: object) -> Tensor:
 
 
 class InputSizes(Mapping[str, int]):
-    """The sizes of the named dimensions, taken from inputs whose shapes it also checks."""
+    """The sizes of the named dimensions, taken from arguments whose shapes it also checks."""
 
-    def __init__(self, inputs: Iterable[Value], layouts: Mapping[Value, Layout]) -> None:
-        self._origins = {str(n): s for s in inputs for n in s.shape if not isinstance(n, int)}
+    def __init__(self, origins: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> None:
+        """`origins` has a value that names each dimension."""
+        self._origins = dict(origins)
         self._found: dict[str, int] = {}
+        # The many tensors of a KV cache are all alike, and one check serves for them.
+        distinct: dict[tuple[Spec, Layout], Value] = {}
         for value, layout in layouts.items():
-            rules.require_spec(f"input {value.name!r}", layout.spec, value.spec)
-            for declared, size in zip(value.shape, layout.shape, strict=True):
+            distinct.setdefault((value.spec, layout), value)
+        for (spec, layout), value in distinct.items():
+            rules.require_spec(_title(value), layout.spec, spec)
+            for declared, size in zip(spec.shape, layout.shape, strict=True):
                 if not isinstance(declared, int):
                     self._note(str(declared), size, value)
+
+    @property
+    def of_inputs(self) -> dict[str, int]:
+        """The sizes that inputs have given, without those that only states have."""
+        return {n: size for n, size in self._found.items() if self._origins[n].kind is Kind.INPUT}
 
     def _note(self, name: str, size: int, value: Value) -> None:
         if name not in self._found:
             self._found[name], self._origins[name] = size, value
         elif self._found[name] != size:
+            hint = "; reset the session to start with other sizes" * (value.kind is Kind.STATE)
             raise ShapeError(
-                f"dimension {name!r} is {self._found[name]} in input "
-                f"{self._origins[name].name!r}, but {size} in input {value.name!r}"
+                f"dimension {name!r} is {self._found[name]} in {_title(self._origins[name])}, "
+                f"but {size} in {_title(value)}{hint}"
             )
 
     def __getitem__(self, name: str) -> int:
         if name not in self._found:
-            origin = self._origins[name].name
-            raise ShapeError(
-                f"input {origin!r} is missing, which gives dimension {name!r} its size"
-            )
+            origin = _title(self._origins[name])
+            raise ShapeError(f"{origin} is missing, which gives dimension {name!r} its size")
         return self._found[name]
 
     def __contains__(self, name: object) -> bool:
@@ -86,3 +96,7 @@ class InputSizes(Mapping[str, int]):
 
     def __len__(self) -> int:
         return len(self._origins)
+
+
+def _title(value: Value) -> str:
+    return f"{'state' if value.kind is Kind.STATE else 'input'} {value.name!r}"

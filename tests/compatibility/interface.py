@@ -22,7 +22,7 @@ _LISTED = tomllib.loads(Path(__file__).with_name("public.toml").read_text("utf-8
 PUBLIC = {owner: names.split() for owner, names in _LISTED.items()}
 MODULES = [owner for owner in PUBLIC if inspect.ismodule(pkgutil.resolve_name(owner))]
 # Users are given these, and never construct them.
-GIVEN = (nnc.Command, nnc.DType, nnc.Plan, nnc.Symbol, nnc.Tensor, nnc.Trainer)
+GIVEN = (nnc.Command, nnc.DType, nnc.Plan, nnc.Session, nnc.Symbol, nnc.Tensor, nnc.Trainer)
 
 
 def interface():

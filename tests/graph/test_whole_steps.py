@@ -13,7 +13,7 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.backends.base import find_backend
-from nnc.backends.program import LinkedSubprogram, Program
+from nnc.backends.program import Code, Program, assemble
 from nnc.backends.queues import Queue
 from tests.graph.helpers import batch, classifier, copies, results, same, total
 from tests.promises.process import run_python
@@ -101,16 +101,20 @@ def test_signals_wait_for_the_end_of_steps_that_must_not_stop(stoppable):
     layout, turns = nnc.from_numpy(count).layout, set()
     call, one = cmd.add().resolve([layout.spec] * 2), nnc.full(count.shape, 1)
     subprogram = find_backend("cpu", "cpu").prepare(call, [layout] * 2, [layout])
-    increment = LinkedSubprogram("increment", subprogram, [(0, 0), (0, 0), (1, 0), (0, 0)])
+    once = assemble(subprogram)
     previous = signal.signal(signal.SIGALRM, lambda *_: turns.add(count[0]))
     signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
     try:
         # The runs grow until one is long enough to look for signals, however fast the machine is.
         for length in (2**power for power in itertools.count(10)):
-            program = Program([increment] * length, stoppable_parts=length * stoppable)
+            program = Program(
+                Code(once.steps * length, once.operands * length),
+                list,
+                stoppable_steps=None if stoppable else 0,
+            )
             count[:], started = 0, time.monotonic()
             turns.clear()
-            program.run([count.ctypes.data, one.address], Queue())
+            program.run([0, count.ctypes.data, one.address, count.ctypes.data], Queue())
             if time.monotonic() - started > 0.25:
                 break
     finally:

@@ -34,7 +34,11 @@ def eliminate_common_subexpressions(function: Function) -> tuple[Function, dict[
             pairs = zip(node.outputs, values, strict=False)
             replacements.update((old, new) for old, new in pairs if old and new)
     outputs = {name: replacements.get(value, value) for name, value in function.outputs.items()}
-    return dataclasses.replace(function, nodes=kept, outputs=outputs), replacements
+    states = {
+        name: state._replace(update=state.update and replacements.get(state.update, state.update))
+        for name, state in function.states.items()
+    }
+    return dataclasses.replace(function, nodes=kept, outputs=outputs, states=states), replacements
 
 
 def _is_identity(node: Node) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, V
+from nnc.ir.states import State
 from nnc.ir.values import Value
 
 
@@ -15,7 +16,12 @@ def eliminate_dead_code(function: Function) -> Function:
 
 
 def remove_unused(function: Function, inputs: bool = False) -> Function:
-    """Eliminates dead code, and drops the variables, and optionally inputs, that nothing reads."""
+    """Eliminates dead code, and drops the variables, and optionally inputs, that nothing reads.
+
+    With `inputs`, the states that the outputs do not depend on in any run are dropped as well.
+    """
+    if inputs:
+        function = dataclasses.replace(function, states=_observable_states(function))
     nodes = live_nodes(function.nodes, function.results)
     used = {*function.results, *(value for node in nodes for value in node.inputs)}
     kept = {name: value for name, value in function.inputs.items() if value in used or not inputs}
@@ -26,6 +32,17 @@ def remove_unused(function: Function, inputs: bool = False) -> Function:
         nodes=nodes,
         preprocessing={name: how for name, how in function.preprocessing.items() if name in kept},
     )
+
+
+def _observable_states(function: Function) -> dict[str, State]:
+    found: dict[str, State] = {}
+    while True:
+        results = dataclasses.replace(function, states=found).results
+        read = {*results, *(v for node in live_nodes(function.nodes, results) for v in node.inputs)}
+        needed = {name: state for name, state in function.states.items() if state.value in read}
+        if len(needed) == len(found):
+            return needed
+        found = needed
 
 
 def live_nodes(nodes: Sequence[Node[V]], results: Iterable[Value]) -> list[Node[V]]:

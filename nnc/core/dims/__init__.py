@@ -32,7 +32,7 @@ from nnc.core.dims.arithmetic import (
 )
 from nnc.core.dims.bounds import at_most
 from nnc.core.dims.broadcasting import broadcast, simplest
-from nnc.core.dims.evaluation import evaluate, mentioned, substitute
+from nnc.core.dims.evaluation import evaluate, mentioned, names, substitute
 from nnc.core.dims.parsing import parse
 from nnc.core.dims.terms import Dim, Size, is_float, is_name
 
@@ -49,6 +49,7 @@ __all__ = [
     "is_name",
     "larger",
     "mentioned",
+    "names",
     "nonzero_or",
     "parse",
     "product",

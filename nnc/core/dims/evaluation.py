@@ -50,6 +50,15 @@ def mentioned(value: object) -> bool:
     return any(map(mentioned, value)) if isinstance(value, tuple) else isinstance(value, Dim)
 
 
+def names(value: object) -> frozenset[str]:
+    """Returns the named dimensions that `substitute` would look up for `value`."""
+    if isinstance(value, slice):
+        return names((value.start, value.stop))
+    if isinstance(value, tuple):
+        return frozenset().union(*map(names, value))
+    return terms.names_in(value)
+
+
 def look_up(name: str, sizes: Mapping[str, Size]) -> Size:
     try:
         return sizes[name]

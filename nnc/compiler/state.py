@@ -1,0 +1,148 @@
+"""Decides where a run writes the next value of each state.
+
+There are three ways, of which the first that applies is taken:
+
+- An append is a `concat` onto the state. The growing axis is outermost in the state's memory, so
+  the old contents stay where they are, and only the new part is written behind them.
+- An overwrite happens in the state's own memory. It needs a command that can work in place, and
+  nothing may read the old contents later. No later node may be able to refuse its input, since a
+  refused run must leave the state as it was.
+- Any other update becomes an extra output of the function, which then replaces the state.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from nnc import cmd
+from nnc.backends.base import Backend
+from nnc.commands.framework.base import Command, is_built_in
+from nnc.commands.indexing import Scatter
+from nnc.core.layout import Layout
+from nnc.ir.emitter import NameSupply
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node, last_uses, view_roots
+from nnc.ir.states import State
+from nnc.ir.values import Value
+
+
+class StateSlot(NamedTuple):
+    """A state, and where a run leaves its next value. At most one position is set."""
+
+    state: State
+    output: int | None = None
+    """The position of the update among the function's outputs."""
+    alias: int | None = None
+    """The position of the update among the function's aliases."""
+    growing_axis: int | None = None
+
+    def layout(self, shape: Sequence[int]) -> Layout:
+        order = sorted(range(len(shape)), key=lambda axis: axis != self.growing_axis)
+        return Layout.dense(shape, self.state.value.dtype, order)
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.alias is not None and self.growing_axis is None
+
+
+def lower_states(function: Function, backend: Backend) -> tuple[Function, list[StateSlot]]:
+    """Turns the updates of states into aliases and outputs, which the scheduler understands."""
+    if not function.states:
+        return function, []
+    function = _with_updates_last(function)
+    candidates = _InPlace(function, backend)
+    outputs, aliases, slots = dict(function.outputs), dict(function.aliases), []
+    names = NameSupply(outputs)
+    for name, state in function.states.items():
+        value, _, update = state
+        if update is None or update is value:
+            slots.append(StateSlot(state))
+            continue
+        axis = candidates.growing_axis(value, update)
+        if update not in aliases and (axis is not None or candidates.may_overwrite(value, update)):
+            slots.append(StateSlot(state, alias=len(aliases), growing_axis=axis))
+            aliases[update] = value
+        else:
+            slots.append(StateSlot(state, output=len(outputs)))
+            outputs[names.fresh(name)] = update
+    return dataclasses.replace(function, outputs=outputs, aliases=aliases), slots
+
+
+def keeps_first_input(node: Node, aliases: Mapping[Value, Value]) -> bool:
+    """True if `node` would begin by copying a state onto itself."""
+    result = node.outputs[0]
+    is_onto_itself = result is not None and result in aliases and aliases[result] in node.inputs[:1]
+    return is_onto_itself and isinstance(node.operation, cmd.concat | Scatter)
+
+
+def _with_updates_last(function: Function) -> Function:
+    """Delays the nodes that only update states, until all others have read the old contents."""
+    read = {value for node in function.nodes for value in node.inputs}
+    updates = {state.update for state in function.states.values()} - read
+    body = sorted(function.body, key=lambda node: updates.issuperset(node.results))
+    return function.with_nodes([*body, *function.updates])
+
+
+class _InPlace:
+    """Tells which updates can be written in their state's memory."""
+
+    def __init__(self, function: Function, backend: Backend) -> None:
+        self._nodes, self._roots = function.nodes, view_roots(function.nodes)
+        self._last_uses = last_uses(function.nodes, function.results)
+        self._last_refusal = _last_refusal(function.nodes)
+        self._producers = {
+            value: index
+            for index, node in enumerate(function.nodes)
+            if not node.operation.is_view and _is_our_own(node.operation, backend)
+            for value in node.results
+        }
+
+    def growing_axis(self, state: Value, update: Value) -> int | None:
+        if update not in self._producers:
+            return None
+        operation, inputs, _ = self._nodes[self._producers[update]]
+        if isinstance(operation, cmd.concat) and inputs[0] is state:
+            return operation.axis % state.ndim
+        return None
+
+    def may_overwrite(self, state: Value, update: Value) -> bool:
+        index = self._producers.get(update, -1)
+        if index < max(self._last_refusal, 0) or self._last_uses.get(state, -1) != index:
+            return False
+        node = self._nodes[index]
+        return state.spec == update.spec and all(
+            value is state and node.call().may_share(node.outputs.index(update), position)
+            for position, value in enumerate(node.inputs)
+            if self._roots.get(value, value) is state
+        )
+
+
+def _is_our_own(command: Command, backend: Backend) -> bool:
+    """False if another package's kernel may take the call. It may not cope with overlap."""
+    declaration = type(command.forward)
+    kernels = backend.candidates(declaration, command.is_backward)
+    return is_built_in(declaration) and len(kernels) == 1
+
+
+def _last_refusal(nodes: Sequence[Node]) -> int:
+    """Returns the index of the last node that may refuse the values that it is given, or -1.
+
+    The layers of a decoder all scatter to the same positions, which only the first can refuse.
+    """
+    last = -1
+    checked: set[Hashable] = set()
+    for index, node in enumerate(nodes):
+        operation = node.operation
+        if operation.is_view:
+            continue
+        if is_built_in(type(operation.forward)) and not operation.forward.checks_values:
+            continue
+        if isinstance(operation, Scatter):
+            table, indices, _ = node.operands
+            if (check := (operation, table.shape, indices)) in checked:
+                continue
+            checked.add(check)
+        last = index
+    return last

@@ -1,0 +1,68 @@
+"""Finds or makes the executable for arguments of given layouts."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnc.backends.base import Backend
+from nnc.compiler.executable import Executable
+from nnc.compiler.scheduler import schedule
+from nnc.compiler.state import StateSlot
+from nnc.compiler.template import Template
+from nnc.core.layout import Layout
+from nnc.core.tensor import Tensor
+from nnc.ir.function import Function
+from nnc.ir.values import Value
+from nnc.runtime.inputs import InputSizes
+from nnc.runtime.states import check_updates
+
+# A model needs a few templates, since sizes of 0 and 1 and the choice of kernels change a schedule.
+_MOST_TEMPLATES = 16
+
+
+@dataclass(slots=True)
+class BoundConstants:
+    """The constants of a template, which all its executables share."""
+
+    current: tuple[object, list[Tensor], list[int]] = (None, [], [])
+    """The pool's table when the constants were fetched, their tensors, and their addresses."""
+
+
+class Specialisation(NamedTuple):
+    executable: Executable
+    constants: BoundConstants
+
+
+class Specialiser:
+    def __init__(self, function: Function, states: Sequence[StateSlot], backend: Backend) -> None:
+        self._function, self._states, self._backend = function, states, backend
+        self._origins = {
+            str(size): value
+            for value in function.arguments
+            for size in value.shape
+            if not isinstance(size, int)
+        }
+        self._templates: deque[tuple[Template, BoundConstants]] = deque(maxlen=_MOST_TEMPLATES)
+        self._latest: list[tuple[Template, BoundConstants]] = []
+
+    def sizes(self, layouts: Mapping[Value, Layout]) -> InputSizes:
+        return InputSizes(self._origins, layouts)
+
+    def specialise(self, *arguments: tuple[Value, Layout]) -> Specialisation:
+        layouts = dict(arguments)
+        sizes = self.sizes(layouts)
+        # The template that served last is the likeliest to serve again.
+        for entry in [*self._latest, *self._templates]:
+            if executable := entry[0].instantiate(layouts, sizes):
+                break
+        else:
+            entry = schedule(self._function, layouts, sizes, self._backend), BoundConstants()
+            executable = entry[0].instantiate(layouts, sizes)
+            assert executable, "a template fits the shapes that it was made for"
+            self._templates.appendleft(entry)
+        self._latest = [entry]
+        check_updates(self._states, executable, layouts, sizes.of_inputs)
+        return Specialisation(executable, entry[1])
