@@ -15,6 +15,11 @@ from benchmarks import networks
 
 CACHE = Path(__file__).parent.parent / "build" / "exports"
 EXPORTERS = ("dynamo", "script")
+PRETRAINED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilgpt2": "distilbert/distilgpt2",
+    "bert": "google-bert/bert-base-uncased",
+}
 
 
 class Subject(NamedTuple):
@@ -68,7 +73,10 @@ def resnet50(small: bool, attention: str) -> Subject:
 
 def bert(small: bool, attention: str) -> Subject:
     settings = _SMALL_ENCODER | {"vocab_size": 50, "max_position_embeddings": 32} if small else {}
-    model = _transformer("Bert", "Model", attention, **settings)
+    return _encoder(_transformer("Bert", "Model", attention, **settings))
+
+
+def _encoder(model: Any) -> Subject:
     network = _FlatSignature(model, lambda ids, mask: model(ids, mask).last_hidden_state)
     example = {
         "input_ids": torch.arange(10).view(2, 5),
@@ -159,7 +167,7 @@ def unet(small: bool, attention: str) -> Subject:
 
 
 def minilm() -> Path:
-    """Downloads MiniLM, the only model here with pretrained weights."""
+    """Downloads MiniLM, which is published as an ONNX file."""
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
@@ -185,12 +193,32 @@ def export(subject: Subject, exporter: str, path: Path) -> None:
 
 def cached(architecture: Callable[[bool, str], Subject], exporter: str) -> Path:
     """Returns the path of a full-sized export, which is created on first use."""
-    folder = CACHE / f"{architecture.__name__}-{exporter}"
+    return _exported(architecture.__name__, lambda: architecture(False, "sdpa"), exporter)
+
+
+def pretrained(name: str, exporter: str = "dynamo") -> Path:
+    """Returns the path of an export of one of `PRETRAINED`, which is downloaded on first use."""
+
+    def subject() -> Subject:
+        import transformers
+
+        if name == "bert":
+            return _encoder(transformers.AutoModel.from_pretrained(PRETRAINED[name]))
+        model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED[name]).float()
+        config, heads = model.config, model.config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", heads)
+        return _decoder(model, config.num_hidden_layers, key_heads, config.hidden_size // heads)
+
+    return _exported(f"pretrained-{name}", subject, exporter)
+
+
+def _exported(name: str, subject: Callable[[], Subject], exporter: str) -> Path:
+    folder = CACHE / f"{name}-{exporter}"
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as draft:
             torch.manual_seed(0)
             (made := Path(draft, "model")).mkdir()
-            export(architecture(False, "sdpa"), exporter, made / "model.onnx")
+            export(subject(), exporter, made / "model.onnx")
             made.rename(folder)
     return folder / "model.onnx"

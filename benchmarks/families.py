@@ -11,12 +11,14 @@ from benchmarks import (
     attention,
     chains,
     footprint,
+    generation,
     imported,
     memory,
     models,
     overhead,
     products,
     ranks,
+    serving,
     training,
 )
 from benchmarks.harness import Case
@@ -41,6 +43,8 @@ FAMILIES = {
         Family(overhead.overhead),
         Family(footprint.footprint),
         Family(imported.imported),
+        Family(generation.generation),
+        Family(serving.serving, serving.drawn),
         Family(attention.attention),
         Family(attention.lstm),
         Family(activations.activations),

@@ -38,6 +38,8 @@ class Case:
     """Whether contenders return their peak memory in bytes, which is compared instead of time."""
     returns_seconds: bool = False
     """Whether contenders time themselves, and return the seconds."""
+    rounds: int = 1
+    """How often each of those two kinds of contender is called. The least value counts."""
     tolerance: float | None = 1e-4
     """How far results may differ, in relative norm. None if the peer does different work."""
 
@@ -91,7 +93,8 @@ def measure(case: Case) -> Result:
     """Finds each contender's best round. A round's time is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
     if case.returns_bytes or case.returns_seconds:
-        return Result(case, {name: contender() for name, contender in contenders.items()})
+        turns = [{name: run() for name, run in contenders.items()} for _ in range(case.rounds)]
+        return Result(case, {name: min(turn[name] for turn in turns) for name in contenders})
     if case.tolerance is not None:
         _require_agreement(case, case.tolerance)
     seconds = dict.fromkeys(contenders, math.inf)

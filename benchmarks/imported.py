@@ -14,9 +14,6 @@ from benchmarks.models import sentences, tokens
 from benchmarks.runtimes import Feed, model_case
 
 TARGET = 0.7
-# These KV-cache lengths outnumber a plan's cached specialisations. Every step therefore misses the
-# cache, as it does when a long text is generated.
-DECODED = range(100, 140)
 
 
 def imported() -> Iterator[Case]:
@@ -28,7 +25,6 @@ def imported() -> Iterator[Case]:
             ("ViT-B/16", exports.vit, [image]),
             ("3-D U-Net, 48×48×48", exports.unet, [volume]),
             ("GPT-2, a prompt of 64 tokens", exports.gpt2, [_step(0, 64)]),
-            ("GPT-2, a token at a new length", exports.gpt2, [_step(n, 1) for n in DECODED]),
         ):
             yield _case(f"{name} ({exporter})", exports.cached(architecture, exporter), *feeds)
 

@@ -1,0 +1,151 @@
+"""Greedy text generation, in which every token meets a new length of the KV cache."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import nnc
+from benchmarks import exports, llama_cpp
+from benchmarks.harness import PAUSE_SECONDS, Case
+from benchmarks.runtimes import onnx_runtime
+from nnc.compiler.preparation import prepare
+
+NEW_TOKENS, ROUNDS = 64, 3
+TITLES = {"smollm2": "SmolLM2", "distilgpt2": "distilgpt2"}
+LLAMA = Path(__file__).parents[1] / "examples" / "llama.yaml"
+TEXT = (
+    "The river rises in the hills to the north of the town, and on its way to the sea it passes "
+    "three mills, two bridges and an old castle. In spring the water is high and brown. "
+)
+
+
+class Generated(NamedTuple):
+    tokens: list[int]
+    prompt_seconds: float
+    token_seconds: float
+    """The mean time for each token after the first."""
+
+
+# Takes a prompt, and how many tokens to generate.
+Generator: TypeAlias = Callable[[list[int], int], Generated]
+# Takes the next ids of one sequence, and how many it has with them. Returns the last logits.
+Step: TypeAlias = Callable[[Any, int], Any]
+
+
+def generation() -> Iterator[Case]:
+    for name, title in TITLES.items():
+        path = exports.pretrained(name)
+        graph = nnc.load(path)
+        pairs = {past: past.replace("past", "present") for past in graph.inputs if "past" in past}
+        empty = {
+            past: np.zeros((1, graph[past].shape[1], 0, graph[past].shape[3]), "f")
+            for past in pairs
+        }
+        peer = {"ONNX Runtime": _stateless(onnx_runtime(path), empty)}
+        plan = graph.compile()
+        ours = _stateless(lambda feed, plan=plan: list(plan.run(feed).values()), empty)
+        for length in (16, 512):
+            yield _case(f"{title}, plan.run", name, length, ours, peer, target=1)
+        graph.carry(pairs)
+        ours = _in_session(graph.compile())
+        for length in (16, 1000):
+            yield _case(f"{title}, session", name, length, ours, peer, target=1.2)
+    yield from _against_llama_cpp()
+
+
+def _against_llama_cpp() -> Iterator[Case]:
+    from huggingface_hub import hf_hub_download
+
+    if not llama_cpp.is_installed():
+        print("llama-server is not on the PATH, so llama.yaml is left out.", file=sys.stderr)
+        return
+    repository = exports.PRETRAINED["smollm2"]
+    weights = hf_hub_download(repository, "model.safetensors")
+    ours = _in_session(nnc.load(LLAMA, weights=weights).compile())
+    with llama_cpp.serving(repository, exports.CACHE) as complete:
+        peer = {"llama.cpp": lambda prompt, count: Generated(*complete(prompt, count))}
+        for length in (16, 512):
+            yield _case("llama.yaml in bfloat16", "smollm2", length, ours, peer, target=1)
+        yield _case("llama.yaml in bfloat16", "smollm2", 512, ours, peer, 1, times_prompt=True)
+
+
+def _case(
+    title: str,
+    model: str,
+    length: int,
+    ours: Generator,
+    peers: Mapping[str, Generator],
+    target: float,
+    times_prompt: bool = False,
+) -> Case:
+    title += f": a prompt of {length}" if times_prompt else f": a token after {length}"
+    answers: list[list[int]] = []
+
+    def seconds(generate: Generator) -> float:
+        time.sleep(PAUSE_SECONDS)
+        prepare.cache_clear()  # so that no round profits from the lengths of an earlier one
+        result = generate(_prompt(model, length), 2 if times_prompt else NEW_TOKENS)
+        answers.append(result.tokens)
+        if result.tokens != answers[0]:
+            raise AssertionError(f"{title}: the tokens differ: {answers[0]} and {result.tokens}")
+        return result.prompt_seconds if times_prompt else result.token_seconds
+
+    timed = {name: functools.partial(seconds, peer) for name, peer in peers.items()}
+    own = functools.partial(seconds, ours)
+    return Case(title, own, timed, target=target, returns_seconds=True, rounds=ROUNDS)
+
+
+@functools.cache
+def _prompt(model: str, length: int) -> list[int]:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(exports.PRETRAINED[model], "tokenizer.json"))
+    return list(tokenizer.encode(TEXT * (1 + length // 16)).ids[:length])
+
+
+def _stateless(run: Callable[[Any], list[Any]], empty: Mapping[str, Any]) -> Generator:
+    """Feeds each run the KV cache that the one before has returned."""
+
+    def generate(prompt: list[int], count: int) -> Generated:
+        cache = dict(empty)
+
+        def step(ids: Any, total: int) -> Any:
+            mask = np.ones((1, total), np.int64)
+            logits, *present = run({"input_ids": ids, "attention_mask": mask, **cache})
+            cache.update(zip(empty, present, strict=True))
+            return np.asarray(logits)[0, -1]
+
+        return _greedy(step, prompt, count)
+
+    return generate
+
+
+def _in_session(plan: nnc.Plan) -> Generator:
+    def generate(prompt: list[int], count: int) -> Generated:
+        session = plan.session()
+
+        def step(ids: Any, total: int) -> Any:
+            feed = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64)}
+            logits = session.run({name: feed[name] for name in plan.inputs})["logits"].numpy()
+            return logits.reshape(-1, logits.shape[-1])[-1]
+
+        return _greedy(step, prompt, count)
+
+    return generate
+
+
+def _greedy(step: Step, prompt: list[int], count: int) -> Generated:
+    started = time.perf_counter()
+    tokens = [int(step(np.array([prompt]), len(prompt)).argmax())]
+    prompted = time.perf_counter()
+    while len(tokens) < count:
+        tokens.append(int(step(np.array([tokens[-1:]]), len(prompt) + len(tokens)).argmax()))
+    return Generated(tokens, prompted - started, (time.perf_counter() - prompted) / (count - 1))
