@@ -15,10 +15,11 @@ def execute(arguments: argparse.Namespace) -> None:
     from nnc.training.train_section import read_recipe
 
     graph = graph_file.load(arguments)
-    path = Path(arguments.file)
-    recipe = None if is_onnx(path) else read_recipe(path, as_weights(arguments.weights))
+    path, weights = Path(arguments.file), as_weights(arguments.weights)
+    recipe = None if is_onnx(path) else read_recipe(path, weights, dict(arguments.set))
     print(f"{arguments.file}: ok ({graph_file.summary(graph)})")
-    for role, symbols in (("input", graph.inputs), ("output", graph.outputs)):
+    roles = {"input": graph.inputs, "state": graph.states, "output": graph.outputs}
+    for role, symbols in roles.items():
         for name, symbol in symbols.items():
             print(f"  {role:6} {name}: {symbol.spec}")
     if recipe:

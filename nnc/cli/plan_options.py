@@ -41,7 +41,7 @@ def inspect(tool: Callable[..., T], arguments: argparse.Namespace, **options: ob
 
     A trainer runs on its first batch, unless inputs or sizes are given.
     """
-    recipe = nnc.load_recipe(arguments.file, weights=arguments.weights) if arguments.train else None
+    recipe = graph_file.load_recipe(arguments) if arguments.train else None
     graph = recipe.prepare()[1] if recipe else graph_file.load(arguments)
     inputs, sizes = input_files.read(arguments, graph), dict(arguments.size)
     if recipe and not (inputs or sizes):

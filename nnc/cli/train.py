@@ -55,7 +55,7 @@ def _train(arguments: argparse.Namespace, world: ProcessGroup) -> None:
     from nnc.training.output_folder import OutputFolder
 
     source, seconds = Path(arguments.file), arguments.checkpoint_seconds
-    recipe = nnc.load_recipe(source, weights=arguments.weights)
+    recipe = graph_file.load_recipe(arguments)
     folder = OutputFolder(arguments.output or Path(f"{source.stem}-trained"))
     if folder.model.resolve() == source.resolve():
         raise nnc.FileError(f"{source}: the trained model would replace it: choose another folder")

@@ -7,21 +7,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
-from nnc.core.errors import FileError, brief
+from nnc.core.errors import FileError, ParameterError, brief
 from nnc.ir.function import Function
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Weights: TypeAlias = Path | Mapping[str, object] | None
 
 
-def read(path: PathLike, weights: PathLike | Mapping[str, object] | None) -> Function:
+def read(
+    path: PathLike,
+    weights: PathLike | Mapping[str, object] | None,
+    arguments: Mapping[str, object] | None = None,
+) -> Function:
     if is_onnx(as_path(path)):
         from nnc.formats.onnx import read_model
 
+        if names := list(as_arguments(arguments)):
+            raise ParameterError(f"{path}: an ONNX model has no arguments, found {brief(names)}")
         return read_model(as_path(path), as_weights(weights))
     from nnc.formats.yaml.reader import read_graph
 
-    return read_graph(as_path(path), as_weights(weights))
+    return read_graph(as_path(path), as_weights(weights), as_arguments(arguments))
 
 
 def write(function: Function, path: PathLike) -> None:
@@ -36,6 +42,12 @@ def is_onnx(path: Path) -> bool:
 
 def as_weights(value: object) -> Weights:
     return value if value is None or isinstance(value, Mapping) else as_path(value)
+
+
+def as_arguments(value: object) -> Mapping[str, object]:
+    if not isinstance(value, Mapping | None):
+        raise ParameterError(f"arguments must be a mapping from names, found {brief(value)}")
+    return value or {}
 
 
 def as_path(value: object) -> Path:

@@ -12,14 +12,19 @@ from nnc.formats import PathLike
 from nnc.graph.graph import Graph
 
 
-def load(path: PathLike, *, weights: PathLike | Mapping[str, object] | None = None) -> Graph:
+def load(
+    path: PathLike,
+    *,
+    weights: PathLike | Mapping[str, object] | None = None,
+    arguments: Mapping[str, object] | None = None,
+) -> Graph:
     """The graph in a YAML file, or in an ONNX model if the name ends in .onnx.
 
     `weights` replaces the file's own: a safetensors or npz file, an index of safetensors shards,
-    or arrays by name.
+    or arrays by name. `arguments` gives values to the arguments that a YAML file declares.
     """
     with collector_paused():
-        return Graph.from_function(formats.read(path, weights))
+        return Graph.from_function(formats.read(path, weights, arguments))
 
 
 def read_input(graph: Graph, name: str, *paths: PathLike) -> Array:

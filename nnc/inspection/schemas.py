@@ -61,14 +61,22 @@ _DTYPE_NAMES = [dtype.value for dtype in DType]
 _DTYPE_PATTERN = f"^({'|'.join(map(_any_case, [*_DTYPE_NAMES, *SHORT_DTYPES]))})$"
 _DTYPE = _either({"enum": _DTYPE_NAMES}, {"type": "string", "pattern": _DTYPE_PATTERN})
 _SIGNATURE = _either(_NULL, _one_or_list(_either(_NAME, {"type": "object"})))
-_STORED = {"shape": _one_or_list(_WHOLE), "dtype": _DTYPE, "from": _NAME}
+_COMPUTE_DTYPE = _either(_DTYPE, _NULL)
+_STORED = {
+    "shape": _one_or_list(_WHOLE),
+    "dtype": _DTYPE,
+    "compute_dtype": _COMPUTE_DTYPE,
+    "from": _NAME,
+}
+_STATE = {"shape": _SHAPE, "dtype": _DTYPE, "update": _SLOT, "from": _NAME, "data": _ANY}
 _INIT = {"init": _either({"enum": list(INITS)}, schema_of(parameters.number))}
 _INIT |= dict.fromkeys(INIT_OPTIONS, _NUMBER)
 _OUT = _record({"name": _SLOT, "shape": _SHAPE, "dtype": _DTYPE, "like": _NAME})
 _ARGUMENT = {"type": "string", "pattern": r"\$"}
 # Other parsers take some of our numbers for text, such as 1e-5, 1_000 and inf.
 _NUMERALS = (r"[0-9][0-9a-fA-Fxo_.+-]*", _any_case("inf"), _any_case("nan"))
-_NUMERAL = {"type": "string", "pattern": rf"^[-+]?\.?({'|'.join(_NUMERALS)})$"}
+_ARITHMETIC = r"[0-9] *([-+*/]|or )|\("
+_NUMERAL = {"type": "string", "pattern": rf"^[-+]?\.?({'|'.join(_NUMERALS)})$|{_ARITHMETIC}"}
 
 
 def schema(commands: Iterable[type[Forward]] | None = None) -> Schema:
@@ -76,22 +84,37 @@ def schema(commands: Iterable[type[Forward]] | None = None) -> Schema:
     if commands is None:
         commands = map(registry.declaration_of, registry.known_names())
     declarations = list(commands)
-    block = {"arguments": _SIGNATURE, "inputs": _one_or_list(_NAME), "outputs": _one_or_list(_NAME)}
-    sections = {
+    names = _one_or_list(_NAME)
+    block = {"arguments": _SIGNATURE, "inputs": names, "outputs": names}
+    block |= {"collect": _either(_NULL, names), **_section_references("block_")}
+    fixed = {
         "nnc": {"const": VERSION, "description": "The format's version."},
+        "arguments": _SIGNATURE,
+        "blocks": _mapping_of(_either(_NULL, _record(block))),
+    }
+    sections = {
         "inputs": _inputs(),
         "weights": _SLOT,
+        "compute_dtype": _COMPUTE_DTYPE,
         "seed": _WHOLE,
-        **_section_references(""),
-        "blocks": _mapping_of(_either(_NULL, _record(block | _section_references("block_")))),
         "outputs": _SIGNATURE,
-        "train": _training(declarations),
     }
+
+    def top_level(prefix: str) -> dict[str, Schema]:
+        own = {name: _lenient(each, bool(prefix)) for name, each in sections.items()}
+        train = _lenient(_training(declarations, prefix), bool(prefix), is_value=False)
+        return {**own, **_section_references(prefix), "train": train}
+
+    # A file with arguments may say `$name` at its top level, as any file may in a block.
+    known = {name: _lenient(each, False) for name, each in fixed.items()} | top_level("block_")
     definitions = _definitions("", declarations) | _definitions("block_", declarations)
     whole = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "nnc graph file",
-        **_lenient(_record(sections, "nnc", "outputs"), in_block=False),
+        **_record(known | dict.fromkeys(_section_references(""), _ANY), "nnc", "outputs"),
+        "if": {"required": ["arguments"]},
+        "then": {"properties": _section_references("block_")},
+        "else": {"properties": top_level("")},
         "definitions": {"numeral": _NUMERAL, "argument": _ARGUMENT, **definitions},
     }
     copy: Schema = json.loads(json.dumps(whole))  # so that a caller cannot edit our constants
@@ -99,7 +122,8 @@ def schema(commands: Iterable[type[Forward]] | None = None) -> Schema:
 
 
 def _section_references(prefix: str) -> dict[str, Schema]:
-    return {name: _reference(prefix + name) for name in ("parameters", "constants", "nodes")}
+    names = ("parameters", "constants", "states", "nodes")
+    return {name: _reference(prefix + name) for name in names}
 
 
 def _definitions(prefix: str, declarations: Sequence[type[Forward]]) -> dict[str, Schema]:
@@ -107,6 +131,7 @@ def _definitions(prefix: str, declarations: Sequence[type[Forward]]) -> dict[str
     parts = {
         "parameters": _mapping_of(_either(_NULL, _record(_STORED | _INIT | {"trainable": _FLAG}))),
         "constants": _mapping_of(_either(_NULL, _record(_STORED | {"data": _ANY}))),
+        "states": _mapping_of(_record(_STATE | _INIT, "shape")),
         "nodes": _either(_NULL, _one_or_list(_reference(f"{prefix}node"))),
         "node": _node(declarations),
     }
@@ -187,7 +212,7 @@ def _inputs() -> Schema:
     return _mapping_of(_record(fields, "shape"))
 
 
-def _training(declarations: Sequence[type[Forward]]) -> Schema:
+def _training(declarations: Sequence[type[Forward]], prefix: str) -> Schema:
     optimizers = {
         each.name: _with_parameters(each, {})
         for each in declarations
@@ -200,7 +225,7 @@ def _training(declarations: Sequence[type[Forward]]) -> Schema:
     schedule = _record({"warmup": _WHOLE, "decay": {"enum": list(DECAYS)}, **options})
     fields = {
         "inputs": _inputs(),
-        **_section_references(""),
+        **_section_references(prefix),
         **{key: schema_of(convert) for key, convert in SETTINGS.items() if key != "seed"},
         "loss": _NAME,
         "optimizer": _either({"enum": list(optimizers)}, optimizer),
@@ -214,7 +239,7 @@ def _training(declarations: Sequence[type[Forward]]) -> Schema:
 
 
 def _lenient(strict: Any, in_block: bool, is_value: bool = True) -> Any:
-    """Loosens a schema to accept numbers as text and, in a block, `$name` for any value."""
+    """Loosens a schema to accept text for numbers and, in a block, `$name` for any value."""
     if isinstance(strict, list):
         return [_lenient(each, in_block, is_value) for each in strict]
     if not isinstance(strict, dict):

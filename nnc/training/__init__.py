@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nnc.core.errors import FileError
-from nnc.formats import PathLike, as_path, as_weights
+from nnc.formats import PathLike, as_arguments, as_path, as_weights
 from nnc.training.driver import Trained, train
 from nnc.training.epoch_loop import DivergenceError
 from nnc.training.recipe import Recipe
@@ -18,12 +18,15 @@ __all__ = ["DivergenceError", "Recipe", "Trained", "load_recipe", "train"]
 
 
 def load_recipe(
-    path: PathLike, *, weights: PathLike | Mapping[str, object] | None = None
+    path: PathLike,
+    *,
+    weights: PathLike | Mapping[str, object] | None = None,
+    arguments: Mapping[str, object] | None = None,
 ) -> Recipe:
-    """Reads the recipe in a graph file's `train` section. `weights` is as for `nnc.load`."""
+    """Reads the recipe in a graph file's `train` section. The options are those of `nnc.load`."""
     from nnc.training.train_section import read_recipe
 
-    recipe = read_recipe(as_path(path), as_weights(weights))
+    recipe = read_recipe(as_path(path), as_weights(weights), as_arguments(arguments))
     if recipe is None:
         raise FileError(f"{as_path(path)}:1:1: there is no `train` section to say how to train it")
     return recipe

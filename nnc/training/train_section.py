@@ -19,7 +19,7 @@ from nnc.formats.yaml.blocks import GRAPH_KEYS
 from nnc.formats.yaml.document import Entry, Map, Scalar
 from nnc.formats.yaml.graph_file import open_graph_file
 from nnc.formats.yaml.reader import PREVIOUS, Reader
-from nnc.formats.yaml.syntax import read_command
+from nnc.formats.yaml.syntax import computed, read_command, read_count
 from nnc.graph.graph import Graph
 from nnc.training.recipe import SETTINGS, Recipe
 
@@ -29,9 +29,9 @@ _KEYS = (*GRAPH_KEYS, *(name for name in _ARGUMENTS if name not in ("graph", "se
 DECAYS = {"cosine": ("steps", "floor"), "step": ("every", "factor")}
 
 
-def read_recipe(path: Path, weights: Weights) -> Recipe | None:
+def read_recipe(path: Path, weights: Weights, arguments: Mapping[str, object]) -> Recipe | None:
     """Returns the file's recipe, or None if it has no `train` section."""
-    with open_graph_file(path, weights) as (root, stored):
+    with open_graph_file(path, weights, arguments) as (root, stored):
         if "train" not in root:
             return None
         section = root["train"].as_map().check_keys(*_KEYS)
@@ -40,7 +40,9 @@ def read_recipe(path: Path, weights: Weights) -> Recipe | None:
         loss = reader.symbol(section.get("loss", PREVIOUS)).name
     graph = Graph.from_function(reader.graph.function())
     optimizer = _optimizer(section["optimizer"])
-    options: dict[str, Any] = {key: section[key].value for key in SETTINGS if key in section}
+    options: dict[str, Any] = {
+        key: computed(section[key].value) for key in SETTINGS if key in section
+    }
     for key in ("freeze", "unfreeze"):
         if not (patterns := section.get(key)).is_null:
             options[key] = [entry.name() for entry in patterns.as_list()]
@@ -105,11 +107,12 @@ def _schedule(fields: Map, steps: int) -> schedules.Schedule | None:
     if decay and decay not in DECAYS:
         raise fields["decay"].error(f"unknown decay {brief(decay)}{suggestion(decay, DECAYS)}")
     fields.check_keys("warmup", "decay", *(DECAYS[decay] if decay else ()))
-    warmup, options = fields.get("warmup", "0").count(), fields.values_except(("warmup", "decay"))
+    warmup = read_count(fields.get("warmup", "0"))
+    options = {k: computed(v) for k, v in fields.values_except(("warmup", "decay")).items()}
     if decay == "cosine":
         options.setdefault("steps", max(steps - warmup, 1))
     elif decay == "step":
-        options["every"] = fields["every"].value  # The lookup reports a missing key.
+        options["every"] = computed(fields["every"].value)  # The lookup reports a missing key.
     with fields.locate_errors():
         schedule = getattr(schedules, decay)(**options) if decay else None
         return schedules.warmup(warmup, schedule) if warmup else schedule

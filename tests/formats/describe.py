@@ -7,6 +7,10 @@ def describe(graph):
     stored = {s.name: s for s in graph.symbols.values() if s.variable}
     return {
         "inputs": [symbol(s) for s in graph.inputs.values()],
+        "states": [
+            (symbol(value), symbol(update), initial is not None and initial.numpy().tobytes())
+            for value, initial, update in graph.function().states.values()
+        ],
         "preprocessing": dict(graph.preprocessing),
         "parameters": list(graph.parameters),
         "values": {

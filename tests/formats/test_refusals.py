@@ -71,7 +71,7 @@ CASES = [
     (HEAD + "parameters: {p: {shape: §[4294967296, 4294967296], init: 0}}", nnc.ShapeError, "many"),
     (HEAD + "parameters: {wight: §{shape: 1}}", nnc.GraphError, "did you mean 'weight'?"),
     (HEAD + "parameters: {weight: §{shape: 5}}", nnc.ShapeError, "[5], found [4]"),
-    (HEAD + "parameters: {weight: §{dtype: f64}}", nnc.DTypeError, "float64, found float32"),
+    (HEAD + "parameters: {weight: §{dtype: i64}}", nnc.DTypeError, "int64, found float32"),
     (HEAD + "constants: {c: {data: §[1.5], dtype: int32}}", nnc.DTypeError, "1.5"),
     (HEAD + "constants: {c: {data: §[[1], [1, 2]]}}", nnc.ShapeError, "equally long"),
     (HEAD + "constants: {c: {data: §[a]}}", nnc.DTypeError, "numbers"),

@@ -1,25 +1,35 @@
 """Expands blocks, the macros of a graph file, by substituting their arguments.
 
 A block is expanded once for each set of arguments, and repeats are counted but not unrolled. The
-size of the whole graph is therefore checked against the limits before any node is built.
+size of the whole graph is therefore checked against the limits before any node is built. A block
+that mentions `$index` has other arguments in each repetition, and so is expanded for each.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import string
-from collections.abc import Iterator, Mapping
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nnc.core.collector import collector_paused
 from nnc.core.errors import Error, suggestion
 from nnc.formats.yaml import limits
-from nnc.formats.yaml.document import Entry, List, Map, Scalar, check_limits
+from nnc.formats.yaml.arguments import (
+    INDEX,
+    check_length,
+    declared_arguments,
+    mentions_index,
+    substitute,
+)
+from nnc.formats.yaml.document import Entry, Map, Scalar, check_limits
+from nnc.formats.yaml.syntax import read_count
 
-GRAPH_KEYS = ("inputs", "parameters", "constants", "nodes")
+GRAPH_KEYS = ("inputs", "parameters", "constants", "states", "nodes")
 """The sections that the top level, a block and the `train` section have in common."""
-_BLOCK_KEYS = ("arguments", *GRAPH_KEYS, "outputs")
+_BLOCK_KEYS = ("arguments", *GRAPH_KEYS, "outputs", "collect")
 _CALL_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
 
 
@@ -33,19 +43,23 @@ class Body:
     nodes: int = 0
     values: int = 0
     depth: int = 0
+    has_states: bool = False
+    """Whether it declares any, or uses a block that does."""
 
 
 class BlockCall(NamedTuple):
     """A node that runs a block once, several times (`repeat`) or not at all (`if`)."""
 
     node: Map
-    body: Body
+    bodies: Sequence[Body]
+    """One that serves every iteration, or one for each."""
     iterations: range
 
-    def prefix(self, index: int) -> str:
-        """Returns the prefix of the names inside one iteration, such as `layer.3.`."""
+    def rounds(self) -> Iterator[tuple[str, Body]]:
+        """Yields the body of each iteration, after the prefix of its names, such as `layer.3.`."""
         name = f"{self.node['name'].name()}." if "name" in self.node else ""
-        return f"{name}{index}." if "repeat" in self.node else name
+        for index, body in zip(self.iterations, itertools.cycle(self.bodies)):
+            yield f"{name}{index}." if "repeat" in self.node else name, body
 
 
 @contextlib.contextmanager
@@ -61,78 +75,117 @@ def call_traceback(call: Map) -> Iterator[None]:
 def expand(root: Map, section: Map | None = None) -> Body:
     """Expands the nodes of the file's top level, or those of `section`."""
     with collector_paused():
-        return _Expander(root.get("blocks").as_map()).body(section or root, ())
+        return _Expander(root).body(section or root, ())
+
+
+class _Block(NamedTuple):
+    sections: Map
+    defaults: dict[str, Entry | None]
+    reads_index: bool
 
 
 class _Expander:
-    def __init__(self, blocks: Map) -> None:
-        self._blocks = {key.name(): _definition(entry) for key, entry in blocks.pairs.values()}
+    def __init__(self, root: Map) -> None:
+        declared = declared_arguments(root)
+        self._file_arguments = {name: value for name, (_, value) in declared.items() if value}
+        blocks = root.get("blocks").as_map().pairs.values()
+        self._blocks = {key.name(): self._define(entry) for key, entry in blocks}
         # Keyed by the block and its argument entries, which compare by identity. Calls therefore
         # share an expansion only if its errors would point at the same lines.
         self._bodies: dict[tuple[object, ...], Body] = {}
         self._substituted_values = 0
 
     def body(self, sections: Map, callers: tuple[str, ...]) -> Body:
-        body = Body(sections, values=sections.size)
-        nodes = sections.get("nodes")
-        for entry in () if nodes.is_null else nodes.as_list():
+        body = Body(sections, values=sections.size, has_states="states" in sections)
+        for entry in listed(sections.get("nodes")):
             node = entry.as_map()
             body.nodes += 1
             if "block" in node and "cmd" not in node:
-                call = self._call(node, callers)
-                iterations = call.iterations.stop - call.iterations.start
-                body.steps.append(call)
-                body.nodes += iterations * call.body.nodes + max(iterations - 1, 0)
-                body.values += iterations * call.body.values
-                body.depth = max(body.depth, call.body.depth + 1)
+                body.steps.append(self._call(node, body, callers))
             else:
                 body.steps.append(node)
-            if body.nodes > limits.NODES:
-                raise node.error(
-                    f"a file is limited to {limits.NODES:,} nodes, counting every block and repeat"
-                )
-            check_limits(node.mark, body.values)
+            _check_size(node, body.nodes, body.values)
         return body
 
-    def _call(self, node: Map, callers: tuple[str, ...]) -> BlockCall:
+    def _define(self, entry: Entry) -> _Block:
+        sections = entry.as_map().check_keys(*_BLOCK_KEYS)
+        defaults = {}
+        for name, (key, default) in declared_arguments(sections).items():
+            if name in _CALL_KEYS or name == "cmd":
+                raise key.error(f"an argument cannot be called {name!r}, which is a key of nodes")
+            if default and self._file_arguments:
+                default = substitute(default, self._file_arguments)
+            defaults[name] = default
+        is_declared = INDEX in defaults or INDEX in self._file_arguments
+        return _Block(sections, defaults, not is_declared and mentions_index(sections))
+
+    def _call(self, node: Map, caller: Body, callers: tuple[str, ...]) -> BlockCall:
+        """Expands one use of a block, and adds its size to that of `caller`."""
         name = node["block"].name()
         if name not in self._blocks:
             raise node["block"].error(f"unknown block {name!r}{suggestion(name, self._blocks)}")
         if name in callers:
             raise node["block"].error(f"block {name!r} uses itself")
         if "name" in node:
-            _check_length(node["name"], len(node["name"].name()))
-        definition = self._blocks[name]
-        arguments = _arguments(definition, node)
-        key = (name, *arguments.values())
+            check_length(node["name"], len(node["name"].name()))
+        block = self._blocks[name]
+        arguments, iterations = _arguments(block, node), _iterations(node)
+        count = iterations.stop - iterations.start
+        caller.nodes += max(count - 1, 0)
+        indices: Sequence[int | None] = [None]
+        if block.reads_index and "repeat" in node:
+            _check_size(node, caller.nodes, count * block.sections.size)
+            indices = iterations or [iterations.start]
+        bodies = []
+        uses = count // len(indices)
+        for index in indices:
+            bodies.append(body := self._expansion(node, arguments, index, callers))
+            collected = len(listed(body.sections.get("collect")))
+            caller.nodes += uses * (body.nodes + collected)
+            caller.values += uses * body.values
+            caller.depth = max(caller.depth, body.depth + 1)
+            caller.has_states |= body.has_states
+            _check_size(node, caller.nodes, caller.values)
+        return BlockCall(node, bodies, iterations)
+
+    def _expansion(
+        self, node: Map, arguments: dict[str, Entry], index: int | None, callers: tuple[str, ...]
+    ) -> Body:
+        name = node["block"].name()
+        key = (name, index, *arguments.values())
         body = self._bodies.get(key)
         if len(callers) + (body.depth if body else 0) >= limits.BLOCK_DEPTH:
             raise node.error(f"blocks are limited to {limits.BLOCK_DEPTH} levels")
         if body is None:
+            visible = ChainMap(arguments, self._file_arguments)
+            if index is not None:
+                visible = visible.new_child({INDEX: Scalar(node["repeat"].mark, str(index))})
             with call_traceback(node):
-                sections = _substitute(definition, arguments).as_map()
+                sections = substitute(self._blocks[name].sections, visible).as_map()
                 # A skipped block adds nothing to its caller's size, but expanding it takes time.
                 self._substituted_values += sections.size
                 check_limits(node.mark, self._substituted_values)
                 body = self._bodies[key] = self.body(sections, (*callers, name))
-        return BlockCall(node, body, _iterations(node))
+        return body
 
 
-def _definition(entry: Entry) -> Map:
-    block = entry.as_map().check_keys(*_BLOCK_KEYS)
-    for name, (key, _) in block.get("arguments").named_values().items():
-        if name in _CALL_KEYS or name == "cmd":
-            raise key.error(f"an argument cannot be called {name!r}, which is a key of nodes")
-        if not (name.isidentifier() and name.isascii()):
-            raise key.error(f"an argument's name is ASCII letters, digits and _, found {name!r}")
-    return block
+def listed(entry: Entry) -> Sequence[Entry]:
+    """Returns the entries of a list that may be left out."""
+    return () if isinstance(entry, Scalar) and entry.is_null else entry.as_list()
 
 
-def _arguments(definition: Map, node: Map) -> dict[str, Entry]:
-    declared = definition.get("arguments").named_values()
-    node.check_keys(*declared, *_CALL_KEYS)
+def _check_size(node: Map, nodes: int, values: int) -> None:
+    if nodes > limits.NODES:
+        raise node.error(
+            f"a file is limited to {limits.NODES:,} nodes, counting every block and repeat"
+        )
+    check_limits(node.mark, values)
+
+
+def _arguments(block: _Block, node: Map) -> dict[str, Entry]:
+    node.check_keys(*block.defaults, *_CALL_KEYS)
     arguments = {}
-    for name, (_, default) in declared.items():
+    for name, default in block.defaults.items():
         value = node.find(name) or default
         if value is None:
             raise node.error(f"block {node['block'].name()!r} needs the argument {name!r}")
@@ -143,41 +196,5 @@ def _arguments(definition: Map, node: Map) -> dict[str, Entry]:
 def _iterations(node: Map) -> range:
     if "from" in node and "repeat" not in node:
         raise node["from"].error("'from' numbers the rounds of a 'repeat', but there is none")
-    first, count = node.get("from", "0").count(), node.get("repeat", "1").count()
-    return range(first, first + count) if node.get("if", "true").flag() else range(0)
-
-
-def _substitute(entry: Entry, arguments: Mapping[str, Entry]) -> Entry:
-    """Replaces each `$name` in `entry`. A `$name` on its own may become a list or a mapping."""
-    if isinstance(entry, Scalar):
-        return _substitute_scalar(entry, arguments) if "$" in entry.text else entry
-    if isinstance(entry, List):
-        return List(entry.mark, [_substitute(child, arguments) for child in entry.entries])
-    pairs = entry.as_map().pairs.values()
-    filled = [(_substitute(key, arguments), _substitute(value, arguments)) for key, value in pairs]
-    return Map(entry.mark, filled)
-
-
-def _substitute_scalar(entry: Scalar, arguments: Mapping[str, Entry]) -> Entry:
-    if entry.text[0] == "$" and (argument := arguments.get(entry.text[1:])):
-        return argument
-    template = string.Template(entry.text)
-    if not template.is_valid():
-        raise entry.error("expected an argument's name after $; write $$ for the sign itself")
-    names = template.get_identifiers()
-    for name in names:
-        if name not in arguments:
-            raise entry.error(f"unknown argument {name!r}{suggestion(name, arguments)}")
-        if entry.text == f"${{{name}}}":
-            return arguments[name]
-    texts = {name: arguments[name].name() for name in names}
-    for text in (entry.text, *texts.values()):
-        _check_length(entry, len(text))
-    text = template.substitute(texts)
-    _check_length(entry, len(text))
-    return Scalar(entry.mark, text, entry.quoted)
-
-
-def _check_length(entry: Entry, length: int) -> None:
-    if length > limits.TEMPLATE_CHARACTERS:
-        raise entry.error(f"this text is limited to {limits.TEMPLATE_CHARACTERS} characters")
+    first, count = read_count(node.get("from", "0")), read_count(node.get("repeat", "1"))
+    return range(first, first + (count if node.get("if", "true").flag() else 0))

@@ -22,24 +22,33 @@ from nnc.core.errors import FileError
 from nnc.formats import Weights, files
 from nnc.formats.data.arrays import open_arrays
 from nnc.formats.yaml import document, limits
+from nnc.formats.yaml.arguments import apply_file_arguments
 from nnc.formats.yaml.blocks import GRAPH_KEYS
 from nnc.formats.yaml.document import Map
 from nnc.formats.yaml.syntax import VERSION
 
-SECTIONS = ("nnc", "weights", "seed", "blocks", *GRAPH_KEYS, "outputs", "train")
+SECTIONS = (
+    *("nnc", "arguments", "weights", "compute_dtype", "seed", "blocks"),
+    *(*GRAPH_KEYS, "outputs", "train"),
+)
 DIGEST_KEY = "nnc.graph_sha256"
 _MAX_ATTEMPTS = 200
 
 
 @contextlib.contextmanager
-def open_graph_file(path: Path, weights: Weights) -> Iterator[tuple[Map, Mapping[str, object]]]:
-    """Yields the file's top-level mapping and its weights. `weights` overrides the file's own."""
+def open_graph_file(
+    path: Path, weights: Weights, arguments: Mapping[str, object]
+) -> Iterator[tuple[Map, Mapping[str, object]]]:
+    """Yields the file's top-level mapping and its weights.
+
+    `weights` and `arguments` override the file's own.
+    """
     for _ in range(_MAX_ATTEMPTS):
         with contextlib.ExitStack() as stack:
             with files.attempt("read it", path):
                 file = stack.enter_context(path.open("rb"))
                 text = file.read(limits.FILE_BYTES + 1)
-            root = _parse(text, path)
+            root = apply_file_arguments(_parse(text, path), arguments)
             if isinstance(weights, Path):
                 weights = stack.enter_context(open_arrays(weights))
             elif weights is None and not (entry := root.get("weights")).is_null:

@@ -1,15 +1,17 @@
 """Builds the function that a graph file describes.
 
 A load has four stages. `document` parses the YAML into entries that carry their line and column.
-`graph_file` checks the version and opens the weights. `blocks` substitutes the arguments of blocks
-and checks the size limits. `Reader` then walks the expanded nodes in order, and makes the same
-calls on a `Builder` as a Python program would. The builder does all checking of shapes, dtypes and
-parameters, and the reader adds the place in the file to its errors.
+`graph_file` checks the version, substitutes the file's arguments and opens the weights. `blocks`
+substitutes the arguments of blocks and checks the size limits. `Reader` then walks the expanded
+nodes in order, and makes the same calls on a `Builder` as a Python program would. The builder does
+all checking of shapes, dtypes and parameters, and the reader adds the place in the file to its
+errors.
 
 Each iteration of a block has a scope. A name is looked up among the block's own inputs and results,
 then with the scope's prefix among the graph's symbols, and then among the weights, which need no
 declaration. In a block, `/name` refers to the top level. `^` is the previous node's output, which
-is also the input of a node that has no `in`.
+is also the input of a node that has no `in`. An input such as `2` is a number only if none of
+these lookups finds it.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nnc import cmd
 from nnc.commands.framework.base import Command
 from nnc.core.errors import Error, GraphError, OperandError, OutOfMemoryError, suggestion
 from nnc.formats import Weights
@@ -26,7 +29,9 @@ from nnc.formats.yaml import blocks
 from nnc.formats.yaml.blocks import BlockCall, Body
 from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.graph_file import open_graph_file
-from nnc.formats.yaml.syntax import read_dtype, read_operation, read_shape
+from nnc.formats.yaml.numbers import Number, NumberPool, as_number
+from nnc.formats.yaml.states import StateLoader
+from nnc.formats.yaml.syntax import read_count, read_dtype, read_operation, read_shape
 from nnc.formats.yaml.weight_loader import WeightLoader
 from nnc.ir.builder import Builder
 from nnc.ir.function import Function
@@ -36,9 +41,9 @@ from nnc.ir.views import Slice
 PREVIOUS = "^"
 
 
-def read_graph(path: Path, weights: Weights) -> Function:
+def read_graph(path: Path, weights: Weights, arguments: Mapping[str, object]) -> Function:
     try:
-        with open_graph_file(path, weights) as (root, arrays):
+        with open_graph_file(path, weights, arguments) as (root, arrays):
             return Reader(root, arrays).graph.function()
     except Error:
         raise
@@ -65,11 +70,14 @@ class Reader:
     def __init__(self, root: Map, weights: Mapping[str, object]) -> None:
         body = blocks.expand(root)
         self.graph = Builder()
-        self.seed = body.sections.get("seed", "0").count()
+        self.seed = read_count(body.sections.get("seed", "0"))
         self._root = body.sections
-        self._loader = WeightLoader(self.graph, weights, self.seed)
+        self._loader = WeightLoader(self.graph, weights, self.seed, root.get("compute_dtype"))
+        self._states = StateLoader(self.graph, self._loader)
+        self._numbers = NumberPool(self.graph)
         self._declare_inputs(self._root)
         self._top = _Scope(_sole(list(self.graph.inputs.values())))
+        self._states.declare(body)
         self._build(body, self._top)
         for name, (label, source) in self._root["outputs"].named_values().items():
             symbol = self.symbol(source or label)
@@ -79,7 +87,9 @@ class Reader:
     def extend(self, section: Map) -> None:
         """Adds a section's inputs, variables and nodes, as if they followed the file's own."""
         self._declare_inputs(section)
-        self._build(blocks.expand(self._root, section), self._top)
+        body = blocks.expand(self._root, section)
+        self._states.declare(body)
+        self._build(body, self._top)
 
     def symbol(self, entry: Entry) -> Symbol:
         """Looks up a name at the top level."""
@@ -101,6 +111,10 @@ class Reader:
 
     def _build(self, body: Body, scope: _Scope) -> None:
         self._loader.declare(body.sections, scope.prefix)
+        states = self._states.take(body)
+        for name, state in states.items() if scope.in_block else ():
+            if scope.symbols.setdefault(name, state) is not state:
+                raise body.sections["states"].error(f"{name!r} is an input of the block already")
         for step in body.steps:
             names = self._out_names(step.node if isinstance(step, BlockCall) else step, scope)
             if isinstance(step, BlockCall):
@@ -110,11 +124,12 @@ class Reader:
             if scope.in_block:
                 scope.symbols.update((n, s) for n, s in zip(names, results, strict=False) if n)
             scope.previous = next(filter(None, results), None)
+        self._states.update(body, states, lambda entry: self._required(entry, scope))
 
     def _node(self, node: Map, names: list[str | None], scope: _Scope) -> list[Symbol | None]:
         operation = read_operation(node)
         is_source = isinstance(operation, Command) and not operation.reads
-        inputs = [] if is_source and "in" not in node else self._inputs(node, scope)
+        inputs = [] if is_source and "in" not in node else self._inputs(node, scope, operation)
         out = None
         if "out" in node:
             entries = zip(node["out"].as_list(), names, strict=True)
@@ -124,25 +139,29 @@ class Reader:
         return list(made) if isinstance(made, tuple) else [made]
 
     def _call(self, call: BlockCall, names: list[str | None], scope: _Scope) -> list[Symbol | None]:
-        node, sections = call.node, call.body.sections
-        with blocks.call_traceback(node):
-            slots = [entry.name() for entry in sections.get("inputs", "x").as_list()]
-            if len(set(slots)) < len(slots):
-                raise sections["inputs"].error("the inputs of a block need different names")
-        values = self._inputs(node, scope) if slots or "in" in node else []
-        if len(values) != len(slots):
-            message = f"expected {len(slots)} inputs ({', '.join(slots)}), found {len(values)}"
-            raise (node.find("in") or node).error(message, OperandError)
-        outputs = sections.get("outputs", PREVIOUS).as_list()
-        results = values[: len(outputs)]  # A block that is skipped passes its inputs through.
-        for index in call.iterations:
-            prefix, given = call.prefix(index), dict(zip(slots, values, strict=True))
+        node = call.node
+        takes_inputs = "in" in node or _input_names(call.bodies[0], node)
+        values = self._inputs(node, scope) if takes_inputs else []
+        _bind_inputs(call.bodies[0], node, values)
+        # A block that is skipped passes its inputs through.
+        results = values[: len(call.bodies[0].sections.get("outputs", PREVIOUS).as_list())]
+        collected: list[list[Symbol]] = []
+        for prefix, body in call.rounds():
+            given = _bind_inputs(body, node, values)
             inner = _Scope(_sole(values), scope.prefix + prefix, given, True, bool(prefix))
             with blocks.call_traceback(node):
-                self._build(call.body, inner)
+                self._build(body, inner)
+                outputs = body.sections.get("outputs", PREVIOUS).as_list()
                 results = [self._symbol(entry, inner) for entry in outputs]
+                wanted = blocks.listed(body.sections.get("collect"))
+                collected.append([self._required(entry, inner) for entry in wanted])
             # The outputs become the first inputs of the next iteration.
-            values = [*results, *values[len(results) :]][: len(slots)]
+            values = [*results, *values[len(results) :]][: len(values)]
+        for rounds in zip(*collected, strict=False):
+            is_wanted = not results or any(names[len(results) :][:1])
+            results.append(self._stack(rounds, node) if is_wanted else None)
+        if len(names) > len(results) and not collected and "collect" in call.bodies[0].sections:
+            raise node["out"].error("the block is skipped, so it collects nothing", OperandError)
         if len(names) > len(results):
             message = f"expected at most {len(results)} outputs, found {len(names)}"
             raise node["out"].error(message, OperandError)
@@ -154,10 +173,32 @@ class Reader:
                     results[position] = self.graph.add(Slice(...), [results[position]], name)
         return results
 
-    def _inputs(self, node: Map, scope: _Scope) -> list[Symbol | None]:
+    def _stack(self, rounds: Sequence[Symbol], call: Map) -> Symbol:
+        """Joins what the rounds of a block have collected, along a new first axis."""
+        try:
+            stack: Symbol = self.graph.add(cmd.concat(), [each[None] for each in rounds])
+        except Error as error:
+            raise error.within("collect").within(call.place) from None
+        return stack
+
+    def _inputs(self, node: Map, scope: _Scope, operation: object = None) -> list[Symbol | None]:
         if "in" not in node:
-            return [_previous(node, scope)]
-        return [None if e.is_null else self._symbol(e, scope) for e in node["in"].as_list()]
+            return [self._loader.as_operand(_previous(node, scope))]
+        inputs = [None if e.is_null else self._operand(e, scope) for e in node["in"].as_list()]
+        return self._numbers.symbols(inputs, operation)
+
+    def _operand(self, entry: Entry, scope: _Scope) -> Symbol | Number | None:
+        name, full = entry.name(), _full_name(entry.name(), scope)
+        is_known = name in scope.symbols or full in self.graph or full in self._loader.weights
+        if not is_known and (number := as_number(entry)):
+            return number
+        symbol = self._symbol(entry, scope)
+        return symbol and self._loader.as_operand(symbol)
+
+    def _required(self, entry: Entry, scope: _Scope) -> Symbol:
+        if not (symbol := self._symbol(entry, scope)):
+            raise entry.error(f"the input {entry.name()!r} is left empty", OperandError)
+        return self._loader.as_operand(symbol)
 
     def _symbol(self, entry: Entry, scope: _Scope) -> Symbol | None:
         name = entry.name()
@@ -165,7 +206,7 @@ class Reader:
             return scope.symbols[name]
         if name == PREVIOUS and (scope.in_block or name not in self.graph):
             return _previous(entry, scope)
-        full = name[1:] if scope.in_block and name.startswith("/") else scope.prefix + name
+        full = _full_name(name, scope)
         if full in self.graph:
             return self.graph[full]
         if full in self._loader.weights:
@@ -208,8 +249,28 @@ class Reader:
             if "dtype" in entry:
                 out["dtype"] = read_dtype(entry["dtype"])
             if "like" in entry:
-                out["like"] = self._symbol(entry["like"], scope)
+                model = self._symbol(entry["like"], scope)
+                out["like"] = model and self._loader.as_operand(model)
         return out
+
+
+def _full_name(name: str, scope: _Scope) -> str:
+    return name[1:] if scope.in_block and name.startswith("/") else scope.prefix + name
+
+
+def _input_names(body: Body, call: Map) -> list[str]:
+    with blocks.call_traceback(call):
+        names = [entry.name() for entry in body.sections.get("inputs", "x").as_list()]
+        if len(set(names)) < len(names):
+            raise body.sections["inputs"].error("the inputs of a block need different names")
+    return names
+
+
+def _bind_inputs(body: Body, call: Map, values: list[Symbol | None]) -> dict[str, Symbol | None]:
+    if len(values) != len(names := _input_names(body, call)):
+        message = f"expected {len(names)} inputs ({', '.join(names)}), found {len(values)}"
+        raise (call.find("in") or call).error(message, OperandError)
+    return dict(zip(names, values, strict=True))
 
 
 def _read_columns(entry: Entry) -> Any:

@@ -8,17 +8,17 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from nnc.commands.framework.base import Command, Forward
 from nnc.commands.framework.fields import Parameter
-from nnc.commands.framework.parameters import OptionalDType
+from nnc.commands.framework.parameters import OptionalDType, checked
 from nnc.commands.framework.registry import declaration_of
 from nnc.core import dims
 from nnc.core.dtypes import DType, as_dtype
-from nnc.core.errors import ParameterError, brief, suggestion
+from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import IndexEntry, Shape, as_shape
-from nnc.formats.yaml.document import Entry, Map
+from nnc.formats.yaml.document import NOT_TEXT, Entry, Map
 from nnc.ir.views import VIEWS, View
 
 VERSION = 1
@@ -50,6 +50,30 @@ def is_dtype(parameter: Parameter) -> bool:
     return parameter.convert is get_args(OptionalDType)[1]
 
 
+def computed(value: Any) -> Any:
+    """Replaces text that is arithmetic on numbers, such as "2*3 + 1", by its result."""
+    if isinstance(value, list):
+        return list(map(computed, value))
+    number = _arithmetic(value) if isinstance(value, str) else None
+    return value if number is None else number
+
+
+@functools.lru_cache(maxsize=1024)
+def _arithmetic(text: str) -> float | None:
+    # A number alone is text only if it was quoted, and then it is meant as text.
+    if not NOT_TEXT.match(text):
+        with contextlib.suppress(ShapeError):
+            result = dims.parse(text)
+            return None if isinstance(result, dims.Dim) else result
+    return None
+
+
+def read_count(entry: Entry) -> int:
+    """Reads a whole number that is not negative, or arithmetic that gives one."""
+    count = computed(entry.value)
+    return count if type(count) is int and 0 <= count < 2**63 else entry.count()
+
+
 def read_shape(entry: Entry) -> Shape:
     with entry.locate_errors():
         return as_shape(entry.value)
@@ -78,8 +102,14 @@ def read_command(node: Map, other_keys: Sequence[str]) -> Forward:
             raise ParameterError(message, text).within(key.place)
     values = node.values_except(other_keys)
     for text, value in values.items():
-        if isinstance(value, str) and is_dtype(declaration.parameters[text]):
+        parameter = declaration.parameters[text]
+        if isinstance(value, str) and is_dtype(parameter):
             values[text] = read_dtype(node[text])
+        elif isinstance(value, str | list) and (result := computed(value)) != value:
+            try:  # A parameter that takes text gets "2-1" as it is.
+                checked(text, value, parameter.convert)
+            except ParameterError:
+                values[text] = result
     with node.locate_errors():
         return declaration(**values)
 
@@ -91,7 +121,7 @@ def _read_view(node: Map) -> View:
     fields = dataclasses.fields(VIEWS[name])
     node.check_keys("view", "in", "out", *(field.name for field in fields))
     arguments = {
-        field.name: node[field.name].value
+        field.name: computed(node[field.name].value)
         for field in fields
         if field.name in node or field.default is dataclasses.MISSING
     }
@@ -126,4 +156,6 @@ def _index_entry(node: ast.expr, source: bytes) -> IndexEntry:
 
     if isinstance(node, ast.Slice):
         return slice(*(b and dims.parse(text(b)) for b in (node.lower, node.upper, node.step)))
-    return _INDEX_KEYWORDS[text(node)] if text(node) in _INDEX_KEYWORDS else int(text(node))
+    if text(node) in _INDEX_KEYWORDS:
+        return _INDEX_KEYWORDS[text(node)]
+    return int(str(computed(text(node))))

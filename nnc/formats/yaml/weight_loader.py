@@ -2,6 +2,10 @@
 
 A value comes from the weights, from a parameter's `init` or from a constant's `data`. The weights
 take precedence over `init`, and a tensor in the weights needs no declaration in the file.
+
+Two keys ask for another float dtype than the weights have. `dtype` converts the tensor as it is
+loaded. `compute_dtype` leaves it as it is stored, and puts a conversion before the nodes that read
+it. A backend can then keep 16-bit weights at 16 bits, and widen them as it multiplies.
 """
 
 from __future__ import annotations
@@ -10,32 +14,39 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.dtypes import DType
-from nnc.core.errors import GraphError, ShapeError, brief, suggestion
+from nnc.core.errors import DTypeError, GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.formats.data.arrays import Archive
-from nnc.formats.data.casting import checked_cast
+from nnc.formats.data.casting import checked_cast, upcast_bfloat16
 from nnc.formats.yaml.document import Entry, Map
-from nnc.formats.yaml.syntax import read_dtype
+from nnc.formats.yaml.syntax import computed, read_dtype
 from nnc.ir.builder import Builder
 from nnc.ir.symbols import Symbol
 
-_STORED_KEYS = ("shape", "dtype", "from")
+_STORED_KEYS = ("shape", "dtype", "compute_dtype", "from")
+STATE_KEYS = ("shape", "dtype", "update", "from", "data", "init")
 INIT_OPTIONS = ("mean", "std", "low", "high")
 
 
 class WeightLoader:
     """Adds parameters and constants to a graph."""
 
-    def __init__(self, graph: Builder, weights: Mapping[str, object], seed: int) -> None:
+    def __init__(
+        self, graph: Builder, weights: Mapping[str, object], seed: int, compute_dtype: Entry
+    ) -> None:
         self.weights = weights
         self._graph = graph
         self._seed = seed
         self._declared: set[tuple[str, object]] = set()
+        self._compute_dtype = None if compute_dtype.is_null else _read_float_dtype(compute_dtype)
+        self._compute_dtypes: dict[Symbol, DType] = {}
+        self._conversions: dict[Symbol, Symbol] = {}
 
     def declare(self, sections: Map, prefix: str) -> None:
         """Adds the `parameters` and `constants` sections of the file or of a block."""
@@ -53,12 +64,55 @@ class WeightLoader:
                         trainable = entry.as_map().get("trainable", "true").value
                         self._graph.parameter(name, value, copy=False, trainable=trainable)
                 self._declared.add((name, key.mark))
+                self._choose_compute_dtype(self._graph[name], entry.as_map().get("compute_dtype"))
 
     def add_undeclared(self, name: str, mention: Entry) -> Symbol:
         """Adds a tensor that only the weights declare: a float as a parameter, else a constant."""
         value = self._weight(name, mention)
         add = self._graph.parameter if value.dtype.is_float else self._graph.constant
-        return add(name, value, copy=False)
+        symbol = add(name, value, copy=False)
+        self._choose_compute_dtype(symbol, None)
+        return symbol
+
+    def as_operand(self, symbol: Symbol) -> Symbol:
+        """Returns what nodes read for `symbol`: itself, or its conversion to its compute dtype."""
+        dtype = self._compute_dtypes.get(symbol, symbol.dtype)
+        if dtype is not symbol.dtype and symbol not in self._conversions:
+            self._conversions[symbol] = self._graph.add(cmd.datatype_conversion(dtype), [symbol])
+        return self._conversions.get(symbol, symbol)
+
+    def first_state(self, name: str, fields: Map, prefix: str) -> Tensor | None:
+        """Returns the contents with which a state starts, or one number for all of its elements."""
+        dtype = read_dtype(fields.get("dtype", "float32"))
+        given = [key for key in ("from", "data", "init") if key in fields]
+        if len(given) > 1:
+            raise fields[given[1]].error(f"a state takes {given[0]!r} or {given[1]!r}, not both")
+        if "init" in fields:
+            init = computed(fields["init"].value)
+            is_random = isinstance(init, str) and init not in ("zeros", "ones")
+            return self._initial(name, fields, _read_shape(fields["shape"]) if is_random else ())
+        fields.check_keys(*STATE_KEYS)
+        if "data" in fields:
+            with fields["data"].locate_errors():
+                return literal(fields["data"].value, dtype)
+        if "from" not in fields:
+            return None
+        if (source := _source(name, fields, prefix)) not in self.weights:
+            message = f"the weights do not hold {brief(source)}{suggestion(source, self.weights)}"
+            raise fields["from"].error(message, GraphError)
+        value = self._weight(source, fields)
+        with fields.locate_errors():
+            return _converted(source, value, dtype)
+
+    def _choose_compute_dtype(self, symbol: Symbol, stated: Entry | None) -> None:
+        dtype = self._compute_dtype
+        if stated and not stated.is_null:
+            dtype = _read_float_dtype(stated)
+            if not symbol.dtype.is_float:
+                message = f"only floats have a compute_dtype, but {symbol.name!r} is {symbol.dtype}"
+                raise stated.error(message, DTypeError)
+        if dtype and symbol.dtype.is_float:
+            self._compute_dtypes[symbol] = dtype
 
     def _parameter(self, name: str, fields: Map, prefix: str) -> Tensor:
         fields.check_keys(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
@@ -73,15 +127,16 @@ class WeightLoader:
         from nnc.ir.initializers import initialize  # NumPy's generators take 10 ms to load
 
         dtype = read_dtype(fields.get("dtype", "float32"))
-        options = {key: fields[key].value for key in INIT_OPTIONS if key in fields}
+        options = {key: computed(fields[key].value) for key in INIT_OPTIONS if key in fields}
         with fields.locate_errors():
-            return initialize(name, shape, fields["init"].value, dtype, self._seed, **options)
+            init = computed(fields["init"].value)
+            return initialize(name, shape, init, dtype, self._seed, **options)
 
     def _constant(self, name: str, fields: Map, prefix: str) -> Tensor:
         fields.check_keys(*_STORED_KEYS, "data")
         if "data" not in fields:
             return self._stored(_source(name, fields, prefix), fields)
-        fields.check_keys("data", "shape", "dtype")
+        fields.check_keys("data", "shape", "dtype", "compute_dtype")
         dtype = read_dtype(fields["dtype"]) if "dtype" in fields else None
         shape = _read_shape(fields["shape"]) if "shape" in fields else None
         with fields["data"].locate_errors():
@@ -106,6 +161,7 @@ class WeightLoader:
                 ShapeError,
             )
         with fields.locate_errors():
+            value = _converted(source, value, dtype)
             rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(shape, dtype))
         return value
 
@@ -123,6 +179,23 @@ def literal(data: object, dtype: DType | None) -> Tensor:
     except ValueError:
         raise ShapeError(f"the rows of data must be equally long, found {brief(data)}") from None
     return tensor(checked_cast(array, dtype or tensor(data).dtype))
+
+
+def _converted(source: str, value: Tensor, dtype: DType) -> Tensor:
+    """Converts one float dtype to another. Other dtypes differ only by mistake."""
+    if value.dtype is not dtype and value.dtype.is_float and dtype.is_float:
+        try:
+            return tensor(checked_cast(upcast_bfloat16(value.numpy()), dtype))
+        except DTypeError as error:
+            raise error.within(f"{source!r} of the weights") from None
+    rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(value.shape, dtype))
+    return value
+
+
+def _read_float_dtype(entry: Entry) -> DType:
+    if not (dtype := read_dtype(entry)).is_float:
+        raise entry.error(f"compute_dtype must be a float dtype, found {dtype}", DTypeError)
+    return dtype
 
 
 def _source(name: str, fields: Map, prefix: str) -> str:

@@ -39,6 +39,7 @@ def write_graph(function: Function, path: Path) -> None:
         sections = {
             "inputs": {name: _input(function, name) for name in function.inputs},
             **_variables(function, weights),
+            "states": {name: _state(function, name, weights) for name in function.states},
             "nodes": [_node(node) for node in function.nodes],
         }
         sections = {key: section for key, section in sections.items() if section}
@@ -80,6 +81,21 @@ def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[
             fields["trainable"] = False
         sections["parameters" if is_parameter else "constants"][name] = fields
     return sections
+
+
+def _state(function: Function, name: str, weights: dict[str, Array]) -> _FlowMap:
+    value, initial, update = function.states[name]
+    fields = _spec(value.spec)
+    if initial is not None:
+        array = initial.to("cpu").numpy()
+        if inline := _inline(array, value.dtype):
+            fields["data"] = inline["data"]
+        else:
+            fields["from"] = key = safetensors_key(name, function.values)
+            weights[key] = array
+    if update is not None:
+        fields["update"] = update.name
+    return fields
 
 
 def _inline(array: Array, dtype: DType) -> _FlowMap | None:
