@@ -22,5 +22,6 @@ from nnc.commands.random import *
 from nnc.commands.recurrence import *
 from nnc.commands.reduction import *
 from nnc.commands.resampling import *
+from nnc.commands.rotary import *
 from nnc.commands.sorting import *
 from nnc.commands.views import *

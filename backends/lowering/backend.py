@@ -18,6 +18,7 @@ from nnc.commands.normalization import Norm, batch_norm
 from nnc.commands.pooling import Pool
 from nnc.commands.random import dropout, keyed
 from nnc.commands.resampling import upsample
+from nnc.commands.rotary import rotary_embedding
 from nnc.core import lazy
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
@@ -46,8 +47,10 @@ class NativeBackend(Backend):
         forward = command.product if isinstance(command, fused) else command.forward
         if isinstance(forward, ConvolutionBase | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
-        if command is forward and isinstance(forward, scaled_dot_product_attention):
-            inputs = inputs[:1]  # follow q, so that a view can merge the heads again
+        if command is forward and isinstance(
+            forward, scaled_dot_product_attention | rotary_embedding
+        ):
+            inputs = inputs[:1]  # follow q or x, so that a view can merge the heads again
         elif not isinstance(
             forward, Elementwise | Norm | batch_norm | concat | dropout | keyed | upsample
         ):

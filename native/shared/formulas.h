@@ -54,6 +54,12 @@ FORMULA_OF_MANY(complex_product, 2, 4, vec a_real, vec a_imaginary, vec b_real, 
     results[1] = a_imaginary * b_real + a_real * (sign * b_imaginary);
 }
 
+// Rotates a pair of features. Each has its own table entries, since trained tables may differ.
+FORMULA_OF_MANY(rotated_pair, 2, 6, vec a, vec b, vec cos_a, vec cos_b, vec sin_a, vec sin_b) {
+    results[0] = a * cos_a - b * sin_a;
+    results[1] = b * cos_b + a * sin_b;
+}
+
 FORMULA(ewexp, 1, vec x) { return exponential(x); }
 
 FORMULA(ewexp_gradient, 2, vec dy, vec y) { return dy * y; }

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from nnc.backends.base import Backend
 from nnc.commands.fusion import fused, fused_elementwise
+from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.constant_folding import fold_constants
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
+from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
@@ -27,6 +29,8 @@ class Optimised(NamedTuple):
 
 def optimise(function: Function, backend: Backend) -> Optimised:
     function, replacements = eliminate_common_subexpressions(function)
+    if backend.supports(rotary_tables):
+        function = hoist_rotary_tables(function)
     function, folded = fold_constants(fold_batch_norm(function))
     if backend.supports(fused):
         function = fuse_epilogues(function)
