@@ -39,6 +39,10 @@ class Pack(NamedTuple):
 
     This is planned on demand, since most specialisations find their packs already made.
     """
+    view: Region
+    """The elements of the operand that are packed."""
+    plan_inverse: Callable[[], Subprogram] | None
+    """As `plan`, but writes those elements back from the pack. None unless that gives every bit."""
 
 
 class Subprogram(NamedTuple):
@@ -120,11 +124,14 @@ class Builder:
         source: Region,
         layout: Layout,
         fill: Callable[[Self, Region, Region], None],
+        inverse: Callable[[Self, Region, Region], None] | None = None,
     ) -> Region:
         """Returns a copy of `source` in `layout`, written by `fill(builder, source, target)`.
 
         A constant is packed once, ahead of all runs, and any other source into scratch memory in
         each run. The result of `fill` must depend only on its regions, since packs are shared.
+        `inverse(builder, source, target)` writes `source` back. With it, a pack that has the dtype
+        of its source can take the place of the original weight in memory.
         """
         key = (fill, source.offset, source.layout, layout)
         if source.buffer not in self._constants:
@@ -137,14 +144,18 @@ class Builder:
             fill(self, source, target)
             return target
         if (source.buffer, key) not in self._packs:
+            view = Region(1, source.offset, source.layout)
 
-            @functools.cache
-            def plan() -> Subprogram:
-                setup = self.fresh(2)
-                fill(setup, Region(1, source.offset, source.layout), Region(2, 0, layout))
-                return setup.finish()
+            def planner(emit: Callable[[Self, Region, Region], None]) -> Callable[[], Subprogram]:
+                @functools.cache
+                def plan() -> Subprogram:
+                    emit(setup := self.fresh(2), view, Region(2, 0, layout))
+                    return setup.finish()
 
-            pack = Pack(source.buffer, key, layout, plan)
+                return plan
+
+            undo = planner(inverse) if inverse and layout.dtype is source.dtype else None
+            pack = Pack(source.buffer, key, layout, planner(fill), view, undo)
             self._packs[source.buffer, key] = (self._first_pack + len(self._packs), pack)
         return Region(self._packs[source.buffer, key][0], 0, layout)
 

@@ -7,6 +7,7 @@ the driver cannot write C or apply the epilogue directly, the product goes throu
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -311,10 +312,16 @@ def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, real: DType) 
     """Pack B from [*batch, *depth, columns] into [*batch, panels of [*depth, whole vectors]]."""
     lanes = builder.library.registers(real).lanes
     length = math.prod(b.shape[batch_rank:-1]) * ceil_div(b.shape[-1], lanes) * lanes
-    return builder.packed(b, Layout.dense((*b.shape[:batch_rank], length), real), _pack_panels)
+    layout = Layout.dense((*b.shape[:batch_rank], length), real)
+    return builder.packed(b, layout, _pack_panels, functools.partial(_pack_panels, inverse=True))
 
 
-def _pack_panels(builder: CpuBuilder, source: Region, target: Region) -> None:
+def _pack_panels(
+    builder: CpuBuilder, source: Region, target: Region, inverse: bool = False
+) -> None:
+    def move(packed: Region, plain: Region) -> None:
+        builder.copy(*((plain, packed) if inverse else (packed, plain)))
+
     lanes = builder.library.registers(target.dtype).lanes
     panel, batch = builder.library.panel_columns(target.dtype), target.shape[:-1]
     depth, columns = source.shape[len(batch) : -1], source.shape[-1]
@@ -328,8 +335,9 @@ def _pack_panels(builder: CpuBuilder, source: Region, target: Region) -> None:
 
     if whole:
         full = source[..., : whole * panel].reshape((*batch, *depth, whole, panel))
-        builder.copy(panels(target[..., :boundary], whole, panel), full)
+        move(panels(target[..., :boundary], whole, panel), full)
     if rest:
         last = panels(target[..., boundary:], 1, ceil_div(rest, lanes) * lanes)
-        builder.fill(last[..., rest:], 0)
-        builder.copy(last[..., 0, :rest], source[..., whole * panel :])
+        if not inverse:
+            builder.fill(last[..., rest:], 0)
+        move(last[..., 0, :rest], source[..., whole * panel :])

@@ -295,9 +295,8 @@ class Primitives(Builder):
         """
         if x.dtype is dtype and order is None:
             return x
-        return self.packed(
-            x, Layout.dense(x.shape, dtype, x.layout.order if order is None else order), _copy
-        )
+        layout = Layout.dense(x.shape, dtype, x.layout.order if order is None else order)
+        return self.packed(x, layout, _copy, _copy_back)
 
     def mapped(
         self, formula: str, dtype: DType, inputs: Sequence[Region], *scalars: float
@@ -384,3 +383,7 @@ class Primitives(Builder):
 
 def _copy(builder: Primitives, source: Region, target: Region) -> None:
     builder.copy(target, source)
+
+
+def _copy_back(builder: Primitives, source: Region, target: Region) -> None:
+    builder.copy(source, target)

@@ -34,7 +34,7 @@ def load_recipe(arguments: argparse.Namespace) -> nnc.Recipe:
 
 
 def summary(graph: nnc.Graph) -> str:
-    elements = sum(value.size for value in graph.parameters.values())
+    elements = sum(graph[name].spec.size for name in graph.parameters)
     return f"nodes: {len(graph.nodes):,}, parameter elements: {elements:,}"
 
 

@@ -27,7 +27,8 @@ from nnc.core.shapes import Spec, concrete
 from nnc.ir.emitter import Emitter, NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, view_roots
-from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 from nnc.ir.views import Slice
 
 STEP = "step"

@@ -29,7 +29,7 @@ def aligned(nbytes: int) -> int:
 class Storage:
     """`nbytes` bytes at `address`, which stay valid while `owner` lives."""
 
-    __slots__ = ("address", "device", "nbytes", "owner")
+    __slots__ = ("__weakref__", "address", "device", "nbytes", "owner")
 
     def __init__(self, address: int, nbytes: int, device: str, owner: object) -> None:
         self.address = address

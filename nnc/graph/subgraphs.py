@@ -11,7 +11,8 @@ from nnc.core.errors import GraphError, brief
 from nnc.graph.graph import Graph
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
-from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 
 
 def subgraph(graph: Graph, outputs: Sequence[Symbol | str] | str) -> Graph:

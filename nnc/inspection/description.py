@@ -103,7 +103,7 @@ def describe(
     def specs(symbols: Sequence[Value | None]) -> dict[str, Spec]:
         return {tracer.name(s): arguments.with_sizes(s.spec, shown) for s in symbols if s}
 
-    uncounted = {name: value.size for name, value in plan.graph.parameters.items()}
+    uncounted = {name: plan.graph[name].spec.size for name in plan.graph.parameters}
     nodes = []
     for node in function.nodes:
         provenance = tracer.of(node)

@@ -23,7 +23,8 @@ from nnc.ir.preprocessing import Preprocessing
 from nnc.ir.states import State, check_update, initial_value
 from nnc.ir.symbols import Symbol
 from nnc.ir.tables import TensorsByName
-from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 from nnc.ir.views import View
 
 Operand: TypeAlias = "Symbol | str | TensorLike | None"

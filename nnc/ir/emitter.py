@@ -8,7 +8,8 @@ from nnc.commands.framework.base import Command
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.ir.nodes import Node, specs_of
-from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 from nnc.ir.views import View
 
 

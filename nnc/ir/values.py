@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Shape, Spec
-from nnc.core.tensor import Tensor
+from nnc.ir.variables import Variable
 
 
 class Kind(enum.StrEnum):
@@ -22,29 +21,6 @@ class Kind(enum.StrEnum):
     UPDATED = "updated"
     """A parameter or optimiser state that each run overwrites, or the value that it then has."""
     COMPUTED = "computed"
-
-
-class Variable:
-    """The storage of a parameter, a constant, optimiser state or a captured tensor.
-
-    Copies of a value share its variable, which is how plans see the effects of training.
-    """
-
-    __slots__ = ("tensor", "trainable", "written")
-
-    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
-        self.tensor = tensor
-        self.trainable = trainable
-        self.written = 0
-        """The version of the parameter store in which the tensor last changed."""
-
-    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Tensor, bool, bool]]:
-        """Leaves out `written`, since a copy belongs to a new store, whose versions start at 0."""
-        return _unpickle, (self.tensor, self.tensor.writable, self.trainable)
-
-
-def _unpickle(tensor: Tensor, writable: bool, trainable: bool) -> Variable:
-    return Variable(tensor if writable else tensor.read_only(), trainable)
 
 
 class Origin(NamedTuple):

@@ -85,7 +85,7 @@ class Executor:
             v: v.variable for v in read if v.variable and v.kind in (Kind.BOUND, Kind.UPDATED)
         }
         weights = read.keys() - self._captured.keys()
-        self._constants = ConstantPool(folded, weights, self.device, options.backend)
+        self._constants = ConstantPool(folded, weights, store, self.device, options.backend)
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
@@ -181,10 +181,10 @@ class Executor:
         return chosen
 
     def _bind(self, chosen: Specialisation) -> tuple[object, list[Tensor], list[int]]:
-        table, bound = self._constants.table(self._store.version), chosen.constants.current
-        if bound[0] is not table:
-            tensors = self._constants.fetch(table, chosen.executable.constants)
-            chosen.constants.current = bound = (table, tensors, [each.address for each in tensors])
+        keys, bound = self._constants.keys(self._store.version), chosen.constants.current
+        if bound[0] is not keys:
+            tensors = self._constants.fetch(keys, chosen.executable.constants)
+            chosen.constants.current = bound = (keys, tensors, [each.address for each in tensors])
         return bound
 
     def _on_device(self, value: Value, tensor: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class BoundConstants:
     """The constants of a template, which all its executables share."""
 
     current: tuple[object, list[Tensor], list[int]] = (None, [], [])
-    """The pool's table when the constants were fetched, their tensors, and their addresses."""
+    """The pool's keys when the constants were fetched, their tensors, and their addresses."""
 
 
 class Specialisation(NamedTuple):

@@ -17,12 +17,12 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar, TypeVarTuple
 
 from nnc.core.errors import Error, GraphError
 from nnc.core.tensor import Tensor
-from nnc.ir.values import Variable
+from nnc.ir.variables import Contents, Variable
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -34,6 +34,8 @@ class ParameterStore:
         """How many writes have ended."""
         self.replacements = 0
         """How many of those writes came from outside a training step."""
+        self.derived: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        """The folded and packed constants that any plan holds, for the others to share."""
         self._begun = 0
         self._writer: int | None = None
         self.reset_locks()
@@ -80,16 +82,22 @@ class ParameterStore:
                 self._begun = self.version = version
 
     def mark(self, variables: Iterable[Variable]) -> None:
-        """Count `variables` among those that the write in progress changes."""
+        """Count `variables` among those that the write in progress may change in place."""
         for variable in variables:
+            variable.pin()
             variable.written = self._begun
 
     def replace(self, tensors: dict[Variable, Tensor]) -> None:
         """Give variables new tensors, all or none."""
-        variables, values = list(tensors), [tensor.read_only() for tensor in tensors.values()]
-        # A loop that runs in C cannot be interrupted.
-        stores = map(setattr, variables, ["tensor"] * len(variables), values)
-        self.write(variables, lambda: list(stores))
+        contents = [Contents(tensor.read_only()) for tensor in tensors.values()]
+
+        def exchange() -> None:
+            for variable in tensors:
+                variable.written = self._begun
+            # A loop that runs in C cannot be interrupted.
+            list(map(setattr, tensors, ["contents"] * len(tensors), contents))
+
+        self.write((), exchange)
         self.replacements += 1
 
     def __reduce__(self) -> tuple[type[ParameterStore], tuple[()]]:

@@ -22,7 +22,8 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import Error, GraphError, brief, suggestion
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
-from nnc.ir.values import Value, Variable, variable_of
+from nnc.ir.values import Value, variable_of
+from nnc.ir.variables import Variable
 from nnc.runtime.executor import Arguments, Executor
 from nnc.runtime.store import ParameterStore
 from nnc.schedules import Schedule

@@ -90,7 +90,7 @@ def test_a_new_length_packs_no_weights(name, monkeypatch):
     graph = nnc.load(FOLDER / name)
     plan = graph.compile()
     plan.run(step(graph, 1, 0, 1))
-    monkeypatch.setattr(constants, "_pack", lambda *_: pytest.fail("a weight was packed again"))
+    monkeypatch.setattr(constants, "pack", lambda *_: pytest.fail("a weight was packed again"))
     for past in range(1, 8):
         assert plan.run(step(graph, 1, past, 1))["present.1.key"].shape == (1, 2, past + 1, 8)
 

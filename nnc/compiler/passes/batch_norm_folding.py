@@ -6,6 +6,8 @@ the runs, and they are evaluated again whenever a parameter changes.
 
 from __future__ import annotations
 
+import functools
+
 from nnc import cmd
 from nnc.compiler.passes.constant_folding import constant_values
 from nnc.compiler.passes.rewriting import Rewriter
@@ -14,7 +16,8 @@ from nnc.core.creation import full
 from nnc.core.shapes import Shape, Spec
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
-from nnc.ir.values import Kind, Value, Variable
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 from nnc.ir.views import Reshape
 
 
@@ -56,8 +59,7 @@ def _folded(product: Node, node: Node, fixed: set[Value]) -> list[Node]:
     spread = tuple(size if axis == axes[1] else 1 for axis, size in enumerate(w.shape))
 
     def filled(value: int) -> Value:
-        tensor = full(shapes.concrete(channels), value, y.dtype).read_only()
-        return Value(f"{y.name} {value}s", spec, Kind.CONSTANT, Variable(tensor))
+        return Value(f"{y.name} {value}s", spec, Kind.CONSTANT, _filled(spec, value))
 
     def made(what: str, shape: Shape) -> Value:
         return Value(f"{y.name} {what}", Spec(shape, y.dtype))
@@ -73,6 +75,12 @@ def _folded(product: Node, node: Node, fixed: set[Value]) -> list[Node]:
         Node(cmd.mul(), (w, factors), (new_w,)),
         Node(product.operation, (x, new_w, new_bias), (y,)),
     ]
+
+
+@functools.lru_cache(maxsize=256)
+def _filled(spec: Spec, value: int) -> Variable:
+    """Plans share what they fold from the same variables, so all of them get the same one here."""
+    return Variable(full(shapes.concrete(spec.shape), value, spec.dtype).read_only())
 
 
 def _channel_axes(product: Node, y: Value) -> tuple[int, int] | None:

@@ -55,9 +55,9 @@ def _expression(node: Node) -> Hashable:
 
 
 def _operand(value: Value | None) -> Hashable:
-    if value and value.kind is Kind.CONSTANT and value.variable:
-        tensor = value.variable.tensor
-        # NumPy can only read bfloat16 through an optional package.
-        if tensor.size <= _LARGEST_COMPARED_CONSTANT and tensor.dtype is not DType.BFLOAT16:
-            return value.spec, tensor.to("cpu").numpy().tobytes()
-    return value
+    if not (value and value.kind is Kind.CONSTANT and value.variable):
+        return value
+    # NumPy can only read bfloat16 through an optional package.
+    if value.spec.size > _LARGEST_COMPARED_CONSTANT or value.dtype is DType.BFLOAT16:
+        return value
+    return value.spec, value.variable.tensor.to("cpu").numpy().tobytes()
