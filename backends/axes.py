@@ -44,15 +44,14 @@ def single(operand_count: int) -> Axis:
 
 def axes_of(shape: Sequence[int], regions: Sequence[Region | None]) -> list[Axis]:
     """The axes of `shape` that are longer than 1, with each region broadcast to it."""
-    strides = [
-        [0] * len(shape)
-        if region is None
-        else [step * region.dtype.itemsize for step in region.layout.broadcast_to(shape).strides]
-        for region in regions
-    ]
-    return [
-        Axis(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True) if size != 1
-    ]
+    strides = [[0] * len(regions) for _ in shape]
+    for operand, region in enumerate(regions):
+        if region is not None:
+            sizes, steps, dtype = region.layout
+            for axis in range(-len(sizes), 0):
+                if sizes[axis] != 1:
+                    strides[axis][operand] = steps[axis] * dtype.itemsize
+    return [Axis(size, tuple(strides[axis])) for axis, size in enumerate(shape) if size != 1]
 
 
 def coalesce(axes: Iterable[Axis], by: int | None = None) -> list[Axis]:

@@ -29,6 +29,7 @@ def loaded_from(soname: str) -> Path | None:
 class SharedLibrary:
     def __init__(self, path: str | os.PathLike[str], variant: str = "") -> None:
         self._path = path
+        self._symbols: dict[tuple[str, DType | None, str], CData] = {}
         self._variant = variant and f"_{variant}"
         self._handle = lib.nnc_open_library(os.fsencode(path))
         if not self._handle:
@@ -42,4 +43,6 @@ class SharedLibrary:
 
     def symbol(self, name: str, real: DType | None, ctype: str = "void *") -> CData:
         """Returns the symbol that our C sources define as `VARIANT(name)`."""
-        return self.find(f"nnc_{name}{_SUFFIXES[real]}{self._variant}", ctype)
+        if (key := (name, real, ctype)) not in self._symbols:
+            self._symbols[key] = self.find(f"nnc_{name}{_SUFFIXES[real]}{self._variant}", ctype)
+        return self._symbols[key]

@@ -12,7 +12,8 @@ from nnc.core.shapes import Index
 
 
 @final
-@dataclass(frozen=True, slots=True)
+# Not frozen, since that would make each of the many regions of a lowering twice as slow to create.
+@dataclass(slots=True, unsafe_hash=True)
 class Region:
     """A strided view of a numbered buffer, whose address comes only when the steps run."""
 

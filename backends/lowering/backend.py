@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from nnc.backends.base import Backend, Implementation, Layouts
@@ -27,9 +28,13 @@ from nnc.core.shapes import concrete
 def find_lowering(declaration: type[Forward], backward: bool = False) -> Implementation | None:
     """Returns a command's lowering, after importing the module named after its family."""
     if is_built_in(declaration):
-        family = declaration.__module__.rpartition(".")[2]
-        lazy.import_module(f"{__package__}.{family}")
+        _import_family(declaration.__module__.rpartition(".")[2])
     return lowerings.get((declaration, backward))
+
+
+@functools.cache
+def _import_family(family: str) -> None:
+    lazy.import_module(f"{__package__}.{family}")
 
 
 class NativeBackend(Backend):

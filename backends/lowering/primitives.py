@@ -8,6 +8,7 @@ The main ones are `map` (an element-wise formula), `reduce`, `contract` (a GEMM 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -108,6 +109,7 @@ WIDE = DType.FLOAT64
 _TASK_ELEMENTS = 16384
 
 
+@functools.lru_cache(maxsize=256)
 def compute_dtype(*dtypes: DType) -> DType:
     """Returns the dtype in which arithmetic on these dtypes is done."""
     if DType.FLOAT64 in dtypes:

@@ -33,7 +33,8 @@ class Prepared(NamedTuple):
     """Equal for two lowerings of a command if either can take the other's place in a schedule."""
 
 
-@functools.lru_cache(maxsize=4096)
+# A larger cache lengthens the pauses of Python's garbage collector: to 80 ms at 4,096 entries.
+@functools.lru_cache(maxsize=1024)
 def prepare(
     backend: Backend,
     command: Command,

@@ -77,8 +77,8 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(self.strides[axis] for axis in axes), self.dtype)
 
     def broadcast_to(self, shape: Sequence[int]) -> Layout:
-        own = (0 if size == 1 else step for size, step in zip(*self[:2], strict=True))
-        return Layout(tuple(shape), (0,) * (len(shape) - len(self.shape)) + tuple(own), self.dtype)
+        own = [0 if size == 1 else self.strides[axis] for axis, size in enumerate(self.shape)]
+        return Layout(tuple(shape), (*[0] * (len(shape) - len(own)), *own), self.dtype)
 
     def select(self, key: object) -> tuple[Layout, int]:
         """The layout of `self[key]`, and the offset of its first element."""
@@ -90,7 +90,10 @@ class Layout(NamedTuple):
                 shapes.position_in(entry, size)
                 offset += entry % size * stride
                 continue
-            part = entry or slice(None)
+            if (part := entry) is None or part is shapes.WHOLE_AXIS:
+                shape.append(size)
+                strides.append(stride)
+                continue
             if isinstance(part.start, Dim) or isinstance(part.stop, Dim):
                 raise ShapeError(f"only a symbol can be sliced by a named size, found {part}")
             chosen = range(size)[part]

@@ -20,6 +20,7 @@ from nnc.core.errors import BoundsError, ShapeError, brief
 MAX_RANK = 8
 # Leaves room to add two extents in bytes without overflowing 64 bits.
 MAX_ELEMENTS = 2**58
+WHOLE_AXIS = slice(None)
 _LISTS = (list, tuple, range)
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -196,16 +197,23 @@ def reshaped(shape: Shape, target: Shape) -> Shape:
 
 def index_entries(key: object, rank: int) -> tuple[int | slice | None, ...]:
     """Expands the ellipsis of an index, giving an int or slice per axis, and None for new axes."""
-    entries = list(key) if isinstance(key, tuple) else [key]
-    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
-    if len(dots) > 1:
-        raise ShapeError("an index may hold only one ellipsis")
-    used = sum(entry is not None for entry in entries) - len(dots)
+    entries: list[int | slice | None] = []
+    used, ellipsis = 0, None
+    for entry in key if isinstance(key, tuple) else (key,):
+        if entry is None:
+            entries.append(None)
+        elif entry is not Ellipsis:
+            entries.append(_index_entry(entry))
+            used += 1
+        elif ellipsis is None:
+            ellipsis = len(entries)
+        else:
+            raise ShapeError("an index may hold only one ellipsis")
     if used > rank:
         raise BoundsError(f"{used} indices are too many for rank {rank}")
-    position = dots[0] if dots else len(entries)
-    entries[position : position + 1] = [slice(None)] * (rank - used)
-    return tuple(map(_index_entry, entries))
+    position = len(entries) if ellipsis is None else ellipsis
+    entries[position:position] = [WHOLE_AXIS] * (rank - used)
+    return tuple(entries)
 
 
 def position_in(index: int, size: Size) -> Size:
@@ -243,11 +251,11 @@ def slice_length(part: slice, size: Size) -> Size:
     return (span + abs(step) - 1) // abs(step)
 
 
-def _index_entry(entry: object) -> int | slice | None:
-    if entry is None:
-        return None
+def _index_entry(entry: object) -> int | slice:
     if not isinstance(entry, slice):
         return whole(entry, "an index that is no slice (index_select takes lists)")
+    if entry.start is entry.stop is entry.step is None:
+        return WHOLE_AXIS
     start, stop = (
         end if end is None or isinstance(end, Dim) else whole(end, "a slice's bound")
         for end in (entry.start, entry.stop)

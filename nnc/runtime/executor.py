@@ -30,7 +30,7 @@ from nnc.runtime.specialisation import Specialisation, Specialiser
 from nnc.runtime.store import ParameterStore
 
 # How many executables a plan keeps. The least recently used one is dropped first.
-MOST_SPECIALISATIONS = 32
+MOST_SPECIALISATIONS = 64
 
 Arguments: TypeAlias = dict[Value, Tensor]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 from nnc.commands.framework import rules
 from nnc.core.creation import as_tensor, tensor
@@ -50,13 +51,12 @@ def _converted(value: Value, given: object) -> Tensor:
         raise error.within(f"input {value.name!r}") from None
 
 
-class InputSizes(Mapping[str, int]):
+class InputSizes(dict[str, int]):
     """The sizes of the named dimensions, taken from arguments whose shapes it also checks."""
 
     def __init__(self, origins: Mapping[str, Value], layouts: Mapping[Value, Layout]) -> None:
         """`origins` has a value that names each dimension."""
         self._origins = dict(origins)
-        self._found: dict[str, int] = {}
         # The many tensors of a KV cache are all alike, and one check serves for them.
         distinct: dict[tuple[Spec, Layout], Value] = {}
         for value, layout in layouts.items():
@@ -70,32 +70,21 @@ class InputSizes(Mapping[str, int]):
     @property
     def of_inputs(self) -> dict[str, int]:
         """The sizes that inputs have given, without those that only states have."""
-        return {n: size for n, size in self._found.items() if self._origins[n].kind is Kind.INPUT}
+        return {name: size for name, size in self.items() if self._origins[name].kind is Kind.INPUT}
 
     def _note(self, name: str, size: int, value: Value) -> None:
-        if name not in self._found:
-            self._found[name], self._origins[name] = size, value
-        elif self._found[name] != size:
+        if name not in self:
+            self[name], self._origins[name] = size, value
+        elif self[name] != size:
             hint = "; reset the session to start with other sizes" * (value.kind is Kind.STATE)
             raise ShapeError(
-                f"dimension {name!r} is {self._found[name]} in {_title(self._origins[name])}, "
+                f"dimension {name!r} is {self[name]} in {_title(self._origins[name])}, "
                 f"but {size} in {_title(value)}{hint}"
             )
 
-    def __getitem__(self, name: str) -> int:
-        if name not in self._found:
-            origin = _title(self._origins[name])
-            raise ShapeError(f"{origin} is missing, which gives dimension {name!r} its size")
-        return self._found[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._origins
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._origins)
-
-    def __len__(self) -> int:
-        return len(self._origins)
+    def __missing__(self, name: str) -> NoReturn:
+        origin = _title(self._origins[name])
+        raise ShapeError(f"{origin} is missing, which gives dimension {name!r} its size")
 
 
 def _title(value: Value) -> str:

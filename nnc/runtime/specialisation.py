@@ -36,6 +36,12 @@ class Specialisation(NamedTuple):
     constants: BoundConstants
 
 
+class _Entry(NamedTuple):
+    template: Template
+    size_kinds: list[int]
+    constants: BoundConstants
+
+
 class Specialiser:
     def __init__(self, function: Function, states: Sequence[StateSlot], backend: Backend) -> None:
         self._function, self._states, self._backend = function, states, backend
@@ -45,8 +51,7 @@ class Specialiser:
             for size in value.shape
             if not isinstance(size, int)
         }
-        self._templates: deque[tuple[Template, BoundConstants]] = deque(maxlen=_MOST_TEMPLATES)
-        self._latest: list[tuple[Template, BoundConstants]] = []
+        self._templates: deque[_Entry] = deque(maxlen=_MOST_TEMPLATES)
 
     def sizes(self, layouts: Mapping[Value, Layout]) -> InputSizes:
         return InputSizes(self._origins, layouts)
@@ -54,15 +59,15 @@ class Specialiser:
     def specialise(self, *arguments: tuple[Value, Layout]) -> Specialisation:
         layouts = dict(arguments)
         sizes = self.sizes(layouts)
-        # The template that served last is the likeliest to serve again.
-        for entry in [*self._latest, *self._templates]:
-            if executable := entry[0].instantiate(layouts, sizes):
+        # Sizes of 0 and 1 change a schedule the most, so templates that agree on those come first.
+        kinds = [min(size, 2) for size in sizes.values()]
+        for entry in sorted(self._templates, key=lambda entry: entry.size_kinds != kinds):
+            if executable := entry.template.instantiate(layouts, sizes):
                 break
         else:
-            entry = schedule(self._function, layouts, sizes, self._backend), BoundConstants()
-            executable = entry[0].instantiate(layouts, sizes)
+            template = schedule(self._function, layouts, sizes, self._backend)
+            executable = template.instantiate(layouts, sizes)
             assert executable, "a template fits the shapes that it was made for"
-            self._templates.appendleft(entry)
-        self._latest = [entry]
+            self._templates.appendleft(entry := _Entry(template, kinds, BoundConstants()))
         check_updates(self._states, executable, layouts, sizes.of_inputs)
-        return Specialisation(executable, entry[1])
+        return Specialisation(executable, entry.constants)

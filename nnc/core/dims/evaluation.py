@@ -25,6 +25,8 @@ def evaluate(size: Size, sizes: Mapping[str, Size]) -> Size:
     """Returns `size` with its names replaced. A name that `sizes` lacks is an error."""
     if isinstance(size, int):
         return size
+    if isinstance(number := sizes.get(size.key), int):  # most sizes are a bare name
+        return number
     if all(_is_unchanged(factor, sizes) for factor in terms.factors_of(size)):
         return size
     values: dict[Factor, Any] = {}
