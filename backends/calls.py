@@ -26,7 +26,12 @@ class PreparedCall:
     __slots__ = ("allocated", "device", "direct", "handle", "program", "run", "scratch_bytes")
 
     def __init__(
-        self, program: Program, queue: Queue, device: str, outputs: Sequence[Region | None]
+        self,
+        program: Program,
+        queue: Queue,
+        device: str,
+        operand_count: int,
+        outputs: Sequence[Region | None],
     ) -> None:
         self.program, self.handle, self.device = program, program.handle, device
         self.run = queue.run
@@ -34,7 +39,7 @@ class PreparedCall:
         self.scratch_bytes = part.subprogram.scratch_bytes
         self.allocated = tuple(region and region.layout for region in outputs)
         """The layouts of the outputs to allocate, if the caller passes none."""
-        is_small = not self.scratch_bytes and len(part.bindings) <= 1 + lib.NNC_MAX_OPERANDS
+        is_small = not self.scratch_bytes and operand_count <= lib.NNC_MAX_OPERANDS
         is_direct = is_small and self.run is lib.nnc_run
         self.direct = int(ffi.cast("uintptr_t", self.handle)) if is_direct else 0
         """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
@@ -133,7 +138,9 @@ class BoundCall:
                 copy = data_transfer().resolve([source.layout.spec])
                 backend.lower(builder, copy, [source], [target])
         program = Program.of(self.call.command.title, builder.finish(), hazards)
-        return PreparedCall(program, backend.queue(device), device, self.outputs)
+        return PreparedCall(
+            program, backend.queue(device), device, self._operand_count, self.outputs
+        )
 
     def _in_place(self) -> defaultdict[int, set[int]]:
         """Maps each input's buffer to the buffers of the outputs that may overwrite it in place."""
