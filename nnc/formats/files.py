@@ -17,7 +17,11 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from nnc.backends.threads import get_num_threads
+from nnc.core.dtypes import DType
 from nnc.core.errors import Error, FileError
+from nnc.core.layout import Layout
+from nnc.core.storage import host_array
+from nnc.core.tensor import Tensor
 
 Writer: TypeAlias = Callable[[Path], object]
 _RANDOM_DIGITS = 12
@@ -49,8 +53,15 @@ def check_readable(path: Path) -> None:
                 raise FileError(f"{path}: this is a Git LFS pointer: fetch it with `git lfs pull`")
 
 
-def read_into(target: memoryview, descriptor: int, offset: int) -> None:
-    """Fills `target` from a file. Threads split a large read, since its page faults are slow."""
+def writable_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a dense CPU tensor. NumPy need not know its dtype."""
+    layout = Layout((tensor.nbytes,), (1,), DType.UINT8)
+    return host_array(tensor.address, layout, writable=True, owner=tensor).data
+
+
+def read_tensor(tensor: Tensor, descriptor: int, offset: int) -> None:
+    """Fills `tensor` from a file. Threads split a large read, since its page faults are slow."""
+    target = writable_bytes(tensor)
     count = max(min(get_num_threads(), len(target) // _MIN_BYTES_PER_THREAD), 1)
     ends = [len(target) * part // count for part in range(count + 1)]
     done = ends[:-1]

@@ -15,11 +15,15 @@ from typing import cast
 import numpy as np
 from numpy.lib import format as npy
 
-from nnc.core.creation import empty
+from nnc.core import shapes
+from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, FileError, brief, error_context
+from nnc.core.layout import Layout
+from nnc.core.slabs import Slab
+from nnc.core.tensor import Tensor
 from nnc.formats.data.casting import upcast_bfloat16
-from nnc.formats.files import attempt, check_readable, read_into
+from nnc.formats.files import attempt, check_readable, read_tensor
 
 # A dtype's code in a safetensors file is one of these, followed by its bits, as in F32.
 _DTYPE_PREFIXES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex"}
@@ -95,10 +99,18 @@ class Archive(Mapping[str, Array]):
 
     path: Path
     names: Collection[str]
-    read: Callable[[str], Array]
+    read: Callable[[str], Array | Tensor]
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Array:
+        value = self._read(name)
+        return value.numpy() if isinstance(value, Tensor) else value
+
+    def tensor(self, name: str) -> Tensor:
+        """Reads an array as a tensor, which for bfloat16 spares the slow import of ml_dtypes."""
+        return as_tensor(self._read(name))
+
+    def _read(self, name: str) -> Array | Tensor:
         if name not in self.names:
             raise KeyError(name)
         with attempt(f"read {name!r}", self.path):
@@ -141,8 +153,9 @@ def _open_safetensors(path: Path) -> Iterator[Archive]:
     with path.open("rb") as file, safe_open(path, framework="numpy"):
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, metadata = file.tell(), header.pop("__metadata__", None)
+        slab = Slab(os.fstat(file.fileno()).st_size)
 
-        def read(name: str) -> Array:
+        def read(name: str) -> Tensor:
             entry = header[name]
             if (dtype := _dtype_name(entry["dtype"])) not in list(DType):
                 raise DTypeError(
@@ -150,10 +163,10 @@ def _open_safetensors(path: Path) -> Iterator[Archive]:
                     f"convert it to one of {', '.join(DType)}"
                 )
             with error_context(f"{path}: {name!r}"):
-                array = empty(entry["shape"], dtype).numpy()
-            data = array.reshape(-1).view(np.uint8)
-            read_into(data.data, file.fileno(), start + entry["data_offsets"][0])
-            return array
+                shape = shapes.concrete(shapes.as_shape(entry["shape"]))
+                tensor = slab.allocate(Layout.dense(shape, DType(dtype)))
+            read_tensor(tensor, file.fileno(), start + entry["data_offsets"][0])
+            return tensor
 
         yield Archive(path, dict.fromkeys(sorted(header)), read, metadata or {})
 
@@ -173,12 +186,12 @@ def _open_shards(path: Path) -> Iterator[Archive]:
         def shard(place: str) -> Archive:
             return stack.enter_context(open_arrays(path.parent / place))
 
-        def read(name: str) -> Array:
+        def read(name: str) -> Tensor:
             with error_context(f"{path}: the shard that holds {name!r}"):
                 arrays = shard(place := places[name])
             if name not in arrays:
                 raise FileError(f"{path}: it says that {place} holds {name!r}, but it does not")
-            return arrays[name]
+            return arrays.tensor(name)
 
         yield Archive(path, places, read)
 

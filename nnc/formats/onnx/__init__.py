@@ -1,6 +1,7 @@
-"""Imports ONNX models, through the onnx package.
+"""Imports ONNX models.
 
-The importer translates a model in one pass over its nodes:
+`model_file` parses the file, and reads each weight straight into its tensor. The importer then
+translates the model in one pass over its nodes:
 
 1. `node_passes` inlines the model's local functions, drops dead nodes and sorts the rest.
 2. `input_specs` declares the inputs, with symbolic sizes for their named dimensions.
@@ -34,8 +35,8 @@ def read_model(path: Path, weights: Path | Mapping[str, object] | None) -> Funct
     if not importlib.util.find_spec("onnx"):
         raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")
     from nnc.formats.onnx.importer import import_model
-    from nnc.formats.onnx.model_file import read_file
+    from nnc.formats.onnx.model_file import open_model
 
     with contextlib.ExitStack() as stack:
         arrays = stack.enter_context(open_arrays(weights)) if isinstance(weights, Path) else weights
-        return import_model(read_file(path), path, arrays or {})
+        return import_model(stack.enter_context(open_model(path)), arrays or {})

@@ -6,17 +6,14 @@
 
 A converter gets the node's inputs in order, with None for an omitted one, and returns a symbol for
 each output. It rejects a node by raising any `nnc.Error`. The importer also rejects a node that has
-an attribute which its converter did not read, so no attribute is silently ignored.
+an attribute which its converter did not read, so no attribute is silently ignored. A new operator
+also needs its entry in the table that `schemas` describes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
-
-import onnx
-from onnx import AttributeProto
 
 from nnc import cmd
 from nnc.commands.framework.base import Command
@@ -25,11 +22,22 @@ from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import format_shape
 from nnc.formats.onnx.builder import Builder
-from nnc.formats.onnx.model_file import array_of
+from nnc.formats.onnx.model_file import ModelFile
+from nnc.formats.onnx.protos import AttributeProto, NodeProto, TensorProto
+from nnc.formats.onnx.schemas import Schema
 from nnc.ir.symbols import Symbol
 
 Converter: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
 F = TypeVar("F", bound=Converter)
+_VALUE_FIELDS = {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INTS: "ints",
+    AttributeProto.STRINGS: "strings",
+}
 
 
 class Operator(NamedTuple):
@@ -63,9 +71,7 @@ def with_attributes(name: str, declaration: Callable[..., Command], *attributes:
 class Op:
     """One node of a model, as its converter sees it: attributes, known inputs and the builder."""
 
-    def __init__(
-        self, builder: Builder, node: onnx.NodeProto, schema: onnx.defs.OpSchema, path: Path
-    ) -> None:
+    def __init__(self, builder: Builder, node: NodeProto, schema: Schema, file: ModelFile) -> None:
         self.type: str = node.op_type
         self.version: int = schema.since_version
         """The opset in which this operator last changed."""
@@ -76,7 +82,7 @@ class Op:
         self.constant, self.fixed = builder.constant, builder.values.fixed
         self.required = builder.values.required
         self._schema = schema
-        self._path = path
+        self._file = file
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.unread = set(self._attributes)
 
@@ -86,12 +92,10 @@ class Op:
     def attribute(self, name: str, default: Any = None) -> Any:
         """Returns an attribute's value. If absent, ONNX's own default applies, then `default`."""
         self.unread.discard(name)
-        found = self._attributes.get(name)
-        if found is None and name in self._schema.attributes:
-            found = self._schema.attributes[name].default_value
-        if found is None or found.type == AttributeProto.UNDEFINED:
-            return default
-        return self._decode(onnx.helper.get_attribute_value(found))
+        if (found := self._attributes.get(name)) is not None:
+            return self._decode(getattr(found, _VALUE_FIELDS[found.type]))
+        declared = self._schema.attributes.get(name)
+        return default if not declared or declared.default is None else declared.default
 
     def choice(self, name: str, *supported: Any, default: Any = None) -> Any:
         """Returns an attribute, after checking that it has one of the supported values."""
@@ -151,8 +155,8 @@ class Op:
         return listed
 
     def _decode(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(self._decode, value))
-        if isinstance(value, onnx.TensorProto):
-            return array_of(value, self._path)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        if isinstance(value, TensorProto):
+            return self._file.array(value)
+        return list(map(self._decode, value)) if isinstance(value, Sequence) else value

@@ -9,8 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
-import onnx
-
+from nnc.formats.onnx.protos import AttributeProto, ModelProto, NodeProto
 from nnc.ir.symbols import Symbol
 
 # These operators are still translated as they were for version 2 checkpoints. Remove an operator
@@ -20,7 +19,7 @@ _STABLE_OPERATORS = frozenset(
 )
 
 
-def has_stable_translation(model: onnx.ModelProto, translated: int) -> bool:
+def has_stable_translation(model: ModelProto, translated: int) -> bool:
     """Returns True if a model is imported as it was for version 2 checkpoints.
 
     `translated` is the number of nodes that are left after inlining and pruning.
@@ -29,7 +28,7 @@ def has_stable_translation(model: onnx.ModelProto, translated: int) -> bool:
     return len(nodes) == translated and all(node.op_type in _STABLE_OPERATORS for node in nodes)
 
 
-def model_digest(model: onnx.ModelProto, initializers: Iterable[Symbol]) -> str:
+def model_digest(model: ModelProto, initializers: Iterable[Symbol]) -> str:
     """Returns the SHA-256 of a model's nodes and of the values that may become command parameters.
 
     It leaves out the weights, which are slow to read and which a checkpoint compares by name. It
@@ -47,7 +46,7 @@ def model_digest(model: onnx.ModelProto, initializers: Iterable[Symbol]) -> str:
     return state.hexdigest()
 
 
-def _describe(model: onnx.ModelProto) -> Iterator[object]:
+def _describe(model: ModelProto) -> Iterator[object]:
     yield [(each.domain, each.version) for each in model.opset_import]
     yield [(t.name, t.data_type, list(t.dims)) for t in model.graph.initializer]
     yield from _describe_nodes(model.graph.node, ())
@@ -57,7 +56,7 @@ def _describe(model: onnx.ModelProto) -> Iterator[object]:
 
 
 def _describe_nodes(
-    nodes: Sequence[onnx.NodeProto], defaults: Iterable[onnx.AttributeProto]
+    nodes: Sequence[NodeProto], defaults: Iterable[AttributeProto]
 ) -> Iterator[object]:
     for node in nodes:
         yield [node.op_type, list(node.input), list(node.output), len(node.attribute)]

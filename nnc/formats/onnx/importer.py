@@ -6,11 +6,6 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-import onnx
-from onnx.defs import OpSchema
 
 from nnc.commands.framework import rules
 from nnc.compiler.passes.dead_code import remove_unused
@@ -19,33 +14,34 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.onnx import model_file, operators, patterns  # noqa: F401
+from nnc.formats.data.arrays import Archive
+from nnc.formats.onnx import operators, patterns  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.converter import OPERATORS, Op
 from nnc.formats.onnx.diagnostics import Diagnostics, describe_unexpected
 from nnc.formats.onnx.digest import has_stable_translation, model_digest
 from nnc.formats.onnx.initializers import Initializers, VariableSpec
 from nnc.formats.onnx.input_specs import InputSpecs
+from nnc.formats.onnx.model_file import ModelFile, dtype_of
 from nnc.formats.onnx.node_passes import STANDARD_DOMAINS, inline_calls, label_of, prune_and_sort
 from nnc.formats.onnx.patterns.matching import PatternMatcher
+from nnc.formats.onnx.protos import AttributeProto, NodeProto, TensorProto
+from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, find_schema
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
 
-NEWEST_OPSET = 29
-"""A later opset may give an operator a meaning that its converter does not know."""
 
-
-def import_model(model: onnx.ModelProto, path: Path, weights: Mapping[str, object]) -> Function:
-    """Translates a model. `path` appears in messages, and locates any external data."""
-    diagnostics = Diagnostics(path)
+def import_model(file: ModelFile, weights: Mapping[str, object]) -> Function:
+    diagnostics = Diagnostics(file.path)
     with diagnostics.whole_model():
-        return _Importer(model, path, diagnostics).run(weights)
+        return _Importer(file, diagnostics).run(weights)
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path, diagnostics: Diagnostics) -> None:
-        self._model, self._path, self._diagnostics = model, path, diagnostics
+    def __init__(self, file: ModelFile, diagnostics: Diagnostics) -> None:
+        self._file, self._diagnostics = file, diagnostics
+        self._model = model = file.model
         self._source = source = model.graph
         outputs = [value.name for value in source.output]
         self._steps = prune_and_sort(inline_calls(model), outputs)
@@ -117,12 +113,14 @@ class _Importer:
                 with self._reporting("initialiser", sparse.values.name):
                     raise ParameterError("sparse tensors are not supported")
 
-    def _add_initializer(self, tensor: onnx.TensorProto, weights: Mapping[str, object]) -> None:
-        spec = Spec(tuple(tensor.dims), model_file.dtype_of(tensor.data_type))
-        stored = functools.cache(lambda: model_file.array_of(tensor, self._path))
+    def _add_initializer(self, tensor: TensorProto, weights: Mapping[str, object]) -> None:
+        spec = Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
+        stored = functools.cache(lambda: self._file.tensor(tensor))
 
         def replacement(name: str) -> Tensor:
-            value = as_tensor(weights[name])
+            value = (
+                weights.tensor(name) if isinstance(weights, Archive) else as_tensor(weights[name])
+            )
             about = "its replacement" if name == tensor.name else f"the replacement of {name!r}"
             rules.require_spec(about, value.layout.spec, spec)
             return value
@@ -133,23 +131,25 @@ class _Importer:
             The replacement serves only if the file's data is missing.
             """
             with contextlib.suppress(FileError):
-                return stored()
+                return stored().numpy()
             return value.to("cpu").numpy()
 
-        value = replacement(tensor.name) if tensor.name in weights else as_tensor(stored())
+        value = replacement(tensor.name) if tensor.name in weights else stored()
         variables = [VariableSpec(tensor.name, is_trainable=False, is_constant=True)]
         if spec.dtype.is_float:
             variables = self._initializers.untie(tensor, exported)
         for name, is_trainable, is_constant in variables:
             own = replacement(name) if name in weights and name != tensor.name else value
+            # One variable takes over what was read from a file. A user's own array may change.
+            copy = name != tensor.name or (name in weights and not isinstance(weights, Archive))
             self._stored_as[name] = tensor.name
             self._symbols[name] = (
-                self._graph.constant(name, own)
+                self._graph.constant(name, own, copy=copy)
                 if is_constant
-                else self._graph.parameter(name, own, trainable=is_trainable)
+                else self._graph.parameter(name, own, copy=copy, trainable=is_trainable)
             )
 
-    def _add_node(self, node: onnx.NodeProto, opset: int) -> None:
+    def _add_node(self, node: NodeProto, opset: int) -> None:
         is_unreliable = not self._unreliable.isdisjoint(node.input)
         report = functools.partial(self._diagnostics.add, place=f"node {label_of(node)!r}")
         results: Sequence[Symbol | None] | None = None
@@ -181,41 +181,39 @@ class _Importer:
                 result = results[position] if results else self._placeholder(name, node)
                 self._symbols[name] = result and self._adopt_name(result, name)
 
-    def _schema(self, node: onnx.NodeProto, opset: int) -> OpSchema:
+    def _schema(self, node: NodeProto, opset: int) -> Schema:
         name = node.op_type
         if node.domain not in STANDARD_DOMAINS:
             raise ParameterError(f"operator {node.domain}.{name} is not supported")
         if name not in OPERATORS:
             raise ParameterError(f"operator {name} is not supported")
-        if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
-            package = "nnc" if newest == NEWEST_OPSET else "onnx"
-            raise ParameterError(f"opset {opset} is newer than {newest}: upgrade {package}")
-        if opset < OPERATORS[name].since or not onnx.defs.has(name, opset):
+        if opset > NEWEST_OPSET:
+            raise ParameterError(f"opset {opset} is newer than {NEWEST_OPSET}: upgrade nnc")
+        if opset < OPERATORS[name].since or not (schema := find_schema(name, opset)):
             raise ParameterError(f"operator {name} is not supported at opset {opset}")
-        schema = onnx.defs.get_schema(name, opset)
         _check_attributes(node, schema)
         return schema
 
-    def _inputs(self, node: onnx.NodeProto, schema: OpSchema) -> list[Symbol | None] | None:
+    def _inputs(self, node: NodeProto, schema: Schema) -> list[Symbol | None] | None:
         """Checks a node's arity and returns its inputs, or None if an earlier error lost one."""
-        if not schema.min_input <= len(node.input) <= schema.max_input:
-            raise OperandError(f"{node.op_type}: cannot take {len(node.input)} inputs")
-        if not schema.min_output <= len(node.output) <= schema.max_output:
+        names, slots = node.input[:], schema.inputs
+        if not slots.least <= len(names) <= slots.most:
+            raise OperandError(f"{node.op_type}: cannot take {len(names)} inputs")
+        if not schema.outputs.least <= len(node.output) <= schema.outputs.most:
             raise OperandError(f"{node.op_type}: cannot give {len(node.output)} outputs")
-        for position, name in enumerate(node.input):
-            slot = schema.inputs[min(position, len(schema.inputs) - 1)]
-            if not name and slot.option != OpSchema.FormalParameterOption.Optional:
-                raise OperandError(f"{node.op_type}: input {slot.name} is required")
+        for position, name in enumerate(names):
+            if not name and slots.name(position) not in slots.optional:
+                raise OperandError(f"{node.op_type}: input {slots.name(position)} is required")
             if name and name not in self._symbols:
                 raise GraphError(f"{node.op_type}: nothing before it makes its input {name!r}")
-        if any(name and self._symbols[name] is None for name in node.input):
+        if any(name and self._symbols[name] is None for name in names):
             return None
-        return [self._symbols.get(name) for name in node.input]
+        return [self._symbols.get(name) for name in names]
 
     def _translate(
-        self, node: onnx.NodeProto, schema: OpSchema, inputs: list[Symbol | None]
+        self, node: NodeProto, schema: Schema, inputs: list[Symbol | None]
     ) -> list[Symbol | None]:
-        op = Op(self._builder, node, schema, self._path)
+        op = Op(self._builder, node, schema, self._file)
         made = OPERATORS[node.op_type].function(op, *inputs)
         results: list[Symbol | None] = [made] if isinstance(made, Symbol) else list(made)
         results += [None] * (len(node.output) - len(results))
@@ -223,8 +221,7 @@ class _Importer:
             raise ParameterError(f"attribute {', '.join(sorted(op.unread))} is not supported")
         for position, (name, result) in enumerate(zip(node.output, results, strict=False)):
             if name and not result and name in self._readers:
-                slot = schema.outputs[min(position, len(schema.outputs) - 1)]
-                raise ParameterError(f"output {slot.name} is not supported")
+                raise ParameterError(f"output {schema.outputs.name(position)} is not supported")
             if name and result:
                 result = self._builder.fold(result, name)
                 is_new = result not in self._named
@@ -238,7 +235,7 @@ class _Importer:
         self._named.add(symbol)
         return symbol
 
-    def _placeholder(self, name: str, node: onnx.NodeProto) -> Symbol | None:
+    def _placeholder(self, name: str, node: NodeProto) -> Symbol | None:
         """Returns a substitute for the output of a failed node, so that its readers get checked."""
         inputs = list(filter(None, map(self._symbols.get, node.input)))
         if not any(map(self._builder.values.reads_data, inputs)):
@@ -248,14 +245,14 @@ class _Importer:
         return inputs[0]
 
 
-def _check_attributes(node: onnx.NodeProto, schema: OpSchema) -> None:
-    declared: Mapping[str, Any] = schema.attributes
+def _check_attributes(node: NodeProto, schema: Schema) -> None:
+    declared = schema.attributes
     given = {attribute.name: attribute for attribute in node.attribute}
     if unknown := sorted(given.keys() - declared.keys()):
         raise ParameterError(f"{node.op_type}: attribute {', '.join(unknown)} is not supported")
     for name, attribute in declared.items():
         if attribute.required and name not in given:
             raise ParameterError(f"{node.op_type}: attribute {name} is required")
-        if name in given and given[name].type != int(attribute.type):
-            kind = attribute.type.name.lower()
+        if name in given and given[name].type != getattr(AttributeProto, attribute.type):
+            kind = attribute.type.lower()
             raise ParameterError(f"{node.op_type}: attribute {name} must be {kind}")

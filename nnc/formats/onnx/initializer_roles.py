@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto
 
 from nnc.core.dtypes import Array
+from nnc.formats.onnx.protos import NodeProto, TensorProto
 
 # Attention masks hold -10,000, the lowest number of their dtype, or -inf.
 _MASK_THRESHOLD = -9984  # -10,000 in bfloat16
@@ -53,7 +53,9 @@ class InitializerValue:
     @functools.cached_property
     def is_uniform(self) -> bool:
         """True if all elements are equal. Two such tensors can be equal by coincidence."""
-        return not self.array.size or bool(np.all(self.array == self.array.flat[0]))
+        flat = self.array.reshape(-1)
+        # The first few elements nearly always decide, which saves a pass over a large weight.
+        return all(np.all(part == flat[:1]) for part in (flat[:64], flat))
 
     @property
     def is_additive_mask(self) -> bool:

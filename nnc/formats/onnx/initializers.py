@@ -16,11 +16,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from nnc.core.dtypes import Array
 from nnc.formats.onnx.initializer_roles import NORMS, InitializerValue, Role, Roles, Use
 from nnc.formats.onnx.node_passes import Step
+from nnc.formats.onnx.protos import ModelProto, NodeProto, TensorProto
 from nnc.formats.onnx.torch_metadata import LITERAL, Owner, TorchMetadata
 
 _MASK_THRESHOLD = -6e4  # just above the lowest float16
@@ -51,7 +51,7 @@ class _Group(NamedTuple):
 
 
 class Initializers:
-    def __init__(self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    def __init__(self, model: ModelProto, nodes: Sequence[NodeProto]) -> None:
         graph = model.graph
         self._roles = Roles(nodes, {tensor.name: tensor for tensor in graph.initializer})
         self._metadata = TorchMetadata(model)
@@ -60,7 +60,7 @@ class Initializers:
         self._renamed: list[tuple[Use, str]] = []
         self._promoted: set[str] = set()
 
-    def untie(self, tensor: onnx.TensorProto, read: Callable[[], Array]) -> list[VariableSpec]:
+    def untie(self, tensor: TensorProto, read: Callable[[], Array]) -> list[VariableSpec]:
         """Returns the variables for an initializer. The first one has the initializer's name."""
         value, variables = InitializerValue(tensor, read), []
         for alias, uses in self._aliases(tensor.name, value).items():

@@ -6,12 +6,11 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable
 
-import onnx
-
 from nnc.core import dims
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import Spec
 from nnc.formats.onnx.model_file import dtype_of
+from nnc.formats.onnx.protos import TensorShapeProto, ValueInfoProto
 
 _WORDS = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
 # Converters write these for an unknown size. Two occurrences need not be the same size.
@@ -25,13 +24,13 @@ class InputSpecs:
     never parsed as an expression.
     """
 
-    def __init__(self, inputs: Iterable[onnx.ValueInfoProto]) -> None:
+    def __init__(self, inputs: Iterable[ValueInfoProto]) -> None:
         given = (size.dim_param for value in inputs for size in value.type.tensor_type.shape.dim)
         self._names: dict[Hashable, str] = {
             text: text for text in given if text not in _ANONYMOUS and text == _identifier(text)
         }
 
-    def spec_of(self, value: onnx.ValueInfoProto) -> Spec:
+    def spec_of(self, value: ValueInfoProto) -> Spec:
         if not value.type.HasField("tensor_type"):
             raise DTypeError(f"only tensors are supported, found {value.type.WhichOneof('value')}")
         declared = value.type.tensor_type
@@ -41,7 +40,7 @@ class InputSpecs:
         sizes = enumerate(declared.shape.dim)
         return Spec(tuple(self._size(value.name, axis, size) for axis, size in sizes), dtype)
 
-    def _size(self, owner: str, axis: int, size: onnx.TensorShapeProto.Dimension) -> dims.Size:
+    def _size(self, owner: str, axis: int, size: TensorShapeProto.Dimension) -> dims.Size:
         if size.HasField("dim_value") and size.dim_value >= 0:
             return size.dim_value
         is_anonymous = size.dim_param in _ANONYMOUS

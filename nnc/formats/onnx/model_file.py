@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import FileError, ParameterError, brief
-from nnc.formats.files import attempt, check_readable
+from nnc.core.layout import Layout
+from nnc.core.slabs import Slab
+from nnc.core.tensor import Tensor
+from nnc.formats.files import attempt, check_readable, read_tensor, writable_bytes
+from nnc.formats.onnx.protos import ModelProto, TensorProto
+from nnc.formats.onnx.wire_format import split_model
 
-_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(each.numpy): each for each in DType}
+_DTYPES = {
+    TensorProto.DataType.Value(
+        {"float32": "FLOAT", "float64": "DOUBLE"}.get(each, each.upper())
+    ): each
+    for each in DType
+}
+# The lists that hold values where there is no `raw_data`. All other dtypes are in `int32_data`.
+_LISTS = {DType.FLOAT32: "float_data", DType.FLOAT64: "double_data", DType.INT64: "int64_data"}
+# The location of external data that lies in the model's own file. No file can have this name.
+_OWN_FILE = "\0"
 
 
-def read_file(path: Path) -> onnx.ModelProto:
-    """Parses a model, without loading its external data."""
+@contextlib.contextmanager
+def open_model(path: Path) -> Iterator[ModelFile]:
+    """Parses a model. Its large tensors are read on demand, as long as it is open."""
     check_readable(path)
-    with attempt("read it", path):
-        data = path.read_bytes()
-    with attempt("read it as an ONNX model", path):
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-        if not (model.graph.output and model.opset_import):
-            raise ValueError("it is cut short, or lacks outputs or an operator set")
-    return model
+    with contextlib.ExitStack() as stack:
+        with attempt("read it", path):
+            file = stack.enter_context(path.open("rb"))
+        with attempt("read it as an ONNX model", path):
+            model_file = ModelFile(path, file, stack)
+        yield model_file
 
 
 def dtype_of(code: int) -> DType:
@@ -38,33 +53,88 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
-def array_of(tensor: TensorProto, model_path: Path) -> Array:
-    """Returns a tensor's values, from the model's file or from its external data."""
-    dtype = dtype_of(tensor.data_type)
-    with attempt(f"read tensor {brief(tensor.name)}", model_path):
-        shape = tuple(tensor.dims)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {shapes.format_shape(shape)}")
-        if tensor.data_location != TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
-        data = _external_bytes(tensor, math.prod(shape) * dtype.itemsize, model_path)
-        return np.frombuffer(data, dtype.numpy).reshape(shape)
+class ModelFile:
+    def __init__(self, path: Path, file: BinaryIO, stack: contextlib.ExitStack) -> None:
+        """`stack` closes the files of external data."""
+        self.path, self._stack = path, stack
+        # Files stay open, since another file may be renamed to their path meanwhile.
+        self._files = {_OWN_FILE: file}
+        data, spans = split_model(file)
+        self.model: ModelProto = ModelProto.FromString(data)
+        if not (self.model.graph.output and self.model.opset_import):
+            raise ValueError("it is cut short, or lacks outputs or an operator set")
+        initializers = self.model.graph.initializer
+        for position, span in spans.items():
+            if (stored := initializers[position]).data_location != TensorProto.EXTERNAL:
+                stored.data_location = TensorProto.EXTERNAL
+                for key, value in {"location": _OWN_FILE, **span._asdict()}.items():
+                    stored.external_data.add(key=key, value=str(value))
+        known = (each for each in initializers if each.data_type in _DTYPES)
+        self._slab = Slab(sum(math.prod(t.dims) * _DTYPES[t.data_type].itemsize for t in known))
 
+    def tensor(self, stored: TensorProto) -> Tensor:
+        """Reads a tensor into new memory, from the model's file or from its external data."""
+        dtype = dtype_of(stored.data_type)
+        with attempt(f"read tensor {brief(stored.name)}", self.path):
+            layout = Layout.dense(shapes.concrete(shapes.as_shape(_shape(stored))), dtype)
+            if stored.data_location == TensorProto.EXTERNAL:
+                file, offset = self._locate(stored, layout.nbytes)
+                read_tensor(result := self._slab.allocate(layout), file.fileno(), offset)
+            else:
+                data = _inline_bytes(stored, dtype, layout.nbytes)
+                writable_bytes(result := self._slab.allocate(layout))[:] = data
+            return result
 
-def _external_bytes(tensor: TensorProto, nbytes: int, model_path: Path) -> bytes:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = fields.get("location", ""), int(fields.get("offset", 0))
-    if int(fields.get("length", nbytes)) != nbytes:
-        raise ValueError(f"its shape needs {nbytes} bytes, but its length is {fields['length']}")
-    path = _inside_folder(location, model_path)
-    if not path.is_file():
-        raise ValueError(f"its data file {location!r} is missing")
-    check_readable(path)
-    with path.open("rb") as file:
+    def array(self, stored: TensorProto) -> Array:
+        """As `tensor`, but quicker for the many small values of attributes."""
+        if stored.data_location == TensorProto.EXTERNAL:
+            return self.tensor(stored).numpy()
+        dtype = dtype_of(stored.data_type)
+        with attempt(f"read tensor {brief(stored.name)}", self.path):
+            shape = _shape(stored)
+            data = _inline_bytes(stored, dtype, math.prod(shape) * dtype.itemsize)
+            return np.frombuffer(data, dtype.numpy).reshape(shape)
+
+    def _locate(self, stored: TensorProto, nbytes: int) -> tuple[BinaryIO, int]:
+        fields = {entry.key: entry.value for entry in stored.external_data}
+        location, offset = fields.get("location", ""), int(fields.get("offset", 0))
+        if int(fields.get("length", nbytes)) != nbytes:
+            raise ValueError(
+                f"its shape needs {nbytes} bytes, but its length is {fields['length']}"
+            )
+        if location not in self._files:
+            path = _inside_folder(location, self.path)
+            if not path.is_file():
+                raise ValueError(f"its data file {location!r} is missing")
+            check_readable(path)
+            # A model may have a file for each tensor, which are too many to keep open.
+            for other in self._files.keys() - {_OWN_FILE}:
+                self._files.pop(other).close()
+            self._files[location] = self._stack.enter_context(path.open("rb"))
+        file = self._files[location]
         if not 0 <= offset <= os.fstat(file.fileno()).st_size - nbytes:
             raise ValueError(f"its data file {location!r} lacks {nbytes} bytes at offset {offset}")
-        file.seek(offset)
-        return file.read(nbytes)
+        return file, offset
+
+
+def _shape(stored: TensorProto) -> tuple[int, ...]:
+    if min(shape := tuple(stored.dims), default=0) < 0:
+        raise ValueError(f"its shape is {shapes.format_shape(shape)}")
+    return shape
+
+
+def _inline_bytes(stored: TensorProto, dtype: DType, nbytes: int) -> bytes:
+    if stored.HasField("segment"):
+        raise ValueError("it is stored in segments")
+    if stored.HasField("raw_data"):
+        data = stored.raw_data
+    elif dtype in _LISTS:
+        data = np.array(getattr(stored, _LISTS[dtype]), dtype.numpy).tobytes()
+    else:  # each entry holds the bits of one element
+        data = np.array(stored.int32_data, np.int32).astype(f"u{dtype.itemsize}").tobytes()
+    if len(data) != nbytes:
+        raise ValueError(f"its shape needs {nbytes} bytes, but its length is {len(data)}")
+    return data
 
 
 def _inside_folder(location: str, model_path: Path) -> Path:

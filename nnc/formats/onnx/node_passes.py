@@ -12,10 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import onnx
-from onnx import AttributeProto, FunctionProto, NodeProto
-
 from nnc.core.errors import GraphError
+from nnc.formats.onnx.protos import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+)
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 # A few functions that each call the next one twice would otherwise fill the memory.
@@ -36,7 +40,7 @@ def label_of(node: NodeProto) -> str:
     return node.name or next(iter(node.output), "")
 
 
-def inline_calls(model: onnx.ModelProto) -> list[Step]:
+def inline_calls(model: ModelProto) -> list[Step]:
     """Returns the model's nodes, with each call of a local function replaced by its body."""
     opset = _opset_of(model.opset_import, 0)
     steps = [Step(node, opset) for node in model.graph.node]
@@ -84,7 +88,7 @@ def _format_cycle(names: Sequence[str]) -> str:
     return " -> ".join(shown + ["..."] * (len(names) > len(shown)))
 
 
-def _opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+def _opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
     return next((each.version for each in imports if each.domain in STANDARD_DOMAINS), default)
 
 
@@ -98,7 +102,7 @@ class _Inliner:
     Values get the names that `onnx.inliner` would give them: `h` in the third call becomes `h__3`.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: ModelProto) -> None:
         graph = model.graph
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._taken = {value.name for value in (*graph.input, *graph.initializer)}
@@ -141,7 +145,9 @@ class _Inliner:
         passed_on = []
         for formal, actual in zip(function.output, call.output, strict=False):
             if actual and names.setdefault(formal, actual) != actual:
-                passed_on.append(onnx.helper.make_node("Identity", [names[formal]], [actual]))
+                passed_on.append(
+                    NodeProto(op_type="Identity", input=[names[formal]], output=[actual])
+                )
         attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
         for node in function.node:
             for name in (*node.input, *node.output):

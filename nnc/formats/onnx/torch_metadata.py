@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import onnx
-
 from nnc.formats.onnx.initializer_roles import Use
+from nnc.formats.onnx.protos import ModelProto, StringStringEntryProto
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -50,7 +49,7 @@ LITERAL = Owner("", False)
 class TorchMetadata:
     """The metadata of one model. If it has none, every lookup gives None."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: ModelProto) -> None:
         graph = model.graph
         annotated = [value for value in graph.value_info if value.metadata_props]
         kinds = {v.name: _entry(v.metadata_props, _KIND) for v in annotated}
@@ -110,5 +109,5 @@ class TorchMetadata:
         return first_call if first_call in self._scopes else scope
 
 
-def _entry(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+def _entry(entries: Iterable[StringStringEntryProto], key: str) -> str:
     return next((entry.value for entry in entries if entry.key == key), "")

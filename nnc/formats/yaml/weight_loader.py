@@ -17,7 +17,7 @@ import numpy as np
 from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
-from nnc.core.creation import as_tensor, tensor
+from nnc.core.creation import tensor
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
@@ -167,9 +167,9 @@ class WeightLoader:
 
     def _weight(self, name: str, mention: Entry) -> Tensor:
         with mention.locate_errors():
-            value = self.weights[name]
-            # An array from a file is not shared. The user's own is copied, since it may change.
-            return as_tensor(value) if isinstance(self.weights, Archive) else tensor(value)
+            if isinstance(self.weights, Archive):
+                return self.weights.tensor(name)
+            return tensor(self.weights[name])  # the user's own array may change
 
 
 def literal(data: object, dtype: DType | None) -> Tensor:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import math
 
-from onnx import TensorProto
-
 from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.compiler.autodiff import upstream
@@ -18,6 +16,7 @@ from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.operators.reshaping import reshaped
 from nnc.formats.onnx.patterns.attention import sees_a_key
 from nnc.formats.onnx.patterns.matching import is_learned
+from nnc.formats.onnx.protos import TensorProto
 from nnc.ir.symbols import Symbol
 
 

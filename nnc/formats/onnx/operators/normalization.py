@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx import TensorProto
-
 from nnc import cmd
 from nnc.commands.framework.base import Command
 from nnc.core import dims, shapes
@@ -14,6 +12,7 @@ from nnc.core.errors import ShapeError
 from nnc.formats.onnx.converter import Op, operator, with_attributes
 from nnc.formats.onnx.model_file import dtype_of
 from nnc.formats.onnx.operators.reshaping import reshaped
+from nnc.formats.onnx.protos import TensorProto
 from nnc.ir.symbols import Symbol
 
 with_attributes("LRN", cmd.lrn, "size", "alpha", "beta", "bias")

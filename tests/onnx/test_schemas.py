@@ -1,0 +1,67 @@
+"""nnc's table of operator schemas says what the onnx package says. Run this module to write it."""
+
+import itertools
+import json
+
+import onnx
+from onnx.defs import OpSchema
+
+from nnc.formats.onnx import protos
+from nnc.formats.onnx.importer import OPERATORS
+from nnc.formats.onnx.schemas import NEWEST_OPSET, TABLE, find_schema
+
+
+def slots(least, most, formals):
+    optional = [f.name for f in formals if f.option == OpSchema.FormalParameterOption.Optional]
+    return [least, most, [formal.name for formal in formals], *[optional] * bool(optional)]
+
+
+def attribute(declared):
+    if declared.default_value.type == onnx.AttributeProto.UNDEFINED:
+        return [declared.type.name, *[True] * declared.required]
+    return [declared.type.name, False, onnx.helper.get_attribute_value(declared.default_value)]
+
+
+def signature(schema):
+    return [
+        slots(schema.min_input, schema.max_input, schema.inputs),
+        slots(schema.min_output, schema.max_output, schema.outputs),
+        {name: attribute(declared) for name, declared in sorted(schema.attributes.items())},
+    ]
+
+
+def schemas_by_opset(name):
+    opsets = range(OPERATORS[name].since, NEWEST_OPSET + 1)
+    return {n: onnx.defs.get_schema(name, n) for n in opsets if onnx.defs.has(name, n)}
+
+
+def table_text():
+    """One line for each run of versions that differ only in their dtypes or their meaning."""
+    entries = []
+    for name in sorted(OPERATORS):
+        versions = {each.since_version: each for each in schemas_by_opset(name).values()}
+        runs = itertools.groupby(versions.values(), signature)
+        rows = [[[each.since_version for each in run], *shared] for shared, run in runs]
+        lines = ",\n  ".join(json.dumps(row, default=bytes.decode) for row in rows)
+        entries.append(f'"{name}": [\n  {lines}]')
+    return "{\n" + ",\n".join(entries) + "\n}\n"
+
+
+def test_the_table_is_up_to_date():
+    assert TABLE.read_text() == table_text(), "run `python -m tests.onnx.test_schemas`"
+
+
+def test_each_opset_finds_its_own_version():
+    for name, operator in OPERATORS.items():
+        expected = {n: each.since_version for n, each in schemas_by_opset(name).items()}
+        found = {n: find_schema(name, n) for n in range(operator.since, NEWEST_OPSET + 1)}
+        assert {n: each.since_version for n, each in found.items() if each} == expected
+
+
+def test_the_message_classes_are_those_of_the_package():
+    for name in protos.__all__:
+        assert getattr(protos, name) is getattr(onnx, name)
+
+
+if __name__ == "__main__":
+    TABLE.write_text(table_text())
