@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import typing
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
+from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
 
 from nnc.commands.framework.parameters import Converter, checked
 from nnc.core.errors import Error, ParameterError, suggestion
@@ -22,8 +23,6 @@ class Parameter(NamedTuple):
 @dataclass_transform(eq_default=False)
 class Declaration(type):
     """Makes a class's annotated fields its parameters, and interns its instances."""
-
-    _instances: ClassVar[weakref.WeakValueDictionary[object, Any]] = weakref.WeakValueDictionary()
 
     @property
     def parameters(cls) -> Mapping[str, Parameter]:
@@ -42,23 +41,45 @@ class Declaration(type):
     if not TYPE_CHECKING:  # type checkers must see the constructor that the fields imply
 
         def __call__(cls, /, *positional, **named):
-            try:
-                values = _bind(cls.parameters, positional, named)
-                # The key is text, so that 0.0 differs from -0.0 and NaN equals itself.
-                key = (cls, repr(values))
-                if (known := cls._instances.get(key)) is not None:
-                    return known
-                instance = object.__new__(cls)
-                vars(instance).update(values)
-                instance.check_parameters()
-            except Error as error:
-                raise error.within(cls.name) from None
-            return cls._instances.setdefault(key, instance)
+            return _intern(cls, positional, named) if positional or named else _with_defaults(cls)
+
+
+_instances: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+
+def _intern(declaration: Any, positional: Sequence[Any], named: dict[str, Any]) -> Any:
+    try:
+        values = _bind(declaration.parameters, positional, named)
+        # The key is text, so that 0.0 differs from -0.0 and NaN equals itself.
+        key = (declaration, repr(values))
+        if (known := _instances.get(key)) is not None:
+            return known
+        instance = object.__new__(declaration)
+        vars(instance).update(values)
+        instance.check_parameters()
+    except Error as error:
+        raise error.within(declaration.name) from None
+    return _instances.setdefault(key, instance)
+
+
+@functools.cache
+def _with_defaults(declaration: Any) -> Any:
+    """Passes and patterns compare with commands such as `cmd.add()` thousands of times."""
+    return _intern(declaration, (), {})
+
+
+@functools.cache
+def _own_hints(owner: type) -> Mapping[str, Any]:
+    """Evaluates a class's annotations once, and not again for each of its subclasses."""
+    # As in `typing.get_type_hints`, a name of the module wins over a field of the same name.
+    module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    return inspect.get_annotations(owner, globals={**vars(owner)}, locals=module, eval_str=True)
 
 
 @functools.cache
 def _parameters(declaration: type) -> Mapping[str, Parameter]:
-    hints = typing.get_type_hints(declaration, include_extras=True)
+    owners = reversed(declaration.__mro__)
+    hints = {name: hint for owner in owners for name, hint in _own_hints(owner).items()}
 
     def default(name: str) -> object:
         """A field that is declared again without a default does not inherit one."""

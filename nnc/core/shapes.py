@@ -185,6 +185,8 @@ def permutation(axes: Iterable[object], rank: int) -> tuple[int, ...]:
 
 def reshaped(shape: Shape, target: Shape) -> Shape:
     """Checks a reshape to `target`, and returns that shape with any -1 resolved."""
+    if [size for size in shape if size != 1] == [size for size in target if size != 1]:
+        return checked(target)
     count = dims.product(shape)
     rest = dims.product(size for size in target if size != -1)
     result = target

@@ -48,7 +48,8 @@ def _join_quotients(size: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
+    # Multiplying the numbers first saves most of the slow multiplications of polynomials.
+    return math.prod(sorted(sizes, key=lambda size: isinstance(size, Dim)))
 
 
 def smaller(a: Size, b: Size) -> Size:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc import cmd
-from nnc.core import dims
+from nnc.core import dims, shapes
 from nnc.core.creation import as_tensor
 from nnc.core.dims import Dim
 from nnc.core.dtypes import INDICES, Array, DType
@@ -23,6 +23,7 @@ from nnc.ir.interpreter import evaluate
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind
+from nnc.ir.views import Reshape
 
 # Every result of up to this many elements is evaluated, which covers shapes and arguments. Larger
 # ones stay nodes, for the compiler's constant folding.
@@ -160,6 +161,8 @@ def _results(node: Node[Symbol], arrays: list[Array]) -> list[Array]:
 
 def _apply_view(node: Node[Symbol], source: Array) -> Array:
     """Applies a view to an array of indices and gathers, since a tensor cannot hold a `Dim`."""
+    if isinstance(node.operation, Reshape):  # by far the commonest, and quicker this way
+        return source.reshape(shapes.concrete(node.results[0].shape)).copy()
     (positions,) = evaluate(node, [as_tensor(np.arange(source.size).reshape(source.shape))])
     assert positions is not None
     return np.take(source, positions.numpy().reshape(-1)).reshape(positions.shape)

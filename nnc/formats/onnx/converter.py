@@ -23,7 +23,8 @@ from nnc.core.errors import DTypeError, ParameterError, ShapeError, brief
 from nnc.core.shapes import format_shape
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.model_file import ModelFile
-from nnc.formats.onnx.protos import AttributeProto, NodeProto, TensorProto
+from nnc.formats.onnx.node_passes import OnnxNode
+from nnc.formats.onnx.protos import AttributeProto, TensorProto
 from nnc.formats.onnx.schemas import Schema
 from nnc.ir.symbols import Symbol
 
@@ -71,7 +72,7 @@ def with_attributes(name: str, declaration: Callable[..., Command], *attributes:
 class Op:
     """One node of a model, as its converter sees it: attributes, known inputs and the builder."""
 
-    def __init__(self, builder: Builder, node: NodeProto, schema: Schema, file: ModelFile) -> None:
+    def __init__(self, builder: Builder, node: OnnxNode, schema: Schema, file: ModelFile) -> None:
         self.type: str = node.op_type
         self.version: int = schema.since_version
         """The opset in which this operator last changed."""

@@ -59,6 +59,6 @@ def _describe_nodes(
     nodes: Sequence[NodeProto], defaults: Iterable[AttributeProto]
 ) -> Iterator[object]:
     for node in nodes:
-        yield [node.op_type, list(node.input), list(node.output), len(node.attribute)]
-    for attribute in (*defaults, *(each for node in nodes for each in node.attribute)):
+        yield [node.op_type, node.input[:], node.output[:], len(node.attribute)]
+    for attribute in (*defaults, *(each for node in nodes for each in node.attribute[:])):
         yield attribute.SerializeToString()

@@ -23,9 +23,15 @@ from nnc.formats.onnx.digest import has_stable_translation, model_digest
 from nnc.formats.onnx.initializers import Initializers, VariableSpec
 from nnc.formats.onnx.input_specs import InputSpecs
 from nnc.formats.onnx.model_file import ModelFile, dtype_of
-from nnc.formats.onnx.node_passes import STANDARD_DOMAINS, inline_calls, label_of, prune_and_sort
+from nnc.formats.onnx.node_passes import (
+    STANDARD_DOMAINS,
+    OnnxNode,
+    inline_calls,
+    label_of,
+    prune_and_sort,
+)
 from nnc.formats.onnx.patterns.matching import PatternMatcher
-from nnc.formats.onnx.protos import AttributeProto, NodeProto, TensorProto
+from nnc.formats.onnx.protos import AttributeProto, TensorProto
 from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, find_schema
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
@@ -64,7 +70,7 @@ class _Importer:
     def run(self, weights: Mapping[str, object]) -> Function:
         self._add_variables(weights)
         stored = [self._symbols[name] for name, source in self._stored_as.items() if name == source]
-        digest = model_digest(self._model, filter(None, stored))  # before `rewire` edits the nodes
+        digest = model_digest(self._model, filter(None, stored))
         for node, opset in self._initializers.rewire(self._steps):
             self._add_node(node, opset)
         for output in self._source.output:
@@ -149,7 +155,7 @@ class _Importer:
                 else self._graph.parameter(name, own, copy=copy, trainable=is_trainable)
             )
 
-    def _add_node(self, node: NodeProto, opset: int) -> None:
+    def _add_node(self, node: OnnxNode, opset: int) -> None:
         is_unreliable = not self._unreliable.isdisjoint(node.input)
         report = functools.partial(self._diagnostics.add, place=f"node {label_of(node)!r}")
         results: Sequence[Symbol | None] | None = None
@@ -181,7 +187,7 @@ class _Importer:
                 result = results[position] if results else self._placeholder(name, node)
                 self._symbols[name] = result and self._adopt_name(result, name)
 
-    def _schema(self, node: NodeProto, opset: int) -> Schema:
+    def _schema(self, node: OnnxNode, opset: int) -> Schema:
         name = node.op_type
         if node.domain not in STANDARD_DOMAINS:
             raise ParameterError(f"operator {node.domain}.{name} is not supported")
@@ -194,9 +200,9 @@ class _Importer:
         _check_attributes(node, schema)
         return schema
 
-    def _inputs(self, node: NodeProto, schema: Schema) -> list[Symbol | None] | None:
+    def _inputs(self, node: OnnxNode, schema: Schema) -> list[Symbol | None] | None:
         """Checks a node's arity and returns its inputs, or None if an earlier error lost one."""
-        names, slots = node.input[:], schema.inputs
+        names, slots = node.input, schema.inputs
         if not slots.least <= len(names) <= slots.most:
             raise OperandError(f"{node.op_type}: cannot take {len(names)} inputs")
         if not schema.outputs.least <= len(node.output) <= schema.outputs.most:
@@ -211,7 +217,7 @@ class _Importer:
         return [self._symbols.get(name) for name in names]
 
     def _translate(
-        self, node: NodeProto, schema: Schema, inputs: list[Symbol | None]
+        self, node: OnnxNode, schema: Schema, inputs: list[Symbol | None]
     ) -> list[Symbol | None]:
         op = Op(self._builder, node, schema, self._file)
         made = OPERATORS[node.op_type].function(op, *inputs)
@@ -235,7 +241,7 @@ class _Importer:
         self._named.add(symbol)
         return symbol
 
-    def _placeholder(self, name: str, node: NodeProto) -> Symbol | None:
+    def _placeholder(self, name: str, node: OnnxNode) -> Symbol | None:
         """Returns a substitute for the output of a failed node, so that its readers get checked."""
         inputs = list(filter(None, map(self._symbols.get, node.input)))
         if not any(map(self._builder.values.reads_data, inputs)):
@@ -245,7 +251,7 @@ class _Importer:
         return inputs[0]
 
 
-def _check_attributes(node: NodeProto, schema: Schema) -> None:
+def _check_attributes(node: OnnxNode, schema: Schema) -> None:
     declared = schema.attributes
     given = {attribute.name: attribute for attribute in node.attribute}
     if unknown := sorted(given.keys() - declared.keys()):

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc.core.dtypes import Array
-from nnc.formats.onnx.protos import NodeProto, TensorProto
+from nnc.formats.onnx.node_passes import OnnxNode
+from nnc.formats.onnx.protos import TensorProto
 
 # Attention masks hold -10,000, the lowest number of their dtype, or -inf.
 _MASK_THRESHOLD = -9984  # -10,000 in bfloat16
@@ -35,7 +36,7 @@ class Role(enum.IntEnum):
 
 
 class Use(NamedTuple):
-    node: NodeProto
+    node: OnnxNode
     position: int
 
 
@@ -102,7 +103,7 @@ _SINGULAR_AT_ZERO = (("Div", 1), ("Log", 0), ("Pow", 0), ("Reciprocal", 0), ("Sq
 
 
 class Roles:
-    def __init__(self, nodes: Sequence[NodeProto], stored: Mapping[str, TensorProto]) -> None:
+    def __init__(self, nodes: Sequence[OnnxNode], stored: Mapping[str, TensorProto]) -> None:
         """`stored` maps names to initializers."""
         self._stored = stored
         self._producers = {name: node for node in nodes for name in node.output if name}
@@ -169,7 +170,7 @@ class Roles:
                 return Role.SETTING if value.is_additive_mask else Role.WEIGHT
         return Role.OPERAND
 
-    def _feeds_singularity(self, node: NodeProto) -> bool:
+    def _feeds_singularity(self, node: OnnxNode) -> bool:
         """Returns True if the result goes into a root, a logarithm or a divisor."""
         return any(
             (reader.node.op_type, reader.position) in _SINGULAR_AT_ZERO
@@ -178,7 +179,7 @@ class Roles:
             for reader in (first, *self._consumers(first))
         )
 
-    def _product_before(self, use: Use) -> NodeProto | None:
+    def _product_before(self, use: Use) -> OnnxNode | None:
         """Returns the matrix product or convolution to whose result `use` is added, if any."""
         node, position = use
         if node.op_type != "Add" or len(node.input) != 2:

@@ -19,8 +19,8 @@ import numpy as np
 
 from nnc.core.dtypes import Array
 from nnc.formats.onnx.initializer_roles import NORMS, InitializerValue, Role, Roles, Use
-from nnc.formats.onnx.node_passes import Step
-from nnc.formats.onnx.protos import ModelProto, NodeProto, TensorProto
+from nnc.formats.onnx.node_passes import OnnxNode, Step
+from nnc.formats.onnx.protos import ModelProto, TensorProto
 from nnc.formats.onnx.torch_metadata import LITERAL, Owner, TorchMetadata
 
 _MASK_THRESHOLD = -6e4  # just above the lowest float16
@@ -51,7 +51,7 @@ class _Group(NamedTuple):
 
 
 class Initializers:
-    def __init__(self, model: ModelProto, nodes: Sequence[NodeProto]) -> None:
+    def __init__(self, model: ModelProto, nodes: Sequence[OnnxNode]) -> None:
         graph = model.graph
         self._roles = Roles(nodes, {tensor.name: tensor for tensor in graph.initializer})
         self._metadata = TorchMetadata(model)

@@ -6,6 +6,7 @@ runtimes accept that.
 
 from __future__ import annotations
 
+import dataclasses
 import graphlib
 import heapq
 from collections import defaultdict
@@ -19,6 +20,7 @@ from nnc.formats.onnx.protos import (
     ModelProto,
     NodeProto,
     OperatorSetIdProto,
+    StringStringEntryProto,
 )
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -29,13 +31,33 @@ _MAX_NAMES_SHOWN = 5
 _Key: TypeAlias = tuple[str, str, str]
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class OnnxNode:
+    """The fields of a `NodeProto`. Passes read them often, and a message is slow to read."""
+
+    op_type: str
+    input: list[str]
+    output: list[str]
+    attribute: Sequence[AttributeProto] = ()
+    name: str = ""
+    domain: str = ""
+    overload: str = ""
+    metadata_props: Sequence[StringStringEntryProto] = ()
+
+    @staticmethod
+    def of(node: NodeProto) -> OnnxNode:
+        lists = node.input[:], node.output[:], node.attribute[:]
+        names = node.name, node.domain, node.overload
+        return OnnxNode(node.op_type, *lists, *names, node.metadata_props)
+
+
 class Step(NamedTuple):
-    node: NodeProto
+    node: OnnxNode
     opset: int
     """The opset of the model, or of the local function that the node comes from."""
 
 
-def label_of(node: NodeProto) -> str:
+def label_of(node: OnnxNode) -> str:
     """Returns the name by which messages refer to a node."""
     return node.name or next(iter(node.output), "")
 
@@ -43,7 +65,7 @@ def label_of(node: NodeProto) -> str:
 def inline_calls(model: ModelProto) -> list[Step]:
     """Returns the model's nodes, with each call of a local function replaced by its body."""
     opset = _opset_of(model.opset_import, 0)
-    steps = [Step(node, opset) for node in model.graph.node]
+    steps = [Step(OnnxNode.of(node), opset) for node in model.graph.node]
     return _Inliner(model).inline(steps) if model.functions else steps
 
 
@@ -92,7 +114,7 @@ def _opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
     return next((each.version for each in imports if each.domain in STANDARD_DOMAINS), default)
 
 
-def _callee(node: NodeProto) -> _Key:
+def _callee(node: OnnxNode | NodeProto) -> _Key:
     return node.domain, node.op_type, node.overload
 
 
@@ -121,7 +143,7 @@ class _Inliner:
                 done.append(step)
         return done
 
-    def _check_size(self, nodes: Iterable[NodeProto]) -> None:
+    def _check_size(self, nodes: Iterable[OnnxNode]) -> None:
         callees = {key: list(map(_callee, f.node)) for key, f in self._functions.items()}
         sizes: dict[_Key, int] = {}
         try:
@@ -133,7 +155,7 @@ class _Inliner:
         if sum(sizes.get(_callee(node), 0) for node in nodes) > _MAX_INLINED_NODES:
             raise GraphError(f"its functions expand to more than {_MAX_INLINED_NODES:,} nodes")
 
-    def _body(self, function: FunctionProto, call: NodeProto) -> Iterator[NodeProto]:
+    def _body(self, function: FunctionProto, call: OnnxNode) -> Iterator[OnnxNode]:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise GraphError(
                 f"node {label_of(call)!r} has more inputs or outputs than function {function.name}"
@@ -145,22 +167,20 @@ class _Inliner:
         passed_on = []
         for formal, actual in zip(function.output, call.output, strict=False):
             if actual and names.setdefault(formal, actual) != actual:
-                passed_on.append(
-                    NodeProto(op_type="Identity", input=[names[formal]], output=[actual])
-                )
+                passed_on.append(OnnxNode("Identity", [names[formal]], [actual]))
         attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
         for node in function.node:
             for name in (*node.input, *node.output):
                 if name not in names:
                     names[name] = self._unique_name(f"{name}__{self._calls}")
-            yield NodeProto(
+            yield OnnxNode(
                 name=node.name and f"{node.name}__{self._calls}",
                 domain=node.domain,
                 op_type=node.op_type,
                 overload=node.overload,
                 input=[names[name] for name in node.input],
                 output=[names[name] for name in node.output],
-                attribute=_bind_attributes(node.attribute, attributes),
+                attribute=list(_bind_attributes(node.attribute, attributes)),
             )
         yield from passed_on
 
