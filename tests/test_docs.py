@@ -23,7 +23,7 @@ def blocks_of(page, language):
     return found
 
 
-PAGES = ["tensors", "running-commands", "graphs", "mpi", "inspecting", "input-files"]
+PAGES = ["tensors", "running-commands", "graphs", "sessions", "mpi", "inspecting", "input-files"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

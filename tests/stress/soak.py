@@ -9,6 +9,7 @@ import numpy as np
 
 import nnc
 from nnc import cmd
+from tests.graph.decoders import decoder
 from tests.graph.random_graphs import random_graph
 
 MOST_GROWTH_BYTES = 8 << 20
@@ -49,3 +50,20 @@ def test_a_million_calls_over_changing_shapes():
         assert y[-1, -1].item() > 0
 
     assert_flat(call, 20_000)
+
+
+def test_a_hundred_thousand_runs_over_changing_shapes():
+    rng, plan = random.Random(0), decoder().compile()
+    sessions = {batch: plan.session() for batch in (1, 2, 3)}
+    lengths = dict.fromkeys(sessions, 0)
+
+    def run(index):
+        batch, length = rng.randint(1, 3), rng.choice([1, 1, 1, rng.randint(2, 40)])
+        if lengths[batch] + length > 400:
+            sessions[batch].reset()
+            lengths[batch] = 0
+        lengths[batch] += length
+        logits = sessions[batch].run({"ids": np.ones((batch, length), "int64")})["logits"]
+        assert np.isfinite(logits[-1, -1, -1].item())
+
+    assert_flat(run, 100_000)
