@@ -15,6 +15,7 @@ from nnc.core.shapes import MAX_ELEMENTS, Spec, concrete
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
+from nnc.runtime.states import initial_sizes
 
 # The errors that a graph can raise when its dimensions get unsuitable sizes.
 SIZE_ERRORS = (ShapeError, BoundsError, ParameterError)
@@ -33,7 +34,8 @@ def known_sizes(
     known, names = {}, plan.dimensions
     for name, size in _mapping("sizes", sizes).items():
         if name not in names:
-            raise ShapeError(f"no input has a dimension {brief(name)}{suggestion(name, names)}")
+            owner = "input or state" if plan.executor.states else "input"
+            raise ShapeError(f"no {owner} has a dimension {brief(name)}{suggestion(name, names)}")
         known[name] = checked(f"the size of {name!r}", size, between(0, MAX_ELEMENTS, integer))
     for name, value in _mapping("inputs", inputs).items():
         if name not in plan.inputs:
@@ -49,8 +51,10 @@ def known_sizes(
 
 
 def with_default_sizes(plan: Plan, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Returns `sizes` with 1 for each dimension that it lacks."""
-    return {name: sizes.get(name, 1) for name in plan.dimensions}
+    """Completes `sizes` with those of a new session's states, and with 1 for those of inputs."""
+    of_inputs = dims.names(tuple(symbol.shape for symbol in plan.inputs.values()))
+    known = {**dict.fromkeys(of_inputs, 1), **initial_sizes(plan.executor.states), **sizes}
+    return {name: known.get(name, 0) for name in plan.dimensions}
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:

@@ -34,16 +34,22 @@ class Description:
     inputs: Mapping[str, Spec]
     nodes: Sequence[NodeFacts] = field(repr=False)
     outputs: Mapping[str, str]
-    """For each output, the name of its symbol in `nodes` or `inputs`."""
+    """For each output, the name of its symbol in `nodes`, `inputs` or `states`."""
     sizes: Mapping[str, int]
     """The size of each named dimension, as used for FLOPs and the arena."""
     parameters: int
     flops: int | None
     arena_bytes: int | None
+    states: Mapping[str, Spec] = field(default_factory=dict)
+    updates: Mapping[str, str] = field(default_factory=dict)
+    """For each state that has an update, the name of that symbol."""
 
     def table(self) -> str:
         rows = [["node", "command", "output", "parameters", "FLOPs", "weights", "covers"]]
         rows += [[name, "input", str(spec), "", "", "", ""] for name, spec in self.inputs.items()]
+        for name, spec in self.states.items():
+            role = f"state, then {self.updates[name]}" if name in self.updates else "state"
+            rows.append([name, role, str(spec), "", "", "", ""])
         for node in self.nodes:
             counts = Counter(map(str, node.outputs.values())).items()
             specs = ", ".join(
@@ -83,7 +89,7 @@ def describe(
     """The nodes of a plan, or those that a graph's outputs need, as they are written.
 
     Named dimensions take their sizes from `sizes` and `inputs`. The others keep their names in
-    shapes, and count as 1 in figures.
+    shapes, and count as 1 in figures, or as in a new session if only states have them.
     """
     plan = arguments.as_plan(subject, optimize=False)
     function, tracer = plan.executor.function, ProvenanceTracer(plan)
@@ -120,9 +126,11 @@ def describe(
     return Description(
         inputs=specs([*function.inputs.values(), *bound]),
         nodes=nodes,
-        outputs={name: tracer.name(symbol) for name, symbol in function.outputs.items()},
+        outputs={name: tracer.name(function.outputs[name]) for name in plan.outputs},
         sizes=counted,
         parameters=sum(node.parameters for node in nodes),
         flops=flops.total() if executable else None,
         arena_bytes=executable.arena_bytes if executable else None,
+        states=specs([state.value for state in function.states.values()]),
+        updates={name: tracer.name(s.update) for name, s in function.states.items() if s.update},
     )

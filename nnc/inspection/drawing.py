@@ -19,6 +19,9 @@ _STYLE = (
     'edge [color="#606060", fontname=Helvetica, fontsize=11]',
 )
 _INPUT, _OUTPUT = 'fillcolor="#d6e8fa"', 'fillcolor="#d9f0d3"'
+_STATE = 'fillcolor="#fbe8c8"'
+# An update leads back to its state, and must not pull that box down below the nodes that read it.
+_UPDATE = "style=dashed, constraint=false"
 # Graphviz reads escapes such as \N, and HTML entities, even in plain labels.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
@@ -46,10 +49,13 @@ def _statements(description: Description) -> Iterator[str]:
     for index, (name, spec) in enumerate(description.inputs.items()):
         edges[name] = f"input{index}", _label(str(spec))
         yield f"input{index} [{_label(name)}, {_INPUT}]"
+    for index, (name, spec) in enumerate(description.states.items()):
+        edges[name] = f"state{index}", _label(str(spec))
+        yield f"state{index} [{_label(name)}, {_STATE}]"
 
-    def edge_into(name: str, box: str) -> Iterator[str]:
+    def edge_into(name: str, box: str, *style: str) -> Iterator[str]:
         if name in edges:
-            yield f"{edges[name][0]} -> {box} [{edges[name][1]}]"
+            yield f"{edges[name][0]} -> {box} [{', '.join([edges[name][1], *style])}]"
 
     for index, node in enumerate(description.nodes):
         lines = (node.command, *text.abridged(node.covers), *text.abridged(node.weights))
@@ -60,6 +66,8 @@ def _statements(description: Description) -> Iterator[str]:
     for index, (name, source) in enumerate(description.outputs.items()):
         yield f"output{index} [{_label(name)}, {_OUTPUT}]"
         yield from edge_into(source, f"output{index}")
+    for name, source in description.updates.items():
+        yield from edge_into(source, edges[name][0], _UPDATE)
 
 
 def _label(*lines: str) -> str:

@@ -49,7 +49,8 @@ class FirstNaN:
 def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> FirstNaN | None:
     """Run a plan, or a graph as it is written, node by node until something holds a NaN.
 
-    Inputs and weights are looked at first. A trainer's parameters and state stay as they are.
+    Inputs, weights and the first contents of states are looked at first. A trainer's parameters
+    and state stay as they are.
     """
     plan = arguments.as_plan(subject, optimize=False)
     runner, tracer = NodeRunner(plan, {} if inputs is None else inputs), ProvenanceTracer(plan)
@@ -73,14 +74,17 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
 def _values(
     plan: Plan, runner: NodeRunner, inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Node | None, Value, Tensor]]:
-    """Yields the run's inputs and weights, then runs each node and yields its outputs."""
+    """Yields the run's inputs, weights and states, then runs each node and yields its outputs."""
     source = plan.executor.source
+    first_contents = {state.value: state.initial for state in source.states.values()}
     read = (symbol for node in source.nodes for symbol in node.inputs)
     for symbol in dict.fromkeys([*read, *source.results]):
         if symbol and symbol.variable:
             yield None, symbol, symbol.variable.tensor
         elif symbol and symbol.kind is Kind.INPUT and symbol.name in inputs:
             yield None, symbol, tensor(inputs[symbol.name], symbol.dtype)
+        elif symbol and (initial := first_contents.get(symbol)) is not None:
+            yield None, symbol, initial
     for index, task in enumerate(runner.executable.tasks):
         for symbol, value in runner.run(index).items():
             yield task.node, symbol, value

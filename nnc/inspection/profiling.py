@@ -115,6 +115,7 @@ def profile(
     """Time each node of a plan, or of a graph as it compiles by default.
 
     Inputs that are not given are made up, with named dimensions as in `sizes` or else 1.
+    States start as in a new session, unless `sizes` names theirs, such as the length of a cache.
     A trainer's parameters and state stay as they are.
     """
     runs = checked("runs", runs, optional(count))
@@ -124,9 +125,9 @@ def profile(
     for name in plan.inputs.keys() - feed.keys():
         feed[name] = arguments.dummy_input(arguments.with_sizes(plan.inputs[name].spec, chosen))
     try:
-        runner = NodeRunner(plan, feed)
+        runner = NodeRunner(plan, feed, chosen)
     except arguments.SIZE_ERRORS as error:
-        assumed = arguments.format_sizes({name: 1 for name in chosen if name not in known})
+        assumed = arguments.format_sizes({n: size for n, size in chosen.items() if n not in known})
         raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
     if any(isinstance(task.call.command.forward, Collective) for task in runner.executable.tasks):
         runs = runs or _FEWEST_RUNS  # every rank must take as many, whatever its clock says
@@ -154,12 +155,15 @@ def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
     for done in range(runs or _MOST_RUNS):
         if not runs and done >= _FEWEST_RUNS and perf_counter_ns() > deadline:
             break
+        runner.restore_states()
         run = [perf_counter_ns()]
         for part, own_addresses in zip(runner.programs, runner.addresses, strict=True):
             part.run(own_addresses, queue)
             run.append(perf_counter_ns())
+        runner.restore_states()
+        start = perf_counter_ns()
         program.run(addresses, queue)
-        wholes.append(perf_counter_ns() - run[-1])
+        wholes.append(perf_counter_ns() - start)
         stamps.append(run)
     return np.array(stamps), float(np.median(wholes)) / 1e9
 

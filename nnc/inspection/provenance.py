@@ -47,7 +47,7 @@ class ProvenanceTracer:
         written, outputs = plan.executor.source.body, plan.executor.function.outputs
         self._replacements = plan.replacements
         self._producers = {s: (i, n) for i, n in enumerate(written) for s in n.outputs if s}
-        self._aliases = {value: name for name, value in reversed(list(outputs.items()))}
+        self._aliases = {outputs[name]: name for name in reversed(list(plan.outputs))}
         self._boundary = constant_values(plan.executor.source)
         self._boundary.update(s for node in plan.nodes for s in node.outputs if s)
         self._weights: dict[Value, dict[Value, None]] = {}

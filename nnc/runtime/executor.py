@@ -49,6 +49,8 @@ class DryRun(NamedTuple):
     schedule: Executable
     buffers: list[Tensor]
     queue: Queue
+    overwritten: list[Tensor]
+    """The states among the buffers whose contents a run replaces."""
 
 
 class StepRunner(Protocol):
@@ -136,9 +138,12 @@ class Executor:
     def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
         """New tensors for the states, as a session's first run on `inputs` reads them."""
         given = self._specialiser.sizes({value: each.layout for value, each in inputs.items()})
-        return states.initial_tensors(
-            self.states, {**(sizes or {}), **given.of_inputs}, self.device
-        )
+        if not sizes:
+            return states.initial_tensors(self.states, given.of_inputs, self.device)
+        own = {name: size for name, size in sizes.items() if name not in given.of_inputs}
+        slots = [states.resized(slot, own) for slot in self.states]
+        known = {**states.initial_sizes(self.states), **own, **given.of_inputs}
+        return states.initial_tensors(slots, known, self.device)
 
     def on_device(self, tensors: Arguments) -> Arguments:
         return {value: self._on_device(value, tensor) for value, tensor in tensors.items()}
@@ -158,7 +163,8 @@ class Executor:
         layouts = (Layout.dense((executable.arena_bytes,), DType.UINT8), *executable.outputs)
         arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
         buffers = buffer_table(arena, tensors.values(), results, self._bind(chosen)[1])
-        return DryRun(executable, buffers, self._queue)
+        overwritten = [tensors[slot.state.value] for slot in self.states if slot.is_overwritten]
+        return DryRun(executable, buffers, self._queue, overwritten)
 
     def _for_row_major(self, sizes: Mapping[str, int]) -> Specialisation:
         def shape(value: Value) -> tuple[int, ...]:

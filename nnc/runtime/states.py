@@ -18,15 +18,28 @@ from nnc.execute import cmd_exec
 from nnc.ir.values import Value
 
 
+def initial_sizes(slots: Sequence[StateSlot]) -> dict[str, int]:
+    """The sizes that the first contents of states give to named dimensions."""
+    sizes: dict[str, int] = {}
+    for value, initial, _ in (slot.state for slot in slots):
+        if initial is not None and initial.ndim:
+            pairs = zip(value.shape, initial.shape, strict=True)
+            sizes |= {str(name): size for name, size in pairs if isinstance(name, Dim)}
+    return sizes
+
+
+def resized(slot: StateSlot, sizes: Mapping[str, int]) -> StateSlot:
+    """Returns `slot`, with zeros in place of first contents that do not have these sizes."""
+    if all(sizes.get(name, size) == size for name, size in initial_sizes([slot]).items()):
+        return slot
+    return slot._replace(state=slot.state._replace(initial=None))
+
+
 def initial_tensors(
     slots: Sequence[StateSlot], known: Mapping[str, int], device: str
 ) -> dict[Value, Tensor]:
     """Makes the states of a new session. `known` has the sizes that its first inputs give."""
-    sizes: dict[str, int] = {}
-    for value, initial, _ in (slot.state for slot in slots):
-        if initial is not None and initial.ndim:
-            sizes |= zip(map(str, value.shape), initial.shape, strict=True)
-    sizes |= known
+    sizes = {**initial_sizes(slots), **known}
     tensors = {}
     for slot in slots:
         value, initial, _ = slot.state
