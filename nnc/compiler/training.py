@@ -98,6 +98,13 @@ def training_step(
     )
 
 
+def converted_parameters(nodes: Sequence[Node]) -> dict[Value, Value]:
+    """Maps each value that is a float parameter in another dtype to that parameter."""
+    conversions = (node for node in nodes if isinstance(node.operation, cmd.datatype_conversion))
+    pairs = ((node.results[0], node.operands[0]) for node in conversions)
+    return {new: old for new, old in pairs if old.kind is Kind.PARAMETER and old.dtype.is_float}
+
+
 class _Step(Emitter):
     def __init__(self, nodes: Sequence[Node], names: NameSupply) -> None:
         super().__init__(nodes, names)
@@ -127,7 +134,7 @@ class _Step(Emitter):
     def track_statistics(self, results: list[Value]) -> dict[Value, Value]:
         """Makes batch norms output their running statistics, and maps each to its final value."""
         live = {value for node in live_nodes(self.nodes, results) for value in node.results}
-        roots = view_roots(self.nodes)
+        roots, stored = view_roots(self.nodes), converted_parameters(self.nodes)
         latest: dict[Value, Value] = {}
         nodes, self.nodes = self.nodes, []
         for node in nodes:
@@ -142,8 +149,13 @@ class _Step(Emitter):
                         f"{node.title}: running statistics must be whole "
                         f"parameters to be updated, found a view of {root.name!r}"
                     )
-                if statistic and statistic.kind is Kind.PARAMETER:
-                    master, named = self.master(statistic), new[slot]
+                if statistic and (statistic.kind is Kind.PARAMETER or statistic in stored):
+                    master, named = self.master(stored.get(statistic, statistic)), new[slot]
+                    if (master.dtype is DType.FLOAT64) != (statistic.dtype is DType.FLOAT64):
+                        raise GraphError(
+                            f"{node.title}: running statistics cannot be updated through a "
+                            f"conversion from or to float64, as {stored[statistic].name!r} has"
+                        )
                     # A norm that is used twice updates its statistics twice.
                     old[slot] = latest.get(master, master)
                     result = named if master is statistic else None

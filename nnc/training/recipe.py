@@ -16,6 +16,7 @@ from nnc.commands.optimizers import Optimizer
 from nnc.compiler.autodiff import upstream
 from nnc.compiler.global_batch import with_named_batch
 from nnc.compiler.passes.dead_code import live_nodes
+from nnc.compiler.training import converted_parameters
 from nnc.core import shapes
 from nnc.core.errors import Error, GraphError, ParameterError, brief
 from nnc.graph.graph import Graph
@@ -108,7 +109,8 @@ class Recipe:
         function = self.graph.function()
         loss = function[self.graph.symbol(self.loss).name]
         frozen = {function[symbol.name] for symbol in self.frozen()}
-        nodes = [_freeze_batch_norm(node, frozen) for node in live_nodes(function.nodes, [loss])]
+        fixed = frozen | {k for k, v in converted_parameters(function.nodes).items() if v in frozen}
+        nodes = [_freeze_batch_norm(node, fixed) for node in live_nodes(function.nodes, [loss])]
         meter = Meter(nodes, loss)
         function = extract(function.with_nodes(nodes).returning(*meter.outputs), frozen)
         graph = Graph.from_function(with_named_batch(function) if data_parallel else function)

@@ -53,7 +53,7 @@ def identify(recipe: Recipe) -> dict[str, object]:
     return {
         GRAPH: digest(parts if nodes else [_stable_name(loss)]),
         "seed": recipe.seed,
-        WEIGHTS: digest(map(value_of, read)),
+        WEIGHTS: digest([*map(value_of, read), *_first_states(recipe)]),
         FROZEN: digest(symbol.name for symbol in read if symbol in frozen),
         UNFROZEN: digest(sorted(shapes.listed(recipe.unfreeze))),
         "optimizer": {"cmd": recipe.optimizer.name, **recipe.optimizer.explicit_params},
@@ -87,6 +87,14 @@ def variables(nodes: Iterable[Node[Symbol]]) -> list[Symbol]:
 
 def value_of(symbol: Symbol) -> Array:
     return variable_of(symbol).tensor.to("cpu").numpy()
+
+
+def _first_states(recipe: Recipe) -> Iterator[object]:
+    """Yields the contents that every step reads from states, unless those are the default zeros."""
+    read = {value.name for node in recipe.nodes() for value in node.operands}
+    for name, state in sorted(recipe.graph.function().states.items()):
+        if name in read and state.initial is not None:
+            yield from (name, state.initial.shape, state.initial.numpy())
 
 
 def _stable_name(symbol: Value) -> object:

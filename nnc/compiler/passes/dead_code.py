@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+from nnc.core import dims
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, V
 from nnc.ir.states import State
-from nnc.ir.values import Value
+from nnc.ir.values import Kind, Value
 
 
 def eliminate_dead_code(function: Function) -> Function:
@@ -38,8 +39,19 @@ def _observable_states(function: Function) -> dict[str, State]:
     found: dict[str, State] = {}
     while True:
         results = dataclasses.replace(function, states=found).results
-        read = {*results, *(v for node in live_nodes(function.nodes, results) for v in node.inputs)}
-        needed = {name: state for name, state in function.states.items() if state.value in read}
+        nodes = live_nodes(function.nodes, results)
+        read = {*results, *(value for node in nodes for value in node.operands)}
+        read |= {state.value for state in found.values()}
+        # A node may use only the size of a state, such as the length of a cache for a position.
+        sizes = {name for node in nodes for name in node.operation.size_names}
+        sizes |= dims.names(tuple(value.shape for value in read))
+        given = [value for value in function.arguments if value in read or value.kind is Kind.INPUT]
+        sizes -= dims.names(tuple(value.shape for value in given))
+        needed = {
+            name: state
+            for name, state in function.states.items()
+            if state.value in read or sizes & dims.names(state.value.shape)
+        }
         if len(needed) == len(found):
             return needed
         found = needed
