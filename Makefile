@@ -13,7 +13,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
-.PHONY: demo classify test test-cuda $(OTHER_BUILDS) test-oldest test-package \
+.PHONY: demo classify chat test test-cuda $(OTHER_BUILDS) test-oldest test-package \
 	gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
@@ -23,6 +23,13 @@ demo: build
 # Downloads a pretrained ResNet-18.
 classify: build .venv/.examples
 	$(BIN)/python examples/classify.py $(ARGS)
+
+# Downloads SmolLM2-135M-Instruct. The prompt goes through the environment, unexpanded, so that
+# neither make nor the shell takes any of it for code.
+unexport PROMPT
+chat: export NNC_PROMPT := $(if $(filter command,$(origin PROMPT)),$(value PROMPT))
+chat: build .venv/.examples
+	$(BIN)/python examples/chat.py $(ARGS) $${NNC_PROMPT:+-- "$$NNC_PROMPT"}
 
 test: build .venv/.test
 	$(BIN)/python -m pytest -n auto $(ARGS)
