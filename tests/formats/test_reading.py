@@ -280,10 +280,11 @@ def test_importing_nnc_imports_no_file_library():
 def test_the_manual_shows_files_that_load(load):
     manual = (Path(__file__).parents[2] / "docs/graph-files.md").read_bytes()
     graphs = [load(text) for text in re.findall(rb"```yaml\n(.*?)```", manual, re.DOTALL)]
-    assert [list(graph.parameters)[:2] for graph in graphs] == [
+    assert [list(graph.parameters)[:2] for graph in graphs if graph.parameters] == [
         ["conv.weight"],
         ["layers.0.fc.weight", "layers.1.fc.weight"],
     ]
+    assert all(nnc.describe(graph).flops for graph in graphs)
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,10 @@ def test_it_knows_the_keys_that_the_reader_does():
         "nodes: [{view: slice, index: 0}, {view: strided, shape: 2, strides: null}]",
         "parameters: {w: {shape: 1_0, dtype: F32, init: normal, std: 2e-2}}",
         "blocks: {b: {arguments: [op, a], nodes: [{cmd: $op}, {cmd: softmax, axis: $a}]}}",
+        "nodes: [{cmd: softmax, axis: 2 - 1}, {cmd: add, in: [^, 0.5]}]",
+        "states: {s: {shape: [n, 4], init: ones, update: x}}\ncompute_dtype: f32",
+        "arguments: {a: 1}\nseed: $a\nnodes: [{cmd: softmax, axis: $a}]",
+        "blocks: {b: {collect: x, states: {s: {shape: $index}}}}\nnodes: {block: b, repeat: 2*2}",
         "blocks: {b: {arguments: [a], nodes: [{cmd: softmax, $a: 1}], inputs: [$a]}}",
     ],
 )
@@ -149,6 +153,9 @@ TRAIN = "train: {data: d.npz, "
     [
         "node: []",
         "seed: -1",
+        "seed: $a",
+        "states: {s: {shape: 1, next: x}}",
+        "arguments: {a: 1}\nnodes: [{cmd: softmax, axes: $a}]",
         "nodes: [{cmd: rleu}]",
         "nodes: [{in: x}]",
         "nodes: [{cmd: relu, slope: 1}]",

@@ -58,6 +58,27 @@ nodes:
   - {cmd: index_select, in: [h, c], out: y}
 outputs: [y, e: d]
 """
+WITH_STATE = b"""\
+nnc: 1
+arguments: {width: 4, half: $width // 2, type: f16}
+compute_dtype: f32
+inputs: {x: {shape: [n, $half]}}
+states: {count: {shape: [], dtype: i64, data: 3, update: next}}
+blocks:
+  b:
+    arguments: [size: $half]
+    parameters: {w: {shape: [$size, $size], dtype: $type, init: "div(1, $width)"}}
+    states: {seen: {shape: [past, $size], init: ones, update: all}}
+    nodes:
+      - {cmd: concat, in: [seen, x], out: all}
+      - {cmd: gemm, in: [x, w]}
+      - {cmd: mul, in: [^, $index + 1]}
+    collect: [all]
+nodes:
+  - {cmd: add, in: [count, 1], out: next}
+  - {block: b, name: p, in: x, repeat: $half + 1, out: [y, every]}
+outputs: [y, every]
+"""
 ONNX_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
 model (float[n, 2, 4, 4] x) => (float[n, 2] y)
@@ -89,7 +110,7 @@ class Loader(NamedTuple):
 
 
 def run(graph):
-    sizes = {str(n): 2 for s in graph.inputs.values() for n in s.shape}
+    sizes = dict.fromkeys(graph.dimensions, 2)
     shapes = {s: [dims.evaluate(n, sizes) for n in s.shape] for s in graph.symbols.values()}
     if all(np.prod(np.maximum(np.float64(shape), 1)) <= MOST_ELEMENTS for shape in shapes.values()):
         graph.compile().run({k: nnc.zeros(shapes[s], s.dtype) for k, s in graph.inputs.items()})
@@ -141,7 +162,7 @@ def loaders():
     model = onnx.parser.parse_model(ONNX_MODEL).SerializeToString()
     text, tensors = mutations.in_text, mutations.in_safetensors
     return {
-        "yaml": Loader(".yaml", [*graphs, *[EVERY_KEY] * 4], text, read_graph),
+        "yaml": Loader(".yaml", [*graphs, *[EVERY_KEY, WITH_STATE] * 4], text, read_graph),
         "recipe": Loader(".yaml", stored["g.yaml"], text, nnc.load_recipe),
         "npy": Loader(".npy", arrays, mutations.in_npy, as_input(("n", 3))),
         "npz": Loader(".npz", stored["start.npz"], mutations.in_npz, as_weights),

@@ -12,12 +12,13 @@ from typing import Any, get_args
 
 from nnc.commands.framework.base import Command, Forward
 from nnc.commands.framework.fields import Parameter
-from nnc.commands.framework.parameters import OptionalDType, checked
+from nnc.commands.framework.parameters import OptionalDType
 from nnc.commands.framework.registry import declaration_of
 from nnc.core import dims
 from nnc.core.dtypes import DType, as_dtype
 from nnc.core.errors import ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import IndexEntry, Shape, as_shape
+from nnc.formats.yaml import limits
 from nnc.formats.yaml.document import NOT_TEXT, Entry, Map
 from nnc.ir.views import VIEWS, View
 
@@ -54,17 +55,17 @@ def computed(value: Any) -> Any:
     """Replaces text that is arithmetic on numbers, such as "2*3 + 1", by its result."""
     if isinstance(value, list):
         return list(map(computed, value))
-    number = _arithmetic(value) if isinstance(value, str) else None
+    is_short = isinstance(value, str) and len(value) <= limits.TEMPLATE_CHARACTERS
+    number = _arithmetic(value) if is_short else None
     return value if number is None else number
 
 
 @functools.lru_cache(maxsize=1024)
-def _arithmetic(text: str) -> float | None:
+def _arithmetic(text: str) -> object:
     # A number alone is text only if it was quoted, and then it is meant as text.
-    if not NOT_TEXT.match(text):
+    if not NOT_TEXT.match(text) and any(map(str.isdigit, text)):
         with contextlib.suppress(ShapeError):
-            result = dims.parse(text)
-            return None if isinstance(result, dims.Dim) else result
+            return dims.parse(text, sizes={})
     return None
 
 
@@ -102,16 +103,21 @@ def read_command(node: Map, other_keys: Sequence[str]) -> Forward:
             raise ParameterError(message, text).within(key.place)
     values = node.values_except(other_keys)
     for text, value in values.items():
-        parameter = declaration.parameters[text]
-        if isinstance(value, str) and is_dtype(parameter):
+        if isinstance(value, str) and is_dtype(declaration.parameters[text]):
             values[text] = read_dtype(node[text])
-        elif isinstance(value, str | list) and (result := computed(value)) != value:
-            try:  # A parameter that takes text gets "2-1" as it is.
-                checked(text, value, parameter.convert)
-            except ParameterError:
-                values[text] = result
     with node.locate_errors():
+        return _with_arithmetic(declaration, values)
+
+
+def _with_arithmetic(declaration: type[Forward], values: dict[str, Any]) -> Forward:
+    """Computes text such as "2-1" only if its parameter refuses it, since some take text."""
+    try:
         return declaration(**values)
+    except ParameterError as error:
+        name = error.parameter
+        if name is None or name not in values or repr(computed(values[name])) == repr(values[name]):
+            raise
+    return _with_arithmetic(declaration, values | {name: computed(values[name])})
 
 
 def _read_view(node: Map) -> View:
