@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, coalesce, loop_nest
+from nnc.backends.axes import DTYPE_CODES, Axis, ceil_div, coalesce, even_step, loop_nest
+from nnc.backends.cpu.tiling import WIDEST_VECTOR
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+from nnc.core.layout import Layout
 from nnc.native import lib
 
 if TYPE_CHECKING:
@@ -15,44 +18,47 @@ if TYPE_CHECKING:
 
 # Below this many multiplications, a task costs less than handing it to another core.
 MIN_TASK_WORK = 1 << 17
-# The decode kernel makes a separate pass over the keys for each query, while they are in the cache.
+# The decode kernel takes this many queries even where they would fill the flash kernel's vectors.
 MAX_DECODE_QUERIES = 3
+# The decode kernel splits the keys until there are DECODE_TASKS. A split has its own partial sums,
+# so it needs some keys to be worthwhile.
+DECODE_TASKS, MIN_SPLIT_KEYS = 32, 128
 # The gradient kernel splits each key head's queries until there are this many tasks. A split has
 # its own partial sums of dk and dv, so it needs many queries to be worthwhile.
 WANTED_TASKS, QUERIES_PER_SPLIT = 64, 256
+_ABSENT = Layout((1,) * 5, (0,) * 5, DType.FLOAT32)
 
 
 def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
     """Emit fused attention, or return False if neither kernel suits.
 
-    With too many queries for the decode kernel and too few to fill half of the flash kernel's
-    vector lanes, separate matrix products are faster.
+    The flash kernel needs enough queries to fill half of its vector lanes. The decode kernel takes
+    fewer, if the features of each key and value are adjacent.
     """
-    (group, queries), real = job.q.shape[2:4], job.k.dtype
-    if not all(0 < x.shape[-1] <= lib.NNC_MAX_ATTENTION_FEATURES for x in (job.k, job.v)):
+    k, v, queries = job.k, job.v, job.q.shape[3]
+    if not all(0 < x.shape[-1] <= lib.NNC_MAX_ATTENTION_FEATURES for x in (k, v)):
         return False
-    is_dense = job.k.strides[-1] == job.v.strides[-1] == 1
-    if group == 1 and queries <= MAX_DECODE_QUERIES and job.k.size and is_dense:
+    fills_lanes = 2 * queries >= builder.library.registers(k.dtype).lanes
+    is_dense = k.strides[-1] == v.strides[-1] == 1
+    if is_dense and k.size and (queries <= MAX_DECODE_QUERIES or not fills_lanes):
         _emit_decode(builder, y, job)
-    elif 2 * queries >= builder.library.registers(real).lanes:  # a lane for each query
-        _launch(builder, "flash_attention", y, job)
+    elif fills_lanes:
+        _emit_flash(builder, "flash_attention", y, job)
     else:
         return False
     return True
 
 
 def _emit_decode(builder: CpuBuilder, y: Region, job: Attention) -> None:
-    """Compute a softmax for each split of the keys, then rescale all to their common maximum."""
-    splits, features = ceil_div(job.k.shape[-2], lib.NNC_KEYS_PER_SPLIT), y.shape[-1]
-    rows, real = y.shape[:-1], job.k.dtype
-    results = builder.scratch((*rows, splits, features + 2), real)
-    _launch(builder, "decode_attention", results.reshape((*rows, splits * (features + 2))), job)
-    sums, maxima = results[..., :-1], results[..., -1:]
-    if splits > 1:
-        row_max = builder.reduced("max", (*rows, 1, 1), real, maxima)
-        rescale = builder.mapped("attention_exp", real, [maxima, row_max])
-        sums = builder.reduced("products", (*rows, 1, features + 1), real, sums, y=rescale)
-    builder.map(job.normalize_formula, y, [sums[..., 0, :-1], sums[..., 0, -1:]])
+    batch, key_heads, group, queries, features = y.shape
+    keys, real = job.k.shape[3], job.k.dtype
+    longest = max(batch * key_heads * keys // DECODE_TASKS, MIN_SPLIT_KEYS)
+    step = even_step(keys, min(longest, lib.NNC_MAX_SPLIT_KEYS), WIDEST_VECTOR)
+    rows = batch * key_heads * ceil_div(keys, step) * group * queries
+    partials = builder.scratch((rows, features + 2), real)
+    operands = (y, job.q, job.k, job.v, job.keep, job.bias, None)
+    fields = {**_fields(job, operands, head_axes=2), "split_keys": step}
+    builder.launch("decode_attention", real, "nnc_attention", fields, *operands, partials)
 
 
 def emit_gradients(
@@ -74,7 +80,7 @@ def emit_gradients(
         x and builder.scratch((*tasks, ceil_div(x.shape[-1], panel), keys, panel), real)
         for x in summed
     ]
-    _launch(builder, "flash_attention_gradient", dq, job, dy, sums, splits)
+    _emit_flash(builder, "flash_attention_gradient", dq, job, dy, sums, splits)
     for gradient, runs in zip(summed, sums, strict=True):
         if gradient and runs:
             for run, first in enumerate(range(0, gradient.shape[-1], panel)):
@@ -87,7 +93,7 @@ def emit_gradients(
     return True
 
 
-def _launch(
+def _emit_flash(
     builder: CpuBuilder,
     kernel: str,
     y: Region | None,
@@ -97,29 +103,37 @@ def _launch(
     splits: int = 1,
 ) -> None:
     real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.keep, job.bias, dy)
-    queries, key_features = job.q.shape[-2:]
-    keys, value_features = job.v.shape[-2:]
-    panel = min(queries, builder.library.panel_columns(real))
-    multiplications = panel * max(keys, 1) * (key_features + value_features)
-    corners = [x and x.strided(x.shape[:3], x.strides[:3]) for x in operands]
+    panel = min(job.q.shape[3], builder.library.panel_columns(real))
+    multiplications = panel * max(job.k.shape[3], 1) * (job.k.shape[4] + job.v.shape[4])
     fields = {
-        "heads": loop_nest(coalesce(axes_of(job.q.shape[:3], corners)[::-1])),
-        "operands": [
-            (*(stride * x.dtype.itemsize for stride in x.strides[-2:]), DTYPE_CODES[x.dtype])
-            if x
-            else ()
-            for x in operands
-        ],
-        "queries": queries,
-        "keys": keys,
-        "key_features": key_features,
-        "value_features": value_features,
-        "causal_offset": job.causal_offset,
+        **_fields(job, operands, head_axes=3),
         "panels_per_task": max(MIN_TASK_WORK // multiplications, 1),
-        "group": job.q.shape[2],
         "query_splits": splits,
+    }
+    builder.launch(kernel, real, "nnc_attention", fields, *operands, *sums)
+
+
+def _fields(job: Attention, operands: Sequence[Region | None], head_axes: int) -> dict[str, object]:
+    """The fields that all kernels take. The loop over heads covers the first `head_axes` axes."""
+    strides, layouts = [], []
+    for x in operands:
+        shape, steps, dtype = x.layout if x else _ABSENT
+        width = dtype.itemsize
+        strides.append([step * width * (size > 1) for size, step in zip(shape, steps, strict=True)])
+        layouts.append((steps[3] * width, steps[4] * width, DTYPE_CODES[dtype], steps[2] * width))
+    sizes = job.q.shape[:head_axes]
+    heads = [Axis(*axis) for axis in zip(sizes, zip(*strides, strict=True), strict=False)]
+    _, _, group, queries, key_features = job.q.shape
+    return {
+        "heads": loop_nest(coalesce(axis for axis in heads[::-1] if axis.size != 1)),
+        "operands": layouts,
+        "queries": queries,
+        "keys": job.v.shape[3],
+        "key_features": key_features,
+        "value_features": job.v.shape[4],
+        "causal_offset": job.causal_offset,
+        "group": group,
         "factor": job.scale,
         "fill": job.fill,
         "guard": getattr(lib, f"NNC_GUARD_{job.guard.upper()}"),
     }
-    builder.launch(kernel, real, "nnc_attention", fields, *operands, *sums)

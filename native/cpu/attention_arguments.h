@@ -7,8 +7,8 @@ enum { NNC_MAX_ATTENTION_FEATURES = 1024 };
 // The same limit for the gradients, and the most bytes that one panel's weights for all keys may
 // take in the workspace.
 enum { NNC_MAX_GRADIENT_FEATURES = 256, NNC_ATTENTION_WEIGHT_BYTES = 655360 };
-// The number of keys that one task of decode_attention.c handles.
-enum { NNC_KEYS_PER_SPLIT = 1024 };
+// The most keys that one task of decode_attention.c handles.
+enum { NNC_MAX_SPLIT_KEYS = 1024 };
 
 // Which queries get weights of zero where the softmax is NaN: the command's `guard`.
 typedef enum { NNC_GUARD_HIDDEN, NNC_GUARD_NAN, NNC_GUARD_NONE } nnc_guard;
@@ -17,18 +17,21 @@ typedef enum { NNC_GUARD_HIDDEN, NNC_GUARD_NAN, NNC_GUARD_NONE } nnc_guard;
 typedef struct {
     int64_t row_stride, column_stride;
     nnc_dtype dtype;
+    int64_t group_stride; // for the decode kernel: to the next query head of the group
 } nnc_head;
 
 // Operands: y, q, k, v, and an optional keep and bias. k and v have the compute type. The gradient
 // kernel takes an optional dq in place of y, and three more operands: dy, and optional partial sums
-// for dk and dv.
+// for dk and dv. The decode kernel takes a null dy, and then scratch memory.
 typedef struct {
-    nnc_loop_nest heads;
+    nnc_loop_nest heads; // query heads, or for the decode kernel key heads
     nnc_head operands[7];
     int64_t queries, keys, key_features, value_features;
     int64_t causal_offset; // query i sees no key beyond i + causal_offset
     int64_t panels_per_task;
-    int64_t group, query_splits; // for the gradients: query heads, and tasks, per key head
+    int64_t group;        // the query heads that share a key head
+    int64_t query_splits; // for the gradients: tasks per key head
+    int64_t split_keys;   // for the decode kernel: keys per task
     double factor;
     double fill; // replaces the scores that are not kept
     nnc_guard guard;

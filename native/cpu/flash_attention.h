@@ -5,19 +5,9 @@
 // = vᵀ·exponentialsᵀ. So the GEMM microkernel reads k and v in place, the scores come out already
 // packed for the second product, and the softmax never sums across lanes.
 #pragma once
-#include "cpu/attention_arguments.h"
-#include "cpu/iterator.h"
+#include "cpu/attention.h"
 #include "cpu/microkernel.h"
-#include "cpu/tile.h"
-#include "cpu/transcendental.h"
-#include "runtime/run.h"
-#include "runtime/thread_pool.h"
-#include "shared/compensated_sum.h"
 
-#define EXPORT_FORMULA(name, outputs, tensors, arity)
-#include "shared/attention_formulas.h"
-
-enum { Y, Q, K, V, KEEP, BIAS, DY, OPERANDS };
 // The scores of this many keys fit the first-level cache.
 enum { KEY_BLOCK = 128 };
 
@@ -171,12 +161,6 @@ static inline void score(const panel *panel, panel_row *scores, panel_row *q, in
     apply_keep_mask(panel, scores, first_key, keys, (real)attention->fill);
     add_bias(panel, scores, first_key, keys);
     apply_causal_mask(panel, scores, first_key, keys, REAL_LOWEST);
-}
-
-INLINE vec normalize_weights(nnc_guard guard, vec part, vec total) {
-    if (guard == NNC_GUARD_NONE) return part / total;
-    return guard == NNC_GUARD_NAN ? formula_guarded_attention_normalize(part, total)
-                                  : formula_attention_normalize(part, total);
 }
 
 // Returns true if every lane of `count` rows is finite.

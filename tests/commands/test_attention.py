@@ -5,6 +5,7 @@ import pytest
 
 import nnc
 from nnc import cmd
+from nnc.backends import cpu
 from nnc.backends.base import find_backend
 from nnc.core.layout import Layout
 
@@ -145,3 +146,50 @@ def test_zeroed_nan_weights_do_not_hide_a_nan_value(queries, keys, target):
     np.testing.assert_array_equal(
         target.compute(attention(guard="nan"), q, k, v)[0, 0], [0, np.nan]
     )
+
+
+def cache(rng, batch, heads, keys, features):
+    """Keys or values as a session holds them, with the position outermost in memory."""
+    return rng.standard_normal((keys, batch, heads, features), np.float32).transpose(1, 2, 0, 3)
+
+
+@pytest.mark.parametrize("isa", cpu.available_isas())
+@pytest.mark.parametrize("mask", [None, "bool", "float32"])
+@pytest.mark.parametrize(
+    ("batch", "key_heads", "group", "queries", "keys", "features"),
+    [
+        (1, 3, 3, 1, 1100, 64),
+        (2, 2, 4, 3, 131, 19),
+        (3, 1, 35, 1, 17, 8),
+        (1, 1, 12, 3, 300, 40),
+        (2, 3, 2, 7, 5, 33),
+        (1, 2, 1, 1, 1, 1),
+    ],
+)
+def test_grouped_queries_against_a_strided_cache(
+    batch, key_heads, group, queries, keys, features, mask, isa, set_threads
+):
+    rng, heads = np.random.default_rng(0), key_heads * group
+    q = rng.standard_normal((batch, queries, heads, features), np.float32).transpose(0, 2, 1, 3)
+    inputs = [q, *(cache(rng, batch, key_heads, keys, size) for size in (features, features + 1))]
+    if mask:
+        scores = rng.standard_normal((heads, queries, keys), np.float32)
+        inputs.append(scores > -0.5 if mask == "bool" else scores[:1])
+    command = attention(is_causal=True, causal_align="bottom_right")
+
+    def compute(backend, threads):
+        set_threads(threads)
+        return nnc.cmd_exec(command, inputs, backend=backend)[0].numpy()
+
+    found = compute(f"cpu:{isa}", 1)
+    np.testing.assert_allclose(found, compute("reference", 1), rtol=0, atol=3e-6)
+    np.testing.assert_array_equal(compute(f"cpu:{isa}", 3), found)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 512])
+def test_grouped_queries_take_one_kernel_that_reads_the_cache_in_place(queries):
+    q = Layout.dense((1, 9, queries, 64), nnc.DType.FLOAT32, (0, 2, 1, 3))
+    k = Layout.dense((1, 3, 1000, 64), nnc.DType.FLOAT32, (2, 0, 1, 3))
+    call = attention(is_causal=True, causal_align="bottom_right").resolve([q.spec, k.spec, k.spec])
+    inputs = [q, k, k, None, None][: len(call.inputs)]
+    assert len(find_backend("cpu", "cpu").prepare(call, inputs, [q]).steps) == 1
