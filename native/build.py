@@ -25,7 +25,7 @@ SOURCES = runpy.run_path(str(ROOT / "sources.py"))
 Unit = SOURCES["Unit"]
 
 X86_EXTENSIONS = {
-    "avx2": ["-mavx2", "-mfma"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "avx512": [
         *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
         "-mprefer-vector-width=512",

@@ -3,15 +3,20 @@
 Planning picks a loop mapping (see `loop_mapping`), splits a long depth if there would be too few
 tasks (split-K), decides whether and when B is packed, and sizes the blocks from the L2 cache. If
 the driver cannot write C or apply the epilogue directly, the product goes through scratch memory.
+
+The driver reads a B of 16-bit floats as it is. Until the launch, all strides are counted as if
+their operands had the compute type. So the decisions, and the result's bits, are those of float32.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnc.backends.axes import (
+    DTYPE_CODES,
     Axis,
     axes_of,
     ceil_div,
@@ -47,19 +52,23 @@ IM2COL_CYCLES = 2  # for each element
 # Prefetching pays for operands larger than FAR_CACHES times the L2 cache, unless each of their
 # elements takes part in at least MIN_REUSE vector multiply-adds.
 FAR_CACHES, MIN_REUSE = 4, 10
+# Up to this many rows, the time to read a packed weight from memory matters more than arithmetic.
+FEW_ROWS = 24
 
 
 def emit(
     builder: CpuBuilder, c: Region, a: Region, b: Region, epilogue: Epilogue, split: bool = True
 ) -> None:
     real = compute_dtype(c.dtype)
-    a, b = builder.converted(a, real), builder.converted(b, real)
+    # Only one operand can stay at 16 bits. The weights are constant, or else probably the larger.
+    if (builder.is_constant(a), a.size) > (builder.is_constant(b), b.size):
+        a, b = _readable(builder, a, real), builder.converted(b, real)
+    else:
+        a, b = builder.converted(a, real), _readable(builder, b, real)
     shape = list(map(max, c.shape, a.shape, b.shape))
-    # The output's strides are counted in elements of the compute type, like the others'.
-    results = [c, *epilogue.addends, None, None][:3]
-    seen = [region and region.reinterpreted(real) for region in results]
-    axes = axes_of(shape, [seen[0], a, b, *seen[1:]])
-    mapping, a, b = _choose_mapping(builder, axes, a, b)
+    operands = [c, a, b, *epilogue.addends, None, None][:OPERANDS]
+    axes = axes_of(shape, [region and region.reinterpreted(real) for region in operands])
+    mapping, a, b = _choose_mapping(builder, axes, a, b, real)
     a, b = (b, a) if mapping.swapped else (a, b)
 
     splits = _k_splits(mapping, builder.library.panel_columns(real)) if split else 1
@@ -75,12 +84,9 @@ def emit(
     loops = [*mapping.depth[::-1], *outer]
     # A keeps the full length of every axis, since a sum also has terms along axes on which neither
     # operand varies.
-    a = region_over(a, loops, A).broadcast_to([axis.size for axis in loops])
-    b = region_over(b, loops, B)
-    c, *addends = (
-        region_over(x.reinterpreted(real), loops, index).reinterpreted(x.dtype)
-        for x, index in zip((c, *epilogue.addends), (C, ADDENDS, ADDENDS + 1), strict=False)
-    )
+    a = _over(a, loops, A, real).broadcast_to([axis.size for axis in loops])
+    b, c = _over(b, loops, B, real), _over(c, loops, C, real)
+    addends = [_over(x, loops, index, real) for index, x in enumerate(epilogue.addends, ADDENDS)]
     product = builder.scratch(c.shape, real)
     if splits > 1:
         _emit_split_k(builder, product, a, b, [axis.size for axis in mapping.depth[::-1]], splits)
@@ -95,11 +101,22 @@ def emit(
     builder.apply_epilogue(c, product, epilogue._replace(addends=tuple(addends)))
 
 
+def _readable(builder: CpuBuilder, x: Region, real: DType) -> Region:
+    """Return `x` in a dtype in which the driver can read B."""
+    is_half = x.dtype.is_float and x.dtype.itemsize == 2
+    return x if is_half and real is DType.FLOAT32 else builder.converted(x, real)
+
+
+def _over(x: Region, axes: Sequence[Axis], operand: int, real: DType) -> Region:
+    """As `region_over`, where the strides of `axes` are counted as if `x` had the compute type."""
+    return region_over(x.reinterpreted(real), axes, operand).reinterpreted(x.dtype)
+
+
 def _choose_mapping(
-    builder: CpuBuilder, axes: list[Axis], a: Region, b: Region
+    builder: CpuBuilder, axes: list[Axis], a: Region, b: Region, real: DType
 ) -> tuple[LoopMapping, Region, Region]:
     """Return the cheapest mapping and its operands, one of which may be an im2col copy."""
-    real, operands = a.dtype, {A: a, B: b}
+    operands = {A: a, B: b}
     constant = builder.is_constant(a), builder.is_constant(b)
     registers = builder.library.registers(real)
 
@@ -118,17 +135,15 @@ def _choose_mapping(
                 least, mapping, copied = cycles, candidate, (operand, order)
     if copied:
         operand, order = copied
-        view = region_over(operands[operand], order[::-1], operand)
+        view = _over(operands[operand], order[::-1], operand, real)
         operands[operand] = builder.copied(view, real)
     return mapping, operands[A], operands[B]
 
 
 def _k_splits(mapping: LoopMapping, panel: int) -> int:
-    tasks = (
-        count(mapping.batch)
-        * ceil_div(count(mapping.rows), 256)
-        * ceil_div(mapping.columns.size, panel)
-    )
+    # The splits of a weight are part of its packed form, which must not depend on the rows.
+    row_blocks = 1 if mapping.is_linear_layer else ceil_div(count(mapping.rows), 256)
+    tasks = count(mapping.batch) * row_blocks * ceil_div(mapping.columns.size, panel)
     depth = count(mapping.depth)
     return max(min(WANTED_TASKS // tasks, depth // SPLIT_DEPTH), ceil_div(depth, MAX_SPLIT_DEPTH))
 
@@ -168,12 +183,19 @@ def _launch(
     if mapping.kind == lib.NNC_INNER and not loop_mapping.shares_dense_depth(
         mapping, real.itemsize
     ):
-        b, mapping = _with_dense_depth(builder, b, B, mapping)
+        b, mapping = _copied(builder, b, B, mapping, real, b.dtype, dense_depth=True)
     elif _strides_across_pages(mapping, real):
-        a, mapping = _with_dense_depth(builder, a, A, mapping)
-    source = _b_source(mapping, real, panel, builder.is_constant(b))
+        a, mapping = _copied(builder, a, A, mapping, real, real, dense_depth=True)
+    if a.dtype is not real:
+        a, mapping = _copied(builder, a, A, mapping, real, real)
+    is_constant = builder.is_constant(b)
+    source = _b_source(mapping, real, panel, is_constant)
     if source == lib.NNC_B_PACKED:
-        b, mapping = _packed(builder, b, mapping)
+        b, mapping = _packed(builder, b, mapping, real)
+    elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
+        b, mapping = _copied(builder, b, B, mapping, real, real)
+    if is_constant and mapping.kind == lib.NNC_OUTER and count(mapping.rows) <= FEW_ROWS:
+        mapping = mapping._replace(kind=lib.NNC_FEW_ROWS)
 
     block_bytes = min(builder.library.cache_bytes // 4, lib.NNC_MAX_BLOCK_BYTES)
     deepest = BLOCK_DEPTH
@@ -186,9 +208,15 @@ def _launch(
             deepest = 32  # reads B as few enough streams for the hardware prefetcher
     depth = even_step(count(mapping.depth), deepest, registers.lanes)
     columns = max(block_bytes // (depth * real.itemsize) // panel, 1) * panel
-    columns = lib.NNC_MAX_GEMV_COLUMNS if mapping.kind == lib.NNC_GEMV else columns
+    if mapping.kind == lib.NNC_GEMV:
+        columns = lib.NNC_MAX_GEMV_COLUMNS
+    elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
+        columns = ceil_div(mapping.columns.size, panel) * panel
     # The block of C is read again for each block of the depth.
     rows = block_bytes * 2 // (min(columns, mapping.columns.size) * real.itemsize)
+    prefetches = _prefetch_fields(builder, mapping, source, c, a, b)
+    if b.dtype is not real:
+        mapping = _with_stored_strides(mapping, real, b.dtype)
     fields = {
         "batch": loop_nest(coalesce(mapping.batch)),
         "rows": loop_nest(coalesce(mapping.rows)),
@@ -196,10 +224,11 @@ def _launch(
         "columns": mapping.columns,
         "kind": mapping.kind,
         "b_source": source,
+        "b_dtype": DTYPE_CODES[b.dtype],
         "block_rows": min(max(rows, 96), lib.NNC_MAX_BLOCK_ROWS - registers.tile_rows),
         "block_columns": columns,
         "block_depth": depth,
-        **_prefetch_fields(builder, mapping, source, c, a, b),
+        **prefetches,
         **activation_fields(builder, epilogue, real),
     }
     addends = [*epilogue.addends, None, None][:2]
@@ -262,20 +291,36 @@ def _strides_across_pages(mapping: LoopMapping, real: DType) -> bool:
     )
 
 
-def _with_dense_depth(
-    builder: CpuBuilder, x: Region, operand: int, mapping: LoopMapping
+def _has_adjacent_elements(mapping: LoopMapping, real: DType) -> bool:
+    """Return True if the driver can load vectors straight from B, as it must to widen them."""
+    return mapping.kind == lib.NNC_INNER or mapping.columns.strides[B] == real.itemsize
+
+
+def _copied(
+    builder: CpuBuilder,
+    x: Region,
+    operand: int,
+    mapping: LoopMapping,
+    real: DType,
+    dtype: DType,
+    dense_depth: bool = False,
 ) -> tuple[Region, LoopMapping]:
-    """Copy A or B so that the depth is innermost."""
-    groups = [mapping.depth, [mapping.columns], mapping.rows, mapping.batch]
-    loops = [axis for group in groups for axis in group]
-    view = region_over(x, loops[::-1], operand)
-    depth = [axis.size for axis in mapping.depth[::-1]]
-    view = view.broadcast_to((*view.shape[: -len(depth)], *depth))
-    copy = builder.converted(view, x.dtype, range(view.rank))
-    strides = copy.layout.broadcast_to(view.shape).strides[::-1]
-    moved = iter(restrided(loops, operand, strides, x.dtype))
-    new_depth, (columns,), rows, batch = ([next(moved) for _ in group] for group in groups)
-    return copy, mapping._replace(depth=new_depth, columns=columns, rows=rows, batch=batch)
+    """Copy A or B as `dtype`. The axes keep their order, unless the depth is to be innermost."""
+    # The copy has no other axes, since that of a constant must not depend on the number of rows.
+    loops, required = mapping.loops, len(mapping.depth) if dense_depth else 0
+    own = [index for index, axis in enumerate(loops) if axis.strides[operand] or index < required]
+    axes = [loops[index] for index in reversed(own)]
+    view = _over(x, axes, operand, real).broadcast_to([axis.size for axis in axes])
+    copy = builder.converted(view, dtype, range(view.rank) if dense_depth else None)
+    strides = dict(zip(own, copy.strides[::-1], strict=True))
+    moved = restrided(loops, operand, [strides.get(index, 0) for index in range(len(loops))], real)
+    return copy, mapping.with_loops(moved)
+
+
+def _with_stored_strides(mapping: LoopMapping, real: DType, stored: DType) -> LoopMapping:
+    """Give B the strides that it really has, in place of those of the compute type."""
+    strides = [axis.strides[B] // real.itemsize for axis in mapping.loops]
+    return mapping.with_loops(restrided(mapping.loops, B, strides, stored))
 
 
 def _b_source(mapping: LoopMapping, real: DType, panel: int, is_constant: bool) -> int:
@@ -298,21 +343,23 @@ def _b_source(mapping: LoopMapping, real: DType, panel: int, is_constant: bool) 
     return int(source)
 
 
-def _packed(builder: CpuBuilder, b: Region, mapping: LoopMapping) -> tuple[Region, LoopMapping]:
+def _packed(
+    builder: CpuBuilder, b: Region, mapping: LoopMapping, real: DType
+) -> tuple[Region, LoopMapping]:
     loops = [*mapping.batch[::-1], *mapping.depth[::-1], mapping.columns]
-    view = region_over(b, loops, B).broadcast_to([axis.size for axis in loops])
+    view = _over(b, loops, B, real).broadcast_to([axis.size for axis in loops])
     packed = packed_panels(builder, view, len(mapping.batch), b.dtype)
-    batch = restrided(mapping.batch, B, packed.strides[-2::-1], b.dtype)
+    batch = restrided(mapping.batch, B, packed.strides[-2::-1], real)
     # The kernel reads a packed B straight through, so only A decides which axes merge.
-    depth = restrided(mapping.depth, B, [0] * len(mapping.depth), b.dtype)
+    depth = restrided(mapping.depth, B, [0] * len(mapping.depth), real)
     return packed, mapping._replace(batch=batch, depth=depth)
 
 
-def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, real: DType) -> Region:
+def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, dtype: DType) -> Region:
     """Pack B from [*batch, *depth, columns] into [*batch, panels of [*depth, whole vectors]]."""
-    lanes = builder.library.registers(real).lanes
+    lanes = builder.library.registers(compute_dtype(dtype)).lanes
     length = math.prod(b.shape[batch_rank:-1]) * ceil_div(b.shape[-1], lanes) * lanes
-    layout = Layout.dense((*b.shape[:batch_rank], length), real)
+    layout = Layout.dense((*b.shape[:batch_rank], length), dtype)
     return builder.packed(b, layout, _pack_panels, functools.partial(_pack_panels, inverse=True))
 
 
@@ -322,8 +369,8 @@ def _pack_panels(
     def move(packed: Region, plain: Region) -> None:
         builder.copy(*((plain, packed) if inverse else (packed, plain)))
 
-    lanes = builder.library.registers(target.dtype).lanes
-    panel, batch = builder.library.panel_columns(target.dtype), target.shape[:-1]
+    real, batch = compute_dtype(target.dtype), target.shape[:-1]
+    lanes, panel = builder.library.registers(real).lanes, builder.library.panel_columns(real)
     depth, columns = source.shape[len(batch) : -1], source.shape[-1]
     whole, rest = divmod(columns, panel)
     boundary = math.prod(depth) * whole * panel

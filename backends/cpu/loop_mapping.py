@@ -8,12 +8,15 @@ Every such mapping is costed, and the cheapest wins. Its cost is the number of r
 the cycles of one, which are bound by multiply-adds, by loads or by latency. To that come fixed
 overheads, the packing of a B that is not constant, and a copy if the columns are not adjacent in C.
 Nothing is timed, so the choice and the result's bits are reproducible.
+
+A linear layer is an exception. Its weights always play B, and are costed for a fixed number of
+rows. So one packed copy of them serves a prompt as well as a single token.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nnc.backends.axes import Axis, ceil_div, coalesce, count, single
@@ -21,6 +24,7 @@ from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
 OPERANDS = ADDENDS + 2
+_TYPICAL_ROWS = 48
 
 
 class LoopMapping(NamedTuple):
@@ -34,6 +38,19 @@ class LoopMapping(NamedTuple):
     rows: list[Axis]
     batch: list[Axis]
     depth: list[Axis]
+    is_linear_layer: bool = False
+    """True if B is a constant matrix, whose packed form must not depend on the rows."""
+
+    @property
+    def loops(self) -> list[Axis]:
+        """All the axes, starting with the depth."""
+        return [*self.depth, self.columns, *self.rows, *self.batch]
+
+    def with_loops(self, loops: Iterable[Axis]) -> LoopMapping:
+        """This mapping with other strides. The axes come in the order of `loops`."""
+        rest, groups = iter(loops), (self.depth, [self.columns], self.rows, self.batch)
+        depth, (columns,), rows, batch = ([next(rest) for _ in group] for group in groups)
+        return self._replace(depth=depth, columns=columns, rows=rows, batch=batch)
 
 
 def cheapest(
@@ -42,6 +59,10 @@ def cheapest(
     """Return the least cost and its mapping. `constant` tells if the caller's `a` and `b` are."""
     kept = coalesce((axis for axis in axes if axis.strides[C]), by=C)
     summed = coalesce((axis for axis in axes if not axis.strides[C]), by=A)
+    if any(constant) and (
+        layer := _linear_layer(kept, summed, registers, itemsize, swapped=not constant[1])
+    ):
+        return _cycles(layer, registers, itemsize, True), layer
     choices = (
         (_cycles(mapping, registers, itemsize, constant[not mapping.swapped]), mapping)
         for mapping in _mappings(kept, summed, itemsize)
@@ -63,6 +84,33 @@ def im2col_orders(axes: list[Axis], operand: int) -> Iterator[list[Axis]]:
     summed = sorted((a for a in own if not a.strides[C]), key=lambda a: abs(a.strides[other]))
     if len(coalesce(kept)) > 1 or len(coalesce(summed)) > 1:
         yield from (kept + summed, summed + kept)
+
+
+def _linear_layer(
+    kept: list[Axis], summed: list[Axis], registers: CData, itemsize: int, swapped: bool
+) -> LoopMapping | None:
+    """Return the mapping of a linear layer, or None if the constant is not the matrix of one."""
+    outer, depth = (list(map(_swap, axes)) if swapped else axes for axes in (kept, summed))
+    if not outer or len(depth) > 1:
+        return None
+    columns, *others = outer
+    if columns.strides[C] != itemsize or columns.strides[A]:
+        return None
+    rows = [axis for axis in others if not axis.strides[B]]
+    batch = [axis for axis in others if axis.strides[B]]
+    layer = LoopMapping(lib.NNC_OUTER, swapped, columns, rows, batch, depth, True)
+    if columns.size >= registers.lanes:
+        return layer
+    # The columns do not fill a vector. Unless A has long, separate and dense rows, vectors may run
+    # many times faster down the rows, and so few weights cost little to pack twice.
+    length = count(depth)
+    if length < registers.lanes or depth[0].strides[A] != itemsize:
+        return None
+    if any(abs(axis.strides[A]) < length * itemsize for axis in rows):
+        return None
+    mappings = layer, layer._replace(kind=lib.NNC_INNER)
+    typical = [Axis(_TYPICAL_ROWS, ())]
+    return min(mappings, key=lambda m: _cycles(m._replace(rows=typical), registers, itemsize, True))
 
 
 def _mappings(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[LoopMapping]:

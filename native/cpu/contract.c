@@ -18,12 +18,18 @@
 // the depth, and ReLU is applied with the last, while the tile is still in registers. Other
 // activations run on each few finished rows while those are in the cache.
 //
-// A single row times a wide B is bound by memory, and takes the GEMV microkernel, which reads B
-// once from end to end. Split-K is not done here: the planner (backends/cpu/contraction.py) turns
-// part of a long depth into a batch axis, and adds up the partial results.
+// A product of few rows is bound by reading B, so B is read once and in memory order. One row times
+// a wide B that is not packed takes the GEMV microkernel. A packed B is taken a panel at a time
+// through the whole depth (NNC_FEW_ROWS). Split-K is not done here: the planner
+// (backends/cpu/contraction.py) turns part of a long depth into a batch axis, and adds up the
+// partial results.
+//
+// B may be stored as 16-bit floats, packed or not. The microkernels that are bound by memory widen
+// it in registers. For the others, each block is widened into the workspace, as if it were packed.
 //
 // The order of each sum depends on the shapes alone, so the work can be partitioned to suit the
 // number of threads without changing a bit of the result.
+#include "cpu/halves.h"
 #include "cpu/iterator.h"
 #include "cpu/microkernel.h"
 #include "cpu/ranges.h"
@@ -34,6 +40,8 @@
 enum { C, A, B, ADDENDS, OPERANDS = ADDENDS + 2 };
 // Below this many multiplications, a task costs less than handing it to another core.
 enum { MIN_TASK_WORK = 1 << 17 };
+// How far ahead a stream of packed weights is prefetched, which covers the latency of memory.
+enum { PREFETCH_BYTES = 4096 };
 
 EXPORTED const nnc_registers VARIANT(registers) = {LANES, TILE_ROWS, TILE_VECTORS};
 
@@ -70,24 +78,39 @@ INLINE range columns_in(const partition *work, range panels) {
                    min64(panels.count * work->panel_columns, work->contract->columns.size - first)};
 }
 
-// Returns true if the task must pack this panel of B. Even when B is read in place, a panel that
-// ends in a partial vector is packed, unless the microkernel can mask its loads.
+// Returns true if tasks copy all of B into their workspaces, a block at a time.
+INLINE bool packs_blocks(const nnc_contract *contract) {
+    bool reads_reals = contract->kind == NNC_OUTER || contract->kind == NNC_LANEWISE;
+    return contract->b_source == NNC_B_BLOCKS || (reads_reals && is_half(contract->b_dtype));
+}
+
+// Returns true if the task must pack this panel of B. Apart from whole blocks, that can be a last
+// panel which is too narrow for the microkernel to read where it is.
 INLINE bool packs_panel(const partition *work, int64_t panel) {
     const nnc_contract *contract = work->contract;
-    if (contract->b_source != NNC_B_IN_PLACE) return contract->b_source == NNC_B_BLOCKS;
+    if (packs_blocks(contract)) return true;
+    if (contract->kind == NNC_FEW_ROWS)
+        return is_half(contract->b_dtype) && columns_of(work, panel) < PANEL_COLUMNS;
     bool masks_loads = contract->kind == NNC_INNER || contract->kind == NNC_GEMV;
-    return !masks_loads && columns_of(work, panel) % LANES != 0;
+    return contract->b_source == NNC_B_IN_PLACE && !masks_loads &&
+           columns_of(work, panel) % LANES != 0;
 }
 
 INLINE char *packed_panel(const partition *work, const block *block, int64_t panel,
                           workspace *memory) {
-    int64_t slot = work->contract->b_source == NNC_B_BLOCKS ? panel - block->panels.first : 0;
+    int64_t slot = packs_blocks(work->contract) ? panel - block->panels.first : 0;
     return memory->packed + slot * block->depth.count * PANEL_BYTES;
 }
 
+INLINE int64_t prepacked_row_bytes(const partition *work, int64_t panel) {
+    return ceil_div(columns_of(work, panel), LANES) * LANES * stored_bytes(work->contract->b_dtype);
+}
+
 INLINE const char *prepacked_panel(const partition *work, const block *block, int64_t panel) {
-    return block->b + panel * work->contract->depth.count * PANEL_BYTES +
-           block->depth.first * packed_row_bytes(columns_of(work, panel));
+    const nnc_contract *contract = work->contract;
+    return block->b +
+           panel * contract->depth.count * PANEL_COLUMNS * stored_bytes(contract->b_dtype) +
+           block->depth.first * prepacked_row_bytes(work, panel);
 }
 
 // Fills in the pointers of the chosen rows. The last row is repeated, so that a microkernel may
@@ -135,10 +158,27 @@ static int64_t merge_runs(depth_run *runs, int64_t count, int64_t a_step) {
     return last + 1 - runs;
 }
 
+// 16-bit floats come in rows of adjacent elements.
+static void pack_rows(plain_tile to, strided_tile from, int64_t rows, int64_t columns) {
+    if (!is_half(from.dtype)) return load_tile(to, &from, rows, columns);
+    WITH_STORED_DTYPE(from.dtype, widen_rows, to, (plain_tile){from.data, from.row_stride}, rows,
+                      columns);
+}
+
+static void widen_prepacked(const partition *work, const block *block, workspace *memory) {
+    for (int64_t panel = block->panels.first; panel < end_of(block->panels); panel++) {
+        int64_t elements = block->depth.count * prepacked_row_bytes(work, panel) / HALF_BYTES;
+        strided_tile from = {(char *)prepacked_panel(work, block, panel), 0, HALF_BYTES,
+                             work->contract->b_dtype};
+        pack_rows((plain_tile){packed_panel(work, block, panel, memory), 0}, from, 1, elements);
+    }
+}
+
 static void pack_block(const partition *work, block *block, workspace *memory) {
     const nnc_contract *contract = work->contract;
     int64_t last = end_of(block->panels) - 1, last_columns = columns_of(work, last);
     if (!packs_panel(work, last)) return;
+    if (contract->b_source == NNC_B_PACKED) return widen_prepacked(work, block, memory);
     // Stale lanes could be subnormal, which would slow the arithmetic.
     if (last_columns % LANES)
         memset(packed_panel(work, block, last, memory), 0,
@@ -146,7 +186,7 @@ static void pack_block(const partition *work, block *block, workspace *memory) {
 
     int64_t step = contract->depth.axes[0].strides[B], across = contract->columns.strides[B];
     // Where B's rows are dense, a few at a time are read across all the panels.
-    int64_t band = across == REAL_BYTES ? 8 : block->depth.count, done = 0;
+    int64_t band = across == stored_bytes(contract->b_dtype) ? 8 : block->depth.count, done = 0;
     for (const depth_run *run = memory->runs; run < memory->runs + block->run_count; run++) {
         for (int64_t k = 0; k < run->length; k += band) {
             for (int64_t panel = block->panels.first; panel <= last; panel++) {
@@ -154,16 +194,16 @@ static void pack_block(const partition *work, block *block, workspace *memory) {
                 int64_t columns = columns_of(work, panel), row_bytes = packed_row_bytes(columns);
                 const char *from =
                     block->b + run->b_offset + k * step + panel * PANEL_COLUMNS * across;
-                load_tile(
+                pack_rows(
                     (plain_tile){packed_panel(work, block, panel, memory) + (done + k) * row_bytes,
                                  row_bytes},
-                    &(strided_tile){(char *)from, step, across, REAL_DTYPE},
+                    (strided_tile){(char *)from, step, across, contract->b_dtype},
                     min64(band, run->length - k), columns);
             }
         }
         done += run->length;
     }
-    if (contract->b_source == NNC_B_BLOCKS)
+    if (packs_blocks(contract))
         block->run_count =
             merge_runs(memory->runs, block->run_count, contract->depth.axes[0].strides[A]);
 }
@@ -175,10 +215,10 @@ INLINE void select_panel(register_tile *tile, const partition *work, const block
     tile->column_count = columns_of(work, panel);
     tile->b_step = packed_row_bytes(tile->column_count);
     tile->b_follows_runs = false;
-    if (contract->b_source == NNC_B_PACKED) {
-        tile->b = prepacked_panel(work, block, panel);
-    } else if (packs_panel(work, panel)) {
+    if (packs_panel(work, panel)) {
         tile->b = packed_panel(work, block, panel, memory);
+    } else if (contract->b_source == NNC_B_PACKED) {
+        tile->b = prepacked_panel(work, block, panel);
     } else {
         tile->b = block->b + tile->first_column * contract->columns.strides[B];
         tile->b_step = contract->depth.axes[0].strides[B];
@@ -206,7 +246,7 @@ static void prefetch_b(const partition *work, const block *next, int64_t count, 
     if (contract->b_source == NNC_B_PACKED) {
         range depth = split_evenly((range){0, next->depth.count}, count, index);
         for (int64_t panel = next->panels.first; panel < end_of(next->panels); panel++) {
-            int64_t bytes = packed_row_bytes(columns_of(work, panel));
+            int64_t bytes = prepacked_row_bytes(work, panel);
             queue_lines(&memory->prefetches,
                         (uintptr_t)prepacked_panel(work, next, panel) + depth.first * bytes,
                         depth.count * bytes);
@@ -214,18 +254,29 @@ static void prefetch_b(const partition *work, const block *next, int64_t count, 
         return;
     }
     range depth = next->depth, columns = columns_in(work, next->panels);
-    if (across == REAL_BYTES)
+    bool dense_rows = across == stored_bytes(contract->b_dtype);
+    if (dense_rows)
         depth = split_evenly(depth, count, index);
     else
         columns = split_evenly(columns, count, index);
     depth_run *run = memory->next_runs;
     for (int64_t left = list_runs(&contract->depth, depth, run); left > 0; left--, run++) {
         uintptr_t start = (uintptr_t)next->b + run->b_offset + columns.first * across;
-        if (across == REAL_BYTES)
+        if (dense_rows)
             queue_rows(&memory->prefetches, start, step, run->length, columns.count * across);
         else
             queue_rows(&memory->prefetches, start, across, columns.count, run->length * step);
     }
+}
+
+// Sets up the prefetches of row tile `index` of `count`, for the microkernel for few rows. Only the
+// first tile reads new data, but all take an equal share of the prefetches, so that memory is never
+// idle. They start far enough ahead that the first tile does not catch up with them.
+INLINE void prefetch_stream(register_tile *tile, const partition *work, const block *now,
+                            int64_t count, int64_t index) {
+    tile->ahead_step = ceil_div(PANEL_COLUMNS * stored_bytes(work->contract->b_dtype), count);
+    tile->ahead = (uintptr_t)prepacked_panel(work, now, now->panels.first) + PREFETCH_BYTES +
+                  (count - 1 + index) * tile->ahead_step * now->depth.count;
 }
 
 // Queues prefetches for what the microkernels will read and write in some rows.
@@ -261,6 +312,7 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         .runs_end = memory->runs + now->run_count,
         .a_step = contract->depth.axes[0].strides[A],
         .b_column_stride = contract->columns.strides[B],
+        .b_dtype = contract->b_dtype,
         .accumulates = now->depth.first > 0,
         .fuses_relu = is_last && contract->fuses_relu,
         .addend_count = !!work->operands[ADDENDS] + !!work->operands[ADDENDS + 1],
@@ -280,6 +332,7 @@ static void multiply_block(const partition *work, const block *now, workspace *m
                           height + (row_tile + 1 < taller), columns);
         if (contract->prefetches_b && next.panels.count > 0)
             prefetch_b(work, &next, row_tiles, row_tile, memory);
+        if (contract->kind == NNC_FEW_ROWS) prefetch_stream(&tile, work, now, row_tiles, row_tile);
         tile.prefetches =
             paced_prefetcher(&memory->prefetches, now->panels.count * now->depth.count);
         for (int64_t panel = now->panels.first; panel < end_of(now->panels); panel++) {
@@ -304,27 +357,32 @@ static void contract_task(const void *job, int64_t task) {
                                work->row_blocks, row_block);
     range rows = {tiles.first * TILE_ROWS, 0};
     rows.count = min64(tiles.count * TILE_ROWS, contract->rows.count - rows.first);
+    list_rows(work, &batch, rows, memory->rows);
+    range panels = split_evenly((range){0, work->panel_count}, work->column_blocks, column_block);
     block now = {
         .b = work->operands[B] + batch.offset[B],
-        .panels = split_evenly((range){0, work->panel_count}, work->column_blocks, column_block),
-        .depth = piece_of(contract->depth.count, contract->block_depth, 0),
+        .panels = {panels.first, contract->kind == NNC_FEW_ROWS ? 1 : panels.count},
         .row_count = rows.count,
     };
-    list_rows(work, &batch, rows, memory->rows);
-    for (; now.depth.count > 0; now.depth = range_after(now.depth, contract->depth.count)) {
-        now.run_count = list_runs(&contract->depth, now.depth, memory->runs);
-        pack_block(work, &now, memory);
-        multiply_block(work, &now, memory);
+    for (; now.panels.count > 0; now.panels = range_after(now.panels, end_of(panels))) {
+        now.depth = piece_of(contract->depth.count, contract->block_depth, 0);
+        for (; now.depth.count > 0; now.depth = range_after(now.depth, contract->depth.count)) {
+            now.run_count = list_runs(&contract->depth, now.depth, memory->runs);
+            pack_block(work, &now, memory);
+            multiply_block(work, &now, memory);
+        }
     }
 }
 
 // Halves the blocks until every thread has a few tasks, so that one slow core does not delay the
 // rest. Cutting rows makes more tasks read the same B, and cutting columns the same A, so blocks
-// are kept roughly square.
+// are kept roughly square. A product of few rows has small tasks, which cost it no extra reads.
 static void partition_for_threads(partition *work) {
     const nnc_contract *contract = work->contract;
     int64_t threads = nnc_thread_count(), row_tiles = ceil_div(contract->rows.count, TILE_ROWS);
-    int64_t wanted = threads == 1 ? 1 : threads * (contract->b_source == NNC_B_BLOCKS ? 2 : 4);
+    bool has_few_rows = contract->kind == NNC_FEW_ROWS;
+    int64_t tasks_per_thread = has_few_rows ? 32 : contract->b_source == NNC_B_BLOCKS ? 2 : 4;
+    int64_t wanted = threads == 1 ? 1 : threads * tasks_per_thread;
     for (;;) {
         int64_t tasks = contract->batch.count * work->row_blocks * work->column_blocks;
         int64_t rows = contract->rows.count / work->row_blocks,
@@ -335,7 +393,7 @@ static void partition_for_threads(partition *work) {
         if ((double)(rows + TILE_ROWS) * columns * contract->depth.count < 2 * MIN_TASK_WORK)
             return;
         if (more_columns &&
-            (!more_rows || columns * (contract->b_source == NNC_B_BLOCKS ? 4 : 1) > rows))
+            (!more_rows || has_few_rows || columns * (packs_blocks(contract) ? 4 : 1) > rows))
             work->column_blocks = min64(2 * work->column_blocks, work->panel_count);
         else if (tasks >= threads && rows < 16 * TILE_ROWS && contract->b_source != NNC_B_IN_PLACE)
             return;

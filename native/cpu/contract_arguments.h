@@ -7,6 +7,7 @@ typedef enum {
     NNC_LANEWISE, // A has columns too, as in a depthwise convolution
     NNC_INNER,    // inner product: vectors run along the depth, for few columns
     NNC_GEMV,     // a single row of A, times a B that is read in place
+    NNC_FEW_ROWS, // an outer product that streams a packed B from memory, a panel at a time
 } nnc_microkernel_kind;
 
 typedef enum {
@@ -26,6 +27,7 @@ typedef struct {
     nnc_axis columns;
     nnc_microkernel_kind kind;
     nnc_b_source b_source;
+    nnc_dtype b_dtype; // the compute type, or under float32 also a 16-bit float
     int64_t block_rows, block_columns, block_depth;
     bool prefetches_rows, prefetches_b; // set where the data is unlikely to be in the L2 cache
     bool fuses_relu;

@@ -1,5 +1,6 @@
 // Element-wise kernels: one loop over tiles, and a function for each formula.
 #include "cpu/arithmetic.h"
+#include "cpu/copy_halves.h"
 #include "cpu/iterator.h"
 #include "cpu/streaming.h"
 #include "cpu/tile.h"
@@ -96,6 +97,17 @@ typedef struct {
     int64_t rows, columns;
 } extent;
 
+INLINE strided_tile place_of(const nnc_map *map, char *const *operands, const iterator *at,
+                             int64_t i) {
+    return (strided_tile){operands[i] + at->offset[i], map->tiling.rows.axis.strides[i],
+                          map->tiling.columns.axis.strides[i], map->dtypes[i]};
+}
+
+INLINE bool copies_halves(const nnc_map *map) {
+    return REAL_DTYPE == NNC_FLOAT32 && !map->step_count && map->dtypes[0] == map->dtypes[1] &&
+           size_of_dtype(map->dtypes[0]) == 2;
+}
+
 // On entry, `places` and `last` describe the task's previous tile. On return, they describe this
 // one.
 static void map_tile(const nnc_map *map, char *const *operands, const iterator *at,
@@ -103,6 +115,9 @@ static void map_tile(const nnc_map *map, char *const *operands, const iterator *
     const nnc_tiling *tiling = &map->tiling;
     int64_t columns = piece_length(&tiling->columns, at->index[0]);
     int64_t rows = piece_length(&tiling->rows, at->index[1]);
+    if (copies_halves(map))
+        return copy_halves(place_of(map, operands, at, 0), place_of(map, operands, at, 1), rows,
+                           columns);
     bool alike = map->step_count && rows == last->rows && columns == last->columns;
     plain_tile tiles[NNC_MAP_TILES];
     for (int64_t i = 0; i < map->tile_count; i++)
@@ -110,8 +125,7 @@ static void map_tile(const nnc_map *map, char *const *operands, const iterator *
     for (int64_t i = 0; i < map->operand_count; i++) {
         // A broadcast input, such as a scalar, is often in its buffer already.
         bool loaded = alike && places[i].data == operands[i] + at->offset[i];
-        places[i] = (strided_tile){operands[i] + at->offset[i], tiling->rows.axis.strides[i],
-                                   tiling->columns.axis.strides[i], map->dtypes[i]};
+        places[i] = place_of(map, operands, at, i);
         if (!map->staged[i]) tiles[i] = (plain_tile){places[i].data, places[i].row_stride};
         if (!map->staged[i] || i < map->output_count) continue;
         bool repeats = places[i].row_stride == 0 && !map->flat && map->step_count;

@@ -3,6 +3,7 @@
 // that the loops over rows and vectors unroll completely.
 #include "cpu/microkernel.h"
 
+#include "cpu/halves.h"
 #include "shared/compensated_sum.h"
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
@@ -73,10 +74,10 @@ INLINE void prefetch_outputs(const register_tile *tile, int rows, int vectors) {
 }
 
 INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
-                               int vectors, bool lanewise, int64_t tail) {
+                               int vectors, bool lanewise, int64_t tail, nnc_dtype dtype) {
     __asm__("" : "+r"(*k)); // otherwise the compiler advances a pointer for each row
     vec b_row[TILE_VECTORS];
-    EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+    EACH_VECTOR b_row[v] = load_stored(b, v * LANES, LANES, dtype);
     EACH_ROW
         EACH_VECTOR {
             vec factor = lanewise ? load_part(a[r] + *k, v, vectors, tail)
@@ -107,31 +108,60 @@ INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool
             prefetch_next(&prefetches);
             UNROLLED
                 for (int step = 0; step < STEPS_PER_PREFETCH; step++, k += a_step, b += b_step)
-                    outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail);
+                    outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail, REAL_DTYPE);
         }
         for (; left > 0; left--, k += a_step, b += b_step)
-            outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail);
+            outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail, REAL_DTYPE);
+    }
+    apply_epilogue(reread(tile), sum, rows, vectors);
+}
+
+// The outer product of a few rows and a whole panel of a packed B, which is bound by memory. B is
+// widened in registers. It is read in memory order, so prefetching needs only a pointer. The sums
+// are those of `outer_product`, bit for bit.
+INLINE void few_rows_product(const register_tile *tile, int rows, nnc_dtype dtype) {
+    const int vectors = TILE_VECTORS, b_step = PANEL_COLUMNS * stored_bytes(dtype);
+    prefetch_outputs(reread(tile), rows, vectors);
+    sums sum;
+    const char *a[TILE_ROWS];
+    EACH_ROW
+        EACH_VECTOR sum[r][v] = splat(0);
+    EACH_ROW a[r] = tile->rows[r].a;
+
+    const char *b = tile->b;
+    uintptr_t ahead = tile->ahead;
+    int64_t a_step = tile->a_step, ahead_step = tile->ahead_step;
+    for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
+        int64_t k = run->a_offset;
+        const char *end = b + run->length * b_step;
+        for (; b < end; k += a_step, b += b_step, ahead += ahead_step) {
+            UNROLLED
+                for (int line = 0; line < b_step; line += CACHE_LINE)
+                    __builtin_prefetch((const void *)(ahead + line), 0, 2);
+            outer_product_step(sum, a, &k, b, rows, vectors, false, LANES, dtype);
+        }
     }
     apply_epilogue(reread(tile), sum, rows, vectors);
 }
 
 INLINE void add_rows(vec *totals, const vec *factors, const char *const *rows, int count,
-                     int64_t whole, int64_t tail) {
+                     int64_t whole, int64_t tail, nnc_dtype dtype) {
     for (int64_t v = 0; v < whole; v++) {
         vec total = totals[v];
         UNROLLED
             for (int s = 0; s < count; s++)
-                total = multiply_add(factors[s], load(rows[s] + v * VECTOR_BYTES), total);
+                total =
+                    multiply_add(factors[s], load_stored(rows[s], v * LANES, LANES, dtype), total);
         totals[v] = total;
     }
     for (int s = 0; tail && s < count; s++)
-        totals[whole] = multiply_add(factors[s], load_first(rows[s] + whole * VECTOR_BYTES, tail),
+        totals[whole] = multiply_add(factors[s], load_stored(rows[s], whole * LANES, tail, dtype),
                                      totals[whole]);
 }
 
 // GEMV: one row of A times a wide B. Each element of B is used once, so packing would not pay. B is
 // read in memory order, a few whole rows at a time, while the sums stay in the L1 cache.
-static void gemv(const register_tile *tile) {
+INLINE void gemv_product(const register_tile *tile, nnc_dtype dtype) {
     enum { STREAMS = 8 };
     vec totals[NNC_MAX_GEMV_COLUMNS / LANES + 1];
     int64_t whole = tile->column_count / LANES, tail = tile->column_count % LANES;
@@ -149,9 +179,9 @@ static void gemv(const register_tile *tile) {
                     rows[s] = b + row * tile->b_step;
                 }
             if (count == STREAMS)
-                add_rows(totals, factors, rows, STREAMS, whole, tail);
+                add_rows(totals, factors, rows, STREAMS, whole, tail, dtype);
             else
-                add_rows(totals, factors, rows, 1, whole, tail);
+                add_rows(totals, factors, rows, 1, whole, tail, dtype);
             k += count;
         }
     }
@@ -163,21 +193,18 @@ static void gemv(const register_tile *tile) {
 }
 
 INLINE void inner_product_step(sums sum, const char *const *a, const char *const *b, int rows,
-                               int vectors, int64_t k, int64_t count) {
+                               int vectors, int64_t k, int64_t count, nnc_dtype dtype) {
     vec b_column[TILE_VECTORS];
-    EACH_VECTOR
-        b_column[v] = count == LANES ? load((const real *)b[v] + k)
-                                     : load_first((const real *)b[v] + k, count);
+    EACH_VECTOR b_column[v] = load_stored(b[v], k, count, dtype);
     EACH_ROW {
-        vec a_row = count == LANES ? load((const real *)a[r] + k)
-                                   : load_first((const real *)a[r] + k, count);
+        vec a_row = load_stored(a[r], k, count, REAL_DTYPE);
         EACH_VECTOR sum[r][v] = multiply_add(a_row, b_column[v], sum[r][v]);
     }
 }
 
 // The inner-product microkernel, whose vectors run along the depth. Each of a row's `vectors`
 // accumulators belongs to one column, and is summed across its lanes at the end.
-INLINE void inner_product(const register_tile *tile, int rows, int vectors) {
+INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_dtype dtype) {
     sums sum;
     EACH_ROW
         EACH_VECTOR sum[r][v] = splat(0);
@@ -189,8 +216,9 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors) {
                 tile->b + run->b_offset + min64(v, tile->column_count - 1) * tile->b_column_stride;
         int64_t k = 0;
         for (; k + LANES <= run->length; k += LANES)
-            inner_product_step(sum, a, b, rows, vectors, k, LANES);
-        if (k < run->length) inner_product_step(sum, a, b, rows, vectors, k, run->length - k);
+            inner_product_step(sum, a, b, rows, vectors, k, LANES, dtype);
+        if (k < run->length)
+            inner_product_step(sum, a, b, rows, vectors, k, run->length - k, dtype);
     }
     EACH_ROW {
         vec columns = splat(0);
@@ -224,18 +252,33 @@ DEFINE_TILES(outer, 6, false)
 DEFINE_TILES(lanewise, 3, true)
 DEFINE_TILES(lanewise, 6, true)
 
-static void inner_one_row(const register_tile *tile) { inner_product(tile, 1, INNER_COLUMNS); }
+// These microkernels read B in the dtype in which it is stored.
+#define DEFINE_WIDENING(name, body, ...)                                                           \
+    static void name(const register_tile *tile) {                                                  \
+        WITH_STORED_DTYPE(tile->b_dtype, body, tile, ##__VA_ARGS__);                               \
+    }
 
-static void inner_one_column(const register_tile *tile) { inner_product(tile, TILE_ROWS, 1); }
-
-static void inner_full(const register_tile *tile) { inner_product(tile, TILE_ROWS, INNER_COLUMNS); }
+DEFINE_WIDENING(few_rows_1, few_rows_product, 1)
+DEFINE_WIDENING(few_rows_2, few_rows_product, 2)
+DEFINE_WIDENING(few_rows_3, few_rows_product, 3)
+DEFINE_WIDENING(few_rows_4, few_rows_product, 4)
+DEFINE_WIDENING(few_rows_5, few_rows_product, 5)
+DEFINE_WIDENING(few_rows_6, few_rows_product, 6)
+DEFINE_WIDENING(gemv, gemv_product)
+DEFINE_WIDENING(inner_one_row, inner_product, 1, INNER_COLUMNS)
+DEFINE_WIDENING(inner_one_column, inner_product, TILE_ROWS, 1)
+DEFINE_WIDENING(inner_full, inner_product, TILE_ROWS, INNER_COLUMNS)
 
 microkernel *choose_microkernel(nnc_microkernel_kind kind, int64_t rows, int64_t columns) {
     static microkernel *const *const outer[] = {outer_1, outer_2, outer_4,
                                                 outer_4, outer_5, outer_6};
+    static microkernel *const few_rows[] = {few_rows_1, few_rows_2, few_rows_3,
+                                            few_rows_4, few_rows_5, few_rows_6};
     int64_t width = (columns - 1) / LANES;
     switch (kind) {
     case NNC_OUTER: return outer[rows - 1][width];
+    case NNC_FEW_ROWS:
+        return columns == PANEL_COLUMNS ? few_rows[rows - 1] : outer[rows - 1][width];
     case NNC_GEMV: return gemv;
     case NNC_LANEWISE: return rows <= 3 ? lanewise_3[width] : lanewise_6[width];
     default: return rows == 1 ? inner_one_row : columns == 1 ? inner_one_column : inner_full;

@@ -32,7 +32,11 @@ typedef struct {
     const char *b;
     bool b_follows_runs;     // if false, B is packed and the runs lie end to end in it
     int64_t b_column_stride; // of an inner product
+    nnc_dtype b_dtype;       // the outer-product microkernel ignores this, and reads only `real`s
     prefetcher prefetches;
+    // The microkernel for few rows prefetches from this address on, and advances it in each step.
+    uintptr_t ahead;
+    int64_t ahead_step;
 
     bool accumulates; // add to C; if false, add the addends instead
     bool fuses_relu;
