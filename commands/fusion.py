@@ -20,7 +20,8 @@ class Fusion(Forward):
 class fused(Fusion):
     """Epilogue fusion: `activation(product(x, w, bias) + first + second)`.
 
-    `product` is a GEMM or a convolution. The activation and both addends are optional.
+    `product` is a GEMM or a convolution. The activation and both addends are optional. One of `x`
+    and `w` may be a 16-bit float where the other is float32, and then counts as converted to that.
     """
 
     product: Annotated[Forward, unchecked]
@@ -33,6 +34,8 @@ class fused(Fusion):
         return self.product.title
 
     def infer(self, x: Spec, w: Spec, bias: Spec | None, **addends: Spec | None) -> Spec:
+        if x.dtype is not w.dtype:
+            x, w = (Spec(each.shape, DType.FLOAT32) for each in (x, w))
         (y,) = self.product.output_specs(self.product.reads, [x, w, bias])
         assert y is not None
         rules.broadcast_shape(y=y, **{name: spec for name, spec in addends.items() if spec})

@@ -10,6 +10,7 @@ from nnc.commands.fusion import fused, fused_elementwise
 from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.constant_folding import fold_constants
+from nnc.compiler.passes.conversion_sinking import sink_conversions
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
@@ -31,7 +32,10 @@ def optimise(function: Function, backend: Backend) -> Optimised:
     function, replacements = eliminate_common_subexpressions(function)
     if backend.supports(rotary_tables):
         function = hoist_rotary_tables(function)
-    function, folded = fold_constants(fold_batch_norm(function))
+    function = fold_batch_norm(function)
+    if backend.supports(fused):
+        function = sink_conversions(function)
+    function, folded = fold_constants(function)
     if backend.supports(fused):
         function = fuse_epilogues(function)
     if backend.supports(fused_elementwise):
