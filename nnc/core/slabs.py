@@ -12,6 +12,8 @@ import ctypes
 import functools
 import mmap
 
+import numpy as np
+
 from nnc.core.errors import OutOfMemoryError
 from nnc.core.layout import Layout
 from nnc.core.storage import Storage
@@ -44,8 +46,10 @@ class Slab:
         self._used += nbytes
         self._expected -= layout.nbytes
         address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping, start))
-        pages = _Pages(self._mapping, start, nbytes)
-        return Tensor(Storage(address, layout.nbytes, "cpu", pages), layout, 0, True)
+        # The cycle collector cannot see into an array. It would otherwise free the pages while the
+        # finalisers of other garbage can still read them.
+        owner = np.array(_Pages(self._mapping, start, nbytes), object)
+        return Tensor(Storage(address, layout.nbytes, "cpu", owner), layout, 0, True)
 
 
 class _Pages:
