@@ -49,6 +49,26 @@ class fused(Fusion):
         return product + after * y.size
 
 
+class tied_embedding(Fusion):
+    """`index_select` of rows, from a constant table that a product also reads, transposed.
+
+    The rows are taken from the product's packed copy, so that the plain table is not needed.
+    """
+
+    inputs = "x, indices"
+    flops_per_element = 0
+
+    @property
+    def title(self) -> str:
+        return "index_select"
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        return Spec((*indices.shape, x.shape[1]), x.dtype)
+
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        return super().count_bytes({**known, "x": known["y"]})
+
+
 class GroupMember(NamedTuple):
     """One command of an element-wise fusion group.
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 
 from nnc.backends.base import Implementation
-from nnc.backends.cpu import fusion
+from nnc.backends.cpu import fusion, indexing
 from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
 from nnc.backends.cpu.library import Library, available_isas, chosen_isa
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
 from nnc.commands.framework.base import Forward
-from nnc.commands.fusion import fused_elementwise
+from nnc.commands.fusion import fused_elementwise, tied_embedding
 from nnc.core.errors import DeviceError
 
 __all__ = ["available_isas", "backend_for"]
@@ -27,6 +27,8 @@ class CpuBackend(NativeBackend):
     def candidates(self, declaration: type[Forward], backward: bool) -> list[Implementation]:
         if declaration is fused_elementwise:
             return [functools.partial(fusion.emit, self)]
+        if declaration is tied_embedding:
+            return [indexing.gather_from_panels]
         return super().candidates(declaration, backward)
 
     def describe(self) -> dict[str, object]:

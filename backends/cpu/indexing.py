@@ -15,8 +15,11 @@ from nnc.backends.axes import (
     single,
 )
 from nnc.backends.cpu import tiling
+from nnc.backends.cpu.contraction import packed_panels
 from nnc.backends.cpu.reduction import WANTED_TASKS
+from nnc.backends.lowering.primitives import compute_dtype
 from nnc.backends.region import Region
+from nnc.commands.fusion import tied_embedding
 from nnc.core.dtypes import DType
 from nnc.native import lib
 
@@ -41,6 +44,31 @@ def gather(
         "nontemporal": tiling.is_nontemporal(y),
     }
     builder.launch("gather", DType.INT64, "nnc_gather", fields, y, x, indices)
+
+
+def gather_from_panels(
+    builder: CpuBuilder, command: tied_embedding, x: Region, indices: Region, y: Region
+) -> None:
+    """Gather rows of `x` from the panels that a product with its transpose reads.
+
+    Each row is one column of a panel. The last panel is only as wide as the vectors that it needs.
+    """
+    (rows, depth), real, wide = x.shape, compute_dtype(x.dtype), DType.INT64
+    builder.require_range("indices", indices, -rows, rows)
+    if not y.size:
+        return
+    lanes, panel = builder.library.registers(real).lanes, builder.library.panel_columns(real)
+    panels = packed_panels(builder, x.permute((1, 0)), 0, x.dtype)
+    row = builder.mapped("offset_by_index", wide, [indices, builder.filled((), wide, 0)], rows, 1)
+    column = builder.mapped("mod", wide, [row, builder.filled((), wide, panel)], False)
+    first_row = builder.mapped("sub", wide, [row, column])
+    start = builder.mapped("add", wide, [first_row, column], depth, 1)
+    remaining = builder.mapped("affine", wide, [first_row], -1, ceil_div(rows, lanes) * lanes)
+    width = builder.mapped("clamp", wide, [remaining], 0, panel)
+    offsets = builder.scratch(y.shape, wide)
+    builder.map("mul", offsets, [width[..., None], builder.arange(depth, wide)], 1)
+    builder.map("ewsum", offsets, [offsets, start[..., None]])
+    gather(builder, y, panels.strided([1] * y.rank, [0] * y.rank), offsets, 0, 1)
 
 
 def scatter(

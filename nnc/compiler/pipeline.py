@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc.backends.base import Backend
-from nnc.commands.fusion import fused, fused_elementwise
+from nnc.commands.fusion import fused, fused_elementwise, tied_embedding
 from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.constant_folding import fold_constants
@@ -15,6 +15,7 @@ from nnc.compiler.passes.cse import eliminate_common_subexpressions
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
 from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
+from nnc.compiler.passes.tied_embeddings import share_tied_embeddings
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
@@ -38,6 +39,8 @@ def optimise(function: Function, backend: Backend) -> Optimised:
     function, folded = fold_constants(function)
     if backend.supports(fused):
         function = fuse_epilogues(function)
+    if backend.supports(tied_embedding):
+        function = share_tied_embeddings(function)
     if backend.supports(fused_elementwise):
         function = fuse_elementwise(function)
     return Optimised(function, folded, replacements)

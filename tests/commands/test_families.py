@@ -65,8 +65,9 @@ def test_a_command_is_registered_by_the_module_of_its_family(registrations, pack
         for declaration in declarations(family)
         for backward in (False, True)[: 1 + (declaration.backward_reads is not None)]
     }
-    # Only the CPU backend fuses element-wise groups, and the reference rewrites nothing.
-    del expected[f"{package} fused_elementwise False"]
+    # Only the CPU backend has these two, and the reference rewrites nothing.
+    for name in ("fused_elementwise", "tied_embedding"):
+        del expected[f"{package} {name} False"]
     if package == "reference":
         del expected["reference fused False"], expected["reference rotary_tables False"]
     assert {key: m for key, m in registrations.items() if key.startswith(package)} == expected

@@ -127,6 +127,42 @@ def test_plans_share_what_batch_norm_folding_makes(packed):
     assert [each() is not None for each in packed] == [False, True]
 
 
+def tied(rows, dtype="float32", is_view=False, shape=("batch", 2), index_dtype="int64"):
+    g, table = nnc.Graph(), nnc.tensor(RNG.standard_normal((rows, 20)), dtype).numpy()
+    w = g.parameter("w", table)
+    g.output("rows", g.add(cmd.index_select(), [w, g.input("ids", shape, index_dtype)]))
+    product = cmd.gemm(transpose_b=not is_view)
+    g.output(
+        "y", g.add(product, [g.input("x", (40, 20), dtype), w.permute(1, 0) if is_view else w])
+    )
+    return g, table, {"x": np.eye(40, 20).astype(table.dtype)}
+
+
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize(("rows", "is_view"), [(96, False), (101, True), (137, False), (190, True)])
+def test_a_tied_embedding_is_resident_once(rows, is_view, dtype, isa, packed):
+    g, table, feed = tied(rows, dtype, is_view)
+    original, plan = memory_of(g), g.compile(backend=f"cpu:{isa}")
+    for ids in (np.arange(-rows, rows).reshape(-1, 2), np.zeros((0, 2), np.int64)):
+        found = plan.run({"ids": ids, **feed})
+        assert found["rows"].numpy().tobytes() == table[ids].tobytes()
+        np.testing.assert_array_equal(found["y"].numpy()[:20], table.T)
+    assert (len(packed), original()) == (1, None)
+    with pytest.raises(nnc.BoundsError, match="indices"):
+        plan.run({"ids": np.array([[0, rows]]), **feed})
+
+
+@pytest.mark.parametrize("rows", [1, 3, 50])
+@pytest.mark.parametrize("index_dtype", ["int32", "float32"])
+def test_a_tied_embedding_takes_any_index_and_follows_assign(rows, index_dtype):
+    g, table, feed = tied(rows, shape=(), index_dtype=index_dtype)
+    plan, feed["ids"] = g.compile(), np.array(rows - 1, index_dtype)
+    np.testing.assert_array_equal(plan.run(feed)["rows"], table[-1])
+    g.assign("w", -table)
+    np.testing.assert_array_equal(plan.run(feed)["rows"], -table[-1])
+
+
 def test_other_backends_and_instruction_sets_read_the_same_weight():
     g, weight, _ = linear()
     backends = [*(f"cpu:{isa}" for isa in available_isas()), "reference"]
@@ -256,3 +292,19 @@ def test_a_forked_child_frees_only_its_own_pages():
     assert os.waitpid(child, 0)[1] == 0
     del second
     assert (first == 1).all()
+
+
+def test_a_finaliser_can_still_read_a_weight_that_dies_with_it():
+    class Owner:
+        def __init__(self, weight):
+            self.weight, self.cycle = weight, self
+
+        def __del__(self):
+            sums.append(self.weight.numpy().sum())
+
+    sums, weight = [], Slab(0).allocate(nnc.empty(100_000).layout)
+    weight.numpy()[:] = 1
+    Owner(weight)
+    del weight
+    gc.collect()
+    assert sums == [100_000]
