@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from nnc.commands.communication import Collective
+from nnc.commands.framework.base import Call
 from nnc.commands.framework.parameters import checked, count, optional
+from nnc.compiler.state import keeps_first_input
 from nnc.core.dtypes import Array
-from nnc.core.shapes import Spec
+from nnc.core.shapes import Spec, concrete
 from nnc.formats import PathLike, as_path, files
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
 from nnc.inspection import arguments, text
 from nnc.inspection.node_runner import NodeRunner
 from nnc.inspection.provenance import Provenance, ProvenanceTracer
+from nnc.ir.nodes import Node
 
 # Unless told how many runs to time, a profile takes about this long, within these counts.
 _BUDGET_NANOSECONDS, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
@@ -139,11 +142,18 @@ def profile(
             output=next(filter(None, call.outputs)),
             seconds=seconds,
             flops=call.flops,
-            moved_bytes=call.moved_bytes,
+            moved_bytes=_moved_bytes(plan, node, call),
         )
         for (node, call, _), seconds in zip(runner.executable.tasks, medians.tolist(), strict=True)
     ]
     return Profile(nodes, whole, chosen, runner.executable.arena_bytes, stamps)
+
+
+def _moved_bytes(plan: Plan, node: Node, call: Call) -> int:
+    """Leaves out the old contents of a state that is updated in place, since they stay put."""
+    if keeps_first_input(node, plan.executor.function.aliases) and (state := call.inputs[0]):
+        return call.moved_bytes - 2 * math.prod(concrete(state.shape)) * state.dtype.itemsize
+    return call.moved_bytes
 
 
 def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:

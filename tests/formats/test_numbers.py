@@ -37,6 +37,7 @@ def test_a_number_takes_the_dtype_of_the_other_operand(load, dtype):
         ("{cmd: less, in: [x, 2]}, {cmd: where, in: [^, 1, 0.5]}", "int32", ("float32", [1, 0.5])),
         ("{cmd: less, in: [x, 2]}, {cmd: where, in: [^, 1, 0]}", "float32", ("int64", [1, 0])),
         ("{cmd: where, in: [false, x, 7]}", "int32", ("int32", [7, 7])),
+        ("{cmd: mul, in: [x, 2049]}", "float16", ("float16", [2048, 8192])),
         ("{cmd: index_select, in: [x, -1]}", "float32", ("float32", 4)),
         ("{cmd: mul, in: [x, 0.0]}, {cmd: ewdiv, in: [1, -0.0]}", "float32", ("float32", -np.inf)),
     ],

@@ -56,7 +56,8 @@ def test_first_contents_give_the_default_size_but_do_not_fix_it():
     seen = graph.add_state("seen", ("past", "width"), value=np.ones((3, 2)))
     graph.update(seen, graph.add(cmd.concat(), [seen, graph.input("x", ("n", "width"))]))
     for sizes, shape in (({}, (4, 2)), ({"past": 10}, (11, 2))):
-        assert nnc.profile(graph, sizes=sizes, runs=1).nodes[0].output.shape == shape
+        (append,) = nnc.profile(graph, sizes=sizes, runs=1).nodes
+        assert (append.output.shape, append.moved_bytes) == (shape, 2 * 8)
 
 
 def test_every_profiled_run_starts_from_the_same_state():

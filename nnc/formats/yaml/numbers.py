@@ -56,7 +56,7 @@ class NumberPool:
         key = repr(number.value), dtype
         if key not in self._constants:
             with number.entry.locate_errors():
-                value = literal(number.value, dtype)
+                value = literal(float(number.value) if dtype.is_float else number.value, dtype)
             name = self._names.fresh(repr(number.value))
             self._constants[key] = self._graph.constant(name, value, copy=False)
         return self._constants[key]
