@@ -262,3 +262,51 @@ def _repeated(m, x, depth):
     keys = m.sizes["s"]
     expanded = m.node("Expand", x, m.literal([2, 1, 2, keys, depth], "int64"))
     return m.node("Reshape<allowzero=1>", expanded, m.literal([2, 2, keys, depth], "int64"))
+
+
+def rotary(m):
+    m.sizes.update(b=2, l=m.pick(1, 3, 3, 0), other=m.pick(1, 2))
+    depth, width = m.pick((4, 4), (4, 4), (2, 2), (6, 4), (5, 2))
+    half, is_interleaved, is_by_pairs = width // 2, m.chance(0.4), m.chance(0.3)
+    whole = m.data(m.pick("b", "b", "b", 1, "other"), "l", depth)
+
+    def sliced(x, *bounds):
+        start, stop, step = (*bounds, 1)[:3]
+        axis = m.pick(-1, 2)
+        return m.node("Slice", x, *(m.literal([n], "int64") for n in (start, stop, axis, step)))
+
+    def joined(a, b):
+        a, b = m.usually((a, b), (b, a))
+        if is_interleaved == m.usually(False, True):
+            return m.node(f"Concat<axis={m.pick(-1, 2)}>", a, b)
+        axis = m.usually(-1, -2)
+        columns = (m.node("Unsqueeze", x, m.literal([axis], "int64")) for x in (a, b))
+        stacked = m.node(f"Concat<axis={axis}>", *columns)
+        return m.node("Reshape", stacked, m.literal([0, 0, width], "int64"))
+
+    def table(shape):
+        """Each feature has its own entry, which may be trained."""
+        is_learned = m.chance(0.3) and not set(shape) & {"b", "l", "other"}
+        return m.weight(m.noise(shape)) if is_learned else m.data(*shape)
+
+    x = whole if width == depth else sliced(whole, 0, width)
+    source = m.usually(x, m.node("Neg", x))
+    bounds = [(0, 99, 2), (1, 99, 2)] if is_interleaved else [(0, half), (m.pick(half, -half), 99)]
+    a, b = (sliced(each, *part) for each, part in zip((x, source), bounds, strict=True))
+    a, b = m.usually((a, b), (b, a), (a, a))
+    lead = m.pick(["l"], ["l"], ["b", "l"], [1, "l"], ["other", 1], [], [])
+    columns = half if is_by_pairs else width
+    cos = table([*lead, m.usually(columns, 1)])
+    sin = m.usually(table([*m.usually(lead, []), columns]), cos)
+    if is_by_pairs:
+        first = m.ordered("Sub", m.node("Mul", a, cos), m.node("Mul", b, sin))
+        terms = m.node("Mul", b, m.usually(cos, sin)), m.node("Mul", m.usually(a, b), sin)
+        y = joined(first, m.node(m.usually("Add", "Sub"), *terms))
+    else:
+        rotated = joined(m.node(m.usually("Neg", "Abs"), b), a)
+        terms = m.node("Mul", m.usually(x, source), cos), m.node("Mul", rotated, sin)
+        y = m.node(m.usually("Add", "Sub"), *terms)
+    if width == depth or m.inputs[0].count("[b") == 0:
+        return y
+    rest = sliced(m.usually(whole, m.node("Neg", whole)), m.usually(width, 1, 0), 99)
+    return m.node("Concat<axis=-1>", *m.usually((y, rest), (rest, y)))

@@ -16,6 +16,7 @@ PATTERNS = {
     mutants.softmax: 60,
     mutants.product: 50,
     mutants.attention: 300,
+    mutants.rotary: 150,
 }
 
 

@@ -141,6 +141,8 @@ def test_every_case_is_answered_or_refused(tmp_path, target):
         ("softmax_axis_1_expanded", "softmax"),
         ("logsoftmax_axis_0_expanded", "log_softmax"),
         ("attention_4d_attn_mask_expanded", "scaled_dot_product_attention"),
+        ("rotary_embedding_expanded", "rotary_embedding"),
+        ("rotary_embedding_interleaved_expanded", "rotary_embedding"),
     ],
 )
 def test_expanded_functions_are_recognised(name, command, tmp_path):

@@ -196,7 +196,7 @@ def test_random_normal_like(tmp_path):
         (13, 'y = Einsum<equation="abcc">(x)', "equally long"),
         (13, "y = NegativeLogLikelihoodLoss(x, two)", "the labels must have shape"),
         (23, "y = Attention(x, x, x, , x)", "go together"),
-        (23, "y = RotaryEmbedding<rotary_embedding_dim=3>(x, x, x)", "in pairs"),
+        (23, "y = RotaryEmbedding<rotary_embedding_dim=3>(x, x, x)", "must be even"),
     ],
 )
 def test_diagnostics(opset, nodes, message, tmp_path):

@@ -162,33 +162,17 @@ def _decomposed(
 def _rotary_embedding(
     op: Op, x: Symbol, cosines: Symbol, sines: Symbol, positions: Symbol | None = None
 ) -> Symbol:
-    heads = op.widened(_split_heads(op, x, "num_heads"))
-    rotated = op.attribute("rotary_embedding_dim") or heads.shape[-1]
-    if rotated < 0 or rotated > heads.shape[-1] or dims.differ(rotated, rotated // 2 * 2):
-        raise ShapeError(
-            f"cannot rotate {rotated} of the {heads.shape[-1]} numbers of a head in pairs"
-        )
+    heads = _split_heads(op, x, "num_heads")
+    command = cmd.rotary_embedding(
+        interleaved=bool(op.attribute("interleaved")),
+        rotary_dim=op.attribute("rotary_embedding_dim") or None,
+    )
 
     def per_position(table: Symbol) -> Symbol:
         table = op.apply(cmd.index_select(), table, positions) if positions else table
-        rules.require_shape("a cache", table.spec, (*(1, 1, *table.shape)[-3:-1], rotated // 2))
-        return op.widened(table)[:, None]
+        pairs = command.width(heads.shape[-1]) // 2
+        rules.require_shape("a cache", table.spec, (*(1, 1, *table.shape)[-3:-1], pairs))
+        return table[:, None]
 
-    def sum_of_products(sign: int, *factors: Symbol) -> Symbol:
-        terms = op.apply(cmd.mul(), *factors[:2]), op.apply(cmd.mul(), *factors[2:])
-        return op.apply(cmd.add(beta=sign), *terms)
-
-    cos, sin = per_position(cosines), per_position(sines)
-    is_interleaved = op.attribute("interleaved")
-    if is_interleaved:
-        a, b = heads[..., 0:rotated:2], heads[..., 1:rotated:2]
-    else:
-        a, b = heads[..., : rotated // 2], heads[..., rotated // 2 : rotated]
-    parts = [sum_of_products(-1, a, cos, b, sin), sum_of_products(1, a, sin, b, cos)]
-    if is_interleaved:
-        pairs = op.apply(cmd.concat(-1), *(part[..., None] for part in parts))
-        parts = [reshaped(pairs, (*heads.shape[:3], rotated))]
-    if rotated != heads.shape[-1]:
-        parts.append(heads[..., rotated:])
-    y = op.apply(cmd.concat(-1), *parts) if len(parts) > 1 else parts[0]
-    return _join_heads(op.cast(y, x.dtype), x.ndim)
+    y = op.apply(command, heads, None, per_position(cosines), per_position(sines))
+    return _join_heads(y, x.ndim)

@@ -7,7 +7,14 @@ them.
 
 from __future__ import annotations
 
-from nnc.formats.onnx.patterns import activations, attention, normalization, reshapes, softmax
+from nnc.formats.onnx.patterns import (
+    activations,
+    attention,
+    normalization,
+    reshapes,
+    rotary,
+    softmax,
+)
 from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
@@ -18,6 +25,9 @@ _PATTERNS = (
     normalization.scale_or_bias,
     softmax.softmax,
     attention.attention,
+    rotary.by_features,
+    rotary.by_pairs,
+    rotary.partial,
     reshapes.flattened_gemm,
 )
 

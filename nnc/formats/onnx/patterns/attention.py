@@ -236,7 +236,10 @@ def _strip_repeats(matcher: PatternMatcher, x: Symbol) -> Symbol:
             batch, heads, _, *rows = repeated.shape
             merges_heads = [x.shape[0], *x.shape[2:]] == [batch, *rows]
             if merges_heads and single.shape == (batch, heads, 1, *rows):
-                return single[:, :, 0]
+                plain = [
+                    y for y in matcher.inputs(single, Reshape) if y.shape == (batch, heads, *rows)
+                ]
+                return plain[0] if plain else single[:, :, 0]
     return x
 
 
