@@ -69,6 +69,20 @@ class tied_embedding(Fusion):
         return super().count_bytes({**known, "x": known["y"]})
 
 
+class fused_mask(Fusion):
+    """An attention mask: `x` where a query sees a key, and else `fill`. The caller gives `y`.
+
+    Row `i` sees column `j` where `keep` is not zero and, if there is an `offset`, `j ≤ i + offset`.
+    """
+
+    fill: Annotated[float, unchecked]
+    offset: Annotated[Any, unchecked]
+    inputs = "x, keep?"
+
+    def infer(self, x: Spec, keep: Spec | None) -> Specs:
+        return [None]
+
+
 class GroupMember(NamedTuple):
     """One command of an element-wise fusion group.
 

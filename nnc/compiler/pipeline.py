@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc.backends.base import Backend
-from nnc.commands.fusion import fused, fused_elementwise, tied_embedding
+from nnc.commands.fusion import fused, fused_elementwise, fused_mask, tied_embedding
 from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.constant_folding import fold_constants
@@ -14,6 +14,7 @@ from nnc.compiler.passes.conversion_sinking import sink_conversions
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
+from nnc.compiler.passes.masks import simplify_masks
 from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
 from nnc.compiler.passes.tied_embeddings import share_tied_embeddings
 from nnc.ir.function import Function
@@ -33,6 +34,8 @@ def optimise(function: Function, backend: Backend) -> Optimised:
     function, replacements = eliminate_common_subexpressions(function)
     if backend.supports(rotary_tables):
         function = hoist_rotary_tables(function)
+    if backend.supports(fused_mask):
+        function = simplify_masks(function)
     function = fold_batch_norm(function)
     if backend.supports(fused):
         function = sink_conversions(function)

@@ -69,7 +69,8 @@ def test_a_command_is_registered_by_the_module_of_its_family(registrations, pack
     for name in ("fused_elementwise", "tied_embedding"):
         del expected[f"{package} {name} False"]
     if package == "reference":
-        del expected["reference fused False"], expected["reference rotary_tables False"]
+        for name in ("fused", "fused_mask", "rotary_tables"):
+            del expected[f"reference {name} False"]
     assert {key: m for key, m in registrations.items() if key.startswith(package)} == expected
 
 
