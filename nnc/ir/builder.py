@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -11,7 +12,7 @@ from nnc.commands.framework.base import Command
 from nnc.commands.framework.parameters import checked, flag
 from nnc.core import dims, shapes
 from nnc.core.creation import TensorLike, as_tensor, tensor
-from nnc.core.dims import Dim
+from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import Error, GraphError, OperandError, ShapeError, brief, suggestion
 from nnc.core.shapes import ShapeLike, Spec
@@ -20,6 +21,7 @@ from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.preprocessing import Preprocessing
+from nnc.ir.state_sizes import implied_sizes
 from nnc.ir.states import State, check_update, initial_value
 from nnc.ir.symbols import Symbol
 from nnc.ir.tables import TensorsByName
@@ -145,7 +147,8 @@ class Builder:
     def carry(self, pairs: Mapping[str, str]) -> None:
         """Turn each input, with the output that is its next value, into one state.
 
-        Runs then neither take those inputs nor return those outputs.
+        Runs then neither take those inputs nor return those outputs. A state's size that must equal
+        another, as an unnamed batch must equal that of the inputs, takes the other's name.
         """
         if not isinstance(pairs, Mapping):
             raise GraphError(f"expected a mapping from inputs to outputs, found {brief(pairs)}")
@@ -154,6 +157,9 @@ class Builder:
                 if name not in self or name not in table:
                     raise GraphError(f"unknown {kind} {brief(name)}{suggestion(name, table)}")
             check_update(self._inputs[old], self._outputs[new], ())
+        updates: dict[Value, Value] = {self._inputs[a]: self._outputs[b] for a, b in pairs.items()}
+        others = [x for x in (*self._inputs.values(), *self.states.values()) if x not in updates]
+        self._resize(implied_sizes(updates, self._nodes, others, self._dimensions))
         for old, new in pairs.items():
             symbol = self._inputs.pop(old)
             symbol.kind = Kind.STATE
@@ -298,6 +304,23 @@ class Builder:
         self._preprocessing.update(own.preprocessing)
         self._nodes = cast("list[Node[Symbol]]", list(own.body))
         self._updates, self._aliases = own.updates, dict(own.aliases)
+
+    def _resize(self, sizes: Mapping[str, Size]) -> None:
+        """Replaces each named dimension by its entry in `sizes`, throughout the graph."""
+        if not (gone := {name for name, size in sizes.items() if str(size) != name}):
+            return
+        resized = functools.cache(lambda shape: dims.substitute(shape, sizes))
+        specs = {s: Spec(resized(s.shape), s.dtype) for s in self._symbols.values()}
+        self._nodes = [
+            node._replace(operation=node.operation.sized(sizes))
+            if gone & node.operation.size_names
+            else node
+            for node in self._nodes
+        ]
+        for symbol, spec in specs.items():
+            symbol.spec = spec
+        for name in gone:
+            del self._dimensions[name]
 
     def _result_type(self, operation: Command | View) -> type[Symbol]:
         return Symbol

@@ -92,7 +92,7 @@ class Reshape(View):
         return layout and (layout, 0)
 
     def is_identity(self, x: Spec) -> bool:
-        return not self.names_sizes and self.shape == x.shape
+        return bool(self.shape == x.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +134,10 @@ class Expand(View):
         return source.broadcast_to(shapes.concrete(self.shape_of(source.spec, sizes))), 0
 
     def is_identity(self, x: Spec) -> bool:
-        return not self.names_sizes and shapes.broadcast(x.shape, self.shape) == x.shape
+        if self.names_sizes:  # a name that differs from the source's is checked in each run
+            pairs = zip(self.shape[::-1], x.shape[::-1], strict=False)
+            return len(self.shape) <= x.rank and all(size in (1, own) for size, own in pairs)
+        return shapes.broadcast(x.shape, self.shape) == x.shape
 
 
 @dataclasses.dataclass(frozen=True)

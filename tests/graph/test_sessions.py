@@ -371,3 +371,27 @@ def test_a_session_on_a_stream(target):
             last = session.run({"ids": piece}, stream=stream)["logits"]
     expected = results(plan, ids=ids)["logits"][:, -1:]
     np.testing.assert_allclose(last.to("cpu").numpy(), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_a_carried_state_takes_the_batch_that_it_is_broadcast_with(axes):
+    graph = nnc.Graph()
+    x = graph.input("x", ("batch", 3)).permute(axes)
+    hidden = graph.input("hidden", [("rows", 3)[axis] for axis in axes])
+    graph.output("next", graph.output("y", graph.add(cmd.add(), [hidden, x])))
+    graph.carry({"hidden": "next"})
+    assert list(graph.dimensions) == ["batch"]
+    session = graph.compile().session()
+    sums = [session.run({"x": np.ones((2, 3), np.float32)})["y"] for _ in range(2)]
+    assert sums[-1].permute(axes).tolist() == [[2] * 3] * 2
+
+
+def test_a_carried_state_that_follows_its_update_keeps_its_own_size():
+    graph = nnc.Graph()
+    x, previous = graph.input("x", ("length",)), graph.input("previous", ("earlier",))
+    graph.output("y", graph.add(cmd.concat(), [previous, x]))
+    graph.output("next", graph.add(cmd.neg(), [x]))
+    graph.carry({"previous": "next"})
+    session = graph.compile().session()
+    found = [session.run({"x": x})["y"].tolist() for x in ([1, 2], [3], [4, 5])]
+    assert found == [[1, 2], [-1, -2, 3], [-3, 4, 5]]

@@ -15,7 +15,9 @@ from tests.test_examples import EXAMPLES, downloaded
 
 
 def test_the_page(tmp_path, monkeypatch):
-    shutil.copy(Path(__file__).parent / "exports/bert-sdpa-script.onnx", tmp_path / "model.onnx")
+    for name, export in (("model", "bert"), ("decoder", "llama")):
+        source = Path(__file__).parent / f"exports/{export}-sdpa-script.onnx"
+        shutil.copy(source, tmp_path / f"{name}.onnx")
     monkeypatch.chdir(tmp_path)
     run_examples("docs/onnx.md")
 
