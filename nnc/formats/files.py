@@ -25,8 +25,8 @@ from nnc.core.tensor import Tensor
 
 Writer: TypeAlias = Callable[[Path], object]
 _RANDOM_DIGITS = 12
-# Reading this many bytes takes about five times as long as starting a thread.
-_MIN_BYTES_PER_THREAD = 2**20
+# The size of a huge page. Threads with less to read would mostly wait for the same page fault.
+_MIN_BYTES_PER_THREAD = 2**21
 _LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 1000, 0.005
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -180,7 +180,7 @@ def test_threads_share_the_reading_of_a_large_weight(tmp_path, monkeypatch, can_
     monkeypatch.setattr(files, "get_num_threads", lambda: 3)
     if not can_start:
         monkeypatch.setattr(threading.Thread, "start", refuse)
-    weight, path = np.arange(2**20 + 1, dtype=np.float32), tmp_path / "w.safetensors"
+    weight, path = np.arange(2**21 + 1, dtype=np.float32), tmp_path / "w.safetensors"
     save_file({"a": weight[:3], "w": weight}, path)
     with open_arrays(path) as held:
         np.testing.assert_array_equal(held["w"], weight)
