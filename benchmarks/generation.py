@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 import nnc
-from benchmarks import exports, llama_cpp
+from benchmarks import exports, llama_peer
 from benchmarks.harness import PAUSE_SECONDS, Case
 from benchmarks.runtimes import onnx_runtime
 from nnc.compiler.preparation import prepare
@@ -63,17 +62,16 @@ def generation() -> Iterator[Case]:
 def _against_llama_cpp() -> Iterator[Case]:
     from huggingface_hub import hf_hub_download
 
-    if not llama_cpp.is_installed():
-        print("llama-server is not on the PATH, so llama.yaml is left out.", file=sys.stderr)
-        return
     repository = exports.PRETRAINED["smollm2"]
     weights = hf_hub_download(repository, "model.safetensors")
     ours = _in_session(nnc.load(LLAMA, weights=weights).compile())
-    with llama_cpp.serving(repository, exports.CACHE) as complete:
-        peer = {"llama.cpp": lambda prompt, count: Generated(*complete(prompt, count))}
-        for length in (16, 512):
-            yield _case("llama.yaml in bfloat16", "smollm2", length, ours, peer, target=1)
-        yield _case("llama.yaml in bfloat16", "smollm2", 512, ours, peer, 1, times_prompt=True)
+    peers = {
+        name: functools.partial(_greedy, llama_peer.load(repository, exports.CACHE, flash))
+        for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True))
+    }
+    for length in (16, 512):
+        yield _case("llama.yaml in bfloat16", "smollm2", length, ours, peers, target=1)
+    yield _case("llama.yaml in bfloat16", "smollm2", 512, ours, peers, 1, times_prompt=True)
 
 
 def _case(
