@@ -10,7 +10,7 @@ import onnx
 
 from tests.onnx.models import write
 
-TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
+TYPES = {"float16": "float16", "float32": "float", "float64": "double", "bool": "bool"}
 
 
 class Model:
@@ -23,6 +23,7 @@ class Model:
         self.inputs, self.feed, self.weights, self.lines, self.outputs = [], {}, {}, [], []
         self.literals = {}
         self.sizes = {}
+        self.opset = 18
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -98,7 +99,7 @@ class Model:
             f"{TYPES[self.dtype]}[] {name}" for name in {y: 0, **dict.fromkeys(self.outputs)}
         )
         text = f"({', '.join(self.inputs)}) => ({outputs}) {{ {' '.join(self.lines)} }}"
-        model = onnx.load(path := write(folder, text, 18, **self.weights))
+        model = onnx.load(path := write(folder, text, self.opset, **self.weights))
         for name, values in self.literals.items():
             tensor = onnx.numpy_helper.from_array(values)
             model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=tensor))
@@ -310,3 +311,48 @@ def rotary(m):
         return y
     rest = sliced(m.usually(whole, m.node("Neg", whole)), m.usually(width, 1, 0), 99)
     return m.node("Concat<axis=-1>", *m.usually((y, rest), (rest, y)))
+
+
+def grouped_heads(m):
+    """ONNX's own Attention, on keys and values that the model has repeated."""
+    m.opset = 23
+    m.sizes.update(b=2, l=m.pick(1, 3), s=m.pick(1, 5))
+
+    def repeated(heads, axis):
+        single = m.node("Unsqueeze", m.data("b", heads, "s", 4), m.literal([axis], "int64"))
+        shape = np.insert([1] * 4, axis, 4 // heads)
+        expanded = m.node("Expand", single, m.literal(shape, "int64"))
+        return m.node("Reshape", expanded, m.literal([0, 4, -1, 4], "int64"))
+
+    heads = m.pick(1, 2, 2)
+    k, v = (repeated(m.usually(heads, 1, 2, 4), m.usually(2, 1)) for _ in range(2))
+    q, mask = m.data("b", m.pick(4, 8), "l", 4), m.pick([], [m.data("l", "s")])
+    return m.node(f"Attention<is_causal={m.pick(0, 1)}>", q, k, v, *mask)
+
+
+def widened(m):
+    """A float16 model that computes a norm or a softmax in float32."""
+    m.dtype = "float16"
+
+    def step(operator, *inputs):
+        m.lines.append(f"{(name := m.name())} = {operator}({', '.join(inputs)})")
+        return name
+
+    def in_float32(x, function):
+        wide = step("Cast<to=1>", x)
+        return m.node("Cast<to=10>", function(wide) if m.chance(0.8) else step("Abs", wide))
+
+    def rms_norm(x):
+        mean = step("ReduceMean", step("Mul", x, x), m.literal([m.pick(-1, 1)], "int64"))
+        return step("Div", x, step("Sqrt", step("Add", mean, m.literal(0.1, "float32"))))
+
+    x = m.data(2, 4, 4)
+    if m.chance(0.4):
+        return affine(m, in_float32(x, rms_norm))
+    scores = m.node("Add", m.node("MatMul", x, m.data(2, 4, 5)), m.data(4, 5))
+    softmax = f"Softmax<axis={m.usually(-1, 1)}>"
+    if m.chance(0.5):
+        weights = in_float32(scores, lambda wide: step(softmax, wide))
+    else:
+        weights = in_float32(m.node(softmax, scores), lambda wide: wide)
+    return m.node("MatMul", weights, m.data(2, 5, 3))

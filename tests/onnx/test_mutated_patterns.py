@@ -16,7 +16,9 @@ PATTERNS = {
     mutants.softmax: 60,
     mutants.product: 50,
     mutants.attention: 300,
+    mutants.grouped_heads: 30,
     mutants.rotary: 150,
+    mutants.widened: 40,
 }
 
 
@@ -34,7 +36,7 @@ def outcome(graph, model, target):
 
 
 def assert_close(found, expected, name):
-    tolerance = 2e-4 if expected.dtype == np.float32 else 1e-11
+    tolerance = {"float16": 1e-2, "float32": 2e-4, "float64": 1e-11}[expected.dtype.name]
     size = np.max(abs(expected), initial=1, where=np.isfinite(expected))
     np.testing.assert_allclose(found, expected, 0, tolerance * size, err_msg=name, strict=True)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from nnc.formats.onnx.patterns import (
     activations,
     attention,
+    casts,
     normalization,
     reshapes,
     rotary,
@@ -25,6 +26,9 @@ _PATTERNS = (
     normalization.scale_or_bias,
     softmax.softmax,
     attention.attention,
+    attention.grouped_query_attention,
+    casts.round_trip,
+    casts.narrow_norm,
     rotary.by_features,
     rotary.by_pairs,
     rotary.partial,

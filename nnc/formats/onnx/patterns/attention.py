@@ -14,6 +14,7 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.converter import Op
+from nnc.formats.onnx.patterns import casts
 from nnc.formats.onnx.patterns.matching import PatternMatcher, is_learned, is_scalar
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand, Permute, Reshape
@@ -48,9 +49,11 @@ def attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
         return None
     parts = _Match()
     weights, v = _strip_guard(matcher, mixed[0], parts), mixed[1]
-    if matcher.operation(weights) is not cmd.softmax():
+    command, logits = casts.around(matcher, weights) or (cmd.softmax(), None)
+    logits = logits or next(iter(matcher.inputs(weights, command)), None)
+    if command is not cmd.softmax() or not logits:
         return None
-    scores = _strip_masks(matcher, matcher.inputs(weights, cmd.softmax())[0], parts)
+    scores = _strip_masks(matcher, logits, parts)
     scores = _strip_scales(matcher, scores, parts)
     if len(product := matcher.inputs(scores, cmd.gemm())) != 2:
         return None
@@ -62,10 +65,20 @@ def attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
     if parts.guarding_mask and parts.fill:  # both would need the command's one `keep`
         return None
 
-    for command, factor in parts.scalings:
-        q = matcher.builder.apply(command, q, factor)
+    for scaling, factor in parts.scalings:
+        q = matcher.builder.apply(scaling, q, factor)
     operands = _broadcast(matcher, q, _transposed(matcher, keys), v, y, weights.shape[-1])
     return _emit(matcher, parts, *operands)
+
+
+def grouped_query_attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Matches ONNX's own Attention operator on keys and values whose heads are repeated."""
+    node = matcher.producer(y)
+    if not node or not isinstance(node.operation, cmd.scaled_dot_product_attention):
+        return None
+    q, k, v, *masks = node.inputs
+    shared = k and v and _grouped(matcher, k, v)
+    return matcher.builder.apply(node.operation, q, *shared, *masks) if shared else None
 
 
 def _emit(matcher: PatternMatcher, parts: _Match, q: Symbol, k: Symbol, v: Symbol) -> Symbol:
@@ -187,8 +200,7 @@ def _broadcast(
         return x if set(wanted) == {1} else x.expand((*wanted, *[1] * (x.ndim - len(wanted))))
 
     batch = y.shape[:-2]
-    shared = _strip_repeats(matcher, k), _strip_repeats(matcher, v)
-    if shared[0] is not k and shared[0].shape[1] == shared[1].shape[1]:
+    if shared := _grouped(matcher, k, v):
         (k, v), batch = shared, (batch[0], 1)
     # A mask may broadcast a single key, but only if `v` has more rows than `k`.
     keys = 1 if k.shape[-2] == v.shape[-2] else keys
@@ -227,6 +239,12 @@ def _transposed(matcher: PatternMatcher, keys: Symbol) -> Symbol:
                 if is_same and k.shape[-2:] == merged.shape[1:]:
                     return k
     return keys.permute(order)
+
+
+def _grouped(matcher: PatternMatcher, k: Symbol, v: Symbol) -> tuple[Symbol, Symbol] | None:
+    """Returns the heads that `k` and `v` repeat, if both repeat them equally often."""
+    shared = _strip_repeats(matcher, k), _strip_repeats(matcher, v)
+    return shared if shared[0] is not k and shared[0].shape[1] == shared[1].shape[1] else None
 
 
 def _strip_repeats(matcher: PatternMatcher, x: Symbol) -> Symbol:
