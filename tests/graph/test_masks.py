@@ -71,6 +71,8 @@ class Draft:
         for term in others:
             condition = self.add(self.usually(cmd.logical_and(), cmd.logical_or()), condition, term)
         condition = self.usually(condition, condition.expand(("batch", 2, 1, 1)))
+        if self.rng.random() < 0.25:
+            return condition
         values = [self.number(n, self.dtype) for n in (self.pick(0, -0.0, 2), -np.inf)]
         return self.add(cmd.where(), condition, *self.usually(values, values[::-1]))
 
@@ -129,3 +131,25 @@ def test_counting_indices_are_not_computed(columns):
     assert set(operations(plan)) <= {"slice", "reshape", "neg"}
     found = results(plan, x=values, sizes=np.zeros((1, 1), np.float32))["y"]
     assert found.tolist() == (-values[:, : 3 if columns == "total" else 2]).tolist()
+
+
+def test_layers_share_a_mask_that_each_of_them_builds():
+    g = nnc.Graph()
+    y = g.input("x", ("length", "length"))
+    for _ in range(3):
+        ranges = [g.add(cmd.arange(), [], {"shape": ("length",), "dtype": "int64"}) for _ in "ij"]
+        is_diagonal = g.add(cmd.equal(), [ranges[0][:, None], ranges[1]])
+        y = g.add(cmd.softmax(), [g.add(cmd.masked_fill(), [y, is_diagonal])])
+    g.output("y", y)
+    assert operations(g.compile()).count("equal") == 1
+
+
+def test_a_constant_mask_is_still_folded(target):
+    g = nnc.Graph()
+    rows = g.add(cmd.arange(), [], {"shape": (2,), "dtype": "int64"})
+    terms = [g.constant("always", np.array(True)), g.constant("kept", np.array([True, False]))]
+    kept = g.add(cmd.logical_and(), terms)
+    g.output("y", g.add(cmd.where(), [kept, g.input("x", (2,), "int64"), rows]))
+    plan = target.compile(g)
+    assert operations(plan) == ["arange", "where"]
+    assert results(plan, x=np.array([7, 8]))["y"].tolist() == [7, 1]

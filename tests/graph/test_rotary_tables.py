@@ -5,6 +5,7 @@ import pytest
 
 import nnc
 from nnc import cmd
+from tests.graph.helpers import operations, results
 
 X = np.random.default_rng(0).standard_normal((2, 3, 5, 8)).astype(np.float32)
 
@@ -38,6 +39,16 @@ def test_layers_share_their_tables_in_both_directions(dtype):
         feed = {"x": X[:, :, :length].astype(dtype), "cache": np.zeros(past, np.float32)}
         for name, expected in plain.run(feed).items():
             np.testing.assert_array_equal(plan.run(feed)[name], expected)
+
+
+def test_constant_positions_leave_only_the_rotation(target):
+    g = nnc.Graph()
+    positions = g.constant("positions", np.array([4, 0, 9, 2, 70]))
+    g.output("y", g.add(cmd.rotary_embedding(), [g.input("x", X.shape), positions]))
+    plan = target.compile(g)
+    assert operations(plan) == ["rotary_embedding"]
+    expected = rotated(X, np.array([4, 0, 9, 2, 70]))
+    np.testing.assert_allclose(results(plan, x=X)["y"], expected, atol=1e-6)
 
 
 def test_a_session_counts_positions_from_the_length_of_its_cache():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Sequence
 
+from nnc import cmd
 from nnc.core.dtypes import DType
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
@@ -26,7 +27,8 @@ def eliminate_common_subexpressions(function: Function) -> tuple[Function, dict[
         if _is_identity(node):
             values = node.inputs[:1]
         # A node without inputs fills its output, which is cheaper to repeat than to keep alive.
-        elif node.is_pure and any(node.inputs):
+        # A range is small, though, and sharing it lets layers share the masks that they make of it.
+        elif node.is_pure and (any(node.inputs) or isinstance(node.operation, cmd.arange)):
             values = earlier.setdefault(_expression(node), node).outputs
         if values is node.outputs:
             kept.append(node)

@@ -5,7 +5,7 @@ its nodes is lowered again for each token. This pass turns about ten such nodes 
 
 - A gather whose indices only count through the rows and first columns of a tensor is a slice.
 - A scatter whose indices count through a whole tensor gives its updates.
-- A `where` on a causal condition and a padding mask becomes one `fused_mask`.
+- A causal condition and a padding mask become one `fused_mask`, with any `where` that reads them.
 
 The nodes that computed the indices and conditions are left to dead-code elimination.
 """
@@ -26,11 +26,14 @@ from nnc.compiler.affine import (
     long_axes,
 )
 from nnc.core import dims, shapes
+from nnc.core.creation import full
 from nnc.core.dims import Size
+from nnc.core.dtypes import DType
 from nnc.core.shapes import Shape, Spec
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
-from nnc.ir.values import Value
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 from nnc.ir.views import Expand, Reshape, Slice, View
 
 # A comparison of integers `a` and `b` holds where `sign·(a - b) - margin` is not negative.
@@ -40,6 +43,8 @@ _COMPARISONS: dict[type, tuple[int, int]] = {
     cmd.less_equal: (-1, 0),
     cmd.less: (-1, 1),
 }
+# Masks have few terms. The limit keeps the pass linear on a long chain of conditions.
+_MOST_TERMS = 32
 
 
 def simplify_masks(function: Function) -> Function:
@@ -55,6 +60,8 @@ class _Simplifier:
         self._producers: dict[Value, Node] = {}
         for node in function.nodes:
             self._append((node.is_pure and self._simplified(node)) or node)
+            if node.operation is cmd.logical_and():  # a later node may merge all of its terms
+                self._producers[node.results[0]] = node
 
     def _simplified(self, node: Node) -> Node | None:
         match node.operation:
@@ -66,6 +73,8 @@ class _Simplifier:
                 return self._scatter(node)
             case cmd.where():
                 return self._where(node)
+            case cmd.logical_and():
+                return self._mask(node.operands, _one(), 0, node.results[0])
         return None
 
     def _flat_gather(self, node: Node) -> Node | None:
@@ -110,10 +119,16 @@ class _Simplifier:
     def _where(self, node: Node) -> Node | None:
         (condition, x, hidden), (y,) = node.operands, node.results
         fill = constant_number(hidden) if y.dtype.is_float else None
-        if fill is None or not all(is_plainly_broadcast(each, y) for each in node.operands):
+        if fill is None or not is_plainly_broadcast(x, y):
+            return None
+        return self._mask([condition], x, fill, y)
+
+    def _mask(self, conditions: Sequence[Value], x: Value, fill: float, y: Value) -> Node | None:
+        """Computes `y`, which is `x` where all `conditions` hold, and elsewhere `fill`."""
+        if not all(is_plainly_broadcast(each, y) for each in conditions):
             return None
         offset: Size | None = None
-        others, terms = [], list(self._conjuncts(condition))
+        others, terms = [], list(self._conjuncts(conditions))
         for term in terms:
             slack = self._slack(term)
             if constant_number(term) or (slack and _is_never_negative(slack)):
@@ -135,12 +150,13 @@ class _Simplifier:
         self._append(Node(fused_mask(fill, offset), inputs, (mask,)))
         return Node(Expand(y.shape), (mask,), (y,))
 
-    def _conjuncts(self, condition: Value) -> Iterator[Value]:
-        """Yields the conditions that must all hold for `condition` to hold."""
-        found, seen = [condition], {condition}
+    def _conjuncts(self, conditions: Sequence[Value]) -> Iterator[Value]:
+        """Yields the terms that must all hold for `conditions` to hold."""
+        found, seen = list(conditions), set(conditions)
         for each in found:
             parts = self._inputs(each, cmd.logical_and) or self._inputs(each, Expand)
-            if parts and all(is_plainly_broadcast(part, each) for part in parts):
+            is_plain = all(is_plainly_broadcast(part, each) for part in parts)
+            if parts and is_plain and len(found) < _MOST_TERMS:
                 found += [part for part in dict.fromkeys(parts) if part not in seen]
                 seen.update(parts)
             else:
@@ -190,6 +206,12 @@ class _Simplifier:
     def _append(self, node: Node) -> None:
         self.nodes.append(node)
         self._producers.update(dict.fromkeys(node.results, node))
+
+
+def _one() -> Value:
+    """A float, since the formulas of masks do not exist for integers."""
+    tensor = full((), 1, DType.FLOAT32).read_only()
+    return Value("one", tensor.layout.spec, Kind.CONSTANT, Variable(tensor))
 
 
 def _counters(x: Value, gathered: Shape) -> list[Affine] | None:
