@@ -202,7 +202,7 @@ class _Scheduler:
         for value, layout, in_place in zip(node.outputs, layouts, prepared.in_place, strict=False):
             if not value or layout is None:
                 continue
-            memory: Memory | None = aliases.get(value, self._output_positions.get(value))
+            memory: Memory | None = self._overwritten(value) or self._output_positions.get(value)
             if memory is None:
                 memory = self._reusable(inputs, in_place, layout, index) or self._allocate(layout)
                 memory.live_until = self._last_uses.get(value, -1)
@@ -211,8 +211,12 @@ class _Scheduler:
         part = Part(f"{node.title}: {command.title}", node)
         self._emit(part, query, prepared, layouts[-1], [*inputs, *outputs])
 
+    def _overwritten(self, result: Value) -> Value | None:
+        """The argument that a result is written into. A gradient's slot is itself an argument."""
+        return self._function.aliases.get(result, result if result.variable else None)
+
     def _wanted(self, value: Value) -> Wanted:
-        if overwritten := self._function.aliases.get(value):
+        if overwritten := self._overwritten(value):
             return Wanted(value.spec, strides_of=self._locations[overwritten].layout)
         return Wanted(value.spec, row_major=value in self._output_positions)
 
