@@ -53,7 +53,8 @@ IM2COL_CYCLES = 2  # for each element
 # elements takes part in at least MIN_REUSE vector multiply-adds.
 FAR_CACHES, MIN_REUSE = 4, 10
 # Up to this many rows, the time to read a packed weight from memory matters more than arithmetic.
-FEW_ROWS = 24
+# 16-bit weights have the lower limit, since each tile of rows widens them again.
+FEW_ROWS, FEW_ROWS_OF_HALVES = 64, 24
 
 
 def emit(
@@ -194,7 +195,7 @@ def _launch(
         b, mapping = _packed(builder, b, mapping, real)
     elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
         b, mapping = _copied(builder, b, B, mapping, real, real)
-    if is_constant and mapping.kind == lib.NNC_OUTER and count(mapping.rows) <= FEW_ROWS:
+    if is_constant and _has_few_rows(mapping, widens=b.dtype is not real):
         mapping = mapping._replace(kind=lib.NNC_FEW_ROWS)
 
     block_bytes = min(builder.library.cache_bytes // 4, lib.NNC_MAX_BLOCK_BYTES)
@@ -289,6 +290,12 @@ def _strides_across_pages(mapping: LoopMapping, real: DType) -> bool:
         and mapping.columns.size >= 128
         and elements * real.itemsize <= MAX_COPY_BYTES
     )
+
+
+def _has_few_rows(mapping: LoopMapping, widens: bool) -> bool:
+    """Return True if reading B matters most. With more rows than depth, writing C matters more."""
+    most = min(FEW_ROWS_OF_HALVES if widens else FEW_ROWS, count(mapping.depth))
+    return mapping.kind == lib.NNC_OUTER and count(mapping.rows) <= most
 
 
 def _has_adjacent_elements(mapping: LoopMapping, real: DType) -> bool:

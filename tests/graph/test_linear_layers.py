@@ -13,7 +13,7 @@ from tests.targets import read
 
 HALVES = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 # These cross the edges of register tiles, and the limit of the kernel for few rows.
-ROWS = [1, 2, 3, 4, 5, 6, 7, 13, 24, 25, 50]
+ROWS = [1, 2, 3, 4, 5, 6, 7, 13, 24, 25, 64, 65]
 
 
 def rounded(half, *shape, seed=0):
