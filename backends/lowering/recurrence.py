@@ -99,7 +99,7 @@ class _LayerPass:
         builder, cell, gates = self._builder, self._cell, self._gates
         biases = [builder.converted(b, gates.dtype) for b in (cell.b_ih, cell.b_hh) if b]
         _multiply(builder, gates, self._x, cell.w_ih.permute((1, 0)), *biases)
-        w_hh, w_hr = self._step_weights()
+        w_hh, w_hr = self._cell.w_hh, self._cell.w_hr
 
         def step(t: int) -> None:
             _multiply(builder, gates[t], self._old_h[t], w_hh.permute((1, 0)), gates[t])
@@ -112,17 +112,13 @@ class _LayerPass:
 
         builder.repeat(self._times, step, invariant=[w_hh, w_hr or w_hh])
 
-    def _step_weights(self) -> tuple[Region, Region | None]:
-        builder, cell, real = self._builder, self._cell, self._gates.dtype
-        return builder.converted(cell.w_hh, real), cell.w_hr and builder.converted(cell.w_hr, real)
-
     def backward(self, dy: Region, dh: Region, dc: Region) -> None:
         """Backpropagates through time, taking `dh` and `dc` from the last states to the first.
 
         The gates are overwritten by their gradients, and `dy` by the total gradient of `h`.
         """
         builder, sequences = self._builder, self._timeline
-        w_hh, w_hr = self._step_weights()
+        w_hh, w_hr = self._cell.w_hh, self._cell.w_hr
         dunprojected = builder.like(dc)
         dc_before = builder.like(dc) if sequences.has_lengths else dc
 
