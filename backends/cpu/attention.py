@@ -26,6 +26,9 @@ DECODE_TASKS, MIN_SPLIT_KEYS = 32, 128
 # The gradient kernel splits each key head's queries until there are this many tasks. A split has
 # its own partial sums of dk and dv, so it needs many queries to be worthwhile.
 WANTED_TASKS, QUERIES_PER_SPLIT = 64, 256
+# Rows that lie a multiple of CONFLICTING_STRIDE bytes apart fall into few sets of the caches, which
+# slows the flash kernel by a fifth. A dense copy pays if at least MIN_COPY_READERS queries read it.
+CONFLICTING_STRIDE, MIN_COPY_READERS = 2048, 128
 _ABSENT = Layout((1,) * 5, (0,) * 5, DType.FLOAT32)
 
 
@@ -43,10 +46,21 @@ def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
     if is_dense and k.size and (queries <= MAX_DECODE_QUERIES or not fills_lanes):
         _emit_decode(builder, y, job)
     elif fills_lanes:
-        _emit_flash(builder, "flash_attention", y, job)
+        readers = job.q.shape[2] * queries
+        k, v = (_without_conflicts(builder, x, readers) for x in (k, v))
+        _emit_flash(builder, "flash_attention", y, job._replace(k=k, v=v))
     else:
         return False
     return True
+
+
+def _without_conflicts(builder: CpuBuilder, x: Region, readers: int) -> Region:
+    """Return keys or values, or a dense copy if their rows would evict each other from L2."""
+    keys, features = x.shape[3:]
+    stride = x.strides[3] * x.dtype.itemsize
+    conflicts = x.strides[3] > features and stride % CONFLICTING_STRIDE == 0
+    evicts = conflicts and 2 * keys * stride >= builder.library.cache_bytes
+    return builder.copied(x, x.dtype) if evicts and readers >= MIN_COPY_READERS else x
 
 
 def _emit_decode(builder: CpuBuilder, y: Region, job: Attention) -> None:

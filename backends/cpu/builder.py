@@ -7,10 +7,11 @@ from typing import Self
 
 from nnc.backends.cpu import attention, contraction, depthwise, indexing, maps, reduction, winograd
 from nnc.backends.cpu.library import Library
+from nnc.backends.lowering.attention import FusesAttention
 from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
 
 
-class CpuBuilder(Primitives):
+class CpuBuilder(Primitives, FusesAttention):
     def __init__(
         self, library: Library, operand_count: int, constants: frozenset[int] = frozenset()
     ) -> None:

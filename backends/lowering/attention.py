@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from nnc import cmd
 from nnc.backends.axes import even_step
@@ -44,7 +44,7 @@ class Attention(NamedTuple):
     guard: str
     scale: float
     causal_offset: int
-    """Query `i` sees no key beyond `i + reach`."""
+    """Query `i` sees no key beyond `i + causal_offset`."""
 
     @property
     def normalize_formula(self) -> str:
@@ -82,23 +82,27 @@ class Attention(NamedTuple):
         )
 
 
-@runtime_checkable
-class FusesAttention(Protocol):
+class FusesAttention:
     """A builder that has fused attention kernels."""
 
     def emit_attention(self, y: Region, job: Attention) -> bool:
         """Emits the forward as a fused kernel, or returns False if none suits."""
+        raise NotImplementedError
 
     def emit_attention_gradients(
         self, job: Attention, dy: Region, gradients: Sequence[Region | None]
     ) -> bool:
         """Emits the gradients of q, k and v as a fused kernel, or returns False if none suits."""
+        raise NotImplementedError
 
 
 def _grouped(x: Region, k: Region) -> Region:
+    """Splits the heads by key head. This avoids `reshape`, since it runs for every new length."""
     if x.rank == 3:
         return x[:, None, None]
-    return x.reshape((x.shape[0], k.shape[1], x.shape[1] // max(k.shape[1], 1), *x.shape[2:]))
+    (batch, heads, *sizes), (outer, step, *steps), key_heads = x.shape, x.strides, k.shape[1]
+    group = heads // max(key_heads, 1)
+    return x.strided((batch, key_heads, group, *sizes), (outer, group * step, step, *steps))
 
 
 def _multiply(

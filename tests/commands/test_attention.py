@@ -193,3 +193,12 @@ def test_grouped_queries_take_one_kernel_that_reads_the_cache_in_place(queries):
     call = attention(is_causal=True, causal_align="bottom_right").resolve([q.spec, k.spec, k.spec])
     inputs = [q, k, k, None, None][: len(call.inputs)]
     assert len(find_backend("cpu", "cpu").prepare(call, inputs, [q]).steps) == 1
+
+
+def test_a_cache_whose_rows_conflict_gives_the_bits_of_a_dense_one():
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((1, 4, 70, 8), np.float32)
+    k, v = (cache(rng, 1, 256, 300, 8)[:, :2] for _ in "kv")  # 8,192 bytes from key to key
+    command = attention(is_causal=True, causal_align="bottom_right")
+    found, expected = (nnc.cmd_exec(command, [q, *kv])[0] for kv in [(k, v), (k.copy(), v.copy())])
+    np.testing.assert_array_equal(found.numpy(), expected.numpy())
