@@ -14,6 +14,7 @@ from nnc.commands.framework.base import Command
 from nnc.commands.framework.registry import command
 from nnc.core import lazy
 from nnc.core.creation import empty, from_dlpack, from_numpy, full, tensor, zeros
+from nnc.core.deferred import Deferred
 from nnc.core.devices import devices, release_memory
 from nnc.core.dtypes import DType
 from nnc.core.errors import (
@@ -31,6 +32,8 @@ from nnc.core.errors import (
 )
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
+
+Deferred.import_module = lambda name: lazy.import_module(f"nnc.expressions.{name}")
 
 # These are imported on first use, which keeps start-up short.
 _DEFERRED = {

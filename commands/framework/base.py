@@ -18,6 +18,7 @@ from nnc.commands.framework.operation import Operation, Sizes, Wanted
 from nnc.commands.framework.operation import Specs as Specs
 from nnc.commands.framework.slots import Slot
 from nnc.core import dims, shapes
+from nnc.core.deferred import deferred
 from nnc.core.dtypes import FLOATS, DType
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
@@ -147,10 +148,8 @@ class Command(Operation):
     def _resolve(self, inputs: Specs, outputs: Wanted | None) -> Call:
         raise NotImplementedError
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        """Runs on `inputs` and returns the output, or a tuple if there are several."""
-        outputs = Command.executor(self, inputs, **options)
-        return outputs[0] if len(outputs) == 1 else outputs
+    @deferred("dispatch.call")
+    def __call__(self, *inputs: Any, **options: Any) -> Any: ...
 
 
 class Forward(Command, metaclass=Declaration):

@@ -154,6 +154,13 @@ def broadcast(a: Shape, b: Shape) -> Shape | None:
     return tuple(map(dims.broadcast, a, b))
 
 
+def expanded(shape: Shape, target: Shape) -> Shape:
+    """Checks that `shape` broadcasts with `target`, and returns the result."""
+    if (result := broadcast(shape, checked(target))) is None:
+        raise ShapeError(f"cannot expand {format_shape(shape)} to {format_shape(target)}")
+    return checked(result)
+
+
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and not any(
         size != 1 and dims.differ(size, full)

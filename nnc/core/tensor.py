@@ -12,12 +12,15 @@ from nnc.core import dlpack, shapes
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DeviceError, OperandError, ShapeError
+from nnc.core.expression import Expression
 from nnc.core.layout import Layout
 from nnc.core.shapes import Index, format_shape
 from nnc.core.storage import Storage, host_array
 
+_EMPTY = np.empty(0)
 
-class Tensor:
+
+class Tensor(Expression["Tensor", "Tensor | Array | float"]):
     """A strided view of memory on one device. `nnc.tensor`, `nnc.zeros` and the like make one.
 
     Strides and offsets count elements.
@@ -138,6 +141,11 @@ class Tensor:
         order = shapes.permutation(shapes.unpacked(axes), self.ndim)
         return self._with_layout(self._layout.permute(order))
 
+    def expand(self, *shape: int | Sequence[int]) -> Tensor:
+        """A view of this tensor broadcast with `shape`."""
+        target = shapes.expanded(self.shape, shapes.as_shape(shapes.unpacked(shape)))
+        return self._with_layout(self._layout.broadcast_to(shapes.concrete(target)))
+
     def read_only(self) -> Tensor:
         """A view that no command may write to."""
         return Tensor(self._storage, self._layout, self.offset, False)
@@ -147,7 +155,7 @@ class Tensor:
         target = self.device if device is None else as_device(device)
         result = Tensor.allocate(Layout.dense(self.shape, self.dtype), target)
         if target == self.device == "cpu":
-            np.copyto(_raw_array(result), _raw_array(self))
+            np.copyto(raw_array(result), raw_array(self))
         elif target == self.device and not self.is_contiguous:
             driver_of(target).rearrange(result, self)
         elif self.size:
@@ -206,6 +214,17 @@ class Tensor:
             )
         return np.array(array, dtype, copy=copy)
 
+    def __array_function__(
+        self, function: Any, types: Any, positional: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
+        """Gives NumPy's functions arrays. Otherwise `np.sum` would call this tensor's `sum`."""
+        if not all(issubclass(each, Tensor | np.ndarray) for each in types):
+            return NotImplemented
+        if function not in (np.shape, np.ndim, np.size):  # these work on any device
+            positional = [_for_numpy(value) for value in positional]
+            named = {name: _for_numpy(value) for name, value in named.items()}
+        return _EMPTY.__array_function__(function, (np.ndarray,), tuple(positional), named)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_code(self.device)
 
@@ -233,7 +252,7 @@ class Tensor:
         return dlpack.export(source, owner, versioned=versioned, copied=bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_raw_array(self.to("cpu")), self.dtype, self.device)
+        return _unpickle, (raw_array(self.to("cpu")), self.dtype, self.device)
 
     def __repr__(self) -> str:
         prefix = "nnc.tensor("
@@ -249,7 +268,11 @@ class Tensor:
         return Tensor(self._storage, layout, self.offset + start, self._writable)
 
 
-def _raw_array(tensor: Tensor) -> Array:
+def _for_numpy(value: object) -> object:
+    return np.asarray(value) if isinstance(value, Tensor) else value
+
+
+def raw_array(tensor: Tensor) -> Array:
     """Views a CPU tensor as an array for copying. bfloat16 poses as float16, which NumPy has."""
     carrier = DType.FLOAT16 if tensor.dtype is DType.BFLOAT16 else tensor.dtype
     layout = tensor.layout._replace(dtype=carrier)
@@ -276,5 +299,5 @@ def _span(layout: Layout) -> tuple[int, int, int]:
 
 def _unpickle(bits: Array, dtype: DType, device: str) -> Tensor:
     result = Tensor.allocate(Layout.dense(bits.shape, dtype), "cpu")
-    np.copyto(_raw_array(result), bits)
+    np.copyto(raw_array(result), bits)
     return result.to(device)

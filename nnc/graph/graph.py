@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nnc import formats
 from nnc.commands.framework import rules
@@ -18,7 +18,7 @@ from nnc.core.errors import Error, GraphError, brief, suggestion
 from nnc.graph.plan import Plan
 from nnc.ir.builder import Builder
 from nnc.ir.function import Function
-from nnc.ir.symbols import Symbol
+from nnc.ir.symbols import Condition, Symbol
 from nnc.ir.views import View
 from nnc.runtime.executor import Options
 from nnc.runtime.store import ParameterStore
@@ -29,18 +29,6 @@ if TYPE_CHECKING:
     from nnc.graph.trainer import Trainer
 
 References: TypeAlias = "Iterable[Symbol | str] | Symbol | str"
-
-
-class Condition(Symbol):
-    """The result of a comparison, which Python's `if` would otherwise always take for true."""
-
-    __slots__ = ()
-
-    def __bool__(self) -> NoReturn:
-        raise GraphError(
-            f"the condition {self.name!r} has no value until the graph runs, so Python cannot "
-            "branch on it: choose between results with cmd.where(), or write `is not None`"
-        )
 
 
 class Graph(Builder):
@@ -165,7 +153,7 @@ class Graph(Builder):
             raise GraphError("there is nothing to compute: name an output with Graph.output")
         return Plan(self, outputs, self.store, options)
 
-    def _result_type(self, operation: Command | View) -> type[Symbol]:
+    def _symbol_type(self, operation: Command | View | None = None) -> type[Symbol]:
         return Condition if isinstance(operation, Predicate) else Symbol
 
 

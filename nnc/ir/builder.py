@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -16,14 +17,14 @@ from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import Error, GraphError, OperandError, ShapeError, brief, suggestion
 from nnc.core.shapes import ShapeLike, Spec
-from nnc.core.tensor import Tensor
+from nnc.core.tensor import Tensor, raw_array
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.preprocessing import Preprocessing
 from nnc.ir.state_sizes import implied_sizes
 from nnc.ir.states import State, check_update, initial_value
-from nnc.ir.symbols import Symbol
+from nnc.ir.symbols import PendingSymbol, ReaderSymbol, Symbol
 from nnc.ir.tables import TensorsByName
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
@@ -48,6 +49,7 @@ class Builder:
         self._nodes: list[Node[Symbol]] = []
         self._updates: Sequence[Node] = ()
         self._aliases: dict[Value, Value] = {}
+        self._captured: dict[tuple[Spec, bytes], Symbol] = {}
         self._names = NameSupply(self._symbols)
 
     @property
@@ -203,6 +205,16 @@ class Builder:
         """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
         return self._add_variable(name, value, Kind.CONSTANT, copy)
 
+    def capture(self, value: TensorLike) -> Symbol:
+        """The symbol for a tensor in an expression: a constant, which equal tensors share."""
+        own = as_tensor(value).copy("cpu")
+        key = own.layout.spec, hashlib.sha256(raw_array(own).data).digest()
+        known = self._captured.get(key)
+        if known is None or self._symbols.get(known.name) is not known:
+            name = self._names.fresh("constant", ())
+            known = self._captured[key] = self.constant(name, own, copy=False)
+        return known
+
     def add(
         self,
         command: Command | View,
@@ -252,6 +264,8 @@ class Builder:
         """Looks up a name, or checks that a symbol belongs to this graph."""
         if not isinstance(reference, Symbol):
             return self[reference]
+        if isinstance(reference, PendingSymbol):
+            reference = reference.added()
         if self._symbols.get(reference.name) is not reference:
             raise GraphError(f"symbol {reference.name!r} belongs to another graph")
         return reference
@@ -285,7 +299,7 @@ class Builder:
             if value.kind is Kind.UPDATED and value not in declared:
                 return value  # optimiser state and new values take up no names
             known = self._symbols.get(value.name)
-            symbols[value.name] = Symbol(self, value) if known is None else known
+            symbols[value.name] = self._symbol_type()(self, value) if known is None else known
             return symbols[value.name]
 
         own = function.clone(symbol_for)
@@ -322,8 +336,9 @@ class Builder:
         for name in gone:
             del self._dimensions[name]
 
-    def _result_type(self, operation: Command | View) -> type[Symbol]:
-        return Symbol
+    def _symbol_type(self, operation: Command | View | None = None) -> type[Symbol]:
+        """The class of an operation's results, or of inputs and variables."""
+        return ReaderSymbol
 
     def _node(
         self, operation: object, inputs: object, entries: Sequence[Any] | None
@@ -340,7 +355,7 @@ class Builder:
             raise OperandError(f"expected a command, such as cmd.relu(), found {brief(operation)}")
         used, specs = operation.infer_node(specs_of(sources), wanted, self._dimensions)
         given = itertools.chain((name for name, _ in declared), itertools.repeat(None))
-        kind = self._result_type(operation)
+        kind = self._symbol_type(operation)
         outputs = [
             spec and kind(self, Value(name or self._names.fresh(operation.name, names), spec))
             for spec, name in zip(specs, given, strict=False)
@@ -353,7 +368,9 @@ class Builder:
             return None if operand is None else self.symbol(operand)
         bound = as_tensor(operand)
         name = self._names.fresh("tensor", reserved)
-        return Symbol(self, Value(name, bound.layout.spec, Kind.BOUND, Variable(bound)))
+        return self._symbol_type()(
+            self, Value(name, bound.layout.spec, Kind.BOUND, Variable(bound))
+        )
 
     def _declared(self, entry: object) -> tuple[str | None, Spec | bool | None]:
         """Parses an entry of `out` into a name and what `infer_node` takes for that output."""
@@ -380,7 +397,7 @@ class Builder:
 
     def _add_argument(self, value: Value) -> Symbol:
         self._dimensions.update({str(size): size for size in value.shape if isinstance(size, Dim)})
-        return self._register(Symbol(self, value))
+        return self._register(self._symbol_type()(self, value))
 
     def _add_variable(
         self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
@@ -391,7 +408,9 @@ class Builder:
         except Error as error:
             raise error.within(f"{kind} {name!r}") from None
         variable = Variable(own, trainable)
-        return self._register(Symbol(self, Value(name, own.layout.spec, kind, variable)))
+        return self._register(
+            self._symbol_type()(self, Value(name, own.layout.spec, kind, variable))
+        )
 
     def _register(self, symbol: Symbol) -> Symbol:
         self._symbols[symbol.name] = symbol

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from nnc.core import shapes
+from nnc.core.errors import GraphError
+from nnc.core.expression import Expression
 from nnc.core.shapes import Index, ShapeLike
 from nnc.ir.values import Value
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
+if TYPE_CHECKING:
+    from nnc.core.dims import Dim  # noqa: F401
+    from nnc.core.dtypes import Array  # noqa: F401
+    from nnc.core.tensor import Tensor  # noqa: F401
 
-class Symbol(Value):
+
+class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"]):
     """A tensor of a graph. It is written once, and its sizes may be named.
 
     Passes never see symbols: `Builder.function` turns them into plain values.
@@ -46,7 +54,55 @@ class Symbol(Value):
 
     # Otherwise Python would iterate by indexing, which never ends along a named dimension.
     __iter__: Any = None
+    # Makes NumPy leave `array + symbol` to the symbol.
+    __array_ufunc__ = None
 
     def _add(self, view: View) -> Symbol:
         result: Symbol = self.graph.add(view, [self])
         return result
+
+
+class ReaderSymbol(Symbol):
+    """A symbol that only a file reader sees. Pattern matching needs `==` to be plain identity."""
+
+    __slots__ = ()
+    __eq__: Any = object.__eq__
+    __ne__: Any = object.__ne__
+    __hash__ = object.__hash__
+
+
+class Condition(Symbol):
+    """The result of a comparison, which Python's `if` would otherwise always take for true."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError(
+            f"the condition {self.name!r} has no value until the graph runs, so Python cannot "
+            "branch on it, and there is no nnc.cond yet: choose between results with nnc.where or "
+            "cmd.where(), or write `is not None`"
+        )
+
+
+class PendingSymbol(Symbol):
+    """The result of `==` or `!=`, whose node is added at any use other than asking its truth."""
+
+    __slots__ = ("_add_node", "_added", "_truth")
+
+    def __init__(self, graph: Any, add_node: Callable[[], Symbol], truth: bool) -> None:
+        self.graph, self._add_node, self._truth = graph, add_node, truth
+        self._added: Symbol | None = None
+
+    def added(self) -> Symbol:
+        """The symbol that the graph knows."""
+        if self._added is None:
+            self._added = self._add_node()
+        return self._added
+
+    def __bool__(self) -> Any:
+        return self._truth
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Value.__slots__:
+            raise AttributeError(f"a symbol has no attribute {name!r}")
+        return getattr(self.added(), name)

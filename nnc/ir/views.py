@@ -122,13 +122,7 @@ class Expand(View):
         self._normalise("shape", shapes.as_shape)
 
     def shape_of(self, source: Spec, sizes: Sizes) -> Shape:
-        wanted = shapes.checked(dims.substitute(self.shape, sizes))
-        shape = shapes.broadcast(source.shape, wanted)
-        if shape is None:
-            raise ShapeError(
-                f"cannot expand {format_shape(source.shape)} to {format_shape(wanted)}"
-            )
-        return shapes.checked(shape)
+        return shapes.expanded(source.shape, dims.substitute(self.shape, sizes))
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int]:
         return source.broadcast_to(shapes.concrete(self.shape_of(source.spec, sizes))), 0

@@ -1,0 +1,113 @@
+"""The one place that tells tensors from symbols: an operation runs at once, or becomes a node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from nnc.commands.communication import data_transfer
+from nnc.commands.framework.base import Command
+from nnc.core import shapes
+from nnc.core.creation import as_tensor
+from nnc.core.errors import OperandError
+from nnc.core.layout import Layout
+from nnc.core.shapes import Spec
+from nnc.core.tensor import Tensor
+from nnc.execute import cmd_exec
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
+
+Operand: TypeAlias = "Tensor | Symbol"
+
+
+def apply(
+    operation: Command | View,
+    *operands: Any,
+    out: Spec | Sequence[Spec | None] | None = None,
+    like: object = None,
+) -> Any:
+    """Applies a command or view, and returns its result, or a tuple if there are several.
+
+    Operands are tensors, arrays, symbols, or None for an empty slot. `out` has a spec for each
+    output, or None for one to leave out, where the command cannot infer them. `like` is a tensor
+    or symbol that gives the device or graph to a command that has no operands.
+    """
+    for operand in operands if like is None else (*operands, like):
+        if isinstance(operand, Symbol):
+            return _add_node(operand.graph, operation, operands, out)
+    if operation.is_view:
+        return _view(operation, as_tensor(*operands))
+    if out is None:
+        results = cmd_exec(operation, [*operands])
+    else:
+        device = device_of((*operands, like))
+        outputs = [
+            spec and Tensor.allocate(Layout.dense(shapes.concrete(spec.shape), spec.dtype), device)
+            for spec in ([out] if isinstance(out, Spec) else out)
+        ]
+        results = cmd_exec(operation, [*operands], outputs)
+    return results[0] if len(results) == 1 else results
+
+
+def call(self: Command, *inputs: Any, **options: Any) -> Any:
+    """Runs on `inputs` and returns the output, or a tuple if there are several.
+
+    If an input is a symbol, this adds a node to its graph instead, and takes the `out` of
+    `Graph.add`. Otherwise the options are those of `cmd_exec`.
+    """
+    if not options:
+        return apply(self, *inputs)
+    if (graph := graph_of(inputs)) is None:
+        results = cmd_exec(self, [*inputs], **options)
+        return results[0] if len(results) == 1 else results
+    for name in options.keys() - {"out"}:
+        raise OperandError(f"{self.title}: a call on symbols only adds a node, so has no {name!r}")
+    return graph.add(self, _symbols(graph, inputs), **options)
+
+
+def graph_of(operands: Iterable[object]) -> Any:
+    """Returns the graph of the first symbol among `operands`, or None."""
+    return next((x.graph for x in operands if isinstance(x, Symbol)), None)
+
+
+def device_of(operands: Iterable[object]) -> str:
+    """Returns the device of the first tensor among `operands`, or the CPU."""
+    return next((x.device for x in operands if isinstance(x, Tensor)), "cpu")
+
+
+def _add_node(
+    graph: Any,
+    operation: Command | View,
+    operands: Sequence[Any],
+    out: Spec | Sequence[Spec | None] | None,
+) -> Any:
+    specs = [out] if isinstance(out, Spec) else out
+    entries = None if specs is None else [spec and spec._asdict() for spec in specs]
+    return graph.add(operation, _symbols(graph, operands), entries)
+
+
+def _symbols(graph: Any, operands: Sequence[Any]) -> list[Symbol | None]:
+    return [x if x is None or isinstance(x, Symbol) else graph.capture(x) for x in operands]
+
+
+def _view(view: View, x: Tensor) -> Tensor:
+    """Takes a view with the tensor's own methods, from a copy if the strides allow none."""
+    match view:
+        case Permute(axes):
+            return x.permute(axes)
+        case Slice(index):
+            return x[index]
+        case Expand(shape):
+            return x.expand(shape)
+        case Reshape(shape):
+            fits = x.is_contiguous or view.apply(x.layout, {})
+            return (x if fits else _row_major_copy(x)).reshape(shape)
+    assert isinstance(view, Strided)
+    view.shape_of(x.layout.spec, {})  # refuses to reach beyond `x`, as it does for a symbol
+    source = x if x.is_contiguous else _row_major_copy(x)
+    return source.reshape(x.shape).view(view.shape, offset=view.offset, strides=view.strides)
+
+
+def _row_major_copy(x: Tensor) -> Tensor:
+    result: Tensor = apply(data_transfer(), x)
+    return result

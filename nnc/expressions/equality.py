@@ -1,0 +1,67 @@
+"""`==` and `!=`, which compare elements, and yet let programs look for an operand in a list.
+
+Python asks for the truth of `a == b` for each entry of the list. Where the elements cannot answer
+that, the result's truth says whether `a` and `b` are the same object, whatever their shapes.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from nnc.commands import logic
+from nnc.commands.framework.base import Command
+from nnc.core.errors import Error
+from nnc.core.tensor import Tensor
+from nnc.expressions.dispatch import graph_of
+from nnc.expressions.operators import compare, is_operand
+from nnc.ir.symbols import PendingSymbol, Symbol
+
+
+class _Equality(Tensor):
+    """The result for two tensors, unless it has just one element."""
+
+    __slots__ = ("_truth",)
+
+    def __init__(self, result: Tensor, truth: bool) -> None:
+        super().__init__(result.storage, result.layout, result.offset, result.writable)
+        self._truth = truth
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+
+class _Incomparable(Tensor):
+    """The result for tensors whose elements cannot be compared. Any use but its truth fails."""
+
+    __slots__ = ("_error", "_truth")
+
+    def __init__(self, error: Error, truth: bool) -> None:
+        self._error, self._truth = error, truth
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._error
+
+
+def equal(self: Any, other: Any) -> Any:
+    return _compare(logic.equal(), self, other, self is other)
+
+
+def not_equal(self: Any, other: Any) -> Any:
+    return _compare(logic.not_equal(), self, other, self is not other)
+
+
+def _compare(command: Command, a: Any, b: Any, truth: bool) -> Any:
+    if not isinstance(b, Tensor | Symbol):
+        # A list is no operand here, since it may itself hold tensors or symbols.
+        is_comparable = is_operand(b) and not isinstance(b, list | tuple)
+        return compare(command, a, b) if is_comparable else NotImplemented
+    if (graph := graph_of((a, b))) is not None:
+        return PendingSymbol(graph, lambda: compare(command, a, b), truth)
+    try:
+        result = compare(command, a, b)
+    except Error as error:
+        return _Incomparable(error, truth)
+    return result if result.size == 1 else _Equality(result, truth)

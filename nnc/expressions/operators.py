@@ -1,0 +1,147 @@
+"""Python's operators on tensors and symbols, with NumPy's meaning."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnc.commands import elementwise, logic
+from nnc.commands.framework.base import Command
+from nnc.commands.matrix import gemm
+from nnc.core.dtypes import EVERY_DTYPE, DType
+from nnc.core.errors import DTypeError
+from nnc.core.tensor import Tensor
+from nnc.expressions.dispatch import apply
+from nnc.expressions.promotion import NUMBERS, astype, convert, promote, result_type
+from nnc.ir.symbols import Symbol
+
+Binary: TypeAlias = Callable[[Any, Any], Any]
+
+
+def is_operand(value: object) -> bool:
+    """False for a value whose own operators get their turn, such as an array of complex numbers."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.name in EVERY_DTYPE and not hasattr(value, "mask")
+    return isinstance(value, (Tensor, Symbol, list, tuple, *NUMBERS))
+
+
+def _operator(function: Binary) -> Binary:
+    @functools.wraps(function)
+    def checking(a: Any, b: Any) -> Any:
+        return function(a, b) if is_operand(a) and is_operand(b) else NotImplemented
+
+    return checking
+
+
+def _reflected(function: Binary) -> Binary:
+    return lambda self, other: function(other, self)
+
+
+def _arithmetic(command: Command, on_bools: Command | None = None) -> Binary:
+    def compute(a: Any, b: Any) -> Any:
+        a, b = promote(a, b)
+        return apply(on_bools if on_bools and a.dtype is DType.BOOL else command, a, b)
+
+    return _operator(compute)
+
+
+def _logical(command: Command, sign: str) -> Binary:
+    def compute(a: Any, b: Any) -> Any:
+        _require_bool(sign, result_type(a, b))
+        return apply(command, *promote(a, b))
+
+    return _operator(compute)
+
+
+def _require_bool(sign: str, dtype: DType) -> None:
+    if dtype is not DType.BOOL:
+        raise DTypeError(
+            f"`{sign}` takes bools, found {dtype}: nnc has no bitwise commands, and comparisons "
+            "need brackets, as in `(x > 0) & (x < 1)`"
+        )
+
+
+def compare(command: Command, a: Any, b: Any) -> Any:
+    """Applies a comparison. A number need not lie in the range of the other operand's dtype."""
+    dtype = result_type(a, b)
+    if not dtype.is_float:
+        numbers = [int(x) for x in (a, b) if isinstance(x, int | np.integer)]
+        for wider in (DType.INT64, DType.FLOAT64):
+            low, high = elementwise.range_of(dtype)
+            dtype = dtype if all(low <= number <= high for number in numbers) else wider
+    return apply(command, *convert((a, b), dtype))
+
+
+@_operator
+def divide(a: Any, b: Any) -> Any:
+    return apply(elementwise.ewdiv(), *promote(a, b, floating=True))
+
+
+@_operator
+def floor_divide(a: Any, b: Any) -> Any:
+    """Divides as Python does, for which `1 // 0.1` is 9 although `1 / 0.1` rounds to 10."""
+    a, b = promote(a, b)
+    rest = apply(elementwise.mod(fmod=True), a, b)
+    was_rounded_up = (rest != 0) & ((rest < 0) ^ (b < 0))
+    if not a.dtype.is_float:
+        return apply(elementwise.trunc_div(), a, b) - was_rounded_up
+    quotient = apply(logic.where(), b == 0, a, a - rest) / b
+    return apply(elementwise.round(), quotient) - was_rounded_up
+
+
+@_operator
+def power(a: Any, b: Any) -> Any:
+    base, exponent = promote(a, b)
+    if isinstance(b, int | float) and b == 2:  # exact, and much faster than `pow`
+        return apply(elementwise.mul(), base, base)
+    return apply(elementwise.pow(), base, exponent)
+
+
+@_operator
+def matmul(a: Any, b: Any) -> Any:
+    return apply(gemm(), *promote(a, b))
+
+
+add = _arithmetic(elementwise.add(), logic.logical_or())
+subtract = _arithmetic(elementwise.sub())
+multiply = _arithmetic(elementwise.mul(), logic.logical_and())
+remainder = _arithmetic(elementwise.mod())
+and_ = _logical(logic.logical_and(), "&")
+or_ = _logical(logic.logical_or(), "|")
+xor = _logical(logic.logical_xor(), "^")
+less = _operator(functools.partial(compare, logic.less()))
+less_equal = _operator(functools.partial(compare, logic.less_equal()))
+greater = _operator(functools.partial(compare, logic.greater()))
+greater_equal = _operator(functools.partial(compare, logic.greater_equal()))
+
+reflected_add = _reflected(add)
+reflected_subtract = _reflected(subtract)
+reflected_multiply = _reflected(multiply)
+reflected_divide = _reflected(divide)
+reflected_floor_divide = _reflected(floor_divide)
+reflected_remainder = _reflected(remainder)
+reflected_power = _reflected(power)
+reflected_matmul = _reflected(matmul)
+reflected_and = _reflected(and_)
+reflected_or = _reflected(or_)
+reflected_xor = _reflected(xor)
+
+
+def negative(x: Any) -> Any:
+    return apply(elementwise.neg(), x)
+
+
+def positive(x: Any) -> Any:
+    return astype(x, x.dtype)
+
+
+def absolute(x: Any) -> Any:
+    return positive(x) if x.dtype is DType.BOOL else apply(elementwise.abs(), x)
+
+
+def invert(x: Any) -> Any:
+    _require_bool("~", x.dtype)
+    return apply(logic.logical_not(), x)

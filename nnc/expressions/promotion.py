@@ -1,0 +1,125 @@
+"""Brings operands to one dtype, and turns Python numbers and named sizes into operands."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnc.commands import creation
+from nnc.commands.communication import data_transfer
+from nnc.commands.conversion import datatype_conversion
+from nnc.core import dims
+from nnc.core.creation import as_tensor, tensor
+from nnc.core.dims import Dim
+from nnc.core.dtypes import DType, DTypeLike, as_dtype
+from nnc.core.errors import DTypeError, OperandError, brief
+from nnc.core.shapes import Spec
+from nnc.core.tensor import Tensor
+from nnc.expressions.dispatch import Operand, apply, device_of, graph_of
+from nnc.ir.symbols import Symbol
+
+# NumPy's scalars count as Python's, so that `x / np.sqrt(2)` does not turn `x` into float64.
+NUMBERS = (int, float, np.integer, np.floating, np.bool_, Dim)
+
+
+def promote(*operands: Any, floating: bool = False) -> list[Any]:
+    """Converts tensors, symbols, arrays, lists and numbers to tensors or symbols of one dtype.
+
+    With `floating`, integers and bools become float32.
+    """
+    dtype = result_type(*operands)
+    return convert(operands, DType.FLOAT32 if floating and not dtype.is_float else dtype)
+
+
+def result_type(*operands: Any) -> DType:
+    """The dtype to which operands promote. A number counts only if it is of a higher kind."""
+    strong = [as_operand(x).dtype for x in operands if not isinstance(x, NUMBERS)]
+    dtype = functools.reduce(promote_types, strong, DType.BOOL)
+    weak = [_default_dtype(x) for x in operands if isinstance(x, NUMBERS)]
+    return max(dtype, *weak, key=_kind) if weak else dtype
+
+
+@functools.cache
+def promote_types(a: DType, b: DType) -> DType:
+    """The array API's promotion. Besides, a float wins over any integer, and both over bool."""
+    if a is b or _kind(a) != _kind(b):
+        return max(a, b, key=_kind)
+    if a.itemsize != b.itemsize:
+        return max(a, b, key=lambda dtype: dtype.itemsize)
+    # Neither of float16 and bfloat16 holds the other, nor does either of int8 and uint8.
+    return DType.FLOAT32 if a.is_float else DType.INT32
+
+
+def convert(operands: Sequence[Any], dtype: DType, beside: Sequence[Any] = ()) -> list[Any]:
+    """Gives each operand `dtype`. Numbers and arrays join the others, and those `beside` them."""
+    peers = (*operands, *beside)
+    return [
+        scalar(x, dtype, *peers)
+        if isinstance(x, NUMBERS)
+        else astype(as_operand(x, *peers), dtype, copy=False)
+        for x in operands
+    ]
+
+
+def as_operand(value: Any, *peers: Any) -> Operand:
+    """Converts an array, list or number to a tensor, on the device of the tensors in `peers`."""
+    if isinstance(value, Tensor | Symbol):
+        return value
+    if isinstance(value, NUMBERS):
+        number: Operand = scalar(value, _default_dtype(value), *peers)
+        return number
+    found = tensor(value) if isinstance(value, list | tuple | range) else as_tensor(value)
+    return found.to(device_of(peers))
+
+
+def scalar(value: Any, dtype: DType, *peers: Any) -> Any:
+    """A number or named size as a read-only operand of rank 0, for use with `peers`."""
+    if isinstance(value, Dim):
+        if graph_of(peers) is None:
+            raise OperandError(f"the named size {value} has a value only beside a symbol")
+        symbol = next(x for x in peers if isinstance(x, Symbol))
+        return apply(creation.set(value), out=Spec((), dtype), like=symbol)
+    number = value.item() if isinstance(value, np.generic) else value
+    return _constant(number, dtype, device_of(peers), number == 0 and math.copysign(1, number))
+
+
+def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Any:
+    """Converts `x` to `dtype`. Without `copy`, a tensor that has that dtype is itself returned."""
+    x, target = as_operand(x), as_dtype(dtype)
+    if x.dtype is not target:
+        return apply(_conversion(target), x)
+    return apply(data_transfer(), x) if copy and isinstance(x, Tensor) else x
+
+
+@functools.cache
+def _conversion(dtype: DType) -> datatype_conversion:
+    return datatype_conversion(dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(number: float, dtype: DType, device: str, sign_of_zero: float) -> Tensor:
+    """Caches a number as a tensor. The sign is in the key since Python takes -0.0 for 0.0."""
+    if isinstance(number, int) and dtype is not DType.BOOL:
+        limits = np.iinfo(dtype.numpy) if not dtype.is_float else None
+        if number.bit_length() > 1023 or (limits and not limits.min <= number <= limits.max):
+            raise DTypeError(f"the number {brief(number)} is out of range for {dtype}")
+    if dtype is DType.BFLOAT16:  # NumPy knows this dtype only with ml_dtypes
+        wide = tensor(float(number), DType.FLOAT64)
+        narrow: Tensor = apply(_conversion(dtype), wide)
+        return narrow.to(device).read_only()
+    return tensor(float(number) if dtype.is_float else number, dtype, device).read_only()
+
+
+def _default_dtype(number: Any) -> DType:
+    if isinstance(number, bool | np.bool_):
+        return DType.BOOL
+    is_float = isinstance(number, np.floating) or dims.is_float(number)
+    return DType.FLOAT32 if is_float else DType.INT64
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if dtype.is_float else int(dtype is not DType.BOOL)
