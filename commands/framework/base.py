@@ -129,10 +129,13 @@ class Command(Operation):
 
     def resolve(self, inputs: Specs, outputs: Wanted | None = None) -> Call:
         """Checks the operands and infers the outputs. By default those are the required ones."""
+        token = dims.in_shape_rule.set(True)
         try:
             return self._resolve(inputs, outputs)
         except Error as error:
             raise error.within(self.title) from None
+        finally:
+            dims.in_shape_rule.reset(token)
 
     def infer_node(
         self, inputs: Specs, outputs: Wanted | None, sizes: Sizes

@@ -4,7 +4,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from nnc.core.deferred import deferred
 from nnc.core.errors import ShapeError
@@ -135,3 +136,48 @@ class Expression(Methods[Result], Generic[Result, Other]):
     def __invert__(self) -> Result: ...
 
     __hash__ = object.__hash__
+
+    @deferred("indexing.select")
+    def _select(self, key: object) -> Result: ...
+
+
+class MutableExpression(Expression[Result, Other]):
+    """An operand that can be written to. On any other, `x += y` only rebinds the name."""
+
+    __slots__ = ()
+
+    @deferred("assignment.assign")
+    def __setitem__(self, key: Any, value: Other | Sequence[Any]) -> None: ...
+
+    @deferred("assignment.add")
+    def __iadd__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.subtract")
+    def __isub__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.multiply")
+    def __imul__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.divide")
+    def __itruediv__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.floor_divide")
+    def __ifloordiv__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.remainder")
+    def __imod__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.power")
+    def __ipow__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.matmul")
+    def __imatmul__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.and_")
+    def __iand__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.or_")
+    def __ior__(self, other: Other) -> Result: ...
+
+    @deferred("assignment.xor")
+    def __ixor__(self, other: Other) -> Result: ...

@@ -22,6 +22,7 @@ MAX_RANK = 8
 MAX_ELEMENTS = 2**58
 WHOLE_AXIS = slice(None)
 _LISTS = (list, tuple, range)
+_BASIC = frozenset([int, slice, EllipsisType, type(None)])
 
 Shape: TypeAlias = tuple[Size, ...]
 ShapeLike: TypeAlias = "SupportsIndex | str | Dim | Sequence[SupportsIndex | str | Dim]"
@@ -204,6 +205,11 @@ def reshaped(shape: Shape, target: Shape) -> Shape:
     return checked(result)
 
 
+def is_basic_index(key: object) -> bool:
+    """True for an index of Python's integers, slices, `...` and None, which gives a view."""
+    return _BASIC.issuperset(map(type, key)) if isinstance(key, tuple) else type(key) in _BASIC
+
+
 def index_entries(key: object, rank: int) -> tuple[int | slice | None, ...]:
     """Expands the ellipsis of an index, giving an int or slice per axis, and None for new axes."""
     entries: list[int | slice | None] = []
@@ -262,7 +268,7 @@ def slice_length(part: slice, size: Size) -> Size:
 
 def _index_entry(entry: object) -> int | slice:
     if not isinstance(entry, slice):
-        return whole(entry, "an index that is no slice (index_select takes lists)")
+        return whole(entry, "an index that is no slice")
     if entry.start is entry.stop is entry.step is None:
         return WHOLE_AXIS
     start, stop = (

@@ -10,17 +10,17 @@ import numpy as np
 
 from nnc.core import dlpack, shapes
 from nnc.core.devices import as_device, driver_of
-from nnc.core.dtypes import Array, DType
-from nnc.core.errors import DeviceError, OperandError, ShapeError
-from nnc.core.expression import Expression
+from nnc.core.dtypes import INTEGERS, Array, DType
+from nnc.core.errors import DeviceError, DTypeError, OperandError, ShapeError
+from nnc.core.expression import MutableExpression
 from nnc.core.layout import Layout
-from nnc.core.shapes import Index, format_shape
+from nnc.core.shapes import format_shape
 from nnc.core.storage import Storage, host_array
 
 _EMPTY = np.empty(0)
 
 
-class Tensor(Expression["Tensor", "Tensor | Array | float"]):
+class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     """A strided view of memory on one device. `nnc.tensor`, `nnc.zeros` and the like make one.
 
     Strides and offsets count elements.
@@ -118,8 +118,10 @@ class Tensor(Expression["Tensor", "Tensor | Array | float"]):
         layout.require_within(self.offset + start, self._storage.nbytes // self.dtype.itemsize)
         return self._with_layout(layout, start)
 
-    def __getitem__(self, key: Index) -> Tensor:
-        """A view by integers, slices, `...` and `None`, as in NumPy."""
+    def __getitem__(self, key: Any) -> Tensor:
+        """As in NumPy: a view by integers, slices, `...` and `None`, or a copy by arrays."""
+        if not shapes.is_basic_index(key):
+            return self._select(key)
         layout, start = self._layout.select(key)
         shapes.checked(layout.shape)
         return self._with_layout(layout, start)
@@ -193,6 +195,17 @@ class Tensor(Expression["Tensor", "Tensor | Array | float"]):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in INTEGERS:
+            raise DTypeError(
+                f"only an integer of rank 0 can be an index, found {self._layout.spec}"
+            )
+        return int(self.item())
+
+    def __contains__(self, value: object) -> bool:
+        found: object = self == value
+        return isinstance(found, Tensor) and bool(found.to("cpu").numpy().any())
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -24,6 +24,7 @@ from nnc.ir.symbols import Symbol
 
 # NumPy's scalars count as Python's, so that `x / np.sqrt(2)` does not turn `x` into float64.
 NUMBERS = (int, float, np.integer, np.floating, np.bool_, Dim)
+_LISTS = (list, tuple, range)
 
 
 def promote(*operands: Any, floating: bool = False) -> list[Any]:
@@ -40,14 +41,14 @@ def result_type(*operands: Any) -> DType:
     strong = [as_operand(x).dtype for x in operands if not isinstance(x, NUMBERS)]
     dtype = functools.reduce(promote_types, strong, DType.BOOL)
     weak = [_default_dtype(x) for x in operands if isinstance(x, NUMBERS)]
-    return max(dtype, *weak, key=_kind) if weak else dtype
+    return max(dtype, *weak, key=kind_of) if weak else dtype
 
 
 @functools.cache
 def promote_types(a: DType, b: DType) -> DType:
     """The array API's promotion. Besides, a float wins over any integer, and both over bool."""
-    if a is b or _kind(a) != _kind(b):
-        return max(a, b, key=_kind)
+    if a is b or kind_of(a) != kind_of(b):
+        return max(a, b, key=kind_of)
     if a.itemsize != b.itemsize:
         return max(a, b, key=lambda dtype: dtype.itemsize)
     # Neither of float16 and bfloat16 holds the other, nor does either of int8 and uint8.
@@ -57,12 +58,15 @@ def promote_types(a: DType, b: DType) -> DType:
 def convert(operands: Sequence[Any], dtype: DType, beside: Sequence[Any] = ()) -> list[Any]:
     """Gives each operand `dtype`. Numbers and arrays join the others, and those `beside` them."""
     peers = (*operands, *beside)
-    return [
-        scalar(x, dtype, *peers)
-        if isinstance(x, NUMBERS)
-        else astype(as_operand(x, *peers), dtype, copy=False)
-        for x in operands
-    ]
+
+    def converted(x: Any) -> Any:
+        if isinstance(x, NUMBERS):
+            return scalar(x, dtype, *peers)
+        if isinstance(x, _LISTS):  # directly, since float32 in between would round a float64
+            return tensor(x, dtype, device_of(peers))
+        return astype(as_operand(x, *peers), dtype, copy=False)
+
+    return [converted(x) for x in operands]
 
 
 def as_operand(value: Any, *peers: Any) -> Operand:
@@ -72,7 +76,7 @@ def as_operand(value: Any, *peers: Any) -> Operand:
     if isinstance(value, NUMBERS):
         number: Operand = scalar(value, _default_dtype(value), *peers)
         return number
-    found = tensor(value) if isinstance(value, list | tuple | range) else as_tensor(value)
+    found = tensor(value) if isinstance(value, _LISTS) else as_tensor(value)
     return found.to(device_of(peers))
 
 
@@ -121,5 +125,6 @@ def _default_dtype(number: Any) -> DType:
     return DType.FLOAT32 if is_float else DType.INT64
 
 
-def _kind(dtype: DType) -> int:
+def kind_of(dtype: DType) -> int:
+    """Ranks the kinds of dtype: 0 for bool, 1 for integers and 2 for floats."""
     return 2 if dtype.is_float else int(dtype is not DType.BOOL)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from nnc.core import shapes
 from nnc.core.errors import GraphError
 from nnc.core.expression import Expression
-from nnc.core.shapes import Index, ShapeLike
+from nnc.core.shapes import ShapeLike
 from nnc.ir.values import Value
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
@@ -49,8 +49,14 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         """This symbol broadcast with `shape`, without a copy."""
         return self._add(Expand(shapes.unpacked(shape)))
 
-    def __getitem__(self, key: Index) -> Symbol:
-        return self._add(Slice(key))
+    def __getitem__(self, key: Any) -> Symbol:
+        return self._add(Slice(key)) if shapes.is_basic_index(key) else self._select(key)
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise GraphError(
+            f"symbol {self.name!r} cannot be assigned to, since a symbol is written once: make a "
+            "new one with nnc.where, nnc.concat or cmd.scatter_nd()"
+        )
 
     # Otherwise Python would iterate by indexing, which never ends along a named dimension.
     __iter__: Any = None

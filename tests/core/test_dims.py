@@ -163,7 +163,7 @@ def test_text_that_a_checkpoint_may_hold_is_kept(text):
 
 def test_a_name_is_never_known_to_be_wrong():
     n = dims.parse("n")
-    assert not any([n < 1, n > 1, n <= 1, n >= 1, dims.differ(n, 3), dims.differ(n, n + 1)])
+    assert not any([dims.differ(n, 3), dims.differ(n, n + 1)])
     assert dims.differ(2, 3)
 
 

@@ -153,7 +153,7 @@ def test_overlap_of_two_layouts_is_exact():
         (lambda a: a[0, 0, 0], nnc.BoundsError, "too many for rank 2"),
         (lambda a: a[..., ...], nnc.ShapeError, "one ellipsis"),
         (lambda a: a[::0], nnc.ShapeError, "step must not be 0"),
-        (lambda a: a[[0, 1]], nnc.ShapeError, "index_select"),
+        (lambda a: a[1.0], nnc.ShapeError, "must be a whole number"),
         (lambda a: a[True], nnc.ShapeError, "whole number"),
         (lambda a: a[(None,) * 7], nnc.ShapeError, "at most 8"),
         (lambda a: a.reshape(4), nnc.ShapeError, r"cannot reshape \[2, 3\] to \[4\]"),

@@ -6,9 +6,9 @@ as `n//2` or `min(n, 512)`. Every operation simplifies its result, so that equal
 equal text, and that text stays short however many layers a model has. Graph files and checkpoints
 store the text, so it must not change.
 
-Comparing a `Dim` with `<` or `>` always gives False. A check written as `if size < 1: raise`
-therefore passes, and runs again on real numbers when the plan is specialised. Use `at_most` to ask
-what holds for every value of the names.
+Within nnc, comparing a `Dim` with `<` or `>` always gives False. A check written as
+`if size < 1: raise` therefore passes, and runs again on real numbers when the plan is specialised.
+Use `at_most` to ask what holds for every value of the names.
 
     terms         the representation, and its text
     bounds        interval analysis
@@ -16,6 +16,7 @@ what holds for every value of the names.
     arithmetic    sums, quotients, minima and maxima, simplified with the two above
     broadcasting  the broadcast of two sizes
     floats        sizes that are computed through floating-point arithmetic
+    ordering      what `<` and `>` give to nnc, to shape rules and to other programs
     evaluation    substitution of values for names
     parsing       the inverse of `str`
 """
@@ -33,6 +34,7 @@ from nnc.core.dims.arithmetic import (
 from nnc.core.dims.bounds import at_most
 from nnc.core.dims.broadcasting import broadcast, simplest
 from nnc.core.dims.evaluation import evaluate, mentioned, names, substitute
+from nnc.core.dims.ordering import in_shape_rule
 from nnc.core.dims.parsing import parse
 from nnc.core.dims.terms import Dim, Size, is_float, is_name
 
@@ -45,6 +47,7 @@ __all__ = [
     "differ",
     "divides",
     "evaluate",
+    "in_shape_rule",
     "is_float",
     "is_name",
     "larger",

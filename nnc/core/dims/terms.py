@@ -6,13 +6,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import keyword
 import math
+import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from nnc.core.errors import ShapeError, brief
 
@@ -57,11 +59,15 @@ class Dim:
         self.key = _format_sum(terms, str)
         self._text = ""
 
-    def __add__(self, other: Size) -> Size:
+    def __add__(self, other: Size | float) -> Size:
+        if not _are_whole(self, other):
+            return _in_floats("add", self, other)
         return _arithmetic().add(self, other)  # type: ignore[no-any-return]
 
-    def __mul__(self, other: Size) -> Size:
-        return times(self, other)
+    def __mul__(self, other: Size | float) -> Size:
+        if not _are_whole(self, other):
+            return _in_floats("mul", self, other)
+        return times(self, other)  # type: ignore[arg-type]
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -69,22 +75,57 @@ class Dim:
     def __neg__(self) -> Size:
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
-        return self + -other
+    def __sub__(self, other: Size | float) -> Size:
+        return self + -other if _are_whole(self, other) else _in_floats("sub", self, other)
 
-    def __rsub__(self, other: Size) -> Size:
-        return -self + other
+    def __rsub__(self, other: Size | float) -> Size:
+        return -self + other if _are_whole(self, other) else _in_floats("sub", other, self)  # type: ignore[return-value]
 
     def __floordiv__(self, other: Size) -> Size:
+        if not isinstance(other, _REALS):
+            return NotImplemented
         return _arithmetic().divide(self, other)  # type: ignore[no-any-return]
 
     def __rfloordiv__(self, other: Size) -> Size:
         return _arithmetic().divide(other, self)  # type: ignore[no-any-return]
 
-    def __lt__(self, other: Size) -> bool:
-        return False
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other if isinstance(other, _REALS) else NotImplemented
 
-    __le__ = __gt__ = __ge__ = __lt__
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __truediv__(self, other: Size | float) -> Size:
+        return _in_floats("div", self, other)
+
+    def __rtruediv__(self, other: Size | float) -> Size:
+        return _in_floats("div", other, self)
+
+    def __pow__(self, other: Size | float) -> Size:
+        if isinstance(other, int) and 0 <= other <= _MAX_TERMS and not is_float(self):
+            return math.prod([self] * other)
+        return _in_floats("pow", self, other)
+
+    def __rpow__(self, other: Size | float) -> Size:
+        return _in_floats("pow", other, self)
+
+    def __float__(self) -> NoReturn:
+        raise NamedSizeError(
+            f"the size {self} has no value until the graph runs: compute on it with operators, "
+            "such as `size ** 0.5` for its square root"
+        )
+
+    def __lt__(self, other: Size | float) -> bool:
+        return _ordering().compare(self, "<", other)  # type: ignore[no-any-return]
+
+    def __le__(self, other: Size | float) -> bool:
+        return _ordering().compare(self, "<=", other)  # type: ignore[no-any-return]
+
+    def __gt__(self, other: Size | float) -> bool:
+        return _ordering().compare(self, ">", other)  # type: ignore[no-any-return]
+
+    def __ge__(self, other: Size | float) -> bool:
+        return _ordering().compare(self, ">=", other)  # type: ignore[no-any-return]
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Dim):
@@ -101,6 +142,36 @@ class Dim:
 
     def __repr__(self) -> str:
         return repr(str(self))
+
+
+_REALS = (int, Dim, numbers.Real)
+
+
+class NamedSizeError(ShapeError, TypeError):
+    """A use of a named size that needs its value."""
+
+
+def _are_whole(size: Dim, other: object) -> bool:
+    return isinstance(other, int | Dim | numbers.Integral) and not (
+        is_float(size) or is_float(other)
+    )
+
+
+def _in_floats(function: str, *operands: Any) -> Size:
+    """Computes a float, or leaves the operator to a tensor or symbol among the operands."""
+    from nnc.core.dims import floats
+
+    if not all(isinstance(operand, _REALS) for operand in operands):
+        return NotImplemented  # type: ignore[no-any-return]
+    reals = [x if isinstance(x, int | Dim) else float(x) for x in operands]
+    return floats.call(function, *reals)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _ordering() -> Any:
+    from nnc.core.dims import ordering
+
+    return ordering
 
 
 def _arithmetic() -> Any:
