@@ -46,6 +46,7 @@ _DEFERRED = {
     "Trainer": "nnc.graph.trainer",
     "describe": "nnc.inspection.description",
     "find_nan": "nnc.inspection.nans",
+    "grad": "nnc.transforms.gradients",
     "initialize": "nnc.ir.initializers",
     "load": "nnc.graph.loading",
     "load_recipe": "nnc.training",
@@ -54,6 +55,7 @@ _DEFERRED = {
     "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
     "train": "nnc.training",
+    "value_and_grad": "nnc.transforms.gradients",
 }
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ if TYPE_CHECKING:
     from nnc.ir.initializers import initialize
     from nnc.ir.symbols import Symbol
     from nnc.training import DivergenceError, Recipe, load_recipe, train
+    from nnc.transforms.gradients import grad, value_and_grad
 else:
 
     def __getattr__(name):
@@ -120,6 +123,7 @@ __all__ = [
     "from_numpy",
     "full",
     "get_num_threads",
+    "grad",
     "initialize",
     "load",
     "load_recipe",
@@ -134,5 +138,6 @@ __all__ = [
     "subgraph",
     "tensor",
     "train",
+    "value_and_grad",
     "zeros",
 ]

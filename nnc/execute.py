@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any, TypeAlias
 
 from nnc.backends import distributed
@@ -16,6 +17,7 @@ from nnc.commands.elementwise import ewsum
 from nnc.commands.framework.base import Command
 from nnc.core.creation import TensorLike, as_tensor
 from nnc.core.errors import DeviceError, Error, OperandError
+from nnc.core.recording import Recorder, recorders
 from nnc.core.tensor import Tensor
 from nnc.native import calls, lib
 
@@ -55,6 +57,8 @@ def cmd_exec(
     if type(inputs) is not list or (outputs is not None and type(outputs) is not list):
         inputs = _as_list(inputs, "inputs")
         outputs = None if outputs is None else _as_list(outputs, "outputs")
+    if recorders and (recorder := recorders.get(get_ident())):
+        return _record(recorder, command, inputs, outputs, backend, stream)
     # Small calls spend most of their time here, so this part avoids Python function calls.
     operands: list[Any] = inputs + outputs if outputs else inputs[:]
     count = len(inputs)
@@ -98,6 +102,24 @@ def cmd_exec(
     if status:
         raise prepared.program.failure(status)
     return results
+
+
+def _record(
+    recorder: Recorder,
+    command: Command,
+    inputs: list[Any],
+    outputs: list[Any] | None,
+    backend: str | None,
+    stream: Stream | None,
+) -> tuple[Any, ...]:
+    """Hands a call to a tape or a trace, with tensors in place of arrays."""
+    if not isinstance(command, Command) or not (backend is None or isinstance(backend, str)):
+        BoundCall(command, [], 0, True, backend)  # explains what is wrong
+    operands, count = inputs + outputs if outputs else inputs, len(inputs)
+    if _key_of(Tensor, operands) is None:
+        operands = [_as_operand(command, *placed, count) for placed in enumerate(operands)]
+        inputs, outputs = operands[:count], outputs and operands[count:]
+    return recorder.execute(command, inputs, outputs, backend, stream)
 
 
 def _addresses(operands: list[Tensor | None]) -> list[int]:

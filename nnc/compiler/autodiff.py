@@ -3,6 +3,7 @@
 The nodes are visited last to first. Each one passes the gradients of its outputs to its inputs,
 through its command's own backward. A value with several readers gets the sum of their gradients.
 Only active values take part: those that depend on `wrt` and on which the loss depends.
+A backward node is differentiated again by the rules in `tangents`.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from typing import cast
 
 from nnc import cmd
 from nnc.commands.framework import slots
-from nnc.commands.framework.base import Command
+from nnc.commands.framework.base import Call, Command
+from nnc.compiler import tangents
 from nnc.core import dims, shapes
 from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
 from nnc.core.shapes import Shape, Spec
@@ -42,8 +44,7 @@ def differentiate(
     active = _downstream(nodes, wrt) & upstream(nodes, loss)
     backward = _Backward(function, loss, active, names, _repeated_views(nodes, active - set(wrt)))
     for index, node in reversed(list(enumerate(nodes))):
-        sources, results = _differentiable(node)
-        if not (active.isdisjoint(sources) or active.isdisjoint(results)):
+        if backward.is_active(node):
             try:
                 nodes[index] = backward.reverse(node)
             except Error as error:
@@ -55,7 +56,7 @@ def differentiate(
 def upstream(nodes: Sequence[Node], loss: Value, auxiliary: bool = True) -> set[Value]:
     """The values that the gradient of `loss` reaches. Masks and labels count if `auxiliary`."""
     reached = {loss}
-    for sources, results in (_differentiable(node, auxiliary) for node in reversed(nodes)):
+    for sources, results in (differentiable(node, auxiliary) for node in reversed(nodes)):
         if not reached.isdisjoint(results):
             reached.update(filter(None, sources))
     return reached
@@ -63,28 +64,42 @@ def upstream(nodes: Sequence[Node], loss: Value, auxiliary: bool = True) -> set[
 
 def _downstream(nodes: Sequence[Node], wrt: Iterable[Value]) -> set[Value]:
     reached = set(wrt)
-    for sources, results in map(_differentiable, nodes):
+    for sources, results in map(differentiable, nodes):
         if not reached.isdisjoint(sources):
-            reached.update(filter(None, results))
+            reached.update(value for value in results if value and value.dtype.is_float)
     return reached
 
 
-def _differentiable(
+def differentiable(
     node: Node, auxiliary: bool = True
 ) -> tuple[Sequence[Value | None], Sequence[Value | None]]:
     """A node's inputs and outputs, with None in the slots that carry no gradient."""
     command = node.operation
-    if command.is_view or command.is_backward:
+    if command.is_view:
         return node.inputs, node.outputs
+    if command.is_backward and tangents.has_no_curvature(command.forward):
+        names = (slot.name for slot in node.call().input_slots)
+        pairs = zip(names, node.inputs, strict=False)
+        return [value if name == "dy" else None for name, value in pairs], node.outputs
     declared = command.forward.no_gradient + ("" if auxiliary else f" {command.forward.auxiliary}")
     if not (inert := {slot.name for slot in slots.parse(declared)}):
         return node.inputs, node.outputs
     call = node.call()
     sources, results = (
-        [None if slot.name in inert else value for slot, value in zip(*side, strict=True)]
+        [None if slot.name in inert else value for slot, value in zip(*side, strict=False)]
         for side in ((call.input_slots, node.inputs), (call.output_slots, node.outputs))
     )
     return sources, results
+
+
+def with_saved_outputs(call: Call) -> Call:
+    """Adds optional outputs, such as dropout's mask, that the backward cannot do without."""
+    required = _required(call.command.backward)
+    wanted = [
+        spec or (slot.name in required or None)
+        for slot, spec in zip(call.output_slots, call.outputs, strict=True)
+    ]
+    return call.command.resolve(call.inputs, wanted) if True in wanted else call
 
 
 def _repeated_views(nodes: Sequence[Node], among: set[Value]) -> dict[Value, Value]:
@@ -135,6 +150,9 @@ class _Backward(Emitter):
             found[self._emit(IDENTITY, [gradient], value) if gradient in found else gradient] = None
         return list(found)
 
+    def is_active(self, node: Node) -> bool:
+        return not any(map(self._active.isdisjoint, differentiable(node)))
+
     def reverse(self, node: Node) -> Node:
         """Emits the backward of `node`. Returns `node`, with any outputs that this needs."""
         operation = node.operation
@@ -148,9 +166,15 @@ class _Backward(Emitter):
                 else:
                     self._accumulate(source, self._view_gradient(operation, source, dy))
             return node
-        if operation.is_backward or operation.forward.backward_reads is None:
+        if operation.is_backward:
+            self._reverse_backward(node)
+            return node
+        if isinstance(operation, cmd.strided_sum):
+            self._reverse_strided_sum(operation, node)
+            return node
+        if operation.forward.backward_reads is None:
             raise GraphError(f"{operation.title} has no backward")
-        sources, results = _differentiable(node)
+        sources, results = differentiable(node)
         wanted = [s if s and s in self._active and s.dtype.is_float else None for s in sources]
         incoming = list(map(self._total, results))
         if isinstance(operation, cmd.index_select) and wanted[0] and incoming[0]:
@@ -159,7 +183,7 @@ class _Backward(Emitter):
         if any(incoming) and isinstance(operation, cmd.add):
             wanted = self._pass_through(operation, wanted, incoming)
         if any(incoming) and any(wanted):
-            node = self._with_saved_outputs(node, operation.backward)
+            node = self._with_saved_outputs(node)
             self._add_backward(node, operation.backward, incoming, wanted)
         return node
 
@@ -174,17 +198,35 @@ class _Backward(Emitter):
                 rest[position] = None
         return rest
 
-    def _with_saved_outputs(self, node: Node, backward: Command) -> Node:
-        """Adds optional outputs, such as dropout's mask, that the backward cannot do without."""
-        call = node.call()
-        required = _required(backward)
-        wanted = [
-            spec or (slot.name in required or None)
-            for slot, spec in zip(call.output_slots, call.outputs, strict=True)
-        ]
-        if True not in wanted:
+    def _reverse_backward(self, node: Node) -> None:
+        """Passes gradients through a backward node, by way of its forward's tangent."""
+        incoming = list(map(self._total, node.outputs))
+        if not any(incoming):
+            return
+        nodes, tangent = tangents.tangent(node, incoming, self.names)
+        self.nodes += nodes
+        dy = node.inputs[0]
+        assert dy
+        if dy in self._active:
+            self._accumulate(dy, tangent)
+        reached = _downstream(nodes, self._active.intersection(node.inputs[1:]))
+        if tangent in reached:
+            self._active |= reached
+            self._accumulate(tangent, dy)
+            for each in filter(self.is_active, reversed(nodes)):
+                self.reverse(each)
+
+    def _reverse_strided_sum(self, operation: cmd.strided_sum, node: Node) -> None:
+        if dy := self._total(node.outputs[0]):
+            places = zip(node.operands, operation.offsets, operation.strides, strict=True)
+            for term, offset, strides in places:
+                if term in self._active:
+                    part = self._emit(Strided(term.shape, offset, strides), [dy], term)
+                    self._accumulate(term, part)
+
+    def _with_saved_outputs(self, node: Node) -> Node:
+        if (call := with_saved_outputs(node.call())) is node.call():
             return node
-        call = call.command.resolve(call.inputs, wanted)
         outputs = (
             value or (spec and self.value(slot.name, spec))
             for value, slot, spec in zip(node.outputs, call.output_slots, call.outputs, strict=True)
@@ -276,7 +318,11 @@ class _Backward(Emitter):
         assert isinstance(select, cmd.index_select)
         dy, axis = readers[0][1], shapes.axis_of(select.axis, source.ndim)
         if len(readers) > 1:
-            lists = [self._reshaped(s, (s.spec.size,)) for r, _ in readers if (s := r.inputs[1])]
+            lists = [
+                self._reshaped(s, (dims.product(s.shape),))
+                for r, _ in readers
+                if (s := r.inputs[1])
+            ]
             rows = [
                 self._reshaped(dy, shapes.with_size(source.shape, axis, each.shape[0]))
                 for each, (_, dy) in zip(lists, readers, strict=True)

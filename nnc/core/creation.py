@@ -69,6 +69,8 @@ def tensor(
     Without `dtype`, an array keeps its own, and Python numbers become float32, int64 or bool.
     """
     if isinstance(data, Tensor):
+        if order == "C" and (dtype is None or as_dtype(dtype) is data.dtype):
+            return data.copy(device)
         data = data.to("cpu").numpy()
     array = _to_array(data, None if dtype is None else as_dtype(dtype))
     return _fill(empty(array.shape, array.dtype, device, order=order), array)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -37,6 +38,16 @@ class Storage:
         self.device = device
         self.owner = owner
 
+    @property
+    def root(self) -> Storage:
+        """The storage that this one is an alias of, or else itself."""
+        return self
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether NumPy or another library can reach this memory."""
+        return Export in map(type, weakref.getweakrefs(self))
+
     @staticmethod
     def allocate(nbytes: int, device: str) -> Storage:
         if device != "cpu":
@@ -48,6 +59,43 @@ class Storage:
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
         return Storage(-(-address_of(block) // alignment) * alignment, nbytes, device, block)
+
+
+class Borrowed(Storage):
+    """Memory that belongs to NumPy or another library."""
+
+    __slots__ = ()
+
+    @property
+    def is_shared(self) -> bool:
+        return True
+
+
+class Alias(Storage):
+    """A part of another storage, under an identity of its own. A tape tells arguments apart so."""
+
+    __slots__ = ()
+    owner: Storage
+
+    @property
+    def root(self) -> Storage:
+        return self.owner.root
+
+    @property
+    def is_shared(self) -> bool:
+        return self.owner.is_shared
+
+
+class Export(weakref.ref[Storage]):
+    """Keeps a storage alive for another library.
+
+    It is also a weak reference, so the storage can find its live exports without keeping a list.
+    """
+
+    __slots__ = ("_storage",)
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
 
 
 def host_array(address: int, layout: Layout, *, writable: bool, owner: object = None) -> Array:

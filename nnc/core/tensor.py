@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from nnc.core import dlpack, shapes
+from nnc.core import dlpack, recording, shapes
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import INTEGERS, Array, DType
 from nnc.core.errors import DeviceError, DTypeError, OperandError, ShapeError
 from nnc.core.expression import MutableExpression
 from nnc.core.layout import Layout
 from nnc.core.shapes import format_shape
-from nnc.core.storage import Storage, host_array
+from nnc.core.storage import Borrowed, Export, Storage, host_array
 
 _EMPTY = np.empty(0)
 
@@ -45,7 +46,7 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     def borrow(address: int, layout: Layout, device: str, owner: object, writable: bool) -> Tensor:
         """A tensor over memory that `owner` keeps valid, with its first element at `address`."""
         offset, start, nbytes = _span(layout)
-        return Tensor(Storage(address + start, nbytes, device, owner), layout, offset, writable)
+        return Tensor(Borrowed(address + start, nbytes, device, owner), layout, offset, writable)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -155,6 +156,8 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     def copy(self, device: str | None = None) -> Tensor:
         """A row-major copy, on this tensor's device unless another is named."""
         target = self.device if device is None else as_device(device)
+        if recorder := recording.current():
+            return cast("Tensor", recorder.copy(self, target))
         result = Tensor.allocate(Layout.dense(self.shape, self.dtype), target)
         if target == self.device == "cpu":
             np.copyto(raw_array(result), raw_array(self))
@@ -179,16 +182,17 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
         """A NumPy array that shares this tensor's memory, which must be the CPU's."""
         if self.device != "cpu":
             raise DeviceError(f"NumPy cannot reach a tensor on {self.device}: call to('cpu') first")
-        return host_array(self._address, self._layout, writable=self._writable, owner=self._storage)
+        owner = self._export("NumPy")
+        return host_array(self._address, self._layout, writable=self._writable, owner=owner)
 
     def tolist(self) -> Any:
-        return self.to("cpu").numpy().tolist()
+        return self._elements().tolist()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:
             raise ShapeError(f"expected a single element, found shape {format_shape(self.shape)}")
-        return self.to("cpu").numpy().item()
+        return self._elements().item()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -227,6 +231,12 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
             )
         return np.array(array, dtype, copy=copy)
 
+    @property
+    def __array_priority__(self) -> float:
+        """Makes NumPy leave `array + tensor` to a tensor whose gradient is being recorded."""
+        recorder = recording.current()
+        return math.inf if recorder and recorder.follows(self) else -math.inf
+
     def __array_function__(
         self, function: Any, types: Any, positional: Sequence[Any], named: dict[str, Any]
     ) -> Any:
@@ -255,27 +265,42 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
             if tuple(dl_device) != dlpack.device_code("cpu") or copy is False:
                 raise dlpack.ExchangeError(f"the tensor is on {device}: move it with to() first")
             device, copy = "cpu", True
+        exported = self._export("DLPack")
         source = self.copy(device) if copy else self
-        owner: object = source
+        owner: object = source if copy else exported
         if device != "cpu":
             if stream != -1:  # -1 asks for no synchronisation
                 driver_of(device).synchronize(device)
-            owner = driver_of(device).lend(source, device)
+            owner = owner, driver_of(device).lend(source, device)
         versioned = max_version is not None and max_version[0] >= 1
         return dlpack.export(source, owner, versioned=versioned, copied=bool(copy))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._export("a pickle")
         return _unpickle, (raw_array(self.to("cpu")), self.dtype, self.device)
 
     def __repr__(self) -> str:
         prefix = "nnc.tensor("
-        values = np.array2string(self.to("cpu").numpy(), separator=", ", prefix=prefix)
+        values = np.array2string(self._elements(), separator=", ", prefix=prefix)
         details = f"shape={self.shape}, dtype={self.dtype!r}"
         if not self.is_contiguous:
             details += f", strides={self.strides}"
         if self.device != "cpu":
             details += f", device={self.device!r}"
         return f"{prefix}{values}, {details})"
+
+    def _export(self, receiver: str) -> Export:
+        if recorder := recording.current():
+            recorder.before_export(self, receiver)
+        return Export(self._storage.root)
+
+    def _elements(self) -> Array:
+        """The elements on the CPU, for a caller that only reads them, and at once."""
+        if recorder := recording.current():
+            recorder.before_read(self)
+            with recording.using(None):
+                return self._elements()
+        return self.to("cpu").numpy()
 
     def _with_layout(self, layout: Layout, start: int = 0) -> Tensor:
         return Tensor(self._storage, layout, self.offset + start, self._writable)

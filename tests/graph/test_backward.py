@@ -162,12 +162,12 @@ def test_a_command_without_a_backward_may_supply_indices():
 def test_a_refusal_names_the_node_and_changes_nothing():
     graph = nnc.Graph()
     x = graph.input("x", (3,))
-    slope = graph.add(cmd.tanh().backward, [x, None, x], out="slope")
+    slope = graph.add(cmd.layer_norm().backward, [x, x], out="slope")
     loss = total(graph.add(cmd.dropout(training=True), [slope]))
     indices = graph.add(cmd.argmax(0), [x], out="indices")
     before = graph.nodes, list(graph)
     for arguments, message in [
-        ((loss, x), "node 'slope': tanh backward has no backward"),
+        ((loss, x), "node 'slope': layer_norm has no second derivative"),
         ((indices, x), "the loss 'indices' must be a float, found int64"),
         ((loss, indices), "wrt 'indices' must be a float"),
         ((loss, "slop"), "did you mean 'slope'"),

@@ -1,0 +1,1 @@
+"""Transforms of Python functions: gradients by a tape, and compilation by tracing."""
