@@ -58,8 +58,7 @@ def training_step(
 ) -> tuple[Function, StepOperands]:
     """Builds the step. With a `rank`, it is that rank's part of a data-parallel step."""
     step = _Step(in_mode(model, training=True).nodes, NameSupply(model.values))
-    hyperparameters = step.capture("controls", zeros(3, DType.FLOAT64))
-    key = step.capture("key", zeros(2, DType.INT64))
+    hyperparameters = step.hyperparameters
     statistics = step.track_statistics([loss, *model.outputs.values()])
     trained = _trained(model, step.nodes, loss, wrt, {*statistics, *step.masters})
 
@@ -71,31 +70,25 @@ def training_step(
         function, gradients = all_reduced_gradients(
             function, loss, trained, statistics, hyperparameters, step.names
         )
-    step.nodes = _with_random_key(function.nodes, key, first_stream=(rank or 0) << 32)
-    count = step.apply(Slice(1), key)
-    controls = step.clip(gradients, optimizer, clip_norm)
+    step.nodes = _with_random_key(function.nodes, step.key, first_stream=(rank or 0) << 32)
+    return step.finish(function, trained, gradients, optimizer, clip_norm)
 
-    for parameter, gradient in zip(trained, gradients.values, strict=True):
-        weights = step.master(parameter)
-        slots = [step.slot(f"{parameter.name}/{s}", weights.spec) for s in optimizer.state_slots]
-        step.update(scheduled(optimizer), (controls, gradient, weights, *slots), (weights, *slots))
-    for statistic, value in gradients.statistics.items():
-        step.update(cmd.data_transfer(), (value,), (statistic,))
-    for parameter, master in step.masters.items():
-        step.update(cmd.datatype_conversion(parameter.dtype), (step.new[master],), (parameter,))
-    # The count is an update like the others, so that it cannot disagree with them.
-    step.update(cmd.data_transfer(), (count,), (step.slot(STEP, Spec((), DType.INT64)),))
 
-    def marked(value: Value) -> Value:
-        if value.kind is Kind.PARAMETER and value in step.new:
-            return Value(value.name, value.spec, Kind.UPDATED, value.variable, value.origin)
-        return value
+def update_step(
+    parameters: Sequence[Value],
+    optimizer: Optimizer,
+    clip_norm: float | None,
+    whole: StepOperands | None = None,
+) -> tuple[Function, StepOperands]:
+    """Builds the updates alone. The inputs are the gradients, under their parameters' names.
 
-    aliases = {new: old for old, new in step.new.items()}
-    function = dataclasses.replace(function, nodes=step.nodes, aliases=aliases).clone(marked)
-    return function, StepOperands(
-        hyperparameters, key, step.state, step.masters, gradients.exchange
-    )
+    A step for only some of the parameters shares the operands of the `whole` one.
+    """
+    step = _Step((), NameSupply({value.name for value in parameters}), whole)
+    inputs = {value.name: Value(value.name, value.spec, Kind.INPUT) for value in parameters}
+    gradients = Gradients(step.hyperparameters, list(inputs.values()), {}, None)
+    function = Function(inputs, parameters, (), {}, {}, {}, {})
+    return step.finish(function, parameters, gradients, optimizer, clip_norm)
 
 
 def converted_parameters(nodes: Sequence[Node]) -> dict[Value, Value]:
@@ -106,16 +99,56 @@ def converted_parameters(nodes: Sequence[Node]) -> dict[Value, Value]:
 
 
 class _Step(Emitter):
-    def __init__(self, nodes: Sequence[Node], names: NameSupply) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], names: NameSupply, shared: StepOperands | None = None
+    ) -> None:
         super().__init__(nodes, names)
-        self.state: dict[str, Value] = {}
+        self.hyperparameters = (
+            shared.hyperparameters if shared else self.capture("controls", zeros(3, DType.FLOAT64))
+        )
+        self.key = shared.key if shared else self.capture("key", zeros(2, DType.INT64))
+        self.state: dict[str, Value] = dict(shared.state) if shared else {}
         self.masters: dict[Value, Value] = {}
         self.new: dict[Value, Value] = {}
         """Maps each updated variable to the value that it has after the step."""
 
+    def finish(
+        self,
+        function: Function,
+        trained: Sequence[Value],
+        gradients: Gradients,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+    ) -> tuple[Function, StepOperands]:
+        """Appends the updates, and returns `function` with all the nodes."""
+        count = self.apply(Slice(1), self.key)
+        controls = self.clip(gradients, optimizer, clip_norm)
+        for parameter, gradient in zip(trained, gradients.values, strict=True):
+            weights, names = self.master(parameter), optimizer.state_slots
+            targets = weights, *(self.slot(f"{parameter.name}/{n}", weights.spec) for n in names)
+            self.update(scheduled(optimizer), (controls, gradient, *targets), targets)
+        for statistic, value in gradients.statistics.items():
+            self.update(cmd.data_transfer(), (value,), (statistic,))
+        for parameter, master in self.masters.items():
+            self.update(cmd.datatype_conversion(parameter.dtype), (self.new[master],), (parameter,))
+        # The count is an update like the others, so that it cannot disagree with them.
+        self.update(cmd.data_transfer(), (count,), (self.slot(STEP, Spec((), DType.INT64)),))
+
+        def marked(value: Value) -> Value:
+            if value.kind is Kind.PARAMETER and value in self.new:
+                return Value(value.name, value.spec, Kind.UPDATED, value.variable, value.origin)
+            return value
+
+        aliases = {new: old for old, new in self.new.items()}
+        function = dataclasses.replace(function, nodes=self.nodes, aliases=aliases).clone(marked)
+        return function, StepOperands(
+            self.hyperparameters, self.key, self.state, self.masters, gradients.exchange
+        )
+
     def slot(self, name: str, spec: Spec) -> Value:
-        variable = Variable(zeros(concrete(spec.shape), spec.dtype))
-        self.state[name] = Value(name, spec, Kind.UPDATED, variable)
+        if name not in self.state:
+            variable = Variable(zeros(concrete(spec.shape), spec.dtype))
+            self.state[name] = Value(name, spec, Kind.UPDATED, variable)
         return self.state[name]
 
     def master(self, parameter: Value) -> Value:

@@ -141,6 +141,7 @@ class Graph(Builder):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this graph as YAML, with its weights in a safetensors file beside it."""
+        self.store.adopt(self._parameters.values())
         self.store.hold(lambda: Graph.writer(self, path))
 
     @staticmethod

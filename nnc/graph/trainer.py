@@ -43,6 +43,7 @@ class Trainer(Graph):
             _check_arguments(optimizer, schedule)
             seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
             function = model.function()
+            self.store.adopt(function.parameters)
             chosen = None if wrt is None else [function[s.name] for s in resolve(model, wrt)]
             function, operands = training_step(
                 function, function[model.symbol(loss).name], optimizer, chosen, clip_norm, rank

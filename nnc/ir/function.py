@@ -12,6 +12,7 @@ from nnc.ir.nodes import Node
 from nnc.ir.preprocessing import Preprocessing
 from nnc.ir.states import State
 from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +52,12 @@ class Function:
     def arguments(self) -> list[Value]:
         """The values that each run is given: the inputs, and then the states."""
         return [*self.inputs.values(), *(state.value for state in self.states.values())]
+
+    @property
+    def parameters(self) -> list[Variable]:
+        """The variables that `assign` and training may change."""
+        kinds = (Kind.PARAMETER, Kind.UPDATED)
+        return [value.variable for value in self.variables if value.variable and value.kind in kinds]
 
     @property
     def dimensions(self) -> dict[str, Dim]:

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from nnc.core.storage import Storage
 from nnc.core.tensor import Tensor
@@ -25,6 +25,11 @@ class Packed(Protocol):
         """Whether a plan still reads them."""
 
     def unpack(self) -> Tensor: ...
+
+
+class Owner(Protocol):
+    def follow_variable(self) -> None:
+        """Is called when the variable has moved to other memory."""
 
 
 class Contents:
@@ -80,13 +85,26 @@ class Contents:
 class Variable:
     """Copies of a value share its variable, which is how plans see the effects of training."""
 
-    __slots__ = ("contents", "trainable", "written")
+    __slots__ = ("_owner", "contents", "store", "trainable", "written")
 
     def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
         self.contents = Contents(tensor)
         self.trainable = trainable
         self.written = 0
         """The version of the parameter store in which the tensor last changed."""
+        self.store: Any = None
+        """The parameter store that orders its writes, from the first read or write on."""
+        self._owner: weakref.ref[Owner] | None = None
+
+    @property
+    def owner(self) -> Owner | None:
+        """The `Parameter` that stands for this variable outside graphs, if there is one."""
+        return self._owner and self._owner()
+
+    @owner.setter
+    def owner(self, owner: Owner) -> None:
+        self.pin()
+        self._owner = weakref.ref(owner)
 
     @property
     def tensor(self) -> Tensor:
@@ -96,6 +114,8 @@ class Variable:
     @tensor.setter
     def tensor(self, tensor: Tensor) -> None:
         self.contents = Contents(tensor, is_pinned=True)
+        if (owner := self.owner) is not None:
+            owner.follow_variable()
 
     def pin(self) -> None:
         """Keeps the plain tensor from now on, for a writer that is about to overwrite it."""

@@ -26,7 +26,8 @@ from nnc.ir.values import Kind, Value, variable_of
 from nnc.ir.views import Reshape
 from nnc.runtime.executor import Arguments, Executor, Options
 from nnc.runtime.store import ParameterStore
-from nnc.runtime.training import TrainingState, ctrl_c_deferred
+from nnc.runtime.training import TrainingState
+from nnc.core.interrupts import ctrl_c_deferred
 
 # A rank without samples runs on this many rows of zeros, with a weight of zero. Some commands,
 # such as batch norm, refuse fewer.
@@ -59,7 +60,7 @@ class Replica:
 
     def begin_step(self, rows: int) -> None:
         """Exchanges batch sizes, and restores rank 0's state wherever a rank has diverged."""
-        is_changed = self._replacements != self.store.replacements
+        is_changed = self._replacements != self.store.root.replacements
         reports = mpi_group().all_gather(
             f"a step of {self._name}", (rows, self.state.step, is_changed)
         )
@@ -80,7 +81,7 @@ class Replica:
                 mpi_group().broadcast(_bytes(copy := variable.tensor.copy("cpu")))
                 if mpi_group().rank:
                     variable.tensor = copy.read_only()
-            self._replacements = self.store.replacements
+            self._replacements = self.store.root.replacements
             self.state.forget_masters()
 
 

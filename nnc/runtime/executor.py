@@ -87,7 +87,8 @@ class Executor:
             v: v.variable for v in read if v.variable and v.kind in (Kind.BOUND, Kind.UPDATED)
         }
         weights = read.keys() - self._captured.keys()
-        self._constants = ConstantPool(folded, weights, store, self.device, options.backend)
+        store.adopt(function.parameters)
+        self._constants = ConstantPool(folded, weights, store.root, self.device, options.backend)
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
@@ -187,7 +188,7 @@ class Executor:
         return chosen
 
     def _bind(self, chosen: Specialisation) -> tuple[object, list[Tensor], list[int]]:
-        keys, bound = self._constants.keys(self._store.version), chosen.constants.current
+        keys, bound = self._constants.keys(self._store.root.version), chosen.constants.current
         if bound[0] is not keys:
             tensors = self._constants.fetch(keys, chosen.executable.constants)
             chosen.constants.current = bound = (keys, tensors, [each.address for each in tensors])

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from nnc.compiler.training import STEP, StepOperands
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error, GraphError, brief, suggestion
+from nnc.core.interrupts import ctrl_c_deferred
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.ir.values import Value, variable_of
@@ -67,7 +66,7 @@ class TrainingState:
     def take_step(self, executor: Executor, arguments: Arguments) -> list[Tensor]:
         """The body of `run`, for a caller that is inside a write of the store."""
         self.prepare_dry_run()
-        self._synchronised = self._store.version + 1
+        self._synchronised = self._store.root.begun
         for variable in executor.updated:
             if variable.tensor.device != executor.device:
                 variable.tensor = variable.tensor.to(executor.device).read_only()
@@ -140,7 +139,7 @@ class TrainingState:
 
     def _corrected_masters(self) -> dict[Value, Tensor]:
         """The master weights, with the elements replaced that `assign` or another trainer wrote."""
-        if self._synchronised == self._store.version:
+        if self._synchronised == self._store.root.version:
             return {}
         corrected = {}
         for parameter, master in self._operands.masters.items():
@@ -154,19 +153,3 @@ class TrainingState:
         factor = 1 if self._schedule is None else self._schedule(step)
         factor = checked(f"the schedule's factor at step {step}", factor, _finite)
         return float(self._optimizer.params["rate"] * factor)
-
-
-@contextlib.contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    """Delays Ctrl-C until the block ends, for Python code that must not stop halfway."""
-    previous, caught = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    try:
-        signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if caught:
-            previous(*caught[0])
