@@ -39,6 +39,7 @@ Deferred.import_module = lambda name: lazy.import_module(f"nnc.expressions.{name
 _DEFERRED = {
     "DivergenceError": "nnc.training",
     "Graph": "nnc.graph.graph",
+    "Optimizer": "nnc.nn.optimizer",
     "Plan": "nnc.graph.plan",
     "Recipe": "nnc.training",
     "Session": "nnc.graph.session",
@@ -59,6 +60,7 @@ _DEFERRED = {
 }
 
 if TYPE_CHECKING:
+    from nnc import nn
     from nnc.graph.graph import Graph
     from nnc.graph.loading import load, read_input
     from nnc.graph.plan import Plan
@@ -71,19 +73,20 @@ if TYPE_CHECKING:
     from nnc.inspection.schemas import schema
     from nnc.ir.initializers import initialize
     from nnc.ir.symbols import Symbol
+    from nnc.nn.optimizer import Optimizer
     from nnc.training import DivergenceError, Recipe, load_recipe, train
     from nnc.transforms.gradients import grad, value_and_grad
 else:
 
     def __getattr__(name):
-        if name in ("formats", "graph", "training"):
+        if name in ("formats", "graph", "nn", "training"):
             return lazy.import_module(f"nnc.{name}")
         if name not in _DEFERRED:
             raise AttributeError(f"module 'nnc' has no attribute {name!r}")
         return getattr(lazy.import_module(_DEFERRED[name]), name)
 
     def __dir__():
-        return [*globals(), *_DEFERRED]
+        return [*{*globals(), *_DEFERRED, "nn"}]
 
 
 __version__ = "0.1.0"
@@ -100,6 +103,7 @@ __all__ = [
     "Graph",
     "GraphError",
     "OperandError",
+    "Optimizer",
     "OutOfMemoryError",
     "ParameterError",
     "Plan",
@@ -127,6 +131,7 @@ __all__ = [
     "initialize",
     "load",
     "load_recipe",
+    "nn",
     "profile",
     "rank",
     "rank_count",

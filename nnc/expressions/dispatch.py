@@ -14,6 +14,7 @@ from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
+from nnc.ir.shared import SharedTensor, current_trace, traces
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
@@ -35,6 +36,8 @@ def apply(
     for operand in operands if like is None else (*operands, like):
         if isinstance(operand, Symbol):
             return _add_node(operand.graph, operation, operands, out)
+    if traces and (trace := current_trace()) and any(isinstance(x, SharedTensor) for x in operands):
+        return _add_node(trace.graph, operation, operands, out)
     if operation.is_view:
         return _view(operation, as_tensor(*operands))
     if out is None:
@@ -68,6 +71,17 @@ def call(self: Command, *inputs: Any, **options: Any) -> Any:
 def graph_of(operands: Iterable[object]) -> Any:
     """Returns the graph of the first symbol among `operands`, or None."""
     return next((x.graph for x in operands if isinstance(x, Symbol)), None)
+
+
+def graph_within(value: object) -> Any:
+    """Returns the graph of the first symbol in nested lists, tuples and dicts, or None."""
+    if isinstance(value, Symbol):
+        return value.graph
+    if isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            if not isinstance(each, Tensor) and (graph := graph_within(each)) is not None:
+                return graph
+    return None
 
 
 def device_of(operands: Iterable[object]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,6 +19,7 @@ from nnc.core.errors import Error, GraphError, brief, suggestion
 from nnc.graph.plan import Plan
 from nnc.ir.builder import Builder
 from nnc.ir.function import Function
+from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Condition, Symbol
 from nnc.ir.views import View
 from nnc.runtime.executor import Options
@@ -26,6 +28,7 @@ from nnc.schedules import Schedule
 
 if TYPE_CHECKING:
     from nnc.commands.optimizers import Optimizer
+    from nnc.graph.calling import Caller
     from nnc.graph.trainer import Trainer
 
 References: TypeAlias = "Iterable[Symbol | str] | Symbol | str"
@@ -44,6 +47,24 @@ class Graph(Builder):
         graph = Graph()
         graph._adopt(function)
         return graph
+
+    @functools.cached_property
+    def caller(self) -> Caller:
+        from nnc.graph.calling import Caller
+
+        return Caller(self, self.compile)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        """Compute the output, or a tuple of several, from inputs given in order or by name.
+
+        On symbols, this copies the nodes into their graph, which then shares the parameters.
+        """
+        trace = current_trace()
+        return self.caller.call(inputs, named, False if trace and trace.follows_modes else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the plans of calls, which belong to their process."""
+        return {name: field for name, field in vars(self).items() if name != "caller"}
 
     def assign(self, name: str, value: object) -> None:
         """Give a parameter a copy of `value`. Every plan sees it from its next run on."""

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from nnc.backends import distributed
 from nnc.backends.distributed.group import ProcessGroup
 from nnc.commands.framework.parameters import between, checked, integer
 from nnc.commands.optimizers import Optimizer
 from nnc.compiler.training import training_step
-from nnc.core.errors import GraphError, ParameterError, brief
+from nnc.core.errors import GraphError
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph, References, resolve
 from nnc.graph.plan import Plan
 from nnc.ir.symbols import Symbol
 from nnc.runtime.executor import Options, StepRunner
-from nnc.runtime.training import TrainingState
+from nnc.runtime.training import TrainingState, check_optimizer
 from nnc.schedules import Schedule
 
 
@@ -40,7 +40,7 @@ class Trainer(Graph):
         world = distributed.default_group() if data_parallel else ProcessGroup()
         rank = world.rank if world.size > 1 else None
         with world.propagating_errors():
-            _check_arguments(optimizer, schedule)
+            check_optimizer(optimizer, schedule)
             seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
             function = model.function()
             self.store.adopt(function.parameters)
@@ -93,6 +93,10 @@ class Trainer(Graph):
     def minimize(self, *arguments: Any, **options: Any) -> Trainer:
         raise GraphError("this graph is a trainer already: call minimize on its model")
 
+    @property
+    def caller(self) -> NoReturn:
+        raise GraphError("a trainer takes a step in each run of its plan: call its model instead")
+
     def prune(self) -> None:
         raise GraphError("a trainer's step needs more than its outputs do: prune its model")
 
@@ -104,12 +108,3 @@ class Trainer(Graph):
         if self._replica:
             options, runner = self._replica.runner_for(options)
         return Plan(self, outputs, self.store, options, runner)
-
-
-def _check_arguments(optimizer: object, schedule: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise ParameterError(
-            f"expected an optimiser, such as cmd.adamw(), found {brief(optimizer)}"
-        )
-    if schedule is not None and not callable(schedule):
-        raise ParameterError(f"schedule must be a function of the step, found {brief(schedule)}")

@@ -22,11 +22,12 @@ from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.preprocessing import Preprocessing
+from nnc.ir.shared import SharedTensor
 from nnc.ir.state_sizes import implied_sizes
 from nnc.ir.states import State, check_update, initial_value
 from nnc.ir.symbols import PendingSymbol, ReaderSymbol, Symbol
 from nnc.ir.tables import TensorsByName
-from nnc.ir.values import Kind, Value
+from nnc.ir.values import Kind, Value, variable_of
 from nnc.ir.variables import Variable
 from nnc.ir.views import View
 
@@ -50,6 +51,7 @@ class Builder:
         self._updates: Sequence[Node] = ()
         self._aliases: dict[Value, Value] = {}
         self._captured: dict[tuple[Spec, bytes], Symbol] = {}
+        self._stored: dict[Variable, Symbol] = {}
         self._names = NameSupply(self._symbols)
 
     @property
@@ -195,6 +197,7 @@ class Builder:
         """Add a copy of `value` that `assign` and training may change.
 
         With `copy=False`, the graph may take over the tensor, and the caller must not use it again.
+        An `nn.Parameter` is then shared under this name.
         A buffer, which has `trainable=False`, is trained only if `wrt` names it.
         """
         return self._add_variable(
@@ -206,7 +209,13 @@ class Builder:
         return self._add_variable(name, value, Kind.CONSTANT, copy)
 
     def capture(self, value: TensorLike) -> Symbol:
-        """The symbol for a tensor in an expression: a constant, which equal tensors share."""
+        """The symbol for a tensor in an expression: a constant, which equal tensors share.
+
+        A module's parameter, or a view of one, is shared rather than copied.
+        """
+        if isinstance(value, SharedTensor):
+            (whole,) = self.share([value.as_value(value.name or "parameter")])
+            return whole if (view := value.as_view()) is None else self.add(view, [whole])
         own = as_tensor(value).copy("cpu")
         key = own.layout.spec, hashlib.sha256(raw_array(own).data).digest()
         known = self._captured.get(key)
@@ -214,6 +223,25 @@ class Builder:
             name = self._names.fresh("constant", ())
             known = self._captured[key] = self.constant(name, own, copy=False)
         return known
+
+    def share(self, values: Sequence[Value], owner: str = "") -> list[Symbol]:
+        """The symbols for variables of a module or of another graph, which are added if new.
+
+        If one of the new names is taken, all get a prefix such as "linear_2." from `owner`.
+        Without an owner, they get a suffix such as "_2".
+        """
+        new = [value for value in values if self._symbol_of(variable_of(value)) is None]
+        names, number = [value.name for value in new], 1
+        while any(name in self._symbols for name in names):
+            number += 1
+            names = [
+                f"{owner.lower()}_{number}.{value.name}" if owner else f"{value.name}_{number}"
+                for value in new
+            ]
+        for name, value in zip(names, new, strict=True):
+            renamed = Value(name, value.spec, value.kind, value.variable)
+            self._register(self._symbol_type()(self, renamed))
+        return [self._stored[variable_of(value)] for value in values]
 
     def add(
         self,
@@ -228,9 +256,11 @@ class Builder:
         give a mapping of `name` with `shape` and `dtype`, or with `like`.
         """
         entries = None if out is None else shapes.listed(out)
+        counts = len(self._symbols), len(self._nodes)
         try:
             node = self._node(command, inputs, entries)
         except Error as error:
+            self._truncate(*counts)
             names = (e.get("name") if isinstance(e, Mapping) else e for e in entries or ())
             name = next((name for name in names if isinstance(name, str)), None)
             raise error.within(f"node {name!r}" if name else f"node {len(self._nodes)}") from None
@@ -308,6 +338,7 @@ class Builder:
         for name in self._symbols.keys() - symbols.keys() - outputs.keys():
             for table in (self._symbols, self._parameters, self._constants):
                 table.pop(name, None)
+        self._stored.clear()
         for symbol in symbols.values():
             self._register(symbol)
         self._symbols.update(outputs)
@@ -335,6 +366,16 @@ class Builder:
             symbol.spec = spec
         for name in gone:
             del self._dimensions[name]
+
+    def _truncate(self, symbols: int, nodes: int) -> None:
+        """Takes back what the operands of a refused node have added."""
+        del self._nodes[nodes:]
+        while len(self._symbols) > symbols:
+            self._parameters.pop(self._symbols.popitem()[0], None)
+
+    def _symbol_of(self, variable: Variable) -> Symbol | None:
+        symbol = self._stored.get(variable)
+        return symbol if symbol is not None and self._symbols.get(symbol.name) is symbol else None
 
     def _symbol_type(self, operation: Command | View | None = None) -> type[Symbol]:
         """The class of an operation's results, or of inputs and variables."""
@@ -366,6 +407,11 @@ class Builder:
     def _operand(self, operand: object, reserved: Sequence[str]) -> Symbol | None:
         if operand is None or isinstance(operand, Symbol | str):
             return None if operand is None else self.symbol(operand)
+        if isinstance(operand, SharedTensor):
+            symbol = self.capture(operand)
+            if symbol.name in reserved:
+                raise GraphError(f"the name {symbol.name!r} is taken: a symbol is written once")
+            return symbol
         bound = as_tensor(operand)
         name = self._names.fresh("tensor", reserved)
         return self._symbol_type()(
@@ -403,6 +449,10 @@ class Builder:
         self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
     ) -> Symbol:
         self._require_unused(name)
+        if isinstance(value, SharedTensor) and kind is Kind.PARAMETER and not copy:
+            if value.as_view() is not None or self._symbol_of(value.variable) is not None:
+                raise GraphError(f"parameter {name!r}: a graph shares a whole parameter, and once")
+            return self.share([value.as_value(name)])[0]
         try:
             own = (value if not copy and _is_storable(value) else tensor(value)).read_only()
         except Error as error:
@@ -416,7 +466,7 @@ class Builder:
         self._symbols[symbol.name] = symbol
         if symbol.variable and symbol.kind is not Kind.BOUND:
             table = self._constants if symbol.kind is Kind.CONSTANT else self._parameters
-            table[symbol.name] = symbol.variable
+            table[symbol.name], self._stored[symbol.variable] = symbol.variable, symbol
         return symbol
 
     def _require_unused(self, name: object) -> None:
@@ -427,7 +477,7 @@ class Builder:
 
 
 def _tensor_of(variable: Variable) -> Tensor:
-    return variable.tensor
+    return owner if isinstance(owner := variable.owner, Tensor) else variable.tensor
 
 
 def _argument_spec(shape: ShapeLike, dtype: DTypeLike) -> Spec:

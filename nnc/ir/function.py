@@ -57,7 +57,9 @@ class Function:
     def parameters(self) -> list[Variable]:
         """The variables that `assign` and training may change."""
         kinds = (Kind.PARAMETER, Kind.UPDATED)
-        return [value.variable for value in self.variables if value.variable and value.kind in kinds]
+        return [
+            value.variable for value in self.variables if value.variable and value.kind in kinds
+        ]
 
     @property
     def dimensions(self) -> dict[str, Dim]:

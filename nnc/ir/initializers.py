@@ -65,11 +65,11 @@ def random_stream(name: str, seed: int) -> RandomState:
 
 
 def _kaiming(random: RandomState, shape: tuple[int, ...]) -> Array:
-    return _normal(random, shape, std=math.sqrt(2 / _fans(shape)[0]))
+    return _normal(random, shape, std=math.sqrt(2 / fans(shape)[0]))
 
 
 def _xavier(random: RandomState, shape: tuple[int, ...]) -> Array:
-    bound = math.sqrt(6 / sum(_fans(shape)))
+    bound = math.sqrt(6 / sum(fans(shape)))
     return _uniform(random, shape, -bound, bound)
 
 
@@ -92,7 +92,7 @@ INITS = (*_DISTRIBUTIONS, *_FILLS)
 _LARGEST_OPTION = float(np.finfo(np.float32).max)
 
 
-def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
+def fans(shape: tuple[int, ...]) -> tuple[int, int]:
     """How many inputs feed one output, and how many outputs one input feeds."""
     outputs, inputs, *kernel = shape if len(shape) > 1 else (math.prod(shape),) * 2
     return max(inputs * math.prod(kernel), 1), max(outputs * math.prod(kernel), 1)

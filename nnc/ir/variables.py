@@ -99,12 +99,12 @@ class Variable:
     @property
     def owner(self) -> Owner | None:
         """The `Parameter` that stands for this variable outside graphs, if there is one."""
-        return self._owner and self._owner()
+        return None if self._owner is None else self._owner()
 
     @owner.setter
-    def owner(self, owner: Owner) -> None:
+    def owner(self, owner: Owner | None) -> None:
         self.pin()
-        self._owner = weakref.ref(owner)
+        self._owner = None if owner is None else weakref.ref(owner)
 
     @property
     def tensor(self) -> Tensor:

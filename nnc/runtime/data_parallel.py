@@ -17,6 +17,7 @@ from nnc.core.devices import as_device, driver_of
 from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import GraphError, ShapeError
+from nnc.core.interrupts import ctrl_c_deferred
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array
 from nnc.core.tensor import Tensor
@@ -27,7 +28,6 @@ from nnc.ir.views import Reshape
 from nnc.runtime.executor import Arguments, Executor, Options
 from nnc.runtime.store import ParameterStore
 from nnc.runtime.training import TrainingState
-from nnc.core.interrupts import ctrl_c_deferred
 
 # A rank without samples runs on this many rows of zeros, with a weight of zero. Some commands,
 # such as batch norm, refuse fewer.

@@ -101,7 +101,7 @@ class ParameterStore:
             if self._successor is None:
                 version = next(_versions)
                 # The variables are marked before they change, and Python handles no signal between
-                # the assignments in `finally`. So wherever Ctrl-C lands, no stale constant survives.
+                # the assignments in `finally`. So Ctrl-C never leaves a stale constant.
                 try:
                     self._writer, self.begun = thread, version
                     self.mark(variables)
@@ -194,6 +194,13 @@ class ParameterStore:
 
     def reset_locks(self) -> None:
         self._lock, self._gate = threading.RLock(), threading.RLock()
+
+
+def store_of(variable: Variable) -> ParameterStore:
+    if variable.store is None:
+        ParameterStore().adopt([variable])
+    store: ParameterStore = variable.store
+    return store
 
 
 def writable_alias(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from nnc.commands.optimizers import AdamBase, Optimizer
 from nnc.compiler.training import STEP, StepOperands
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType
-from nnc.core.errors import Error, GraphError, brief, suggestion
+from nnc.core.errors import Error, GraphError, ParameterError, brief, suggestion
 from nnc.core.interrupts import ctrl_c_deferred
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
@@ -153,3 +153,12 @@ class TrainingState:
         factor = 1 if self._schedule is None else self._schedule(step)
         factor = checked(f"the schedule's factor at step {step}", factor, _finite)
         return float(self._optimizer.params["rate"] * factor)
+
+
+def check_optimizer(optimizer: object, schedule: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise ParameterError(
+            f"expected an optimiser, such as cmd.adamw(), found {brief(optimizer)}"
+        )
+    if schedule is not None and not callable(schedule):
+        raise ParameterError(f"schedule must be a function of the step, found {brief(schedule)}")

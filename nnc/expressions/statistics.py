@@ -1,0 +1,24 @@
+"""Batch norm that moves its running statistics, as a layer does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnc.commands.normalization import batch_norm
+from nnc.expressions.dispatch import apply
+from nnc.ir.shared import SharedTensor, current_trace
+
+
+def tracked_batch_norm(command: batch_norm, x: Any, *others: Any) -> Any:
+    """Returns `y`. In a graph the statistics are left to the trainer, which updates them itself."""
+    statistics = others[2:]
+    is_tracked = command.training and statistics and not current_trace()
+    if not is_tracked or not all(isinstance(each, SharedTensor) for each in statistics):
+        return apply(command, x, *others)
+    specs = [each.layout.spec for each in (x, *statistics)]
+    # The command reads copies, so that a tape never sees its operands overwritten.
+    copies = [each.read_only().copy() for each in statistics]
+    y, *moved = apply(command, x, *others[:2], *copies, out=specs)
+    for statistic, new in zip(statistics, moved, strict=True):
+        statistic[...] = new
+    return y

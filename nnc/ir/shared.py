@@ -1,0 +1,84 @@
+"""Tensors that graphs share rather than copy: parameters of modules, and views of those.
+
+An expression such as `self.scale * 2` has no symbol in it, and would be computed only once. So
+while a module is called on symbols, its thread has a trace, whose graph gets such nodes too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nnc.core.errors import OperandError
+from nnc.core.layout import Layout
+from nnc.core.tensor import Tensor
+from nnc.ir.values import Kind, Value
+from nnc.ir.variables import Variable
+from nnc.ir.views import Permute, Reshape, Strided, View
+
+
+class SharedTensor(Tensor):
+    """Some or all of the elements of a variable."""
+
+    __slots__ = ()
+    variable: Variable
+    name: str | None
+    """What a graph calls the variable, unless a module gives it a name."""
+
+    def whole(self) -> Tensor:
+        """The variable's tensor, of which this one is a view."""
+        whole = self.variable.tensor
+        if whole.storage is not self.storage:
+            raise OperandError("this view is of a parameter that has moved since: take it again")
+        return whole
+
+    def as_value(self, name: str) -> Value:
+        """The whole variable as a graph's parameter."""
+        return Value(name, self.whole().layout.spec, Kind.PARAMETER, self.variable)
+
+    def as_view(self) -> View | None:
+        """The view that gives this tensor from the whole one, if they differ."""
+        whole = self.whole()
+        start = self.offset - whole.offset
+        if not start and self.size == whole.size:
+            if self.is_contiguous:
+                return None if self.shape == whole.shape else Reshape(self.shape)
+            if (axes := _permutation(whole.layout, self.layout)) is not None:
+                return Permute(axes)
+        return Strided(self.shape, start, self.strides)
+
+
+def _permutation(whole: Layout, view: Layout) -> list[int] | None:
+    """Returns the order of the axes of the row-major `whole` that gives `view`, if any does."""
+    axes = [view.order.index(axis) for axis in range(len(view.shape))]
+    return axes if len(axes) == len(whole.shape) and view.same_places(whole.permute(axes)) else None
+
+
+class Trace(NamedTuple):
+    graph: Any
+    follows_modes: bool
+    """True if layers follow `train()` and `eval()`. Otherwise the graph's plan sets their mode."""
+
+
+# By thread. It is nearly always empty, which is cheaper to test than a thread-local variable.
+traces: dict[int, Trace] = {}
+
+
+def current_trace() -> Trace | None:
+    return traces.get(threading.get_ident()) if traces else None
+
+
+@contextlib.contextmanager
+def tracing(graph: Any, follows_modes: bool = False) -> Iterator[None]:
+    """Has this thread add its operations on parameters to `graph`."""
+    thread, outer = threading.get_ident(), current_trace()
+    try:
+        traces[thread] = Trace(graph, follows_modes)
+        yield
+    finally:
+        if outer is None:
+            traces.pop(thread, None)
+        else:
+            traces[thread] = outer
