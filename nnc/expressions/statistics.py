@@ -16,9 +16,7 @@ def tracked_batch_norm(command: batch_norm, x: Any, *others: Any) -> Any:
     if not is_tracked or not all(isinstance(each, SharedTensor) for each in statistics):
         return apply(command, x, *others)
     specs = [each.layout.spec for each in (x, *statistics)]
-    # The command reads copies, so that a tape never sees its operands overwritten.
-    copies = [each.read_only().copy() for each in statistics]
-    y, *moved = apply(command, x, *others[:2], *copies, out=specs)
+    y, *moved = apply(command, x, *others, out=specs)
     for statistic, new in zip(statistics, moved, strict=True):
         statistic[...] = new
     return y

@@ -7,6 +7,7 @@ while a module is called on symbols, its thread has a trace, whose graph gets su
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -82,3 +83,12 @@ def tracing(graph: Any, follows_modes: bool = False) -> Iterator[None]:
             traces.pop(thread, None)
         else:
             traces[thread] = outer
+
+
+def _forget_other_threads() -> None:
+    """A forked child reuses the identifiers of the threads that it did not inherit."""
+    for thread in traces.keys() - {threading.get_ident()}:
+        del traces[thread]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

@@ -117,20 +117,23 @@ class MultiheadAttention(Module):
         require_rank(self, inputs[0], 2, 3)
         for x in inputs[1:]:
             require_rank(self, x, inputs[0].ndim)
-        parts = [slice(start, start + width) for start in range(0, 3 * width, width)]
+        split = self.num_heads, self.head_dim
         if query is key is value and self.in_proj_weight is not None:
-            joint = linear(inputs[0], self.in_proj_weight, bias)
-            projected = [joint[..., part] for part in parts]
-        else:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-            if self.in_proj_weight is not None:
-                weights = [self.in_proj_weight[part] for part in parts]
-            biases = [None if bias is None else bias[part] for part in parts]
-            projected = list(map(linear, inputs, weights, biases))
-        heads = [reshape(x, *x.shape[:-1], self.num_heads, self.head_dim) for x in projected]
-        if inputs[0].ndim == 2:
-            return [x.permute(1, 0, 2)[None] for x in heads]
-        return [x.permute((0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)) for x in heads]
+            joint = self._batched(linear(inputs[0], self.in_proj_weight, bias))
+            joint = reshape(joint, *joint.shape[:2], 3, *split)
+            joint = joint.permute((2, 0, 3, 1, 4) if self.batch_first else (2, 1, 3, 0, 4))
+            return [joint[0], joint[1], joint[2]]
+        parts = [slice(start, start + width) for start in range(0, 3 * width, width)]
+        weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        if self.in_proj_weight is not None:
+            weights = [self.in_proj_weight[part] for part in parts]
+        biases = [None if bias is None else bias[part] for part in parts]
+        order = (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)
+        projected = map(self._batched, map(linear, inputs, weights, biases))
+        return [reshape(x, *x.shape[:2], *split).permute(order) for x in projected]
+
+    def _batched(self, x: Any) -> Any:
+        return x if x.ndim == 3 else x[None] if self.batch_first else x[:, None]
 
     def _mask(self, attn_mask: Any, padding: Any, q: Any, k: Any, is_single: bool) -> Any:
         """Adds the masks up to one that broadcasts to the scores, or returns None."""

@@ -59,6 +59,7 @@ class Module:
             if is_public and inspect.isfunction(member) and name not in _STRUCTURAL:
                 setattr(cls, name, _joining_graphs(member))
 
+    @_joining_graphs
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.forward(*arguments, **options)
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nnc.commands import optimizers
+from nnc.commands.framework.rules import require_spec
 from nnc.compiler.training import update_step
+from nnc.core.creation import as_tensor
 from nnc.core.errors import (
     DeviceError,
     GraphError,
@@ -75,11 +77,9 @@ class Optimizer:
         if len(devices) > 1:
             raise DeviceError(f"the parameters must be on one device, found {sorted(devices)}")
         executor = self._executor(*devices, *given)
-        with error_context("gradients"):
-            arguments = executor.signature.bind(given)
-            for value, gradient in arguments.items():
-                if not gradient.writable:  # it may be a parameter, which the step overwrites
-                    arguments[value] = gradient.copy()
+        arguments = {
+            value: _checked(value, given[name]) for name, value in executor.source.inputs.items()
+        }
         self._state.run(executor, lambda: arguments)
 
     def state(self) -> dict[str, Tensor]:
@@ -143,6 +143,16 @@ class Optimizer:
                 self._executors.clear()
             self._executors[key] = Executor(function, self._store, Options(device, None, True))
         return self._executors[key]
+
+
+def _checked(value: Value, given: object) -> Tensor:
+    if type(given) is Tensor and given.writable and given.layout.spec == value.spec:
+        return given
+    with error_context(f"the gradient of {value.name!r}"):
+        gradient = as_tensor(given)
+    require_spec(f"the gradient of {value.name!r}", gradient.layout.spec, value.spec)
+    # A read-only gradient may be a parameter, which the step overwrites.
+    return gradient if gradient.writable else gradient.copy()
 
 
 def _by_name(model: Any) -> dict[str, Parameter]:

@@ -98,7 +98,7 @@ class ReplicaRunner:
         # Ctrl-C must not let one rank miss a step that the others take.
         with ctrl_c_deferred(), mpi_group().propagating_errors():
             given = arguments()
-            return self._replica.store.write(executor.updated, lambda: self._step(executor, given))
+            return self._replica.store.write((), lambda: self._step(executor, given))
 
     def prepare_dry_run(self) -> None:
         raise GraphError("all ranks take a step together: look at a trainer without data_parallel")

@@ -25,6 +25,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar, TypeVarTuple
 
 from nnc.commands.communication import data_transfer
+from nnc.core import recording
 from nnc.core.errors import Error, GraphError
 from nnc.core.interrupts import ctrl_c_deferred
 from nnc.core.tensor import Tensor
@@ -113,8 +114,10 @@ class ParameterStore:
 
     def mark(self, variables: Iterable[Variable]) -> None:
         """Count `variables` among those that the write in progress may change in place."""
-        version = self.root.begun
+        version, recorder = self.root.begun, recording.current()
         for variable in variables:
+            if recorder and variable.owner is not None:  # a tape may have saved the old values
+                recorder.before_write(variable.tensor, "an update of a parameter")
             variable.pin()
             variable.written = version
 
@@ -139,7 +142,7 @@ class ParameterStore:
         def exchange() -> None:
             for variable in others:
                 variable.written = self.root.begun
-            with ctrl_c_deferred() if owned else contextlib.nullcontext():
+            with ctrl_c_deferred() if owned else contextlib.nullcontext(), recording.using(None):
                 for variable, new in owned.items():
                     cmd_exec(data_transfer(), [new], [writable_alias(variable.tensor)])
                 # A loop that runs in C cannot be interrupted.

@@ -61,11 +61,12 @@ class TrainingState:
     def run(self, executor: Executor, arguments: Callable[[], Arguments]) -> list[Tensor]:
         """Takes a step. It never goes on a stream, since the store must know when it has ended."""
         given = arguments()
-        return self._store.write(executor.updated, lambda: self.take_step(executor, given))
+        return self._store.write((), lambda: self.take_step(executor, given))
 
     def take_step(self, executor: Executor, arguments: Arguments) -> list[Tensor]:
         """The body of `run`, for a caller that is inside a write of the store."""
         self.prepare_dry_run()
+        self._store.mark(executor.updated)
         self._synchronised = self._store.root.begun
         for variable in executor.updated:
             if variable.tensor.device != executor.device:
@@ -139,11 +140,12 @@ class TrainingState:
 
     def _corrected_masters(self) -> dict[Value, Tensor]:
         """The master weights, with the elements replaced that `assign` or another trainer wrote."""
-        if self._synchronised == self._store.root.version:
-            return {}
         corrected = {}
         for parameter, master in self._operands.masters.items():
-            narrow, wide = (variable_of(value).tensor.to("cpu") for value in (parameter, master))
+            pair = variable_of(parameter), variable_of(master)
+            if max(pair[0].written, pair[1].written) <= self._synchronised:
+                continue
+            narrow, wide = (variable.tensor.to("cpu") for variable in pair)
             agree = cmd.equal()(cmd.datatype_conversion(narrow.dtype)(wide), narrow)
             widened = cmd.datatype_conversion(wide.dtype)(narrow)
             corrected[master] = cmd.where()(agree, wide, widened)

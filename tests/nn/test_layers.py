@@ -1,5 +1,6 @@
 """Each layer against PyTorch's of the same name, arguments and state."""
 
+import copy
 import re
 
 import numpy as np
@@ -92,6 +93,7 @@ CASES = [
     ("NLLLoss(WEIGHT, reduction='sum')", (3, 4), CLASSES[0]),
     ("CrossEntropyLoss(label_smoothing=0.1)", (3, 4), CLASSES[0]),
     ("CrossEntropyLoss()", (3, 4), fractions(3, 4)),
+    ("CrossEntropyLoss(reduction='none')", (2, 4, 3), CLASSES),
     ("CrossEntropyLoss()", (4,), np.array(2)),
     ("CrossEntropyLoss(WEIGHT, label_smoothing=0.2)", (2, 4, 3), CLASSES),
     ("CrossEntropyLoss(WEIGHT, label_smoothing=0.2)", (2, 4, 3), fractions(2, 4, 3)),
@@ -153,15 +155,24 @@ def test_a_layer_agrees_with_pytorch(case, tmp_path):
     g.save(tmp_path / "g.yaml")
     assert_close(flat(nnc.load(tmp_path / "g.yaml")(*arrays)), expected)
 
-    # A step of plain descent at a rate of 1 reveals the gradients, and moves running statistics.
     first = inputs[0].requires_grad_(inputs[0].is_floating_point())
     y = flat(peer.train()(*inputs))[0]
     (y * torch.tensor(weights := floats(*y.shape))).sum().backward()
+    parameters, twin = dict(peer.named_parameters()), copy.deepcopy(layer).train()
+    by_name, *by_input = nnc.grad(
+        lambda net, x: flat(net(x, *arrays[1:]))[0] * weights, (0, 1)[: 1 + first.requires_grad]
+    )(twin, arrays[0])
+    assert_close(
+        [*by_name.values(), *by_input],
+        [x.grad for x in (*parameters.values(), first) if x.requires_grad],
+    )
+    assert_close(twin.buffers(), [peer.get_buffer(name) for name, _ in twin.named_buffers()])
+
     loss = cmd.reduce_sum(keepdims=False)(g["y0"] * weights)
     if first.requires_grad and "BatchNorm" not in text:
         plan = g.compile(outputs=g.backward(loss, "x0"))
         assert_close(plan.run(dict(zip(g.inputs, arrays, strict=True))).values(), [first.grad])
-    if parameters := dict(peer.named_parameters()):
+    if parameters:  # plain descent at a rate of 1 reveals the gradients
         g.minimize(loss, cmd.sgd(1)).compile().run(dict(zip(g.inputs, arrays, strict=True)))
         state = peer.state_dict() | {name: p - p.grad for name, p in parameters.items()}
         assert_close(layer.state_dict().values(), [state[name] for name in names])
@@ -191,6 +202,13 @@ def test_masks_of_self_attention(mask, need_weights):
 
     assert_close(flat(attend(x, PADDING)), expected)
     assert_close(flat(graph_of(attend, [x, PADDING], is_batched=True)(x, PADDING)), expected)
+
+
+@pytest.mark.parametrize("shape", [SEQUENCES, (5, 4)])
+def test_self_attention_with_time_first(shape):
+    layer, peer = pair("MultiheadAttention(4, 2)")
+    x = floats(*shape)
+    assert_close(layer(x, x, x), peer(*[torch.tensor(x)] * 3))
 
 
 def test_an_lstm_continues_from_a_state_and_drops_between_layers():

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -296,3 +297,45 @@ def test_bad_calls_of_a_graph(loaded):
     loaded.add_state("total", ())
     with pytest.raises(nnc.GraphError, match="forget the state 'total'"):
         loaded(X)
+
+
+def test_gradients_pass_through_a_loaded_graph(loaded):
+    twin = network()
+    twin.load_state_dict(loaded.parameters)
+    assert_close(nnc.grad(loaded)(X), nnc.grad(twin)(X))
+    found, expected = (
+        nnc.grad(lambda net: net(X) * X)(net.train()) for net in (nn.GraphModule(loaded), twin)
+    )
+    assert list(found) == list(expected)
+    for name in found:
+        assert_close(found[name], expected[name])
+    assert_close(loaded(X), twin.eval()(X))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_under_a_tape_gives_no_wrong_gradient(change):
+    net = network()
+    expected = nnc.grad(net)(X)
+
+    def changing(x):
+        y = net(x)
+        CHANGES[change](net)
+        return y
+
+    assert nnc.grad(changing)(X).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["encoder-dynamo", "layers-script"])
+def test_an_imported_model_is_called(name):
+    model = nnc.load(Path(__file__).parents[1] / "onnx" / "untrained" / f"{name}.onnx")
+    ((_, declared),) = model.inputs.items()
+    shape = [size if isinstance(size, int) else 3 for size in declared.shape]
+    x = np.random.default_rng(0).uniform(0, 4, shape).astype(declared.dtype.numpy)
+    outer = nnc.Graph()
+    outer.output("y", model(outer.input("x", shape, declared.dtype)))
+    value, gradients = nnc.value_and_grad(lambda net: net(x))(nn.GraphModule(model).eval())
+    assert_close(outer(x), model(x))
+    assert_close(value, model(x))
+    expected = outer.compile(outputs=outer.backward("y", list(gradients))).run({"x": x})
+    for found, wanted in zip(gradients.values(), expected.values(), strict=True):
+        assert_close(found, wanted)
