@@ -97,7 +97,7 @@ class sigmoid_binary_crossentropy(ElementLoss):
 
 
 class ClassLoss(Loss):
-    """A loss with one term for each row of `x`, which has a column for each class."""
+    """A loss with one term for each row of `x`, whose last axis has an entry for each class."""
 
     label_smoothing: Fraction = 0
     ignore_index: Annotated[int | None, optional(between(-(2**63), 2**63 - 1, integer))] = None
@@ -110,22 +110,26 @@ class ClassLoss(Loss):
 
     def infer(self, x: Spec, labels: Spec) -> Specs:
         dtype = rules.common_dtype(x=x)
-        if x.rank != 2:
-            raise ShapeError(f"x must have shape [rows, classes], found {format_shape(x.shape)}")
+        if x.rank < 2:
+            raise ShapeError(
+                "x must have shape [rows, classes] or [batch, ..., classes], "
+                f"found {format_shape(x.shape)}"
+            )
         if rules.common_dtype(INDICES + FLOATS, labels=labels).is_float:
             rules.common_dtype(x=x, labels=labels)
             rules.require_shape("float labels", labels, x.shape)
         else:
-            rules.require_shape("integer labels", labels, x.shape[:1])
-        return [Spec(x.shape[: self.kept_axes(1)], dtype), x][: len(self.writes)]
+            rules.require_shape("integer labels", labels, x.shape[:-1])
+        return [Spec(x.shape[: self.kept_axes(x.rank - 1)], dtype), x][: len(self.writes)]
 
 
 @register
 class categorical_crossentropy(ClassLoss):
     """`-Σ t·log(x)` for each row of probabilities. A class with `t = 0` adds nothing.
 
-    `labels` are either integer classes [N], which stand for one-hot rows, or float rows [N, C]. The
-    target is `t = (1 - label_smoothing)·row + label_smoothing/C`. A row whose class is
+    The classes lie along the last axis of `x`, as in [N, C] or [batch, time, C]. `labels` are
+    either integer classes without that axis, which stand for one-hot rows, or float rows like `x`.
+    The target is `t = (1 - label_smoothing)·row + label_smoothing/C`. A row whose class is
     `ignore_index` has no loss and no gradient, and a mean does not count it.
     """
 

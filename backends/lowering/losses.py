@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
 from nnc import cmd
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.lowering.registry import lowerings
@@ -141,7 +146,26 @@ def _softmax_terms(
     return maxima, exponentials, builder.reduced("sum", column, WIDE, exponentials)
 
 
+def _on_matrices(lower: Callable[..., None]) -> Callable[..., None]:
+    """Extends the lowering for an `x` of [rows, classes] to any number of leading axes."""
+
+    def flattened(builder: Primitives, command: ClassLoss, **operands: Any) -> None:
+        leading = operands["x"].shape[:-1]
+        with contextlib.ExitStack() as outputs:
+            for name, region in operands.items():
+                if region is None or not region.rank:
+                    continue
+                shape = (math.prod(leading), *region.shape[len(leading) :])
+                if name not in ("x", "labels", "dloss") and not region.layout.reshape(shape):
+                    region = outputs.enter_context(builder.dense_output(region, region.dtype))
+                operands[name] = builder.reshaped(region, shape)
+            lower(builder, command, **operands)
+
+    return flattened
+
+
 @lowerings.forward(cmd.categorical_crossentropy, cmd.softmax_crossentropy)
+@_on_matrices
 def _crossentropy(
     builder: Primitives,
     command: ClassLoss,
@@ -162,6 +186,7 @@ def _crossentropy(
 
 
 @lowerings.backward(cmd.categorical_crossentropy, cmd.softmax_crossentropy)
+@_on_matrices
 def _crossentropy_backward(
     builder: Primitives,
     command: ClassLoss,

@@ -110,18 +110,18 @@ def _targets(command: ClassLoss, x: Array, labels: Array) -> tuple[Array, Array]
 
     An ignored row's targets are zeros.
     """
-    classes, counted = x.shape[1], np.ones((len(x), 1), bool)
-    if labels.ndim == 1:
-        counted = labels[:, None].astype(np.int64) != command.ignore_index
-        labels = within("labels", np.where(counted, labels[:, None], 0), 0, classes)
+    classes, counted = x.shape[-1], np.ones((*x.shape[:-1], 1), bool)
+    if labels.ndim < x.ndim:
+        counted = labels[..., None].astype(np.int64) != command.ignore_index
+        labels = within("labels", np.where(counted, labels[..., None], 0), 0, classes)
         labels = labels == np.arange(classes)
     smoothing = command.label_smoothing
     return counted * ((1 - smoothing) * labels + smoothing / max(classes, 1)), counted
 
 
 def _log_softmax(x: Array) -> Array:
-    shifted = x - x.max(1, keepdims=True, initial=-np.inf)
-    logarithms: Array = shifted - np.log(total(np.exp(shifted), [1]))
+    shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+    logarithms: Array = shifted - np.log(total(np.exp(shifted), [x.ndim - 1]))
     return logarithms
 
 
@@ -131,7 +131,7 @@ def _crossentropy(
 ) -> None:
     targets, counted = _targets(command, x, labels)
     logarithms = _log_softmax(x) if isinstance(command, cmd.softmax_crossentropy) else np.log(x)
-    terms = total(np.where(targets == 0, 0, -targets * logarithms), [1]).ravel()
+    terms = total(np.where(targets == 0, 0, -targets * logarithms), [x.ndim - 1])[..., 0]
     loss[...] = terms if loss.ndim else terms.sum() / (counted.sum() if command.averages else 1)
     if prob is not None:
         prob[...] = np.exp(logarithms)
@@ -147,7 +147,7 @@ def _crossentropy_backward(
     dlabels: Array | None,
 ) -> None:
     targets, counted = _targets(command, x, labels)
-    weights = dloss.reshape(-1, 1) / (counted.sum() if command.averages else 1)
+    weights = dloss[..., None] / (counted.sum() if command.averages else 1)
     if dlabels is not None:
         logarithms = _log_softmax(x) if isinstance(command, cmd.softmax_crossentropy) else np.log(x)
         terms = np.where(weights == 0, 0, -weights * logarithms)
@@ -155,7 +155,7 @@ def _crossentropy_backward(
     if dx is None:
         return
     if isinstance(command, cmd.softmax_crossentropy):
-        slopes = np.exp(_log_softmax(x)) * total(targets, [1]) - targets
+        slopes = np.exp(_log_softmax(x)) * total(targets, [x.ndim - 1]) - targets
         dx[...] = np.where(counted, weights * slopes, 0)
     else:
         dx[...] = np.where(targets == 0, 0, -weights * targets / x)

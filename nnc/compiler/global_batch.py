@@ -97,7 +97,7 @@ def _all_reduce_for(node: Node, batch: Batch) -> tuple[pooled, Value | None] | N
     assert x
     assert labels
     if isinstance(command, Loss):
-        rank = 1 if isinstance(command, ClassLoss) else x.ndim
+        rank = x.ndim - 1 if isinstance(command, ClassLoss) else x.ndim
         axes, averages = tuple(range(command.kept_axes(rank), x.ndim)), command.averages
     else:
         axes, averages = command.axes(x.ndim), isinstance(command, cmd.reduce_mean)

@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def in_turn(commands, reductions, shapes):
 def with_every_output(command, x, other, **options):
     case = Case(command, x, other, **options)
     shape = case.inputs[0].shape
-    kept = command.kept_axes(1 if "labels" in command.inputs else len(shape))
+    kept = command.kept_axes(len(shape) - ("labels" in command.inputs))
     case.outputs = [shape[:kept], shape][: len(command.writes)]
     return case
 
@@ -106,7 +107,11 @@ element_loss(
 
 
 def classes(rows, *choices, dtype="int64"):
-    return Operand((rows,), lambda rng, shape, _: rng.choice(choices, shape), dtype)
+    return Operand(
+        rows if type(rows) is tuple else (rows,),
+        lambda rng, shape, _: rng.choice(choices, shape),
+        dtype,
+    )
 
 
 def class_terms(trial):
@@ -115,22 +120,23 @@ def class_terms(trial):
     if isinstance(command, cmd.categorical_crossentropy):
         return relative(trial)
     x, labels = named["x"], named["labels"]
-    exponent = np.minimum(x.max(1, keepdims=True, initial=-np.inf) - x, 1000)
-    mass = labels.sum(1, keepdims=True) + 1 if labels.ndim == 2 else 1
-    prob = np.exp(-exponent) / np.exp(-exponent).sum(1, keepdims=True) * (1 + exponent)
+    exponent = np.minimum(x.max(-1, keepdims=True, initial=-np.inf) - x, 1000)
+    are_rows, rows = labels.ndim == x.ndim, math.prod(x.shape[:-1])
+    mass = labels.sum(-1, keepdims=True) + 1 if are_rows else 1
+    prob = np.exp(-exponent) / np.exp(-exponent).sum(-1, keepdims=True) * (1 + exponent)
     if not trial.command.is_backward:
-        sums = len(x) if command.reduction == "sum" else 1
+        sums = rows if command.reduction == "sum" else 1
         return [trial.expected[0] + sums * np.max(mass, initial=1), prob]
-    ignored = np.sum(labels == command.ignore_index) if labels.ndim == 1 else 0
-    weights = abs(named["dloss"]).reshape(-1, 1) / (len(x) - ignored if command.averages else 1)
+    ignored = 0 if are_rows else np.sum(labels == command.ignore_index)
+    weights = abs(named["dloss"])[..., None] / (rows - ignored if command.averages else 1)
     dx, dlabels = (0 if each is None else abs(each) for each in trial.expected)
     return [2 * weights * mass * np.nan_to_num(prob) + dx, weights + dlabels]
 
 
 def class_loss(loss, draw, *further):
     def hard(command, shape, dtype="int64"):
-        ignored = () if command.ignore_index is None else [command.ignore_index] * (shape[1] // 2)
-        labels = classes(shape[0], *range(shape[1]), *ignored, dtype=dtype)
+        ignored = () if command.ignore_index is None else [command.ignore_index] * (shape[-1] // 2)
+        labels = classes(shape[:-1], *range(shape[-1]), *ignored, dtype=dtype)
         return with_every_output(command, Operand(shape, draw), labels)
 
     def soft(command, shape):
@@ -144,6 +150,9 @@ def class_loss(loss, draw, *further):
         small=[
             *itertools.starmap(hard, in_turn(variants, OVER_ROWS, [(6, 5)] * 12)),
             *itertools.starmap(soft, in_turn(variants[:2], OVER_ROWS, [(4, 3)] * 6)),
+            *itertools.starmap(hard, in_turn(variants[::-1], OVER_ROWS, [(2, 3, 5)] * 3)),
+            soft(loss(0.1, reduction="none"), (2, 1, 3, 4)),
+            hard(loss(reduction="none"), (2, 0, 3)),
             *(hard(loss(reduction=way), (0, 3)) for way in OVER_ROWS),
             hard(loss(1, ignore_index=2**40), (4, 1), "int32"),
             soft(loss(0.1), (2, 0)),
@@ -156,6 +165,7 @@ def class_loss(loss, draw, *further):
         refused=[
             (Case(loss(), (3,), classes(3, 0)), r"\[rows, classes\]"),
             (Case(loss(), (3, 4), classes(4, 0)), r"integer labels must have shape \[3\]"),
+            (Case(loss(), (2, 3, 4), classes((2, 4), 0)), r"labels must have shape \[2, 3\]"),
             (Case(loss(), (3, 4), (3,)), r"float labels must have shape \[3, 4\]"),
             (Case(loss(), (3, 4), classes(3, 0, dtype="uint8")), "labels must be int32"),
             *(
