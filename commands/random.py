@@ -1,7 +1,8 @@
 """Commands that draw random numbers.
 
 An element's value depends only on the seed and on its position in row-major order, and not on the
-strides or the number of threads. Without a seed, each run draws new numbers.
+strides or the number of threads. Without a seed, each run draws new numbers, which `nnc.seed`
+makes repeatable.
 """
 
 from __future__ import annotations

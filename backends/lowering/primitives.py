@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
+from nnc.backends.generator import GENERATOR
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide
@@ -169,9 +170,9 @@ class Primitives(Builder):
             self.launch("require_range", DType.INT64, "nnc_range_check", check, *ends)
 
     def random_key(self) -> Region:
-        """Returns two int64 of entropy, which differ from run to run."""
+        """Returns two int64 from the process's generator, which differ from run to run."""
         key = self.scratch((2,), DType.INT64)
-        self.launch("entropy", DType.FLOAT32, "nnc_items", {}, key)
+        self.emit(self.library.symbol("entropy", DType.FLOAT32, "nnc_kernel"), GENERATOR, key)
         return key
 
     def on_host(self, dense: Region, function: Callable[[Array], None]) -> None:

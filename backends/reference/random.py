@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import secrets
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from nnc import cmd
 from nnc.backends.builder import Builder
 from nnc.backends.callbacks import emit_python
+from nnc.backends.generator import next_key
 from nnc.backends.reference.adapter import backward, implementations
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
@@ -86,7 +86,7 @@ def _draw(
         if key:
             numbers = host_array(addresses[1], key.layout, writable=False).tolist()
         else:
-            numbers = [secrets.randbits(64) if seed is None else 0 for _ in range(2)]
+            numbers = next_key() if seed is None else [0, 0]
         state = philox(philox(_halves(*numbers), _halves(seed or 0)), _halves(stream))
         with np.errstate(over="ignore"):
             values = _values(command, state, y.layout).reshape(y.shape)

@@ -1,12 +1,10 @@
 // Runs the work-item kernels of shared/item_kernels.h on the thread pool, as a parallel loop over
 // their items.
-#include <sys/random.h>
-#include <unistd.h>
-
 #include "cpu/iterator.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 #include "shared/elements.h"
+#include "shared/generator.h"
 #include "shared/item_arguments.h"
 #include "shared/messages.h"
 
@@ -29,10 +27,8 @@
 
 #include "shared/item_kernels.h"
 
-// Gets 16 random bytes from the system, so that forked processes also draw different numbers.
-EXPORTED int VARIANT(entropy)(const void *unused, char *const *operands) {
-    (void)unused;
-    if (getentropy(operands[0], 16) == 0) return NNC_OK;
+EXPORTED int VARIANT(entropy)(nnc_generator *generator, char *const *operands) {
+    if (next_key(generator, (uint64_t *)operands[0]) == 0) return NNC_OK;
     strcpy(nnc_last_fault()->message, NNC_NO_ENTROPY_MESSAGE);
     return NNC_DEVICE_FAILED;
 }

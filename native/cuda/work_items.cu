@@ -1,8 +1,6 @@
 // Runs the work-item kernels of shared/item_kernels.h, with one thread for each item.
-#include <sys/random.h>
-#include <unistd.h>
-
 #include "cuda/kernel.cuh"
+#include "shared/generator.h"
 #include "shared/item_arguments.h"
 
 namespace VARIANT(items) {
@@ -22,16 +20,16 @@ namespace VARIANT(items) {
 #include "shared/item_kernels.h"
 
 struct key {
-    int64_t words[2];
+    uint64_t words[2];
 };
 
 KERNEL key_kernel(JOB(key) job) {
     if (threadIdx.x == 0) *(key *)job.operands[0] = job.arguments;
 }
 
-EXPORTED int VARIANT(entropy)(const void *, char *const *operands) {
+EXPORTED int VARIANT(entropy)(nnc_generator *generator, char *const *operands) {
     key fresh;
-    if (getentropy(&fresh, sizeof fresh)) return fail(NNC_DEVICE_FAILED, NNC_NO_ENTROPY_MESSAGE);
+    if (next_key(generator, fresh.words)) return fail(NNC_DEVICE_FAILED, NNC_NO_ENTROPY_MESSAGE);
     return launch(key_kernel, 1, fresh, operands);
 }
 

@@ -30,6 +30,13 @@ typedef struct {
     int64_t key_stride; // in elements
 } nnc_random_seed;
 
+// The source of keys for commands that have no seed of their own. The process has one, which is
+// the argument block of every `entropy` step.
+typedef struct {
+    uint64_t is_seeded, seed;
+    uint64_t count; // the keys that have been drawn since it was seeded
+} nnc_generator;
+
 // The 32-bit words that one item draws. Changing this changes what every seed gives.
 enum { NNC_RANDOM_WORDS = 64 };
 
