@@ -27,6 +27,7 @@ from nnc.core.shapes import Spec, format_shape
 
 __all__ = [
     "concat",
+    "detach",
     "flip",
     "format_transform",
     "noop",
@@ -228,6 +229,22 @@ class trilu(ShapeKeeping):
     def infer(self, x: Spec) -> Spec:
         if x.rank < 2:
             raise ShapeError(f"x must have at least 2 axes, found shape {format_shape(x.shape)}")
+        return x
+
+
+@register
+class detach(Forward):
+    """`y = x`, through which no gradient flows. An optimised plan makes no copy for it."""
+
+    no_gradient = "x, y"
+    in_place = "y=x"
+    flops_per_element = 0
+    accepted_dtypes = EVERY_DTYPE
+
+    def is_identity(self, x: Spec) -> bool:
+        return True
+
+    def infer(self, x: Spec) -> Spec:
         return x
 
 

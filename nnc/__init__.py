@@ -8,12 +8,13 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from nnc import cmd, schedules
 from nnc.backends.distributed import rank, rank_count
+from nnc.backends.generator import seed as seed
 from nnc.backends.streams import Signal, Stream
 from nnc.backends.threads import get_num_threads, set_num_threads
 from nnc.commands.framework.base import Command
 from nnc.commands.framework.registry import command
 from nnc.core import lazy
-from nnc.core.creation import empty, from_dlpack, from_numpy, full, tensor, zeros
+from nnc.core.creation import from_dlpack, from_numpy, tensor
 from nnc.core.deferred import Deferred
 from nnc.core.devices import devices, release_memory
 from nnc.core.dtypes import DType
@@ -51,16 +52,38 @@ _DEFERRED = {
     "initialize": "nnc.ir.initializers",
     "load": "nnc.graph.loading",
     "load_recipe": "nnc.training",
+    "load_weights": "nnc.formats.weights",
     "profile": "nnc.inspection.profiling",
     "read_input": "nnc.graph.loading",
+    "save_weights": "nnc.formats.weights",
     "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
     "train": "nnc.training",
     "value_and_grad": "nnc.transforms.gradients",
 }
+# These stay out of `__all__`, so that `from nnc import *` hides no `sum` or `exp`. Only `empty`,
+# `full` and `zeros` are in it, as they were released.
+_FUNCTIONS = """
+    abs absolute add all any arange arctan argmax argmin argsort astype atan broadcast_to ceil clip
+    concat concatenate cos count_nonzero cumsum cumulative_sum detach divide dot einsum empty
+    empty_like equal erf exp expand_dims eye flatten flip floor floor_divide fmod full full_like
+    greater greater_equal isfinite isinf isnan less less_equal linspace log log_softmax logical_and
+    logical_not logical_or logical_xor logsumexp matmul matrix_transpose max maximum mean min
+    minimum mod moveaxis multiply negative not_equal one_hot ones ones_like outer pad permute_dims
+    positive pow power prod ravel reciprocal remainder repeat reshape roll round sigmoid sign sin
+    softmax sort split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tan
+    tanh tensordot tile top_k transpose tril triu trunc unstack var vecdot where zeros zeros_like
+"""
+_DEFERRED |= dict.fromkeys(_FUNCTIONS.split(), "nnc.expressions.functions")
+_SUBMODULES = ("formats", "graph", "linalg", "nn", "random", "training")
 
 if TYPE_CHECKING:
+    from nnc import linalg as linalg
     from nnc import nn
+    from nnc import random as random
+    from nnc.expressions.creation import empty, full, zeros
+    from nnc.expressions.functions import *  # noqa: F403
+    from nnc.formats.weights import load_weights, save_weights
     from nnc.graph.graph import Graph
     from nnc.graph.loading import load, read_input
     from nnc.graph.plan import Plan
@@ -79,14 +102,21 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name in ("formats", "graph", "nn", "training"):
+        if name in _SUBMODULES:
             return lazy.import_module(f"nnc.{name}")
         if name not in _DEFERRED:
-            raise AttributeError(f"module 'nnc' has no attribute {name!r}")
-        return getattr(lazy.import_module(_DEFERRED[name]), name)
+            raise _missing(name)
+        value = globals()[name] = getattr(lazy.import_module(_DEFERRED[name]), name)
+        return value
+
+    def _missing(name):
+        from nnc.core.advice import missing_from_nnc
+
+        commands = [each for each in vars(cmd) if not each.startswith("_")]
+        return missing_from_nnc(name, [*__all__, *_DEFERRED, *_SUBMODULES, "seed"], commands)
 
     def __dir__():
-        return [*{*globals(), *_DEFERRED, "nn"}]
+        return {*globals(), *_DEFERRED, *_SUBMODULES}
 
 
 __version__ = "0.1.0"
@@ -131,12 +161,14 @@ __all__ = [
     "initialize",
     "load",
     "load_recipe",
+    "load_weights",
     "nn",
     "profile",
     "rank",
     "rank_count",
     "read_input",
     "release_memory",
+    "save_weights",
     "schedules",
     "schema",
     "set_num_threads",

@@ -1,5 +1,7 @@
 """A typed constructor for every built-in command, such as `cmd.convolution(stride=2)`."""
 
+import typing as _typing
+
 from nnc.commands.activations import *
 from nnc.commands.attention import *
 from nnc.commands.communication import *
@@ -25,3 +27,14 @@ from nnc.commands.resampling import *
 from nnc.commands.rotary import *
 from nnc.commands.sorting import *
 from nnc.commands.views import *
+
+if not _typing.TYPE_CHECKING:  # type checkers would take any name for a command
+
+    def __getattr__(name):
+        from nnc.commands.framework.registry import is_built_in, registered
+        from nnc.core.errors import missing_attribute
+
+        if name in ("expand", "reshape", "slice", "view"):
+            raise AttributeError(f"{name!r} is no command, but a view: call a method, or index")
+        known = [each for each, declaration in registered.items() if is_built_in(declaration)]
+        raise missing_attribute(__name__, name, known)

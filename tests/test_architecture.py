@@ -11,8 +11,8 @@ from tests.promises.process import run_python
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("native", "core", "commands", "cmd", "schedules", "backends", "execute", "extend", "testing"),
-    *("ir", "expressions", "compiler", "runtime", "formats", "graph", "nn", "training"),
-    *("inspection", "transforms", "cli"),
+    *("ir", "expressions", "linalg", "random", "compiler", "runtime", "formats", "graph", "nn"),
+    *("training", "inspection", "transforms", "cli"),
 ]
 # The package's front door and its entry point may use every layer.
 ABOVE_ALL = {"__init__", "__main__"}

@@ -24,6 +24,11 @@ def _rearrange_backward(
     builder.copy(dx.permute(command.order(dx.rank)), dy)
 
 
+@lowerings.forward(cmd.detach)
+def _detach(builder: Primitives, command: cmd.detach, x: Region, y: Region) -> None:
+    builder.copy(y, x)
+
+
 @lowerings.forward(cmd.noop)
 def _noop(builder: Primitives, command: cmd.noop) -> None:
     pass

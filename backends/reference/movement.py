@@ -48,6 +48,11 @@ def _pad_backward(command: cmd.pad, dy: Array, dx: Array) -> None:
     dx[...] = sums[:-1].reshape(dx.shape)
 
 
+@forward(cmd.detach)
+def _detach(command: cmd.detach, x: Array, y: Array) -> None:
+    y[...] = x
+
+
 @forward(cmd.noop)
 def _noop(command: cmd.noop) -> None:
     pass

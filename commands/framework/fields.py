@@ -10,8 +10,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
 
+import numpy as np
+
+from nnc.commands.framework import slots
 from nnc.commands.framework.parameters import Converter, checked
 from nnc.core.errors import Error, ParameterError, suggestion
+from nnc.core.methods import Methods
 
 
 class Parameter(NamedTuple):
@@ -58,8 +62,24 @@ def _intern(declaration: Any, positional: Sequence[Any], named: dict[str, Any]) 
         vars(instance).update(values)
         instance.check_parameters()
     except Error as error:
+        if any(map(_is_operand, (*positional, *named.values()))):
+            error.args = (f"{error}{_how_to_call(declaration)}",)
         raise error.within(declaration.name) from None
     return _instances.setdefault(key, instance)
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Methods | np.ndarray)
+
+
+def _how_to_call(declaration: Any) -> str:
+    required = (
+        n for n, p in declaration.parameters.items() if p.default is inspect.Parameter.empty
+    )
+    operands = (slot.name for slot in slots.parse(declaration.inputs) if not slot.optional)
+    name = ("cmd." if declaration.__module__.startswith("nnc.") else "") + declaration.__name__
+    call = f"{name}({', '.join(required)})({', '.join(operands)})"
+    return f"; a command takes its parameters first, and then its operands, as in {call}"
 
 
 @functools.cache

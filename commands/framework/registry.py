@@ -18,11 +18,11 @@ ENTRY_POINTS = "nnc.commands"
 # commands with these names, so theirs replace the built-in ones.
 _OVERRIDABLE = frozenset(
     """
-    abs arange argmax_pool atan ceil concat cos cumsum elu equal erf flip floor gather_elements
-    gather_nd greater greater_equal hard_sigmoid hard_swish isinf isnan less less_equal log_softmax
-    logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal one_hot permute pow
-    prelu reciprocal reduce_logsumexp rotary_embedding round scatter_elements scatter_nd sign sin
-    softplus strided_sum sub tan tile top_k trilu trunc_div where
+    abs arange argmax_pool atan ceil concat cos cumsum detach elu equal erf flip floor
+    gather_elements gather_nd greater greater_equal hard_sigmoid hard_swish isinf isnan less
+    less_equal log_softmax logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal
+    one_hot permute pow prelu reciprocal reduce_logsumexp rotary_embedding round scatter_elements
+    scatter_nd sign sin softplus strided_sum sub tan tile top_k trilu trunc_div where
     """.split()  # noqa: SIM905
 )
 

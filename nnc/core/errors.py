@@ -79,10 +79,13 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     import difflib
     import unicodedata
 
+    from nnc.core.spellings import synonyms
+
     text, names = name if isinstance(name, str) else brief(name), list(known)
     plain = unicodedata.normalize("NFKC", text).casefold()
     alike = [each for each in names if unicodedata.normalize("NFKC", each).casefold() == plain]
-    if nearest := alike or difflib.get_close_matches(text, names, n=1):
+    usual = [each for each in synonyms(text) if each in names and each != text]
+    if nearest := alike or usual or difflib.get_close_matches(text, names, n=1):
         return f"; did you mean {nearest[0]!r}?"
     return f"; expected one of: {', '.join(names)}" if 0 < len(names) <= 12 else ""
 
@@ -98,3 +101,9 @@ def brief(value: object) -> str:
 def printable(text: str) -> str:
     """Escapes line breaks and terminal control codes, which a user's name may contain."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def missing_attribute(module: str, name: str, known: Iterable[str]) -> AttributeError:
+    """Returns the error for a name that a module lacks. Python's own probes get no suggestion."""
+    hint = "" if name.startswith("_") else suggestion(name, known)
+    return AttributeError(f"module {module!r} has no attribute {name!r}{hint}")

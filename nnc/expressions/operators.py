@@ -10,11 +10,11 @@ import numpy as np
 
 from nnc.commands import elementwise, logic
 from nnc.commands.framework.base import Command
-from nnc.commands.matrix import gemm
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import DTypeError
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import apply
+from nnc.expressions.einsum import matrix_product
 from nnc.expressions.promotion import NUMBERS, astype, convert, promote, result_type
 from nnc.ir.symbols import Symbol
 
@@ -102,7 +102,7 @@ def power(a: Any, b: Any) -> Any:
 
 @_operator
 def matmul(a: Any, b: Any) -> Any:
-    return apply(gemm(), *promote(a, b))
+    return matrix_product(*promote(a, b))
 
 
 add = _arithmetic(elementwise.add(), logic.logical_or())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from nnc.core import shapes
 from nnc.core.errors import GraphError
 from nnc.core.expression import Expression
-from nnc.core.shapes import ShapeLike
+from nnc.core.shapes import Shape, ShapeLike
 from nnc.ir.values import Value
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
@@ -16,6 +18,21 @@ if TYPE_CHECKING:
     from nnc.core.dims import Dim  # noqa: F401
     from nnc.core.dtypes import Array  # noqa: F401
     from nnc.core.tensor import Tensor  # noqa: F401
+
+
+class _Recent(threading.local):
+    """The graphs from which this thread has read a symbol's shape, with the latest last."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+
+
+_recent = _Recent()
+
+
+def graphs_by_last_use() -> list[Any]:
+    """The graphs that a named size may have come from, with the likeliest first."""
+    return list(_recent.graphs)[::-1]
 
 
 class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"]):
@@ -30,6 +47,13 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         super().__init__(value.name, value.spec, value.kind, value.variable, value.origin)
         self.graph = graph
         """The graph that this symbol belongs to."""
+
+    @property
+    def shape(self) -> Shape:
+        # This lets `nnc.arange(x.shape[0])` find its graph, which a named size does not know.
+        _recent.graphs.pop(self.graph, None)
+        _recent.graphs[self.graph] = None
+        return self.spec.shape
 
     @shapes.warns_of_separate_sizes
     def view(
@@ -75,6 +99,7 @@ class ReaderSymbol(Symbol):
     __eq__: Any = object.__eq__
     __ne__: Any = object.__ne__
     __hash__ = object.__hash__
+    shape = Value.shape
 
 
 class Condition(Symbol):

@@ -1,12 +1,15 @@
 """The list in public.toml agrees with the package, and alone decides what a release freezes."""
 
+import builtins
 import inspect
+import math
 import pkgutil
 from pathlib import Path
 
 import pytest
 
 import nnc
+from nnc.expressions import functions
 from tests.compatibility.interface import MODULES, PUBLIC, interface, members
 
 
@@ -32,7 +35,14 @@ def test_every_listed_class_is_in_a_listed_module(owner):
 
 @pytest.mark.parametrize("module", [module for module in MODULES if module != "nnc.cmd"])
 def test_a_module_exports_what_is_listed(module):
-    assert sorted(pkgutil.resolve_name(module).__all__) == sorted(PUBLIC[module])
+    exported = {*pkgutil.resolve_name(module).__all__}
+    if module == "nnc":
+        exported |= {*functions.__all__, "linalg", "random", "seed"}
+    assert sorted(exported) == sorted(PUBLIC[module])
+
+
+def test_a_star_import_hides_no_built_in_and_no_standard_module():
+    assert not {*nnc.__all__} & {*vars(builtins), *vars(math), "random"}
 
 
 def test_every_command_in_cmd_is_listed():

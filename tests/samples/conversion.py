@@ -42,6 +42,14 @@ samples(
 )
 
 samples(
+    cmd.detach,
+    small=[Case(cmd.detach(), shape) for shape in [(), (0, 3), (2, 3, 4)]],
+    edges=[Case(cmd.detach(), (3, size)) for size in around(64)],
+    dtypes=EVERY_DTYPE,
+    magnitudes=exact,
+)
+
+samples(
     cmd.noop,
     small=[Case(cmd.noop())],
     edges=[Case(cmd.noop())],

@@ -179,7 +179,7 @@ def _dtype_name(code: str) -> str:
 @contextlib.contextmanager
 def _open_shards(path: Path) -> Iterator[Archive]:
     """Opens Hugging Face's `model.safetensors.index.json`. Each shard is opened on first use."""
-    places = _weight_map(path)
+    places = weight_map(path)
     with contextlib.ExitStack() as stack:
 
         @functools.cache
@@ -196,7 +196,7 @@ def _open_shards(path: Path) -> Iterator[Archive]:
         yield Archive(path, places, read)
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def weight_map(path: Path) -> dict[str, str]:
     """Reads the shard of each tensor, as a path relative to the index's folder."""
     index = json.loads(path.read_bytes())
     places = index.get("weight_map") if isinstance(index, dict) else None

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from nnc import cmd
 from nnc.commands.framework import rules
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import NUMBERS
 from nnc.core.errors import ShapeError
+from nnc.expressions.einsum import einsum, matrix_product
 from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
 
 @operator("MatMul")
-def product(op: Op, a: Symbol, b: Symbol) -> Symbol:
-    if a.dtype.is_float:
-        return op.apply(cmd.gemm(), a, b)
-    cmd.gemm().resolve([each.spec._replace(dtype=DType.FLOAT32) for each in (a, b)])
-    if b.ndim == 1:
-        return op.apply(cmd.reduce_sum(-1, keepdims=False), op.apply(cmd.mul(), a, b))
-    terms = op.apply(cmd.mul(), a[..., None], b[..., None, :, :] if a.ndim > 1 else b)
-    return op.apply(cmd.reduce_sum(-2, keepdims=False), terms)
+def _product(op: Op, a: Symbol, b: Symbol) -> Symbol:
+    rules.common_dtype(NUMBERS, a=a.spec, b=b.spec)
+    result: Symbol = matrix_product(a, b)
+    return result
+
+
+@operator("Einsum")
+def _einsum(op: Op, *inputs: Symbol) -> Symbol:
+    rules.common_dtype(NUMBERS, **{f"input {i}": x.spec for i, x in enumerate(inputs)})
+    return einsum(op.attribute("equation"), *inputs)
 
 
 @operator("Gemm", since=7)
@@ -34,7 +37,7 @@ def _gemm(op: Op, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
         y = op.apply(command, a, b)
     else:
         a = a.permute(*range(a.ndim - 2), -1, -2) if command.transpose_a else a
-        y = product(op, a, b.permute(1, 0) if command.transpose_b else b)
+        y = _product(op, a, b.permute(1, 0) if command.transpose_b else b)
     if c:
         rules.require_broadcast("C", c.spec, y.spec)
         return op.apply(cmd.add(alpha, beta), y, c)

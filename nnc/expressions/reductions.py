@@ -1,0 +1,179 @@
+"""Reductions and scans, and softmax.
+
+`axis` is one axis, a list of them, or None for all. With `keepdims`, the reduced axes stay, at
+size 1. Integers and bools sum in int64, and give float32 where the result has fractions.
+"""
+
+# mypy: disable-error-code="no-any-return"
+# ruff: noqa: A001
+
+from __future__ import annotations
+
+from typing import Any
+
+from nnc import cmd
+from nnc.core.dtypes import DType, DTypeLike
+from nnc.core.errors import ParameterError
+from nnc.expressions.dispatch import apply
+from nnc.expressions.manipulation import pad, ravel, reshape
+from nnc.expressions.signatures import Axes, Input, R, axis_in, floating, operand, public
+
+
+def _summable(x: object, dtype: DTypeLike | None) -> Any:
+    value = operand(x)
+    if dtype is None and value.dtype.is_float:
+        return value
+    return value.astype(DType.INT64 if dtype is None else dtype, copy=False)
+
+
+def _correction(ddof: float, correction: float | None) -> float:
+    if ddof and correction is not None:
+        raise ParameterError("ddof and correction mean the same: give only one", "ddof")
+    return ddof if correction is None else correction
+
+
+def _position(command: type[cmd.argmax | cmd.argmin], x: Any, axis: int | None, keep: bool) -> Any:
+    if axis is not None:
+        return apply(command(axis=axis, keepdims=keep), x)
+    position = apply(command(axis=0, keepdims=keep), ravel(x))
+    return reshape(position, (1,) * x.ndim) if keep else position
+
+
+@public
+def sum(
+    x: Input[R], /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> R:
+    """The sum. `dtype` converts `x` first."""
+    return apply(cmd.reduce_sum(axis, keepdims), _summable(x, dtype))
+
+
+@public
+def prod(
+    x: Input[R], /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> R:
+    """The product. `dtype` converts `x` first."""
+    return apply(cmd.reduce_prod(axis, keepdims), _summable(x, dtype))
+
+
+@public
+def mean(
+    x: Input[R], /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> R:
+    """The mean, which is NaN for no elements. `dtype` converts `x` first."""
+    value = floating(x) if dtype is None else _summable(x, dtype)
+    return apply(cmd.reduce_mean(axis, keepdims), value)
+
+
+@public
+def max(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """The largest value, or NaN if there is one."""
+    return apply(cmd.reduce_max(axis, keepdims), operand(x))
+
+
+@public
+def min(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """The smallest value, or NaN if there is one."""
+    return apply(cmd.reduce_min(axis, keepdims), operand(x))
+
+
+@public
+def var(
+    x: Input[R],
+    /,
+    axis: Axes = None,
+    *,
+    ddof: float = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+) -> R:
+    """The variance, with the divisor `n - ddof`. `correction` is another name for `ddof`."""
+    return apply(cmd.reduce_var(axis, keepdims, _correction(ddof, correction)), floating(x))
+
+
+@public
+def std(
+    x: Input[R],
+    /,
+    axis: Axes = None,
+    *,
+    ddof: float = 0,
+    correction: float | None = None,
+    keepdims: bool = False,
+) -> R:
+    """The standard deviation, which is the square root of `var`."""
+    return apply(cmd.reduce_std(axis, keepdims, _correction(ddof, correction)), floating(x))
+
+
+@public
+def logsumexp(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """`log(sum(exp(x)))`, even where the exponentials would overflow."""
+    return apply(cmd.reduce_logsumexp(axis, keepdims), floating(x))
+
+
+@public
+def count_nonzero(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """The number of nonzero elements, as int64."""
+    return sum(operand(x).astype(DType.BOOL, copy=False), axis, keepdims=keepdims)
+
+
+@public
+def any(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """True if any element is nonzero."""
+    return apply(cmd.datatype_conversion(DType.BOOL), count_nonzero(x, axis, keepdims=keepdims))
+
+
+@public
+def all(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
+    """True if no element is zero."""
+    zero = ~operand(x).astype(DType.BOOL, copy=False)
+    return ~any(zero, axis, keepdims=keepdims)
+
+
+@public
+def argmax(x: Input[R], /, axis: int | None = None, *, keepdims: bool = False) -> R:
+    """The int64 index of the first maximum or NaN. Without `axis`, it counts in row-major order."""
+    return _position(cmd.argmax, operand(x), axis, keepdims)
+
+
+@public
+def argmin(x: Input[R], /, axis: int | None = None, *, keepdims: bool = False) -> R:
+    """The int64 index of the first minimum or NaN. Without `axis`, it counts in row-major order."""
+    return _position(cmd.argmin, operand(x), axis, keepdims)
+
+
+@public
+def cumsum(x: Input[R], /, axis: int | None = None, dtype: DTypeLike | None = None) -> R:
+    """The cumulative sums along `axis`, or without one over all elements in row-major order."""
+    value = _summable(x, dtype)
+    return apply(cmd.cumsum(0), ravel(value)) if axis is None else apply(cmd.cumsum(axis), value)
+
+
+@public
+def cumulative_sum(
+    x: Input[R],
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> R:
+    """The array API's `cumsum`. With `include_initial`, the sums start with a 0."""
+    value = operand(x)
+    if axis is None and value.ndim > 1:
+        raise ParameterError(f"axis is required for an x of rank {value.ndim}", "axis")
+    sums = cumsum(value, axis, dtype)
+    along = axis_in(axis or 0, sums.ndim)
+    margins = [(int(each == along), 0) for each in range(sums.ndim)]
+    return pad(sums, margins) if include_initial else sums
+
+
+@public
+def softmax(x: Input[R], /, axis: int = -1) -> R:
+    """`exp(x) / sum(exp(x))` along one axis. It does not overflow, and `-inf` gives 0."""
+    return apply(cmd.softmax(axis), floating(x))
+
+
+@public
+def log_softmax(x: Input[R], /, axis: int = -1) -> R:
+    """The logarithm of `softmax`, which stays accurate where that would round to 0 or 1."""
+    return apply(cmd.log_softmax(axis), floating(x))
