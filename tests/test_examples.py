@@ -36,6 +36,36 @@ def test_the_3d_example_finds_the_balls(tmp_path, monkeypatch, capsys):
     assert float(network) > 0.7 > 0.3 > float(threshold)
 
 
+def test_the_gpt_learns_a_text_and_continues_it(tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text.txt").write_bytes("\ufeff".encode() + "déjà vu\r\n".encode() * 20)
+    monkeypatch.setattr(
+        sys, "argv", ["gpt.py", str(text), "--steps=25", "--batch-size=1", "--length=15"]
+    )
+    runpy.run_path(str(EXAMPLES / "gpt.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("\ndéjà vu\ndéjà vu\n\n")
+
+
+def test_the_gpt_is_a_graph_of_any_batch_and_length(tmp_path):
+    model, g = runpy.run_path(str(EXAMPLES / "gpt.py"))["GPT"](7, 8, 16, 2, 2), nnc.Graph()
+    g.output("loss", model.loss(g.input("windows", ("batch", "time"), "int64")))
+    g.save(tmp_path / "gpt.yaml")
+    loaded, windows = nnc.load(tmp_path / "gpt.yaml"), nnc.random.integers(7, size=(3, 6))
+    assert list(loaded.parameters) == list(model.state_dict())
+    assert loaded(windows).item() == pytest.approx(model.loss(windows).item(), rel=1e-5)
+
+
+def test_the_resnet_module_compiles_to_the_steps_of_the_graph_file():
+    net = runpy.run_path(str(EXAMPLES / "resnet.py"))["ResNet18"]()
+    g, from_file = nnc.Graph(), nnc.load(EXAMPLES / "resnet18.yaml", weights=net.state_dict())
+    g.output("logits", net(g.input("image", ("batch", 3, "height", "width"))))
+
+    def steps(graph):
+        executable = graph.compile().schedule_for({"batch": 2, "height": 224, "width": 224})
+        return executable.arena_bytes, [part.subprogram for part in executable.program.parts]
+
+    assert steps(g) == steps(from_file)
+
+
 def test_the_training_page_runs(tmp_path, monkeypatch):
     page = (EXAMPLES.parent / "docs" / "training.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -97,11 +127,13 @@ def test_logits_match_pytorch(classify, model, record_property):
     assert error < 1e-4
 
 
-def test_classify_names_the_building(classify, monkeypatch, capsys):
+@pytest.mark.parametrize("script", ["classify.py", "resnet.py"])
+def test_the_building_is_named(classify, script, monkeypatch, capsys):
     downloaded(classify.download_weights, "resnet18")
     downloaded(classify.download_labels)
-    monkeypatch.setattr(sys, "argv", ["classify.py"])
-    classify.main()
+    monkeypatch.setattr(sys, "argv", [script])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) == 5
     assert "palace" in printed
