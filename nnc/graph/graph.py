@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from nnc.commands.optimizers import Optimizer
     from nnc.graph.calling import Caller
     from nnc.graph.trainer import Trainer
+    from nnc.runtime.parameters import Parameter
 
 References: TypeAlias = "Iterable[Symbol | str] | Symbol | str"
 
@@ -61,6 +62,10 @@ class Graph(Builder):
         """
         trace = current_trace()
         return self.caller.call(inputs, named, False if trace and trace.follows_modes else None)
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """The trainable parameters as a module gives them, for `nnc.grad` and `nnc.Optimizer`."""
+        return (pair for pair in self.caller.parameters().items() if pair[1].trainable)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the plans of calls, which belong to their process."""

@@ -73,6 +73,14 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         """This symbol broadcast with `shape`, without a copy."""
         return self._add(Expand(shapes.unpacked(shape)))
 
+    def contiguous(self) -> Symbol:
+        """This symbol, whose layout the compiler chooses. It lets code for tensors build graphs."""
+        return self
+
+    def copy(self) -> Symbol:
+        """This symbol, which nothing can overwrite."""
+        return self
+
     def __getitem__(self, key: Any) -> Symbol:
         return self._add(Slice(key)) if shapes.is_basic_index(key) else self._select(key)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from nnc.commands.framework.parameters import checked, flag
 from nnc.core.devices import as_device
 from nnc.core.dtypes import EVERY_DTYPE, DTypeLike, as_dtype
-from nnc.core.errors import DTypeError, GraphError, ParameterError, brief, suggestion
+from nnc.core.errors import DTypeError, Error, GraphError, ParameterError, brief, suggestion
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import graph_within
 from nnc.ir.builder import Builder
@@ -61,7 +61,12 @@ class Module:
 
     @_joining_graphs
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.forward(*arguments, **options)
+        try:
+            return self.forward(*arguments, **options)
+        except Error as error:
+            if not self._members(Module):
+                error.add_note(f"in the layer {self!r}")
+            raise
 
     if TYPE_CHECKING:
         forward: Callable[..., Any]
@@ -215,13 +220,11 @@ class Module:
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         return [(name, member) for name, member in vars(self).items() if isinstance(member, kind)]
 
-    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """Yields the modules with the prefixes of their names, once for each path to them."""
         yield prefix, self
-        path = (*above, id(self))
         for name, child in self._members(Module):
-            if id(child) not in path:  # a child may refer to its parent
-                yield from child._walk(f"{prefix}{name}.", path)  # noqa: SLF001
+            yield from child._walk(f"{prefix}{name}.")  # noqa: SLF001
 
     def _tensors(self, only_saved: bool = False) -> Iterator[tuple[str, Parameter]]:
         for prefix, module in self._walk():

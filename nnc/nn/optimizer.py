@@ -18,6 +18,7 @@ from nnc.core.errors import (
     suggestion,
 )
 from nnc.core.tensor import Tensor
+from nnc.graph.graph import Graph
 from nnc.ir.values import Kind, Value
 from nnc.nn.module import Module
 from nnc.runtime.executor import Executor, Options
@@ -34,13 +35,13 @@ _PICKLED = ("_parameters", "_trained", "_optimizer", "_schedule", "_clip_norm")
 class Optimizer:
     """Updates a module's parameters in place, with the arithmetic of `Graph.minimize`.
 
-    `model` is a module, or parameters by name. `schedule` gives a factor on the rate for each step,
+    `model` is a module, a graph, or parameters by name. `schedule` gives a factor on the rate for each step,
     counted from 1, and `clip_norm` limits the norm of all gradients together.
     """
 
     def __init__(
         self,
-        model: Module | Mapping[str, Parameter] | Iterable[tuple[str, Parameter]],
+        model: Module | Graph | Mapping[str, Parameter] | Iterable[tuple[str, Parameter]],
         optimizer: optimizers.Optimizer,
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
@@ -156,7 +157,7 @@ def _checked(value: Value, given: object) -> Tensor:
 
 
 def _by_name(model: Any) -> dict[str, Parameter]:
-    if isinstance(model, Module):
+    if isinstance(model, Module | Graph):
         return dict(model.named_parameters())
     entries = model.items() if isinstance(model, Mapping) else model
     pairs = list(entries) if isinstance(entries, Iterable) else [entries]

@@ -7,6 +7,7 @@ memory, so views stay valid.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -14,9 +15,10 @@ from nnc.commands.communication import data_transfer
 from nnc.commands.conversion import datatype_conversion
 from nnc.commands.framework.parameters import checked, flag
 from nnc.core.creation import tensor
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, GraphError, ParameterError, brief
 from nnc.core.layout import Layout
+from nnc.core.storage import Export
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.ir.shared import SharedTensor, current_trace
@@ -43,6 +45,14 @@ def _traced(name: str) -> Any:
         return getattr(trace.graph.capture(self), name)(*arguments, **options)
 
     return method
+
+
+def _require_no_trace(receiver: str) -> None:
+    if current_trace():
+        raise GraphError(
+            f"a graph cannot follow a parameter into {receiver}, and would miss its changes: "
+            "compute on it with nnc's functions"
+        )
 
 
 class StoredTensor(SharedTensor):
@@ -76,16 +86,21 @@ class StoredTensor(SharedTensor):
             return super().copy(device)
         return trace.graph.add(data_transfer(), [self])
 
-    def item(self) -> Any:
-        if current_trace():
-            raise GraphError(
-                "a graph would keep this number however the parameter changes: "
-                "compute with the parameter itself"
-            )
-        return super().item()
+    @property
+    def __array_priority__(self) -> float:
+        """Makes NumPy leave `array * parameter` to the parameter, which adds a node in a trace."""
+        return math.inf if current_trace() else super().__array_priority__
 
     def __repr__(self) -> str:
         return repr(self.read_only())
+
+    def _export(self, receiver: str) -> Export:
+        _require_no_trace(receiver)
+        return super()._export(receiver)
+
+    def _elements(self) -> Array:
+        _require_no_trace("Python's numbers")
+        return super()._elements()
 
     def _with_layout(self, layout: Layout, start: int = 0) -> Tensor:
         view = _View(self._storage, layout, self.offset + start, False)

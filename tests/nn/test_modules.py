@@ -114,3 +114,11 @@ def test_conversion_leaves_integers():
     assert net.scratch.dtype == "int64"
     with pytest.raises(nnc.DeviceError):
         net.to("tpu")
+
+
+def test_an_error_names_its_layer():
+    with pytest.raises(nnc.ShapeError) as caught:
+        nn.Sequential(nn.Linear(4, 2), nn.Linear(3, 2))(nnc.zeros(4))
+    assert caught.value.__notes__ == [
+        "in the layer Linear(in_features=3, out_features=2, bias=True)"
+    ]

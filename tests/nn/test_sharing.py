@@ -148,7 +148,7 @@ class Derived(nn.Module):
         return x * cmd.ewexp()(self.log_scale) + rows * 2 - self.shift.copy()
 
     def twice(self, x):
-        return self(x) + (-self.log_scale)
+        return self(x) + X[0] * self.table[0].T.contiguous()[:, 1]
 
 
 @pytest.mark.parametrize("method", ["__call__", "forward", "twice"])
@@ -168,6 +168,8 @@ def test_expressions_of_parameters_alone_are_nodes_too(method):
         lambda net, x: net.shift.__iadd__(1),
         lambda net, x: setattr(net, "shift", net.shift + 1),
         lambda net, x: float(net.log_scale),
+        lambda net, x: net.shift.tolist(),
+        lambda net, x: np.exp(net.shift),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_refused(misuse):
@@ -339,3 +341,30 @@ def test_an_imported_model_is_called(name):
     expected = outer.compile(outputs=outer.backward("y", list(gradients))).run({"x": x})
     for found, wanted in zip(gradients.values(), expected.values(), strict=True):
         assert_close(found, wanted)
+
+
+def test_a_loaded_graph_is_trained_eagerly(loaded):
+    twin = network()
+    twin.load_state_dict(loaded.parameters)
+    for model in (loaded, twin):
+        nnc.Optimizer(model, cmd.sgd(0.01)).step(nnc.grad(lambda model: model(X) ** 2)(model))
+    assert_close(loaded(X), twin(X))
+
+
+@pytest.mark.native
+@pytest.mark.one_isa
+def test_a_module_follows_its_trainer_to_a_device(target):
+    net, x = network(), nnc.tensor(X, device=target.device)
+    twin, g = copy.deepcopy(net), graph_of(net)
+    plan = g.compile()
+    plan.run({"x": X})
+    g.minimize(cmd.mse()(g["y"], g["x"]), cmd.sgd(0.5)).compile(target.device).run({"x": X})
+    trainer_of(graph_of(twin)).run({"x": X})
+    assert {p.device for p in net.state_dict().values()} == {target.device}
+    for module, feed in ((net.train(), x), (twin.train(), X)):
+        scale_in_place(module)
+        module.load_state_dict({"3.bias": X[0]}, strict=False)
+        nnc.Optimizer(module, cmd.sgd(0.01)).step(nnc.grad(lambda m, x: m(x) * x)(module, feed))
+    expected = twin.eval()(X)
+    for found in (net.eval()(x), g(x), plan.run({"x": X})["y"], net.to("cpu")(X)):
+        assert_close(found.to("cpu"), expected)
