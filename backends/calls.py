@@ -16,14 +16,14 @@ from nnc.core.devices import as_device
 from nnc.core.errors import OperandError, ParameterError, brief
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete, format_shape
-from nnc.core.tensor import Tensor
+from nnc.core.tensor import Tensor, allocator
 from nnc.native import ffi, lib
 
 
 class PreparedCall:
     """A program for one command, with the values that `cmd_exec` needs in each call."""
 
-    __slots__ = ("allocated", "device", "direct", "handle", "program", "run", "scratch_bytes")
+    __slots__ = ("allocators", "device", "direct", "handle", "program", "run", "scratch_bytes")
 
     def __init__(
         self,
@@ -37,8 +37,8 @@ class PreparedCall:
         self.run = queue.run
         (part,) = program.parts
         self.scratch_bytes = part.subprogram.scratch_bytes
-        self.allocated = tuple(region and region.layout for region in outputs)
-        """The layouts of the outputs to allocate, if the caller passes none."""
+        self.allocators = [region and allocator(region.layout, device) for region in outputs]
+        """What makes each output, if the caller passes none."""
         is_small = not self.scratch_bytes and operand_count <= lib.NNC_MAX_OPERANDS
         is_direct = is_small and self.run is lib.nnc_run
         self.direct = int(ffi.cast("uintptr_t", self.handle)) if is_direct else 0

@@ -31,6 +31,9 @@ def overhead() -> Iterator[Case]:
         {"PyTorch": lambda: torch.add(ta, tb, out=ty)},
         target=1,
     )
+    yield Case("a + b on four floats", lambda: a + b, {"PyTorch": lambda: ta + tb}, target=1)
+    yield Case("a * 0.5 on four floats", lambda: a * 0.5, {"PyTorch": lambda: ta * 0.5}, target=1)
+    yield Case("a slice of four floats", lambda: a[1:3], {"PyTorch": lambda: ta[1:3]})
     # Compile the bytecode first: an installed package has it, but a checkout may not.
     for package in (nnc, nnc.commands, nnc.backends, nnc.native):
         compileall.compile_dir(package.__path__[0], quiet=1)

@@ -78,8 +78,11 @@ def cmd_exec(
     prepared = entry[0]
 
     if outputs is None:
-        operands += [y and Tensor.allocate(y, prepared.device) for y in prepared.allocated]
-        results = tuple([tensor for tensor in operands[count:] if tensor is not None])
+        results: tuple[Tensor, ...] = ()
+        for allocate in prepared.allocators:
+            operands.append(output := allocate and allocate())
+            if output is not None:
+                results += (output,)
     else:
         results = tuple(operands[count:])
     if prepared.direct and stream is None:

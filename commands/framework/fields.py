@@ -15,6 +15,7 @@ import numpy as np
 from nnc.commands.framework import slots
 from nnc.commands.framework.parameters import Converter, checked
 from nnc.core.errors import Error, ParameterError, suggestion
+from nnc.core.memo import memoized
 from nnc.core.methods import Methods
 
 
@@ -45,13 +46,15 @@ class Declaration(type):
     if not TYPE_CHECKING:  # type checkers must see the constructor that the fields imply
 
         def __call__(cls, /, *positional, **named):
-            return _intern(cls, positional, named) if positional or named else _with_defaults(cls)
+            return _intern(cls, (positional, named)) if positional or named else _with_defaults(cls)
 
 
 _instances: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
-def _intern(declaration: Any, positional: Sequence[Any], named: dict[str, Any]) -> Any:
+@memoized
+def _intern(declaration: Any, arguments: tuple[Sequence[Any], dict[str, Any]]) -> Any:
+    positional, named = arguments
     try:
         values = _bind(declaration.parameters, positional, named)
         # The key is text, so that 0.0 differs from -0.0 and NaN equals itself.
@@ -85,7 +88,7 @@ def _how_to_call(declaration: Any) -> str:
 @functools.cache
 def _with_defaults(declaration: Any) -> Any:
     """Passes and patterns compare with commands such as `cmd.add()` thousands of times."""
-    return _intern(declaration, (), {})
+    return _intern(declaration, ((), {}))
 
 
 @functools.cache

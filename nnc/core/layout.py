@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class Layout(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return self.size == 0 or self.same_places(Layout.dense(self.shape, self.dtype))
+        return _is_contiguous(self)
 
     @property
     def is_broadcast(self) -> bool:
@@ -180,6 +181,11 @@ class Layout(NamedTuple):
         itemsize = self.dtype.itemsize
         first = as_strided(_ANCHOR.view(f"u{itemsize}"), (2,), (offset,))[1:]
         return as_strided(first, self.shape, [stride * itemsize for stride in self.strides])
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_contiguous(layout: Layout) -> bool:
+    return layout.size == 0 or layout.same_places(Layout.dense(layout.shape, layout.dtype))
 
 
 _ANCHOR = np.zeros(8, np.uint8)

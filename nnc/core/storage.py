@@ -19,7 +19,7 @@ ALIGNMENT = 64
 # Large blocks are page-aligned to avoid 4K aliasing. With malloc, each starts a little further into
 # its page than the last. A loop's loads then wait for its earlier stores to the same low address
 # bits, which can halve its speed.
-_PAGE_BYTES, _LARGE_BYTES = 4096, 128 << 10
+_PAGE_BYTES, LARGE_BYTES = 4096, 128 << 10
 address_of: Callable[[Array], int] = calls.address_of
 
 
@@ -53,7 +53,7 @@ class Storage:
         if device != "cpu":
             address, owner = driver_of(device).allocate(nbytes, device)
             return Storage(address, nbytes, device, owner)
-        alignment = ALIGNMENT if nbytes < _LARGE_BYTES else _PAGE_BYTES
+        alignment = ALIGNMENT if nbytes < LARGE_BYTES else _PAGE_BYTES
         try:
             block = np.empty(nbytes + alignment, np.uint8)
         except (MemoryError, ValueError):

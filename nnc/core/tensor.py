@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -15,8 +15,10 @@ from nnc.core.dtypes import INTEGERS, Array, DType
 from nnc.core.errors import DeviceError, DTypeError, OperandError, ShapeError
 from nnc.core.expression import MutableExpression
 from nnc.core.layout import Layout
+from nnc.core.memo import memoized
 from nnc.core.shapes import format_shape
-from nnc.core.storage import Borrowed, Export, Storage, host_array
+from nnc.core.storage import ALIGNMENT, LARGE_BYTES, Borrowed, Export, Storage, host_array
+from nnc.native import calls
 
 _EMPTY = np.empty(0)
 
@@ -27,7 +29,7 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     Strides and offsets count elements.
     """
 
-    # For speed, `cmd_exec` reads `_address` and `_signature` directly: see nnc/execute.py.
+    # For speed, native/runtime/calls.c reads and fills in these slots, and a storage's, by name.
     __slots__ = ("__weakref__", "_address", "_layout", "_signature", "_storage", "_writable")
 
     def __init__(self, storage: Storage, layout: Layout, offset: int, writable: bool) -> None:
@@ -40,7 +42,7 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     @staticmethod
     def allocate(layout: Layout, device: str) -> Tensor:
         """Uninitialised memory for a dense layout."""
-        return Tensor(Storage.allocate(layout.nbytes, device), layout, 0, True)
+        return allocator(layout, device)()
 
     @staticmethod
     def borrow(address: int, layout: Layout, device: str, owner: object, writable: bool) -> Tensor:
@@ -88,7 +90,7 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._layout.shape)
 
     @property
     def size(self) -> int:
@@ -121,33 +123,20 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     def __getitem__(self, key: Any) -> Tensor:
         """As in NumPy: a view by integers, slices, `...` and `None`, or a copy by arrays."""
-        if not shapes.is_basic_index(key):
-            return self._select(key)
-        layout, start = self._layout.select(key)
-        shapes.checked(layout.shape)
-        return self._with_layout(layout, start)
+        view = _selected(self._layout, key)
+        return self._select(key) if view is None else self._with_layout(*view)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view with another shape, in which one size may be -1. It never copies."""
-        target = tuple(shapes.whole(size, "a size") for size in shapes.unpacked(shape))
-        layout = self._layout.reshape(shapes.concrete(shapes.reshaped(self.shape, target)))
-        if layout is None:
-            raise ShapeError(
-                f"shape {format_shape(self.shape)} with strides "
-                f"{format_shape(self.strides)} has no view of "
-                f"shape {format_shape(target)}: call contiguous() first"
-            )
-        return self._with_layout(layout)
+        return self._with_layout(_reshaped(self._layout, shape))
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with its axes in the given order."""
-        order = shapes.permutation(shapes.unpacked(axes), self.ndim)
-        return self._with_layout(self._layout.permute(order))
+        return self._with_layout(_permuted(self._layout, axes))
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """A view of this tensor broadcast with `shape`."""
-        target = shapes.expanded(self.shape, shapes.as_shape(shapes.unpacked(shape)))
-        return self._with_layout(self._layout.broadcast_to(shapes.concrete(target)))
+        return self._with_layout(_expanded(self._layout, shape))
 
     def read_only(self) -> Tensor:
         """A view that no command may write to."""
@@ -303,7 +292,53 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
         return self.to("cpu").numpy()
 
     def _with_layout(self, layout: Layout, start: int = 0) -> Tensor:
-        return Tensor(self._storage, layout, self.offset + start, self._writable)
+        offset = (self._address - self._storage.address) // layout.dtype.itemsize
+        return Tensor(self._storage, layout, offset + start, self._writable)
+
+
+@functools.lru_cache(maxsize=4096)
+def allocator(layout: Layout, device: str) -> Callable[[], Tensor]:
+    """Returns a function that does `Tensor.allocate`, with all that it can worked out before."""
+    if device == "cpu" and (nbytes := layout.nbytes) < LARGE_BYTES:
+        # In Python, making a small tensor would take longer than running a command on it.
+        signature = _signature(layout, device, True)
+        return functools.partial(
+            calls.new_tensor, Tensor, Storage, layout, signature, nbytes, ALIGNMENT
+        )
+    return lambda: Tensor(Storage.allocate(layout.nbytes, device), layout, 0, True)
+
+
+@memoized
+def _selected(layout: Layout, key: object) -> tuple[Layout, int] | None:
+    """The layout and offset of an index's view, or None if the index is not a basic one."""
+    if not shapes.is_basic_index(key):
+        return None
+    view, start = layout.select(key)
+    shapes.checked(view.shape)
+    return view, start
+
+
+@memoized
+def _reshaped(layout: Layout, sizes: tuple[Any, ...]) -> Layout:
+    target = tuple(shapes.whole(size, "a size") for size in shapes.unpacked(sizes))
+    view = layout.reshape(shapes.concrete(shapes.reshaped(layout.shape, target)))
+    if view is None:
+        raise ShapeError(
+            f"shape {format_shape(layout.shape)} with strides {format_shape(layout.strides)} has "
+            f"no view of shape {format_shape(target)}: call contiguous() first"
+        )
+    return view
+
+
+@memoized
+def _permuted(layout: Layout, axes: tuple[Any, ...]) -> Layout:
+    return layout.permute(shapes.permutation(shapes.unpacked(axes), len(layout.shape)))
+
+
+@memoized
+def _expanded(layout: Layout, sizes: tuple[Any, ...]) -> Layout:
+    target = shapes.expanded(layout.shape, shapes.as_shape(shapes.unpacked(sizes)))
+    return layout.broadcast_to(shapes.concrete(target))
 
 
 def _for_numpy(value: object) -> object:

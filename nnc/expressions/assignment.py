@@ -17,7 +17,7 @@ from nnc.core import shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, OperandError, ShapeError
-from nnc.core.shapes import Shape, format_shape
+from nnc.core.shapes import format_shape
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.expressions import indexing, operators
@@ -40,9 +40,10 @@ def assign(self: Tensor, key: Any, value: Any) -> None:
         mask = key.to(self.device)[(..., *[None] * (self.ndim - key.ndim))]
         cmd_exec(_where, [mask, value.to(self.device), self], [self])
         return
-    chosen = indexing.split(self, key)
-    if not chosen.indices:
-        cmd_exec(_copy, [_broadcast(value, chosen.view.shape)], [chosen.view])
+    chosen = None if shapes.is_basic_index(key) else indexing.split(self, key)
+    if not (chosen and chosen.indices):
+        view = chosen.view if chosen else self[key]
+        cmd_exec(_copy, [_broadcast(value, view.shape)], [view])
         return
     picked, place = chosen.index_shape, chosen.place
     others = [chosen.view.shape[axis] for axis in chosen.other_axes]
@@ -56,15 +57,17 @@ def _require_writable(x: Tensor) -> None:
         raise OperandError("the tensor is read-only: write to a copy() of it")
 
 
-def _broadcast(value: Tensor, shape: Shape) -> Tensor:
+def _broadcast(value: Tensor, shape: tuple[Any, ...]) -> Tensor:
     if value.shape == shape:
         return value
+    if not value.shape:
+        return value.expand(shape)
     if not shapes.broadcasts_to(value.shape, (1,) * (value.ndim - len(shape)) + shape):
         raise ShapeError(
             f"cannot assign a value of shape {format_shape(value.shape)} to elements of shape "
             f"{format_shape(shape)}"
         )
-    return value[(0,) * (value.ndim - len(shape))].expand(shapes.concrete(shape))
+    return value[(0,) * (value.ndim - len(shape))].expand(shape)
 
 
 def _in_place(
@@ -73,6 +76,14 @@ def _in_place(
     """Makes an operator's in-place form. On floats, `command` computes it without a temporary."""
 
     def update(self: Tensor, other: Any) -> Any:
+        if (
+            command
+            and isinstance(other, Tensor)
+            and other.layout == self.layout
+            and self.dtype.is_float
+            and self.writable
+        ):
+            return cmd_exec(command, [self, other], [self])[0]
         if isinstance(other, Symbol | Dim) or not operators.is_operand(other):
             return NotImplemented  # Python then computes `self + other`, and rebinds the name
         _require_writable(self)

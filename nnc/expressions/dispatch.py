@@ -19,6 +19,7 @@ from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
 Operand: TypeAlias = "Tensor | Symbol"
+OPERANDS = (Tensor, Symbol)
 
 
 def apply(
@@ -70,7 +71,10 @@ def call(self: Command, *inputs: Any, **options: Any) -> Any:
 
 def graph_of(operands: Iterable[object]) -> Any:
     """Returns the graph of the first symbol among `operands`, or None."""
-    return next((x.graph for x in operands if isinstance(x, Symbol)), None)
+    for x in operands:
+        if isinstance(x, Symbol):
+            return x.graph
+    return None
 
 
 def graph_within(value: object) -> Any:
@@ -86,7 +90,10 @@ def graph_within(value: object) -> Any:
 
 def device_of(operands: Iterable[object]) -> str:
     """Returns the device of the first tensor among `operands`, or the CPU."""
-    return next((x.device for x in operands if isinstance(x, Tensor)), "cpu")
+    for x in operands:
+        if isinstance(x, Tensor):
+            return x.device
+    return "cpu"
 
 
 def _add_node(

@@ -62,6 +62,8 @@ class Selection(NamedTuple):
 
 def select(x: Any, key: Any) -> Any:
     """Computes `x[key]` for any index. The result is a copy if the index holds an array."""
+    if isinstance(key, Tensor) and key.dtype in INDICES and x.ndim:  # as an embedding looks up
+        return apply(_along(0), x, _entry(key, x))
     chosen = split(x, key)
     if not chosen.indices:
         return chosen.view

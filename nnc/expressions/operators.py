@@ -10,30 +10,46 @@ import numpy as np
 
 from nnc.commands import elementwise, logic
 from nnc.commands.framework.base import Command
+from nnc.commands.matrix import gemm
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import DTypeError
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import apply
+from nnc.execute import cmd_exec
+from nnc.expressions.dispatch import OPERANDS, apply
 from nnc.expressions.einsum import matrix_product
-from nnc.expressions.promotion import NUMBERS, astype, convert, promote, result_type
-from nnc.ir.symbols import Symbol
+from nnc.expressions.promotion import NUMBERS, astype, constant, convert, promote, result_type
+from nnc.ir.shared import traces
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
+
+
+_ACCEPTED = (*OPERANDS, *NUMBERS, list, tuple)
 
 
 def is_operand(value: object) -> bool:
     """False for a value whose own operators get their turn, such as an array of complex numbers."""
     if isinstance(value, np.ndarray):
         return value.dtype.name in EVERY_DTYPE and not hasattr(value, "mask")
-    return isinstance(value, (Tensor, Symbol, list, tuple, *NUMBERS))
+    return isinstance(value, _ACCEPTED)
 
 
-def _operator(function: Binary) -> Binary:
-    @functools.wraps(function)
-    def checking(a: Any, b: Any) -> Any:
+def _operator(function: Binary, on_floats: Command | None = None) -> Binary:
+    """Makes an operator of `function`, which on floats of one dtype may be just `on_floats`."""
+
+    def operator(a: Any, b: Any) -> Any:
+        # The usual cases need no promotion, which would take longer than a small command does.
+        # While a module is traced, `apply` must see its parameters.
+        if on_floats is not None and not traces:
+            if isinstance(a, Tensor) and (dtype := a.dtype).is_float:
+                if isinstance(b, Tensor) and b.dtype is dtype:
+                    return cmd_exec(on_floats, [a, b])[0]
+                if type(b) is float or type(b) is int:
+                    return cmd_exec(on_floats, [a, constant(b, dtype, a.device)])[0]
+            elif type(a) in (float, int) and isinstance(b, Tensor) and b.dtype.is_float:
+                return cmd_exec(on_floats, [constant(a, b.dtype, b.device), b])[0]
         return function(a, b) if is_operand(a) and is_operand(b) else NotImplemented
 
-    return checking
+    return operator
 
 
 def _reflected(function: Binary) -> Binary:
@@ -45,7 +61,11 @@ def _arithmetic(command: Command, on_bools: Command | None = None) -> Binary:
         a, b = promote(a, b)
         return apply(on_bools if on_bools and a.dtype is DType.BOOL else command, a, b)
 
-    return _operator(compute)
+    return _operator(compute, command)
+
+
+def _comparison(command: Command) -> Binary:
+    return _operator(functools.partial(compare, command), command)
 
 
 def _logical(command: Command, sign: str) -> Binary:
@@ -75,8 +95,7 @@ def compare(command: Command, a: Any, b: Any) -> Any:
     return apply(command, *convert((a, b), dtype))
 
 
-@_operator
-def divide(a: Any, b: Any) -> Any:
+def _divide(a: Any, b: Any) -> Any:
     return apply(elementwise.ewdiv(), *promote(a, b, floating=True))
 
 
@@ -100,22 +119,23 @@ def power(a: Any, b: Any) -> Any:
     return apply(elementwise.pow(), base, exponent)
 
 
-@_operator
-def matmul(a: Any, b: Any) -> Any:
+def _matmul(a: Any, b: Any) -> Any:
     return matrix_product(*promote(a, b))
 
 
 add = _arithmetic(elementwise.add(), logic.logical_or())
 subtract = _arithmetic(elementwise.sub())
 multiply = _arithmetic(elementwise.mul(), logic.logical_and())
+divide = _operator(_divide, elementwise.ewdiv())
+matmul = _operator(_matmul, gemm())
 remainder = _arithmetic(elementwise.mod())
 and_ = _logical(logic.logical_and(), "&")
 or_ = _logical(logic.logical_or(), "|")
 xor = _logical(logic.logical_xor(), "^")
-less = _operator(functools.partial(compare, logic.less()))
-less_equal = _operator(functools.partial(compare, logic.less_equal()))
-greater = _operator(functools.partial(compare, logic.greater()))
-greater_equal = _operator(functools.partial(compare, logic.greater_equal()))
+less = _comparison(logic.less())
+less_equal = _comparison(logic.less_equal())
+greater = _comparison(logic.greater())
+greater_equal = _comparison(logic.greater_equal())
 
 reflected_add = _reflected(add)
 reflected_subtract = _reflected(subtract)

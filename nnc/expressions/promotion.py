@@ -19,12 +19,13 @@ from nnc.core.dtypes import DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, OperandError, brief
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import Operand, apply, device_of, graph_of
+from nnc.expressions.dispatch import OPERANDS, Operand, apply, device_of, graph_of
 from nnc.ir.symbols import Symbol
 
 # NumPy's scalars count as Python's, so that `x / np.sqrt(2)` does not turn `x` into float64.
 NUMBERS = (int, float, np.integer, np.floating, np.bool_, Dim)
 _LISTS = (list, tuple, range)
+_BOOL = DType.BOOL  # an enum's members are slow to look up
 
 
 def promote(*operands: Any, floating: bool = False) -> list[Any]:
@@ -38,10 +39,17 @@ def promote(*operands: Any, floating: bool = False) -> list[Any]:
 
 def result_type(*operands: Any) -> DType:
     """The dtype to which operands promote. A number counts only if it is of a higher kind."""
-    strong = [as_operand(x).dtype for x in operands if not isinstance(x, NUMBERS)]
-    dtype = functools.reduce(promote_types, strong, DType.BOOL)
-    weak = [_default_dtype(x) for x in operands if isinstance(x, NUMBERS)]
-    return max(dtype, *weak, key=kind_of) if weak else dtype
+    strong = weak = _BOOL
+    for x in operands:
+        if isinstance(x, OPERANDS):
+            dtype = x.dtype
+        elif isinstance(x, NUMBERS):
+            weak = promote_types(weak, _default_dtype(x))
+            continue
+        else:
+            dtype = as_operand(x).dtype
+        strong = dtype if strong is _BOOL or strong is dtype else promote_types(strong, dtype)
+    return strong if weak is _BOOL or kind_of(weak) <= kind_of(strong) else weak
 
 
 @functools.cache
@@ -57,21 +65,22 @@ def promote_types(a: DType, b: DType) -> DType:
 
 def convert(operands: Sequence[Any], dtype: DType, beside: Sequence[Any] = ()) -> list[Any]:
     """Gives each operand `dtype`. Numbers and arrays join the others, and those `beside` them."""
-    peers = (*operands, *beside)
-
-    def converted(x: Any) -> Any:
-        if isinstance(x, NUMBERS):
-            return scalar(x, dtype, *peers)
-        if isinstance(x, _LISTS):  # directly, since float32 in between would round a float64
-            return tensor(x, dtype, device_of(peers))
-        return astype(as_operand(x, *peers), dtype, copy=False)
-
-    return [converted(x) for x in operands]
+    converted = []
+    for x in operands:
+        if isinstance(x, OPERANDS):
+            converted.append(x if x.dtype is dtype else apply(_conversion(dtype), x))
+        elif isinstance(x, NUMBERS):
+            converted.append(scalar(x, dtype, *operands, *beside))
+        elif isinstance(x, _LISTS):  # directly, since float32 in between would round a float64
+            converted.append(tensor(x, dtype, device_of((*operands, *beside))))
+        else:
+            converted.append(astype(as_operand(x, *operands, *beside), dtype, copy=False))
+    return converted
 
 
 def as_operand(value: Any, *peers: Any) -> Operand:
     """Converts an array, list or number to a tensor, on the device of the tensors in `peers`."""
-    if isinstance(value, Tensor | Symbol):
+    if isinstance(value, OPERANDS):
         return value
     if isinstance(value, NUMBERS):
         number: Operand = scalar(value, _default_dtype(value), *peers)
@@ -88,7 +97,12 @@ def scalar(value: Any, dtype: DType, *peers: Any) -> Any:
         symbol = next(x for x in peers if isinstance(x, Symbol))
         return apply(creation.set(value), out=Spec((), dtype), like=symbol)
     number = value.item() if isinstance(value, np.generic) else value
-    return _constant(number, dtype, device_of(peers), number == 0 and math.copysign(1, number))
+    return constant(number, dtype, device_of(peers))
+
+
+def constant(number: float, dtype: DType, device: str) -> Tensor:
+    """A Python number as a read-only tensor of rank 0."""
+    return _constant(number, dtype, device, number == 0 and math.copysign(1, number))
 
 
 def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Any:
@@ -111,10 +125,6 @@ def _constant(number: float, dtype: DType, device: str, sign_of_zero: float) -> 
         limits = np.iinfo(dtype.numpy) if not dtype.is_float else None
         if number.bit_length() > 1023 or (limits and not limits.min <= number <= limits.max):
             raise DTypeError(f"the number {brief(number)} is out of range for {dtype}")
-    if dtype is DType.BFLOAT16:  # NumPy knows this dtype only with ml_dtypes
-        wide = tensor(float(number), DType.FLOAT64)
-        narrow: Tensor = apply(_conversion(dtype), wide)
-        return narrow.to(device).read_only()
     return tensor(float(number) if dtype.is_float else number, dtype, device).read_only()
 
 

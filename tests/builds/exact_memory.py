@@ -4,7 +4,7 @@ an access one byte past an operand or a command's scratch."""
 import ctypes
 
 from nnc.backends.scratch import ScratchPool
-from nnc.core import storage
+from nnc.core import storage, tensor
 from nnc.core.errors import OutOfMemoryError
 from nnc.testing import canaries
 
@@ -25,5 +25,7 @@ def allocate(nbytes, device):
 
 def pytest_configure():
     storage.Storage.allocate = staticmethod(allocate)
+    tensor.LARGE_BYTES = 0  # or small tensors would not come from `Storage.allocate`
+    tensor.allocator.cache_clear()
     ScratchPool.give_back = lambda pool, block, needed: None
     canaries.MARGIN = 1  # a view then ends where its buffer does
