@@ -37,7 +37,9 @@ class PreparedCall:
         self.run = queue.run
         (part,) = program.parts
         self.scratch_bytes = part.subprogram.scratch_bytes
-        self.allocators = [region and allocator(region.layout, device) for region in outputs]
+        self.allocators = [
+            region and allocator(region.layout, device, recycles=True) for region in outputs
+        ]
         """What makes each output, if the caller passes none."""
         is_small = not self.scratch_bytes and operand_count <= lib.NNC_MAX_OPERANDS
         is_direct = is_small and self.run is lib.nnc_run

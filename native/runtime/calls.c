@@ -2,6 +2,7 @@
 // module of its own, since cffi cannot pass Python objects.
 #include <Python.h>
 
+#include "runtime/blocks.h"
 #include "runtime/keys.h"
 #include "runtime/run.h"
 
@@ -97,6 +98,9 @@ static PyMethodDef functions[] = {
     {"new_tensor", (PyCFunction)(void (*)(void))new_tensor, METH_FASTCALL,
      "new_tensor(Tensor, Storage, layout, signature, nbytes, alignment): an uninitialised tensor\n"
      "on the CPU."},
+    {"take_block", take_block, METH_O,
+     "take_block(nbytes): the address of a block, and an owner that gives it back on dying."},
+    {"free_spare_blocks", free_spare_blocks, METH_NOARGS, "Frees the blocks that were given back."},
     {"plain_key", plain_key, METH_O,
      "plain_key(value): a hashable key that only the same plain value has, or else None."},
     {"address_of", address_of, METH_O, "address_of(array): the address of its first element."},

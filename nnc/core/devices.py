@@ -9,6 +9,7 @@ from typing import Protocol
 from nnc.core import lazy
 from nnc.core.errors import DeviceError, brief
 from nnc.core.hooks import Hook
+from nnc.native import calls
 
 
 class Driver(Protocol):
@@ -81,7 +82,8 @@ def devices() -> list[str]:
 
 
 def release_memory() -> None:
-    """Free the working memory that plans and commands keep, and the GPU memory cached for reuse."""
+    """Free the working memory that plans and commands keep, and the memory cached for reuse."""
     memory_release.fire()
+    calls.free_spare_blocks()
     for driver in _loaded.values():
         driver.release_cache()

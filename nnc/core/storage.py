@@ -60,6 +60,15 @@ class Storage:
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on {device}") from None
         return Storage(-(-address_of(block) // alignment) * alignment, nbytes, device, block)
 
+    @staticmethod
+    def recycled(nbytes: int) -> Storage:
+        """A large block on the CPU, from the cache in native/runtime/blocks.c."""
+        try:
+            address, block = calls.take_block(nbytes)
+        except MemoryError:
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes on cpu") from None
+        return Storage(address, nbytes, "cpu", block)
+
 
 class Borrowed(Storage):
     """Memory that belongs to NumPy or another library."""

@@ -297,15 +297,22 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
 
 @functools.lru_cache(maxsize=4096)
-def allocator(layout: Layout, device: str) -> Callable[[], Tensor]:
-    """Returns a function that does `Tensor.allocate`, with all that it can worked out before."""
-    if device == "cpu" and (nbytes := layout.nbytes) < LARGE_BYTES:
+def allocator(layout: Layout, device: str, recycles: bool = False) -> Callable[[], Tensor]:
+    """Returns a function that does `Tensor.allocate`, with all that it can worked out before.
+
+    Eager results set `recycles`, since more of their sizes will follow. Memory that weights had
+    should rather go back to the system.
+    """
+    nbytes = layout.nbytes
+    if device == "cpu" and nbytes < LARGE_BYTES:
         # In Python, making a small tensor would take longer than running a command on it.
         signature = _signature(layout, device, True)
         return functools.partial(
             calls.new_tensor, Tensor, Storage, layout, signature, nbytes, ALIGNMENT
         )
-    return lambda: Tensor(Storage.allocate(layout.nbytes, device), layout, 0, True)
+    if device == "cpu" and recycles:
+        return lambda: Tensor(Storage.recycled(nbytes), layout, 0, True)
+    return lambda: Tensor(Storage.allocate(nbytes, device), layout, 0, True)
 
 
 @memoized

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from nnc.commands.communication import data_transfer
@@ -12,7 +13,7 @@ from nnc.core.creation import as_tensor
 from nnc.core.errors import OperandError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
-from nnc.core.tensor import Tensor
+from nnc.core.tensor import Tensor, allocator
 from nnc.execute import cmd_exec
 from nnc.ir.shared import SharedTensor, current_trace, traces
 from nnc.ir.symbols import Symbol
@@ -45,10 +46,8 @@ def apply(
         results = cmd_exec(operation, [*operands])
     else:
         device = device_of((*operands, like))
-        outputs = [
-            spec and Tensor.allocate(Layout.dense(shapes.concrete(spec.shape), spec.dtype), device)
-            for spec in ([out] if isinstance(out, Spec) else out)
-        ]
+        specs = [out] if isinstance(out, Spec) else out
+        outputs = [spec and _allocator(spec, device)() for spec in specs]
         results = cmd_exec(operation, [*operands], outputs)
     return results[0] if len(results) == 1 else results
 
@@ -94,6 +93,11 @@ def device_of(operands: Iterable[object]) -> str:
         if isinstance(x, Tensor):
             return x.device
     return "cpu"
+
+
+@functools.lru_cache(maxsize=1024)
+def _allocator(spec: Spec, device: str) -> Callable[[], Tensor]:
+    return allocator(Layout.dense(shapes.concrete(spec.shape), spec.dtype), device, recycles=True)
 
 
 def _add_node(

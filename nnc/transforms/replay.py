@@ -16,7 +16,7 @@ from nnc.core.creation import zeros
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
-from nnc.core.tensor import Tensor
+from nnc.core.tensor import Tensor, allocator
 from nnc.execute import cmd_exec
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
@@ -78,7 +78,7 @@ def _run(
             # Saved operands come last, and lie on the device on which the forward ran.
             device = next((x.device for x in reversed(operands) if x is not None), device)
             operands = [None if x is None else x.to(device) for x in operands]
-        results = [layout and Tensor.allocate(layout, device) for layout in layouts]
+        results = [layout and allocator(layout, device, recycles=True)() for layout in layouts]
         cmd_exec(operation, operands, results, backend=backend)
         for register, result in zip(outputs, results, strict=True):
             registers[register] = result

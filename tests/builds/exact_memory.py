@@ -25,6 +25,7 @@ def allocate(nbytes, device):
 
 def pytest_configure():
     storage.Storage.allocate = staticmethod(allocate)
+    storage.Storage.recycled = staticmethod(lambda nbytes: allocate(nbytes, "cpu"))
     tensor.LARGE_BYTES = 0  # or small tensors would not come from `Storage.allocate`
     tensor.allocator.cache_clear()
     ScratchPool.give_back = lambda pool, block, needed: None
