@@ -6,7 +6,7 @@ Their operands may lie on several devices, and in several MPI ranks.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, Specs
@@ -14,6 +14,9 @@ from nnc.commands.framework.parameters import margin
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import EVERY_DTYPE
 from nnc.core.shapes import Spec
+
+if TYPE_CHECKING:
+    from nnc.core.operands import Operand, R
 
 __all__ = ["comm_allreduce", "comm_broadcast", "comm_reduce", "data_transfer"]
 
@@ -26,6 +29,10 @@ class Communication(Forward):
     inputs = "x..."
     outputs = "y..."
     backward_reads = "dy..."
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *inputs: Operand[R] | None, **options: Any) -> Any: ...
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         dy: Spec | list[Spec] = known["dy"]

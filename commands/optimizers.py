@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from nnc.commands.framework import rules, slots
 from nnc.commands.framework.base import Forward, Specs
@@ -22,6 +22,9 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import OperandError, ParameterError
 from nnc.core.shapes import Spec
 
+if TYPE_CHECKING:
+    from nnc.core.operands import Operand, R
+
 __all__ = ["adam", "adamw", "lamb", "rmsprop", "sgd"]
 
 # Clipping adds this to the norm before it divides, as PyTorch does.
@@ -37,6 +40,10 @@ class Optimizer(Forward):
     flops_per_element = 10
     decouples_decay: ClassVar[bool] = False
     """True for decoupled weight decay. Otherwise `decay·x` is added to the gradient."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *inputs: Operand[R] | None, **options: Any) -> Any: ...
 
     @property
     def state_slots(self) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, Specs
 from nnc.commands.framework.parameters import Axis, Extent, Flag
@@ -10,6 +12,9 @@ from nnc.core import shapes
 from nnc.core.dtypes import EVERY_DTYPE, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, format_shape
+
+if TYPE_CHECKING:
+    from nnc.core.operands import Operand, R
 
 __all__ = ["top_k"]
 
@@ -28,6 +33,10 @@ class top_k(Forward):
     backward_reads = "dy, indices"
     no_gradient = "indices"
     accepted_dtypes = EVERY_DTYPE
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *inputs: Operand[R] | None, **options: Any) -> tuple[R, R]: ...  # type: ignore[override]
 
     def infer(self, x: Spec) -> Specs:
         dtype, axis = (

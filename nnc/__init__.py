@@ -34,7 +34,13 @@ from nnc.core.errors import (
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 
-Deferred.import_module = lambda name: lazy.import_module(f"nnc.expressions.{name}")
+
+def _module_of_methods(name: str) -> object:
+    """A module that is named without its package lies in nnc.expressions."""
+    return lazy.import_module(f"nnc.{name}" if "." in name else f"nnc.expressions.{name}")
+
+
+Deferred.import_module = _module_of_methods
 
 # These are imported on first use, which keeps start-up short.
 _DEFERRED = {
@@ -66,13 +72,14 @@ _DEFERRED = {
 _FUNCTIONS = """
     abs absolute add all any arange arctan argmax argmin argsort astype atan broadcast_to ceil clip
     concat concatenate cos count_nonzero cumsum cumulative_sum detach divide dot einsum empty
-    empty_like equal erf exp expand_dims eye flatten flip floor floor_divide fmod full full_like
-    greater greater_equal isfinite isinf isnan less less_equal linspace log log_softmax logical_and
-    logical_not logical_or logical_xor logsumexp matmul matrix_transpose max maximum mean min
-    minimum mod moveaxis multiply negative not_equal one_hot ones ones_like outer pad permute_dims
-    positive pow power prod ravel reciprocal remainder repeat reshape roll round sigmoid sign sin
-    softmax sort split sqrt square squeeze stack std subtract sum swapaxes take take_along_axis tan
-    tanh tensordot tile top_k transpose tril triu trunc unstack var vecdot where zeros zeros_like
+    empty_like equal erf exp expand_dims expm1 eye flatten flip floor floor_divide fmod full
+    full_like greater greater_equal isfinite isinf isnan less less_equal linspace log log10 log1p
+    log2 log_softmax logical_and logical_not logical_or logical_xor logsumexp matmul
+    matrix_transpose max maximum mean min minimum mod moveaxis multiply negative not_equal one_hot
+    ones ones_like outer pad permute_dims positive pow power prod ravel reciprocal remainder repeat
+    reshape roll round sigmoid sign sin softmax sort split sqrt square squeeze stack std subtract
+    sum swapaxes take take_along_axis tan tanh tensordot tile top_k transpose tril triu trunc
+    unstack var vecdot where zeros zeros_like
 """
 _DEFERRED |= dict.fromkeys(_FUNCTIONS.split(), "nnc.expressions.functions")
 _SUBMODULES = ("formats", "graph", "linalg", "nn", "random", "training")

@@ -36,5 +36,7 @@ if not _typing.TYPE_CHECKING:  # type checkers would take any name for a command
 
         if name in ("expand", "reshape", "slice", "view"):
             raise AttributeError(f"{name!r} is no command, but a view: call a method, or index")
+        if name in ("einsum", "expand_dims", "roll", "split", "squeeze", "stack"):
+            raise AttributeError(f"{name!r} is no command, but the function nnc.{name}")
         known = [each for each, declaration in registered.items() if is_built_in(declaration)]
         raise missing_attribute(__name__, name, known)

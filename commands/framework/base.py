@@ -23,6 +23,9 @@ from nnc.core.dtypes import FLOATS, DType
 from nnc.core.errors import Error, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
 
+if TYPE_CHECKING:
+    from nnc.core.operands import Operand, R
+
 # Running in place is only an optimisation, so it is skipped for a call that has more pairs of an
 # input and an output than this to test.
 _MOST_PAIRS = 2048
@@ -197,6 +200,9 @@ class Forward(Command, metaclass=Declaration):
 
         None stands for an output that can have any shape and dtype.
         """
+
+        # Nearly every forward has one required output. The others declare this again.
+        def __call__(self, *inputs: Operand[R] | None, **options: Any) -> R: ...
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
         """Deduces the spec of an input that the backward was not given, or returns None."""

@@ -65,7 +65,7 @@ def _intern(declaration: Any, arguments: tuple[Sequence[Any], dict[str, Any]]) -
         vars(instance).update(values)
         instance.check_parameters()
     except Error as error:
-        if any(map(_is_operand, (*positional, *named.values()))):
+        if declaration.inputs and any(map(_is_operand, (*positional, *named.values()))):
             error.args = (f"{error}{_how_to_call(declaration)}",)
         raise error.within(declaration.name) from None
     return _instances.setdefault(key, instance)

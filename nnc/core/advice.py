@@ -53,7 +53,8 @@ _FOR_NNC = {
     "optim": "use nnc.Optimizer(module, cmd.adamw())",
 }
 _IN_SUBMODULES = """
-    linalg.norm random.categorical random.integers random.normal random.permutation random.uniform
+    linalg.norm nn.Module nn.Parameter random.categorical random.integers random.normal
+    random.permutation random.uniform
 """
 
 

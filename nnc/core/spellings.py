@@ -37,7 +37,7 @@ _SYNONYMS = """
     binary_crossentropy binary_cross_entropy bce bce_loss
     sigmoid_binary_crossentropy binary_cross_entropy_with_logits bce_with_logits
     mse mse_loss mean_squared_error
-    smooth_l1 smooth_l1_loss huber_loss huber l1_loss
+    smooth_l1 smooth_l1_loss huber_loss huber
     convolution conv conv1d conv2d conv3d
     convolution_transpose conv_transpose conv_transpose1d conv_transpose2d conv_transpose3d deconv
     max_pool max_pool1d max_pool2d max_pool3d
@@ -116,6 +116,8 @@ _SYNONYMS = """
     random.permutation randperm
     random.categorical multinomial
     linalg.norm norm
+    nn.Module module
+    nn.Parameter parameter
     normal randn standard_normal
     uniform rand random
     integers randint

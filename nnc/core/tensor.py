@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from nnc.core import dlpack, recording, shapes
+from nnc.core.deferred import deferred
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import INTEGERS, Array, DType
 from nnc.core.errors import DeviceError, DTypeError, OperandError, ShapeError
@@ -267,6 +268,9 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     def __reduce__(self) -> tuple[Any, ...]:
         self._export("a pickle")
         return _unpickle, (raw_array(self.to("cpu")), self.dtype, self.device)
+
+    @deferred("inspection.notebook.tensor_html")
+    def _repr_html_(self) -> Any: ...
 
     def __repr__(self) -> str:
         prefix = "nnc.tensor("

@@ -4,13 +4,13 @@ A named size does not know its graph. So the symbol joins the graph that is bein
 the one from which this thread last read a shape with those names.
 """
 
-# mypy: disable-error-code="no-any-return"
+# mypy: disable-error-code="no-any-return, overload-overlap"
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Protocol, TypeAlias, cast, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, cast, overload
 
 from nnc import cmd
 from nnc.commands.framework import rules
@@ -20,16 +20,17 @@ from nnc.core import creation, dims, shapes
 from nnc.core.creation import Order
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType, DTypeLike, as_dtype
-from nnc.core.errors import GraphError, ParameterError
+from nnc.core.errors import DTypeError, GraphError, ParameterError, brief
 from nnc.core.shapes import Spec, format_shape
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import apply
 from nnc.expressions.promotion import result_type
-from nnc.expressions.signatures import Input, P, R, operand, public
+from nnc.expressions.signatures import Input, R, operand, public
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol, graphs_by_last_use
 
 Sizes: TypeAlias = int | Dim | Sequence[int | Dim]
+P = ParamSpec("P")
 
 
 class _Creator(Protocol[P]):
@@ -38,7 +39,7 @@ class _Creator(Protocol[P]):
     @overload
     def __call__(self, shape: int | Sequence[int], *args: P.args, **kwargs: P.kwargs) -> Tensor: ...
     @overload
-    def __call__(self, shape: Sizes, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    def __call__(self, shape: Sizes, *args: P.args, **kwargs: P.kwargs) -> Symbol: ...
 
 
 def _creator(function: Callable[Concatenate[Sizes, P], Any]) -> _Creator[P]:
@@ -78,6 +79,11 @@ def generate(command: Command, spec: Spec, device: str, graph: Any) -> Any:
     )
 
 
+def _refuse_size(dtype: object) -> None:
+    if isinstance(dtype, int | Dim):
+        raise DTypeError(f"unsupported dtype {brief(dtype)}: a shape is one tuple, such as (2, 3)")
+
+
 def _filled(shape: Any, value: Any, dtype: DTypeLike, graph: Any) -> Any:
     return generate(cmd.set(value), Spec(shapes.as_shape(shape), as_dtype(dtype)), "cpu", graph)
 
@@ -92,6 +98,7 @@ def full(
     order: Order = "C",
 ) -> Any:
     """A tensor with `value` in every element."""
+    _refuse_size(dtype)
     if (graph := graph_for((*shapes.listed(shape), value))) is not None:
         return _filled(shape, value, dtype, graph)
     return creation.full(cast("Any", shape), cast("float", value), dtype, device, order=order)
@@ -102,6 +109,7 @@ def empty(
     shape: Sizes, dtype: DTypeLike = "float32", device: str = "cpu", *, order: Order = "C"
 ) -> Any:
     """An uninitialised tensor, row-major or, with `order="F"`, column-major."""
+    _refuse_size(dtype)
     if (graph := graph_for(shapes.listed(shape))) is not None:
         return _filled(shape, 0, dtype, graph)
     return creation.empty(cast("Any", shape), dtype, device, order=order)
@@ -176,7 +184,7 @@ def arange(
     step: float = 1,
     dtype: DTypeLike | None = None,
     device: str = "cpu",
-) -> Any: ...
+) -> Symbol: ...
 @public
 def arange(
     start: Any,
@@ -208,6 +216,8 @@ def arange(
 
 
 def _number(name: str, value: object) -> Any:
+    if isinstance(value, Tensor) and not value.ndim:
+        value = value.item()
     return value if isinstance(value, Dim) else checked(name, value, finite)
 
 
@@ -232,7 +242,7 @@ def linspace(
     *,
     dtype: DTypeLike = "float32",
     device: str = "cpu",
-) -> Any: ...
+) -> Symbol: ...
 @public
 def linspace(
     start: float,
@@ -272,7 +282,7 @@ def eye(
     k: Size = 0,
     dtype: DTypeLike = "float32",
     device: str = "cpu",
-) -> Any: ...
+) -> Symbol: ...
 @public
 def eye(
     rows: Size,

@@ -4,6 +4,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,12 @@ def _pair(a: object, b: object) -> list[Any]:
 
 def _truths(*operands: object) -> list[Any]:
     return convert(operands, DType.BOOL)
+
+
+def _in_float64(function: Callable[[Any], Any], x: object) -> Any:
+    """Computes in float64, so that narrower results are rounded only once."""
+    value = floating(x)
+    return function(value.astype(DType.FLOAT64, copy=False)).astype(value.dtype, copy=False)
 
 
 def _rounded(command: Command, x: object) -> Any:
@@ -85,6 +93,36 @@ def exp(x: Input[R], /) -> R:
 def log(x: Input[R], /) -> R:
     """The natural logarithm."""
     return apply(cmd.ewlog(), floating(x))
+
+
+@public
+def log2(x: Input[R], /) -> R:
+    """The logarithm to the base 2."""
+    return _in_float64(lambda x: log(x) / math.log(2), x)
+
+
+@public
+def log10(x: Input[R], /) -> R:
+    """The logarithm to the base 10."""
+    return _in_float64(lambda x: log(x) / math.log(10), x)
+
+
+@public
+def log1p(x: Input[R], /) -> R:
+    """`log(1 + x)`, which stays accurate for a small `x`."""
+    value = floating(x)
+    rounded = 1 + value
+    # To first order, this restores what rounding the sum has lost.
+    lost = (value - (rounded - 1)) / rounded
+    return log(rounded) + detach(where(isfinite(lost), lost, 0))
+
+
+@public
+def expm1(x: Input[R], /) -> R:
+    """`exp(x) - 1`, which stays accurate for a small `x`."""
+    value = floating(x)
+    # Near 0 the difference cancels, but an equal product does not.
+    return where(abs(value) < 1, tanh(value / 2) * (exp(clip(value, -1, 1)) + 1), exp(value) - 1)
 
 
 @public

@@ -1,18 +1,19 @@
 """Functions that reshape, reorder, join, split and pad. On tensors, many return a view."""
 
-# mypy: disable-error-code="no-any-return"
+# mypy: disable-error-code="no-any-return, overload-overlap"
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 
 from nnc import cmd
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim, Size
+from nnc.core.dtypes import Array
 from nnc.core.errors import OperandError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import ShapeLike, Spec, format_shape
 from nnc.core.tensor import Tensor
@@ -21,13 +22,13 @@ from nnc.expressions.dispatch import apply
 from nnc.expressions.promotion import promote
 from nnc.expressions.signatures import Axes, Input, R, axes_in, axis_in, operand, public
 from nnc.ir.symbols import Symbol
-from nnc.ir.views import Expand, Permute, Reshape, Slice
+from nnc.ir.views import Expand, Reshape
 
 _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "wrap"}
 
 
 def _along(x: Any, axis: int, entry: int | slice) -> Any:
-    return apply(Slice((*[shapes.WHOLE_AXIS] * axis, entry)), x)
+    return x[(*[shapes.WHOLE_AXIS] * axis, entry)]
 
 
 def _parts(arrays: Any) -> list[Any]:
@@ -42,7 +43,14 @@ def _parts(arrays: Any) -> list[Any]:
 @public
 def reshape(x: Input[R], /, shape: ShapeLike) -> R:
     """`x` in another shape, in which one size may be -1. It copies if the strides allow no view."""
-    return apply(Reshape(shape), operand(x))
+    value = operand(x)
+    if (
+        isinstance(value, Tensor)
+        and value.is_contiguous
+        and not dims.mentioned(shapes.listed(shape))
+    ):
+        return cast("Any", value).reshape(shape)
+    return apply(Reshape(shape), placed(value, shapes.listed(shape)))
 
 
 @public
@@ -95,7 +103,7 @@ def permute_dims(x: Input[R], /, axes: Sequence[int] | None = None) -> R:
             f"expected an order of all {value.ndim} axes, found {format_shape(order)}: "
             f"swapaxes({order[0]}, {order[1]}) swaps two"
         )
-    return apply(Permute(order), value)
+    return value.permute(order)
 
 
 def transpose_method(x: Any, /, *axes: Any) -> Any:
@@ -113,7 +121,7 @@ def matrix_transpose(x: Input[R], /) -> R:
 def swapaxes(x: Input[R], /, axis1: int, axis2: int) -> R:
     """A view with two axes swapped."""
     value = operand(x)
-    return apply(Permute(cmd.transpose(axis1, axis2).order(value.ndim)), value)
+    return value.permute(cmd.transpose(axis1, axis2).order(value.ndim))
 
 
 @public
@@ -126,7 +134,7 @@ def moveaxis(x: Input[R], /, source: int | Sequence[int], destination: int | Seq
     order = [axis for axis in range(value.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    return apply(Permute(order), value)
+    return value.permute(order)
 
 
 @public
@@ -138,8 +146,12 @@ def broadcast_to(x: Input[R], /, shape: ShapeLike) -> R:
     return apply(Expand(target), placed(value, target))
 
 
+@overload
+def concat(arrays: Sequence[Input[Tensor]] | Tensor | Array, /, axis: int | None = 0) -> Tensor: ...
+@overload
+def concat(arrays: Sequence[Input[Symbol]], /, axis: int | None = 0) -> Symbol: ...
 @public
-def concat(arrays: Sequence[Input[R]], /, axis: int | None = 0) -> R:
+def concat(arrays: Any, /, axis: int | None = 0) -> Any:
     """Joins tensors along an existing axis. With `axis=None`, each is flattened first."""
     parts = _parts(arrays)
     if axis is None:
@@ -147,8 +159,12 @@ def concat(arrays: Sequence[Input[R]], /, axis: int | None = 0) -> R:
     return apply(cmd.concat(axis), *parts)
 
 
+@overload
+def stack(arrays: Sequence[Input[Tensor]] | Tensor | Array, /, axis: int = 0) -> Tensor: ...
+@overload
+def stack(arrays: Sequence[Input[Symbol]], /, axis: int = 0) -> Symbol: ...
 @public
-def stack(arrays: Sequence[Input[R]], /, axis: int = 0) -> R:
+def stack(arrays: Any, /, axis: int = 0) -> Any:
     """Joins tensors of one shape along a new axis."""
     first, *_ = parts = _parts(arrays)
     for part in parts:

@@ -13,7 +13,8 @@ from typing import Any
 
 from nnc import cmd
 from nnc.core.dtypes import DType, DTypeLike
-from nnc.core.errors import ParameterError
+from nnc.core.errors import ParameterError, brief
+from nnc.core.methods import Methods
 from nnc.expressions.dispatch import apply
 from nnc.expressions.manipulation import pad, ravel, reshape
 from nnc.expressions.signatures import Axes, Input, R, axis_in, floating, operand, public
@@ -21,9 +22,17 @@ from nnc.expressions.signatures import Axes, Input, R, axis_in, floating, operan
 
 def _summable(x: object, dtype: DTypeLike | None) -> Any:
     value = operand(x)
+    if isinstance(dtype, bool):
+        raise ParameterError(f"the third argument is dtype: write keepdims={dtype}", "dtype")
     if dtype is None and value.dtype.is_float:
         return value
     return value.astype(DType.INT64 if dtype is None else dtype, copy=False)
+
+
+def _refuse_operand(axis: object, name: str) -> None:
+    if isinstance(axis, Methods | float):
+        message = f"expected an axis, found {brief(axis)}: nnc.{name}(a, b) compares two operands"
+        raise ParameterError(message, "axis")
 
 
 def _correction(ddof: float, correction: float | None) -> float:
@@ -67,12 +76,14 @@ def mean(
 @public
 def max(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
     """The largest value, or NaN if there is one."""
+    _refuse_operand(axis, "maximum")
     return apply(cmd.reduce_max(axis, keepdims), operand(x))
 
 
 @public
 def min(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
     """The smallest value, or NaN if there is one."""
+    _refuse_operand(axis, "minimum")
     return apply(cmd.reduce_min(axis, keepdims), operand(x))
 
 

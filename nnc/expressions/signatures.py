@@ -4,48 +4,38 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from nnc.core import shapes
 from nnc.core.dims import Dim
-from nnc.core.dtypes import Array
 from nnc.core.errors import ParameterError, suggestion
 from nnc.core.methods import Axes as Axes
-from nnc.core.methods import Methods
-from nnc.core.tensor import Tensor
+from nnc.core.operands import Operand
+from nnc.core.operands import R as R
 from nnc.expressions.promotion import as_operand, promote
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    R = typing_extensions.TypeVar("R", default=Tensor)
-    """The result's type: `Symbol` if any operand is a symbol, and else `Tensor`."""
-else:
-    R = TypeVar("R")
-
-Input: TypeAlias = Methods[R] | Tensor | Array | Sequence[Any] | float | Dim
-P = ParamSpec("P")
-T = TypeVar("T")
+Input: TypeAlias = Operand[R] | Sequence[Any] | float | Dim
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class KeywordError(ParameterError, TypeError):
     """An unknown keyword argument, for which Python itself raises a TypeError."""
 
 
-def public(function: Callable[P, T]) -> Callable[P, T]:
+def public(function: F) -> F:
     """Makes the error for an unknown keyword, such as PyTorch's `dim`, name the right one."""
     code = function.__code__
     known = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
 
     @functools.wraps(function)
-    def checking(*positional: P.args, **named: P.kwargs) -> T:
+    def checking(*positional: Any, **named: Any) -> Any:
         for name in named:
             if name not in known:
                 message = f"unknown argument {name!r}{suggestion(name, known)}"
                 raise KeywordError(f"{function.__name__}: {message}", name)
         return function(*positional, **named)
 
-    return checking
+    return cast("F", checking)
 
 
 def operand(x: object, *peers: object) -> Any:

@@ -15,6 +15,7 @@ from nnc.commands.logic import Predicate
 from nnc.compiler.passes.dead_code import remove_unused
 from nnc.core import shapes
 from nnc.core.creation import tensor
+from nnc.core.deferred import deferred
 from nnc.core.errors import Error, GraphError, brief, suggestion
 from nnc.graph.plan import Plan
 from nnc.ir.builder import Builder
@@ -174,6 +175,9 @@ class Graph(Builder):
     def writer(graph: Graph, path: str | os.PathLike[str]) -> None:
         """Does what `save` does, without waiting for a training step in another thread."""
         formats.write(graph.function(), path)
+
+    @deferred("inspection.notebook.graph_html")
+    def _repr_html_(self) -> Any: ...
 
     def _plan(self, outputs: Mapping[str, Symbol], options: Options) -> Plan:
         if not outputs and not self._states:

@@ -10,7 +10,7 @@ from typing import Any
 from nnc.core.shapes import Spec
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
-from nnc.inspection import arguments, drawing, text
+from nnc.inspection import arguments, drawing, notebook, text
 from nnc.inspection.provenance import Provenance, ProvenanceTracer
 from nnc.ir.values import Kind, Value
 
@@ -70,6 +70,9 @@ class Description:
 
     def __str__(self) -> str:
         return self.table()
+
+    def _repr_html_(self) -> str:
+        return notebook.table_html(self.table())
 
     def _footer(self) -> str:
         counts = f"{len(self.nodes):,} nodes, {self.parameters:,} parameter elements"

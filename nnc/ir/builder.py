@@ -7,10 +7,13 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeGuard, cast
+from typing import Any, TypeAlias, TypeGuard, cast, overload
 
-from nnc.commands.framework.base import Command
+from nnc.commands.communication import Communication
+from nnc.commands.framework.base import Command, Forward
 from nnc.commands.framework.parameters import checked, flag
+from nnc.commands.optimizers import Optimizer
+from nnc.commands.sorting import top_k
 from nnc.core import dims, shapes
 from nnc.core.creation import TensorLike, as_tensor, tensor
 from nnc.core.dims import Dim, Size
@@ -243,6 +246,28 @@ class Builder:
             self._register(self._symbol_type()(self, renamed))
         return [self._stored[variable_of(value)] for value in values]
 
+    @overload
+    def add(  # type: ignore[overload-overlap]
+        self, command: top_k, inputs: Sequence[Operand] = (), out: None = None
+    ) -> tuple[Symbol, Symbol]: ...
+    @overload
+    def add(
+        self,
+        command: Optimizer | Communication,
+        inputs: Sequence[Operand] = (),
+        out: Out | Sequence[Out] = None,
+    ) -> Any: ...
+    @overload
+    def add(
+        self, command: Forward | View, inputs: Sequence[Operand] = (), out: Out = None
+    ) -> Symbol: ...
+    @overload
+    def add(
+        self,
+        command: Command | View,
+        inputs: Sequence[Operand] = (),
+        out: Out | Sequence[Out] = None,
+    ) -> Any: ...
     def add(
         self,
         command: Command | View,

@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nnc.core import shapes
+from nnc.core import dims, shapes
+from nnc.core.dims import Size
 from nnc.core.errors import GraphError
 from nnc.core.expression import Expression
 from nnc.core.shapes import Shape, ShapeLike
@@ -54,6 +55,11 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         _recent.graphs.pop(self.graph, None)
         _recent.graphs[self.graph] = None
         return self.spec.shape
+
+    @property
+    def size(self) -> Size:
+        """The number of elements, which may be an expression in named sizes."""
+        return dims.product(self.shape)
 
     @shapes.warns_of_separate_sizes
     def view(

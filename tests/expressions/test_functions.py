@@ -7,6 +7,7 @@ import pytest
 
 import nnc
 from nnc.expressions import functions
+from tests.targets import REFERENCE
 
 
 def logsumexp(x, axis=None, keepdims=False):
@@ -44,7 +45,8 @@ class Peer:
 UNARY = """
     abs absolute negative positive sign square sqrt exp log sin cos tan atan arctan tanh erf sigmoid
     isnan isinf isfinite floor ceil trunc round logical_not detach ravel flatten flip transpose
-    zeros_like ones_like sum prod mean var std logsumexp any all count_nonzero cumsum
+    zeros_like ones_like sum prod mean var std logsumexp any all count_nonzero cumsum log2 log10
+    log1p expm1
 """.split()  # noqa: SIM905
 BINARY = """
     add subtract multiply divide floor_divide remainder mod fmod maximum minimum equal not_equal
@@ -154,7 +156,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("text", "shape"), CASES)
 def test_values_on_views_and_symbols(text, shape, target):
     arrays = operands(shape, "float32")
-    check(text, evaluate(text, nnc, *(as_view(x, target.device) for x in arrays)), arrays)
+    if target is not REFERENCE:  # functions on tensors use their device's own backend
+        check(text, evaluate(text, nnc, *(as_view(x, target.device) for x in arrays)), arrays)
     check(text, on_symbols(text, arrays, target), arrays)
 
 
@@ -236,8 +239,12 @@ def test_gradients_agree_with_differences(text):
     rng, g = np.random.default_rng(0), nnc.Graph()
     feed = {name: rng.uniform(0.1, 1.4, (2, 3, 4)) for name in ("x", "y")}
     x, y = (g.input(name, ("n", 3, 4), "float64") for name in feed)
-    terms = [nnc.sin(each).sum() for each in evaluate(text, nnc, x, y) if each.dtype.is_float]
-    g.output("loss", loss := sum(terms, x.sum() * 0))
+
+    def total(x, y):
+        results = evaluate(text, nnc, x, y)
+        return sum((nnc.sin(each).sum() for each in results if each.dtype.is_float), x.sum() * 0)
+
+    g.output("loss", loss := total(x, y))
     for name, gradient in zip(feed, g.backward(loss, [x, y]), strict=True):
         g.output(f"d{name}", gradient)
     plan, step = g.compile(), {name: rng.normal(0, 1e-6, (2, 3, 4)) for name in feed}
@@ -246,8 +253,23 @@ def test_gradients_agree_with_differences(text):
         for sign in (1, -1)
     )
     found = sum(np.vdot(plan.run(feed)[f"d{name}"].numpy(), step[name]) for name in feed)
+    _, eager = nnc.value_and_grad(total)(*map(nnc.tensor, feed.values()))
+    np.testing.assert_allclose(eager.numpy(), plan.run(feed)["dx"].numpy(), 1e-9, 1e-9)
     expected = 0 if "detach" in text else (above - below) / 2
     assert found == pytest.approx(expected, rel=1e-4, abs=1e-11)
+
+
+@pytest.mark.parametrize("name", ["log1p", "expm1", "log2", "log10"])
+def test_composed_functions_keep_their_relative_accuracy(name):
+    sizes = 10.0 ** np.arange(-30, 30, 0.25)
+    x = np.float32([*sizes, *-sizes, 0, -1, 8, np.inf, -np.inf, np.nan])
+    expected = getattr(np, name)(x.astype("f8")).astype("f4")
+    np.testing.assert_allclose(getattr(nnc, name)(x).numpy(), expected, rtol=4e-7)
+
+
+def test_sorting_puts_nan_last_and_tells_large_integers_apart():
+    assert nnc.argsort([np.nan, 1, -np.inf, 1]).tolist() == [2, 1, 3, 0]
+    assert nnc.argsort([2**62 + 1, 2**62, 5]).tolist() == [2, 1, 0]
 
 
 def test_numpy_still_gives_its_own_results():
