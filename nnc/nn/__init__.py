@@ -4,6 +4,8 @@ from nnc.nn import init
 from nnc.nn.activations import (
     ELU,
     GELU,
+    GLU,
+    SELU,
     Dropout,
     Dropout1d,
     Dropout2d,
@@ -12,6 +14,7 @@ from nnc.nn.activations import (
     Hardswish,
     Hardtanh,
     LeakyReLU,
+    LogSigmoid,
     LogSoftmax,
     Mish,
     PReLU,
@@ -21,6 +24,7 @@ from nnc.nn.activations import (
     SiLU,
     Softmax,
     Softplus,
+    Softsign,
     Tanh,
 )
 from nnc.nn.attention import MultiheadAttention
@@ -77,7 +81,9 @@ from nnc.runtime.parameters import Buffer, Parameter
 __all__ = [
     "ELU",
     "GELU",
+    "GLU",
     "LSTM",
+    "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -120,6 +126,7 @@ __all__ = [
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
     "MaxPool1d",
@@ -144,6 +151,7 @@ __all__ = [
     "SmoothL1Loss",
     "Softmax",
     "Softplus",
+    "Softsign",
     "Tanh",
     "Unflatten",
     "Upsample",

@@ -18,6 +18,7 @@ from nnc.commands.framework.parameters import (
 from nnc.core.dtypes import DTypeLike
 from nnc.core.shapes import Spec
 from nnc.expressions.dispatch import apply
+from nnc.expressions.manipulation import split
 from nnc.expressions.promotion import promote
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol
@@ -66,6 +67,24 @@ class Hardswish(_Fixed):
 
 class Hardsigmoid(_Fixed):
     _command = cmd.hard_sigmoid()
+
+
+class LogSigmoid(Module):
+    def forward(self, input: Any) -> Any:
+        return -apply(cmd.softplus(), -operand(input))
+
+
+class Softsign(Module):
+    def forward(self, input: Any) -> Any:
+        return (x := operand(input)) / (1 + abs(x))
+
+
+class SELU(_Fixed):
+    # These two keep a mean of 0 and a variance of 1 (Klambauer et al., 2017).
+    _command, _scale = cmd.elu(1.6732632423543772), 1.0507009873554805
+
+    def forward(self, input: Any) -> Any:
+        return super().forward(input) * self._scale
 
 
 class GELU(Module):
@@ -164,7 +183,7 @@ class PReLU(Module):
 class _OverAxis(Module):
     _command: ClassVar[Any]
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int | None = None) -> None:
         self.dim = check(self, "dim", dim, integer)
 
     def forward(self, input: Any) -> Any:
@@ -180,6 +199,17 @@ class Softmax(_OverAxis):
 
 class LogSoftmax(_OverAxis):
     _command = cmd.log_softmax
+
+
+class GLU(_OverAxis):
+    """Splits the axis `dim` in two, and gates the first half by the sigmoid of the second."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim)
+
+    def forward(self, input: Any) -> Any:
+        values, gates = split(operand(input), 2, self.dim)
+        return values * apply(cmd.sigmoid(), gates)
 
 
 def dropout(x: Any, p: float, training: bool | None) -> Any:

@@ -35,8 +35,8 @@ _PICKLED = ("_parameters", "_trained", "_optimizer", "_schedule", "_clip_norm")
 class Optimizer:
     """Updates a module's parameters in place, with the arithmetic of `Graph.minimize`.
 
-    `model` is a module, a graph, or parameters by name. `schedule` gives a factor on the rate for each step,
-    counted from 1, and `clip_norm` limits the norm of all gradients together.
+    `model` is a module, a graph, or parameters by name. `schedule` gives a factor on the rate for
+    each step, counted from 1, and `clip_norm` limits the norm of all gradients together.
     """
 
     def __init__(

@@ -132,14 +132,13 @@ class ParameterStore:
     def replace(self, tensors: dict[Variable, Tensor]) -> None:
         """Give variables new values, all or none. Those of a `Parameter` keep their memory."""
         self.adopt(tensors)
-        owned = {
-            variable: new.to(variable.tensor.device)
-            for variable, new in tensors.items()
-            if variable.owner is not None
-        }
-        others = {v: Contents(new.read_only()) for v, new in tensors.items() if v not in owned}
 
         def exchange() -> None:
+            owned = {
+                v: new.to(v.tensor.device) for v, new in tensors.items() if v.owner is not None
+            }
+            others = {v: Contents(new.read_only()) for v, new in tensors.items() if v not in owned}
+            self.mark(owned)
             for variable in others:
                 variable.written = self.root.begun
             with ctrl_c_deferred() if owned else contextlib.nullcontext(), recording.using(None):
@@ -148,7 +147,7 @@ class ParameterStore:
                 # A loop that runs in C cannot be interrupted.
                 list(map(setattr, others, ["contents"] * len(others), others.values()))
 
-        self.overwrite(owned, exchange)
+        self.overwrite((), exchange)
 
     def __reduce__(self) -> tuple[type[ParameterStore], tuple[()]]:
         """A copy of a graph has variables of its own, and so locks of its own."""

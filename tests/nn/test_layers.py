@@ -74,6 +74,7 @@ CASES = [
             ReLU() ReLU6() Sigmoid() Tanh() SiLU() Mish() Hardswish() Hardsigmoid() GELU()
             GELU('tanh') LeakyReLU(0.2) LeakyReLU(-0.2) ELU(0.5) Hardtanh(-2,1) Softplus()
             Softplus(2,3) PReLU() PReLU(4) Softmax(1) LogSoftmax(-1) Identity(3) Dropout(0)
+            SELU() LogSigmoid() Softsign() GLU(1)
         """.split()  # noqa: SIM905
     ),
     ("MultiheadAttention(4, 2, batch_first=True)", SEQUENCES, SEQUENCES, SEQUENCES, PADDING),
@@ -283,6 +284,7 @@ def test_initial_distributions(text):
         ("MultiheadAttention(4, 3)", "num_heads"),
         ("Upsample(scale_factor=2, mode='area')", "mode"),
         ("Dropout(2)", "p"),
+        ("Softmax()", "dim"),
         ("MSELoss(reduction='max')", "reduction"),
     ],
 )

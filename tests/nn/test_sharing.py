@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -368,3 +369,19 @@ def test_a_module_follows_its_trainer_to_a_device(target):
     expected = twin.eval()(X)
     for found in (net.eval()(x), g(x), plan.run({"x": X})["y"], net.to("cpu")(X)):
         assert_close(found.to("cpu"), expected)
+
+
+def test_threads_that_join_the_same_modules_in_any_order_do_not_deadlock():
+    layers = [nn.Linear(24, 24) for _ in range(6)]
+
+    def train(start):
+        for step in (1, 2, 3):
+            pair = nn.Sequential(layers[start], layers[start - step])
+            plan = (g := graph_of(pair)).compile()
+            trainer_of(g, 0.01).run({"x": X})
+            plan.run({"x": X})
+        return pair, plan
+
+    with ThreadPoolExecutor(6) as pool:
+        for pair, plan in list(pool.map(train, range(6), timeout=60)):
+            assert_close(plan.run({"x": X})["y"], pair(X))
