@@ -52,6 +52,7 @@ _DEFERRED = {
     "Session": "nnc.graph.session",
     "Symbol": "nnc.ir.symbols",
     "Trainer": "nnc.graph.trainer",
+    "compile": "nnc.transforms.compilation",
     "describe": "nnc.inspection.description",
     "find_nan": "nnc.inspection.nans",
     "grad": "nnc.transforms.gradients",
@@ -105,6 +106,7 @@ if TYPE_CHECKING:
     from nnc.ir.symbols import Symbol
     from nnc.nn.optimizer import Optimizer
     from nnc.training import DivergenceError, Recipe, load_recipe, train
+    from nnc.transforms.compilation import compile as compile  # noqa: A004
     from nnc.transforms.gradients import grad, value_and_grad
 else:
 

@@ -17,13 +17,14 @@ from typing import Any, TypeAlias
 from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Stepwise
+from nnc.commands.framework import slots
 from nnc.commands.framework.base import Command, Forward
 from nnc.commands.indexing import Gather, Scatter
 from nnc.commands.movement import Rearrangement
 from nnc.core.errors import GraphError
 from nnc.core.shapes import Spec
 from nnc.ir.emitter import Emitter, NameSupply
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, specs_of
 from nnc.ir.values import Value
 from nnc.ir.views import Expand, Reshape, View
 
@@ -76,8 +77,11 @@ class _Term:
 
     def through(self, command: Command, *others: Operand) -> _Term:
         """Applies `command` to this term and `others`."""
-        values = (self.lift(other).value for other in others)
-        return _Term(self.emitter, self.emitter.apply(command, self.value, *values))
+        values = [self.value, *(self.lift(other).value for other in others)]
+        call = command.resolve(specs_of(values))
+        (spec,) = call.outputs
+        assert spec
+        return _emit(self.emitter, command, slots.padded(values, call.input_slots, "inputs"), spec)
 
     def lift(self, operand: Operand) -> _Term:
         if isinstance(operand, _Term):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -22,6 +22,9 @@ class Recorder(Protocol):
     def copy(self, tensor: Any, device: str) -> Any:
         """Takes the place of `Tensor.copy`."""
 
+    def allocated(self, tensor: Any) -> None:
+        """Is called for a new tensor that is no result of `execute` or `copy`."""
+
     def follows(self, tensor: Any) -> bool:
         """Whether something would be lost if `tensor` were computed on outside nnc."""
 
@@ -33,6 +36,9 @@ class Recorder(Protocol):
 
     def before_write(self, tensor: Any, writer: str) -> None:
         """Is called before a `writer` other than `cmd_exec` changes the elements."""
+
+    def before_run(self, tensors: Iterable[Any]) -> None:
+        """Is called before a plan reads `tensors`."""
 
 
 recorders: dict[int, Recorder | None] = {}

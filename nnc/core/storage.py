@@ -95,6 +95,12 @@ class Alias(Storage):
         return self.owner.is_shared
 
 
+class Immutable(Storage):
+    """Memory that nothing writes to, so that a trace may take its contents for constants."""
+
+    __slots__ = ()
+
+
 class Export(weakref.ref[Storage]):
     """Keeps a storage alive for another library.
 

@@ -43,7 +43,10 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     @staticmethod
     def allocate(layout: Layout, device: str) -> Tensor:
         """Uninitialised memory for a dense layout."""
-        return allocator(layout, device)()
+        tensor = allocator(layout, device)()
+        if recording.recorders and (recorder := recording.current()):
+            recorder.allocated(tensor)
+        return tensor
 
     @staticmethod
     def borrow(address: int, layout: Layout, device: str, owner: object, writable: bool) -> Tensor:

@@ -13,7 +13,7 @@ from nnc.commands.communication import data_transfer
 from nnc.commands.framework.base import Command
 from nnc.commands.indexing import scatter_nd
 from nnc.commands.logic import where
-from nnc.core import shapes
+from nnc.core import dims, shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, OperandError, ShapeError
@@ -23,6 +23,7 @@ from nnc.execute import cmd_exec
 from nnc.expressions import indexing, operators
 from nnc.expressions.dispatch import graph_of
 from nnc.expressions.promotion import convert, kind_of, result_type
+from nnc.ir.shared import keeps_writes
 from nnc.ir.symbols import Symbol
 
 _copy, _scatter, _where = data_transfer(), scatter_nd(), where()
@@ -31,7 +32,12 @@ _copy, _scatter, _where = data_transfer(), scatter_nd(), where()
 def assign(self: Tensor, key: Any, value: Any) -> None:
     """Writes `value` to `self[key]`, broadcast and converted to this tensor's dtype."""
     if graph_of((value, *(key if isinstance(key, tuple) else (key,)))) is not None:
-        raise GraphError("a tensor cannot be assigned to with a symbol: build it with nnc.where")
+        if not keeps_writes():
+            raise GraphError(
+                "a tensor cannot be assigned to with a symbol: build it with nnc.where"
+            )
+        value = _stand_in(value)
+        key = tuple(map(_stand_in, key)) if isinstance(key, tuple) else _stand_in(key)
     _require_writable(self)
     (value,) = convert([value], self.dtype, [self])
     if isinstance(key, Tensor) and key.dtype is DType.BOOL and not value.ndim:
@@ -50,6 +56,10 @@ def assign(self: Tensor, key: Any, value: Any) -> None:
     updates = _broadcast(value.to(self.device), (*others[:place], *picked, *others[place:]))
     target, tuples = chosen.as_tuples()
     cmd_exec(_scatter, [target, tuples, indexing.moved(updates, place, len(picked), 0)], [target])
+
+
+def _stand_in(x: Any) -> Any:
+    return x.graph.stand_in(x) if isinstance(x, Symbol) else x
 
 
 def _require_writable(x: Tensor) -> None:
@@ -84,6 +94,8 @@ def _in_place(
             and self.writable
         ):
             return cmd_exec(command, [self, other], [self])[0]
+        if isinstance(other, Symbol | Dim) and keeps_writes():
+            other = _stand_in(other) if isinstance(other, Symbol) else dims.traced_value(other)
         if isinstance(other, Symbol | Dim) or not operators.is_operand(other):
             return NotImplemented  # Python then computes `self + other`, and rebinds the name
         _require_writable(self)

@@ -76,8 +76,8 @@ def flatten(x: Input[R], /, start_axis: int = 0, end_axis: int = -1) -> R:
 def squeeze(x: Input[R], /, axis: Axes = None) -> R:
     """A view without the given axes, which must have size 1, or by default without all such."""
     value = operand(x)
-    ones = [each for each, size in enumerate(value.shape) if size == 1]
-    dropped = ones if axis is None else axes_in(axis, value.ndim)
+    ones = (each for each, size in enumerate(value.shape) if dims.equal(size, 1))
+    dropped = list(ones if axis is None else axes_in(axis, value.ndim))
     for each in dropped:
         if dims.differ(value.shape[each], 1):
             raise ShapeError(f"axis {each} of {format_shape(value.shape)} does not have size 1")

@@ -18,6 +18,7 @@ from nnc.core.dims import Dim
 from nnc.core.dtypes import DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, OperandError, brief
 from nnc.core.shapes import Spec
+from nnc.core.storage import Immutable
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import OPERANDS, Operand, apply, device_of, graph_of
 from nnc.ir.symbols import Symbol
@@ -125,7 +126,8 @@ def _constant(number: float, dtype: DType, device: str, sign_of_zero: float) -> 
         limits = np.iinfo(dtype.numpy) if not dtype.is_float else None
         if number.bit_length() > 1023 or (limits and not limits.min <= number <= limits.max):
             raise DTypeError(f"the number {brief(number)} is out of range for {dtype}")
-    return tensor(float(number) if dtype.is_float else number, dtype, device).read_only()
+    x = tensor(float(number) if dtype.is_float else number, dtype, device)
+    return Tensor(Immutable(x.address, x.nbytes, device, x.storage), x.layout, 0, False)
 
 
 def _default_dtype(number: Any) -> DType:

@@ -118,13 +118,17 @@ class Graph(Builder):
 
         A loss of several elements counts as their sum. What it does not depend on gets zeros.
         """
+        return self.backward_from(0, loss, wrt)
+
+    def backward_from(self, start: int, loss: Symbol | str, wrt: References) -> tuple[Symbol, ...]:
+        """Works as `backward`, but takes the results of the nodes before `start` for constants."""
         from nnc.compiler.autodiff import differentiate
 
-        function = self.function()
-        targets = [function[symbol.name] for symbol in resolve(self, wrt)]
-        function, gradients = differentiate(
-            function, function[self.symbol(loss).name], targets, self._names
-        )
+        whole = self.function()
+        targets = [whole[symbol.name] for symbol in resolve(self, wrt)]
+        tail, result = whole.with_nodes(whole.nodes[start:]), whole[self.symbol(loss).name]
+        tail, gradients = differentiate(tail, result, targets, self._names)
+        function = whole.with_nodes([*whole.nodes[:start], *tail.nodes])
         self._adopt(function)
         return tuple(self[gradient.name] for gradient in gradients)
 

@@ -71,6 +71,12 @@ def current_trace() -> Trace | None:
     return traces.get(threading.get_ident()) if traces else None
 
 
+def keeps_writes() -> bool:
+    """Whether `nnc.compile` is tracing, which repeats a function's writes after each run."""
+    trace = current_trace()
+    return trace is not None and trace.follows_modes
+
+
 @contextlib.contextmanager
 def tracing(graph: Any, follows_modes: bool = False) -> Iterator[None]:
     """Has this thread add its operations on parameters to `graph`."""

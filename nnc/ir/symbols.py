@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from nnc.core import dims, shapes
+from nnc.core.devices import as_device
 from nnc.core.dims import Size
 from nnc.core.errors import GraphError
 from nnc.core.expression import Expression
@@ -85,6 +86,19 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
 
     def copy(self) -> Symbol:
         """This symbol, which nothing can overwrite."""
+        return self
+
+    @property
+    def device(self) -> str:
+        """Where tensors for use with this symbol belong. A plan moves the CPU's to its device."""
+        return getattr(self.graph, "device", "cpu")
+
+    def to(self, device: str) -> Symbol:
+        if as_device(device) != self.device:
+            raise GraphError(
+                f"a plan runs on one device, so a symbol cannot move to {device}: "
+                "move the plan's inputs or its results"
+            )
         return self
 
     def __getitem__(self, key: Any) -> Symbol:

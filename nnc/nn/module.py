@@ -15,7 +15,7 @@ from nnc.core.errors import DTypeError, Error, GraphError, ParameterError, brief
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import graph_within
 from nnc.ir.builder import Builder
-from nnc.ir.shared import current_trace, traces, tracing
+from nnc.ir.shared import current_trace, keeps_writes, traces, tracing
 from nnc.ir.symbols import Symbol
 from nnc.nn.loading import UnmatchedKeys, load_values
 from nnc.runtime.parameters import Buffer, Parameter, move
@@ -79,6 +79,9 @@ class Module:
 
     def __setattr__(self, name: str, value: object) -> None:
         old = vars(self).get(name)
+        if isinstance(old, Buffer) and value is not old and value is not None and keeps_writes():
+            old[...] = value
+            return
         if isinstance(value, Symbol) and isinstance(old, Parameter):
             raise GraphError(f"a graph has no assignments, so its module cannot set {name!r}")
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
@@ -241,6 +244,8 @@ def share(module: Module, graph: Any) -> None:
     """Adds a module's parameters and buffers to a graph, unless it has them already."""
     found = module._variables().items()  # noqa: SLF001
     graph.share([parameter.as_value(name) for name, parameter in found], type(module).__name__)
+    if hasattr(graph, "watch"):  # nnc.compile traces again when the module has changed
+        graph.watch(module)
 
 
 def mode_of(module: Module) -> bool | None:

@@ -8,6 +8,7 @@ from typing import Any
 from nnc.commands import optimizers
 from nnc.commands.framework.rules import require_spec
 from nnc.compiler.training import update_step
+from nnc.core import recording
 from nnc.core.creation import as_tensor
 from nnc.core.errors import (
     DeviceError,
@@ -73,6 +74,8 @@ class Optimizer:
 
         A parameter that is frozen now, or whose entry is None, keeps its value and its state.
         """
+        if recorder := recording.current():
+            recorder.before_run(())  # a trace refuses, and says why
         given = self._chosen(gradients)
         devices = {self._parameters[name].device for name in given}
         if len(devices) > 1:

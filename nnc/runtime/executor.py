@@ -14,11 +14,12 @@ from nnc.compiler.executable import Executable, buffer_table
 from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
 from nnc.compiler.state import lower_states
-from nnc.core import dims
+from nnc.core import dims, recording
 from nnc.core.devices import as_device
 from nnc.core.dtypes import DType
 from nnc.core.errors import DeviceError, GraphError, brief
 from nnc.core.layout import Layout
+from nnc.core.recording import recorders
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.ir.function import Function
@@ -100,6 +101,11 @@ class Executor:
 
     def run(self, arguments: Arguments, stream: Stream | None = None) -> list[Tensor]:
         """Small runs spend most of their time here, so this avoids needless calls."""
+        if recorders and (recorder := recording.current()):
+            kept = (
+                value.variable.contents.kept for value in self.source.variables if value.variable
+            )
+            recorder.before_run([*arguments.values(), *(x for x in kept if isinstance(x, Tensor))])
         tensors, device = dict(arguments), self.device
         for value, variable in self._captured.items():
             tensors[value] = variable.tensor

@@ -70,7 +70,10 @@ class StoredTensor(SharedTensor):
 
     def overwrite(self, action: Callable[[Tensor], T]) -> T:
         """Calls `action` with a writable view of these elements, and has every plan notice."""
-        if current_trace():
+        if trace := current_trace():
+            if trace.follows_modes:
+                trace.graph.capture(self)
+                return action(writable_alias(self))
             raise GraphError(
                 "a graph has no assignments, so its module cannot write to a parameter"
             )

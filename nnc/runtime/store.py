@@ -96,6 +96,9 @@ class ParameterStore:
         thread = threading.get_ident()
         if self._writer == thread:
             raise GraphError("parameters cannot be changed from inside a training step")
+        if recorder := recording.current():
+            for variable in (variables := list(variables)):
+                recorder.before_write(variable.tensor, "an update of parameters")
         with self._gate:
             pass
         with self._lock:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnc.commands.framework.parameters import checked, flag, integer, one_or_list
 from nnc.core import recording, shapes
-from nnc.core.creation import tensor
+from nnc.core.creation import as_tensor, tensor
 from nnc.core.errors import DTypeError, OperandError, ParameterError, brief
 from nnc.core.storage import Alias
 from nnc.core.tensor import Tensor
+from nnc.expressions.dispatch import graph_within
+from nnc.ir.shared import current_trace, tracing
+from nnc.ir.symbols import Symbol
+from nnc.ir.views import IDENTITY
+from nnc.nn.module import Module, share
 from nnc.transforms import regions, trees
 from nnc.transforms.tape import Tape
+
+# Calls the user's function on new leaves, and returns its result and the loss in that.
+Call: TypeAlias = Callable[[list[Any]], tuple[Any, Any]]
 
 
 def value_and_grad(
@@ -43,7 +52,12 @@ def value_and_grad(
             result = function(*(replaced.get(*each) for each in enumerate(arguments)), **named)
             return result, _loss(result, has_aux)
 
-        result, gradients = _by_tape(call, leaves)
+        graph = graph_within((arguments, named))
+        if graph is None and (trace := current_trace()):
+            graph = trace.graph
+        result, gradients = (
+            _by_tape(call, leaves) if graph is None else _in_graph(graph, call, leaves)
+        )
         found = trees.unflatten(structure, gradients)
         return result, found if shapes.is_list(argnums) else found[0]
 
@@ -64,16 +78,16 @@ def grad(
     return gradient_of
 
 
-def _by_tape(
-    call: Callable[[list[Any]], tuple[Any, Any]], leaves: list[Any]
-) -> tuple[Any, list[Any]]:
-    watched = [x if x is None or is_module(x) else _alias(_as_float(x)) for x in leaves]
-    tensors, structure = trees.flatten([trainable(x) if is_module(x) else x for x in watched])
+def _by_tape(call: Call, leaves: list[Any]) -> tuple[Any, Any]:
+    watched = [x if x is None or _is_module(x) else _alias(_as_float(x)) for x in leaves]
+    tensors, structure = trees.flatten([_trainable(x) if _is_module(x) else x for x in watched])
     tape = Tape()
     values = [tape.watch(x) for x in tensors if x is not None]
     try:
         with recording.using(tape):
             result, loss = call(watched)
+        if isinstance(loss, Symbol):
+            raise OperandError("for a gradient in a graph, pass one of its symbols as an argument")
         gradients = iter(tape.gradients(loss, values))
     finally:
         tape.clear()
@@ -92,23 +106,55 @@ def _by_tape(
     return result, trees.unflatten(structure, [None if x is None else finished(x) for x in tensors])
 
 
-def is_module(value: object) -> bool:
+def _in_graph(graph: Any, call: Call, leaves: list[Any]) -> tuple[Any, Any]:
+    """Adds the function's nodes to `graph`, and then those of its backward pass."""
+
+    def symbol(x: Any) -> Any:
+        return x if isinstance(x, Symbol) else graph.capture(x)
+
+    def own_symbol(x: Any) -> Any:
+        """Gives an argument a second name, so that its other uses are constants."""
+        return graph.add(IDENTITY, [symbol(_as_float(x))])
+
+    trace = current_trace()
+    with contextlib.nullcontext() if trace and trace.graph is graph else tracing(graph):
+        for x in leaves:
+            if isinstance(x, Module):
+                share(x, graph)
+        watched = [x if x is None or _is_module(x) else own_symbol(x) for x in leaves]
+        targets, structure = trees.flatten([_trainable(x) if _is_module(x) else x for x in watched])
+        wrt = [symbol(x) for x in targets if x is not None]
+        start = len(graph.nodes)
+        result, loss = call(watched)
+        loss = symbol(loss)
+    gradients = iter(graph.backward_from(start, loss, wrt))
+    return result, trees.unflatten(
+        structure, [None if x is None else next(gradients) for x in targets]
+    )
+
+
+def _is_module(value: object) -> bool:
+    """True for a graph, too."""
     return hasattr(type(value), "named_parameters")
 
 
-def trainable(module: Any) -> dict[str, Tensor]:
-    return {name: x for name, x in module.named_parameters() if x.trainable and x.dtype.is_float}
+def _trainable(module: Any) -> dict[str, Tensor]:
+    return {name: x for name, x in module.named_parameters() if x.trainable}
 
 
-def _as_float(leaf: Any) -> Tensor:
+def _as_float(leaf: Any) -> Any:
     if isinstance(leaf, int) and not isinstance(leaf, bool):
         leaf = float(leaf)
-    if not isinstance(leaf, Tensor | np.ndarray | np.generic | float):
+    if not isinstance(leaf, Tensor | Symbol | np.ndarray | np.generic | float):
         raise OperandError(
             "a gradient is by tensors, arrays, numbers and modules, or by lists, tuples and dicts "
             f"of them, found {brief(leaf)}: choose another argument with argnums"
         )
-    x = leaf if isinstance(leaf, Tensor) else tensor(leaf)
+    x = (
+        leaf
+        if isinstance(leaf, Symbol)
+        else as_tensor(tensor(leaf) if type(leaf) is float else leaf)
+    )
     if not x.dtype.is_float:
         raise DTypeError(f"a gradient is by floats, found an argument of {x.dtype}")
     return x
@@ -137,7 +183,7 @@ def _loss(result: Any, has_aux: bool) -> Any:
     if has_aux and not is_pair:
         raise OperandError(f"with has_aux, the function must return a pair, found {brief(result)}")
     loss = result[0] if has_aux else result
-    if not isinstance(loss, Tensor):
+    if not isinstance(loss, Tensor | Symbol):
         hint = "pass has_aux=True to return more" if is_pair else "a number has no gradient"
         raise OperandError(f"the function must return a tensor, found {brief(loss)}: {hint}")
     if not loss.dtype.is_float:

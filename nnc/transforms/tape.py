@@ -10,7 +10,7 @@ Tapes nest: each hands its calls, and later those of its backward pass, to the t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -108,6 +108,9 @@ class Tape:
                 self._crosses_devices |= device != tensor.device
         return result
 
+    def allocated(self, tensor: Tensor) -> None:
+        """New tensors are constants until a recorded value is written to them."""
+
     def follows(self, tensor: Tensor) -> bool:
         outer = self._outer
         return bool(self._regions.find(tensor.storage) or (outer and outer.follows(tensor)))
@@ -130,6 +133,13 @@ class Tape:
         if self._outer:
             self._outer.before_write(tensor, writer)
         self._copy_saved(tensor.storage)
+
+    def before_run(self, tensors: Iterable[Tensor]) -> None:
+        if any(map(self.follows, tensors)):
+            raise OperandError(
+                "a plan or an optimiser would lose a gradient that is being recorded: call a "
+                "graph itself, as in graph(x), or call detach() first"
+            )
 
     def _write(
         self,

@@ -37,7 +37,7 @@ def test_every_listed_class_is_in_a_listed_module(owner):
 def test_a_module_exports_what_is_listed(module):
     exported = {*pkgutil.resolve_name(module).__all__}
     if module == "nnc":
-        exported |= {*functions.__all__, "linalg", "random", "seed"}
+        exported |= {*functions.__all__, "compile", "linalg", "random", "seed"}
     assert sorted(exported) == sorted(PUBLIC[module])
 
 

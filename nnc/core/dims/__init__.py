@@ -17,6 +17,7 @@ Use `at_most` to ask what holds for every value of the names.
     broadcasting  the broadcast of two sizes
     floats        sizes that are computed through floating-point arithmetic
     ordering      what `<` and `>` give to nnc, to shape rules and to other programs
+    observation   the values that a traced function gets, and their guards
     evaluation    substitution of values for names
     parsing       the inverse of `str`
 """
@@ -34,7 +35,7 @@ from nnc.core.dims.arithmetic import (
 from nnc.core.dims.bounds import at_most
 from nnc.core.dims.broadcasting import broadcast, simplest
 from nnc.core.dims.evaluation import evaluate, mentioned, names, substitute
-from nnc.core.dims.ordering import in_shape_rule
+from nnc.core.dims.observation import equal, in_shape_rule, observer, traced_value
 from nnc.core.dims.parsing import parse
 from nnc.core.dims.terms import Dim, Size, is_float, is_name
 
@@ -46,6 +47,7 @@ __all__ = [
     "broadcast",
     "differ",
     "divides",
+    "equal",
     "evaluate",
     "in_shape_rule",
     "is_float",
@@ -54,10 +56,12 @@ __all__ = [
     "mentioned",
     "names",
     "nonzero_or",
+    "observer",
     "parse",
     "product",
     "scaled",
     "simplest",
     "smaller",
     "substitute",
+    "traced_value",
 ]

@@ -2,12 +2,12 @@
 
 A check such as `if size < 1: raise` runs again on real numbers when a plan is specialised, so for
 nnc's own checks every ordering is False. The same goes for an ordering that cannot be decided in
-anyone's shape rule. Any other code would take one branch for all sizes, and so gets an error.
+anyone's shape rule. Any other code would take one branch for all sizes, and so gets an error,
+unless `nnc.compile` is tracing it.
 """
 
 from __future__ import annotations
 
-import contextvars
 import math
 import numbers
 import operator
@@ -15,20 +15,17 @@ import sys
 from typing import Any
 
 from nnc.core.dims.bounds import bounds
+from nnc.core.dims.observation import in_shape_rule, is_called_by_nnc, observer
 from nnc.core.dims.terms import Dim, NamedSizeError, is_float, plus
 
 _SIGNS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-in_shape_rule = contextvars.ContextVar("in_shape_rule", default=False)
 
 
 def compare(size: Dim, sign: str, other: Any) -> Any:
     """Implements one of `Dim`'s operators, which must call this directly."""
     if not isinstance(other, int | Dim | numbers.Real):
         return NotImplemented
-    # nnc's checks have too many entry points to mark them all, so their module tells them apart.
-    caller = sys._getframe(2).f_globals.get("__name__", "")  # noqa: SLF001
-    if caller.startswith("nnc."):
+    if is_called_by_nnc(2):
         return False
     limit: Any
     if is_float(size) or (isinstance(other, Dim) and is_float(other)):
@@ -41,6 +38,8 @@ def compare(size: Dim, sign: str, other: Any) -> Any:
     ends = max(low, -sys.float_info.max), min(high, sys.float_info.max)
     answers = {bool(_SIGNS[sign](end, limit)) for end in ends}
     if len(answers) > 1 and not in_shape_rule.get():
+        if tracer := observer.get():
+            return tracer.decide(_SIGNS[sign], size, other)
         raise NamedSizeError(
             f"`{size} {sign} {other}` depends on sizes that are unknown until the graph runs, so "
             "Python cannot branch on it, and there is no nnc.cond yet: give the input a fixed "

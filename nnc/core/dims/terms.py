@@ -14,8 +14,9 @@ import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
+from nnc.core.dims.observation import Observer, asked_observer, observer
 from nnc.core.errors import ShapeError, brief
 
 Size: TypeAlias = "int | Dim"
@@ -109,11 +110,26 @@ class Dim:
     def __rpow__(self, other: Size | float) -> Size:
         return _in_floats("pow", other, self)
 
-    def __float__(self) -> NoReturn:
-        raise NamedSizeError(
-            f"the size {self} has no value until the graph runs: compute on it with operators, "
-            "such as `size ** 0.5` for its square root"
-        )
+    def __float__(self) -> float:
+        return float(self._value(asked_observer()))
+
+    def __int__(self) -> int:
+        return int(self._value(asked_observer()))
+
+    def __index__(self) -> int:
+        return operator.index(self._value(asked_observer()))
+
+    def __bool__(self) -> bool:
+        tracer = observer.get() and asked_observer()
+        return not (tracer and tracer.decide(operator.eq, self, 0))
+
+    def _value(self, tracer: Observer | None) -> Any:
+        if tracer is None:
+            raise NamedSizeError(
+                f"the size {self} has no value until the graph runs: compute on it with operators, "
+                "such as `size ** 0.5` for its square root"
+            )
+        return tracer.value_of(self)
 
     def __lt__(self, other: Size | float) -> bool:
         return _ordering().compare(self, "<", other)  # type: ignore[no-any-return]
@@ -128,12 +144,15 @@ class Dim:
         return _ordering().compare(self, ">=", other)  # type: ignore[no-any-return]
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Dim):
-            return self.key == other.key
+        if isinstance(other, Dim) and self.key == other.key:
+            return True
+        if observer.get() and isinstance(other, _REALS) and (tracer := asked_observer()):
+            return tracer.decide(operator.eq, self, other)
         return isinstance(other, str) and str(self) == other
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        tracer = observer.get() and asked_observer()
+        return hash(tracer.value_of(self) if tracer else self.key)
 
     def __str__(self) -> str:
         if not self._text:
