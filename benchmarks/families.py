@@ -10,6 +10,7 @@ from benchmarks import (
     activations,
     attention,
     chains,
+    eager,
     footprint,
     generation,
     imported,
@@ -36,6 +37,7 @@ FAMILIES = {
     for family in (
         Family(models.models, models.drawn, 1.2),
         Family(training.training, training.drawn),
+        Family(eager.eager, eager.drawn, 1),
         Family(products.convolution, products.drawn_convolutions, 1.7),
         Family(products.gemm, products.drawn_gemms, 1),
         Family(memory.reduction, memory.drawn_reductions, 1.5),
