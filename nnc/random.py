@@ -24,8 +24,8 @@ from nnc.core.errors import DTypeError, OperandError, ParameterError, ShapeError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.expressions import elementwise, reductions, selection
-from nnc.expressions.creation import Sizes, generate, graph_for, traced_graph
-from nnc.expressions.dispatch import apply
+from nnc.expressions.creation import Sizes, generate
+from nnc.expressions.dispatch import apply, graph_for, traced_graph
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
 
 __all__ = ["categorical", "integers", "normal", "permutation", "seed", "uniform"]

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nnc.core import dlpack, recording, shapes
+from nnc.core import dims, dlpack, recording, shapes
 from nnc.core.deferred import deferred
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import INTEGERS, Array, DType
@@ -193,6 +193,9 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else str(self)
+
     def __index__(self) -> int:
         if self.shape or self.dtype not in INTEGERS:
             raise DTypeError(
@@ -324,8 +327,8 @@ def allocator(layout: Layout, device: str, recycles: bool = False) -> Callable[[
 
 @memoized
 def _selected(layout: Layout, key: object) -> tuple[Layout, int] | None:
-    """The layout and offset of an index's view, or None if the index is not a basic one."""
-    if not shapes.is_basic_index(key):
+    """The layout and offset of an index's view, or None if it has arrays or named sizes."""
+    if not shapes.is_basic_index(key) or dims.mentioned(key):
         return None
     view, start = layout.select(key)
     shapes.checked(view.shape)

@@ -38,6 +38,8 @@ def assign(self: Tensor, key: Any, value: Any) -> None:
             )
         value = _stand_in(value)
         key = tuple(map(_stand_in, key)) if isinstance(key, tuple) else _stand_in(key)
+    if isinstance(value, Dim) or dims.mentioned(key):
+        key, value = _traced_values((key, value))
     _require_writable(self)
     (value,) = convert([value], self.dtype, [self])
     if isinstance(key, Tensor) and key.dtype is DType.BOOL and not value.ndim:
@@ -56,6 +58,17 @@ def assign(self: Tensor, key: Any, value: Any) -> None:
     updates = _broadcast(value.to(self.device), (*others[:place], *picked, *others[place:]))
     target, tuples = chosen.as_tuples()
     cmd_exec(_scatter, [target, tuples, indexing.moved(updates, place, len(picked), 0)], [target])
+
+
+def _traced_values(entry: Any) -> Any:
+    """Replaces named sizes by their values, which only a trace by `nnc.compile` has."""
+    if isinstance(entry, tuple):
+        return tuple(map(_traced_values, entry))
+    if isinstance(entry, slice):
+        return slice(*_traced_values((entry.start, entry.stop, entry.step)))
+    if isinstance(entry, Dim) and isinstance(entry := dims.traced_value(entry), Dim):
+        raise GraphError(f"a tensor cannot be assigned to with the named size {entry}")
+    return entry
 
 
 def _stand_in(x: Any) -> Any:

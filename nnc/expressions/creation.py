@@ -1,8 +1,4 @@
-"""Functions that create a tensor, or a symbol where a size is named.
-
-A named size does not know its graph. So the symbol joins the graph that is being traced, or else
-the one from which this thread last read a shape with those names.
-"""
+"""Functions that create a tensor, or a symbol where a size is named."""
 
 # mypy: disable-error-code="no-any-return, overload-overlap"
 
@@ -20,14 +16,13 @@ from nnc.core import creation, dims, shapes
 from nnc.core.creation import Order
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType, DTypeLike, as_dtype
-from nnc.core.errors import DTypeError, GraphError, ParameterError, brief
-from nnc.core.shapes import Spec, format_shape
+from nnc.core.errors import DTypeError, ParameterError, brief
+from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import apply
+from nnc.expressions.dispatch import apply, graph_for
 from nnc.expressions.promotion import result_type
 from nnc.expressions.signatures import Input, R, operand, public
-from nnc.ir.shared import current_trace
-from nnc.ir.symbols import Symbol, graphs_by_last_use
+from nnc.ir.symbols import Symbol
 
 Sizes: TypeAlias = int | Dim | Sequence[int | Dim]
 P = ParamSpec("P")
@@ -44,30 +39,6 @@ class _Creator(Protocol[P]):
 
 def _creator(function: Callable[Concatenate[Sizes, P], Any]) -> _Creator[P]:
     return cast("_Creator[P]", public(function))
-
-
-def traced_graph() -> Any:
-    """Returns the graph that this thread is tracing, or None."""
-    trace = current_trace()
-    return None if trace is None else trace.graph
-
-
-def graph_for(sizes: Sequence[object]) -> Any:
-    """Returns the graph that the named sizes among `sizes` belong to, or None if there are none."""
-    if not (named := tuple(size for size in sizes if isinstance(size, Dim))):
-        return None
-    for graph in (traced_graph(), *graphs_by_last_use()):
-        if graph is not None and dims.names(named) <= graph.dimensions.keys():
-            return graph
-    raise GraphError(
-        f"no graph in use has the sizes {format_shape(named)}: take them from a symbol's shape"
-    )
-
-
-def placed(x: Any, sizes: Sequence[object]) -> Any:
-    """Returns `x`, as a symbol if it is a tensor that is to be used with named `sizes`."""
-    graph = None if isinstance(x, Symbol) else graph_for(sizes)
-    return x if graph is None else graph.capture(x)
 
 
 def generate(command: Command, spec: Spec, device: str, graph: Any) -> Any:

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 from nnc.commands.communication import data_transfer
 from nnc.commands.framework.base import Command
-from nnc.core import shapes
+from nnc.core import dims, shapes
 from nnc.core.creation import as_tensor
-from nnc.core.errors import OperandError
+from nnc.core.errors import GraphError, OperandError
 from nnc.core.layout import Layout
-from nnc.core.shapes import Spec
+from nnc.core.shapes import Spec, format_shape
 from nnc.core.tensor import Tensor, allocator
 from nnc.execute import cmd_exec
 from nnc.ir.shared import SharedTensor, current_trace, traces
-from nnc.ir.symbols import Symbol
+from nnc.ir.symbols import Symbol, graphs_by_last_use
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
 Operand: TypeAlias = "Tensor | Symbol"
@@ -65,7 +65,7 @@ def call(self: Command, *inputs: Any, **options: Any) -> Any:
         return results[0] if len(results) == 1 else results
     for name in options.keys() - {"out"}:
         raise OperandError(f"{self.title}: a call on symbols only adds a node, so has no {name!r}")
-    return graph.add(self, _symbols(graph, inputs), **options)
+    return graph.add_expression(self, inputs, options["out"])
 
 
 def graph_of(operands: Iterable[object]) -> Any:
@@ -85,6 +85,34 @@ def graph_within(value: object) -> Any:
             if not isinstance(each, Tensor) and (graph := graph_within(each)) is not None:
                 return graph
     return None
+
+
+def traced_graph() -> Any:
+    """Returns the graph that this thread is tracing, or None."""
+    trace = current_trace()
+    return None if trace is None else trace.graph
+
+
+def graph_for(sizes: Sequence[object]) -> Any:
+    """Returns the graph that the named sizes among `sizes` belong to, or None if there are none.
+
+    A named size does not know its graph. So this is the graph that is being traced, or else the one
+    from which this thread last read a shape with those names.
+    """
+    if not (named := tuple(size for size in sizes if dims.mentioned(size))):
+        return None
+    for graph in (traced_graph(), *graphs_by_last_use()):
+        if graph is not None and dims.names(named) <= graph.dimensions.keys():
+            return graph
+    raise GraphError(
+        f"no graph in use has the sizes {format_shape(named)}: take them from a symbol's shape"
+    )
+
+
+def placed(x: Any, sizes: Sequence[object]) -> Any:
+    """Returns `x`, as a symbol if it is a tensor that is to be used with named `sizes`."""
+    graph = None if isinstance(x, Symbol) else graph_for(sizes)
+    return x if graph is None else graph.capture(x)
 
 
 def device_of(operands: Iterable[object]) -> str:
@@ -108,11 +136,7 @@ def _add_node(
 ) -> Any:
     specs = [out] if isinstance(out, Spec) else out
     entries = None if specs is None else [spec and spec._asdict() for spec in specs]
-    return graph.add(operation, _symbols(graph, operands), entries)
-
-
-def _symbols(graph: Any, operands: Sequence[Any]) -> list[Symbol | None]:
-    return [x if x is None or isinstance(x, Symbol) else graph.capture(x) for x in operands]
+    return graph.add_expression(operation, operands, entries)
 
 
 def _view(view: View, x: Tensor) -> Tensor:

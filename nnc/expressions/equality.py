@@ -6,6 +6,7 @@ that, the result's truth says whether `a` and `b` are the same object, whatever 
 
 from __future__ import annotations
 
+import numbers
 from typing import Any, NoReturn
 
 from nnc.commands import logic
@@ -18,7 +19,7 @@ from nnc.ir.symbols import PendingSymbol, Symbol
 
 
 class _Equality(Tensor):
-    """The result for two tensors, unless it has just one element."""
+    """The result for two tensors, or a tensor and a list, unless it has just one element."""
 
     __slots__ = ("_truth",)
 
@@ -54,10 +55,11 @@ def not_equal(self: Any, other: Any) -> Any:
 
 
 def _compare(command: Command, a: Any, b: Any, truth: bool) -> Any:
-    if not isinstance(b, Tensor | Symbol):
-        # A list is no operand here, since it may itself hold tensors or symbols.
-        is_comparable = is_operand(b) and not isinstance(b, list | tuple)
-        return compare(command, a, b) if is_comparable else NotImplemented
+    if isinstance(b, list | tuple):
+        if not _holds_numbers(b):
+            return NotImplemented
+    elif not isinstance(b, Tensor | Symbol):
+        return compare(command, a, b) if is_operand(b) else NotImplemented
     if (graph := graph_of((a, b))) is not None:
         return PendingSymbol(graph, lambda: compare(command, a, b), truth)
     try:
@@ -65,3 +67,9 @@ def _compare(command: Command, a: Any, b: Any, truth: bool) -> Any:
     except Error as error:
         return _Incomparable(error, truth)
     return result if result.size == 1 else _Equality(result, truth)
+
+
+def _holds_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_holds_numbers, value))
+    return isinstance(value, numbers.Real)

@@ -20,7 +20,7 @@ from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import BoundsError, DTypeError, GraphError, ShapeError, brief
 from nnc.core.shapes import WHOLE_AXIS, Shape, format_shape
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import Operand, apply
+from nnc.expressions.dispatch import Operand, apply, placed
 from nnc.expressions.promotion import as_operand, astype, promote
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand
@@ -64,7 +64,7 @@ def select(x: Any, key: Any) -> Any:
     """Computes `x[key]` for any index. The result is a copy if the index holds an array."""
     if isinstance(key, Tensor) and key.dtype in INDICES and x.ndim:  # as an embedding looks up
         return apply(_along(0), x, _entry(key, x))
-    chosen = split(x, key)
+    chosen = split(placed(x, key if isinstance(key, tuple) else [key]), key)
     if not chosen.indices:
         return chosen.view
     if len(chosen.indices) == 1:

@@ -17,8 +17,7 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import OperandError, ParameterError, ShapeError, brief, suggestion
 from nnc.core.shapes import ShapeLike, Spec, format_shape
 from nnc.core.tensor import Tensor
-from nnc.expressions.creation import placed
-from nnc.expressions.dispatch import apply
+from nnc.expressions.dispatch import apply, placed
 from nnc.expressions.promotion import promote
 from nnc.expressions.signatures import Axes, Input, R, axes_in, axis_in, operand, public
 from nnc.ir.symbols import Symbol

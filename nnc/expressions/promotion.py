@@ -16,12 +16,10 @@ from nnc.core import dims
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.dims import Dim
 from nnc.core.dtypes import DType, DTypeLike, as_dtype
-from nnc.core.errors import DTypeError, OperandError, brief
-from nnc.core.shapes import Spec
+from nnc.core.errors import DTypeError, brief
 from nnc.core.storage import Immutable
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import OPERANDS, Operand, apply, device_of, graph_of
-from nnc.ir.symbols import Symbol
+from nnc.expressions.dispatch import OPERANDS, Operand, apply, device_of, graph_for, graph_of
 
 # NumPy's scalars count as Python's, so that `x / np.sqrt(2)` does not turn `x` into float64.
 NUMBERS = (int, float, np.integer, np.floating, np.bool_, Dim)
@@ -93,10 +91,9 @@ def as_operand(value: Any, *peers: Any) -> Operand:
 def scalar(value: Any, dtype: DType, *peers: Any) -> Any:
     """A number or named size as a read-only operand of rank 0, for use with `peers`."""
     if isinstance(value, Dim):
-        if graph_of(peers) is None:
-            raise OperandError(f"the named size {value} has a value only beside a symbol")
-        symbol = next(x for x in peers if isinstance(x, Symbol))
-        return apply(creation.set(value), out=Spec((), dtype), like=symbol)
+        graph = graph_of(peers)
+        graph = graph_for([value]) if graph is None else graph
+        return graph.add(creation.set(value), [], {"shape": (), "dtype": dtype})
     number = value.item() if isinstance(value, np.generic) else value
     return constant(number, dtype, device_of(peers))
 

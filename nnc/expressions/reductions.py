@@ -130,7 +130,8 @@ def count_nonzero(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) 
 @public
 def any(x: Input[R], /, axis: Axes = None, *, keepdims: bool = False) -> R:
     """True if any element is nonzero."""
-    return apply(cmd.datatype_conversion(DType.BOOL), count_nonzero(x, axis, keepdims=keepdims))
+    # A comparison comes last, so that Python refuses to branch on a symbol.
+    return operand(count_nonzero(x, axis, keepdims=keepdims)) > 0
 
 
 @public

@@ -13,8 +13,7 @@ from nnc.core.dims import Size
 from nnc.core.dtypes import INDICES, INTEGERS, DType, DTypeLike
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import format_shape
-from nnc.expressions.creation import placed
-from nnc.expressions.dispatch import apply
+from nnc.expressions.dispatch import apply, placed
 from nnc.expressions.manipulation import broadcast_to, ravel
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
 

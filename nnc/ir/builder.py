@@ -18,7 +18,15 @@ from nnc.core import dims, shapes
 from nnc.core.creation import TensorLike, as_tensor, tensor
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DTypeLike, as_dtype
-from nnc.core.errors import Error, GraphError, OperandError, ShapeError, brief, suggestion
+from nnc.core.errors import (
+    Error,
+    GraphError,
+    OperandError,
+    ShapeError,
+    brief,
+    error_context,
+    suggestion,
+)
 from nnc.core.shapes import ShapeLike, Spec
 from nnc.core.tensor import Tensor, raw_array
 from nnc.ir.emitter import NameSupply
@@ -91,8 +99,9 @@ class Builder:
 
     def producer(self, symbol: Symbol) -> Node[Symbol] | None:
         """The node that computes `symbol`, if any. Recent nodes are found fastest."""
-        nodes = reversed(self._nodes) if symbol.kind is Kind.COMPUTED else ()
-        return next((node for node in nodes if symbol in node.outputs), None)
+        wanted = symbol.added() if isinstance(symbol, PendingSymbol) else symbol
+        nodes = reversed(self._nodes) if wanted.kind is Kind.COMPUTED else ()
+        return next((node for node in nodes for y in node.outputs if y is wanted), None)
 
     @property
     def parameters(self) -> Mapping[str, Tensor]:
@@ -226,6 +235,17 @@ class Builder:
             name = self._names.fresh("constant", ())
             known = self._captured[key] = self.constant(name, own, copy=False)
         return known
+
+    def add_expression(self, operation: Command | View, operands: Sequence[Any], out: Any) -> Any:
+        """Does what `add` does, but with a `capture` of each tensor in place of a reference."""
+        counts = len(self._symbols), len(self._nodes)
+        try:
+            with error_context(operation.title):
+                inputs = [x if isinstance(x, Symbol | None) else self.capture(x) for x in operands]
+            return self.add(operation, inputs, out)
+        except Error:
+            self._truncate(*counts)
+            raise
 
     def share(self, values: Sequence[Value], owner: str = "") -> list[Symbol]:
         """The symbols for variables of a module or of another graph, which are added if new.
@@ -396,7 +416,9 @@ class Builder:
         """Takes back what the operands of a refused node have added."""
         del self._nodes[nodes:]
         while len(self._symbols) > symbols:
-            self._parameters.pop(self._symbols.popitem()[0], None)
+            name, _ = self._symbols.popitem()
+            self._parameters.pop(name, None)
+            self._constants.pop(name, None)
 
     def _symbol_of(self, variable: Variable) -> Symbol | None:
         symbol = self._stored.get(variable)

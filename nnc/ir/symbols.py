@@ -154,7 +154,8 @@ class PendingSymbol(Symbol):
 
     def added(self) -> Symbol:
         """The symbol that the graph knows."""
-        if self._added is None:
+        # The graph takes the node back if it refuses the one that first needed it.
+        if self._added is None or self.graph.symbols.get(self._added.name) is not self._added:
             self._added = self._add_node()
         return self._added
 

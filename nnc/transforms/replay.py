@@ -16,7 +16,7 @@ from nnc.core.creation import zeros
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec, concrete
-from nnc.core.tensor import Tensor, allocator, allocator
+from nnc.core.tensor import Tensor, allocator
 from nnc.execute import cmd_exec
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
