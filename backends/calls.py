@@ -44,7 +44,7 @@ class PreparedCall:
         is_small = not self.scratch_bytes and operand_count <= lib.NNC_MAX_OPERANDS
         is_direct = is_small and self.run is lib.nnc_run
         self.direct = int(ffi.cast("uintptr_t", self.handle)) if is_direct else 0
-        """The program's address if `run_on` in runtime/calls.c can run it, and else 0."""
+        """The program's address if `run_cached` in runtime/calls.c can run it, and else 0."""
 
 
 class BoundCall:

@@ -23,7 +23,7 @@ from nnc.native import calls, lib
 
 Operands: TypeAlias = "Sequence[TensorLike | None]"
 
-_key_of, _run_on = calls.key_of, calls.run_on
+_key_of, _run_cached = calls.key_of, calls.run_cached
 _scratch = ScratchPool(largest_kept=256 << 20)
 
 
@@ -59,7 +59,20 @@ def cmd_exec(
         outputs = None if outputs is None else _as_list(outputs, "outputs")
     if recorders and (recorder := recorders.get(get_ident())):
         return _record(recorder, command, inputs, outputs, backend, stream)
-    # Small calls spend most of their time here, so this part avoids Python function calls.
+    results: tuple[Any, ...] | None = None
+    if stream is None:
+        results = _run_cached(_cache_entry, Tensor, command, backend, inputs, outputs)
+    return _execute(command, inputs, outputs, backend, stream) if results is None else results
+
+
+def _execute(
+    command: Command,
+    inputs: list[Any],
+    outputs: list[Any] | None,
+    backend: str | None,
+    stream: Stream | None,
+) -> tuple[Any, ...]:
+    """Runs any call. `run_cached` in native/runtime/calls.c takes the usual ones more quickly."""
     operands: list[Any] = inputs + outputs if outputs else inputs[:]
     count = len(inputs)
     key = _key_of(Tensor, operands, command, backend, count, outputs is None)
@@ -85,11 +98,7 @@ def cmd_exec(
                 results += (output,)
     else:
         results = tuple(operands[count:])
-    if prepared.direct and stream is None:
-        status = _run_on(prepared.direct, operands)
-    else:
-        status = _run(prepared, operands, stream)
-    if not status:
+    if not (status := _run(prepared, operands, stream)):
         return results
 
     if status == lib.NNC_OVERLAP:
@@ -127,9 +136,9 @@ def _record(
 
 def _addresses(operands: list[Tensor | None]) -> list[int]:
     """Returns the table of addresses for a run. Entry 0 is left for scratch memory."""
-    # The hot path is the one exception to privacy. This line, and `key_of` and `run_on` in
-    # native/runtime/calls.c, read a tensor's private slots: a property would add 40 ns or more
-    # for each operand to a call that takes about a microsecond in all.
+    # The hot path is the one exception to privacy. This line, and native/runtime/calls.c, read a
+    # tensor's private slots: a property would add 40 ns or more for each operand to a call that
+    # takes about a microsecond in all.
     return [0] + [0 if tensor is None else tensor._address for tensor in operands]  # noqa: SLF001
 
 

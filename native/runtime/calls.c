@@ -10,40 +10,123 @@
 static const char *const SLOTS[] = {"_signature", "_address", "_layout", "_storage", "_writable",
                                     "address",    "nbytes",   "device",  "owner"};
 enum { SIGNATURE, ADDRESS, TENSOR_SLOTS = 5, STORAGE_SLOTS = 4 };
-static PyObject *slot_names[TENSOR_SLOTS + STORAGE_SLOTS], *cpu;
+static PyObject *slot_names[TENSOR_SLOTS + STORAGE_SLOTS], *cpu, *direct_name, *allocators_name;
 
-static PyObject *key_of(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module;
-    PyTypeObject *tensor = (PyTypeObject *)arguments[0];
-    PyObject *operands = arguments[1];
-    Py_ssize_t leading = count - 2, length = PyList_Size(operands);
-    PyObject *key = length < 0 ? NULL : PyTuple_New(leading + length);
+// Gives None if an operand is neither a tensor nor None.
+static PyObject *cache_key(PyObject *tensor, PyObject *const *first, Py_ssize_t first_count,
+                           PyObject *const *operands, Py_ssize_t count) {
+    PyObject *key = PyTuple_New(first_count + count);
     if (!key) return NULL;
-    for (Py_ssize_t i = 0; i < leading; i++) PyTuple_SetItem(key, i, Py_NewRef(arguments[2 + i]));
-    for (Py_ssize_t i = 0; i < length; i++) {
-        PyObject *operand = PyList_GetItem(operands, i), *signature = NULL;
-        if (operand == Py_None)
+    for (Py_ssize_t i = 0; i < first_count; i++) PyTuple_SetItem(key, i, Py_NewRef(first[i]));
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *signature = NULL;
+        if (operands[i] == Py_None)
             signature = Py_NewRef(Py_None);
-        else if (PyObject_TypeCheck(operand, tensor))
-            signature = PyObject_GetAttr(operand, slot_names[SIGNATURE]);
+        else if (PyObject_TypeCheck(operands[i], (PyTypeObject *)tensor))
+            signature = PyObject_GetAttr(operands[i], slot_names[SIGNATURE]);
         if (!signature) {
             Py_DECREF(key);
             return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
         }
-        PyTuple_SetItem(key, leading + i, signature);
+        PyTuple_SetItem(key, first_count + i, signature);
     }
     return key;
 }
 
-static PyObject *run_on(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    (void)module, (void)count;
-    const nnc_program *program = PyLong_AsVoidPtr(arguments[0]);
-    uintptr_t buffers[1 + NNC_MAX_OPERANDS] = {0};
+static PyObject *key_of(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module;
     Py_ssize_t length = PyList_Size(arguments[1]);
-    for (Py_ssize_t i = 0; i < length; i++) {
-        PyObject *operand = PyList_GetItem(arguments[1], i);
-        if (operand == Py_None) continue;
-        PyObject *address = PyObject_GetAttr(operand, slot_names[ADDRESS]);
+    PyObject **operands = length < 0 ? NULL : PyMem_New(PyObject *, (size_t)length);
+    if (!operands) return length < 0 ? NULL : PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < length; i++) operands[i] = PyList_GetItem(arguments[1], i);
+    PyObject *key = cache_key(arguments[0], arguments + 2, count - 2, operands, length);
+    PyMem_Free(operands);
+    return key;
+}
+
+// Holds a reference to each operand, since another thread may change the caller's lists meanwhile.
+typedef struct {
+    PyObject *tensors[NNC_MAX_OPERANDS];
+    Py_ssize_t count, input_count;
+    bool allocates;
+} Operands;
+
+static bool take_list(Operands *operands, PyObject *list) {
+    Py_ssize_t length = PyList_Size(list);
+    if (length > NNC_MAX_OPERANDS - operands->count) return false;
+    for (Py_ssize_t i = 0; i < length; i++)
+        operands->tensors[operands->count++] = Py_NewRef(PyList_GetItem(list, i));
+    return true;
+}
+
+// Returns the cached `PreparedCall`, or None.
+static PyObject *look_up(PyObject *cache, PyObject *tensor, PyObject *command, PyObject *backend,
+                         const Operands *operands) {
+    PyObject *input_count = PyLong_FromSsize_t(operands->input_count);
+    if (!input_count) return NULL;
+    PyObject *first[] = {command, backend, input_count, operands->allocates ? Py_True : Py_False};
+    PyObject *key = cache_key(tensor, first, 4, operands->tensors, operands->count);
+    Py_DECREF(input_count);
+    if (!key || key == Py_None) return key;
+    PyObject *entry = PyObject_Call(cache, key, NULL);
+    Py_DECREF(key);
+    if (!entry) {
+        if (!PyErr_ExceptionMatches(PyExc_TypeError)) return NULL;
+        PyErr_Clear(); // a command or backend without a hash, which `cmd_exec` explains
+        Py_RETURN_NONE;
+    }
+    PyObject *prepared = Py_NewRef(PyList_Size(entry) ? PyList_GetItem(entry, 0) : Py_None);
+    Py_DECREF(entry);
+    return prepared;
+}
+
+static bool allocate_outputs(PyObject *prepared, Operands *operands) {
+    PyObject *allocators = PyObject_GetAttr(prepared, allocators_name);
+    if (!allocators) return false;
+    PyObject *output = Py_None;
+    for (Py_ssize_t i = 0; output && i < PyList_Size(allocators); i++) {
+        PyObject *allocate = PyList_GetItem(allocators, i);
+        output = allocate == Py_None ? Py_NewRef(Py_None) : PyObject_CallNoArgs(allocate);
+        if (output) operands->tensors[operands->count++] = output;
+    }
+    Py_DECREF(allocators);
+    return output != NULL;
+}
+
+// Of outputs that were allocated, the empty slots are left out.
+static PyObject *results_of(const Operands *operands) {
+    PyObject *outputs[NNC_MAX_OPERANDS];
+    Py_ssize_t count = 0;
+    for (Py_ssize_t i = operands->input_count; i < operands->count; i++)
+        if (!operands->allocates || operands->tensors[i] != Py_None)
+            outputs[count++] = operands->tensors[i];
+    PyObject *results = PyTuple_New(count);
+    for (Py_ssize_t i = 0; results && i < count; i++)
+        PyTuple_SetItem(results, i, Py_NewRef(outputs[i]));
+    return results;
+}
+
+static PyObject *raise_failure(PyObject *prepared, int status) {
+    PyObject *program = PyObject_GetAttrString(prepared, "program");
+    PyObject *error = program ? PyObject_CallMethod(program, "failure", "i", status) : NULL;
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(program);
+    Py_XDECREF(error);
+    return NULL;
+}
+
+static PyObject *run_prepared(PyObject *prepared, Operands *operands) {
+    PyObject *direct = PyObject_GetAttr(prepared, direct_name);
+    if (!direct) return NULL;
+    const nnc_program *program = PyLong_AsVoidPtr(direct);
+    Py_DECREF(direct);
+    if (!program) Py_RETURN_NONE;
+    if (operands->allocates && !allocate_outputs(prepared, operands)) return NULL;
+
+    uintptr_t buffers[1 + NNC_MAX_OPERANDS] = {0};
+    for (Py_ssize_t i = 0; i < operands->count; i++) {
+        if (operands->tensors[i] == Py_None) continue;
+        PyObject *address = PyObject_GetAttr(operands->tensors[i], slot_names[ADDRESS]);
         if (!address) return NULL;
         buffers[1 + i] = (uintptr_t)PyLong_AsVoidPtr(address);
         Py_DECREF(address);
@@ -51,7 +134,24 @@ static PyObject *run_on(PyObject *module, PyObject *const *arguments, Py_ssize_t
     PyThreadState *thread = PyEval_SaveThread();
     int status = nnc_run(program, buffers);
     PyEval_RestoreThread(thread);
-    return PyLong_FromLong(status);
+    if (status == NNC_OVERLAP) Py_RETURN_NONE; // nothing has run yet
+    return status == NNC_OK ? results_of(operands) : raise_failure(prepared, status);
+}
+
+static PyObject *run_cached(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    (void)module, (void)count;
+    PyObject *inputs = arguments[4], *outputs = arguments[5], *results = NULL;
+    Operands operands = {.input_count = PyList_Size(inputs), .allocates = outputs == Py_None};
+    PyObject *prepared;
+    if (take_list(&operands, inputs) && (operands.allocates || take_list(&operands, outputs)))
+        prepared = look_up(arguments[0], arguments[1], arguments[2], arguments[3], &operands);
+    else
+        prepared = Py_NewRef(Py_None);
+    if (prepared)
+        results = prepared == Py_None ? Py_NewRef(Py_None) : run_prepared(prepared, &operands);
+    Py_XDECREF(prepared);
+    for (Py_ssize_t i = 0; i < operands.count; i++) Py_DECREF(operands.tensors[i]);
+    return results;
 }
 
 static PyObject *instance_of(PyObject *type, PyObject **names, PyObject **values, int count) {
@@ -107,9 +207,9 @@ static PyMethodDef functions[] = {
     {"key_of", (PyCFunction)(void (*)(void))key_of, METH_FASTCALL,
      "key_of(Tensor, operands, *first): `first`, then each operand's signature, in one tuple.\n"
      "None if an operand is neither a tensor nor None."},
-    {"run_on", (PyCFunction)(void (*)(void))run_on, METH_FASTCALL,
-     "run_on(program's address, operands): `nnc_run` on at most NNC_MAX_OPERANDS, with no "
-     "scratch."},
+    {"run_cached", (PyCFunction)(void (*)(void))run_cached, METH_FASTCALL,
+     "run_cached(cache, Tensor, command, backend, inputs, outputs): the results of `cmd_exec`, or\n"
+     "None unless the cache has a call that needs only `nnc_run`, and no operands overlap."},
     {0},
 };
 
@@ -119,5 +219,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "nnc._calls", 
 PyMODINIT_FUNC PyInit__calls(void) {
     for (int i = 0; i < TENSOR_SLOTS + STORAGE_SLOTS; i++)
         if (!(slot_names[i] = PyUnicode_InternFromString(SLOTS[i]))) return NULL;
-    return (cpu = PyUnicode_InternFromString("cpu")) ? PyModule_Create(&definition) : NULL;
+    cpu = PyUnicode_InternFromString("cpu");
+    direct_name = PyUnicode_InternFromString("direct");
+    allocators_name = PyUnicode_InternFromString("allocators");
+    return cpu && direct_name && allocators_name ? PyModule_Create(&definition) : NULL;
 }

@@ -7,11 +7,11 @@ import functools
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from nnc.core.errors import DTypeError, brief, suggestion
 
-Array: TypeAlias = npt.NDArray[Any]
+# This is `numpy.typing.NDArray[Any]`, whose module is slow to import.
+Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 DTypeLike: TypeAlias = "str | type | np.dtype[Any]"
 
 

@@ -63,7 +63,8 @@ class Selection(NamedTuple):
 def select(x: Any, key: Any) -> Any:
     """Computes `x[key]` for any index. The result is a copy if the index holds an array."""
     if isinstance(key, Tensor) and key.dtype in INDICES and x.ndim:  # as an embedding looks up
-        return apply(_along(0), x, _entry(key, x))
+        is_beside = isinstance(x, Symbol) or key.device == x.device
+        return apply(_along(0), x, key if is_beside else _entry(key, x))
     chosen = split(placed(x, key if isinstance(key, tuple) else [key]), key)
     if not chosen.indices:
         return chosen.view

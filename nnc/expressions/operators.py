@@ -38,10 +38,11 @@ def _operator(function: Binary, on_floats: Command | None = None) -> Binary:
 
     def operator(a: Any, b: Any) -> Any:
         # The usual cases need no promotion, which would take longer than a small command does.
+        # Even the property `dtype` would add a tenth to that.
         # While a module is traced, `apply` must see its parameters.
         if on_floats is not None and not traces:
-            if isinstance(a, Tensor) and (dtype := a.dtype).is_float:
-                if isinstance(b, Tensor) and b.dtype is dtype:
+            if isinstance(a, Tensor) and (dtype := a._layout.dtype).is_float:  # noqa: SLF001
+                if isinstance(b, Tensor) and b._layout.dtype is dtype:  # noqa: SLF001
                     return cmd_exec(on_floats, [a, b])[0]
                 if type(b) is float or type(b) is int:
                     return cmd_exec(on_floats, [a, constant(b, dtype, a.device)])[0]

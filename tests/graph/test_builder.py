@@ -126,7 +126,6 @@ def test_named_sizes_must_be_the_graphs_own():
     x = graph.input("x", ("n",))
     with pytest.raises(nnc.ShapeError, match="unknown dimension 'm'"):
         graph.add(cmd.set("m + 1"), [], {"shape": ()})
-    with pytest.raises(nnc.ShapeError, match="only a symbol"):
-        nnc.zeros(4)[: x.shape[0]]
+    assert nnc.zeros(4)[: x.shape[0]].graph is graph
     with pytest.raises(nnc.ParameterError, match="only a graph"):
         nnc.cmd_exec(cmd.set("n"), [], [nnc.zeros(1)])
