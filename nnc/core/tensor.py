@@ -9,14 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from nnc.core import dims, dlpack, recording, shapes
+from nnc.core import dlpack, recording, shapes, views
 from nnc.core.deferred import deferred
 from nnc.core.devices import as_device, driver_of
 from nnc.core.dtypes import INTEGERS, Array, DType
 from nnc.core.errors import DeviceError, DTypeError, OperandError, ShapeError
 from nnc.core.expression import MutableExpression
 from nnc.core.layout import Layout
-from nnc.core.memo import memoized
 from nnc.core.shapes import format_shape
 from nnc.core.storage import ALIGNMENT, LARGE_BYTES, Borrowed, Export, Storage, host_array
 from nnc.native import calls
@@ -127,20 +126,20 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     def __getitem__(self, key: Any) -> Tensor:
         """As in NumPy: a view by integers, slices, `...` and `None`, or a copy by arrays."""
-        view = _selected(self._layout, key)
+        view = views.selected(self._layout, key)
         return self._select(key) if view is None else self._with_layout(*view)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """A view with another shape, in which one size may be -1. It never copies."""
-        return self._with_layout(_reshaped(self._layout, shape))
+        return self._with_layout(views.reshaped(self._layout, shape))
 
     def permute(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with its axes in the given order."""
-        return self._with_layout(_permuted(self._layout, axes))
+        return self._with_layout(views.permuted(self._layout, axes))
 
     def expand(self, *shape: int | Sequence[int]) -> Tensor:
         """A view of this tensor broadcast with `shape`."""
-        return self._with_layout(_expanded(self._layout, shape))
+        return self._with_layout(views.expanded(self._layout, shape))
 
     def read_only(self) -> Tensor:
         """A view that no command may write to."""
@@ -323,39 +322,6 @@ def allocator(layout: Layout, device: str, recycles: bool = False) -> Callable[[
     if device == "cpu" and recycles:
         return lambda: Tensor(Storage.recycled(nbytes), layout, 0, True)
     return lambda: Tensor(Storage.allocate(nbytes, device), layout, 0, True)
-
-
-@memoized
-def _selected(layout: Layout, key: object) -> tuple[Layout, int] | None:
-    """The layout and offset of an index's view, or None if it has arrays or named sizes."""
-    if not shapes.is_basic_index(key) or dims.mentioned(key):
-        return None
-    view, start = layout.select(key)
-    shapes.checked(view.shape)
-    return view, start
-
-
-@memoized
-def _reshaped(layout: Layout, sizes: tuple[Any, ...]) -> Layout:
-    target = tuple(shapes.whole(size, "a size") for size in shapes.unpacked(sizes))
-    view = layout.reshape(shapes.concrete(shapes.reshaped(layout.shape, target)))
-    if view is None:
-        raise ShapeError(
-            f"shape {format_shape(layout.shape)} with strides {format_shape(layout.strides)} has "
-            f"no view of shape {format_shape(target)}: call contiguous() first"
-        )
-    return view
-
-
-@memoized
-def _permuted(layout: Layout, axes: tuple[Any, ...]) -> Layout:
-    return layout.permute(shapes.permutation(shapes.unpacked(axes), len(layout.shape)))
-
-
-@memoized
-def _expanded(layout: Layout, sizes: tuple[Any, ...]) -> Layout:
-    target = shapes.expanded(layout.shape, shapes.as_shape(shapes.unpacked(sizes)))
-    return layout.broadcast_to(shapes.concrete(target))
 
 
 def _for_numpy(value: object) -> object:

@@ -33,6 +33,16 @@ def test_a_remembered_argument_does_not_stand_for_an_equal_one():
     assert cmd.scalar_mul(0.0) is not cmd.scalar_mul(-0.0)
 
 
+def test_a_cached_call_still_reports_failures_and_stages_overlaps():
+    x = nnc.tensor([1.0, 2, 3, 4])
+    assert x[nnc.tensor([3])].tolist() == [4]
+    with pytest.raises(nnc.BoundsError, match=r"index_select: .* found 4"):
+        x[nnc.tensor([4])]
+    nnc.cmd_exec(cmd.neg(), [x[:3]], [nnc.zeros(3)])
+    nnc.cmd_exec(cmd.neg(), [x[:3]], [x[1:]])
+    assert x.tolist() == [1, -1, -2, -3]
+
+
 @pytest.fixture
 def traced_megabytes():
     nnc.release_memory()
