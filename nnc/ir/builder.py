@@ -28,6 +28,7 @@ from nnc.core.errors import (
     suggestion,
 )
 from nnc.core.shapes import ShapeLike, Spec
+from nnc.core.storage import Storage
 from nnc.core.tensor import Tensor, raw_array
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
@@ -501,7 +502,7 @@ class Builder:
                 raise GraphError(f"parameter {name!r}: a graph shares a whole parameter, and once")
             return self.share([value.as_value(name)])[0]
         try:
-            own = (value if not copy and _is_storable(value) else tensor(value)).read_only()
+            own = (_alone(value) if not copy and _is_storable(value) else tensor(value)).read_only()
         except Error as error:
             raise error.within(f"{kind} {name!r}") from None
         variable = Variable(own, trainable)
@@ -540,3 +541,10 @@ def _is_storable(value: object) -> TypeGuard[Tensor]:
     if not isinstance(value, Tensor):
         return False
     return value.device == "cpu" and value.writable and value.layout.is_contiguous
+
+
+def _alone(x: Tensor) -> Tensor:
+    """Gives a part of a storage an identity of its own, since a tape knows a variable by that."""
+    if x.nbytes == x.storage.nbytes:
+        return x
+    return Tensor(Storage(x.address, x.nbytes, x.device, x.storage), x.layout, 0, True)

@@ -95,13 +95,11 @@ def _by_tape(call: Call, leaves: list[Any]) -> tuple[Any, Any]:
 
     def finished(x: Tensor) -> Tensor:
         """Gives each gradient memory of its own, so that the caller may write to it."""
-        gradient = next(gradients).to(x.device)
-        if gradient.storage in seen or not regions.is_whole(gradient):
-            gradient = gradient.copy()
-        seen.add(gradient.storage)
-        if regions.is_whole(x):
-            return gradient if gradient.shape == x.shape else gradient.reshape(x.shape)
-        return gradient.view(x.shape, offset=x.offset, strides=x.strides).copy()
+        gradient = next(gradients)
+        if (storage := gradient.storage) in seen or not regions.is_whole(gradient):
+            return gradient.copy(x.device)
+        seen.add(storage)
+        return gradient if storage.device == x.device else gradient.copy(x.device)
 
     return result, trees.unflatten(structure, [None if x is None else finished(x) for x in tensors])
 

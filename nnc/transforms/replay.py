@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from nnc.commands.framework.base import Command
 from nnc.compiler.autodiff import differentiate
@@ -30,12 +30,13 @@ from nnc.transforms.steps import CONSTANT, Entry
 _EMPTY = 0
 
 
+Registers: TypeAlias = list[Tensor | None]
+
+
 class _Instruction(NamedTuple):
-    operation: Command | View
+    compute: Callable[[Registers], Sequence[Tensor | None]]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    layouts: tuple[Layout | None, ...]
-    backend: str | None
     dead: tuple[int, ...]
     """The registers that nothing reads afterwards."""
 
@@ -45,51 +46,60 @@ class Program:
     """Instructions over a list of registers, each of which holds a tensor while that is live."""
 
     instructions: Sequence[_Instruction]
-    register_count: int
     saved: Sequence[tuple[int, int]]
     """A register, and the position among the tape's saved tensors of what it starts with."""
-    placeholders: Sequence[tuple[int, Spec]]
-    """The registers of operands that were not saved, since only their specs matter."""
+    initial: Registers
+    """Holds a placeholder for each operand that was not saved, since only its spec matters."""
     results: Sequence[int]
 
-    def run(self, saved: list[Tensor], device: str, crosses_devices: bool) -> list[Tensor]:
+    def run(self, saved: list[Tensor]) -> list[Tensor]:
         """Returns the gradients. It empties `saved`, to free each tensor after its last use."""
-        registers: list[Tensor | None] = [None] * self.register_count
+        registers = self.initial.copy()
         for register, position in self.saved:
             registers[register] = saved[position]
         saved.clear()
-        for register, spec in self.placeholders:
-            registers[register] = _placeholder(spec, device)
-        for instruction in self.instructions:
-            _run(instruction, registers, device, crosses_devices)
+        read = registers.__getitem__
+        for compute, inputs, outputs, dead in self.instructions:
+            for register, result in zip(outputs, compute([*map(read, inputs)]), strict=True):
+                registers[register] = result
+            for register in dead:
+                registers[register] = result = None
         return [gradient for i in self.results if (gradient := registers[i]) is not None]
 
 
-def _run(
-    instruction: _Instruction, registers: list[Tensor | None], device: str, crosses_devices: bool
-) -> None:
-    operation, inputs, outputs, layouts, backend, dead = instruction
-    operands = [registers[register] for register in inputs]
-    if operation.is_view:
-        assert operands[0] is not None
-        registers[outputs[0]] = _view(operation, operands[0])
-    else:
-        if crosses_devices:
-            # Saved operands come last, and lie on the device on which the forward ran.
-            device = next((x.device for x in reversed(operands) if x is not None), device)
-            operands = [None if x is None else x.to(device) for x in operands]
-        results = [layout and allocator(layout, device, recycles=True)() for layout in layouts]
-        cmd_exec(operation, operands, results, backend=backend)
-        for register, result in zip(outputs, results, strict=True):
-            registers[register] = result
-    for register in dead:
-        registers[register] = None
+class Placement(NamedTuple):
+    device: str
+    """The device of the loss."""
+    crosses_devices: bool
 
 
-def _view(view: View, source: Tensor) -> Tensor:
-    while not (viewed := view.apply(source.layout, {})):
-        source = source.copy()  # every view applies to a row-major tensor
-    return Tensor(source.storage, viewed[0], source.offset + viewed[1], source.writable)
+def _viewing(view: View) -> Callable[[Any], Sequence[Tensor]]:
+    apply = functools.lru_cache(maxsize=2)(lambda layout: view.apply(layout, {}))
+
+    def compute(operands: list[Tensor]) -> Sequence[Tensor]:
+        (source,) = operands
+        while not (viewed := apply(source.layout)):
+            source = source.copy()  # every view applies to a row-major tensor
+        return [Tensor(source.storage, viewed[0], source.offset + viewed[1], source.writable)]
+
+    return compute
+
+
+def _executing(
+    command: Command, layouts: Sequence[Layout | None], backend: str | None, place: Placement
+) -> Callable[[Registers], Sequence[Tensor | None]]:
+    def on(device: str) -> Callable[[Registers], Sequence[Tensor | None]]:
+        allocators = [layout and allocator(layout, device, recycles=True) for layout in layouts]
+        return lambda operands: cmd_exec(
+            command, operands, [new and new() for new in allocators], backend=backend
+        )
+
+    def on_device_of_operands(operands: Registers) -> Sequence[Tensor | None]:
+        # Saved operands come last, and lie on the device on which the forward ran.
+        device = next((x.device for x in reversed(operands) if x is not None), place.device)
+        return on(device)([None if x is None else x.to(device) for x in operands])
+
+    return on_device_of_operands if place.crosses_devices else on(place.device)
 
 
 def _placeholder(spec: Spec, device: str) -> Tensor:
@@ -102,7 +112,9 @@ def _zero(dtype: DType, device: str) -> Tensor:
 
 
 @functools.lru_cache(maxsize=32)
-def backward_program(entries: tuple[Entry, ...], loss: int, wrt: tuple[int, ...]) -> Program:
+def backward_program(
+    entries: tuple[Entry, ...], loss: int, wrt: tuple[int, ...], place: Placement
+) -> Program:
     values: list[Value | None] = []
     saved: list[Value | None] = []
     nodes, backends = [], {}
@@ -126,7 +138,7 @@ def backward_program(entries: tuple[Entry, ...], loss: int, wrt: tuple[int, ...]
     result = result or Value("constant", Spec((), DType.FLOAT32))
     forward = Function({}, (), nodes, {}, {}, {}, {})
     whole, gradients = differentiate(forward, result, targets, NameSupply(()))
-    return _assemble(whole.nodes[len(nodes) :], saved, gradients, backends)
+    return _assemble(whole.nodes[len(nodes) :], saved, gradients, backends, place)
 
 
 def _assemble(
@@ -134,6 +146,7 @@ def _assemble(
     saved: Sequence[Value | None],
     gradients: Sequence[Value],
     backends: dict[Any, str],
+    place: Placement,
 ) -> Program:
     """Eliminates dead code, and finds where each value dies, in one pass from the end."""
     registers: dict[Value | None, int] = {None: _EMPTY}
@@ -143,23 +156,23 @@ def _assemble(
 
     results = list(map(register, gradients))
     instructions, computed = [], set()
+    compute: Callable[[Registers], Sequence[Tensor | None]]
     for node in reversed(nodes):
         if any(value in registers for value in node.results):
             first_new = len(registers)
             inputs, outputs = (tuple(map(register, side)) for side in node[1:])
-            layouts = tuple(value and dense_layout(value) for value in node.outputs)
-            backend = None if node.operation.is_view else backends.get(node.operation.forward)
+            if (operation := node.operation).is_view:
+                compute = _viewing(operation)
+            else:
+                layouts = [value and dense_layout(value) for value in node.outputs]
+                compute = _executing(operation, layouts, backends.get(operation.forward), place)
             dead = tuple(range(first_new, len(registers)))
-            instructions.append(
-                _Instruction(node.operation, inputs, outputs, layouts, backend, dead)
-            )
+            instructions.append(_Instruction(compute, inputs, outputs, dead))
             computed.update(node.results)
     positions = {value: position for position, value in enumerate(saved)}
-    given = [(number, v) for v, number in registers.items() if v and v not in computed]
-    return Program(
-        instructions[::-1],
-        len(registers),
-        [(number, positions[value]) for number, value in given if value in positions],
-        [(number, value.spec) for number, value in given if value not in positions],
-        results,
-    )
+    initial = [
+        _placeholder(v.spec, place.device) if v and not (v in computed or v in positions) else None
+        for v in registers
+    ]
+    loaded = [(number, positions[v]) for v, number in registers.items() if v in positions]
+    return Program(instructions[::-1], loaded, initial, results)

@@ -40,6 +40,8 @@ class Step:
     has_gaps: bool = False
     """True unless the outputs that the caller gets are simply the first ones."""
     may_cross_devices: bool = False
+    is_copy: bool = False
+    """True if the output holds the same value as the input, and so needs no entry."""
     backend: str | None = None
 
 
@@ -80,11 +82,15 @@ def overwriting_step(base: Layout, count: int) -> Step:
 def command_step(
     command: Command,
     backend: str | None,
-    is_recorded: tuple[bool, ...],
-    inputs: Layouts,
     outputs: Layouts | None,
+    *operands: tuple[Layout, bool] | None,
 ) -> Step | None:
-    """Returns None if no gradient can pass from the outputs to a recorded input."""
+    """Takes each input's layout, and whether that input is recorded.
+
+    Returns None if no gradient can pass from the outputs to a recorded input.
+    """
+    inputs = tuple(x and x[0] for x in operands)
+    is_recorded = [x and x[1] for x in operands]
     call = command.resolve(_specs(inputs), None if outputs is None else _specs(outputs))
     sources, results = (tuple(s and Value("", s) for s in specs) for specs in call[3:])
     node = Node(command, sources, results)
@@ -118,6 +124,7 @@ def command_step(
         added,
         bool(added) or not all(results[: len(node.results)]),
         isinstance(command.forward, Communication),
+        command is cmd.data_transfer() and len(sources) == 1,
         backend,
     )
 

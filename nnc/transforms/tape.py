@@ -43,11 +43,8 @@ class Tape:
         self._crosses_devices = False
 
     def watch(self, tensor: Tensor) -> int:
-        """Starts to record the storage of `tensor`, and returns the value that it holds."""
-        storage = tensor.storage
-        if (region := self._regions.find(storage)) and type(storage) is not Alias:
-            return region[1]
-        layout = regions.whole(tensor).layout
+        """Starts to record `tensor`, which is all of its storage, and returns its value."""
+        storage, layout = tensor.storage, tensor.layout
         value = self._append(steps.argument_step(layout), ())
         self._regions.bind(storage, value, layout)
         self._arguments.add(storage.root)
@@ -55,9 +52,9 @@ class Tape:
 
     def gradients(self, loss: Tensor, wrt: Sequence[int]) -> list[Tensor]:
         """Runs the backward pass, which uses the tape up."""
-        value = self._value_of(loss)
-        program = replay.backward_program(tuple(self._entries), value, tuple(wrt))
-        return program.run(self._saved, loss.device, self._crosses_devices)
+        value, place = self._value_of(loss), replay.Placement(loss.device, self._crosses_devices)
+        program = replay.backward_program(tuple(self._entries), value, tuple(wrt), place)
+        return program.run(self._saved)
 
     def clear(self) -> None:
         """Frees the saved tensors, which an exception's traceback would otherwise keep."""
@@ -73,28 +70,30 @@ class Tape:
     ) -> tuple[Any, ...]:
         recorders[self._thread] = self._outer
         try:
-            values = tuple([CONSTANT if x is None else self._value_of(x) for x in inputs])
+            # Small calls spend most of their time here, so one loop gathers all that is needed.
+            values, operands = [], []
+            for x in inputs:
+                values.append(value := CONSTANT if x is None else self._value_of(x))
+                operands.append(None if x is None else (x.layout, value != CONSTANT))
             step = None
             if values.count(CONSTANT) < len(values):
-                step = steps.command_step(
-                    command,
-                    backend,
-                    tuple([value != CONSTANT for value in values]),
-                    _layouts(inputs),
-                    None if outputs is None else _layouts(outputs),
-                )
-                self._crosses_devices |= step is not None and step.may_cross_devices
+                targets = None if outputs is None else _layouts(outputs)
+                step = steps.command_step(command, backend, targets, *operands)
+            if step and step.may_cross_devices:
+                devices = {x.device for x in (*inputs, *(outputs or ())) if x is not None}
+                self._crosses_devices |= len(devices) > 1
             if outputs is not None or (step and step.has_gaps):
-                return self._write(command, step, values, inputs, outputs, backend, stream)
+                return self._write(command, step, tuple(values), inputs, outputs, backend, stream)
             results = cmd_exec(command, inputs, backend=backend, stream=stream)
             if step:
                 count = len(step.inputs)
                 for position in step.saved:
                     x = inputs[position] if position < count else results[position - count]
-                    self._saved.append(_private(x))
-                first = self._append(step, values)
+                    self._saved.append(_private(x) if position < count else x)
+                first = values[0] if step.is_copy else self._append(step, tuple(values))
                 for index in step.recorded:
-                    self._regions.bind(results[index].storage, first + index, results[index].layout)
+                    y = results[index]
+                    self._regions.bind(y.storage, first + index, y.layout)
             return results
         finally:
             recorders[self._thread] = self
@@ -181,7 +180,7 @@ class Tape:
         first = CONSTANT
         if step:
             self._saved += saved + [_private(results[p - count]) for p in step.saved if p >= count]
-            first = self._append(step, values)
+            first = values[0] if step.is_copy else self._append(step, values)
         for index, target in enumerate(results):
             if target is not None:
                 self._assign(target, first + index if index in recorded else CONSTANT)

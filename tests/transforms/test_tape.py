@@ -207,6 +207,15 @@ def test_a_graph_may_be_called():
     assert nnc.grad(graph)(nnc.zeros(2)).tolist() == [2, 3]
 
 
+def test_parameters_may_lie_in_one_block():
+    graph, block = nnc.Graph(), nnc.tensor([[2.0], [3.0]])
+    a, b = (graph.parameter(name, row, copy=False) for name, row in zip("ab", block, strict=True))
+    graph.output("y", a * b * graph.input("x", (1,)))
+    gradient = nnc.grad(lambda graph: graph(nnc.ones(1)))
+    for function in (gradient, nnc.compile(gradient)):
+        assert_close(function(graph), {"a": [3], "b": [2]})
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
