@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 
 from nnc.commands import logic
 from nnc.commands.framework.base import Command
-from nnc.core.errors import Error
+from nnc.core import dims
+from nnc.core.errors import Error, GraphError
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import graph_of
 from nnc.expressions.operators import compare, is_operand
+from nnc.ir.shared import keeps_writes
 from nnc.ir.symbols import PendingSymbol, Symbol
 
 
@@ -61,7 +63,7 @@ def _compare(command: Command, a: Any, b: Any, truth: bool) -> Any:
     elif not isinstance(b, Tensor | Symbol):
         return compare(command, a, b) if is_operand(b) else NotImplemented
     if (graph := graph_of((a, b))) is not None:
-        return PendingSymbol(graph, lambda: compare(command, a, b), truth)
+        return PendingSymbol(graph, lambda: compare(command, a, b), lambda: _truth(a, b, truth))
     try:
         result = compare(command, a, b)
     except Error as error:
@@ -73,3 +75,14 @@ def _holds_numbers(value: object) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_holds_numbers, value))
     return isinstance(value, numbers.Real)
+
+
+def _truth(a: Any, b: Any, by_identity: bool) -> bool:
+    """A compiled function must not branch by identity where its tensors would compare values."""
+    sizes = (x.size for x in (a, b) if isinstance(x, Tensor | Symbol))
+    if keeps_writes() and a is not b and all(dims.equal(size, 1) for size in sizes):
+        raise GraphError(
+            "a compiled function is traced before its tensors have values, so Python cannot "
+            "branch on `==` or `!=`: choose between results with nnc.where"
+        )
+    return by_identity

@@ -108,7 +108,9 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Any:
     x, target = as_operand(x), as_dtype(dtype)
     if x.dtype is not target:
         return apply(_conversion(target), x)
-    return apply(data_transfer(), x) if copy and isinstance(x, Tensor) else x
+    if copy:
+        return apply(data_transfer(), x) if isinstance(x, Tensor) else x.copy()
+    return x
 
 
 @functools.cache

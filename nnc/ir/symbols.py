@@ -148,7 +148,9 @@ class PendingSymbol(Symbol):
 
     __slots__ = ("_add_node", "_added", "_truth")
 
-    def __init__(self, graph: Any, add_node: Callable[[], Symbol], truth: bool) -> None:
+    def __init__(
+        self, graph: Any, add_node: Callable[[], Symbol], truth: Callable[[], bool]
+    ) -> None:
         self.graph, self._add_node, self._truth = graph, add_node, truth
         self._added: Symbol | None = None
 
@@ -160,7 +162,7 @@ class PendingSymbol(Symbol):
         return self._added
 
     def __bool__(self) -> Any:
-        return self._truth
+        return self._truth()
 
     def __getattr__(self, name: str) -> Any:
         if name not in Value.__slots__:

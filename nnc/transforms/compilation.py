@@ -136,7 +136,7 @@ class _Traced:
         device = next((x.device for x in tensors if x.device != "cpu"), "cpu")
         trace = Trace(self._sizes(self._shapes), device)
         declared = self._shapes if is_exact else self._names
-        symbols = list(map(trace.argument, self._inputs, declared, tensors))
+        symbols = list(map(trace.input, self._inputs, declared, [x.dtype for x in tensors]))
         with trace.active():
             self._leaves, self._structure = trees.flatten(call(symbols, trace))
             writes = trace.writes()

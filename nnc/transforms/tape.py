@@ -20,7 +20,7 @@ from nnc.core import recording
 from nnc.core.errors import OperandError
 from nnc.core.layout import Layout
 from nnc.core.recording import recorders
-from nnc.core.storage import Alias, Storage
+from nnc.core.storage import Storage
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.transforms import regions, replay, steps

@@ -34,21 +34,7 @@ from nnc.ir.views import Reshape, View
 from nnc.runtime.parameters import Parameter
 from nnc.transforms import regions
 from nnc.transforms.guards import SizeGuards, StateGuards
-
-
-class _Argument(Symbol):
-    """An argument, or a view of one. On a tensor, `+=` would change the caller's memory."""
-
-    __slots__ = ()
-
-    def _refuse(self, *operands: object) -> NoReturn:
-        raise GraphError(
-            "a compiled function cannot write to its arguments: write `x = x + y` for `x += y`, "
-            "and return the new value"
-        )
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse
-    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = __setitem__ = _refuse
+from nnc.transforms.traced_symbols import TracedSymbol
 
 
 class Trace(Graph):
@@ -74,11 +60,6 @@ class Trace(Graph):
         finally:
             dims.observer.reset(token)
 
-    def argument(self, name: str, shape: Sequence[int | str], x: Tensor) -> Symbol:
-        symbol = self.input(name, shape, x.dtype)
-        symbol.__class__ = _Argument
-        return symbol
-
     def writes(self) -> list[tuple[Tensor, Symbol]]:
         """The tensors from outside that the function has written to, with their final values."""
         return [(target, self.capture(target)) for target in self._written.values()]
@@ -92,9 +73,14 @@ class Trace(Graph):
             # `training=None` keeps the meaning that it has on tensors: dropout draws a mask.
             command = command.in_mode(command.forward.is_random)
         result = super().add(command, inputs, out)
-        if command.is_view and isinstance(inputs[0], _Argument):
-            result.__class__ = _Argument
+        if command.is_view and isinstance(source := self._nodes[-1].inputs[0], TracedSymbol):
+            result.base = source.base or source
         return result
+
+    def symbol(self, reference: Symbol | str) -> Symbol:
+        if isinstance(found := super().symbol(reference), TracedSymbol):
+            found.require_current()
+        return found
 
     def capture(self, value: TensorLike) -> Symbol:
         x = as_tensor(value)
@@ -111,7 +97,7 @@ class Trace(Graph):
         self._note_device(x)
         if (key := (x.address, x.layout)) not in self._bound:
             bound = Value(self._names.fresh("tensor"), x.layout.spec, Kind.BOUND, Variable(x))
-            self._bound[key] = self._register(Symbol(self, bound))
+            self._bound[key] = self._register(TracedSymbol(self, bound))
         return self._bound[key]
 
     def share(self, values: Sequence[Value], owner: str = "") -> list[Symbol]:
@@ -236,6 +222,9 @@ class Trace(Graph):
             results = cmd_exec(command, inputs, outputs, backend=backend)
         self._own.update(y.storage for y in results if y is not None)
         return results
+
+    def _symbol_type(self, operation: Command | View | None = None) -> type[Symbol]:
+        return TracedSymbol
 
     def _is_constant(self, x: Tensor) -> bool:
         storage = x.storage

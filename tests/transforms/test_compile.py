@@ -35,6 +35,9 @@ def counted(function):
         (lambda x: x[: min(x.shape[0], 3)], 2),
         (lambda x: x / math.sqrt(x.shape[1]), 2),
         (lambda x: x.squeeze(), 2),
+        (lambda x: sum(column for column in x.T) / len(x.T), 2),
+        (lambda x: x * {"3": 1, "5": 2}[f"{x.shape[1]}"], 2),
+        (lambda x: x.copy().__iadd__(x).__imul__(x.astype(x.dtype).__isub__(1)), 1),
         (lambda x: x.to(x.device) + nnc.arange(x.shape[1], device=x.device), 1),
         (lambda x: x * int(x.shape[1]), 2),
         (lambda x: sum(x[:, i] for i in range(x.shape[1])), 2),
@@ -213,6 +216,7 @@ def test_compiled_functions_and_gradients_nest():
 def write_to_a_view(x):
     row = x[0]
     row += 1
+    return x
 
 
 @pytest.mark.parametrize(
@@ -220,7 +224,12 @@ def write_to_a_view(x):
     [
         (lambda x: x.__iadd__(1), "cannot write to its arguments"),
         (write_to_a_view, "cannot write to its arguments"),
+        (lambda x: write_to_a_view(x * 2), "under another name or through a view"),
         (lambda x: x if total(x) > 0 else -x, "cannot branch"),
+        (lambda x: x if total(x) else -x, "cannot branch"),
+        (lambda x: x if x[:1, 0] == x[1:, 0] else -x, "cannot branch"),
+        (lambda x: x * float(total(x)), "cannot branch on one or read it"),
+        (lambda x: np.asarray(x), "cannot branch on one or read it"),
         (lambda x: x * total(WEIGHTS).item(), "cannot read it"),
         (lambda x: x @ x, "2 is not 3|3 is not 2"),
         (lambda x: object(), "returns tensors"),

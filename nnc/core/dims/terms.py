@@ -155,6 +155,8 @@ class Dim:
         return hash(tracer.value_of(self) if tracer else self.key)
 
     def __str__(self) -> str:
+        if tracer := observer.get() and asked_observer():
+            return str(tracer.value_of(self))
         if not self._text:
             self._text = _format_with_let(self) if is_long(self) else self.key
         return self._text
