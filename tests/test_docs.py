@@ -24,7 +24,7 @@ def blocks_of(page, language):
 
 
 PAGES = ["tensors", "running-commands", "graphs", "sessions", "mpi", "inspecting", "input-files"]
-PAGES += ["functions"]
+PAGES += ["gradients", "functions"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

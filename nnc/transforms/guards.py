@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from nnc.core.tensor import Tensor, raw_array
 from nnc.nn.module import Module
 
 Relation = Callable[[Any, Any], bool]
+_STATE_OF_PARAMETER = operator.attrgetter("variable", "variable.trainable", "storage.device")
 
 
 class SizeGuards:
@@ -67,9 +68,14 @@ class StateGuards:
 
     def close(self, function: Callable[..., Any]) -> None:
         """Takes the snapshots. That comes last, since the function may have set attributes."""
+        for module in self._modules.values():
+            module.training = module.training  # until it is first set, this is a class attribute
+        tables: list[Any] = list(map(vars, self._modules.values()))
+        parameters = list(self._parameters.values())
+        # Each call runs these, so their loops are those of C.
         readers: list[Callable[[], list[Any]]] = [
-            functools.partial(_attributes, list(self._modules.values())),
-            functools.partial(_variables, list(self._parameters.values())),
+            lambda: [*chain.from_iterable(map(dict.values, tables))],
+            lambda: [*chain.from_iterable(map(_STATE_OF_PARAMETER, parameters))],
             *_closure_readers(inspect.unwrap(function)),
         ]
         self._observed = [(read, found) for read in readers if (found := read())]
@@ -80,18 +86,6 @@ class StateGuards:
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 return False
         return all(_bytes_of(tensor) == before for tensor, before in self._contents)
-
-
-def _attributes(modules: list[Any]) -> list[Any]:
-    found: list[Any] = []
-    for module in modules:
-        # `training` is a class attribute until it is first set, and must keep its place then.
-        found += {"training": module.training, **vars(module)}.values()
-    return found
-
-
-def _variables(parameters: list[Any]) -> list[Any]:
-    return [part for x in parameters for part in (x.variable, x.variable.trainable, x.device)]
 
 
 def _closure_readers(function: Any) -> list[Callable[[], list[Any]]]:
