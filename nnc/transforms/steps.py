@@ -108,10 +108,8 @@ def command_step(
     elif backward := _backward_of(command):
         call = autodiff.with_saved_outputs(call)
         names = {slot.name for slot in backward.reads} - {*command.forward.ignored_by_backward()}
-        operands = zip(
-            call.input_slots + call.output_slots, call.inputs + call.outputs, strict=True
-        )
-        read = [i for i, (slot, spec) in enumerate(operands) if spec and slot.name in names]
+        slots = zip(call.input_slots + call.output_slots, call.inputs + call.outputs, strict=True)
+        read = [i for i, (slot, spec) in enumerate(slots) if spec and slot.name in names]
         read = [i for i in read if not _is_read_for_its_shape(command, i, active)]
     added = tuple(i for i, y in enumerate(results) if call.outputs[i] and not y)
     return Step(

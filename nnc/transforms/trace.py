@@ -218,7 +218,11 @@ class Trace(Graph):
     def _run(
         self, command: Command, inputs: list[Any], outputs: list[Any] | None, backend: str | None
     ) -> tuple[Any, ...]:
+        # Beside a symbol, an array stays on the CPU for the plan to move. So devices may mix here.
+        places = (x.device for x in (*(outputs or ()), *inputs) if x is not None)
+        device = next((place for place in places if outputs or place != "cpu"), "cpu")
         with recording.using(None):
+            inputs = [None if x is None else x.to(device) for x in inputs]
             results = cmd_exec(command, inputs, outputs, backend=backend)
         self._own.update(y.storage for y in results if y is not None)
         return results
