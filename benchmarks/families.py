@@ -16,6 +16,7 @@ from benchmarks import (
     imported,
     memory,
     models,
+    modules,
     overhead,
     products,
     ranks,
@@ -36,6 +37,7 @@ FAMILIES = {
     family.listed.__name__: family
     for family in (
         Family(models.models, models.drawn, 1.2),
+        Family(modules.modules),
         Family(training.training, training.drawn),
         Family(eager.eager, eager.drawn, 1),
         Family(products.convolution, products.drawn_convolutions, 1.7),

@@ -33,6 +33,23 @@ def test_examples(page, monkeypatch):
     run_examples(page)
 
 
+@pytest.mark.parametrize("page", ["tutorial", "layers", "pytorch"])
+def test_examples_that_write_files(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    run_examples(f"docs/{page}.md")
+    for line in re.findall(r"^    nnc (.*)", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.M):
+        assert main(shlex.split(line)) == 0
+
+
+def test_pytorch_maps_to_names_that_exist():
+    page = (ROOT / "docs/pytorch.md").read_text("utf-8")
+    ours = " ".join(row.split(" | ")[1] for row in page.splitlines() if row.startswith("| `"))
+    owners = {"nnc": nnc, "cmd": nnc.cmd, "x": nnc.Tensor, "net": nnc.nn.Module}
+    for owner, name in re.findall(r"\b(nnc|cmd|x|net)\.(\w+)", ours):
+        assert hasattr(owners[owner], name), f"{owner}.{name}"
+
+
 def test_command_lines(tmp_path, monkeypatch):
     """The pages share a folder, so the second to train the digits only resumes."""
     monkeypatch.chdir(tmp_path)
