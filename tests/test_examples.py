@@ -54,16 +54,21 @@ def test_the_gpt_is_a_graph_of_any_batch_and_length(tmp_path):
     assert loaded(windows).item() == pytest.approx(model.loss(windows).item(), rel=1e-5)
 
 
-def test_the_resnet_module_compiles_to_the_steps_of_the_graph_file():
-    net = runpy.run_path(str(EXAMPLES / "resnet.py"))["ResNet18"]()
-    g, from_file = nnc.Graph(), nnc.load(EXAMPLES / "resnet18.yaml", weights=net.state_dict())
+def test_the_resnet_module_compiles_to_the_steps_of_the_graph_file(monkeypatch):
+    net, steps = runpy.run_path(str(EXAMPLES / "resnet.py"))["ResNet18"]().eval(), []
+    g, run = nnc.Graph(), nnc.Plan.run
     g.output("logits", net(g.input("image", ("batch", 3, "height", "width"))))
 
-    def steps(graph):
-        executable = graph.compile().schedule_for({"batch": 2, "height": 224, "width": 224})
-        return executable.arena_bytes, [part.subprogram for part in executable.program.parts]
+    def noting_steps(plan, feed):
+        outputs, executable = run(plan, feed), plan.executor.latest
+        steps.append((executable.arena_bytes, [p.subprogram for p in executable.program.parts]))
+        return outputs
 
-    assert steps(g) == steps(from_file)
+    monkeypatch.setattr(nnc.Plan, "run", noting_steps)
+    image = nnc.random.normal(size=(2, 3, 96, 80))
+    expected = nnc.load(EXAMPLES / "resnet18.yaml", weights=net.state_dict())(image).tolist()
+    assert g(image).tolist() == nnc.compile(net)(image).tolist() == expected
+    assert steps == [steps[0]] * 3
 
 
 def test_the_training_page_runs(tmp_path, monkeypatch):

@@ -227,8 +227,10 @@ class Builder:
         A module's parameter, or a view of one, is shared rather than copied.
         """
         if isinstance(value, SharedTensor):
-            (whole,) = self.share([value.as_value(value.name or "parameter")])
-            return whole if (view := value.as_view()) is None else self.add(view, [whole])
+            (symbol,) = self.share([value.as_value(value.name or "parameter")])
+            for view in value.as_views():
+                symbol = self.add(view, [symbol])
+            return symbol
         own = as_tensor(value).copy("cpu")
         key = own.layout.spec, hashlib.sha256(raw_array(own).data).digest()
         known = self._captured.get(key)
@@ -498,7 +500,7 @@ class Builder:
     ) -> Symbol:
         self._require_unused(name)
         if isinstance(value, SharedTensor) and kind is Kind.PARAMETER and not copy:
-            if value.as_view() is not None or self._symbol_of(value.variable) is not None:
+            if value.as_views() or self._symbol_of(value.variable) is not None:
                 raise GraphError(f"parameter {name!r}: a graph shares a whole parameter, and once")
             return self.share([value.as_value(name)])[0]
         try:

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nnc.core.errors import OperandError
-from nnc.core.layout import Layout
 from nnc.core.tensor import Tensor
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
-from nnc.ir.views import Permute, Reshape, Strided, View
+from nnc.ir.view_matching import views_between
+from nnc.ir.views import View
 
 
 class SharedTensor(Tensor):
@@ -39,22 +39,10 @@ class SharedTensor(Tensor):
         """The whole variable as a graph's parameter."""
         return Value(name, self.whole().layout.spec, Kind.PARAMETER, self.variable)
 
-    def as_view(self) -> View | None:
-        """The view that gives this tensor from the whole one, if they differ."""
+    def as_views(self) -> tuple[View, ...]:
+        """The views that lead from the whole tensor to this one."""
         whole = self.whole()
-        start = self.offset - whole.offset
-        if not start and self.size == whole.size:
-            if self.is_contiguous:
-                return None if self.shape == whole.shape else Reshape(self.shape)
-            if (axes := _permutation(whole.layout, self.layout)) is not None:
-                return Permute(axes)
-        return Strided(self.shape, start, self.strides)
-
-
-def _permutation(whole: Layout, view: Layout) -> list[int] | None:
-    """Returns the order of the axes of the row-major `whole` that gives `view`, if any does."""
-    axes = [view.order.index(axis) for axis in range(len(view.shape))]
-    return axes if len(axes) == len(whole.shape) and view.same_places(whole.permute(axes)) else None
+        return views_between(whole.layout, self.layout, self.offset - whole.offset)
 
 
 class Trace(NamedTuple):

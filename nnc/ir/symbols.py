@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from nnc.commands.communication import data_transfer
 from nnc.core import dims, shapes
 from nnc.core.devices import as_device
 from nnc.core.dims import Size
@@ -85,8 +86,9 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         return self
 
     def copy(self) -> Symbol:
-        """This symbol, which nothing can overwrite."""
-        return self
+        """A new symbol of the same value."""
+        result: Symbol = self.graph.add(data_transfer(), [self])
+        return result
 
     @property
     def device(self) -> str:

@@ -14,11 +14,9 @@ import numpy as np
 
 from nnc.commands.indexing import scatter_elements
 from nnc.core.creation import tensor as new_tensor
-from nnc.core.errors import DTypeError
 from nnc.core.layout import Layout
 from nnc.core.storage import Alias, Storage
 from nnc.core.tensor import Tensor
-from nnc.ir.views import Expand, Permute, Reshape, Strided, View
 
 V = TypeVar("V")
 # The storage, its value, and that value's row-major layout.
@@ -76,32 +74,6 @@ def positions(tensor: Tensor) -> Tensor:
     for size, stride in zip(tensor.shape, tensor.strides, strict=True):
         offsets = np.add.outer(offsets, np.arange(size, dtype=np.int64) * stride)
     return new_tensor(np.ravel(offsets), device=tensor.device)
-
-
-@functools.lru_cache(maxsize=4096)
-def views_between(base: Layout, layout: Layout, offset: int) -> tuple[View, ...]:
-    """The views that lead from a row-major `base` to `layout` at `offset` in it.
-
-    Reshapes, permutations and broadcasts are recognised, since their gradients need no scatter.
-    """
-    if base.dtype is not layout.dtype:
-        raise DTypeError(f"memory that holds {base.dtype} cannot be recorded as {layout.dtype}")
-    if not layout.size:
-        return (Strided(layout.shape),)
-    sizes = zip(layout.shape, layout.strides, strict=True)
-    compact = layout._replace(shape=tuple(size if stride else 1 for size, stride in sizes))
-    order = compact.order if not compact.is_contiguous else tuple(range(len(layout.shape)))
-    ordered = compact.permute(order)
-    views: list[View] = []
-    if not (ordered.is_contiguous and ordered.size == base.size):
-        views.append(Strided(ordered.shape, offset, ordered.strides))
-    elif ordered.shape != base.shape:
-        views.append(Reshape(ordered.shape))
-    if list(order) != sorted(order):
-        views.append(Permute([order.index(axis) for axis in range(len(order))]))
-    if compact.shape != layout.shape:
-        views.append(Expand(layout.shape))
-    return tuple(views)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,6 +16,7 @@ from nnc.core.layout import Layout
 from nnc.core.shapes import Shape, Spec, concrete
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
+from nnc.ir.view_matching import views_between
 from nnc.ir.views import IDENTITY, Reshape, View
 from nnc.transforms import regions
 
@@ -59,7 +60,7 @@ def argument_step(layout: Layout) -> Step:
 @functools.lru_cache(maxsize=4096)
 def view_steps(base: Layout, layout: Layout, offset: int) -> tuple[Step, ...]:
     found, source = [], base.spec
-    for view in regions.views_between(base, layout, offset):
+    for view in views_between(base, layout, offset):
         result = Spec(view.shape_of(source, {}), source.dtype)
         found.append(Step(view, (source,), (result,)))
         source = result

@@ -30,6 +30,7 @@ from nnc.ir.shared import SharedTensor, tracing
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value, variable_of
 from nnc.ir.variables import Variable
+from nnc.ir.view_matching import views_between
 from nnc.ir.views import Reshape, View
 from nnc.runtime.parameters import Parameter
 from nnc.transforms import regions
@@ -88,7 +89,7 @@ class Trace(Graph):
             self.share([x.as_value(x.name or "parameter")])
         if region := self._regions.find(x.storage):
             _, symbol, base = region
-            for view in regions.views_between(base, x.layout, x.offset):
+            for view in views_between(base, x.layout, x.offset):
                 symbol = self.add(view, [symbol])
             return symbol
         if self._is_constant(x):

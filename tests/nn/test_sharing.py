@@ -73,10 +73,11 @@ def test_every_plan_sees_every_change(change):
     inner = graph_of(net)
     plans = [g.compile() for g in (inner, graph_of(net, X.shape), graph_of(inner))]
     before, view = [plan.run({"x": X})["y"] for plan in plans], net[0].weight.T
+    (fast := nnc.compile(net))(X)
     CHANGES[change](net)
     expected = copy.deepcopy(net)(X)
     assert np.abs(expected.numpy() - before[0].numpy()).max() > 1e-3
-    for found in (net(X), inner(X), *(plan.run({"x": X})["y"] for plan in plans)):
+    for found in (net(X), inner(X), fast(X), *(plan.run({"x": X})["y"] for plan in plans)):
         assert_close(found, expected)
     assert view.tolist() == net[0].weight.T.tolist()
     assert inner.parameters["0.weight"] is net[0].weight
