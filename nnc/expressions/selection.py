@@ -13,7 +13,7 @@ from nnc.core.dims import Size
 from nnc.core.dtypes import INDICES, INTEGERS, DType, DTypeLike
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import format_shape
-from nnc.expressions.dispatch import apply, placed
+from nnc.expressions.dispatch import apply, device_of, placed
 from nnc.expressions.manipulation import broadcast_to, ravel
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
 
@@ -90,4 +90,4 @@ def top_k(x: Input[R], /, k: Size, axis: int = -1, *, largest: bool = True) -> t
 def one_hot(indices: Input[R], /, depth: Size, axis: int = -1, dtype: DTypeLike = "float32") -> R:
     """1 at each index along a new axis of size `depth`, and 0 elsewhere."""
     chosen = placed(_indices(indices), [depth])
-    return apply(cmd.one_hot(depth, axis), chosen, operand(tensor([0, 1], dtype), chosen))
+    return apply(cmd.one_hot(depth, axis), chosen, tensor([0, 1], dtype, device_of([chosen])))
