@@ -19,12 +19,12 @@ from nnc.expressions.dispatch import graph_of
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol
 from nnc.nn.module import Module
+from nnc.runtime.parameters import Parameter
 from nnc.transforms import trees
 from nnc.transforms.trace import Trace
 
 # How many signatures a compiled function remembers, and how many traces for each of those.
 _MOST_SIGNATURES, _MOST_TRACES = 64, 32
-_ARRAYS = (Tensor, np.ndarray)
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.ndarray)
 
 
@@ -48,7 +48,7 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:  # noqa: A001
             return function(
                 *arguments, **named
             )  # the tape or graph around this call needs its steps
-        tensors = [as_tensor(x) for x in leaves if isinstance(x, _ARRAYS)]
+        tensors = [as_tensor(x) for x in leaves if _is_input(x)]
         try:
             traces = traces_for(bool(named), structure, *map(_signature, leaves))
         except TypeError:
@@ -59,7 +59,7 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:  # noqa: A001
             for x in leaves:
                 if isinstance(x, Module):
                     trace.watch(x)
-            given = [next(rest) if isinstance(x, _ARRAYS) else x for x in leaves]
+            given = [next(rest) if _is_input(x) else x for x in leaves]
             rebuilt = trees.unflatten(structure, given)
             return function(*rebuilt[0], **rebuilt[1]) if named else function(*rebuilt)
 
@@ -68,8 +68,13 @@ def compile(function: Callable[..., Any]) -> Callable[..., Any]:  # noqa: A001
     return compiled
 
 
+def _is_input(leaf: object) -> bool:
+    """A parameter is no input, since the function may also reach it through its module."""
+    return isinstance(leaf, (Tensor, np.ndarray)) and not isinstance(leaf, Parameter)
+
+
 def _signature(leaf: Any) -> tuple[Any, ...]:
-    if isinstance(leaf, _ARRAYS):
+    if _is_input(leaf):
         return leaf.ndim, leaf.dtype, getattr(leaf, "device", "cpu")
     # Text tells -0.0 from 0.0, and makes NaN equal to itself.
     return type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf

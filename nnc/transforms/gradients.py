@@ -20,6 +20,7 @@ from nnc.ir.shared import current_trace, tracing
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import IDENTITY
 from nnc.nn.module import Module, share
+from nnc.runtime.parameters import Parameter
 from nnc.transforms import regions, trees
 from nnc.transforms.tape import Tape
 
@@ -79,7 +80,7 @@ def grad(
 
 
 def _by_tape(call: Call, leaves: list[Any]) -> tuple[Any, Any]:
-    watched = [x if x is None or _is_module(x) else _alias(_as_float(x)) for x in leaves]
+    watched = [x if _keeps_identity(x) else _alias(_as_float(x)) for x in leaves]
     tensors, structure = trees.flatten([_trainable(x) if _is_module(x) else x for x in watched])
     tape = Tape()
     values = [tape.watch(x) for x in tensors if x is not None]
@@ -119,7 +120,7 @@ def _in_graph(graph: Any, call: Call, leaves: list[Any]) -> tuple[Any, Any]:
         for x in leaves:
             if isinstance(x, Module):
                 share(x, graph)
-        watched = [x if x is None or _is_module(x) else own_symbol(x) for x in leaves]
+        watched = [x if _keeps_identity(x) else own_symbol(x) for x in leaves]
         targets, structure = trees.flatten([_trainable(x) if _is_module(x) else x for x in watched])
         wrt = [symbol(x) for x in targets if x is not None]
         start = len(graph.nodes)
@@ -129,6 +130,11 @@ def _in_graph(graph: Any, call: Call, leaves: list[Any]) -> tuple[Any, Any]:
     return result, trees.unflatten(
         structure, [None if x is None else next(gradients) for x in targets]
     )
+
+
+def _keeps_identity(leaf: object) -> bool:
+    """A parameter is followed wherever the function uses it, as it would be in its module."""
+    return leaf is None or _is_module(leaf) or (isinstance(leaf, Parameter) and leaf.dtype.is_float)
 
 
 def _is_module(value: object) -> bool:

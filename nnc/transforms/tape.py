@@ -20,7 +20,7 @@ from nnc.core import recording
 from nnc.core.errors import OperandError
 from nnc.core.layout import Layout
 from nnc.core.recording import recorders
-from nnc.core.storage import Storage
+from nnc.core.storage import Alias, Storage
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.transforms import regions, replay, steps
@@ -45,6 +45,8 @@ class Tape:
     def watch(self, tensor: Tensor) -> int:
         """Starts to record `tensor`, which is all of its storage, and returns its value."""
         storage, layout = tensor.storage, tensor.layout
+        if type(storage) is not Alias and (region := self._regions.find(storage)):
+            return region[1]  # a parameter that two arguments share
         value = self._append(steps.argument_step(layout), ())
         self._regions.bind(storage, value, layout)
         self._arguments.add(storage.root)

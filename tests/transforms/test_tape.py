@@ -207,6 +207,16 @@ def test_a_graph_may_be_called():
     assert nnc.grad(graph)(nnc.zeros(2)).tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("transform", [lambda function: function, nnc.compile])
+def test_parameters_are_followed_wherever_they_are_used(transform):
+    first, second, x = nn.Linear(2, 1, bias=False), nn.Linear(2, 1, bias=False), nnc.ones((1, 2))
+    second.weight = first.weight
+    by_modules = transform(nnc.grad(lambda a, b: a(x) + 2 * b(x), (0, 1)))
+    assert_close(by_modules(first, second), [{"weight": [[3, 3]]}] * 2)
+    by_parameters = transform(nnc.grad(lambda given: first(x) + given[0].sum()))
+    assert_close(by_parameters(list(first.parameters())), [[[2, 2]]])
+
+
 def test_parameters_may_lie_in_one_block():
     graph, block = nnc.Graph(), nnc.tensor([[2.0], [3.0]])
     a, b = (graph.parameter(name, row, copy=False) for name, row in zip("ab", block, strict=True))
