@@ -18,6 +18,8 @@ from nnc.compiler.preparation import prepare
 
 NEW_TOKENS, ROUNDS = 64, 3
 TITLES = {"smollm2": "SmolLM2", "distilgpt2": "distilgpt2"}
+# distilgpt2 has 1,024 positions, which the prompt shares with the new tokens.
+LONGEST_PROMPTS = {"smollm2": 1000, "distilgpt2": 960}
 LLAMA = Path(__file__).parents[1] / "examples" / "llama.yaml"
 TEXT = (
     "The river rises in the hills to the north of the town, and on its way to the sea it passes "
@@ -54,7 +56,7 @@ def generation() -> Iterator[Case]:
             yield _case(f"{title}, plan.run", name, length, ours, peer, target=1)
         graph.carry(pairs)
         ours = _in_session(graph.compile())
-        for length in (16, 1000):
+        for length in (16, LONGEST_PROMPTS[name]):
             yield _case(f"{title}, session", name, length, ours, peer, target=1.2)
     yield from _against_llama_cpp()
 

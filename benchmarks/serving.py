@@ -60,7 +60,9 @@ def _case(
     statistic: Callable[[Served], Any],
     target: float | None = None,
 ) -> Case:
-    best = {n: functools.partial(min, [statistic(each[n]) for each in rounds]) for n in rounds[0]}
+    best = {
+        n: functools.partial(min, [float(statistic(each[n])) for each in rounds]) for n in rounds[0]
+    }
     name = f"MiniLM, {REQUESTS} requests: {title}"
     return Case(name, best.pop("nnc"), dict(best), target=target, returns_seconds=True)
 

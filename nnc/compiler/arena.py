@@ -79,17 +79,17 @@ class ArenaPlanner:
             return [Block(sizes[size], first, last, at) for (size, first, last), at in pairs]
 
         padded = list(map(aligned, sizes))
-        least = self._peak(padded)
         for stack in list(self._stacks):
             nbytes, offsets = stack.settle(padded)
-            if nbytes <= least * stack.overhead * _TOLERATED_WASTE + _NEGLIGIBLE_WASTE:
+            excess = nbytes - _NEGLIGIBLE_WASTE
+            if excess <= 0 or excess <= self._peak(padded) * stack.overhead * _TOLERATED_WASTE:
                 break
         else:
             nbytes = place(placed := blocks(itertools.repeat(0)))
             if nbytes > MAX_ELEMENTS:
                 raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes of working memory")
             offsets = np.array([block.offset for block in placed], np.int64)
-            overhead = nbytes / least if least else 1
+            overhead = nbytes / self._peak(padded) if nbytes else 1
             self._stacks.appendleft(_Stack(self._blocks, placed, overhead))
         return Placement(nbytes, offsets, lambda: [b for b in blocks(offsets.tolist()) if b.nbytes])
 
