@@ -15,6 +15,8 @@ from benchmarks.harness import Case, Contender
 from nnc import cmd
 
 VOCABULARY, RATE = 96, 2e-3
+# A round holds only two steps, so five would leave to chance who meets a quiet moment of the host.
+ROUNDS = 30
 
 
 def eager() -> Iterator[Case]:
@@ -38,7 +40,7 @@ def _case(batch: int, context: int, width: int, heads: int, layers: int) -> Case
         "PyTorch, fused AdamW": their_step(model, heads, windows, fused=True),
     }
     name = f"GPT step, {layers} layers of {width}, batch {batch}×{context}"
-    return Case(name, our_step(model, windows), peers, target=1)
+    return Case(name, our_step(model, windows), peers, target=1, rounds=ROUNDS)
 
 
 def our_step(model: Any, windows: Any) -> Contender:

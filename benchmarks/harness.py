@@ -38,8 +38,8 @@ class Case:
     """Whether contenders return their peak memory in bytes, which is compared instead of time."""
     returns_seconds: bool = False
     """Whether contenders time themselves, and return the seconds."""
-    rounds: int = 1
-    """How often each of those two kinds of contender is called. The least value counts."""
+    rounds: int | None = None
+    """How many turns each contender takes. By default 1 if it measures itself, and else ROUNDS."""
     tolerance: float | None = 1e-4
     """How far results may differ, in relative norm. None if the peer does different work."""
 
@@ -93,12 +93,12 @@ def measure(case: Case) -> Result:
     """Finds each contender's best round. A round's time is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
     if case.returns_bytes or case.returns_seconds:
-        turns = [{name: run() for name, run in contenders.items()} for _ in range(case.rounds)]
+        turns = [{name: run() for name, run in contenders.items()} for _ in range(case.rounds or 1)]
         return Result(case, {name: min(turn[name] for turn in turns) for name in contenders})
     if case.tolerance is not None:
         _require_agreement(case, case.tolerance)
     seconds = dict.fromkeys(contenders, math.inf)
-    for _ in range(ROUNDS):
+    for _ in range(case.rounds or ROUNDS):
         for name, contender in contenders.items():
             time.sleep(PAUSE_SECONDS)
             seconds[name] = min(seconds[name], statistics.median(_round(contender)))
