@@ -86,8 +86,8 @@ def test_products_in_small_pieces(name, dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", ["gemm", "convolution", "convolution_transpose"])
 def test_products_split_along_their_depth(name, dtype, workspace, monkeypatch):
-    limits = {"LONGEST_RUN": 5, "LONGEST_RUN_OF_16_BITS": 7, "SHORTEST_RUN": 3, "_FEW_CALLS": 2}
-    for limit, value in (limits | {"WORKSPACE_BYTES": workspace}).items():
+    limits = {"MAX_SPLIT_DEPTH": 5, "MAX_SPLIT_DEPTH_16_BITS": 7, "MIN_SPLIT_DEPTH": 3}
+    for limit, value in (limits | {"_FEW_CALLS": 2, "WORKSPACE_BYTES": workspace}).items():
         monkeypatch.setattr(contraction, limit, value)
     for each in trial.small_trials(name, dtype) + trial.small_trials(f"{name}.backward", dtype):
         placement.check_on_views(each, CUDA, "dense", "scattered")
