@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from nnc.backends.builder import Builder, Subprogram
@@ -43,13 +42,17 @@ class Implementations(dict[tuple[type[Forward], bool], Implementation]):
         return register
 
 
-@dataclass(eq=False, repr=False)
 class Backend:
-    name: str
-    device: str
-    """The kind of device whose memory this backend works on."""
-    builder: Callable[..., Builder]
-    implementations: Implementations
+    def __init__(
+        self,
+        name: str,
+        device: str,
+        builder: Callable[..., Builder],
+        implementations: Implementations,
+    ) -> None:
+        """`device` is the kind of device whose memory this backend works on."""
+        self.name, self.device = name, device
+        self.builder, self.implementations = builder, implementations
 
     def supports(self, declaration: type[Forward], backward: bool = False) -> bool:
         return bool(self.candidates(declaration, backward))

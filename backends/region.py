@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import final
 
 from nnc.core.dtypes import DType
@@ -12,15 +11,29 @@ from nnc.core.shapes import Index
 
 
 @final
-# Not frozen, since that would make each of the many regions of a lowering twice as slow to create.
-@dataclass(slots=True, unsafe_hash=True)
 class Region:
-    """A strided view of a numbered buffer, whose address comes only when the steps run."""
+    """A strided view of a numbered buffer, whose address comes only when the steps run.
 
-    buffer: int
-    offset: int
-    """In bytes."""
-    layout: Layout
+    This is no dataclass, since `import nnc` would take 2 ms longer with one.
+    """
+
+    __slots__ = ("buffer", "layout", "offset")
+
+    def __init__(self, buffer: int, offset: int, layout: Layout) -> None:
+        """`offset` is in bytes."""
+        self.buffer, self.offset, self.layout = buffer, offset, layout
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"Region{self._key()}"
+
+    def _key(self) -> tuple[int, int, Layout]:
+        return self.buffer, self.offset, self.layout
 
     @property
     def shape(self) -> tuple[int, ...]:
