@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from nnc.backends.streams import Stream, require_stream
+from nnc.backends.streams import Stream
 from nnc.compiler.executable import Executable
 from nnc.core.collector import collector_paused
 from nnc.core.errors import GraphError
@@ -70,9 +70,11 @@ class Plan:
         if self.executor.states:
             return self.session().run(inputs, stream=stream)
         if self._step is None:
-            results = self._store.read(self.executor.run, self._arguments(inputs, stream), stream)
+            results = self._store.read(
+                self.executor.run, self.executor.arguments(inputs, stream), stream
+            )
         else:
-            results = self._step.run(self.executor, lambda: self._arguments(inputs, stream))
+            results = self._step.run(self.executor, lambda: self.executor.arguments(inputs, stream))
         return dict(zip(self._outputs, results, strict=False))
 
     def session(self) -> Session:
@@ -90,7 +92,7 @@ class Plan:
 
         `sizes` lets states start with other sizes than they would in a new session.
         """
-        arguments = self._arguments(inputs, None)
+        arguments = self.executor.arguments(inputs)
         arguments |= self.executor.initial_state(arguments, sizes)
 
         def prepare() -> DryRun:
@@ -106,11 +108,6 @@ class Plan:
         if self.executor.overwrites_state:  # so the store must not repeat the run
             return self._store.hold(lambda: self.executor.run(arguments, stream))
         return self._store.read(self.executor.run, arguments, stream)
-
-    def _arguments(self, inputs: Mapping[str, Any] | None, stream: Stream | None) -> Arguments:
-        if stream is not None:
-            require_stream(stream, self.device)
-        return self.executor.signature.bind({} if inputs is None else inputs)
 
     def __reduce__(self) -> NoReturn:
         raise GraphError("a plan belongs to its process: pickle its graph, and compile that")

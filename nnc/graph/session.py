@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from nnc.backends.streams import Stream, require_stream
+from nnc.backends.streams import Stream
 from nnc.core.errors import DeviceError, Error, GraphError
 from nnc.core.tensor import Tensor
 from nnc.ir.states import State
@@ -45,9 +45,7 @@ class Session:
         On a stream, a run with state returns only when its work is done.
         """
         executor = self._executor
-        if stream is not None:
-            require_stream(stream, executor.device)
-        arguments = executor.signature.bind({} if inputs is None else inputs)
+        arguments = executor.arguments(inputs, stream)
         if executor.states:
             with self._lock:
                 results = self._advance(executor.on_device(arguments), stream)

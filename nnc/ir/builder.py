@@ -127,10 +127,8 @@ class Builder:
     def input(self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32") -> Symbol:
         """Declare an input. A size may be a name, which takes its value when the plan runs."""
         self._require_unused(name)
-        try:
+        with error_context(f"input {name!r}"):
             spec = _argument_spec(shape, dtype)
-        except Error as error:
-            raise error.within(f"input {name!r}") from None
         self._inputs[name] = self._add_argument(Value(name, spec, Kind.INPUT))
         return self._inputs[name]
 
@@ -142,11 +140,9 @@ class Builder:
         A named size that no input has starts at 0, or at that of `value`, and follows the updates.
         """
         self._require_unused(name)
-        try:
+        with error_context(f"state {name!r}"):
             spec = _argument_spec(shape, dtype)
             initial = None if value is None else initial_value(spec, value)
-        except Error as error:
-            raise error.within(f"state {name!r}") from None
         symbol = self._add_argument(Value(name, spec, Kind.STATE))
         self._states[name] = State(symbol, initial)
         return symbol
@@ -199,10 +195,8 @@ class Builder:
         """
         if name not in self or name not in self._inputs:
             raise GraphError(f"unknown input {brief(name)}{suggestion(name, self._inputs)}")
-        try:
+        with error_context(f"input {name!r}"):
             self._preprocessing[name] = Preprocessing.of(self._inputs[name].spec, image, columns)
-        except Error as error:
-            raise error.within(f"input {name!r}") from None
 
     def parameter(
         self, name: str, value: object, *, copy: bool = True, trainable: bool = True
@@ -503,10 +497,8 @@ class Builder:
             if value.as_views() or self._symbol_of(value.variable) is not None:
                 raise GraphError(f"parameter {name!r}: a graph shares a whole parameter, and once")
             return self.share([value.as_value(name)])[0]
-        try:
+        with error_context(f"{kind} {name!r}"):
             own = (_alone(value) if not copy and _is_storable(value) else tensor(value)).read_only()
-        except Error as error:
-            raise error.within(f"{kind} {name!r}") from None
         variable = Variable(own, trainable)
         return self._register(
             self._symbol_type()(self, Value(name, own.layout.spec, kind, variable))

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from nnc.backends.base import find_backend, on_new_implementation
 from nnc.backends.queues import Queue
 from nnc.backends.scratch import ScratchPool
-from nnc.backends.streams import Stream
+from nnc.backends.streams import Stream, require_stream
 from nnc.compiler.executable import Executable, buffer_table
 from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
@@ -98,6 +98,12 @@ class Executor:
         if not source.dimensions:
             # Row-major inputs are the likeliest, so the first run should find its weights packed.
             store.read(lambda: self._bind(self._for_row_major({})))
+
+    def arguments(self, inputs: object, stream: Stream | None = None) -> Arguments:
+        """Checks what a user has passed to a run, and returns the tensors of its inputs."""
+        if stream is not None:
+            require_stream(stream, self.device)
+        return self.signature.bind({} if inputs is None else inputs)
 
     def run(self, arguments: Arguments, stream: Stream | None = None) -> list[Tensor]:
         """Small runs spend most of their time here, so this avoids needless calls."""

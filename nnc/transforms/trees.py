@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -22,11 +22,6 @@ def flatten(tree: Any) -> tuple[list[Any], Structure | None]:
 
 def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    leaves, structure = flatten(tree)
-    return unflatten(structure, map(function, leaves))
 
 
 def _collect(tree: Any, leaves: list[Any]) -> Structure | None:
