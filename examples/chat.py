@@ -1,7 +1,7 @@
 """Stream a language model's answer to a prompt, with SmolLM2-135M-Instruct and llama.yaml.
 
-It needs `pip install tokenizers huggingface_hub ml_dtypes`, and downloads the model (270 MB) from
-huggingface.co once.
+It needs `pip install "tokenizers<1" huggingface_hub ml_dtypes`, since tokenizers 1.0 has another
+interface. It downloads the model (270 MB) from huggingface.co once.
 """
 
 from __future__ import annotations
