@@ -1,25 +1,30 @@
-"""nnc's table of operator schemas says what the onnx package says. Run this module to write it."""
+"""nnc's table of operator schemas says what onnx and ONNX Runtime say. Run this to write it."""
 
+import functools
 import itertools
 import json
 
 import onnx
-from onnx.defs import OpSchema
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from nnc.formats.onnx import protos
 from nnc.formats.onnx.importer import OPERATORS
 from nnc.formats.onnx.schemas import NEWEST_OPSET, TABLE, find_schema
 
+# ONNX Runtime's optimiser writes these in the standard domain, in opsets that lack them.
+UNOFFICIAL = ("LayerNormalization", "SimplifiedLayerNormalization")
+
 
 def slots(least, most, formals):
-    optional = [f.name for f in formals if f.option == OpSchema.FormalParameterOption.Optional]
+    optional = [f.name for f in formals if f.option.name == "Optional"]
     return [least, most, [formal.name for formal in formals], *[optional] * bool(optional)]
 
 
 def attribute(declared):
-    if declared.default_value.type == onnx.AttributeProto.UNDEFINED:
+    default = onnx.AttributeProto.FromString(declared._default_value)
+    if default.type == onnx.AttributeProto.UNDEFINED:
         return [declared.type.name, *[True] * declared.required]
-    return [declared.type.name, False, onnx.helper.get_attribute_value(declared.default_value)]
+    return [declared.type.name, False, onnx.helper.get_attribute_value(default)]
 
 
 def signature(schema):
@@ -30,9 +35,18 @@ def signature(schema):
     ]
 
 
+@functools.cache
+def runtime_schemas():
+    """ONNX Runtime's own operators, all of which have the version 1."""
+    first = (each for each in get_all_operator_schema() if each.since_version == 1)
+    own = (each for each in first if each.domain == "com.microsoft" or each.name in UNOFFICIAL)
+    return {f"{each.domain}.{each.name}".lstrip("."): each for each in own}
+
+
 def schemas_by_opset(name):
     opsets = range(OPERATORS[name].since, NEWEST_OPSET + 1)
-    return {n: onnx.defs.get_schema(name, n) for n in opsets if onnx.defs.has(name, n)}
+    own = dict.fromkeys(opsets, runtime_schemas()[name]) if name in runtime_schemas() else {}
+    return own | {n: onnx.defs.get_schema(name, n) for n in opsets if onnx.defs.has(name, n)}
 
 
 def table_text():

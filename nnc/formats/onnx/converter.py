@@ -7,7 +7,8 @@
 A converter gets the node's inputs in order, with None for an omitted one, and returns a symbol for
 each output. It rejects a node by raising any `nnc.Error`. The importer also rejects a node that has
 an attribute which its converter did not read, so no attribute is silently ignored. A new operator
-also needs its entry in the table that `schemas` describes.
+also needs its entry in the table that `schemas` describes. An operator outside the standard domain
+is registered under its full name, such as "com.microsoft.Gelu".
 """
 
 from __future__ import annotations

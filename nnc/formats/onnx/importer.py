@@ -188,9 +188,9 @@ class _Importer:
                 self._symbols[name] = result and self._adopt_name(result, name)
 
     def _schema(self, node: OnnxNode, opset: int) -> Schema:
-        name = node.op_type
+        name = node.operator
         if node.domain not in STANDARD_DOMAINS:
-            raise ParameterError(f"operator {node.domain}.{name} is not supported")
+            opset = 1  # ONNX Runtime changes its own operators without numbering their versions
         if name not in OPERATORS:
             raise ParameterError(f"operator {name} is not supported")
         if opset > NEWEST_OPSET:
@@ -220,7 +220,7 @@ class _Importer:
         self, node: OnnxNode, schema: Schema, inputs: list[Symbol | None]
     ) -> list[Symbol | None]:
         op = Op(self._builder, node, schema, self._file)
-        made = OPERATORS[node.op_type].function(op, *inputs)
+        made = OPERATORS[node.operator].function(op, *inputs)
         results: list[Symbol | None] = [made] if isinstance(made, Symbol) else list(made)
         results += [None] * (len(node.output) - len(results))
         if op.unread:

@@ -44,6 +44,11 @@ class OnnxNode:
     overload: str = ""
     metadata_props: Sequence[StringStringEntryProto] = ()
 
+    @property
+    def operator(self) -> str:
+        """The operator's name, preceded by its domain unless that is the standard one."""
+        return self.op_type if self.domain in STANDARD_DOMAINS else f"{self.domain}.{self.op_type}"
+
     @staticmethod
     def of(node: NodeProto) -> OnnxNode:
         lists = node.input[:], node.output[:], node.attribute[:]

@@ -1,7 +1,8 @@
 """The inputs, outputs and attributes of each supported operator, in each opset.
 
 `schemas.json` holds what `onnx.defs` says of them, which spares every load the import of the onnx
-package (see `protos`). `python -m tests.onnx.test_schemas` writes the file, and tests check it.
+package (see `protos`). ONNX Runtime's own operators come from its schemas in the same way.
+`python -m tests.onnx.test_schemas` writes the file, and tests check it.
 """
 
 from __future__ import annotations
