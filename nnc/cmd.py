@@ -20,6 +20,7 @@ from nnc.commands.movement import *
 from nnc.commands.normalization import *
 from nnc.commands.optimizers import *
 from nnc.commands.pooling import *
+from nnc.commands.quantization import *
 from nnc.commands.random import *
 from nnc.commands.recurrence import *
 from nnc.commands.reduction import *

@@ -64,7 +64,7 @@ class _Products(NamedTuple):
 
 
 @forward(cmd.convolution, cmd.convolution_transpose)
-def _convolution(command: Convolution, x: Array, w: Array, bias: Array | None, y: Array) -> None:
+def convolve(command: Convolution, x: Array, w: Array, bias: Array | None, y: Array) -> None:
     products = _Products(command.slides(x.shape, w.shape), command.groups)
     x, w, y = (nchw(command.layout, array) for array in (x, w, y))
     if isinstance(command, cmd.convolution):

@@ -23,6 +23,7 @@ _OVERRIDABLE = frozenset(
     less_equal log_softmax logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal
     one_hot permute pow prelu reciprocal reduce_logsumexp rotary_embedding round scatter_elements
     scatter_nd sign sin softplus strided_sum sub tan tile top_k trilu trunc_div where
+    convolution_integer dequantize dynamic_quantize gemm_integer quantize
     """.split()  # noqa: SIM905
 )
 

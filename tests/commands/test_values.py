@@ -34,6 +34,7 @@ LARGE = [
 WITHOUT_INPUTS = {"arange", "noop", "random_normal", "random_uniform", "set"}
 WITHOUT_FLOAT_INPUTS = WITHOUT_INPUTS | {
     *["logical_and", "logical_not", "logical_or", "logical_xor"],
+    *["convolution_integer", "gemm_integer"],
     *["compression_lssc.backward", "trunc_div"],
 }
 
