@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Forward, Specs
-from nnc.commands.framework.parameters import Fraction
+from nnc.commands.framework.parameters import between, or_size
 from nnc.commands.framework.registry import register
 from nnc.core.dtypes import DType
 from nnc.core.errors import ShapeError
@@ -26,7 +26,7 @@ class nms(Forward):
     zeros.
     """
 
-    iou_threshold: Fraction = 0.5
+    iou_threshold: Annotated[Any, or_size(between(0, 1), floats=True)] = 0.5
     inputs = "boxes, scores"
     outputs = "indices, kept_boxes?, kept_scores?"
     backward_reads = "dkept_boxes?, dkept_scores?, indices"

@@ -71,6 +71,8 @@ _DEFERRED = {
 # These stay out of `__all__`, so that `from nnc import *` hides no `sum` or `exp`. Only `empty`,
 # `full` and `zeros` are in it, as they were released.
 _FUNCTIONS = """
+    argwhere compress dimension flatnonzero nms nonzero unique unique_all unique_counts
+    unique_inverse unique_values
     abs absolute add all any arange arctan argmax argmin argsort astype atan broadcast_to ceil clip
     concat concatenate cos count_nonzero cumsum cumulative_sum detach divide dot einsum empty
     empty_like equal erf exp expand_dims expm1 eye flatten flip floor floor_divide fmod full

@@ -10,6 +10,7 @@ from nnc.commands.conversion import *
 from nnc.commands.convolution import *
 from nnc.commands.creation import *
 from nnc.commands.detection import *
+from nnc.commands.dimensions import *
 from nnc.commands.elementwise import *
 from nnc.commands.histogram import *
 from nnc.commands.indexing import *

@@ -8,6 +8,9 @@ There are three ways, of which the first that applies is taken:
   nothing may read the old contents later. No later node may be able to refuse its input, since a
   refused run must leave the state as it was.
 - Any other update becomes an extra output of the function, which then replaces the state.
+
+A function with computed dimensions always takes the last way. Its shapes, and whether they will be
+refused, are known only part of the way through a run.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from nnc.backends.base import Backend
 from nnc.commands.framework.base import Command, is_built_in
 from nnc.commands.indexing import Scatter
 from nnc.core.layout import Layout
+from nnc.ir.dimensions import definitions
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, last_uses, view_roots
@@ -92,10 +96,11 @@ class _InPlace:
         self._nodes, self._roots = function.nodes, view_roots(function.nodes)
         self._last_uses = last_uses(function.nodes, function.results)
         self._last_refusal = _last_refusal(function.nodes)
+        is_staged = bool(definitions(function.nodes))
         self._producers = {
             value: index
             for index, node in enumerate(function.nodes)
-            if not node.operation.is_view and _is_our_own(node.operation, backend)
+            if not (is_staged or node.operation.is_view) and _is_our_own(node.operation, backend)
             for value in node.results
         }
 

@@ -15,6 +15,7 @@ from nnc.expressions.creation import (
     zeros,
     zeros_like,
 )
+from nnc.expressions.dimensions import dimension
 from nnc.expressions.einsum import einsum
 from nnc.expressions.elementwise import (
     abs,
@@ -118,6 +119,18 @@ from nnc.expressions.reductions import (
     sum,
     var,
 )
+from nnc.expressions.searching import (
+    argwhere,
+    compress,
+    flatnonzero,
+    nms,
+    nonzero,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from nnc.expressions.selection import argsort, one_hot, sort, take, take_along_axis, top_k
 
 __all__ = [
@@ -131,11 +144,13 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "argwhere",
     "astype",
     "atan",
     "broadcast_to",
     "ceil",
     "clip",
+    "compress",
     "concat",
     "concatenate",
     "cos",
@@ -143,6 +158,7 @@ __all__ = [
     "cumsum",
     "cumulative_sum",
     "detach",
+    "dimension",
     "divide",
     "dot",
     "einsum",
@@ -154,6 +170,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "flatnonzero",
     "flatten",
     "flip",
     "floor",
@@ -190,6 +207,8 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "nms",
+    "nonzero",
     "not_equal",
     "one_hot",
     "ones",
@@ -233,6 +252,11 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "unique",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "var",
     "vecdot",

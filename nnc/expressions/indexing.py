@@ -17,11 +17,12 @@ from nnc.commands.movement import concat
 from nnc.core import shapes
 from nnc.core.dims import Dim
 from nnc.core.dtypes import INDICES, Array, DType
-from nnc.core.errors import BoundsError, DTypeError, GraphError, ShapeError, brief
+from nnc.core.errors import BoundsError, DTypeError, ShapeError, brief
 from nnc.core.shapes import WHOLE_AXIS, Shape, format_shape
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import Operand, apply, placed
 from nnc.expressions.promotion import as_operand, astype, promote
+from nnc.expressions.searching import nonzero
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand
 
@@ -93,7 +94,7 @@ def split(x: Any, key: Any) -> Selection:
         else:
             arrays = [entry]
             if entry.dtype is DType.BOOL:
-                arrays = _positions(entry, x.shape[source_axis : source_axis + used], x)
+                arrays = _positions(entry, x.shape[source_axis : source_axis + used])
             basic += [WHOLE_AXIS] * used or [None]  # a mask of rank 0 indexes a new axis
             indices += arrays
             axes += range(view_axis, view_axis + len(arrays))
@@ -159,12 +160,11 @@ def require_mask_shape(mask: Operand, shape: Shape) -> None:
         )
 
 
-def _positions(mask: Operand, shape: Shape, x: Operand) -> list[Any]:
+def _positions(mask: Operand, shape: Shape) -> list[Any]:
     """Returns the indices of a mask's true elements, with one vector for each of its axes."""
-    if isinstance(mask, Symbol) or any(isinstance(size, Dim) for size in shape):
-        raise GraphError(
-            "in a graph, a mask can index only if its values and the sizes of its axes are known, "
-            "since they decide the result's shape: keep the shape with nnc.where(mask, x, 0)"
-        )
     require_mask_shape(mask, shape)
-    return [as_operand(axis, x) for axis in np.nonzero(np.atleast_1d(mask.to("cpu").numpy()))]
+    checked: Any = mask
+    if mask.shape != shape:
+        # Only a run can compare named sizes. The first reshape refuses a mask that was broadcast.
+        checked = placed(mask, shape).expand(shape).reshape(mask.shape).reshape(shape)
+    return list(nonzero(checked if shape else checked[None]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nnc.commands.dimensions import dimension
 from nnc.commands.framework import rules
 from nnc.commands.normalization import batch_norm
 from nnc.compiler.passes.dead_code import eliminate_dead_code
@@ -13,6 +14,7 @@ from nnc.core.creation import as_tensor, tensor
 from nnc.core.dims import Size
 from nnc.core.errors import GraphError, ShapeError, brief, error_context, suggestion
 from nnc.core.shapes import Spec
+from nnc.expressions.dimensions import counted
 from nnc.expressions.dispatch import apply, device_of, graph_within
 from nnc.expressions.statistics import tracked_batch_norm
 from nnc.graph.plan import Plan
@@ -151,9 +153,12 @@ def _sizes(function: Function, inputs: Mapping[str, Any]) -> dict[str, Size]:
 
 
 def _replayed(
-    function: Function, known: dict[Value, Any], sizes: Mapping[str, Size], training: bool | None
+    function: Function, known: dict[Value, Any], sizes: dict[str, Size], training: bool | None
 ) -> list[Any]:
-    """Applies each node to the tensors or symbols in `known`, which gains their results."""
+    """Applies each node to the tensors or symbols in `known`, which gains their results.
+
+    `sizes` gains the computed dimensions, under new names if they are those of another graph.
+    """
     like = next(iter(known.values()), None)
     last_uses = {value: node for node in function.nodes for value in node.operands}
     kept = set(function.outputs.values())
@@ -163,7 +168,10 @@ def _replayed(
             operation = operation if training is None else operation.in_mode(training)
             operands = [value and known[value] for value in node.inputs]
             specs = [y and Spec(dims.substitute(y.shape, sizes), y.dtype) for y in node.outputs]
-            if isinstance(operation, batch_norm) and not any(specs[1:]):
+            if isinstance(operation, dimension):
+                (results,) = operands
+                sizes[operation.called] = counted(results, operation.called, None)
+            elif isinstance(operation, batch_norm) and not any(specs[1:]):
                 specs, results = specs[:1], tracked_batch_norm(operation, *operands)
             else:
                 results = apply(

@@ -70,8 +70,9 @@ class Session:
         self._require_whole()
         executor = self._executor
         tensors = self._tensors or executor.initial_state(inputs)
-        executable = executor.executable_for_arguments(inputs | tensors)
         appended = {}
+        if any(slot.alias is not None for slot in executor.states):
+            executable = executor.executable_for_arguments(inputs | tensors)
         for slot in executor.states:
             if slot.alias is not None and slot.growing_axis is not None:
                 value, layout = slot.state.value, executable.aliases[slot.alias]

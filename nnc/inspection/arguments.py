@@ -15,6 +15,7 @@ from nnc.core.shapes import MAX_ELEMENTS, Spec, concrete
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
+from nnc.ir.dimensions import definitions
 from nnc.runtime.states import initial_sizes
 
 # The errors that a graph can raise when its dimensions get unsuitable sizes.
@@ -51,8 +52,9 @@ def known_sizes(
 
 
 def with_default_sizes(plan: Plan, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Completes `sizes` with those of a new session's states, and with 1 for those of inputs."""
+    """Completes `sizes` with those of a new session's states, and with 1 for all others."""
     of_inputs = dims.names(tuple(symbol.shape for symbol in plan.inputs.values()))
+    of_inputs = of_inputs.union(definitions(plan.graph.nodes))
     known = {**dict.fromkeys(of_inputs, 1), **initial_sizes(plan.executor.states), **sizes}
     return {name: known.get(name, 0) for name in plan.dimensions}
 

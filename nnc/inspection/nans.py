@@ -11,6 +11,7 @@ import numpy as np
 from nnc import cmd
 from nnc.core.creation import tensor
 from nnc.core.dtypes import Array
+from nnc.core.errors import Error
 from nnc.core.shapes import format_shape
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph
@@ -19,6 +20,7 @@ from nnc.inspection import arguments
 from nnc.inspection.node_runner import NodeRunner
 from nnc.inspection.provenance import ProvenanceTracer
 from nnc.ir.builder import Builder
+from nnc.ir.dimensions import definitions
 from nnc.ir.nodes import Node, view_roots
 from nnc.ir.values import Kind, Value
 
@@ -53,7 +55,16 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
     and state stay as they are.
     """
     plan = arguments.as_plan(subject, optimize=False)
-    runner, tracer = NodeRunner(plan, {} if inputs is None else inputs), ProvenanceTracer(plan)
+    try:
+        runner = NodeRunner(plan, {} if inputs is None else inputs)
+    except Error:
+        # A NaN makes nonsense of a size that is computed from it, so look before each such size.
+        for node in definitions(plan.executor.source.nodes).values():
+            before = Graph.from_function(plan.executor.source.returning(*node.operands))
+            if found := find_nan(before, inputs):
+                return found
+        raise
+    tracer = ProvenanceTracer(plan)
     roots = view_roots(plan.nodes)
     infinities: dict[Value | None, str] = {}  # for each symbol with one, where it began
     for node, symbol, value in _values(plan, runner, inputs or {}):

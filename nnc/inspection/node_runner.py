@@ -21,7 +21,8 @@ class NodeRunner:
     def __init__(
         self, plan: Plan, inputs: Mapping[str, Any], sizes: Mapping[str, int] | None = None
     ) -> None:
-        self.executable, self._buffers, self.queue, states = plan.rehearsal(inputs, sizes)
+        rehearsal = plan.rehearsal(inputs, sizes)
+        self.executable, self._buffers, self.queue, states, self.computed_sizes = rehearsal
         self._first_states = [(state.copy(), state) for state in states]
         self._aliases = plan.executor.function.aliases
         parts = self.executable.program.parts

@@ -146,6 +146,7 @@ def profile(
         )
         for (node, call, _), seconds in zip(runner.executable.tasks, medians.tolist(), strict=True)
     ]
+    chosen |= runner.computed_sizes
     return Profile(nodes, whole, chosen, runner.executable.arena_bytes, stamps)
 
 

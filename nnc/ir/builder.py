@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeGuard, cast, overload
 
 from nnc.commands.communication import Communication
+from nnc.commands.dimensions import dimension
 from nnc.commands.framework.base import Command, Forward
 from nnc.commands.framework.parameters import checked, flag
 from nnc.commands.optimizers import Optimizer
@@ -30,6 +31,7 @@ from nnc.core.errors import (
 from nnc.core.shapes import ShapeLike, Spec
 from nnc.core.storage import Storage
 from nnc.core.tensor import Tensor, raw_array
+from nnc.ir.dimensions import definitions
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
@@ -77,7 +79,7 @@ class Builder:
 
     @property
     def dimensions(self) -> Mapping[str, Dim]:
-        """The sizes to which the inputs and states give names."""
+        """The sizes to which the inputs, the states and `dimension` nodes give names."""
         return MappingProxyType(self._dimensions)
 
     @property
@@ -310,6 +312,8 @@ class Builder:
             if symbol.name not in self._symbols:
                 self._register(symbol)
         self._nodes.append(node)
+        if isinstance(command, dimension):
+            self._dimensions[command.called] = dims.terms.named(command.called)
         made: tuple[Value | None, ...] = tuple(node.results)
         if entries is not None:
             made = (*node.outputs, *[None] * len(entries))[: len(entries)]
@@ -387,6 +391,8 @@ class Builder:
         self._outputs.update(outputs)
         self._inputs.update({name: symbols[name] for name in own.inputs})
         self._states = dict(own.states)
+        for name in definitions(self._nodes):
+            del self._dimensions[name]
         self._dimensions.update(own.dimensions)
         self._preprocessing.update(own.preprocessing)
         self._nodes = cast("list[Node[Symbol]]", list(own.body))
@@ -411,6 +417,8 @@ class Builder:
 
     def _truncate(self, symbols: int, nodes: int) -> None:
         """Takes back what the operands of a refused node have added."""
+        for name in definitions(self._nodes[nodes:]):
+            del self._dimensions[name]
         del self._nodes[nodes:]
         while len(self._symbols) > symbols:
             name, _ = self._symbols.popitem()
@@ -438,6 +446,8 @@ class Builder:
         wanted = None if entries is None else [spec for _, spec in declared]
         if not isinstance(operation, Command | View):
             raise OperandError(f"expected a command, such as cmd.relu(), found {brief(operation)}")
+        if isinstance(operation, dimension) and operation.called in self._dimensions:
+            raise GraphError(f"the graph has a dimension {operation.called!r} already")
         used, specs = operation.infer_node(specs_of(sources), wanted, self._dimensions)
         given = itertools.chain((name for name, _ in declared), itertools.repeat(None))
         kind = self._symbol_type(operation)
@@ -486,6 +496,12 @@ class Builder:
         return fields.get("name"), Spec(sizes, as_dtype(fields.get("dtype", dtype)))
 
     def _add_argument(self, value: Value) -> Symbol:
+        if known := dims.names(value.shape) & self._dimensions.keys():
+            for name in sorted(known & definitions(self._nodes).keys()):
+                raise GraphError(
+                    f"{value.kind} {value.name!r} cannot have the dimension {name!r}, "
+                    "which is computed in each run"
+                )
         self._dimensions.update({str(size): size for size in value.shape if isinstance(size, Dim)})
         return self._register(self._symbol_type()(self, value))
 

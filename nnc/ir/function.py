@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 
-from nnc.core.dims import Dim
+from nnc.core.dims import Dim, terms
+from nnc.ir.dimensions import definitions
 from nnc.ir.nodes import Node
 from nnc.ir.preprocessing import Preprocessing
 from nnc.ir.states import State
@@ -63,9 +64,10 @@ class Function:
 
     @property
     def dimensions(self) -> dict[str, Dim]:
-        """The sizes to which the inputs and states give names."""
+        """The sizes to which the inputs, the states and `dimension` nodes give names."""
         sizes = (size for value in self.arguments for size in value.shape)
-        return {str(size): size for size in sizes if isinstance(size, Dim)}
+        given = {str(size): size for size in sizes if isinstance(size, Dim)}
+        return given | {name: terms.named(name) for name in definitions(self.nodes)}
 
     @property
     def results(self) -> list[Value]:

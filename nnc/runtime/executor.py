@@ -1,9 +1,13 @@
-"""Runs a function, through one executable for each combination of argument layouts."""
+"""Runs a function, through one executable for each combination of argument layouts.
+
+A function with computed dimensions runs in stages (`compiler/stages.py`). Each stage has
+executables of its own, which also depend on the sizes that the earlier ones have computed.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
 from nnc.backends.base import find_backend, on_new_implementation
@@ -13,11 +17,14 @@ from nnc.backends.streams import Stream, require_stream
 from nnc.compiler.executable import Executable, buffer_table
 from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
+from nnc.compiler.stages import Stage, split_into_stages
 from nnc.compiler.state import lower_states
 from nnc.core import dims, recording
 from nnc.core.devices import as_device
+from nnc.core.dims import Size
+from nnc.core.dims.evaluation import look_up
 from nnc.core.dtypes import DType
-from nnc.core.errors import DeviceError, GraphError, brief
+from nnc.core.errors import DeviceError, GraphError, ShapeError, brief
 from nnc.core.layout import Layout
 from nnc.core.recording import recorders
 from nnc.core.shapes import concrete
@@ -52,6 +59,8 @@ class DryRun(NamedTuple):
     queue: Queue
     overwritten: list[Tensor]
     """The states among the buffers whose contents a run replaces."""
+    computed: Mapping[str, int]
+    """The sizes that the computed dimensions have for these inputs."""
 
 
 class StepRunner(Protocol):
@@ -76,6 +85,8 @@ class Executor:
             optimise(source, self.backend) if options.optimize else Optimised(source, (), {})
         )
         self.function, self.states = lower_states(optimised, self.backend)
+        self.stages = split_into_stages(self.function)
+        """Empty unless the function uses computed dimensions."""
         self.overwrites_state = any(slot.is_overwritten for slot in self.states)
         self.updated = list(map(variable_of, source.aliases.values()))
 
@@ -121,7 +132,18 @@ class Executor:
                 tensors[value] = tensor = self._on_device(value, tensor)
             layouts.append((value, tensor.layout))
             addresses.append(tensor.address)
-        chosen = self._specialisations(*layouts)
+        if self.stages:
+            return self._run_stages(tensors, stream, len(self.stages))[0]
+        return self._launch(self._specialisations(*layouts), tensors, addresses, stream)
+
+    def _launch(
+        self,
+        chosen: Specialisation,
+        tensors: Arguments,
+        addresses: list[int],
+        stream: Stream | None,
+    ) -> list[Tensor]:
+        device = self.device
         self.latest = executable = chosen.executable
         _, constants, constant_addresses = self._bind(chosen)
         program, arena_bytes = executable.program, executable.arena_bytes
@@ -140,13 +162,41 @@ class Executor:
             raise program.failure(status)
         return results
 
+    def _run_stages(
+        self, arguments: Arguments, stream: Stream | None, count: int
+    ) -> tuple[list[Tensor], dict[str, int]]:
+        """Runs the first `count` stages. Returns the last results, and the sizes computed."""
+        carried: Arguments = {}
+        sizes: dict[str, int] = {}
+        results: list[Tensor] = []
+        executables = []
+        for stage, specialisations in zip(self.stages[:count], self._of_stages, strict=False):
+            tensors = arguments | {value: carried[value] for value in stage.carried}
+            chosen = specialisations(
+                *[(value, tensor.layout) for value, tensor in tensors.items()],
+                computed=tuple([(name, sizes[name]) for name in stage.uses]),
+            )
+            executables.append(chosen.executable)
+            results = self._launch(chosen, tensors, [x.address for x in tensors.values()], stream)
+            if stage.defines:
+                if stream is not None:
+                    stream.synchronize()
+                carried.update(zip(stage.function.outputs.values(), results, strict=True))
+                sizes.update(_read_sizes(stage, carried))
+                for value in stage.released:
+                    del carried[value]
+        # The stages take turns in one arena, so the largest decides how much a run needs.
+        self.latest = max(executables, key=lambda executable: executable.arena_bytes)
+        return results, sizes
+
     def executable_for(self, sizes: Mapping[str, int]) -> Executable:
+        """All of the function as one executable. `sizes` must include the computed dimensions."""
         return self._for_row_major(sizes).executable
 
     def executable_for_arguments(self, arguments: Arguments) -> Executable:
         """The executable that `run` would use. The arguments must be on the device."""
         captured = {value: variable.tensor for value, variable in self._captured.items()}
-        return self._for_tensors(arguments | self.on_device(captured)).executable
+        return self._for_tensors(arguments | self.on_device(captured), {}).executable
 
     def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
         """New tensors for the states, as a session's first run on `inputs` reads them."""
@@ -169,7 +219,9 @@ class Executor:
             for value, variable in self._captured.items()
         }
         tensors = self.on_device(arguments | captured)
-        chosen = self._for_tensors(tensors)
+        # Once the sizes are known, nothing keeps the stages from being one executable.
+        computed = self._run_stages(tensors, None, -1)[1] if self.stages else {}
+        chosen = self._for_tensors(tensors, computed)
         executable = chosen.executable
         for value, layout in zip(self.function.aliases.values(), executable.aliases, strict=True):
             tensors[value] = states.with_room(tensors[value], layout.nbytes)
@@ -177,7 +229,7 @@ class Executor:
         arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
         buffers = buffer_table(arena, tensors.values(), results, self._bind(chosen)[1])
         overwritten = [tensors[slot.state.value] for slot in self.states if slot.is_overwritten]
-        return DryRun(executable, buffers, self._queue, overwritten)
+        return DryRun(executable, buffers, self._queue, overwritten, computed)
 
     def _for_row_major(self, sizes: Mapping[str, int]) -> Specialisation:
         def shape(value: Value) -> tuple[int, ...]:
@@ -189,13 +241,18 @@ class Executor:
             layouts[value] = Layout.dense(shape(value), value.dtype)
             if value.kind is Kind.BOUND:
                 layouts[value] = self._on_device(value, variable.tensor).layout
-        return self._for_layouts(layouts)
+        names = (name for stage in self.stages for name in stage.defines)
+        return self._for_layouts(layouts, {name: look_up(name, sizes) for name in names})
 
-    def _for_tensors(self, tensors: Arguments) -> Specialisation:
-        return self._for_layouts({value: tensor.layout for value, tensor in tensors.items()})
+    def _for_tensors(self, tensors: Arguments, computed: Mapping[str, int]) -> Specialisation:
+        return self._for_layouts({value: x.layout for value, x in tensors.items()}, computed)
 
-    def _for_layouts(self, layouts: Mapping[Value, Layout]) -> Specialisation:
-        chosen = self._specialisations(*layouts.items())
+    def _for_layouts(
+        self, layouts: Mapping[Value, Layout], computed: Mapping[str, Size]
+    ) -> Specialisation:
+        # The cache tells a call with an empty keyword from one without, such as `run` makes.
+        named = {"computed": tuple(computed.items())} if computed else {}
+        chosen = self._specialisations(*layouts.items(), **named)
         self.latest = chosen.executable
         return chosen
 
@@ -218,4 +275,17 @@ class Executor:
         self._specialiser = Specialiser(self.function, self.states, self.backend)
         cache = functools.lru_cache(MOST_SPECIALISATIONS)
         self._specialisations = cache(self._specialiser.specialise)
+        self._of_stages = [
+            cache(Specialiser(function, () if defines else self.states, self.backend).specialise)
+            for function, defines in ((stage.function, stage.defines) for stage in self.stages)
+        ]
         self.latest = None
+
+
+def _read_sizes(stage: Stage, tensors: Arguments) -> Iterator[tuple[str, int]]:
+    for name, value in stage.defines.items():
+        if (size := int(tensors[value].item())) < 0:
+            raise ShapeError(
+                f"node {value.name!r}: dimension {name!r} must not be negative, found {size}"
+            )
+        yield name, size

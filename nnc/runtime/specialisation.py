@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend
 from nnc.compiler.executable import Executable
@@ -15,12 +15,15 @@ from nnc.compiler.template import Template
 from nnc.core.layout import Layout
 from nnc.core.tensor import Tensor
 from nnc.ir.function import Function
-from nnc.ir.values import Value
+from nnc.ir.values import Kind, Value
 from nnc.runtime.inputs import InputSizes
 from nnc.runtime.states import check_updates
 
 # A model needs a few templates, since sizes of 0 and 1 and the choice of kernels change a schedule.
 _MOST_TEMPLATES = 16
+
+# The names and values of computed dimensions, in a form that a cache can take as a key.
+ComputedSizes: TypeAlias = tuple[tuple[str, int], ...]
 
 
 @dataclass(slots=True)
@@ -56,9 +59,14 @@ class Specialiser:
     def sizes(self, layouts: Mapping[Value, Layout]) -> InputSizes:
         return InputSizes(self._origins, layouts)
 
-    def specialise(self, *arguments: tuple[Value, Layout]) -> Specialisation:
+    def specialise(
+        self, *arguments: tuple[Value, Layout], computed: ComputedSizes = ()
+    ) -> Specialisation:
+        """For a stage, the arguments include results of earlier stages, which need no check."""
         layouts = dict(arguments)
-        sizes = self.sizes(layouts)
+        sizes = self.sizes({v: each for v, each in arguments if v.kind is not Kind.COMPUTED})
+        of_inputs = sizes.of_inputs
+        sizes.update(computed)
         # Sizes of 0 and 1 change a schedule the most, so templates that agree on those come first.
         kinds = [min(size, 2) for size in sizes.values()]
         for entry in sorted(self._templates, key=lambda entry: entry.size_kinds != kinds):
@@ -69,5 +77,5 @@ class Specialiser:
             executable = template.instantiate(layouts, sizes)
             assert executable, "a template fits the shapes that it was made for"
             self._templates.appendleft(entry := _Entry(template, kinds, BoundConstants()))
-        check_updates(self._states, executable, layouts, sizes.of_inputs)
+        check_updates(self._states, executable, layouts, of_inputs)
         return Specialisation(executable, entry.constants)

@@ -12,10 +12,12 @@ import numpy as np
 from nnc.core import dims, recording
 from nnc.core.creation import as_tensor
 from nnc.core.dims import Dim
+from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError, OperandError, ParameterError, ShapeError, brief
 from nnc.core.interrupts import ctrl_c_deferred
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import graph_of
+from nnc.expressions.promotion import scalar
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol
 from nnc.nn.module import Module
@@ -145,6 +147,18 @@ class _Traced:
         with trace.active():
             self._leaves, self._structure = trees.flatten(call(symbols, trace))
             writes = trace.writes()
+            # Only a run can tell a size that depends on data, so such a size is an output.
+            given = self._sizes(self._shapes).keys()
+            self._counted = [
+                i
+                for i, x in enumerate(self._leaves)
+                if isinstance(x, Dim) and dims.names(x) - given
+            ]
+            for position in self._counted:
+                size = self._leaves[position]
+                self._leaves[position] = scalar(
+                    size, DType.FLOAT64 if dims.is_float(size) else DType.INT64
+                )
             self._returned = [
                 i for i, x in enumerate(self._leaves) if isinstance(x, Tensor | Symbol)
             ]
@@ -178,6 +192,8 @@ class _Traced:
         leaves = self._leaves.copy()
         for position, result in zip(self._returned, results, strict=False):
             leaves[position] = result
+        for position in self._counted:
+            leaves[position] = leaves[position].item()
         for position in self._sized:
             sizes = self._sizes([x.shape for x in tensors])
             leaves[position] = dims.evaluate(leaves[position], sizes)

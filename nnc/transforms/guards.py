@@ -13,6 +13,7 @@ import numpy as np
 
 from nnc.core import dims, recording
 from nnc.core.dims import Dim
+from nnc.core.errors import GraphError
 from nnc.core.tensor import Tensor, raw_array
 from nnc.nn.module import Module
 
@@ -28,16 +29,25 @@ class SizeGuards:
         self._answers: dict[tuple[Relation, Any, Any], bool] = {}
 
     def decide(self, relation: Relation, size: Any, other: Any) -> bool:
+        self._require_known(size, other)
         answer = self._answers[relation, size, other] = _holds(relation, size, other, self._sizes)
         return answer
 
     def value_of(self, size: Dim) -> Any:
+        self._require_known(size)
         value = dims.evaluate(size, self._sizes)
         self.decide(operator.eq, size, value)
         return value
 
     def hold(self, sizes: Mapping[str, int]) -> bool:
         return all(_holds(*asked, sizes) == answer for asked, answer in self._answers.items())
+
+    def _require_known(self, *sizes: Any) -> None:
+        for name in sorted(dims.names(sizes) - self._sizes.keys()):
+            raise GraphError(
+                f"the size {name} depends on the values of tensors, so a compiled function can "
+                "compute with it and return it, but Python cannot read it or branch on it"
+            )
 
 
 def _holds(relation: Relation, size: Any, other: Any, sizes: Mapping[str, int]) -> bool:

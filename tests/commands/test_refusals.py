@@ -61,9 +61,10 @@ def test_unwritable_outputs(operation, target):
     trial = typical(operation)
     call = (target, trial.command, trial.inputs, trial.outputs)
     assert_refused(*call, "read-only", nnc.OperandError, nnc.Tensor.read_only)
-    assert_refused(
-        *call, "overlaps itself", nnc.OperandError, lambda y: y.view(y.shape, 0, [0] * y.ndim)
-    )
+    if operation != "dimension":  # whose output has no axes
+        assert_refused(
+            *call, "overlaps itself", nnc.OperandError, lambda y: y.view(y.shape, 0, [0] * y.ndim)
+        )
 
 
 @pytest.mark.parametrize("operation", [op for op in WRITERS if typical(op).inputs])
@@ -86,7 +87,7 @@ def test_misfitting_operands(operation, target):
         assert_refused(target, command, inputs, surplus, kind=nnc.OperandError)
     # A backward may take any shape for a gradient that it sums to or spreads over.
     if not command.is_backward:
-        longer = Spec((*first.shape[:-1], first.shape[-1] + 1), first.dtype)
+        longer = Spec((*first.shape[:-1], sum(first.shape[-1:]) + 1), first.dtype)
         assert_refused(target, command, inputs, [longer, *others], "shape", nnc.ShapeError)
 
 

@@ -32,7 +32,8 @@ LARGE = [
     if operation in OPERATIONS
 ]
 WITHOUT_INPUTS = {"arange", "noop", "random_normal", "random_uniform", "set"}
-WITHOUT_FLOAT_INPUTS = WITHOUT_INPUTS | {
+WITHOUT_AXES = WITHOUT_INPUTS | {"dimension"}
+WITHOUT_FLOAT_INPUTS = WITHOUT_AXES | {
     *["logical_and", "logical_not", "logical_or", "logical_xor"],
     *["convolution_integer", "gemm_integer"],
     *["compression_lssc.backward", "trunc_div"],
@@ -84,7 +85,7 @@ def test_views(operation, target):
 
 
 @pytest.mark.one_isa
-@pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_INPUTS])
+@pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_AXES])
 def test_zero_strides(operation, target):
     trials = list(map(with_repeating_gradient, small_trials(operation, repeating=True)))
     assert any(x is not None and x.size and 0 in x.strides for t in trials for x in t.inputs)

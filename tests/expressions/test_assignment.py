@@ -65,7 +65,6 @@ def test_as_in_numpy(target, statement):
         ("x[0] = s", nnc.GraphError, "with a symbol"),
         ("x[: s.shape[0]] = 1", nnc.GraphError, "with the named size n"),
         ("s[0] = 1", nnc.GraphError, "written once"),
-        ("s[s > 0]", nnc.GraphError, r"nnc\.where"),
     ],
 )
 def test_a_refusal_changes_nothing(target, statement, kind, pattern):

@@ -37,6 +37,8 @@ class Peer:
     argsort = staticmethod(ranked)
     top_k = staticmethod(top_k)
     empty = staticmethod(np.zeros)
+    dimension = staticmethod(int)
+    nms = staticmethod(lambda empty_boxes, scores: ranked(scores, descending=True))
 
     def __getattr__(self, name):
         return getattr(np, name)
@@ -77,6 +79,10 @@ RANK_3 = [
     "x.cumsum(1), m.cumulative_sum(x, axis=0, include_initial=True), m.count_nonzero(x, 1)",
     "m.softmax(x), m.log_softmax(x, 1), m.logsumexp(x, 1, keepdims=True), m.round(x * 7, -1)",
     "m.reshape(x, (x.shape[0], 12)), m.reshape(x.T, (12, x.shape[0])), m.flatten(x, 1)",
+    "*m.nonzero(x > 0), m.flatnonzero(x < 0), m.argwhere(x > 1), m.compress(x[:, 0, 0] > 0, x, 0)",
+    "m.unique(x > 0), m.sort(m.unique_values(x > 0)), m.unique_counts(x > 0).counts",
+    "m.unique_inverse(x > 0).inverse_indices, m.unique_all(x > 0).indices",
+    "m.arange(m.dimension((x > 0).sum())), m.nms(m.zeros_like(x[:, 0]), m.ones_like(x[:, 0, 0]))",
     "m.permute_dims(x, (1, 2, 0)), x.transpose(2, 0, 1), x.swapaxes(0, -1), m.matrix_transpose(x)",
     "m.moveaxis(x, 0, -1), m.moveaxis(x, (0, 1), (2, 0)), m.swapaxes(x, 1, 1)",
     "m.squeeze(x[:, :1]), x[:, None, :, :1].squeeze(1), m.concatenate([x, y], 1), m.concat([x, y])",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nnc.core import dims
+from nnc.ir.dimensions import definitions, names_used
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, V
 from nnc.ir.states import State
@@ -60,12 +61,28 @@ def _observable_states(function: Function) -> dict[str, State]:
 def live_nodes(nodes: Sequence[Node[V]], results: Iterable[Value]) -> list[Node[V]]:
     """The nodes that `results` depend on, without the optional outputs that nothing reads."""
     live: set[Value | None] = {*results}
+    if defined := definitions(nodes):
+        live |= _needed_with_definitions(nodes, live, defined)
     kept = []
     for node in reversed(nodes):
         if not live.isdisjoint(written := node.results):
             live.update(node.inputs)
             kept.append(node if live.issuperset(written) else _without_dead_outputs(node, live))
     return kept[::-1]
+
+
+def _needed_with_definitions(
+    nodes: Sequence[Node], results: Iterable[Value | None], defined: Mapping[str, Node]
+) -> set[Value | None]:
+    """Follows names as well as operands. After a pass, a use may precede its definition."""
+    producers: dict[Value | None, Node] = {v: node for node in nodes for v in node.results}
+    needed, pending = set(), list(results)
+    while pending:
+        if (value := pending.pop()) not in needed and (node := producers.get(value)):
+            needed.add(value)
+            pending += node.operands
+            pending += (defined[name].results[0] for name in defined.keys() & names_used(node))
+    return needed
 
 
 def _without_dead_outputs(node: Node[V], live: Collection[Value | None]) -> Node[V]:

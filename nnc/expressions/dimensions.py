@@ -1,0 +1,55 @@
+"""`nnc.dimension`, which makes a size of a computed number."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, overload
+
+from nnc import cmd
+from nnc.core import dims
+from nnc.core.dims import Dim, Size
+from nnc.core.dtypes import INTEGERS, Array, DType
+from nnc.core.errors import DTypeError, ShapeError
+from nnc.core.shapes import format_shape
+from nnc.core.tensor import Tensor
+from nnc.expressions.dispatch import apply
+from nnc.expressions.signatures import operand, public
+from nnc.ir.symbols import Symbol
+
+
+@overload
+def dimension(x: Tensor | Array | int, /, name: str | None = None) -> int: ...
+@overload
+def dimension(x: Symbol | Dim, /, name: str | None = None) -> Dim: ...
+@public
+def dimension(x: Any, /, name: str | None = None) -> Size:
+    """The one integer in `x` as a size: a number for a tensor, and a named dimension for a symbol.
+
+    It must not be negative. Without `name`, the dimension is called "size_1" or the like.
+    """
+    if isinstance(x, Dim) and name is None:
+        return x
+    value = operand(x)
+    if value.dtype not in INTEGERS:
+        raise DTypeError(f"a size must be an integer, found {value.dtype}")
+    if any(dims.differ(size, 1) for size in value.shape):
+        raise ShapeError(f"a size must be one number, found shape {format_shape(value.shape)}")
+    if isinstance(value, Tensor):
+        if (size := int(value.item())) < 0:
+            raise ShapeError(f"a size must not be negative, found {size}")
+        return size
+    command = cmd.dimension(unused_name(value, "size") if name is None else name)
+    scalar = value.reshape(()) if value.ndim else value
+    apply(command, scalar.astype(DType.INT64, copy=False))
+    return dims.parse(command.called)
+
+
+def counted(count: Any, stem: str, name: str | None) -> Any:
+    """Does what `dimension` does, with a default name that begins with `stem`."""
+    is_unnamed = name is None and isinstance(count, Symbol)
+    return dimension(count, unused_name(count, stem) if is_unnamed else name)
+
+
+def unused_name(beside: Symbol, stem: str) -> str:
+    names = (f"{stem}_{number}" for number in itertools.count(1))
+    return next(name for name in names if name not in beside.graph.dimensions)
