@@ -13,7 +13,7 @@ from typing import TypeAlias
 from nnc.commands.framework.parameters import between, checked, integer
 from nnc.core.errors import ParameterError, brief
 
-__all__ = ["Schedule", "cosine", "step", "warmup"]
+__all__ = ["Schedule", "cosine", "linear", "step", "warmup"]
 
 Schedule: TypeAlias = Callable[[int], float]
 
@@ -40,6 +40,13 @@ def cosine(steps: int, floor: float = 0.0) -> Schedule:
     return functools.partial(_cosine, steps, floor)
 
 
+def linear(steps: int, floor: float = 0.0) -> Schedule:
+    """Linear decay: falls from 1 at the first step, and stays at `floor` after `steps`."""
+    steps = checked("linear: steps", steps, between(1, math.inf, integer))
+    floor = checked("linear: floor", floor, between(0, 1))
+    return functools.partial(_linear, steps, floor)
+
+
 # These are module-level functions and not closures, so that a trainer pickles with its schedule.
 def _warmup(steps: int, then: Schedule | None, step: int) -> float:
     if step <= steps:
@@ -49,6 +56,10 @@ def _warmup(steps: int, then: Schedule | None, step: int) -> float:
 
 def _step(every: int, factor: float, step: int) -> float:
     return factor ** ((step - 1) // every)
+
+
+def _linear(steps: int, floor: float, step: int) -> float:
+    return floor + (1 - floor) * max(1 - (step - 1) / steps, 0)
 
 
 def _cosine(steps: int, floor: float, step: int) -> float:

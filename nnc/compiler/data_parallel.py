@@ -41,7 +41,8 @@ class Gradients(NamedTuple):
     """What the updates of a step read."""
 
     hyperparameters: Value
-    values: Sequence[Value]
+    values: Mapping[Value, Value]
+    """The gradient of each parameter."""
     statistics: Mapping[Value, Value]
     """The new value of each running statistic."""
     exchange: Exchange | None
@@ -91,7 +92,7 @@ def all_reduced_gradients(
     hyperparameters = step.apply(collected(), hyperparameters, loss)
     return function.with_nodes(step.nodes), Gradients(
         hyperparameters,
-        [slots[parameter] for parameter in wrt],
+        {parameter: slots[parameter] for parameter in wrt},
         {statistic: slots[statistic] for statistic in statistics},
         Exchange(batch, weights, list(slots.values())),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set
@@ -12,23 +11,26 @@ from nnc import formats
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Command
 from nnc.commands.logic import Predicate
+from nnc.compiler.parameter_groups import matches, matching, with_aliases
 from nnc.compiler.passes.dead_code import remove_unused
 from nnc.core import shapes
 from nnc.core.creation import tensor
 from nnc.core.deferred import deferred
-from nnc.core.errors import Error, GraphError, brief, suggestion
+from nnc.core.errors import Error, GraphError
 from nnc.graph.plan import Plan
 from nnc.ir.builder import Builder
 from nnc.ir.function import Function
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Condition, Symbol
+from nnc.ir.values import Value
 from nnc.ir.views import View
 from nnc.runtime.executor import Options
 from nnc.runtime.store import ParameterStore
 from nnc.schedules import Schedule
 
 if TYPE_CHECKING:
-    from nnc.commands.optimizers import Optimizer
+    from nnc.compiler.parameter_groups import Optimizers
+    from nnc.core.dtypes import DTypeLike
     from nnc.graph.calling import Caller
     from nnc.graph.trainer import Trainer
     from nnc.runtime.parameters import Parameter
@@ -88,26 +90,23 @@ class Graph(Builder):
 
         Without patterns, all are candidates. A pattern that matches nothing is an error. Unless
         `buffers` is set, a pattern that matches trainable parameters passes over the others.
+        A pattern that matches no name may match those of the nodes that read an imported weight.
         """
-        names = list(self.parameters)
+        symbols = [self._symbols[name] for name in self.parameters]
+        own: dict[Value, list[str]] = {symbol: [symbol.name] for symbol in symbols}
 
-        def matching(patterns: Sequence[object], buffers: bool) -> set[str]:
-            found: set[str] = set()
+        def selected(patterns: Sequence[object], buffers: bool) -> set[Value]:
+            found: set[Value] = set()
             for pattern in patterns:
-                if not isinstance(pattern, str):
-                    raise GraphError(f"a pattern must be text, found {brief(pattern)}")
-                matches = {n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern)}
-                if not matches:
-                    raise GraphError(
-                        f"no parameter matches {pattern!r}{suggestion(pattern, names)}"
-                    )
-                trainable = {n for n in matches if self._symbols[n].trainable or n == pattern}
-                found |= matches if buffers else trainable or matches
+                is_named = isinstance(pattern, str) and matches(pattern, self.parameters)
+                values = matching(pattern, own if is_named else with_aliases(symbols))
+                trainable = [value for value in values if value.trainable or value.name == pattern]
+                found.update(values if buffers else trainable or values)
             return found
 
-        chosen = matching(patterns or ["*"] * bool(names), buffers)
-        chosen -= matching(shapes.listed(exclude), buffers=True)
-        return [self._symbols[name] for name in names if name in chosen]
+        chosen = selected(patterns or ["*"] * bool(symbols), buffers)
+        chosen -= selected(shapes.listed(exclude), buffers=True)
+        return [symbol for symbol in symbols if symbol in chosen]
 
     def prune(self) -> None:
         """Remove the nodes, parameters and constants that no output depends on."""
@@ -135,12 +134,18 @@ class Graph(Builder):
     def minimize(
         self,
         loss: Symbol | str,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         wrt: References | None = None,
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
         seed: int = 0,
         data_parallel: bool = False,
+        *,
+        accumulate: int = 1,
+        recompute: bool = False,
+        freeze: Sequence[str] | str = (),
+        ema: float | None = None,
+        product_dtype: DTypeLike | None = None,
     ) -> Trainer:
         """A graph whose every run takes a step of `optimizer` on this one's parameters.
 
@@ -148,11 +153,25 @@ class Graph(Builder):
         gives a factor on the rate for each step, counted from 1, and `clip_norm` limits the norm
         of all gradients together. `seed` decides what random nodes draw. With `data_parallel`,
         the ranks of an MPI job take each step together, as one process would on all their samples.
+
+        `optimizer` may map patterns to optimisers: the first that matches a parameter decides, and
+        one that none matches is frozen. `freeze` has patterns for parameters and running statistics
+        that must not change. Every `accumulate`-th run updates, by the mean of the gradients since
+        the last update. `recompute` saves memory by computing activations twice. `ema` is the decay
+        of a moving average of the weights. With `product_dtype="bfloat16"`, matrix products round
+        their operands.
         """
         from nnc.graph.trainer import Trainer
 
         try:
-            return Trainer(self, loss, optimizer, wrt, schedule, clip_norm, seed, data_parallel)
+            return Trainer(
+                *(self, loss, optimizer, wrt, schedule, clip_norm, seed, data_parallel),
+                accumulate=accumulate,
+                recompute=recompute,
+                freeze=freeze,
+                ema=ema,
+                product_dtype=product_dtype,
+            )
         except Error as error:
             raise error.within("minimize") from None
 

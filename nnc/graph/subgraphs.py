@@ -40,7 +40,7 @@ def extract(function: Function, frozen: Collection[Value] = ()) -> Function:
         is_parameter = value.kind is Kind.PARAMETER and value not in frozen
         own = value.variable.tensor.copy("cpu").read_only()
         kind = Kind.PARAMETER if is_parameter else Kind.CONSTANT
-        variable = Variable(own, is_parameter and value.trainable)
+        variable = Variable(own, is_parameter and value.trainable, value.variable.aliases)
         return Value(value.name, value.spec, kind, variable, value.origin)
 
     return function.clone(copy)

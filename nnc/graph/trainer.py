@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from nnc.backends import distributed
 from nnc.backends.distributed.group import ProcessGroup
-from nnc.commands.framework.parameters import between, checked, integer
-from nnc.commands.optimizers import Optimizer
-from nnc.compiler.training import training_step
+from nnc.commands.framework.parameters import between, checked, flag, integer
+from nnc.compiler.mixed_precision import product_dtype_name
+from nnc.compiler.parameter_groups import Optimizers, checked_optimizers
+from nnc.compiler.training import Choice, training_step
+from nnc.compiler.updates import UpdateRule
+from nnc.core import shapes
+from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import GraphError
 from nnc.core.tensor import Tensor
 from nnc.graph.graph import Graph, References, resolve
 from nnc.graph.plan import Plan
 from nnc.ir.symbols import Symbol
 from nnc.runtime.executor import Options, StepRunner
-from nnc.runtime.training import TrainingState, check_optimizer
+from nnc.runtime.training import TrainingState, check_schedule
 from nnc.schedules import Schedule
 
 
@@ -28,25 +32,41 @@ class Trainer(Graph):
         self,
         model: Graph,
         loss: Symbol | str,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         wrt: References | None,
         schedule: Schedule | None,
         clip_norm: float | None,
         seed: int,
         data_parallel: bool = False,
+        *,
+        accumulate: int = 1,
+        recompute: bool = False,
+        freeze: Sequence[str] | str = (),
+        ema: float | None = None,
+        product_dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__()
         self.store = model.store
         world = distributed.default_group() if data_parallel else ProcessGroup()
         rank = world.rank if world.size > 1 else None
         with world.propagating_errors():
-            check_optimizer(optimizer, schedule)
+            optimizer, rule = (
+                checked_optimizers(optimizer),
+                UpdateRule.of(clip_norm, accumulate, ema),
+            )
+            check_schedule(schedule)
+            self._recompute = checked("recompute", recompute, flag)
+            narrow = checked("product_dtype", product_dtype, product_dtype_name)
             seed = checked("seed", seed, between(-(2**63), 2**64 - 1, integer))
             function = model.function()
             self.store.adopt(function.parameters)
             chosen = None if wrt is None else [function[s.name] for s in resolve(model, wrt)]
+            patterns = shapes.listed(freeze)
+            frozen = model.select_parameters(*patterns, buffers=True) if patterns else ()
+            choice = Choice(optimizer, chosen, [function[symbol.name] for symbol in frozen])
+            objective = function[model.symbol(loss).name]
             function, operands = training_step(
-                function, function[model.symbol(loss).name], optimizer, chosen, clip_norm, rank
+                function, objective, choice, rule, narrow and as_dtype(narrow), rank
             )
             self._adopt(function)
             self._twins: dict[Symbol | str, Symbol] = {
@@ -61,12 +81,12 @@ class Trainer(Graph):
 
     @property
     def step(self) -> int:
-        """How many steps have been taken."""
+        """How many steps have been taken. A run that only accumulates is none."""
         return self._state.step
 
     @property
     def rate(self) -> float:
-        """The learning rate of the next step."""
+        """The learning rate of the next step. Of several optimisers, it is the first one's."""
         return self._state.rate
 
     def state(self) -> dict[str, Tensor]:
@@ -75,6 +95,10 @@ class Trainer(Graph):
         A 16-bit parameter also has its float32 master copy here, such as "fc.bias/master".
         """
         return self._state.snapshot()
+
+    def averages(self) -> dict[str, Tensor]:
+        """Host copies of the moving averages of the trained parameters, which `ema` asks for."""
+        return self._state.averages()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Continue from copies of what `state` returned. An error changes nothing."""
@@ -105,6 +129,7 @@ class Trainer(Graph):
 
     def _plan(self, outputs: Mapping[str, Symbol], options: Options) -> Plan:
         runner: StepRunner = self._state
+        options = options._replace(recompute=self._recompute)
         if self._replica:
             options, runner = self._replica.runner_for(options)
         return Plan(self, outputs, self.store, options, runner)

@@ -85,10 +85,14 @@ class Contents:
 class Variable:
     """Copies of a value share its variable, which is how plans see the effects of training."""
 
-    __slots__ = ("_owner", "contents", "store", "trainable", "written")
+    __slots__ = ("_owner", "aliases", "contents", "store", "trainable", "written")
 
-    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
+    def __init__(
+        self, tensor: Tensor, trainable: bool = False, aliases: tuple[str, ...] = ()
+    ) -> None:
         self.contents = Contents(tensor)
+        self.aliases = aliases
+        """Other names that patterns may match, such as those of an imported weight's nodes."""
         self.trainable = trainable
         self.written = 0
         """The version of the parameter store in which the tensor last changed."""
@@ -122,14 +126,16 @@ class Variable:
         if not self.contents.is_pinned:
             self.tensor = self.contents.tensor
 
-    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Tensor, bool, bool]]:
+    def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Any, ...]]:
         """Leaves out `written`, since a copy belongs to a new store, whose versions start at 0."""
         tensor = self.tensor
-        return _unpickle, (tensor, tensor.writable, self.trainable)
+        return _unpickle, (tensor, tensor.writable, self.trainable, self.aliases)
 
 
-def _unpickle(tensor: Tensor, writable: bool, trainable: bool) -> Variable:
-    return Variable(tensor if writable else tensor.read_only(), trainable)
+def _unpickle(
+    tensor: Tensor, writable: bool, trainable: bool, aliases: tuple[str, ...] = ()
+) -> Variable:
+    return Variable(tensor if writable else tensor.read_only(), trainable, aliases)
 
 
 def _reset_lock() -> None:

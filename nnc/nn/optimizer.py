@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nnc.commands import optimizers
 from nnc.commands.framework.rules import require_spec
+from nnc.compiler.parameter_groups import Optimizers, assigned, checked_optimizers
 from nnc.compiler.training import update_step
+from nnc.compiler.updates import UpdateRule
 from nnc.core import recording
-from nnc.core.creation import as_tensor
+from nnc.core.creation import as_tensor, zeros
 from nnc.core.errors import (
     DeviceError,
     GraphError,
@@ -25,12 +26,20 @@ from nnc.nn.module import Module
 from nnc.runtime.executor import Executor, Options
 from nnc.runtime.parameters import Parameter
 from nnc.runtime.store import ParameterStore
-from nnc.runtime.training import TrainingState, check_optimizer
+from nnc.runtime.training import TrainingState, check_schedule
 from nnc.schedules import Schedule
 
 # A step needs an executor for its device and its choice of parameters. Most programs need one.
 _MOST_EXECUTORS = 16
-_PICKLED = ("_parameters", "_trained", "_optimizer", "_schedule", "_clip_norm")
+_PICKLED = (
+    "_parameters",
+    "_trained",
+    "_optimizer",
+    "_groups",
+    "_untrainable",
+    "_schedule",
+    "_rule",
+)
 
 
 class Optimizer:
@@ -38,23 +47,31 @@ class Optimizer:
 
     `model` is a module, a graph, or parameters by name. `schedule` gives a factor on the rate for
     each step, counted from 1, and `clip_norm` limits the norm of all gradients together.
+    `optimizer` may map patterns to optimisers, and `accumulate` and `ema` are as in `minimize`.
     """
 
     def __init__(
         self,
         model: Module | Graph | Mapping[str, Parameter] | Iterable[tuple[str, Parameter]],
-        optimizer: optimizers.Optimizer,
+        optimizer: Optimizers,
         schedule: Schedule | None = None,
         clip_norm: float | None = None,
+        *,
+        accumulate: int = 1,
+        ema: float | None = None,
     ) -> None:
-        check_optimizer(optimizer, schedule)
+        self._optimizer, self._schedule = checked_optimizers(optimizer), schedule
+        check_schedule(schedule)
+        self._rule = UpdateRule.of(clip_norm, accumulate, ema)
         self._parameters = _by_name(model)
-        self._optimizer, self._schedule, self._clip_norm = optimizer, schedule, clip_norm
-        self._trained = {
-            name: Value(name, parameter.layout.spec, Kind.PARAMETER, parameter.variable)
+        self._untrainable = {name for name, p in self._parameters.items() if not p.trainable}
+        values = [
+            Value(name, parameter.layout.spec, Kind.PARAMETER, parameter.variable)
             for name, parameter in self._parameters.items()
-            if parameter.trainable
-        }
+        ]
+        groups = assigned(self._optimizer, values)
+        self._groups = {v: each for v in values if v.trainable and (each := groups.get(v))}
+        self._trained = {value.name: value for value in self._groups}
         if not self._trained:
             raise GraphError("there is nothing to train: the model has no trainable parameter")
         self._start()
@@ -73,6 +90,7 @@ class Optimizer:
         """Update every trainable parameter by its entry in `gradients`, or on an error none.
 
         A parameter that is frozen now, or whose entry is None, keeps its value and its state.
+        Under `accumulate`, None counts as zeros instead.
         """
         if recorder := recording.current():
             recorder.before_run(())  # a trace refuses, and says why
@@ -89,6 +107,10 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         """Host copies of the step count and the optimiser's slots, as in `Trainer.state`."""
         return self._state.snapshot()
+
+    def averages(self) -> dict[str, Tensor]:
+        """Host copies of the moving averages of the trained parameters, which `ema` asks for."""
+        return self._state.averages()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Continue from copies of what `state` returned. An error changes nothing."""
@@ -109,11 +131,12 @@ class Optimizer:
         return f"<optimiser {self._optimizer!r} of {len(self._trained)} parameters>"
 
     def _start(self) -> None:
-        values, optimizer = list(self._trained.values()), self._optimizer
-        function, self._operands = update_step(values, optimizer, self._clip_norm)
+        function, self._operands = update_step(self._groups, self._rule, self._trained)
         self._store = ParameterStore()
         self._store.adopt(function.parameters)
-        self._state = TrainingState(self._operands, self._store, optimizer, self._schedule, seed=0)
+        self._state = TrainingState(
+            self._operands, self._store, self._optimizer, self._schedule, seed=0
+        )
         self._executors: dict[tuple[str, ...], Executor] = {}
 
     def _chosen(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,7 +148,7 @@ class Optimizer:
                 if name not in self._parameters:
                     known = suggestion(name, self._parameters)
                     raise GraphError(f"there is no parameter for the gradient {brief(name)}{known}")
-                if name not in self._trained and self._parameters[name].trainable:
+                if self._parameters[name].trainable and name in self._untrainable:
                     raise GraphError(
                         f"{name!r} was frozen when this optimiser was made: make a new one"
                     )
@@ -136,13 +159,17 @@ class Optimizer:
         chosen = {name: gradients[name] for name in trainable if gradients[name] is not None}
         if not chosen:
             raise GraphError("there is nothing to train: no trainable parameter has a gradient")
+        if self._rule.accumulate > 1:
+            # Earlier gradients may be waiting, which the next update must apply and clear.
+            absent = ((name, self._parameters[name]) for name in trainable if name not in chosen)
+            chosen |= {name: zeros(p.shape, p.dtype, p.device) for name, p in absent}
+            return {name: chosen[name] for name in trainable}
         return chosen
 
     def _executor(self, device: str, *names: str) -> Executor:
         key = device, *names
         if key not in self._executors:
-            values = [self._trained[name] for name in names]
-            function, _ = update_step(values, self._optimizer, self._clip_norm, self._operands)
+            function, _ = update_step(self._groups, self._rule, set(names), self._operands)
             if len(self._executors) >= _MOST_EXECUTORS:
                 self._executors.clear()
             self._executors[key] = Executor(function, self._store, Options(device, None, True))

@@ -62,7 +62,7 @@ class Replica:
         """Exchanges batch sizes, and restores rank 0's state wherever a rank has diverged."""
         is_changed = self._replacements != self.store.root.replacements
         reports = mpi_group().all_gather(
-            f"a step of {self._name}", (rows, self.state.step, is_changed)
+            f"a step of {self._name}", (rows, self.state.runs, is_changed)
         )
         counts, steps, changes = zip(*reports, strict=True)
         if not any(counts):

@@ -16,6 +16,7 @@ from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
 from nnc.compiler.executable import Executable, buffer_table
 from nnc.compiler.passes.dead_code import eliminate_dead_code
+from nnc.compiler.passes.recomputation import recompute_activations
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
 from nnc.compiler.stages import Stage, split_into_stages
 from nnc.compiler.state import lower_states
@@ -49,6 +50,7 @@ class Options(NamedTuple):
     device: str
     backend: str | None
     optimize: bool
+    recompute: bool = False
 
 
 class DryRun(NamedTuple):
@@ -84,6 +86,9 @@ class Executor:
         optimised, folded, self.replacements = (
             optimise(source, self.backend) if options.optimize else Optimised(source, (), {})
         )
+        if options.recompute:
+            optimised = recompute_activations(optimised)
+        self._options = options
         self.function, self.states = lower_states(optimised, self.backend)
         self.stages = split_into_stages(self.function)
         """Empty unless the function uses computed dimensions."""
@@ -109,6 +114,12 @@ class Executor:
         if not source.dimensions:
             # Row-major inputs are the likeliest, so the first run should find its weights packed.
             store.read(lambda: self._bind(self._for_row_major({})))
+
+    def variant(self, function: Function) -> Executor:
+        """An executor that takes turns with this one, and so shares its working memory."""
+        other = Executor(function, self._store, self._options)
+        other._arenas = self._arenas
+        return other
 
     def arguments(self, inputs: object, stream: Stream | None = None) -> Arguments:
         """Checks what a user has passed to a run, and returns the tensors of its inputs."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from nnc import cmd
 from nnc.backends.lowering import NativeBackend
 from nnc.commands.framework import rules
 from nnc.commands.framework.parameters import between, checked
-from nnc.commands.optimizers import AdamBase, Optimizer
-from nnc.compiler.training import STEP, StepOperands
+from nnc.commands.optimizers import AdamBase
+from nnc.compiler.parameter_groups import Optimizers, first_optimizer
+from nnc.compiler.updates import ACCUMULATED, AVERAGE, STEP, StepOperands, accumulating
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error, GraphError, ParameterError, brief, suggestion
@@ -36,15 +38,16 @@ class TrainingState:
         self,
         operands: StepOperands,
         store: ParameterStore,
-        optimizer: Optimizer,
+        optimizers: Optimizers,
         schedule: Schedule | None,
         seed: int,
     ) -> None:
         self._operands, self._state, self._store = operands, operands.state, store
-        self._optimizer, self._schedule = optimizer, schedule
+        self._rate, self._schedule = first_optimizer(optimizers).params["rate"], schedule
         self._seed = seed - 2**64 * (seed >= 2**63)  # the key is signed
         # The version of the store at which the master weights last matched their parameters.
         self._synchronised = -1
+        self._accumulating = weakref.WeakKeyDictionary[Executor, Executor]()
 
     @property
     def variables(self) -> list[Variable]:
@@ -52,11 +55,17 @@ class TrainingState:
 
     @property
     def step(self) -> int:
-        return int(self._store.read(lambda: variable_of(self._state[STEP]).tensor.item()))
+        return self._store.read(self._count, STEP)
+
+    @property
+    def runs(self) -> int:
+        """The number of runs so far, including those that have only accumulated."""
+        period = self._operands.rule.accumulate
+        return self._store.read(lambda: self._count(STEP) * period + self._count(ACCUMULATED))
 
     @property
     def rate(self) -> float:
-        return self._rate_at(self.step + 1)
+        return float(self._rate * self._factor_at(self.step + 1))
 
     def run(self, executor: Executor, arguments: Callable[[], Arguments]) -> list[Tensor]:
         """Takes a step. It never goes on a stream, since the store must know when it has ended."""
@@ -65,7 +74,8 @@ class TrainingState:
 
     def take_step(self, executor: Executor, arguments: Arguments) -> list[Tensor]:
         """The body of `run`, for a caller that is inside a write of the store."""
-        self.prepare_dry_run()
+        if self._set_operands():
+            executor = self._accumulating_variant(executor)
         self._store.mark(executor.updated)
         self._synchronised = self._store.root.begun
         for variable in executor.updated:
@@ -78,12 +88,7 @@ class TrainingState:
 
     def prepare_dry_run(self) -> None:
         """Sets the operands of the next step."""
-        step, operands = self.step + 1, self._operands
-        hyperparameters = [step, self._rate_at(step), 1]
-        variable_of(operands.hyperparameters).tensor = tensor(hyperparameters, DType.FLOAT64)
-        variable_of(operands.key).tensor = tensor([self._seed, step], DType.INT64)
-        for master, value in self._corrected_masters().items():
-            variable_of(master).tensor = value.read_only()
+        self._set_operands()
 
     def forget_masters(self) -> None:
         """Has the next step check the master weights against their parameters."""
@@ -96,6 +101,16 @@ class TrainingState:
             return {value.name: each.copy("cpu") for value, each in current.items()}
 
         return self._store.hold(copies)
+
+    def averages(self) -> dict[str, Tensor]:
+        if self._operands.rule.ema is None:
+            raise GraphError("there is no moving average: ask for one, as with ema=0.999")
+
+        def average(parameter: Value) -> Tensor:
+            source = self._state[parameter.name + AVERAGE] if self._count(STEP) else parameter
+            return cmd.datatype_conversion(parameter.dtype)(variable_of(source).tensor.to("cpu"))
+
+        return self._store.hold(lambda: {p.name: average(p) for p in self._operands.optimizers})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
@@ -115,17 +130,55 @@ class TrainingState:
             except Error as error:
                 raise error.within(f"state {name!r}") from None
             rules.require_spec(f"state {name!r}", copies[name].layout.spec, value.spec)
-        checked(f"state {STEP!r}", copies[STEP].item(), between(0, 2**53))
+        period = self._operands.rule.accumulate
+        for name, most in ((STEP, 2**53 // period), (ACCUMULATED, period - 1)):
+            if name in copies:
+                checked(f"state {name!r}", copies[name].item(), between(0, most))
         self._store.replace({variable_of(self._state[name]): copies[name] for name in copies})
+
+    def _count(self, name: str) -> int:
+        return int(variable_of(self._state[name]).tensor.item()) if name in self._state else 0
+
+    def _set_operands(self) -> int:
+        """Prepares the next run, and returns how many gradients will then wait for an update."""
+        operands, rule, run = self._operands.run, self._operands.rule, self.runs + 1
+        step, waiting = divmod(run, rule.accumulate)
+        hyperparameters = [step, 0 if waiting else self._factor_at(step), 1]
+        variable_of(operands.hyperparameters).tensor = tensor(hyperparameters, DType.FLOAT64)
+        variable_of(operands.key).tensor = tensor([self._seed, run], DType.INT64)
+        if rule.accumulate > 1:
+            variable_of(operands.accumulated).tensor = tensor(waiting, DType.INT64)
+        if rule.ema is not None:
+            # The average starts as the weights after the first step, as in PyTorch.
+            weight = 1 if step == 1 else 1 - rule.ema
+            variable_of(operands.averaging).tensor = tensor([step, weight, 1], DType.FLOAT64)
+        for master, value in self._corrected_masters().items():
+            variable_of(master).tensor = value.read_only()
+        return waiting
+
+    def _accumulating_variant(self, executor: Executor) -> Executor:
+        if executor not in self._accumulating:
+            self._accumulating[executor] = executor.variant(accumulating(executor.source))
+        return self._accumulating[executor]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the executors, which belong to their process."""
+        return {name: field for name, field in vars(self).items() if name != "_accumulating"}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _accumulating=weakref.WeakKeyDictionary())
 
     def _migrated(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Converts a state of version 0.1, which had 16-bit slots and no master weights."""
-        state, optimizer = dict(state), self._optimizer
+        state = dict(state)
         widen = cmd.datatype_conversion(DType.FLOAT32)
         for parameter, master in self._operands.masters.items():
             # A master that does not round to its parameter is replaced by it in the next step.
             state[master.name] = zeros(concrete(master.shape))
-            names = [f"{parameter.name}/{slot}" for slot in optimizer.state_slots]
+            optimizer = self._operands.optimizers.get(parameter)
+            names = (
+                [f"{parameter.name}/{slot}" for slot in optimizer.state_slots] if optimizer else []
+            )
             narrow = [
                 n for n in names if n in state and as_tensor(state[n]).dtype is parameter.dtype
             ]
@@ -151,16 +204,11 @@ class TrainingState:
             corrected[master] = cmd.where()(agree, wide, widened)
         return corrected
 
-    def _rate_at(self, step: int) -> float:
+    def _factor_at(self, step: int) -> float:
         factor = 1 if self._schedule is None else self._schedule(step)
-        factor = checked(f"the schedule's factor at step {step}", factor, _finite)
-        return float(self._optimizer.params["rate"] * factor)
+        return float(checked(f"the schedule's factor at step {step}", factor, _finite))
 
 
-def check_optimizer(optimizer: object, schedule: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise ParameterError(
-            f"expected an optimiser, such as cmd.adamw(), found {brief(optimizer)}"
-        )
+def check_schedule(schedule: object) -> None:
     if schedule is not None and not callable(schedule):
         raise ParameterError(f"schedule must be a function of the step, found {brief(schedule)}")
