@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from nnc.backends.cpu import attention, contraction, depthwise, indexing, maps, reduction, winograd
+from nnc.backends.cpu import (
+    attention,
+    contraction,
+    depthwise,
+    indexing,
+    maps,
+    recurrence,
+    reduction,
+    winograd,
+)
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import FusesAttention
 from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
@@ -39,6 +48,8 @@ class CpuBuilder(Primitives, FusesAttention):
     emit_depthwise_gradient = depthwise.emit_gradient
     emit_attention = attention.emit
     emit_attention_gradients = attention.emit_gradients
+    emit_recurrence = recurrence.emit
+    emit_recurrence_gradient = recurrence.emit_gradient
     emit_gather = indexing.gather
     emit_scatter = indexing.scatter
     emit_reduce = reduction.emit

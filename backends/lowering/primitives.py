@@ -19,6 +19,7 @@ from nnc.backends.generator import GENERATOR
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide
+from nnc.commands.recurrence import CellWeights, recurrent
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array
@@ -63,6 +64,24 @@ class Depthwise(NamedTuple):
     w: Region
     slides: Sequence[Slide]
     transposed: bool = False
+
+
+class Recurrence(NamedTuple):
+    """The time loop of `cmd.recurrent`. All but the weights have the compute dtype and dense rows.
+
+    For the gradient, `y` holds `dy`, and `h` and `c` hold the gradients of the states.
+    """
+
+    command: recurrent
+    cells: Sequence[CellWeights[Region]]
+    y: Region
+    """[time, batch, features of all directions]"""
+    saved: Region
+    """[direction, time, batch, part]. Its gates start as the projection of the input."""
+    h: Region
+    """Dense, like `c`. Both are updated in place."""
+    c: Region
+    lengths: Region | None
 
 
 class Map(NamedTuple):
@@ -363,6 +382,14 @@ class Primitives(Builder):
 
     def emit_depthwise_gradient(self, job: Depthwise) -> bool:
         """Emits the filters' gradient into `job.w`, or returns False. `job.y` holds `dy`."""
+        return False
+
+    def emit_recurrence(self, job: Recurrence, saves: bool) -> bool:
+        """Emits a whole time loop as one kernel, or returns False if the device has none for it."""
+        return False
+
+    def emit_recurrence_gradient(self, job: Recurrence, dgates: Region) -> bool:
+        """Emits backpropagation through time as one kernel, or returns False."""
         return False
 
     def emit_gather(

@@ -19,6 +19,7 @@ ENTRY_POINTS = "nnc.commands"
 _OVERRIDABLE = frozenset(
     """
     dimension
+    recurrent
     abs arange argmax_pool atan ceil concat cos cumsum detach elu equal erf flip floor
     gather_elements gather_nd greater greater_equal hard_sigmoid hard_swish isinf isnan less
     less_equal log_softmax logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal

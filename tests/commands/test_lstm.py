@@ -7,7 +7,7 @@ import nnc
 from nnc import cmd
 from tests.commands.test_refusals import assert_refused
 from tests.commands.trial import draw
-from tests.samples.recurrence import EVERY_SLOT, recurrent
+from tests.samples.recurrence import EVERY_SLOT, lstm_stack
 from tests.targets import read
 
 pytestmark = pytest.mark.one_isa
@@ -29,7 +29,7 @@ GRADIENTS = 3
 def test_against_pytorch(params, target):
     torch = pytest.importorskip("torch")
     rnn = torch.nn.utils.rnn
-    trial = draw(recurrent(4, 3, 5, 3, EVERY_SLOT, **params), "float64")
+    trial = draw(lstm_stack(4, 3, 5, 3, EVERY_SLOT, **params), "float64")
     backward, batch_first = trial.backward(), trial.command.batch_first
     module = torch.nn.LSTM(5, 3, dtype=torch.float64, **params)
     for parameter, array in zip(module.parameters(), trial.inputs[WEIGHTS:], strict=True):
@@ -47,7 +47,7 @@ def test_against_pytorch(params, target):
 
 
 def test_padding_is_never_read(target):
-    trial = draw(recurrent(4, 3, 2, 3, EVERY_SLOT, bidirectional=True, proj_size=2), "float32")
+    trial = draw(lstm_stack(4, 3, 2, 3, EVERY_SLOT, bidirectional=True, proj_size=2), "float32")
     padding = (np.arange(4)[:, None] >= trial.inputs[LENGTHS])[..., None]
     for clean, positions in ((trial, [X]), (trial.backward(), [0, GRADIENTS + X])):
         spoiled = clean
@@ -60,13 +60,13 @@ def test_padding_is_never_read(target):
 
 @pytest.mark.parametrize("length", [0, -1, 4, 2**40])
 def test_the_backward_refuses_bad_lengths(length, target):
-    trial = draw(recurrent(3, 2, 2, 2, EVERY_SLOT), "float32", backward=True)
+    trial = draw(lstm_stack(3, 2, 2, 2, EVERY_SLOT), "float32", backward=True)
     inputs = trial.with_input(GRADIENTS + LENGTHS, np.array([2, length])).inputs
     assert_refused(target, trial.command, inputs, trial.outputs, kind=nnc.BoundsError)
 
 
 def test_absent_states_have_the_gradients_of_zeros(target):
-    trial = draw(recurrent(2, 2, 3, 2, "h0 c0", bias=False), "float32", backward=True)
+    trial = draw(lstm_stack(2, 2, 3, 2, "h0 c0", bias=False), "float32", backward=True)
     zeros = absent = trial
     for position in (GRADIENTS + H0, GRADIENTS + C0):
         zeros = zeros.with_input(position, 0 * trial.inputs[position])
@@ -77,7 +77,7 @@ def test_absent_states_have_the_gradients_of_zeros(target):
 
 
 def test_gradient_of_the_last_state_alone_with_named_sizes(target):
-    trial = draw(recurrent(3, 2, 4, 3, "hn", bidirectional=True), "float64")
+    trial = draw(lstm_stack(3, 2, 4, 3, "hn", bidirectional=True), "float64")
     graph = nnc.Graph()
     x = graph.input("x", ("steps", "batch", 4), "float64")
     weights = [graph.parameter(f"w{i}", w) for i, w in enumerate(trial.inputs[WEIGHTS:])]

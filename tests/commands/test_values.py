@@ -65,7 +65,8 @@ def test_samples_vary_every_parameter_and_make_every_choice(name):
         values = {case.command.params[key] for case in SAMPLES[name].small}
         schema = schema_of(parameter.convert)
         choices = {c for part in schema.get("anyOf", [schema]) for c in part.get("enum", [])}
-        assert choices <= values, key
+        listed = {entry for value in values if isinstance(value, tuple) for entry in value}
+        assert choices <= values | listed, key
         assert len(values) > 1 or key == "root", key  # other roots need tests/distributed
 
 

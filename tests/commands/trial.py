@@ -99,7 +99,7 @@ def dtypes_of(operation):
 def shape_spec(shape, dtype):
     if isinstance(shape, Operand):
         shape, dtype = shape.shape, shape.dtype
-    return None if shape is None else Spec(shape, nnc.DType(dtype))
+    return shape if shape in (None, True) else Spec(shape, nnc.DType(dtype))
 
 
 WRITERS = [operation for operation in OPERATIONS if any(small_trials(operation)[0].outputs)]

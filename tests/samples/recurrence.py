@@ -4,28 +4,38 @@ from nnc import cmd
 from tests.samples.record import Case, Operand, samples, scaled
 
 
-def recurrent(steps, batch, features, hidden, slots="", **params):
+def _case(command, layer, num_layers, sizes, slots, shortest):
     """A call with the optional inputs and outputs that `slots` names."""
-    command = cmd.lstm(**params)
-    width, cells = command.proj_size or hidden, command.num_layers * command.directions
+    steps, batch, features, hidden = sizes
+    width, directions = layer.proj_size or hidden, len(layer.reverses)
     weights = []
-    for cell in range(cells):
-        source = features if cell < command.directions else command.directions * width
-        weights += [(4 * hidden, source), (4 * hidden, width), *[(4 * hidden,)] * 2 * command.bias]
-        weights += [(width, hidden)] * bool(command.proj_size)
+    for source in [features, *[directions * width] * (num_layers - 1)]:
+        weights += [*layer.weight_shapes(source, hidden).values()] * directions
     # As small as they are in practice, so that errors fade from step to step.
     weights = [Operand(shape, scaled(max(shape[-1], 2) ** -0.5)) for shape in weights]
     outer = (batch, steps) if command.batch_first else (steps, batch)
-    h, c = (cells, batch, width), (cells, batch, hidden)
+    h, c = ((num_layers * directions, batch, size) for size in (width, hidden))
     lengths = Operand(
         (batch,),
-        lambda rng, shape, dtype: rng.permutation(np.linspace(1, steps, batch).round()),
+        lambda rng, shape, dtype: rng.permutation(np.linspace(shortest, steps, batch).round()),
         "int32" if batch % 2 else "int64",
     )
     optional = {"h0": h, "c0": c, "lengths": lengths, "hn": h, "cn": c}
     *inputs, hn, cn = (operand if name in slots else None for name, operand in optional.items())
-    outputs = [(*outer, command.directions * width), hn, cn]
+    outputs = [(*outer, directions * width), hn, cn]
     return Case(command, (*outer, features), *inputs, *weights, outputs=outputs)
+
+
+def lstm_stack(steps, batch, features, hidden, slots="", **params):
+    command, sizes = cmd.lstm(**params), (steps, batch, features, hidden)
+    return _case(command, command.layer, command.num_layers, sizes, slots, shortest=1)
+
+
+def one_layer(cell, steps, batch, features, hidden, slots="", saves=True, **params):
+    command, sizes = cmd.recurrent(cell, **params), (steps, batch, features, hidden)
+    case = _case(command, command, 1, sizes, slots, shortest=0)
+    case.outputs += [True] * saves  # the backward needs `saved`, whose dtype must be inferred
+    return case
 
 
 def largest_values(trial):
@@ -46,27 +56,27 @@ def lengths_of(*values):
 
 
 EVERY_SLOT = "h0 c0 lengths hn cn"
-PLAIN = recurrent(3, 2, 5, 2)
+PLAIN = lstm_stack(3, 2, 5, 2)
 
 samples(
     cmd.lstm,
     # All subsets of the gradients are tried on these, so they have few weights.
     small=[
-        recurrent(2, 2, 3, 2),
-        recurrent(2, 3, 2, 3, "h0 lengths cn", bias=False, proj_size=2),
-        recurrent(2, 2, 2, 2, "lengths", bias=False, bidirectional=True, batch_first=True),
-        recurrent(1, 1, 1, 2, bias=False, num_layers=2),
-        recurrent(0, 2, 3, 2, "c0 hn cn", bias=False),
-        recurrent(2, 0, 3, 2, "lengths", bias=False),
+        lstm_stack(2, 2, 3, 2),
+        lstm_stack(2, 3, 2, 3, "h0 lengths cn", bias=False, proj_size=2),
+        lstm_stack(2, 2, 2, 2, "lengths", bias=False, bidirectional=True, batch_first=True),
+        lstm_stack(1, 1, 1, 2, bias=False, num_layers=2),
+        lstm_stack(0, 2, 3, 2, "c0 hn cn", bias=False),
+        lstm_stack(2, 0, 3, 2, "lengths", bias=False),
     ],
     edges=[
-        recurrent(4, 5, 7, 17, EVERY_SLOT, num_layers=2, bidirectional=True, proj_size=9),
-        recurrent(3, 13, 9, 35, "h0 c0 hn cn", num_layers=4, batch_first=True),
-        recurrent(9, 1, 33, 65, "hn cn", bidirectional=True),
-        recurrent(2, 2, 0, 2, "h0"),
-        recurrent(2, 2, 3, 0),
+        lstm_stack(4, 5, 7, 17, EVERY_SLOT, num_layers=2, bidirectional=True, proj_size=9),
+        lstm_stack(3, 13, 9, 35, "h0 c0 hn cn", num_layers=4, batch_first=True),
+        lstm_stack(9, 1, 33, 65, "hn cn", bidirectional=True),
+        lstm_stack(2, 2, 0, 2, "h0"),
+        lstm_stack(2, 2, 3, 0),
     ],
-    large=[recurrent(6, 16, 70, 130, EVERY_SLOT)],
+    large=[lstm_stack(6, 16, 70, 130, EVERY_SLOT)],
     refused=[
         (with_inputs(PLAIN, x=(3, 5)), "x must have rank 3"),
         (with_inputs(PLAIN, x=(3, 2, 4)), "w_ih of layer 0 must have shape"),
@@ -76,11 +86,50 @@ samples(
         (with_inputs(PLAIN, last=None), "weights .position 7. is required"),
         (Case(PLAIN.command, *PLAIN.inputs[:-1]), "weights .position 7. is required"),
         (Case(PLAIN.command, *PLAIN.inputs, (8,)), "at most 8 inputs"),
-        (with_inputs(recurrent(1, 1, 1, 1, bidirectional=True), last=(5,)), "reverse b_hh"),
+        (with_inputs(lstm_stack(1, 1, 1, 1, bidirectional=True), last=(5,)), "reverse b_hh"),
         (with_inputs(PLAIN, lengths=(2,)), "lengths must be int32 or int64"),
         (with_inputs(PLAIN, lengths=lengths_of(1, 2, 3)), "lengths must have shape"),
         (with_inputs(PLAIN, lengths=lengths_of(3, 0)), r"must lie in \[1, 4\), found 0"),
         (with_inputs(PLAIN, lengths=lengths_of(4, 1)), r"must lie in \[1, 4\), found 4"),
+    ],
+    magnitudes=largest_values,
+)
+
+BOTH, GRU_SLOTS = {"direction": "bidirectional"}, "h0 lengths hn"
+SCALED = {"activations": ["hard_sigmoid", "scaled_tanh", "elu"], "alphas": [0.3, 2], "betas": [0.4]}
+PLAIN_GRU = one_layer("gru", 3, 2, 5, 2, saves=False)
+
+samples(
+    cmd.recurrent,
+    small=[
+        one_layer("lstm", 2, 3, 2, 2, "c0 lengths cn", bias=False, gate_order="onnx"),
+        one_layer("gru", 2, 2, 2, 2, "hn", direction="reverse", batch_first=True),
+        one_layer("gru", 2, 2, 1, 2, "h0", bias=False, linear_before_reset=False),
+        one_layer("rnn", 2, 3, 2, 2, "lengths", bias=False, activations=["relu"], **BOTH),
+        one_layer("lstm", 2, 1, 1, 2, bias=False, peepholes=True, proj_size=1),
+        one_layer("lstm", 2, 1, 1, 1, "c0", bias=False, input_forget=True, clip=0.5, **SCALED),
+        one_layer("lstm", 1, 2, 1, 1, bias=False, activations=["softsign", "softplus", "affine"]),
+        one_layer("gru", 0, 2, 3, 2, "h0 hn", bias=False, activations=["sigmoid", "leaky_relu"]),
+        one_layer("gru", 2, 0, 3, 2, bias=False, activations=["thresholded_relu", "tanh"]),
+    ],
+    edges=[
+        one_layer("lstm", 5, 7, 3, 65, EVERY_SLOT, **BOTH),
+        one_layer("gru", 4, 50, 3, 17, GRU_SLOTS, gate_order="onnx", batch_first=True, **BOTH),
+        one_layer("gru", 5, 3, 4, 5, GRU_SLOTS, linear_before_reset=False, **BOTH),
+        one_layer("gru", 1, 2, 3, 5, "h0"),
+        one_layer("rnn", 3, 1, 5, 33, "h0 hn", direction="reverse"),
+        one_layer("lstm", 5, 3, 2, 3, EVERY_SLOT, peepholes=True, input_forget=True, **BOTH),
+        one_layer("gru", 2, 2, 0, 2, "h0"),
+        one_layer("gru", 2, 2, 3, 0),
+    ],
+    large=[one_layer("gru", 4, 3, 9, 260, GRU_SLOTS), one_layer("lstm", 3, 17, 9, 40, EVERY_SLOT)],
+    refused=[
+        (with_inputs(PLAIN_GRU, w_ih=(7, 5)), "3·H"),
+        (with_inputs(PLAIN_GRU, last=(5,)), "b_hh must have shape"),
+        (with_inputs(PLAIN_GRU, c0=(1, 2, 2)), "only an LSTM takes c0"),
+        (one_layer("rnn", 3, 2, 5, 2, "cn", saves=False), "only an LSTM gives cn"),
+        (with_inputs(PLAIN_GRU, lengths=lengths_of(3, -1)), r"must lie in \[0, 4\), found -1"),
+        (with_inputs(PLAIN_GRU, lengths=lengths_of(4, 1)), r"must lie in \[0, 4\), found 4"),
     ],
     magnitudes=largest_values,
 )

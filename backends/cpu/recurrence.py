@@ -1,0 +1,78 @@
+"""Plans the time loop of a recurrent layer, which native/cpu/recurrence.c explains."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nnc.backends.cpu.contraction import packed_panels
+from nnc.backends.lowering.primitives import Recurrence
+from nnc.backends.region import Region
+from nnc.core.dtypes import DType
+from nnc.native import lib
+
+if TYPE_CHECKING:
+    from nnc.backends.cpu.builder import CpuBuilder
+
+
+def emit(builder: CpuBuilder, job: Recurrence, saves: bool) -> bool:
+    if not _suits(builder, job):
+        return False
+    real, gates, hidden = job.y.dtype, len(job.command.gates), job.h.shape[-1]
+    by_gate = (cell.w_hh.reshape((gates, hidden, hidden)).permute((0, 2, 1)) for cell in job.cells)
+    weights = [packed_panels(builder, w_hh, 1, real) for w_hh in by_gate]
+    biases = [
+        builder.converted(cell.b_hh, real, (0,))
+        if cell.b_hh
+        else builder.filled((gates * hidden,), real, 0)
+        for cell in job.cells
+        if job.command.cell == "gru"
+    ]
+    _launch(builder, "recurrence", job, {"saves": saves}, weights, biases)
+    return True
+
+
+def emit_gradient(builder: CpuBuilder, job: Recurrence, dgates: Region) -> bool:
+    if not _suits(builder, job):
+        return False
+    weights = [packed_panels(builder, cell.w_hh, 0, job.y.dtype) for cell in job.cells]
+    _launch(builder, "recurrence_gradient", job, {"dgates": _strides(dgates)}, weights, [dgates])
+    return True
+
+
+def _suits(builder: CpuBuilder, job: Recurrence) -> bool:
+    """Packing weights that change from run to run does not pay for a single step."""
+    packing_pays = job.y.shape[0] > 1 or builder.is_constant(job.cells[0].w_hh)
+    return job.command.is_standard and not job.command.proj_size and job.y.size > 0 and packing_pays
+
+
+def _launch(
+    builder: CpuBuilder,
+    kernel: str,
+    job: Recurrence,
+    own_fields: dict[str, object],
+    weights: list[Region],
+    others: list[Region],
+) -> None:
+    command, (directions, batch, hidden), steps = job.command, job.h.shape, job.y.shape[0]
+    name = f"rnn_{command.functions[0].name}" if command.cell == "rnn" else command.cell
+    fields = {
+        "cell": getattr(lib, f"NNC_{name.upper()}"),
+        "directions": directions,
+        "steps": steps,
+        "batch": batch,
+        "hidden": hidden,
+        "gate_count": len(command.gates),
+        "gate_places": list(map(command.gates.index, command.replace(gate_order="pytorch").gates)),
+        "reverses": command.reverses,
+        "y": _strides(job.y.reshape((steps, batch, directions, hidden)).permute((2, 0, 1, 3))),
+        "saved": _strides(job.saved),
+        "cache_bytes": builder.library.cache_bytes,
+        **own_fields,
+    }
+    lengths = job.lengths and builder.dense_input(job.lengths, DType.INT64)
+    operands = job.y, job.saved, job.h, job.c, lengths, weights[0], weights[-1], *others
+    builder.launch(kernel, job.y.dtype, "nnc_recurrence", fields, *operands)
+
+
+def _strides(rows: Region) -> list[int]:
+    return [stride * rows.dtype.itemsize for stride in rows.strides[:3]]

@@ -1,0 +1,355 @@
+// The time loop of an LSTM, a GRU or a plain RNN, and backpropagation through it.
+//
+// The input's projection is one GEMM before the loop. What remains for each step is the product of
+// the last h with w_hh, and the cell's element-wise arithmetic. Both are done for one panel of
+// hidden units at a time, so the gates are still in the L1 cache when they are activated.
+//
+// The GEMM microkernel takes a pointer for each row. So it reads the last h straight from y, each
+// sequence can be at a time of its own, and one that has ended is simply left out.
+//
+// Directions and sequences are independent, so a thread can take some through all their steps. If
+// there are too few of them, or w_hh is too large for one core's cache, threads share the panels
+// instead, and meet after every step. Each sum is taken whole by one microkernel in either case, so
+// the number of threads changes no bit.
+#include "cpu/arithmetic.h"
+#include "cpu/microkernel.h"
+#include "cpu/ranges.h"
+#include "cpu/recurrence_arguments.h"
+#include "runtime/run.h"
+#include "runtime/thread_pool.h"
+
+#define EXPORT_FORMULA(...)
+#include "shared/formulas.h"
+
+enum { Y, SAVED, H, C, LENGTHS, W_HH, B_HH = W_HH + 2, DGATES = B_HH };
+// The sequences that pass over a panel together.
+enum { BLOCK_ROWS = 8 * TILE_ROWS };
+// Below this many multiplications, a task costs less than handing it to another core.
+enum { MIN_TASK_WORK = 1 << 17 };
+// Reading a weight from the L2 cache takes as long as multiplying it with this many rows.
+enum { ROWS_PER_READ = 3 };
+
+// One step of one sequence.
+typedef struct {
+    char *y, *saved, *dgates, *h, *c;
+    const char *factor; // the row that is multiplied with w_hh
+} cell_row;
+
+typedef struct partition partition;
+typedef void step_function(const partition *work, int64_t direction, range sequences, range panels,
+                           int64_t step);
+
+struct partition {
+    const nnc_recurrence *layer;
+    char *const *operands;
+    step_function *take_step;
+    int64_t step_count, panel_count;
+    int64_t blocks; // for each direction, of either the sequences or the panels
+    int64_t step;   // the current one, if threads share the panels
+};
+
+INLINE int64_t length_of(const partition *work, int64_t sequence) {
+    const int64_t *lengths = (const int64_t *)work->operands[LENGTHS];
+    return lengths ? lengths[sequence] : work->layer->steps;
+}
+
+INLINE int64_t time_of(const partition *work, int64_t direction, int64_t sequence, int64_t step) {
+    return work->layer->reverses[direction] ? length_of(work, sequence) - 1 - step : step;
+}
+
+INLINE char *place_in(char *start, nnc_sequence_strides strides, int64_t direction, int64_t time,
+                      int64_t sequence) {
+    return (char *)((uintptr_t)start + direction * strides.direction + time * strides.time +
+                    sequence * strides.batch);
+}
+
+INLINE cell_row row_at(const partition *work, int64_t direction, int64_t sequence, int64_t time) {
+    const nnc_recurrence *layer = work->layer;
+    nnc_sequence_strides states = {layer->batch * layer->hidden * REAL_BYTES, 0,
+                                   layer->hidden * REAL_BYTES};
+    return (cell_row){
+        .y = place_in(work->operands[Y], layer->y, direction, time, sequence),
+        .saved = place_in(work->operands[SAVED], layer->saved, direction, time, sequence),
+        .dgates = place_in(work->operands[DGATES], layer->dgates, direction, time, sequence),
+        .h = place_in(work->operands[H], states, direction, 0, sequence),
+        .c = place_in(work->operands[C], states, direction, 0, sequence),
+    };
+}
+
+INLINE cell_row row_of_step(const partition *work, int64_t direction, int64_t sequence,
+                            int64_t step) {
+    return row_at(work, direction, sequence, time_of(work, direction, sequence, step));
+}
+
+// A saved row is made of parts of `hidden` elements: the gates, one more for a gated cell, and h.
+INLINE int64_t part_of_old_h(const nnc_recurrence *layer) {
+    return layer->gate_count + (layer->gate_count > 1);
+}
+
+// Odd steps take the panels backwards. If w_hh is a little too large for the cache, a step thus
+// starts with the part that is still there, instead of the part that has just been evicted.
+INLINE range units_of_turn(const partition *work, range panels, int64_t turn, int64_t step) {
+    int64_t panel = step % 2 ? end_of(panels) - 1 - turn : panels.first + turn;
+    return piece_of(work->layer->hidden, PANEL_COLUMNS, panel);
+}
+
+// Multiplies rows with one packed panel. `rows` needs TILE_ROWS spare entries at its end.
+static void multiply_panel(row_pointers *rows, int64_t count, const depth_run *runs,
+                           int64_t run_count, const char *panel, range units, bool accumulates) {
+    static const uint64_t no_lines[1] = {(uintptr_t)no_lines};
+    for (int64_t r = 0; r < TILE_ROWS; r++) rows[count + r] = rows[count - 1];
+    register_tile tile = {
+        .first_column = units.first,
+        .column_count = units.count,
+        .runs = runs,
+        .runs_end = runs + run_count,
+        .a_step = REAL_BYTES,
+        .b_step = packed_row_bytes(units.count),
+        .b = panel,
+        .b_dtype = REAL_DTYPE,
+        .prefetches = {.lines = no_lines},
+        .accumulates = accumulates,
+    };
+    int64_t tiles = ceil_div(count, TILE_ROWS);
+    for (int64_t index = 0; index < tiles; index++) {
+        range own = split_evenly((range){0, count}, tiles, index);
+        tile.rows = rows + own.first, tile.row_count = own.count;
+        choose_microkernel(NNC_OUTER, own.count, units.count)(&tile);
+    }
+}
+
+// Up to one vector of hidden units, and access to them in any part of a row.
+typedef struct {
+    int64_t offset, count, part_bytes;
+} unit_vector;
+
+INLINE unit_vector vector_at(const nnc_recurrence *layer, int64_t unit) {
+    return (unit_vector){unit * REAL_BYTES, min64(LANES, layer->hidden - unit),
+                         layer->hidden * REAL_BYTES};
+}
+
+INLINE vec get(unit_vector units, const char *row, int64_t part) {
+    return load_first(row + part * units.part_bytes + units.offset, units.count);
+}
+
+INLINE void put(unit_vector units, char *row, int64_t part, vec value) {
+    store_first(row + part * units.part_bytes + units.offset, value, units.count);
+}
+
+INLINE vec lstm_step(const nnc_recurrence *layer, const cell_row *row, unit_vector at) {
+    const int64_t *places = layer->gate_places;
+    vec c = get(at, row->c, 0), results[2];
+    formula_lstm_cell(results, get(at, row->saved, places[0]), get(at, row->saved, places[1]),
+                      get(at, row->saved, places[2]), get(at, row->saved, places[3]), c);
+    if (layer->saves) put(at, row->saved, 4, c);
+    put(at, row->c, 0, results[1]);
+    return results[0];
+}
+
+// The reset gate scales the candidate's product with w_hh, which is therefore kept in part 3.
+INLINE vec gru_step(const nnc_recurrence *layer, const cell_row *row, unit_vector at,
+                    const char *b_hh) {
+    const int64_t *places = layer->gate_places;
+    vec r = get(at, row->saved, places[0]) + get(at, b_hh, places[0]);
+    vec z = get(at, row->saved, places[1]) + get(at, b_hh, places[1]);
+    vec recurrent = get(at, row->saved, 3) + get(at, b_hh, 2);
+    vec n = multiply_add(formula_sigmoid(r), recurrent, get(at, row->saved, 2));
+    if (layer->saves) {
+        put(at, row->saved, places[0], r), put(at, row->saved, places[1], z);
+        put(at, row->saved, 2, n), put(at, row->saved, 3, recurrent);
+    }
+    return formula_blend(hyperbolic_tangent(n), get(at, row->factor, 0), formula_sigmoid(z));
+}
+
+static void activate_row(const nnc_recurrence *layer, cell_row row, range units, const char *b_hh) {
+    for (int64_t unit = units.first; unit < end_of(units); unit += LANES) {
+        unit_vector at = vector_at(layer, unit);
+        vec h = layer->cell == NNC_LSTM       ? lstm_step(layer, &row, at)
+                : layer->cell == NNC_GRU      ? gru_step(layer, &row, at, b_hh)
+                : layer->cell == NNC_RNN_TANH ? hyperbolic_tangent(get(at, row.saved, 0))
+                                              : formula_relu(get(at, row.saved, 0));
+        if (layer->saves) put(at, row.saved, part_of_old_h(layer), get(at, row.factor, 0));
+        put(at, row.y, 0, h);
+    }
+}
+
+static void forward_step(const partition *work, int64_t direction, range sequences, range panels,
+                         int64_t step) {
+    const nnc_recurrence *layer = work->layer;
+    cell_row cells[BLOCK_ROWS];
+    int64_t count = 0, hidden = layer->hidden;
+    for (int64_t sequence = sequences.first; sequence < end_of(sequences); sequence++) {
+        if (step >= length_of(work, sequence)) continue;
+        cell_row row = row_of_step(work, direction, sequence, step);
+        row.factor = step ? row_of_step(work, direction, sequence, step - 1).y : row.h;
+        cells[count++] = row;
+    }
+    row_pointers rows[BLOCK_ROWS + TILE_ROWS];
+    for (int64_t turn = 0; count && turn < panels.count; turn++) {
+        range units = units_of_turn(work, panels, turn, step);
+        for (int64_t gate = 0; gate < layer->gate_count; gate++) {
+            bool is_candidate = layer->cell == NNC_GRU && gate == 2;
+            int64_t offset = (gate + is_candidate) * hidden * REAL_BYTES;
+            for (int64_t r = 0; r < count; r++)
+                rows[r] = (row_pointers){.c = cells[r].saved + offset, .a = cells[r].factor};
+            const char *panel =
+                work->operands[W_HH + direction] +
+                (gate * packed_row_bytes(hidden) + units.first * REAL_BYTES) * hidden;
+            multiply_panel(rows, count, &(depth_run){.length = hidden}, 1, panel, units,
+                           !is_candidate);
+        }
+        for (int64_t r = 0; r < count; r++)
+            activate_row(layer, cells[r], units, work->operands[B_HH + direction]);
+    }
+}
+
+INLINE void lstm_gradient(const nnc_recurrence *layer, const cell_row *row, unit_vector at,
+                          vec dh) {
+    const int64_t *places = layer->gate_places;
+    vec results[5];
+    formula_lstm_cell_gradient(results, get(at, row->saved, places[0]),
+                               get(at, row->saved, places[1]), get(at, row->saved, places[2]),
+                               get(at, row->saved, places[3]), get(at, row->saved, 4), dh,
+                               get(at, row->c, 0));
+    for (int gate = 0; gate < 4; gate++) put(at, row->dgates, places[gate], results[gate]);
+    put(at, row->c, 0, results[4]);
+}
+
+// Returns the part of the old h's gradient that does not pass through w_hh.
+INLINE vec gru_gradient(const nnc_recurrence *layer, const cell_row *row, unit_vector at, vec dh) {
+    const int64_t *places = layer->gate_places;
+    vec r = formula_sigmoid(get(at, row->saved, places[0]));
+    vec z = formula_sigmoid(get(at, row->saved, places[1]));
+    vec n = hyperbolic_tangent(get(at, row->saved, 2));
+    vec dn = formula_tanh_gradient(dh * (1 - z), n);
+    put(at, row->dgates, places[0], formula_sigmoid_gradient(dn * get(at, row->saved, 3), r));
+    put(at, row->dgates, places[1], formula_sigmoid_gradient(dh * (get(at, row->saved, 4) - n), z));
+    put(at, row->dgates, 2, dn), put(at, row->dgates, 3, dn * r);
+    return dh * z;
+}
+
+static void differentiate_row(const nnc_recurrence *layer, cell_row row, range units) {
+    for (int64_t unit = units.first; unit < end_of(units); unit += LANES) {
+        unit_vector at = vector_at(layer, unit);
+        vec dh = get(at, row.h, 0) + get(at, row.y, 0), direct = splat(0);
+        if (layer->cell == NNC_LSTM)
+            lstm_gradient(layer, &row, at, dh);
+        else if (layer->cell == NNC_GRU)
+            direct = gru_gradient(layer, &row, at, dh);
+        else if (layer->cell == NNC_RNN_TANH)
+            put(at, row.dgates, 0,
+                formula_tanh_gradient(dh, hyperbolic_tangent(get(at, row.saved, 0))));
+        else
+            put(at, row.dgates, 0, formula_relu_gradient(dh, get(at, row.saved, 0)));
+        put(at, row.h, 0, direct);
+    }
+}
+
+// The product with w_hh needs the gradients of all gates, so it is left to the start of the next
+// turn. There is thus one more turn than there are steps, and it completes the gradient of h0.
+static void backward_step(const partition *work, int64_t direction, range sequences, range panels,
+                          int64_t turns_taken) {
+    const nnc_recurrence *layer = work->layer;
+    cell_row cells[BLOCK_ROWS];
+    row_pointers rows[BLOCK_ROWS + TILE_ROWS];
+    int64_t cell_count = 0, row_count = 0, hidden = layer->hidden;
+    int64_t step = layer->steps - 1 - turns_taken, depth = layer->gate_count * hidden;
+    for (int64_t sequence = sequences.first; sequence < end_of(sequences); sequence++) {
+        if (step + 1 < length_of(work, sequence)) {
+            cell_row later = row_of_step(work, direction, sequence, step + 1);
+            rows[row_count++] = (row_pointers){.c = later.h, .a = later.dgates};
+        }
+        if (0 <= step && step < length_of(work, sequence))
+            cells[cell_count++] = row_of_step(work, direction, sequence, step);
+    }
+    bool is_gru = layer->cell == NNC_GRU;
+    depth_run runs[] = {{.length = depth - is_gru * hidden},
+                        {.a_offset = depth * REAL_BYTES, .length = hidden}};
+    for (int64_t turn = 0; turn < panels.count; turn++) {
+        range units = units_of_turn(work, panels, turn, turns_taken);
+        const char *panel = work->operands[W_HH + direction] + units.first * depth * REAL_BYTES;
+        if (row_count) multiply_panel(rows, row_count, runs, 1 + is_gru, panel, units, true);
+        for (int64_t r = 0; r < cell_count; r++) differentiate_row(layer, cells[r], units);
+    }
+}
+
+static void step_in_blocks(const partition *work, int64_t direction, range sequences, range panels,
+                           int64_t step) {
+    int64_t blocks = ceil_div(sequences.count, BLOCK_ROWS);
+    for (int64_t block = 0; block < blocks; block++)
+        work->take_step(work, direction, split_evenly(sequences, blocks, block), panels, step);
+}
+
+static void sequences_task(const void *job, int64_t task) {
+    const partition *work = job;
+    range own = split_evenly((range){0, work->layer->batch}, work->blocks, task % work->blocks);
+    for (int64_t step = 0; step < work->step_count; step++)
+        step_in_blocks(work, task / work->blocks, own, (range){0, work->panel_count}, step);
+}
+
+static void panels_task(const void *job, int64_t task) {
+    const partition *work = job;
+    range own = split_evenly((range){0, work->panel_count}, work->blocks, task % work->blocks);
+    step_in_blocks(work, task / work->blocks, (range){0, work->layer->batch}, own, work->step);
+}
+
+static void run_steps(partition *work) {
+    const nnc_recurrence *layer = work->layer;
+    work->panel_count = ceil_div(layer->hidden, PANEL_COLUMNS);
+    int64_t threads = ceil_div(nnc_thread_count(), layer->directions);
+    int64_t weights = layer->gate_count * layer->hidden * layer->hidden;
+    int64_t step_work = weights * (layer->batch + ROWS_PER_READ);
+    int64_t by_sequences = min64(threads, ceil_div(layer->batch, ROWS_PER_READ + 1));
+    int64_t by_panels = min64(min64(threads, work->panel_count), step_work / MIN_TASK_WORK);
+    bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes;
+    if (by_panels > (fits_cache ? by_sequences : 1)) {
+        work->blocks = by_panels;
+        for (; work->step < work->step_count; work->step++)
+            nnc_parallel_for(layer->directions * work->blocks, panels_task, work);
+    } else {
+        work->blocks = by_sequences;
+        nnc_parallel_for(layer->directions * work->blocks, sequences_task, work);
+    }
+}
+
+// Keeps a sequence's last h, and writes zeros past its end.
+static void finish_forward(const void *job, int64_t task) {
+    const partition *work = job;
+    const nnc_recurrence *layer = work->layer;
+    int64_t direction = task / layer->batch, sequence = task % layer->batch;
+    int64_t length = length_of(work, sequence), bytes = layer->hidden * REAL_BYTES;
+    if (length) {
+        cell_row last = row_of_step(work, direction, sequence, length - 1);
+        memcpy(last.h, last.y, bytes);
+    }
+    for (int64_t time = length; time < layer->steps; time++) {
+        cell_row row = row_at(work, direction, sequence, time);
+        memset(row.y, 0, bytes);
+        if (layer->saves) memset(row.saved, 0, (part_of_old_h(layer) + 1) * bytes);
+    }
+}
+
+static void clear_padding_gradients(const void *job, int64_t task) {
+    const partition *work = job;
+    const nnc_recurrence *layer = work->layer;
+    int64_t direction = task / layer->batch, sequence = task % layer->batch;
+    int64_t parts = layer->gate_count + (layer->cell == NNC_GRU);
+    for (int64_t time = length_of(work, sequence); time < layer->steps; time++)
+        memset(row_at(work, direction, sequence, time).dgates, 0,
+               parts * layer->hidden * REAL_BYTES);
+}
+
+EXPORTED int VARIANT(recurrence)(const nnc_recurrence *layer, char *const *operands) {
+    partition work = {layer, operands, forward_step, .step_count = layer->steps};
+    run_steps(&work);
+    nnc_parallel_for(layer->directions * layer->batch, finish_forward, &work);
+    return NNC_OK;
+}
+
+EXPORTED int VARIANT(recurrence_gradient)(const nnc_recurrence *layer, char *const *operands) {
+    partition work = {layer, operands, backward_step, .step_count = layer->steps + 1};
+    run_steps(&work);
+    if (operands[LENGTHS])
+        nnc_parallel_for(layer->directions * layer->batch, clear_padding_gradients, &work);
+    return NNC_OK;
+}
