@@ -74,7 +74,7 @@ from nnc.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
-from nnc.nn.recurrence import LSTM
+from nnc.nn.recurrence import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nnc.nn.reshaping import Flatten, Identity, Unflatten, Upsample
 from nnc.runtime.parameters import Buffer, Parameter
 
@@ -82,7 +82,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
     "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -112,6 +114,7 @@ __all__ = [
     "Dropout3d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GraphModule",
     "GroupNorm",
     "Hardsigmoid",
@@ -123,6 +126,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -143,6 +147,7 @@ __all__ = [
     "ParameterDict",
     "ParameterList",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
