@@ -73,6 +73,7 @@ class InitializerValue:
 
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_RECURRENT = ("GRU", "LSTM", "RNN")
 NORMS = (
     "BatchNormalization",
     "GroupNormalization",
@@ -89,6 +90,7 @@ _ROLE_TABLE = (  # a role, the operators that give it, and the positions of thos
     (Role.WEIGHT, _PRODUCTS, (0, 1, 2)),
     (Role.WEIGHT, NORMS, (1, 2)),
     (Role.WEIGHT, ("Gather",), (0,)),
+    (Role.WEIGHT, _RECURRENT, (1, 2, 3, 7)),
     (Role.WEIGHT, ("PRelu",), (1,)),
     (Role.STATISTIC, ("BatchNormalization",), (3, 4)),
     (Role.SETTING, ("Dropout", "Mod", "Pow"), (1,)),
@@ -163,6 +165,8 @@ class Roles:
             return role
         if node.op_type in ("Add", "Max") and self._feeds_singularity(node) and value.is_tiny:
             return Role.SETTING
+        if node.op_type in _RECURRENT and value.is_uniform:
+            return Role.SETTING  # the zeros that an exporter stored as the initial state
         if product := self._product_before(use):
             shapes = [w.dims for w in map(self._stored_behind, product.input) if w]
             # A single number is a bias only where the product has a single feature.
