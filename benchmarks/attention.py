@@ -1,4 +1,4 @@
-"""Attention and recurrent layers."""
+"""Attention."""
 
 from __future__ import annotations
 
@@ -60,19 +60,3 @@ def _attention_backward(batch: int, heads: int, tokens: int, features: int, caus
     name = f"{batch}×{heads} heads of {features}, {tokens} tokens{', causal' * causal}, backward"
     ours = prepared(cmd.scaled_dot_product_attention(is_causal=causal).backward, [dy, *operands])
     return Case(name, ours, {"PyTorch": peer}, (5 if causal else 10) * dy.size * tokens)
-
-
-def lstm() -> Iterator[Case]:
-    for batch, hidden in ((1, 128), (32, 256)):
-        yield _lstm(100, batch, hidden)
-
-
-def _lstm(steps: int, batch: int, hidden: int) -> Case:
-    x, module = random(steps, batch, hidden), torch.nn.LSTM(hidden, hidden).requires_grad_(False)
-    weights = [weight.numpy() for weight in module.parameters()]
-    return Case(
-        f"{steps} steps, batch {batch}, {hidden} units",
-        prepared(cmd.lstm(), [x, None, None, None, *weights]),
-        {"PyTorch": lambda: module(torch.from_numpy(x))[0]},
-        16 * x.size * hidden,
-    )

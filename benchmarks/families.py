@@ -20,6 +20,7 @@ from benchmarks import (
     overhead,
     products,
     ranks,
+    recurrence,
     serving,
     training,
 )
@@ -50,7 +51,7 @@ FAMILIES = {
         Family(generation.generation),
         Family(serving.serving, serving.drawn),
         Family(attention.attention),
-        Family(attention.lstm),
+        Family(recurrence.recurrence, recurrence.drawn),
         Family(activations.activations),
         Family(memory.batch_norm),
         Family(chains.chains),
