@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights",
         metavar="FILE",
-        help="a safetensors or npz file, or an index of shards, in place of the graph's own",
+        help="a safetensors, npz or GGUF file, or an index of shards, in place of the graph's own",
     )
     parser.add_argument(
         "--set",

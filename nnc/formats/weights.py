@@ -27,7 +27,8 @@ _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 def load_weights(path: PathLike, device: str = "cpu") -> dict[str, Tensor]:
     """The tensors in a safetensors or npz file, or in the shards that an index names.
 
-    A folder stands for the one such file or index in it.
+    A folder stands for the one such file or index in it. A GGUF file serves too, and its quantised
+    tensors are decoded to float32.
     """
     source, target = as_path(path), as_device(device)
     if source.suffix.lower() in _PICKLES and not _starts_as_safetensors(source):

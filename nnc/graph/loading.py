@@ -20,8 +20,8 @@ def load(
 ) -> Graph:
     """The graph in a YAML file, or in an ONNX model if the name ends in .onnx.
 
-    `weights` replaces the file's own: a safetensors or npz file, an index of safetensors shards,
-    or arrays by name. `arguments` gives values to the arguments that a YAML file declares.
+    `weights` replaces the file's own: a safetensors, npz or GGUF file, an index of safetensors
+    shards, or arrays by name. `arguments` gives values to the arguments that a YAML file declares.
     """
     with collector_paused():
         return Graph.from_function(formats.read(path, weights, arguments))

@@ -256,7 +256,7 @@ def test_damaged_weights(load, tmp_path, name, damage, cause):
 def test_weights_of_another_kind_are_told_which_would_do(load, tmp_path):
     with zipfile.ZipFile("w.pt", "w") as archive:
         archive.writestr("data.pkl", b"")
-    with pytest.raises(nnc.FileError, match=r"w.pt: .* safetensors \(the only other kind is npz"):
+    with pytest.raises(nnc.FileError, match=r"w.pt: .* safetensors \(or else name it .npz"):
         load(LINEAR % "w.pt")
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -16,13 +15,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from nnc.core import shapes
-from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import DTypeError, FileError, brief, error_context
 from nnc.core.layout import Layout
 from nnc.core.slabs import Slab
 from nnc.core.tensor import Tensor
+from nnc.formats.data.archive import Archive
 from nnc.formats.data.casting import upcast_bfloat16
+from nnc.formats.data.gguf_file import open_gguf
 from nnc.formats.files import attempt, check_readable, read_tensor
 
 # A dtype's code in a safetensors file is one of these, followed by its bits, as in F32.
@@ -51,13 +51,14 @@ def is_npz(path: Path) -> bool:
 
 @contextlib.contextmanager
 def open_arrays(path: Path) -> Iterator[Archive]:
-    """Opens an npz file, a safetensors file or an index of shards. Arrays are read on demand."""
+    """Opens an npz, safetensors or GGUF file, or an index of shards. Arrays are read on demand."""
     check_readable(path)
     kind, opener = {
         ".npz": ("npz", _open_npz),
+        ".gguf": ("GGUF", open_gguf),
         ".json": ("an index of safetensors shards", _open_shards),
         ".safetensors": ("safetensors", _open_safetensors),
-    }.get(path.suffix.lower(), ("safetensors (the only other kind is npz)", _open_safetensors))
+    }.get(path.suffix.lower(), ("safetensors (or else name it .npz or .gguf)", _open_safetensors))
     with contextlib.ExitStack() as stack:
         with attempt(f"read it as {kind}", path):
             arrays = stack.enter_context(opener(path))
@@ -91,39 +92,6 @@ def safetensors_key(name: str, taken: Container[str]) -> str:
     while name == "__metadata__" and key in taken:
         key += "_"
     return key
-
-
-@dataclasses.dataclass(eq=False)
-class Archive(Mapping[str, Array]):
-    """The arrays of an open file, by name. Each lookup reads the array again, into new memory."""
-
-    path: Path
-    names: Collection[str]
-    read: Callable[[str], Array | Tensor]
-    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
-
-    def __getitem__(self, name: str) -> Array:
-        value = self._read(name)
-        return value.numpy() if isinstance(value, Tensor) else value
-
-    def tensor(self, name: str) -> Tensor:
-        """Reads an array as a tensor, which for bfloat16 spares the slow import of ml_dtypes."""
-        return as_tensor(self._read(name))
-
-    def _read(self, name: str) -> Array | Tensor:
-        if name not in self.names:
-            raise KeyError(name)
-        with attempt(f"read {name!r}", self.path):
-            return self.read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
 
 
 @contextlib.contextmanager

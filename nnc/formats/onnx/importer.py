@@ -14,7 +14,7 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.data.arrays import Archive
+from nnc.formats.data.archive import Archive
 from nnc.formats.onnx import operators, patterns  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.converter import OPERATORS, Op

@@ -6,6 +6,9 @@ take precedence over `init`, and a tensor in the weights needs no declaration in
 Two keys ask for another float dtype than the weights have. `dtype` converts the tensor as it is
 loaded. `compute_dtype` leaves it as it is stored, and puts a conversion before the nodes that read
 it. A backend can then keep 16-bit weights at 16 bits, and widen them as it multiplies.
+
+A quantised tensor `w` becomes the variables `w.codes`, `w.scale` and perhaps `w.offset`, and a node
+that computes `w` from them.
 """
 
 from __future__ import annotations
@@ -22,11 +25,12 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.formats.data.arrays import Archive
+from nnc.formats.data.archive import Archive
 from nnc.formats.data.casting import checked_cast, upcast_bfloat16
 from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.syntax import computed, read_dtype
 from nnc.ir.builder import Builder
+from nnc.ir.quantized import Quantized
 from nnc.ir.symbols import Symbol
 
 _STORED_KEYS = ("shape", "dtype", "compute_dtype", "from")
@@ -57,7 +61,9 @@ class WeightLoader:
                 with key.locate_errors():
                     # Calls of a block under the same name share its weights (weight tying).
                     if (name, key.mark) in self._declared:
-                        rules.require_spec(repr(name), value.layout.spec, self._graph[name].spec)
+                        rules.require_spec(repr(name), _spec_of(value), self._graph[name].spec)
+                    elif isinstance(value, Quantized):
+                        self._add_quantized(name, value, is_constant=section == "constants")
                     elif section == "constants":
                         self._graph.constant(name, value, copy=False)
                     else:
@@ -69,8 +75,12 @@ class WeightLoader:
     def add_undeclared(self, name: str, mention: Entry) -> Symbol:
         """Adds a tensor that only the weights declare: a float as a parameter, else a constant."""
         value = self._weight(name, mention)
-        add = self._graph.parameter if value.dtype.is_float else self._graph.constant
-        symbol = add(name, value, copy=False)
+        if isinstance(value, Quantized):
+            with mention.locate_errors():
+                symbol = self._add_quantized(name, value, is_constant=False)
+        else:
+            add = self._graph.parameter if value.dtype.is_float else self._graph.constant
+            symbol = add(name, value, copy=False)
         self._choose_compute_dtype(symbol, None)
         return symbol
 
@@ -102,7 +112,17 @@ class WeightLoader:
             raise fields["from"].error(message, GraphError)
         value = self._weight(source, fields)
         with fields.locate_errors():
-            return _converted(source, value, dtype)
+            value = _converted(source, value, dtype)
+        return value.decoded() if isinstance(value, Quantized) else value
+
+    def _add_quantized(self, name: str, value: Quantized, is_constant: bool) -> Symbol:
+        parts = [
+            self._graph.constant(f"{name}.{slot}", part, copy=False)
+            if is_constant
+            else self._graph.parameter(f"{name}.{slot}", part, copy=False, trainable=False)
+            for slot, part in value.parts.items()
+        ]
+        return self._graph.add(value.command, parts, name)
 
     def _choose_compute_dtype(self, symbol: Symbol, stated: Entry | None) -> None:
         dtype = self._compute_dtype
@@ -114,7 +134,7 @@ class WeightLoader:
         if dtype and symbol.dtype.is_float:
             self._compute_dtypes[symbol] = dtype
 
-    def _parameter(self, name: str, fields: Map, prefix: str) -> Tensor:
+    def _parameter(self, name: str, fields: Map, prefix: str) -> Tensor | Quantized:
         fields.check_keys(*_STORED_KEYS, "trainable", "init", *INIT_OPTIONS)
         source = _source(name, fields, prefix)
         if "init" in fields:
@@ -132,7 +152,7 @@ class WeightLoader:
             init = computed(fields["init"].value)
             return initialize(name, shape, init, dtype, self._seed, **options)
 
-    def _constant(self, name: str, fields: Map, prefix: str) -> Tensor:
+    def _constant(self, name: str, fields: Map, prefix: str) -> Tensor | Quantized:
         fields.check_keys(*_STORED_KEYS, "data")
         if "data" not in fields:
             return self._stored(_source(name, fields, prefix), fields)
@@ -143,7 +163,7 @@ class WeightLoader:
             value = literal(fields["data"].value, dtype)
             return value if shape is None else value.reshape(shape)
 
-    def _stored(self, source: str, fields: Map) -> Tensor:
+    def _stored(self, source: str, fields: Map) -> Tensor | Quantized:
         if source not in self.weights:
             raise fields.error(
                 f"the weights do not hold {brief(source)}, and it has no init or data"
@@ -151,24 +171,25 @@ class WeightLoader:
                 GraphError,
             )
         value = self._weight(source, fields)
-        shape = _read_shape(fields["shape"]) if "shape" in fields else value.shape
-        dtype = read_dtype(fields["dtype"]) if "dtype" in fields else value.dtype
-        if "init" in fields and shape != value.shape:
+        found = _spec_of(value)
+        shape = _read_shape(fields["shape"]) if "shape" in fields else found.shape
+        dtype = read_dtype(fields["dtype"]) if "dtype" in fields else found.dtype
+        if "init" in fields and shape != found.shape:
             raise fields.error(
                 f"{source!r} of the weights must have shape {shapes.format_shape(shape)}, found "
-                f"{shapes.format_shape(value.shape)}; to start it from init, "
+                f"{shapes.format_shape(found.shape)}; to start it from init, "
                 "give it a name they lack",
                 ShapeError,
             )
         with fields.locate_errors():
             value = _converted(source, value, dtype)
-            rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(shape, dtype))
+            rules.require_spec(f"{source!r} of the weights", _spec_of(value), Spec(shape, dtype))
         return value
 
-    def _weight(self, name: str, mention: Entry) -> Tensor:
+    def _weight(self, name: str, mention: Entry) -> Tensor | Quantized:
         with mention.locate_errors():
             if isinstance(self.weights, Archive):
-                return self.weights.tensor(name)
+                return self.weights.stored(name)
             return tensor(self.weights[name])  # the user's own array may change
 
 
@@ -181,14 +202,21 @@ def literal(data: object, dtype: DType | None) -> Tensor:
     return tensor(checked_cast(array, dtype or tensor(data).dtype))
 
 
-def _converted(source: str, value: Tensor, dtype: DType) -> Tensor:
+def _spec_of(value: Tensor | Quantized) -> Spec:
+    return value.spec if isinstance(value, Quantized) else value.layout.spec
+
+
+def _converted(source: str, value: Tensor | Quantized, dtype: DType) -> Tensor | Quantized:
     """Converts one float dtype to another. Other dtypes differ only by mistake."""
-    if value.dtype is not dtype and value.dtype.is_float and dtype.is_float:
+    found = _spec_of(value)
+    if found.dtype is not dtype and found.dtype.is_float and dtype.is_float:
+        if isinstance(value, Quantized):
+            return value._replace(command=value.command.replace(dtype=dtype.value))
         try:
             return tensor(checked_cast(upcast_bfloat16(value.numpy()), dtype))
         except DTypeError as error:
             raise error.within(f"{source!r} of the weights") from None
-    rules.require_spec(f"{source!r} of the weights", value.layout.spec, Spec(value.shape, dtype))
+    rules.require_spec(f"{source!r} of the weights", found, Spec(found.shape, dtype))
     return value
 
 
