@@ -65,6 +65,7 @@ _DEFERRED = {
     "save_weights": "nnc.formats.weights",
     "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
+    "quantize": "nnc.quantization.quantizer",
     "train": "nnc.training",
     "value_and_grad": "nnc.transforms.gradients",
 }
@@ -107,6 +108,7 @@ if TYPE_CHECKING:
     from nnc.ir.initializers import initialize
     from nnc.ir.symbols import Symbol
     from nnc.nn.optimizer import Optimizer
+    from nnc.quantization.quantizer import quantize
     from nnc.training import DivergenceError, Recipe, load_recipe, train
     from nnc.transforms.compilation import compile as compile  # noqa: A004
     from nnc.transforms.gradients import grad, value_and_grad
@@ -175,6 +177,7 @@ __all__ = [
     "load_weights",
     "nn",
     "profile",
+    "quantize",
     "rank",
     "rank_count",
     "read_input",

@@ -44,8 +44,8 @@ class Emitter:
 
     def apply(self, operation: Command | View, *inputs: Value) -> Value:
         """Appends a node that has one output and names no size, and returns the output."""
-        _, (spec,) = operation.infer_node(specs_of(inputs), None, {})
+        used, (spec,) = operation.infer_node(specs_of(inputs), None, {})
         assert spec
         result = self.value(operation.name, spec)
-        self.nodes.append(Node(operation, inputs, (result,)))
+        self.nodes.append(Node(operation, (*inputs, *[None] * (len(used) - len(inputs))), (result,)))
         return result
