@@ -14,7 +14,7 @@ from nnc.core.errors import OutOfMemoryError
 from nnc.core.layout import Layout
 from nnc.core.shapes import MAX_ELEMENTS, format_shape
 from nnc.core.storage import aligned
-from nnc.native import CData
+from nnc.native import CData, ffi
 
 # A subprogram's buffers are its scratch memory, then its operands in order, then its packs.
 SCRATCH = 0
@@ -69,6 +69,11 @@ class Builder:
     def fresh(self, operand_count: int) -> Self:
         """An empty builder of the same kind."""
         return type(self)(operand_count)
+
+    @property
+    def copy_to_host(self) -> CData:
+        """The function with which a control step reads the device's memory. The host needs none."""
+        return ffi.NULL
 
     def emit(self, kernel: CData, arguments: CData, *operands: Region | None) -> None:
         self._steps.append(Step(kernel, arguments, operands))

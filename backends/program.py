@@ -51,12 +51,22 @@ class Hazards(NamedTuple):
     in_place: Sequence[int] = ()
 
 
+class Branching(NamedTuple):
+    """What a program needs if it has control steps. Mirrors `nnc_branching_program`."""
+
+    labels: Sequence[tuple[int, int]]
+    """For each label, the index of its step and of that step's first operand."""
+    buffer_count: int
+    """Registers are numbered as buffers from this number on."""
+    register_count: int
+
+
 NO_HAZARDS = Hazards()
 _ERROR_CLASSES = {lib.NNC_BAD_INDEX: BoundsError, lib.NNC_NO_MEMORY: OutOfMemoryError}
 
 
 class Program:
-    __slots__ = ("_arrays", "_list_parts", "handle")
+    __slots__ = ("_arrays", "_list_parts", "_whole", "branching", "handle")
 
     def __init__(
         self,
@@ -64,6 +74,7 @@ class Program:
         list_parts: Callable[[], Sequence[LinkedSubprogram]],
         hazards: Hazards = NO_HAZARDS,
         stoppable_steps: int | None = None,
+        branching: Branching | None = None,
     ) -> None:
         """`list_parts` keeps the subprograms of `code` alive, and is called only to describe it.
 
@@ -79,7 +90,13 @@ class Program:
         )
         checks = (*checked, len(hazards.outputs), len(hazards.inputs))
         stoppable = len(steps) if stoppable_steps is None else stoppable_steps
-        self.handle = ffi.new("nnc_program *", (steps, operands, checks, len(steps), stoppable))
+        fields, self.branching = (steps, operands, checks, len(steps), stoppable), branching
+        if branching is None:
+            self.handle = ffi.new("nnc_program *", fields)
+        else:
+            labels = ffi.new("nnc_label[]", branching.labels)
+            whole = ffi.new("nnc_branching_program *", (fields, labels, *branching[1:]))
+            self._whole, self.handle = (whole, labels), ffi.addressof(whole, "program")
 
     @staticmethod
     def of(title: str, subprogram: Subprogram, hazards: Hazards = NO_HAZARDS) -> Program:

@@ -43,6 +43,7 @@ FLAGS = [
 # These headers are also the declarations that Python sees.
 INTERFACE = [
     "runtime/run.h",
+    "runtime/control.h",
     "runtime/thread_pool.h",
     "runtime/processor.h",
     "runtime/dlpack.h",

@@ -52,7 +52,9 @@ _DEFERRED = {
     "Session": "nnc.graph.session",
     "Symbol": "nnc.ir.symbols",
     "Trainer": "nnc.graph.trainer",
+    "case": "nnc.transforms.control_flow",
     "compile": "nnc.transforms.compilation",
+    "cond": "nnc.transforms.control_flow",
     "describe": "nnc.inspection.description",
     "find_nan": "nnc.inspection.nans",
     "grad": "nnc.transforms.gradients",
@@ -63,11 +65,13 @@ _DEFERRED = {
     "profile": "nnc.inspection.profiling",
     "read_input": "nnc.graph.loading",
     "save_weights": "nnc.formats.weights",
+    "scan": "nnc.transforms.control_flow",
     "schema": "nnc.inspection.schemas",
     "subgraph": "nnc.graph.subgraphs",
     "quantize": "nnc.quantization.quantizer",
     "train": "nnc.training",
     "value_and_grad": "nnc.transforms.gradients",
+    "while_loop": "nnc.transforms.control_flow",
 }
 # These stay out of `__all__`, so that `from nnc import *` hides no `sum` or `exp`. Only `empty`,
 # `full` and `zeros` are in it, as they were released.
@@ -111,6 +115,7 @@ if TYPE_CHECKING:
     from nnc.quantization.quantizer import quantize
     from nnc.training import DivergenceError, Recipe, load_recipe, train
     from nnc.transforms.compilation import compile as compile  # noqa: A004
+    from nnc.transforms.control_flow import case, cond, scan, while_loop
     from nnc.transforms.gradients import grad, value_and_grad
 else:
 
@@ -159,9 +164,11 @@ __all__ = [
     "Symbol",
     "Tensor",
     "Trainer",
+    "case",
     "cmd",
     "cmd_exec",
     "command",
+    "cond",
     "describe",
     "devices",
     "empty",
@@ -183,6 +190,7 @@ __all__ = [
     "read_input",
     "release_memory",
     "save_weights",
+    "scan",
     "schedules",
     "schema",
     "set_num_threads",
@@ -190,5 +198,6 @@ __all__ = [
     "tensor",
     "train",
     "value_and_grad",
+    "while_loop",
     "zeros",
 ]

@@ -28,7 +28,7 @@ from nnc.backends.reductions import X
 from nnc.backends.region import Region
 from nnc.core.dtypes import Array, DType
 from nnc.core.storage import address_of
-from nnc.native import lib
+from nnc.native import CData, lib
 
 BLOCK, WARP = lib.NNC_CUDA_BLOCK, 32
 # Reductions are split until they have this many blocks, which is two waves on the largest cards.
@@ -50,6 +50,10 @@ class CudaBuilder(Primitives):
     @property
     def library(self) -> SharedLibrary:
         return runtime.library()
+
+    @property
+    def copy_to_host(self) -> CData:
+        return runtime.api().copy
 
     def fresh(self, operand_count: int) -> Self:
         return type(self)(self.tf32, operand_count)

@@ -3,7 +3,8 @@
 The nodes are visited last to first. Each one passes the gradients of its outputs to its inputs,
 through its command's own backward. A value with several readers gets the sum of their gradients.
 Only active values take part: those that depend on `wrt` and on which the loss depends.
-A backward node is differentiated again by the rules in `tangents`.
+A backward node is differentiated again by the rules in `tangents`, and a branch or loop by those in
+`control_gradients`.
 """
 
 from __future__ import annotations
@@ -18,10 +19,12 @@ from typing import cast
 from nnc import cmd
 from nnc.commands.framework import slots
 from nnc.commands.framework.base import Call, Command
-from nnc.compiler import tangents
+from nnc.compiler import control_gradients, tangents
+from nnc.compiler.control_gradients import Pullback, Seeds
 from nnc.core import dims, shapes
 from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
 from nnc.core.shapes import Shape, Spec
+from nnc.ir.control import Case, ControlFlow, Loop
 from nnc.ir.emitter import Emitter, NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
@@ -40,22 +43,41 @@ def differentiate(
     for role, value in (("the loss", loss), *(("wrt", value) for value in wrt)):
         if not value.dtype.is_float:
             raise DTypeError(f"{role} {value.name!r} must be a float, found {value.dtype}")
-    nodes = list(function.body)
-    active = _downstream(nodes, wrt) & upstream(nodes, loss)
-    backward = _Backward(function, loss, active, names, _repeated_views(nodes, active - set(wrt)))
-    for index, node in reversed(list(enumerate(nodes))):
-        if backward.is_active(node):
-            try:
-                nodes[index] = backward.reverse(node)
-            except Error as error:
-                raise error.within(f"the gradient of {loss.name!r} needs {node.title}") from None
-    gradients = backward.gradients(wrt)
-    return function.with_nodes([*nodes, *backward.nodes, *function.updates]), gradients
+    reverse_mode = _ReverseMode(function.dimensions, names, f"the gradient of {loss.name!r} needs ")
+    forward, backward, gradients = reverse_mode.pull_back(function.body, [(loss, None)], wrt)
+    return function.with_nodes([*forward, *backward, *function.updates]), gradients
+
+
+@dataclass(frozen=True)
+class _ReverseMode:
+    dimensions: Iterable[str]
+    names: NameSupply
+    context: str = ""
+
+    def pull_back(self, nodes: Sequence[Node], seeds: Seeds, wrt: Sequence[Value]) -> Pullback:
+        nodes = list(nodes)
+        active = _downstream(nodes, wrt) & _upstream(nodes, [result for result, _ in seeds])
+        backward = _Backward(self, seeds, active, _repeated_views(nodes, active - set(wrt)))
+        for index, node in reversed(list(enumerate(nodes))):
+            if backward.is_active(node):
+                try:
+                    nodes[index] = backward.reverse(node)
+                except Error as error:
+                    raise error.within(self.context + node.title) from None
+        gradients = backward.gradients(wrt)
+        return Pullback(nodes, backward.nodes, gradients)
+
+    def downstream(self, nodes: Sequence[Node], wrt: Iterable[Value]) -> set[Value]:
+        return _downstream(nodes, wrt)
 
 
 def upstream(nodes: Sequence[Node], loss: Value, auxiliary: bool = True) -> set[Value]:
     """The values that the gradient of `loss` reaches. Masks and labels count if `auxiliary`."""
-    reached = {loss}
+    return _upstream(nodes, [loss], auxiliary)
+
+
+def _upstream(nodes: Sequence[Node], losses: Iterable[Value], auxiliary: bool = True) -> set[Value]:
+    reached = set(losses)
     for sources, results in (differentiable(node, auxiliary) for node in reversed(nodes)):
         if not reached.isdisjoint(results):
             reached.update(filter(None, sources))
@@ -77,6 +99,8 @@ def differentiable(
     command = node.operation
     if command.is_view:
         return node.inputs, node.outputs
+    if isinstance(command, ControlFlow):
+        return _differentiable_inputs(command, node, auxiliary), node.outputs
     if command.is_backward and tangents.has_no_curvature(command.forward):
         names = (slot.name for slot in node.call().input_slots)
         pairs = zip(names, node.inputs, strict=False)
@@ -90,6 +114,19 @@ def differentiable(
         for side in ((call.input_slots, node.inputs), (call.output_slots, node.outputs))
     )
     return sources, results
+
+
+def _differentiable_inputs(control: ControlFlow, node: Node, auxiliary: bool) -> list[Value | None]:
+    """Leaves out what only decides, such as an index and what a loop's test reads."""
+    reached: set[int] = set()
+    for body in control.bodies if isinstance(control, Case) else control.bodies[:1]:
+        floats = [value for value in body.outputs.values() if value.dtype.is_float]
+        found = _upstream(body.nodes, floats, auxiliary)
+        first = len(node.inputs) - len(body.inputs)
+        reached.update(i for i, value in enumerate(body.arguments, first) if value in found)
+    if isinstance(control, Loop):  # without a round, the carried values are the results
+        reached.update(control.split(range(len(node.inputs)))[1])
+    return [value if i in reached else None for i, value in enumerate(node.inputs)]
 
 
 def with_saved_outputs(call: Call) -> Call:
@@ -128,19 +165,20 @@ class _Backward(Emitter):
 
     def __init__(
         self,
-        function: Function,
-        loss: Value,
+        mode: _ReverseMode,
+        seeds: Seeds,
         active: set[Value],
-        names: NameSupply,
         repeats: dict[Value, Value],
     ) -> None:
-        super().__init__((), names)
+        super().__init__((), mode.names)
+        self._mode = _ReverseMode(mode.dimensions, mode.names)
         self._active, self._repeats = active, repeats
-        self._nominal = [dict.fromkeys(function.dimensions, n) for n in _NOMINAL_SIZES]
+        self._nominal = [dict.fromkeys(mode.dimensions, n) for n in _NOMINAL_SIZES]
         self._parts: defaultdict[Value, _Parts] = defaultdict(_Parts)
         self._sums: dict[Value | None, Value] = {}
-        if loss in active:
-            self._accumulate(loss, self._emit(cmd.set(1), (), loss))
+        for result, gradient in seeds:
+            if result in active:
+                self._accumulate(result, gradient or self._emit(cmd.set(1), (), result))
 
     def gradients(self, wrt: Iterable[Value]) -> list[Value]:
         """Returns a distinct value for each of `wrt`, since plans tell outputs apart by name."""
@@ -169,6 +207,8 @@ class _Backward(Emitter):
         if operation.is_backward:
             self._reverse_backward(node)
             return node
+        if isinstance(operation, ControlFlow):
+            return self._reverse_control(node)
         if isinstance(operation, cmd.strided_sum):
             self._reverse_strided_sum(operation, node)
             return node
@@ -215,6 +255,19 @@ class _Backward(Emitter):
             self._accumulate(tangent, dy)
             for each in filter(self.is_active, reversed(nodes)):
                 self.reverse(each)
+
+    def _reverse_control(self, node: Node) -> Node:
+        incoming = list(map(self._total, node.outputs))
+        if not any(incoming):
+            return node
+        active = {
+            s for s in differentiable(node)[0] if s and s in self._active and s.dtype.is_float
+        }
+        found = control_gradients.reverse(node, incoming, active, self._mode, self.names)
+        self.nodes += found.backward
+        for source, gradient in found.gradients:
+            self._accumulate(source, gradient)
+        return found.forward
 
     def _reverse_strided_sum(self, operation: cmd.strided_sum, node: Node) -> None:
         if dy := self._total(node.outputs[0]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from nnc.backends.builder import Pack
 from nnc.backends.program import Program
@@ -16,6 +16,8 @@ from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 
 T = TypeVar("T")
+# The branches and loops around a node, the outermost first, each with the role of the body.
+Path: TypeAlias = tuple[tuple[Node, str], ...]
 
 
 def buffer_table(
@@ -43,8 +45,12 @@ class Task(NamedTuple):
 
     node: Node
     """For a copy, the view or the output that makes it necessary."""
-    call: Call
+    call: Call | None
+    """None for a control step."""
     outputs: tuple[Layout | None, ...]
+    path: Path = ()
+    is_overhead: bool = False
+    """True for what a branch or loop does beside its bodies, such as jumps and copies."""
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ _STEP_WORDS, _OPERAND_WORDS = 3, 2
 
 def link(
     codes: Sequence[Code], uses: Array, first_bindings: Array, buffers: Array, offsets: Array
-) -> tuple[Code, Array]:
-    """Returns the program's code, and how many steps each of its parts has.
+) -> tuple[Code, Array, Array]:
+    """Returns the program's code, and how many steps and operands each of its parts has.
 
     Part `i` runs `codes[uses[i]]`. That code's buffer `b` lies in the program's buffer
     `buffers[first_bindings[i] + b]`, at the offset that `offsets` has at the same index.
@@ -33,7 +33,7 @@ def link(
     bindings = first_bindings.repeat(operand_counts) + own_buffers
     operands[:, 1] += offsets[bindings]
     operands[:, 0] = np.where(own_buffers < 0, -1, buffers[bindings])
-    return Code(steps.tobytes(), operands.tobytes()), step_counts
+    return Code(steps.tobytes(), operands.tobytes()), step_counts, operand_counts
 
 
 def _repeat(tables: Sequence[bytes], words: int, uses: Array) -> tuple[Array, Array]:

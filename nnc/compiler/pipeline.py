@@ -9,6 +9,12 @@ from nnc.backends.base import Backend
 from nnc.commands.fusion import fused, fused_elementwise, fused_mask, tied_embedding
 from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
+from nnc.compiler.passes.bodies import (
+    drop_dead_results,
+    has_bodies,
+    hoist_invariants,
+    transform_bodies,
+)
 from nnc.compiler.passes.constant_folding import fold_constants
 from nnc.compiler.passes.conversion_sinking import sink_conversions
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
@@ -31,6 +37,26 @@ class Optimised(NamedTuple):
 
 
 def optimise(function: Function, backend: Backend) -> Optimised:
+    if has_bodies(function):
+        function = hoist_invariants(drop_dead_results(function))
+    return _with_bodies_optimised(function, backend)
+
+
+def _with_bodies_optimised(function: Function, backend: Backend) -> Optimised:
+    inner: list[Node] = []
+
+    def optimise_body(body: Function) -> Function:
+        optimised = _with_bodies_optimised(body, backend)
+        inner.extend(optimised.folded)
+        return optimised.function
+
+    if has_bodies(function):
+        function = transform_bodies(function, optimise_body)
+    outer = _apply_passes(function, backend)
+    return outer._replace(folded=[*outer.folded, *inner])
+
+
+def _apply_passes(function: Function, backend: Backend) -> Optimised:
     function, replacements = eliminate_common_subexpressions(function)
     if backend.supports(rotary_tables):
         function = hoist_rotary_tables(function)

@@ -13,8 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend
 from nnc.commands.framework.base import Command
+from nnc.compiler.control_queries import Control, ControlQuery, DenseQuery, Laid, RowQuery
 from nnc.compiler.preparation import Prepared, prepare
 from nnc.core import dims, shapes
+from nnc.core.errors import ShapeError
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
 from nnc.ir.views import View
@@ -29,9 +31,18 @@ class Wanted(NamedTuple):
     row_major: bool = False
     strides_of: int | None = None
     """The number of a layout whose strides the output must have."""
+    like: int | None = None
+    """The number of the very layout that the output must have."""
 
     def resolve(self, layouts: Sequence[Layout], sizes: Sizes) -> Layout | Spec:
         shape, dtype = dims.substitute(self.spec.shape, sizes), self.spec.dtype
+        if self.like is not None:
+            if shape != (place := layouts[self.like]).shape:
+                raise ShapeError(
+                    "every branch and round must give the same shapes, but "
+                    f"{Spec(shape, dtype)} would take the place of {place.spec}"
+                )
+            return place
         if self.strides_of is not None:
             return Layout(shape, layouts[self.strides_of].strides, dtype)
         if self.row_major:
@@ -52,7 +63,8 @@ class CommandQuery(NamedTuple):
 
     @property
     def reads(self) -> list[int]:
-        numbers = [*self.inputs, *(each.strides_of for each in self.outputs if each)]
+        wanted = [each for each in self.outputs if each]
+        numbers = [*self.inputs, *(n for each in wanted for n in (each.strides_of, each.like))]
         return [number for number in numbers if number is not None]
 
     @property
@@ -98,5 +110,7 @@ class ViewQuery:
         return Viewed((layout,), start * layout.dtype.itemsize, start == 0)
 
 
-Query: TypeAlias = CommandQuery | ViewQuery
-Answer: TypeAlias = Prepared | Viewed
+Query: TypeAlias = CommandQuery | ViewQuery | DenseQuery | RowQuery | ControlQuery
+Answer: TypeAlias = Prepared | Viewed | Laid | Control
+# The answers that have steps.
+LOWERED = (Prepared, Control)

@@ -19,12 +19,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc.backends.base import Backend
-from nnc.backends.program import LinkedSubprogram, Program
+from nnc.backends.program import Branching, LinkedSubprogram, Program
 from nnc.compiler.arena import ArenaPlanner
-from nnc.compiler.executable import Constant, Executable, Task
+from nnc.compiler.executable import Constant, Executable, Path, Task
 from nnc.compiler.linker import link
 from nnc.compiler.preparation import Prepared
-from nnc.compiler.queries import Answer, Query, Sizes, Viewed
+from nnc.compiler.queries import LOWERED, Answer, Query, Sizes, Viewed
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
@@ -59,6 +59,8 @@ class Part(NamedTuple):
 
     title: str
     node: Node
+    path: Path = ()
+    is_overhead: bool = False
 
 
 class Bindings(NamedTuple):
@@ -88,12 +90,16 @@ class Template:
     arena: ArenaPlanner
     parts: Sequence[Part]
     uses: Array
-    """For each part, the position of its query among those that are about commands."""
+    """For each part, the position of its query among those whose answers have steps."""
     stoppable_parts: int
     bindings: Bindings
     outputs: Sequence[int]
     aliases: Sequence[int]
     constants: Sequence[Constant]
+    labels: Sequence[int]
+    """For each label of the control steps, the part at which it stands."""
+    buffer_count: int
+    register_count: int
 
     def instantiate(self, arguments: Mapping[Value, Layout], sizes: Sizes) -> Executable | None:
         """Returns the executable for these arguments, or None if a guard fails."""
@@ -140,9 +146,14 @@ class Template:
         placement = self.arena.place([layout.nbytes for layout in layouts])
         first, buffers, blocks, views = self.bindings
         offsets = np.append(placement.offsets, 0)[blocks] + np.array(view_offsets)[views]
-        lowered = [answer for answer in answers if isinstance(answer, Prepared)]
+        lowered = [answer for answer in answers if isinstance(answer, LOWERED)]
         codes = [each.code for each in lowered]
-        code, step_counts = link(codes, self.uses, first, buffers, offsets)
+        code, step_counts, operand_counts = link(codes, self.uses, first, buffers, offsets)
+        branching = None
+        if self.labels:
+            starts = [np.cumsum([0, *counts]).tolist() for counts in (step_counts, operand_counts)]
+            labels = [(starts[0][part], starts[1][part]) for part in self.labels]
+            branching = Branching(labels, self.buffer_count, self.register_count)
 
         def list_parts() -> list[LinkedSubprogram]:
             bindings = list(zip(buffers.tolist(), offsets.tolist(), strict=True))
@@ -153,14 +164,15 @@ class Template:
             ]
 
         def list_tasks() -> list[Task]:
+            calls = [each.call if isinstance(each, Prepared) else None for each in lowered]
             return [
-                Task(part.node, lowered[use].call, lowered[use].layouts[:-1])
+                Task(part.node, calls[use], lowered[use].layouts[:-1], part.path, part.is_overhead)
                 for part, use in zip(self.parts, self.uses, strict=True)
             ]
 
         stoppable = int(step_counts[: self.stoppable_parts].sum())
         return Executable(
-            Program(code, list_parts, stoppable_steps=stoppable),
+            Program(code, list_parts, stoppable_steps=stoppable, branching=branching),
             placement,
             list(self.arguments),
             [layouts[number] for number in self.outputs],

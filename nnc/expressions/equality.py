@@ -83,6 +83,6 @@ def _truth(a: Any, b: Any, by_identity: bool) -> bool:
     if keeps_writes() and a is not b and all(dims.equal(size, 1) for size in sizes):
         raise GraphError(
             "a compiled function is traced before its tensors have values, so Python cannot "
-            "branch on `==` or `!=`: choose between results with nnc.where"
+            "branch on `==` or `!=`: choose between results with nnc.cond or nnc.where"
         )
     return by_identity

@@ -14,11 +14,13 @@ from nnc.core.creation import as_tensor, tensor
 from nnc.core.dims import Size
 from nnc.core.errors import GraphError, ShapeError, brief, error_context, suggestion
 from nnc.core.shapes import Spec
+from nnc.expressions.control import run_control
 from nnc.expressions.dimensions import counted
 from nnc.expressions.dispatch import apply, device_of, graph_within
 from nnc.expressions.statistics import tracked_batch_norm
 from nnc.graph.plan import Plan
 from nnc.ir.builder import Builder
+from nnc.ir.control import ControlFlow
 from nnc.ir.function import Function
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol
@@ -152,6 +154,13 @@ def _sizes(function: Function, inputs: Mapping[str, Any]) -> dict[str, Size]:
     return sizes
 
 
+def _call_body(body: Function, arguments: list[Any]) -> list[Any]:
+    """Calls a body whose modes are settled, and whose only named sizes are fresh ones."""
+    inputs = dict(zip(body.inputs, arguments, strict=True))
+    known = dict(zip(body.arguments, arguments, strict=True))
+    return _replayed(body, known, _sizes(body, inputs), None)
+
+
 def _replayed(
     function: Function, known: dict[Value, Any], sizes: dict[str, Size], training: bool | None
 ) -> list[Any]:
@@ -167,10 +176,18 @@ def _replayed(
             operation = node.operation.sized(sizes)
             operation = operation if training is None else operation.in_mode(training)
             operands = [value and known[value] for value in node.inputs]
+            if isinstance(operation, ControlFlow):
+                sizes |= {name: dims.parse(name) for name in operation.fresh}
             specs = [y and Spec(dims.substitute(y.shape, sizes), y.dtype) for y in node.outputs]
             if isinstance(operation, dimension):
                 (results,) = operands
                 sizes[operation.called] = counted(results, operation.called, None)
+            elif isinstance(operation, ControlFlow) and graph_within([*operands, like]) is None:
+                results = run_control(operation, operands, _call_body)
+                for spec, result in zip(filter(None, specs), results, strict=True):
+                    pairs = zip(map(str, spec.shape), result.shape, strict=True)
+                    sizes.update(pair for pair in pairs if pair[0] in operation.fresh)
+                results = results if specs[1:] else results[0]
             elif isinstance(operation, batch_norm) and not any(specs[1:]):
                 specs, results = specs[:1], tracked_batch_norm(operation, *operands)
             else:

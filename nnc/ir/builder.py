@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -66,6 +67,7 @@ class Builder:
         self._aliases: dict[Value, Value] = {}
         self._captured: dict[tuple[Spec, bytes], Symbol] = {}
         self._stored: dict[Variable, Symbol] = {}
+        self._in_bodies: set[Symbol] = set()
         self._names = NameSupply(self._symbols)
 
     @property
@@ -99,6 +101,10 @@ class Builder:
     @property
     def nodes(self) -> tuple[Node[Symbol], ...]:
         return tuple(self._nodes)
+
+    @property
+    def node_count(self) -> int:
+        return len(self._nodes)
 
     def producer(self, symbol: Symbol) -> Node[Symbol] | None:
         """The node that computes `symbol`, if any. Recent nodes are found fastest."""
@@ -343,6 +349,11 @@ class Builder:
         if isinstance(reference, PendingSymbol):
             reference = reference.added()
         if self._symbols.get(reference.name) is not reference:
+            if reference.graph is self and reference in self._in_bodies:
+                raise GraphError(
+                    f"symbol {reference.name!r} exists only inside a branch or a loop: "
+                    "return it from there"
+                )
             raise GraphError(f"symbol {reference.name!r} belongs to another graph")
         return reference
 
@@ -360,6 +371,32 @@ class Builder:
             self._preprocessing,
             self._states,
         ).clone(lambda s: Value(s.name, s.spec, s.kind, s.variable, s.origin))
+
+    def take_nodes(self, start: int) -> list[Node[Symbol]]:
+        """Removes the nodes from `start` on, for a body. Their results give up their names."""
+        taken = self._nodes[start:]
+        results = {symbol for node in taken for symbol in node.results}
+        updates = (state.update for state in self._states.values())
+        for symbol in results.intersection([*self._outputs.values(), *updates]):
+            raise GraphError(
+                f"{symbol.name!r} exists only inside a branch or a loop, so it cannot be an "
+                "output or an update: return it from there"
+            )
+        del self._nodes[start:]
+        for symbol in results:
+            del self._symbols[symbol.name]
+        self._in_bodies |= results
+        return taken
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Takes back what a block has added if that raises."""
+        counts = len(self._symbols), len(self._nodes)
+        try:
+            yield
+        except BaseException:
+            self._truncate(*counts)
+            raise
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {symbol.spec}" for name, symbol in self._inputs.items())
@@ -422,8 +459,8 @@ class Builder:
         del self._nodes[nodes:]
         while len(self._symbols) > symbols:
             name, _ = self._symbols.popitem()
-            self._parameters.pop(name, None)
-            self._constants.pop(name, None)
+            for table in (self._parameters, self._constants, self._outputs):
+                table.pop(name, None)
 
     def _symbol_of(self, variable: Variable) -> Symbol | None:
         symbol = self._stored.get(variable)

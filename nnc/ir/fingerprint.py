@@ -16,6 +16,8 @@ import numpy as np
 from nnc.commands.framework.base import Command
 from nnc.core import dims
 from nnc.core.errors import ShapeError
+from nnc.ir.control import ControlFlow
+from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
 from nnc.ir.views import View
@@ -52,11 +54,21 @@ def _describe_operation(operation: Command | View, sizes: Mapping[str, int] | No
         if operation.is_view:
             return (operation if sizes is None else operation.sized(sizes)).serialise()
         params = operation.forward.explicit_params
+        if isinstance(operation, ControlFlow):
+            bodies = [_describe_body(body, sizes) for body in operation.bodies]
+            params = {**operation.settings, "bodies": bodies}
         if sizes is not None:
             params = {name: dims.substitute(value, sizes) for name, value in params.items()}
     except ShapeError:  # the function cannot take these sizes
         return None
     return operation.title, params
+
+
+def _describe_body(body: Function, sizes: Mapping[str, int] | None) -> list[Any]:
+    """A body's values are known by their positions, since nnc makes their names up."""
+    values = (*body.arguments, *(value for node in body.nodes for value in node.results))
+    numbers = {value: number for number, value in enumerate(values, 1)}
+    return [*describe(body.nodes, sizes, numbers.get), [numbers[y] for y in body.outputs.values()]]
 
 
 def digest(parts: Iterable[object]) -> str:

@@ -39,6 +39,10 @@ class Function:
             frozen = MappingProxyType(dict(field)) if isinstance(field, Mapping) else tuple(field)
             object.__setattr__(self, name, frozen)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        fields = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return Function, tuple(dict(each) if isinstance(each, Mapping) else each for each in fields)
+
     def __getitem__(self, name: str) -> Value:
         return self.values[name]
 

@@ -140,7 +140,7 @@ class Condition(Symbol):
     def __bool__(self) -> NoReturn:
         raise GraphError(
             f"the condition {self.name!r} has no value until the graph runs, so Python cannot "
-            "branch on it, and there is no nnc.cond yet: choose between results with nnc.where or "
+            "branch on it: use nnc.cond or nnc.while_loop, choose by element with nnc.where or "
             "cmd.where(), or write `is not None`"
         )
 

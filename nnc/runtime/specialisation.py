@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend
+from nnc.compiler.control_scheduler import schedule
 from nnc.compiler.executable import Executable
-from nnc.compiler.scheduler import schedule
 from nnc.compiler.state import StateSlot
 from nnc.compiler.template import Template
 from nnc.core.layout import Layout

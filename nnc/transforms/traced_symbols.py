@@ -67,7 +67,7 @@ class TracedSymbol(Symbol):
     def _refuse_read(self, *arguments: object, **options: object) -> NoReturn:
         raise GraphError(
             "a compiled function is traced before its tensors have values, so Python cannot branch "
-            "on one or read it: choose between results with nnc.where, or return the tensor"
+            "on one or read it: use nnc.cond, nnc.while_loop or nnc.where, or return the tensor"
         )
 
     def _refuse_write(self, *operands: object) -> NoReturn:

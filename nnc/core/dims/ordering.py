@@ -42,7 +42,7 @@ def compare(size: Dim, sign: str, other: Any) -> Any:
             return tracer.decide(_SIGNS[sign], size, other)
         raise NamedSizeError(
             f"`{size} {sign} {other}` depends on sizes that are unknown until the graph runs, so "
-            "Python cannot branch on it, and there is no nnc.cond yet: give the input a fixed "
-            "size, or choose between results with nnc.where"
+            "Python cannot branch on it: use nnc.cond with a predicate such as nnc.less(size, 4), "
+            "choose by element with nnc.where, or give the input a fixed size"
         )
     return all(answers)

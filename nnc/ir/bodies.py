@@ -1,0 +1,144 @@
+"""Adds branches and loops to a graph that is being built.
+
+A body is traced in the graph itself, so that it can use all of the graph's symbols and add
+parameters to it. Its nodes are then taken out again, and become a function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from nnc.commands import creation
+from nnc.commands.conversion import datatype_conversion
+from nnc.core import dims
+from nnc.core.dims import Size
+from nnc.core.dtypes import DType
+from nnc.core.errors import DTypeError, OperandError, error_context
+from nnc.core.shapes import Spec
+from nnc.ir.builder import Builder, Out
+from nnc.ir.control import Case, Cond, ControlFlow, Loop, OpenBody, row_of
+from nnc.ir.symbols import Symbol
+
+# Adds a body's nodes to the graph. It takes the body's arguments, and returns its results.
+Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
+
+
+def trace_body(graph: Builder, build: Build, arguments: Sequence[Spec] = ()) -> OpenBody:
+    start = graph.node_count
+    # Until the body is taken out, each argument is the result of a node that stands in for it.
+    symbols = [graph.add(creation.set(), [], spec._asdict()) for spec in arguments]
+    results = [graph.symbol(each) for each in build(list(symbols))]
+    return OpenBody(symbols, graph.take_nodes(start)[len(symbols) :], results)
+
+
+def add_cond(
+    graph: Builder,
+    predicate: Symbol,
+    if_true: Build,
+    if_false: Build,
+    out: Sequence[Out] | None = None,
+) -> list[Symbol]:
+    """Adds a node that runs one of two branches. A number is true unless it is zero."""
+    with graph.all_or_nothing():
+        operands = [_converted(graph, predicate, DType.BOOL)]
+        first, second = trace_body(graph, if_true), trace_body(graph, if_false)
+        return add_control(graph, Cond(), operands, [second, first], out)
+
+
+def add_case(
+    graph: Builder,
+    index: Symbol,
+    branches: Sequence[Build],
+    default: Build | Sequence[Symbol] | None = None,
+    out: Sequence[Out] | None = None,
+) -> list[Symbol]:
+    """Adds a node that runs one of `branches`, or `default` if the index is negative.
+
+    Symbols as the default are the results themselves, provided that they are like the branches'.
+    Without a default, a negative index fails the run.
+    """
+    if not branches:
+        raise OperandError("case: there must be a branch")
+    with graph.all_or_nothing():
+        operands = [_whole_number(graph, index, "case: the index")]
+        bodies = [trace_body(graph, branch) for branch in branches]
+        if callable(default):
+            bodies.insert(0, trace_body(graph, default))
+        elif default is not None and _are_alike(default, bodies[0].results):
+            bodies.insert(0, OpenBody((), (), [graph.symbol(each) for each in default]))
+        operation = Case(has_default=len(bodies) > len(branches))
+        return add_control(graph, operation, operands, bodies, out)
+
+
+def add_loop(
+    graph: Builder,
+    body: Build,
+    carried: Sequence[Symbol],
+    scanned: Sequence[Symbol] = (),
+    *,
+    test: Build | None = None,
+    limit: Symbol | None = None,
+    length: Size | None = None,
+    is_reversed: bool = False,
+    out: Sequence[Out] | None = None,
+) -> list[Symbol]:
+    """Adds a `Loop`. Its length is by default the first size of the scanned values."""
+    with graph.all_or_nothing():
+        if length is None:
+            lengths = [x.spec.shape[0] for x in scanned if x.ndim]
+            length = next((n for n in lengths if isinstance(n, int)), next(iter(lengths), None))
+        elif not isinstance(length, int):
+            length = dims.evaluate(length, graph.dimensions)
+        limits = [] if limit is None else [_whole_number(graph, limit, "the limit")]
+        specs = [x.spec for x in carried]
+        with error_context("scan"):
+            rows = [row_of(x.spec, length or 0) for x in scanned]
+
+        def verdict(arguments: list[Symbol]) -> list[Symbol]:
+            assert test
+            return [_converted(graph, each, DType.BOOL) for each in test(arguments)]
+
+        tests = [trace_body(graph, verdict, specs)] if test else []
+        bodies = [trace_body(graph, body, [*specs, *rows]), *tests]
+        loop = Loop(
+            carried=len(carried), length=length, has_limit=bool(limits), is_reversed=is_reversed
+        )
+        return add_control(graph, loop, [*limits, *carried, *scanned], bodies, out)
+
+
+def add_control(
+    graph: Builder,
+    operation: ControlFlow,
+    operands: Sequence[Symbol],
+    bodies: Sequence[OpenBody],
+    out: Sequence[Out] | None = None,
+) -> list[Symbol]:
+    """Adds `operation` with traced bodies. `out` names the first outputs, or some of them."""
+    closed, inputs = operation.closed([graph.symbol(each) for each in operands], bodies)
+    count = len(bodies[0].results)
+    if out is not None and len(out) > count:
+        raise OperandError(f"{closed.title}: expected at most {count} outputs, found {len(out)}")
+    if not any(body.results for body in (bodies[:1] if isinstance(closed, Loop) else bodies)):
+        return []
+    entries: list[Any] = [each or {} for each in out or ()]
+    entries += [{}] * (count - len(entries))
+    made = graph.add(closed, list(inputs), entries if out else None)  # type: ignore[arg-type]
+    return list(made) if isinstance(made, tuple) else [made]
+
+
+def _are_alike(values: Sequence[Any], others: Sequence[Any]) -> bool:
+    return len(values) == len(others) and all(
+        (a.dtype, a.ndim) == (b.dtype, b.ndim) and not any(map(dims.differ, a.shape, b.shape))
+        for a, b in zip(values, others, strict=True)
+    )
+
+
+def _whole_number(graph: Builder, x: Symbol, name: str) -> Symbol:
+    if x.dtype.is_float:
+        raise DTypeError(f"{name} must be a whole number, found {x.dtype}")
+    return _converted(graph, x, DType.INT64)
+
+
+def _converted(graph: Builder, x: Symbol, dtype: DType) -> Symbol:
+    return x if x.dtype is dtype else graph.add(datatype_conversion(dtype), [x])
