@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
+from nnc.native import lib
 
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DType)}  # as in `nnc_dtype`
+DTYPE_CODES = {dtype: getattr(lib, f"NNC_{dtype.name}") for dtype in DType}
 
 
 class Axis(NamedTuple):
@@ -114,7 +115,10 @@ def dtype_codes(regions: Sequence[Region]) -> list[int]:
 
 def scalar_fields(scalars: Sequence[float], real: DType) -> list[dict[str, float]]:
     """Converts each number to the `nnc_scalar` that a formula of compute type `real` reads."""
-    return [{"real": s} if real.is_float else {"integer": int(s)} for s in scalars]
+    if real.is_float:
+        return [{"real": s} for s in scalars]
+    # The field is signed, so a uint64 from 2^63 on goes in as the int64 with the same bits.
+    return [{"integer": int(s) - 2**64 * (s >= 2**63)} for s in scalars]
 
 
 def scatter_fields(dx: Region, dy: Region, indices: Region) -> dict[str, Any]:

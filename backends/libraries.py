@@ -11,7 +11,13 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import DeviceError
 from nnc.native import CData, ffi, lib
 
-_SUFFIXES = {DType.FLOAT32: "_f32", DType.FLOAT64: "_f64", DType.INT64: "_i64", None: ""}
+_SUFFIXES = {
+    DType.FLOAT32: "_f32",
+    DType.FLOAT64: "_f64",
+    DType.INT64: "_i64",
+    DType.UINT64: "_u64",
+    None: "",
+}
 _RTLD_DI_ORIGIN, _PATH_MAX = 6, 4096
 
 

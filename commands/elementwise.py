@@ -1,6 +1,7 @@
 """Element-wise arithmetic, and the base classes of all element-wise commands.
 
-Inputs broadcast as in NumPy. Activation functions and logic have modules of their own.
+Inputs broadcast as in NumPy. Activation functions, trigonometry, logic and bitwise commands have
+modules of their own.
 """
 
 from __future__ import annotations
@@ -22,11 +23,9 @@ from nnc.core.shapes import Spec, format_shape
 __all__ = [
     "abs",
     "add",
-    "atan",
     "ceil",
     "clamp",
     "cmul",
-    "cos",
     "erf",
     "ewdiv",
     "ewexp",
@@ -34,7 +33,9 @@ __all__ = [
     "ewprod",
     "ewsqrt",
     "ewsum",
+    "expm1",
     "floor",
+    "log1p",
     "masked_fill",
     "max",
     "min",
@@ -46,9 +47,7 @@ __all__ = [
     "round",
     "scalar_mul",
     "sign",
-    "sin",
     "sub",
-    "tan",
     "trunc_div",
 ]
 
@@ -180,6 +179,20 @@ class ewlog(Unary):
 
 
 @register
+class expm1(Unary):
+    """`exp(x) - 1`, which stays accurate for a small `x`."""
+
+    backward_reads = "dy, x"
+
+
+@register
+class log1p(Unary):
+    """`log(1 + x)`, which stays accurate for a small `x`."""
+
+    backward_reads = "dy, x"
+
+
+@register
 class min(Binary):  # noqa: A001
     """The smaller of `a` and `b`, or NaN if either is. At a tie, each gets half of the gradient."""
 
@@ -261,7 +274,8 @@ class masked_fill(Unary):
         if value is None or math.isnan(value):
             return None
         if not dtype.is_float:
-            return int(value) if -(2**63) <= value < 2**63 and value == int(value) else None
+            lowest, highest = range_of(dtype)
+            return int(value) if lowest <= value <= highest and value == int(value) else None
         with np.errstate(over="ignore"):
             rounded = float(np.array(float(value)).astype(dtype.numpy))
         is_lost = math.isinf(rounded) != math.isinf(value) or (rounded == 0) != (value == 0)
@@ -325,34 +339,6 @@ class round(Stepwise):  # noqa: A001
 @register
 class erf(Unary):
     """The error function."""
-
-    backward_reads = "dy, x"
-
-
-@register
-class sin(Unary):
-    """The sine."""
-
-    backward_reads = "dy, x"
-
-
-@register
-class cos(Unary):
-    """The cosine."""
-
-    backward_reads = "dy, x"
-
-
-@register
-class tan(Unary):
-    """The tangent."""
-
-    backward_reads = "dy, y"
-
-
-@register
-class atan(Unary):
-    """The inverse tangent."""
 
     backward_reads = "dy, x"
 

@@ -19,7 +19,9 @@ from nnc.core.shapes import Spec, format_shape
 __all__ = [
     "argmax",
     "argmin",
+    "cumprod",
     "cumsum",
+    "logcumsumexp",
     "reduce_isnan",
     "reduce_logsumexp",
     "reduce_max",
@@ -166,20 +168,44 @@ class argmin(ExtremePosition):
     """The int64 index of the first minimum along one axis. NaN counts as the minimum."""
 
 
+class Scan(ShapeKeeping):
+    axis: Axis
+    exclusive: Flag = False
+    reverse: Flag = False
+
+    def infer(self, x: Spec) -> Spec:
+        shapes.axis_of(self.axis, x.rank)
+        return Spec(x.shape, rules.common_dtype(self.accepted_dtypes, x=x))
+
+
 @register
-class cumsum(ShapeKeeping):
+class cumsum(Scan):
     """Cumulative sums along `axis`, from its end if `reverse`. They accumulate in 64 bits.
 
     With `exclusive`, each sum leaves out its own element.
     """
 
-    axis: Axis
-    exclusive: Flag = False
-    reverse: Flag = False
     in_place = "y=x, dx=dy"
     backward_reads = "dy"
     accepted_dtypes = NUMBERS
 
-    def infer(self, x: Spec) -> Spec:
-        shapes.axis_of(self.axis, x.rank)
-        return Spec(x.shape, rules.common_dtype(self.accepted_dtypes, x=x))
+
+@register
+class cumprod(Scan):
+    """Cumulative products, with the parameters of `cumsum`. They accumulate in 64 bits.
+
+    The gradient is correct where a factor is 0, too.
+    """
+
+    backward_reads = "dy, x"
+    accepted_dtypes = NUMBERS
+
+
+@register
+class logcumsumexp(Scan):
+    """`log(cumsum(exp(x)))`, even where the exponentials would overflow.
+
+    It has the parameters of `cumsum`. An element of `-inf` adds nothing, and its gradient is 0.
+    """
+
+    backward_reads = "dy, x"

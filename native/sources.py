@@ -10,7 +10,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent
 # The compute types that a file of kernels is built for, where not float32 and float64.
 _COMPUTE_TYPES = {
-    **dict.fromkeys(("tile", "map", "work_items", "reduce", "transpose"), ("f32", "f64", "i64")),
+    **dict.fromkeys(
+        ("tile", "map", "work_items", "reduce", "transpose"), ("f32", "f64", "i64", "u64")
+    ),
     **dict.fromkeys(("runtime", "gemm"), ("",)),
     **dict.fromkeys(("winograd", "winograd_forward", "winograd_gradient"), ("f32",)),
     "gather": ("i64",),

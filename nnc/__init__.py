@@ -76,18 +76,20 @@ _DEFERRED = {
 # These stay out of `__all__`, so that `from nnc import *` hides no `sum` or `exp`. Only `empty`,
 # `full` and `zeros` are in it, as they were released.
 _FUNCTIONS = """
-    argwhere compress dimension flatnonzero nms nonzero unique unique_all unique_counts
-    unique_inverse unique_values
-    abs absolute add all any arange arctan argmax argmin argsort astype atan broadcast_to ceil clip
-    concat concatenate cos count_nonzero cumsum cumulative_sum detach divide dot einsum empty
-    empty_like equal erf exp expand_dims expm1 eye flatten flip floor floor_divide fmod full
-    full_like greater greater_equal isfinite isinf isnan less less_equal linspace log log10 log1p
-    log2 log_softmax logical_and logical_not logical_or logical_xor logsumexp matmul
-    matrix_transpose max maximum mean min minimum mod moveaxis multiply negative not_equal one_hot
-    ones ones_like outer pad permute_dims positive pow power prod ravel reciprocal remainder repeat
-    reshape roll round sigmoid sign sin softmax sort split sqrt square squeeze stack std subtract
-    sum swapaxes take take_along_axis tan tanh tensordot tile top_k transpose tril triu trunc
-    unstack var vecdot where zeros zeros_like
+    abs absolute acos acosh add all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+    argmax argmin argsort argwhere asin asinh astype atan atan2 atanh bitwise_and bitwise_invert
+    bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor broadcast_to ceil clip
+    compress concat concatenate cos cosh count_nonzero cumprod cumsum cumulative_prod cumulative_sum
+    detach dimension divide dot einsum empty empty_like equal erf exp expand_dims expm1 eye
+    flatnonzero flatten flip floor floor_divide fmod full full_like greater greater_equal invert
+    isfinite isinf isnan left_shift less less_equal linspace log log10 log1p log2 log_softmax
+    logcumsumexp logical_and logical_not logical_or logical_xor logsumexp matmul matrix_transpose
+    max maximum mean min minimum mod moveaxis multiply negative nms nonzero not_equal one_hot ones
+    ones_like outer pad permute_dims positive pow power prod ravel reciprocal remainder repeat
+    reshape right_shift roll round sigmoid sign sin sinh softmax sort split sqrt square squeeze
+    stack std subtract sum swapaxes take take_along_axis tan tanh tensordot tile top_k transpose
+    tril triu trunc unique unique_all unique_counts unique_inverse unique_values unstack var vecdot
+    where zeros zeros_like
 """
 _DEFERRED |= dict.fromkeys(_FUNCTIONS.split(), "nnc.expressions.functions")
 _SUBMODULES = ("formats", "graph", "linalg", "nn", "random", "training")

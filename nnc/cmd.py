@@ -4,12 +4,14 @@ import typing as _typing
 
 from nnc.commands.activations import *
 from nnc.commands.attention import *
+from nnc.commands.bitwise import *
 from nnc.commands.communication import *
 from nnc.commands.compression import *
 from nnc.commands.conversion import *
 from nnc.commands.convolution import *
 from nnc.commands.creation import *
 from nnc.commands.detection import *
+from nnc.commands.determinant import *
 from nnc.commands.dimensions import *
 from nnc.commands.elementwise import *
 from nnc.commands.histogram import *
@@ -28,6 +30,7 @@ from nnc.commands.reduction import *
 from nnc.commands.resampling import *
 from nnc.commands.rotary import *
 from nnc.commands.sorting import *
+from nnc.commands.trigonometry import *
 from nnc.commands.views import *
 
 if not _typing.TYPE_CHECKING:  # type checkers would take any name for a command

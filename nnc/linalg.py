@@ -1,4 +1,4 @@
-"""Norms, under the names that NumPy and the array API give them."""
+"""Norms and determinants, under the names that NumPy and the array API give them."""
 
 # mypy: disable-error-code="no-any-return"
 # ruff: noqa: A002
@@ -16,7 +16,13 @@ from nnc.expressions.dispatch import apply
 from nnc.expressions.manipulation import squeeze
 from nnc.expressions.signatures import Axes, Input, R, axes_in, floating, public
 
-__all__ = ["norm", "vector_norm"]
+__all__ = ["det", "norm", "vector_norm"]
+
+
+@public
+def det(x: Input[R], /) -> R:
+    """The determinant of each square matrix in the last two axes."""
+    return apply(cmd.det(), floating(x))
 
 
 @public

@@ -25,7 +25,7 @@ _FEW_FACTORS = 8
 
 _UNARY = (
     *(cmd.ewexp, cmd.ewsqrt, cmd.ewlog, cmd.abs, cmd.reciprocal, cmd.erf),
-    *(cmd.sin, cmd.cos, cmd.tan, cmd.atan),
+    *(cmd.expm1, cmd.log1p),
 )
 _ROUNDING = (cmd.sign, cmd.floor, cmd.ceil, cmd.round)
 _BINARY = (cmd.add, cmd.sub, cmd.mul, cmd.trunc_div, cmd.mod, cmd.pow, cmd.min, cmd.max)

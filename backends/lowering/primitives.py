@@ -115,7 +115,7 @@ class Reduction(NamedTuple):
 
     @property
     def wide(self) -> DType:
-        return DType.FLOAT64 if self.x.dtype.is_float else DType.INT64
+        return wide_dtype(self.x.dtype)
 
 
 _COMBINERS = {
@@ -134,7 +134,14 @@ def compute_dtype(*dtypes: DType) -> DType:
     """Returns the dtype in which arithmetic on these dtypes is done."""
     if DType.FLOAT64 in dtypes:
         return DType.FLOAT64
-    return DType.FLOAT32 if any(dtype.is_float for dtype in dtypes) else DType.INT64
+    if any(dtype.is_float for dtype in dtypes):
+        return DType.FLOAT32
+    return DType.UINT64 if DType.UINT64 in dtypes else DType.INT64
+
+
+def wide_dtype(dtype: DType) -> DType:
+    """Returns the 64-bit dtype in which sums and products of `dtype` accumulate."""
+    return WIDE if dtype.is_float else compute_dtype(dtype)
 
 
 class Primitives(Builder):

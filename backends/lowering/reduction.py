@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import sys
 
 from nnc import cmd
 from nnc.backends.lowering.common.logsumexp import logsumexp_terms
 from nnc.backends.lowering.common.moments import Moments
 from nnc.backends.lowering.common.scans import scan
-from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
+from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype, wide_dtype
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
-from nnc.commands.reduction import Reduction, VarianceBase
+from nnc.commands.reduction import Reduction, Scan, VarianceBase
 
 # With fewer terms than this, the extra sums of `Moments` cost more than a second pass.
 _ONE_PASS_TERMS = 64
@@ -172,3 +173,58 @@ def _cumsum(builder: Primitives, command: cmd.cumsum, x: Region, y: Region) -> N
 @lowerings.backward(cmd.cumsum)
 def _cumsum_backward(builder: Primitives, command: cmd.cumsum, dy: Region, dx: Region) -> None:
     _cumsum(builder, command.replace(reverse=not command.reverse), dy, dx)
+
+
+def _in_scan_order(command: Scan, *regions: Region) -> list[Region]:
+    """Views each region with the scan's axis first, and in the scan's direction."""
+    rank = regions[0].rank
+    axis = command.axis % rank
+    lines = [region.permute((axis, *range(axis), *range(axis + 1, rank))) for region in regions]
+    return [line.flipped(0) for line in lines] if command.reverse else lines
+
+
+def _accumulated(
+    builder: Primitives,
+    kernel: str,
+    x: Region,
+    factors: Region | None = None,
+    exclusive: bool = False,
+) -> Region:
+    """Runs a scan along the first axis, and returns its totals in 64 bits."""
+    x = builder.converted(x, wide_dtype(x.dtype))
+    scan(builder, kernel, 0, totals := builder.like(x), x, factors or x, exclusive=exclusive)
+    return totals
+
+
+@lowerings.forward(cmd.cumprod, cmd.logcumsumexp)
+def _scan(builder: Primitives, command: Scan, x: Region, y: Region) -> None:
+    x, y = _in_scan_order(command, x, y)
+    kernel = "cumulative_product" if isinstance(command, cmd.cumprod) else "cumulative_logsumexp"
+    builder.copy(y, _accumulated(builder, kernel, x, exclusive=command.exclusive))
+
+
+@lowerings.backward(cmd.cumprod, cmd.logcumsumexp)
+def _scan_backward(builder: Primitives, command: Scan, dy: Region, x: Region, dx: Region) -> None:
+    """Backpropagates through `total[i] = step(total[i - 1], x[i])`, as through any recurrence."""
+    dy, x, dx = _in_scan_order(command, dy, x, dx)
+    if command.exclusive and x.size:  # the last element reaches no output
+        builder.fill(dx[-1:], 0)
+        dy, x, dx = dy[1:], x[:-1], dx[:-1]
+    if not x.size:
+        return
+    # The derivatives of each total by its own element, and of the next total by it.
+    carried = builder.like(x, WIDE)
+    builder.fill(carried[-1:], 0)
+    if isinstance(command, cmd.cumprod):
+        own = _accumulated(builder, "cumulative_product", x, exclusive=True)
+        builder.copy(carried[:-1], x[1:])
+    else:
+        totals = _accumulated(builder, "cumulative_logsumexp", x)
+        # A finite stand-in for -inf gives a run of those the weight 0, and not NaN.
+        builder.map(
+            "clamp", shifts := builder.like(totals), [totals], -sys.float_info.max, math.inf
+        )
+        own = builder.mapped("shifted_exp", WIDE, [x, shifts])
+        builder.map("shifted_exp", carried[:-1], [totals[:-1], shifts[1:]])
+    dtotals = _accumulated(builder, "linear_recurrence", dy.flipped(0), carried.flipped(0))
+    builder.map("ewprod", dx, [dtotals.flipped(0), own])

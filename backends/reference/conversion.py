@@ -30,6 +30,8 @@ def _convert(builder: Builder, command: cmd.datatype_conversion, x: Region, y: R
         with np.errstate(all="ignore"):
             if x.dtype.is_float:
                 values = values.astype(np.float64)
+            if y.dtype is DType.UINT32:  # out of its range, NumPy's result varies with the layout
+                values = values.astype(np.int64)
             if y.dtype is DType.BFLOAT16:
                 values = _rounded_to_odd(values)
             host_array(addresses[1], y.layout, writable=True)[...] = values.reshape(y.shape)
@@ -42,3 +44,13 @@ def _convert_back(
     builder: Builder, command: cmd.datatype_conversion, dy: Region, dx: Region
 ) -> None:
     _convert(builder, command, dy, dx)
+
+
+@implementations.forward(cmd.bitcast)
+def _bitcast(builder: Builder, command: cmd.bitcast, x: Region, y: Region) -> None:
+    def copy(addresses: list[int]) -> None:
+        bits = host_array(addresses[0], x.layout, writable=False).view(f"u{x.dtype.itemsize}")
+        target = host_array(addresses[1], y.layout, writable=True)
+        (target if y.dtype is DType.BOOL else target.view(bits.dtype))[...] = bits
+
+    emit_python(builder, copy, [x, y])

@@ -17,8 +17,11 @@ def _set(command: cmd.set, y: list[Array]) -> None:
 
 @forward(cmd.arange)
 def _arange(command: cmd.arange, y: Array) -> None:
-    start, step = np.array([command.start, command.step], float if y.dtype.kind == "f" else int)
-    y[...] = start + np.arange(y.size) * step
+    if y.dtype.kind == "f":
+        y[...] = float(command.start) + np.arange(y.size) * float(command.step)
+    else:  # in 64 bits, which wrap around when stored
+        start, step = (np.uint64(int(each) % 2**64) for each in (command.start, command.step))
+        y[...] = start + np.arange(y.size, dtype=np.uint64) * step
 
 
 @forward(cmd.one_hot)

@@ -54,11 +54,15 @@ def binary(
 unary(cmd.ewexp, np.exp, lambda dy, y: dy * y)
 unary(cmd.ewsqrt, np.sqrt, lambda dy, y: dy / (2 * y))
 unary(cmd.ewlog, np.log, lambda dy, x: dy / x)
+unary(cmd.expm1, np.expm1, lambda dy, x: dy * np.exp(x))
+unary(cmd.log1p, np.log1p, lambda dy, x: dy / (1 + x))
 
 
 def _scaled(factor: float, x: Array) -> Array:
     """Returns `factor·x`. Integers are multiplied in 64 bits, and wrap around when stored."""
-    return np.asarray(np.array(factor, np.float64 if x.dtype.kind == "f" else np.int64) * x)
+    if x.dtype.kind == "f":
+        return np.asarray(np.float64(factor) * x)
+    return np.asarray(np.uint64(int(factor) % 2**64) * x.astype(np.uint64))
 
 
 binary(
@@ -69,7 +73,7 @@ binary(
 )
 binary(
     cmd.mul,
-    lambda a, b, alpha: np.asarray(_scaled(alpha, a) * b),
+    lambda a, b, alpha: np.asarray(_scaled(alpha, a) * _scaled(1, b)),
     lambda dy, a, b, alpha: _scaled(alpha, dy) * b,
     lambda dy, a, b, alpha: _scaled(alpha, dy) * a,
 )
@@ -189,10 +193,6 @@ unary(
     np.vectorize(math.erf, otypes=[np.float64]),
     lambda dy, x: dy * 2 / math.sqrt(math.pi) * np.exp(-x * x),
 )
-unary(cmd.sin, np.sin, lambda dy, x: dy * np.cos(x))
-unary(cmd.cos, np.cos, lambda dy, x: -dy * np.sin(x))
-unary(cmd.tan, np.tan, lambda dy, y: dy * (1 + y * y))
-unary(cmd.atan, np.arctan, lambda dy, x: dy / (1 + x * x))
 
 
 def _power(a: Array, b: Array) -> Array:

@@ -10,8 +10,7 @@ import numpy as np
 from nnc import cmd
 from nnc.backends.reference.adapter import backward, forward
 from nnc.backends.reference.common.sums import average, log_softmax, logsumexp_terms, rows
-from nnc.backends.reference.elementwise import unary
-from nnc.commands.reduction import Reduction, VarianceBase
+from nnc.commands.reduction import Reduction, Scan, VarianceBase
 from nnc.core.dtypes import Array
 
 Formula = Callable[..., Any]
@@ -106,15 +105,44 @@ _define(cmd.argmax, lambda _, x: x.argmax(-1))
 _define(cmd.argmin, lambda _, x: x.argmin(-1))
 
 
-def _running_sums(x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
-    order = slice(None, None, -1 if reverse else 1)
-    terms = np.insert(np.moveaxis(x, axis, 0)[order], 0, 0, axis=0)
-    sums = terms.cumsum(0, x.dtype)
-    return np.moveaxis((sums[:-1] if exclusive else sums[1:])[order], 0, axis)
+_STEPS: dict[type[Scan], np.ufunc] = {
+    cmd.cumsum: np.add,
+    cmd.cumprod: np.multiply,
+    cmd.logcumsumexp: np.logaddexp,
+}
 
 
-unary(
-    cmd.cumsum,
-    _running_sums,
-    lambda dy, axis, exclusive, reverse: _running_sums(dy, axis, exclusive, not reverse),
-)
+def _lines(command: Scan, x: Array) -> Array:
+    """Views `x` with the scan's axis first, and in the scan's direction."""
+    return np.moveaxis(x, command.axis, 0)[:: -1 if command.reverse else 1]
+
+
+def _totals(command: Scan, lines: Array) -> Array:
+    step = _STEPS[type(command)]
+    totals: Array = step.accumulate(np.insert(lines, 0, step.identity, axis=0), 0, lines.dtype)
+    return totals[:-1] if command.exclusive else totals[1:]
+
+
+@forward(*_STEPS)
+def _scan(command: Scan, x: Array, y: Array) -> None:
+    _lines(command, y)[...] = _totals(command, _lines(command, x))
+
+
+@backward(cmd.cumsum)
+def _cumsum_backward(command: cmd.cumsum, dy: Array, dx: Array) -> None:
+    _scan(command.replace(reverse=not command.reverse), dy, dx)
+
+
+@backward(cmd.cumprod, cmd.logcumsumexp)
+def _scan_backward(command: Scan, dy: Array, x: Array, dx: Array) -> None:
+    dy, x, dx = (_lines(command, each) for each in (dy, x, dx))
+    y = _totals(command, x)
+    for i in range(len(x)):
+        reached = slice(i + command.exclusive, None)
+        if isinstance(command, cmd.cumprod):
+            others = x.copy()
+            others[i] = 1
+            slopes = _totals(command, others)[reached]
+        else:
+            slopes = np.where(x[i] == -np.inf, 0, np.exp(x[i] - y[reached]))
+        dx[i] = (dy[reached] * slopes).sum(0)

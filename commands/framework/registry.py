@@ -25,7 +25,9 @@ _OVERRIDABLE = frozenset(
     less_equal log_softmax logical_and logical_not logical_or logical_xor lrn mish mod neg not_equal
     one_hot permute pow prelu reciprocal reduce_logsumexp rotary_embedding round scatter_elements
     scatter_nd sign sin softplus strided_sum sub tan tile top_k trilu trunc_div where
-    convolution_integer dequantize dynamic_quantize gemm_integer quantize
+    convolution_integer dequantize dynamic_quantize gemm_integer quantize acos acosh asin asinh
+    atan2 atanh bitcast bitwise_and bitwise_not bitwise_or bitwise_xor cosh cumprod det expm1
+    left_shift log1p logcumsumexp right_shift sinh
     """.split()  # noqa: SIM905
 )
 

@@ -24,9 +24,15 @@ INLINE vec tangent(vec x) { return by_lanes(tan, x); }
 
 INLINE vec arc_tangent(vec x) { return by_lanes(atan, x); }
 
+INLINE vec arc_sine(vec x) { return by_lanes(asin, x); }
+
+INLINE vec arc_cosine(vec x) { return by_lanes(acos, x); }
+
+INLINE vec angle_of(vec y, vec x) { return by_pairs(atan2, y, x); }
+
 INLINE vec truncated_remainder(vec a, vec b) { return by_pairs(fmod, a, b); }
 
-// e^x - 1 for x <= 0, within 2 units in the last place.
+// e^x - 1 for x <= 1, within 2 units in the last place.
 INLINE vec exponential_m1(vec x) {
     mask n;
     vec fraction = split_exponential(choose(x < -40, splat(-40), x), &n), scale = power_of_two(n);

@@ -42,8 +42,7 @@ INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
     UNROLLED
         for (int i = inputs; i < arity; i++) {
             const nnc_scalar *scalar = &scalars[i - inputs];
-            arguments[i] =
-                splat(REAL_DTYPE == NNC_INT64 ? (real)scalar->integer : (real)scalar->real);
+            arguments[i] = splat(REAL_IS_INTEGER ? (real)scalar->integer : (real)scalar->real);
         }
     for (int64_t r = 0; r < rows; r++) {
         real *row[NNC_LOOP_OPERANDS];

@@ -83,6 +83,10 @@ INLINE void convert(strided_tile strided, plain_tile plain, int64_t rows, int64_
     case NNC_UINT8: convert_as(strided, plain, rows, columns, NNC_UINT8, loads); break;
     case NNC_INT32: convert_as(strided, plain, rows, columns, NNC_INT32, loads); break;
     case NNC_INT64: convert_as(strided, plain, rows, columns, NNC_INT64, loads); break;
+    case NNC_INT16: convert_as(strided, plain, rows, columns, NNC_INT16, loads); break;
+    case NNC_UINT16: convert_as(strided, plain, rows, columns, NNC_UINT16, loads); break;
+    case NNC_UINT32: convert_as(strided, plain, rows, columns, NNC_UINT32, loads); break;
+    case NNC_UINT64: convert_as(strided, plain, rows, columns, NNC_UINT64, loads); break;
     case NNC_BOOL: convert_as(strided, plain, rows, columns, NNC_BOOL, loads); break;
     }
 }

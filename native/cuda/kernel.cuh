@@ -91,6 +91,10 @@ INLINE void read_several(real (&values)[COUNT], const char *from, int64_t step, 
     case NNC_UINT8: return read_as<NNC_UINT8>(values, from, step, count);
     case NNC_INT32: return read_as<NNC_INT32>(values, from, step, count);
     case NNC_INT64: return read_as<NNC_INT64>(values, from, step, count);
+    case NNC_INT16: return read_as<NNC_INT16>(values, from, step, count);
+    case NNC_UINT16: return read_as<NNC_UINT16>(values, from, step, count);
+    case NNC_UINT32: return read_as<NNC_UINT32>(values, from, step, count);
+    case NNC_UINT64: return read_as<NNC_UINT64>(values, from, step, count);
     default: return read_as<NNC_BOOL>(values, from, step, count);
     }
 }

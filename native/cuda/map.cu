@@ -89,7 +89,7 @@ KERNEL map_kernel(JOB(planned_map) job) {
     UNROLLED
         for (int i = INPUTS; i < Formula::ARITY; i++) {
             const nnc_scalar &scalar = map.scalars[i - INPUTS];
-            arguments[i] = REAL_DTYPE == NNC_INT64 ? (real)scalar.integer : (real)scalar.real;
+            arguments[i] = REAL_IS_INTEGER ? (real)scalar.integer : (real)scalar.real;
         }
     EACH_THREAD (item, job.arguments.groups * map.outer.count) {
         int64_t row = item, offsets[OPERANDS];

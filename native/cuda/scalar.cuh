@@ -60,6 +60,12 @@ INLINE vec tangent(vec x) { return tan(x); }
 
 INLINE vec arc_tangent(vec x) { return atan(x); }
 
+INLINE vec arc_sine(vec x) { return asin(x); }
+
+INLINE vec arc_cosine(vec x) { return acos(x); }
+
+INLINE vec angle_of(vec y, vec x) { return atan2(y, x); }
+
 INLINE vec gaussian(vec x) { return exp(x * x / -2); }
 
 INLINE vec normal_distribution(vec x) {

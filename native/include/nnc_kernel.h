@@ -11,6 +11,10 @@ typedef enum {
     NNC_ARRAY_INT32,
     NNC_ARRAY_INT64,
     NNC_ARRAY_BOOL,
+    NNC_ARRAY_INT16,
+    NNC_ARRAY_UINT16,
+    NNC_ARRAY_UINT32,
+    NNC_ARRAY_UINT64,
 } nnc_array_dtype;
 
 // Row-major and without gaps. An empty slot has null data and a size of 0.

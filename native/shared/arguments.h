@@ -16,6 +16,10 @@ typedef enum {
     NNC_INT32,
     NNC_INT64,
     NNC_BOOL,
+    NNC_INT16,
+    NNC_UINT16,
+    NNC_UINT32,
+    NNC_UINT64,
 } nnc_dtype;
 
 typedef union {

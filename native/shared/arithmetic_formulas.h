@@ -1,43 +1,62 @@
 // Signs, rounding, remainders, powers and trigonometry, and their gradients.
 
+// Compilers warn of `x < 0` where x is unsigned.
+INLINE mask is_negative(vec x) { return x < splat(0); }
+
 FORMULA(sub, 2, vec a, vec b) { return a - b; }
 
 FORMULA(neg, 1, vec x) { return -x; }
 
 FORMULA(abs, 1, vec x) { return choose(x <= 0, 0 - x, x); }
 
-FORMULA(sign, 1, vec x) { return choose(x > 0, splat(1), choose(x < 0, splat(-1), x)); }
+FORMULA(sign, 1, vec x) {
+    return choose(x > 0, splat(1), choose(is_negative(x), splat((real)-1), x));
+}
 
 FORMULA(prelu, 2, vec x, vec slope) { return choose(x > 0, x, slope * x); }
 
 #ifdef NNC_REAL_I64
 
 // The processor would trap on a divisor of 0, and on the lowest number over -1.
-INLINE vec harmless_divisor(vec b) { return choose((b == 0) | (b == -1), splat(1), b); }
+INLINE mask may_trap(vec b) { return (b == 0) | (is_negative(b) & (b + 1 == 0)); }
+
+INLINE vec harmless_divisor(vec b) { return choose(may_trap(b), splat(1), b); }
 
 INLINE vec truncated_remainder(vec a, vec b) { return a % harmless_divisor(b); }
 
-FORMULA(trunc_div, 2, vec a, vec b) {
-    return choose((b == 0) | (b == -1), a * b, a / harmless_divisor(b));
-}
+FORMULA(trunc_div, 2, vec a, vec b) { return choose(may_trap(b), a * b, a / harmless_divisor(b)); }
 
 FORMULA(offset_by_index, 2, vec index, vec offset, vec size, vec stride) {
-    return offset + choose(index < 0, index + size, index) * stride;
+    return offset + choose(is_negative(index), index + size, index) * stride;
 }
 
 FORMULA(pow, 2, vec a, vec b) {
     // A negative power is a fraction, which is cut to 0, unless a is 1 or -1.
-    vec result = choose((b < 0) & (a != 1) & (a != -1), splat(0), splat(1));
-    for (b = choose(b < 0, b & 1, b); any_lane(b != 0); b >>= 1, a *= a)
+    vec result = choose(is_negative(b) & (a != 1) & (a + 1 != 0), splat(0), splat(1));
+    for (b = choose(is_negative(b), b & 1, b); any_lane(b != 0); b >>= 1, a *= a)
         result = choose((b & 1) != 0, result * a, result);
     return result;
 }
+
+FORMULA(bitwise_and, 2, vec a, vec b) { return a & b; }
+
+FORMULA(bitwise_or, 2, vec a, vec b) { return a | b; }
+
+FORMULA(bitwise_xor, 2, vec a, vec b) { return a ^ b; }
+
+FORMULA(bitwise_not, 1, vec x) { return ~x; }
+
+// C leaves a shift by less than 0 or more than 63 undefined. Here it moves all bits out.
+FORMULA(left_shift, 2, vec a, vec b) { return choose(b >> 6 == 0, a << (b & 63), splat(0)); }
+
+FORMULA(right_shift, 2, vec a, vec b) { return choose(b >> 6 == 0, a >> (b & 63), a >> 63 >> 1); }
 
 #endif
 
 FORMULA(mod, 2, vec a, vec b, vec truncates) {
     vec rest = truncated_remainder(a, b);
-    vec floored = choose(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest);
+    vec floored =
+        choose((is_negative(rest) & (b > 0)) | ((rest > 0) & is_negative(b)), rest + b, rest);
 #ifndef NNC_REAL_I64
     floored = with_sign_of(floored, b);
 #endif
@@ -104,5 +123,21 @@ FORMULA(tan_gradient, 2, vec dy, vec y) { return dy * (1 + y * y); }
 FORMULA(atan, 1, vec x) { return arc_tangent(x); }
 
 FORMULA(atan_gradient, 2, vec dy, vec x) { return dy / (1 + x * x); }
+
+FORMULA(asin, 1, vec x) { return arc_sine(x); }
+
+FORMULA(asin_gradient, 2, vec dy, vec x) { return dy / square_root((1 - x) * (1 + x)); }
+
+FORMULA(acos, 1, vec x) { return arc_cosine(x); }
+
+FORMULA(acos_gradient, 2, vec dy, vec x) { return -formula_asin_gradient(dy, x); }
+
+FORMULA(atan2, 2, vec a, vec b) { return angle_of(a, b); }
+
+// sign·dy·other/(own² + other²), in units of the larger operand so that no square overflows.
+FORMULA(atan2_gradient, 3, vec dy, vec own, vec other, vec sign) {
+    vec unit = maximum(magnitude(own), magnitude(other)), u = own / unit, v = other / unit;
+    return choose(unit == 0, splat(0), sign * dy * (v / (u * u + v * v) / unit));
+}
 
 #endif

@@ -45,8 +45,7 @@ INLINE float narrowed(real value) {
     float nearest = (float)value;
     if (sizeof(real) == sizeof(float)) return nearest;
     // Compared as `real`, since a double cannot hold every int64, nor an int64 hold 2^63.
-    bool is_integer = (real)0.5 == 0;
-    if (is_integer && nearest == 0x1p63f) return nearest;
+    if (REAL_IS_INTEGER && nearest == (float)REAL_HIGHEST) return nearest;
     real rounded = (real)nearest;
     uint32_t grew = value > 0 ? rounded > value : rounded < value;
     uint32_t inexact = rounded > value || rounded < value;
@@ -54,10 +53,9 @@ INLINE float narrowed(real value) {
 }
 
 INLINE int64_t size_of_dtype(nnc_dtype dtype) {
-    return dtype == NNC_FLOAT64 || dtype == NNC_INT64      ? 8
-           : dtype == NNC_FLOAT32 || dtype == NNC_INT32    ? 4
-           : dtype == NNC_FLOAT16 || dtype == NNC_BFLOAT16 ? 2
-                                                           : 1;
+    if (dtype == NNC_FLOAT64 || dtype == NNC_INT64 || dtype == NNC_UINT64) return 8;
+    if (dtype == NNC_FLOAT32 || dtype == NNC_INT32 || dtype == NNC_UINT32) return 4;
+    return dtype == NNC_INT8 || dtype == NNC_UINT8 || dtype == NNC_BOOL ? 1 : 2;
 }
 
 INLINE real read_element(const char *from, nnc_dtype dtype) {
@@ -68,6 +66,10 @@ INLINE real read_element(const char *from, nnc_dtype dtype) {
     case NNC_FLOAT64: return (real) * (const double *)from;
     case NNC_INT8: return (real) * (const int8_t *)from;
     case NNC_UINT8: return (real) * (const uint8_t *)from;
+    case NNC_INT16: return (real) * (const int16_t *)from;
+    case NNC_UINT16: return (real) * (const uint16_t *)from;
+    case NNC_UINT32: return (real) * (const uint32_t *)from;
+    case NNC_UINT64: return (real) * (const uint64_t *)from;
     case NNC_INT32: return (real) * (const int32_t *)from;
     case NNC_INT64: return (real) * (const int64_t *)from;
     default: return (real)(*(const uint8_t *)from != 0);
@@ -82,6 +84,13 @@ INLINE void write_element(char *to, nnc_dtype dtype, real value) {
     case NNC_FLOAT64: *(double *)to = (double)value; break;
     case NNC_INT8:
     case NNC_UINT8: *(uint8_t *)to = (uint8_t)(int32_t)value; break;
+    case NNC_INT16:
+    case NNC_UINT16: *(uint16_t *)to = (uint16_t)(int32_t)value; break;
+    case NNC_UINT32: *(uint32_t *)to = (uint32_t)(int64_t)value; break;
+    // A negative float goes through int64, so that it wraps around as it does in narrower dtypes.
+    case NNC_UINT64:
+        *(uint64_t *)to = value > 0 ? (uint64_t)value : (uint64_t)(int64_t)value;
+        break;
     case NNC_INT32: *(int32_t *)to = (int32_t)value; break;
     case NNC_INT64: *(int64_t *)to = (int64_t)value; break;
     default: *(uint8_t *)to = value != 0;

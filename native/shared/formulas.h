@@ -37,6 +37,7 @@ FORMULA(next_row, 1, vec row, vec last) { return minimum(row + 1, last); }
 #ifndef NNC_REAL_I64
 
 #include "shared/activation_formulas.h"
+#include "shared/hyperbolic_formulas.h"
 #include "shared/product_formulas.h"
 
 FORMULA(divide, 2, vec a, vec b) { return a / b; }

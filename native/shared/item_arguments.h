@@ -145,6 +145,15 @@ typedef struct {
     bool exclusive;
 } nnc_scan;
 
+// determinant_kernels.h
+
+// Operands: the determinants, and the dense square matrices, which are overwritten. For cofactors,
+// which replace the matrices, the first is instead scratch with room for two of each matrix.
+typedef struct {
+    nnc_items items;
+    int64_t size;
+} nnc_determinant;
+
 // sort_kernels.h
 
 // Operands: the order to write, the dense lists of scores, and for a merge the order so far. An

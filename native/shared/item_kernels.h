@@ -22,6 +22,10 @@ INLINE bool is_not_a_number(real x) {
 #include "shared/scan_kernels.h"
 #endif
 
+#ifdef NNC_REAL_F64
+#include "shared/determinant_kernels.h"
+#endif
+
 #ifndef NNC_REAL_I64
 #include "shared/compression_kernels.h"
 #include "shared/detection_kernels.h"

@@ -72,3 +72,53 @@ ITEM_KERNEL(cumulative_sum, nnc_scan) {
 }
 
 ITEM_KERNEL(scatter_along_axis, nnc_scan) { run_scan(arguments, operands, item, NULL); }
+
+typedef real scan_step(real total, real value, real factor);
+
+// Carries a total along each line, from `start`. The three operands have the compute type. The last
+// gives each step a factor, and may repeat the source where the steps ignore that.
+INLINE void accumulate(const nnc_scan *scan, char *const *operands, int64_t item, scan_step *step,
+                       real start) {
+    int64_t starts[SCAN_OPERANDS], width = locate_lines(scan, item, starts);
+    real totals[NNC_SCAN_LINES];
+    for (int64_t f = 0; f < width; f++) totals[f] = start;
+    for (int64_t k = 0; k < scan->along.size; k++) {
+        for (int64_t f = 0; f < width; f++) {
+            real *at[SCAN_OPERANDS], before = totals[f];
+            for (int i = 0; i < SCAN_OPERANDS; i++)
+                at[i] = (real *)(operands[i] + starts[i] + k * scan->along.strides[i] +
+                                 f * scan->across.strides[i]);
+            totals[f] = step(before, *at[SCAN_SOURCE], *at[SCAN_OFFSETS]);
+            *at[SCAN_TARGET] = scan->exclusive ? before : totals[f];
+        }
+    }
+}
+
+INLINE real product_step(real total, real value, real factor) {
+    (void)factor;
+    return total * value;
+}
+
+ITEM_KERNEL(cumulative_product, nnc_scan) {
+    accumulate(arguments, operands, item, product_step, 1);
+}
+
+#ifndef NNC_REAL_I64
+
+INLINE real logsumexp_step(real total, real value, real factor) {
+    (void)factor;
+    // Equal infinities have no difference.
+    real gap = total == value ? 0 : fabs(total - value);
+    return fmax(total, value) + log1p(exp(-gap));
+}
+
+ITEM_KERNEL(cumulative_logsumexp, nnc_scan) {
+    accumulate(arguments, operands, item, logsumexp_step, -INFINITY);
+}
+
+INLINE real linear_step(real total, real value, real factor) { return factor * total + value; }
+
+// The gradients of both scans above are such recurrences.
+ITEM_KERNEL(linear_recurrence, nnc_scan) { accumulate(arguments, operands, item, linear_step, 0); }
+
+#endif

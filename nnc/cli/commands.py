@@ -11,11 +11,11 @@ from nnc.backends.base import backend_names, named_backend
 from nnc.commands.framework import registry, slots
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.slots import Slot
-from nnc.core.dtypes import EVERY_DTYPE, FLOATS, NUMBERS, DType
+from nnc.core.dtypes import EVERY_DTYPE, FLOATS, INTEGERS, NUMBERS, DType
 from nnc.core.errors import Error
 from nnc.inspection import text
 
-_GROUPS = {FLOATS: "floats", NUMBERS: "floats, integers", EVERY_DTYPE: "all"}
+_GROUPS = {FLOATS: "floats", INTEGERS: "integers", NUMBERS: "floats, integers", EVERY_DTYPE: "all"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

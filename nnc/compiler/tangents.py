@@ -171,6 +171,15 @@ _SLOPES: dict[type[Forward], Callable[[_Term, Any], _Term]] = {
     cmd.cos: lambda x, _: -1 * x.through(cmd.sin()),
     cmd.tan: lambda y, _: 1 + y * y,
     cmd.atan: lambda x, _: 1 / (1 + x * x),
+    cmd.asin: lambda x, _: 1 / ((1 - x) * (1 + x)).through(cmd.ewsqrt()),
+    cmd.acos: lambda x, _: -1 / ((1 - x) * (1 + x)).through(cmd.ewsqrt()),
+    cmd.sinh: lambda x, _: x.through(cmd.cosh()),
+    cmd.cosh: lambda x, _: x.through(cmd.sinh()),
+    cmd.asinh: lambda x, _: 1 / (1 + x * x).through(cmd.ewsqrt()),
+    cmd.acosh: lambda x, _: 1 / ((x - 1) * (x + 1)).through(cmd.ewsqrt()),
+    cmd.atanh: lambda x, _: 1 / ((1 - x) * (1 + x)),
+    cmd.expm1: lambda x, _: x.through(cmd.ewexp()),
+    cmd.log1p: lambda x, _: 1 / (1 + x),
     cmd.sigmoid: lambda y, _: y * (1 - y),
     cmd.tanh: lambda y, _: 1 - y * y,
     cmd.softplus: lambda x, _: x.through(cmd.sigmoid()),
@@ -218,6 +227,9 @@ class _Tangent(Emitter):
             return _sum([t[0], t[1] and -1 * y * t[1]]) / b
         if isinstance(forward, cmd.pow):
             return _sum([t[0] and t[0] * _by_base(*read), t[1] and t[1] * _by_exponent(*read)])
+        if isinstance(forward, cmd.atan2):
+            a, b = read
+            return _sum([t[0] and t[0] * b, t[1] and -1 * t[1] * a]) / (a * a + b * b)
         if isinstance(forward, cmd.prelu):
             x, slope = read
             by_x = t[0] and t[0] * x.select(cmd.greater(), 0, 1, slope)

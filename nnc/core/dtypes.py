@@ -24,8 +24,12 @@ class DType(enum.StrEnum):
     FLOAT64 = "float64"
     INT8 = "int8"
     UINT8 = "uint8"
+    INT16 = "int16"
+    UINT16 = "uint16"
     INT32 = "int32"
+    UINT32 = "uint32"
     INT64 = "int64"
+    UINT64 = "uint64"
     BOOL = "bool"
 
     @functools.cached_property
@@ -63,7 +67,9 @@ class DType(enum.StrEnum):
 
 FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 INDICES = (DType.INT32, DType.INT64)
-INTEGERS = (DType.INT8, DType.UINT8, *INDICES)
+SIGNED = (DType.INT8, DType.INT16, *INDICES)
+UNSIGNED = (DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64)
+INTEGERS = tuple(dtype for dtype in DType if dtype in SIGNED + UNSIGNED)
 NUMBERS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*NUMBERS, DType.BOOL)
 

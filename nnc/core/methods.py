@@ -84,6 +84,9 @@ class Methods(Generic[Result]):
     @deferred("reductions.argmin")
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Result: ...
 
+    @deferred("reductions.cumprod")
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Result: ...
+
     @deferred("reductions.cumsum")
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Result: ...
 

@@ -110,49 +110,13 @@ def log10(x: Input[R], /) -> R:
 @public
 def log1p(x: Input[R], /) -> R:
     """`log(1 + x)`, which stays accurate for a small `x`."""
-    value = floating(x)
-    rounded = 1 + value
-    # To first order, this restores what rounding the sum has lost.
-    lost = (value - (rounded - 1)) / rounded
-    return log(rounded) + detach(where(isfinite(lost), lost, 0))
+    return apply(cmd.log1p(), floating(x))
 
 
 @public
 def expm1(x: Input[R], /) -> R:
     """`exp(x) - 1`, which stays accurate for a small `x`."""
-    value = floating(x)
-    # Near 0 the difference cancels, but an equal product does not.
-    return where(abs(value) < 1, tanh(value / 2) * (exp(clip(value, -1, 1)) + 1), exp(value) - 1)
-
-
-@public
-def sin(x: Input[R], /) -> R:
-    """The sine."""
-    return apply(cmd.sin(), floating(x))
-
-
-@public
-def cos(x: Input[R], /) -> R:
-    """The cosine."""
-    return apply(cmd.cos(), floating(x))
-
-
-@public
-def tan(x: Input[R], /) -> R:
-    """The tangent."""
-    return apply(cmd.tan(), floating(x))
-
-
-@public
-def atan(x: Input[R], /) -> R:
-    """The inverse tangent."""
-    return apply(cmd.atan(), floating(x))
-
-
-@public
-def tanh(x: Input[R], /) -> R:
-    """The hyperbolic tangent."""
-    return apply(cmd.tanh(), floating(x))
+    return apply(cmd.expm1(), floating(x))
 
 
 @public
@@ -341,6 +305,42 @@ def logical_not(x: Input[R], /) -> R:
 
 
 @public
+def bitwise_and(a: Input[R], b: Input[R], /) -> R:
+    """`a & b`."""
+    return operators.and_(*_pair(a, b))
+
+
+@public
+def bitwise_or(a: Input[R], b: Input[R], /) -> R:
+    """`a | b`."""
+    return operators.or_(*_pair(a, b))
+
+
+@public
+def bitwise_xor(a: Input[R], b: Input[R], /) -> R:
+    """`a ^ b`."""
+    return operators.xor(*_pair(a, b))
+
+
+@public
+def bitwise_left_shift(a: Input[R], b: Input[R], /) -> R:
+    """`a << b`."""
+    return operators.left_shift(*_pair(a, b))
+
+
+@public
+def bitwise_right_shift(a: Input[R], b: Input[R], /) -> R:
+    """`a >> b`."""
+    return operators.right_shift(*_pair(a, b))
+
+
+@public
+def bitwise_invert(x: Input[R], /) -> R:
+    """`~x`."""
+    return operators.invert(operand(x))
+
+
+@public
 def where(condition: Input[R], a: Input[R], b: Input[R], /) -> R:
     """`a` where `condition` is nonzero, and else `b`."""
     (chosen,) = convert([condition], DType.BOOL, beside=(a, b))
@@ -371,4 +371,6 @@ def detach(x: Input[R], /) -> R:
     return apply(cmd.detach(), operand(x))
 
 
-absolute, arctan, mod, power = abs, atan, remainder, pow
+absolute, mod, power = abs, remainder, pow
+bitwise_not = invert = bitwise_invert
+left_shift, right_shift = bitwise_left_shift, bitwise_right_shift

@@ -21,7 +21,7 @@ from nnc.core.errors import BoundsError, DTypeError, ShapeError, brief
 from nnc.core.shapes import WHOLE_AXIS, Shape, format_shape
 from nnc.core.tensor import Tensor
 from nnc.expressions.dispatch import Operand, apply, placed
-from nnc.expressions.promotion import as_operand, astype, promote
+from nnc.expressions.promotion import as_indices, as_operand, promote
 from nnc.expressions.searching import nonzero
 from nnc.ir.symbols import Symbol
 from nnc.ir.views import Expand
@@ -125,7 +125,7 @@ def _entry(entry: Any, x: Operand) -> Any:
     if isinstance(entry, list | tuple | range):
         entry = _listed_indices(entry)
     elif isinstance(entry, np.ndarray) and entry.dtype.kind in "iu":
-        entry = entry.astype(np.int64, copy=False) if entry.ndim else int(entry)
+        entry = entry if entry.ndim else int(entry)
     if not isinstance(entry, Tensor | Symbol | np.ndarray | Dim):
         return shapes.whole(entry, "an index that is no slice, list or array")
     index = as_operand(entry, x)
@@ -133,7 +133,7 @@ def _entry(entry: Any, x: Operand) -> Any:
         raise DTypeError(f"indices must be integers or bools, found {index.dtype}")
     if isinstance(index, Tensor) and isinstance(x, Tensor) and index.device == "cpu":
         index = index.to(x.device)
-    return index if index.dtype in (*INDICES, DType.BOOL) else astype(index, DType.INT32)
+    return index if index.dtype is DType.BOOL else as_indices(index)
 
 
 def _listed_indices(entries: Any) -> Array:
@@ -143,7 +143,7 @@ def _listed_indices(entries: Any) -> Array:
         array = None
     if array is None or (array.size and array.dtype.kind not in "iub"):
         raise DTypeError(f"a list of indices must hold integers or bools, found {brief(entries)}")
-    return array if array.dtype == bool else array.astype(np.int64)
+    return array if array.size or array.dtype == bool else array.astype(np.int64)
 
 
 def _axes_used(entry: Any) -> int:

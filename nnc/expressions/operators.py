@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnc.commands import elementwise, logic
+from nnc.commands import bitwise, elementwise, logic
 from nnc.commands.framework.base import Command
 from nnc.commands.matrix import gemm
-from nnc.core.dtypes import EVERY_DTYPE, DType
+from nnc.core.dtypes import EVERY_DTYPE, SIGNED, DType
 from nnc.core.errors import DTypeError
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.expressions.dispatch import OPERANDS, apply
 from nnc.expressions.einsum import matrix_product
-from nnc.expressions.promotion import NUMBERS, astype, constant, convert, promote, result_type
+from nnc.expressions.promotion import (
+    NUMBERS,
+    as_operand,
+    astype,
+    constant,
+    convert,
+    promote,
+    result_type,
+)
 from nnc.ir.shared import traces
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
@@ -69,30 +78,43 @@ def _comparison(command: Command) -> Binary:
     return _operator(functools.partial(compare, command), command)
 
 
-def _logical(command: Command, sign: str) -> Binary:
+def _bitwise(sign: str, command: Command, on_bools: Command | None = None) -> Binary:
     def compute(a: Any, b: Any) -> Any:
-        _require_bool(sign, result_type(a, b))
-        return apply(command, *promote(a, b))
+        _refuse_floats(sign, dtype := result_type(a, b))
+        return apply(on_bools if on_bools and dtype is DType.BOOL else command, *promote(a, b))
 
     return _operator(compute)
 
 
-def _require_bool(sign: str, dtype: DType) -> None:
-    if dtype is not DType.BOOL:
+def _refuse_floats(sign: str, dtype: DType) -> None:
+    if dtype.is_float:
         raise DTypeError(
-            f"`{sign}` takes bools, found {dtype}: nnc has no bitwise commands, and comparisons "
-            "need brackets, as in `(x > 0) & (x < 1)`"
+            f"`{sign}` takes integers or bools, found {dtype}: comparisons need brackets, as in "
+            "`(x > 0) & (x < 1)`"
         )
 
 
 def compare(command: Command, a: Any, b: Any) -> Any:
-    """Applies a comparison. A number need not lie in the range of the other operand's dtype."""
-    dtype = result_type(a, b)
-    if not dtype.is_float:
-        numbers = [int(x) for x in (a, b) if isinstance(x, int | np.integer)]
-        for wider in (DType.INT64, DType.FLOAT64):
-            low, high = elementwise.range_of(dtype)
-            dtype = dtype if all(low <= number <= high for number in numbers) else wider
+    """Applies a comparison. Integers compare by value, even if no dtype holds both operands."""
+    arrays = [x if isinstance(x, NUMBERS) else as_operand(x, a, b) for x in (a, b)]
+    dtypes = [x.dtype for x in arrays if isinstance(x, OPERANDS)]
+    if DType.UINT64 in dtypes and any(dtype in SIGNED for dtype in dtypes):
+        # Whether each is at least 0 decides, unless both are.
+        signs = [x >= 0 for x in arrays]
+        by_bits = apply(command, *convert(arrays, DType.UINT64))
+        return apply(logic.where(), signs[0] & signs[1], by_bits, apply(command, *signs))
+    dtype = result_type(*arrays)
+    low, high = elementwise.range_of(dtype)
+    beyond = [isinstance(x, int | np.integer) and not low <= int(x) <= high for x in (a, b)]
+    if all(beyond):
+        return compare(command, int(a > b) - int(a < b), 0)
+    if any(beyond):  # such a number compares as an infinity does
+        a, b = (
+            x if not out else math.inf if x > 0 else -math.inf
+            for x, out in zip((a, b), beyond, strict=True)
+        )
+        dtype = DType.FLOAT32
+    # Lists go straight to the dtype, since float32 in between would round a float64.
     return apply(command, *convert((a, b), dtype))
 
 
@@ -130,9 +152,11 @@ multiply = _arithmetic(elementwise.mul(), logic.logical_and())
 divide = _operator(_divide, elementwise.ewdiv())
 matmul = _operator(_matmul, gemm())
 remainder = _arithmetic(elementwise.mod())
-and_ = _logical(logic.logical_and(), "&")
-or_ = _logical(logic.logical_or(), "|")
-xor = _logical(logic.logical_xor(), "^")
+and_ = _bitwise("&", bitwise.bitwise_and(), logic.logical_and())
+or_ = _bitwise("|", bitwise.bitwise_or(), logic.logical_or())
+xor = _bitwise("^", bitwise.bitwise_xor(), logic.logical_xor())
+left_shift = _bitwise("<<", bitwise.left_shift())
+right_shift = _bitwise(">>", bitwise.right_shift())
 less = _comparison(logic.less())
 less_equal = _comparison(logic.less_equal())
 greater = _comparison(logic.greater())
@@ -149,6 +173,8 @@ reflected_matmul = _reflected(matmul)
 reflected_and = _reflected(and_)
 reflected_or = _reflected(or_)
 reflected_xor = _reflected(xor)
+reflected_left_shift = _reflected(left_shift)
+reflected_right_shift = _reflected(right_shift)
 
 
 def negative(x: Any) -> Any:
@@ -164,5 +190,5 @@ def absolute(x: Any) -> Any:
 
 
 def invert(x: Any) -> Any:
-    _require_bool("~", x.dtype)
-    return apply(logic.logical_not(), x)
+    _refuse_floats("~", x.dtype)
+    return apply(logic.logical_not() if x.dtype is DType.BOOL else bitwise.bitwise_not(), x)

@@ -12,10 +12,11 @@ import numpy as np
 from nnc.commands import creation
 from nnc.commands.communication import data_transfer
 from nnc.commands.conversion import datatype_conversion
+from nnc.commands.elementwise import clamp
 from nnc.core import dims
 from nnc.core.creation import as_tensor, tensor
 from nnc.core.dims import Dim
-from nnc.core.dtypes import DType, DTypeLike, as_dtype
+from nnc.core.dtypes import INDICES, SIGNED, UNSIGNED, DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, brief
 from nnc.core.storage import Immutable
 from nnc.core.tensor import Tensor
@@ -47,8 +48,14 @@ def result_type(*operands: Any) -> DType:
             continue
         else:
             dtype = as_operand(x).dtype
+            if isinstance(x, _LISTS) and dtype is DType.INT64 and _has_uint64(operands):
+                continue  # the list's numbers become uint64, or are refused if they are negative
         strong = dtype if strong is _BOOL or strong is dtype else promote_types(strong, dtype)
     return strong if weak is _BOOL or kind_of(weak) <= kind_of(strong) else weak
+
+
+def _has_uint64(operands: Sequence[Any]) -> bool:
+    return any(getattr(x, "dtype", None) == DType.UINT64 for x in operands)
 
 
 @functools.cache
@@ -56,10 +63,13 @@ def promote_types(a: DType, b: DType) -> DType:
     """The array API's promotion. Besides, a float wins over any integer, and both over bool."""
     if a is b or kind_of(a) != kind_of(b):
         return max(a, b, key=kind_of)
-    if a.itemsize != b.itemsize:
-        return max(a, b, key=lambda dtype: dtype.itemsize)
-    # Neither of float16 and bfloat16 holds the other, nor does either of int8 and uint8.
-    return DType.FLOAT32 if a.is_float else DType.INT32
+    if (a in UNSIGNED) != (b in UNSIGNED):
+        unsigned, signed = (a, b) if a in UNSIGNED else (b, a)
+        if unsigned is DType.UINT64:
+            raise DTypeError(f"no dtype holds both uint64 and {signed}: convert one with astype")
+        return promote_types(signed, SIGNED[UNSIGNED.index(unsigned) + 1])
+    # Neither of float16 and bfloat16 holds the other.
+    return DType.FLOAT32 if a.itemsize == b.itemsize else max(a, b, key=lambda x: x.itemsize)
 
 
 def convert(operands: Sequence[Any], dtype: DType, beside: Sequence[Any] = ()) -> list[Any]:
@@ -111,6 +121,13 @@ def astype(x: Any, dtype: DTypeLike, *, copy: bool = True) -> Any:
     if copy:
         return apply(data_transfer(), x) if isinstance(x, Tensor) else x.copy()
     return x
+
+
+def as_indices(x: Any) -> Any:
+    """Converts integers to a dtype that commands take as indices."""
+    if x.dtype is DType.UINT64:  # which must not wrap around to an index from the end
+        x = apply(clamp(max=2**63 - 1), x)
+    return x if x.dtype in INDICES else astype(x, DType.INT64)
 
 
 @functools.cache

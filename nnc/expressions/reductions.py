@@ -1,7 +1,8 @@
 """Reductions and scans, and softmax.
 
 `axis` is one axis, a list of them, or None for all. With `keepdims`, the reduced axes stay, at
-size 1. Integers and bools sum in int64, and give float32 where the result has fractions.
+size 1. Integers and bools sum in int64, except that uint64 keeps its dtype. They give float32 where
+the result has fractions.
 """
 
 # mypy: disable-error-code="no-any-return"
@@ -12,6 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 from nnc import cmd
+from nnc.commands.reduction import Scan
 from nnc.core.dtypes import DType, DTypeLike
 from nnc.core.errors import ParameterError, brief
 from nnc.core.methods import Methods
@@ -24,7 +26,7 @@ def _summable(x: object, dtype: DTypeLike | None) -> Any:
     value = operand(x)
     if isinstance(dtype, bool):
         raise ParameterError(f"the third argument is dtype: write keepdims={dtype}", "dtype")
-    if dtype is None and value.dtype.is_float:
+    if dtype is None and (value.dtype.is_float or value.dtype is DType.UINT64):
         return value
     return value.astype(DType.INT64 if dtype is None else dtype, copy=False)
 
@@ -46,6 +48,19 @@ def _position(command: type[cmd.argmax | cmd.argmin], x: Any, axis: int | None, 
         return apply(command(axis=axis, keepdims=keep), x)
     position = apply(command(axis=0, keepdims=keep), ravel(x))
     return reshape(position, (1,) * x.ndim) if keep else position
+
+
+def _scan(command: type[Scan], x: Any, axis: int | None) -> Any:
+    return apply(command(axis=0 if axis is None else axis), ravel(x) if axis is None else x)
+
+
+def _cumulative(command: type[Scan], x: Any, axis: int | None, initial: int | None) -> Any:
+    if axis is None and x.ndim > 1:
+        raise ParameterError(f"axis is required for an x of rank {x.ndim}", "axis")
+    totals = _scan(command, x, axis)
+    along = axis_in(axis or 0, totals.ndim)
+    margins = [(int(each == along), 0) for each in range(totals.ndim)]
+    return totals if initial is None else pad(totals, margins, constant_values=initial)
 
 
 @public
@@ -156,8 +171,19 @@ def argmin(x: Input[R], /, axis: int | None = None, *, keepdims: bool = False) -
 @public
 def cumsum(x: Input[R], /, axis: int | None = None, dtype: DTypeLike | None = None) -> R:
     """The cumulative sums along `axis`, or without one over all elements in row-major order."""
-    value = _summable(x, dtype)
-    return apply(cmd.cumsum(0), ravel(value)) if axis is None else apply(cmd.cumsum(axis), value)
+    return _scan(cmd.cumsum, _summable(x, dtype), axis)
+
+
+@public
+def cumprod(x: Input[R], /, axis: int | None = None, dtype: DTypeLike | None = None) -> R:
+    """The cumulative products along `axis`, or without one over all elements in row-major order."""
+    return _scan(cmd.cumprod, _summable(x, dtype), axis)
+
+
+@public
+def logcumsumexp(x: Input[R], /, axis: int | None = None) -> R:
+    """`log(cumsum(exp(x), axis))`, even where the exponentials would overflow."""
+    return _scan(cmd.logcumsumexp, floating(x), axis)
 
 
 @public
@@ -170,13 +196,20 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> R:
     """The array API's `cumsum`. With `include_initial`, the sums start with a 0."""
-    value = operand(x)
-    if axis is None and value.ndim > 1:
-        raise ParameterError(f"axis is required for an x of rank {value.ndim}", "axis")
-    sums = cumsum(value, axis, dtype)
-    along = axis_in(axis or 0, sums.ndim)
-    margins = [(int(each == along), 0) for each in range(sums.ndim)]
-    return pad(sums, margins) if include_initial else sums
+    return _cumulative(cmd.cumsum, _summable(x, dtype), axis, 0 if include_initial else None)
+
+
+@public
+def cumulative_prod(
+    x: Input[R],
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> R:
+    """The array API's `cumprod`. With `include_initial`, the products start with a 1."""
+    return _cumulative(cmd.cumprod, _summable(x, dtype), axis, 1 if include_initial else None)
 
 
 @public

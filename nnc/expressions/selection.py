@@ -10,11 +10,12 @@ from nnc import cmd
 from nnc.core import shapes
 from nnc.core.creation import tensor
 from nnc.core.dims import Size
-from nnc.core.dtypes import INDICES, INTEGERS, DType, DTypeLike
+from nnc.core.dtypes import INTEGERS, DTypeLike
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import format_shape
 from nnc.expressions.dispatch import apply, device_of, placed
 from nnc.expressions.manipulation import broadcast_to, ravel
+from nnc.expressions.promotion import as_indices
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
 
 
@@ -23,7 +24,7 @@ def _indices(indices: object, *peers: object) -> Any:
     is_empty_list = isinstance(indices, list | tuple) and not value.size
     if value.dtype not in INTEGERS and not is_empty_list:
         raise DTypeError(f"indices must be integers, found {value.dtype}")
-    return value if value.dtype in INDICES else value.astype(DType.INT64)
+    return as_indices(value)
 
 
 def _along(x: object, axis: int | None, *peers: object) -> tuple[Any, int]:

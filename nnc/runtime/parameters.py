@@ -67,6 +67,7 @@ class StoredTensor(SharedTensor):
     __ifloordiv__, __imod__ = map(_in_place, ("__ifloordiv__", "__imod__"))
     __imatmul__, __iand__ = map(_in_place, ("__imatmul__", "__iand__"))
     __ior__, __ixor__ = map(_in_place, ("__ior__", "__ixor__"))
+    __ilshift__, __irshift__ = map(_in_place, ("__ilshift__", "__irshift__"))
 
     def overwrite(self, action: Callable[[Tensor], T]) -> T:
         """Calls `action` with a writable view of these elements, and has every plan notice."""

@@ -82,3 +82,4 @@ class TracedSymbol(Symbol):
     __itruediv__, __ifloordiv__ = map(_in_place, (operator.truediv, operator.floordiv))
     __imod__, __ipow__, __imatmul__ = map(_in_place, (operator.mod, operator.pow, operator.matmul))
     __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))

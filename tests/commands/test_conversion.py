@@ -28,7 +28,7 @@ def on_views(target, command, x, shape, dtype):
 def test_every_pair_of_dtypes(target):
     values = generator().integers(0, 128, (5, 19)) / np.array([[1], [1], [2], [4], [128]])
     for source, dtype in itertools.product(EVERY_DTYPE, EVERY_DTYPE):
-        x = rounded(values if "uint8" in (source, dtype) else values * [*[1, -1] * 9, 0], source)
+        x = rounded(values if "uint" in source + dtype else values * [*[1, -1] * 9, 0], source)
         expected = rounded(x.astype(np.float64), dtype)
         backward = cmd.datatype_conversion().backward
         for command in [cmd.datatype_conversion(), *[backward] * (dtype in FLOATS)]:

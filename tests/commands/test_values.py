@@ -37,6 +37,7 @@ WITHOUT_FLOAT_INPUTS = WITHOUT_AXES | {
     *["logical_and", "logical_not", "logical_or", "logical_xor"],
     *["convolution_integer", "gemm_integer"],
     *["compression_lssc.backward", "trunc_div"],
+    *["bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"],
 }
 
 

@@ -103,7 +103,7 @@ def test_repr():
         (lambda: nnc.tensor(["1"]), nnc.DTypeError, "real numbers"),
         (lambda: nnc.tensor([1j]), nnc.DTypeError, "real numbers"),
         (lambda: nnc.tensor([None], "float32"), nnc.DTypeError, "real numbers"),
-        (lambda: nnc.tensor(np.zeros(2, np.int16)), nnc.DTypeError, "int16"),
+        (lambda: nnc.tensor(np.zeros(2, np.longdouble)), nnc.DTypeError, "float128"),
     ],
 )
 def test_refusals(make, kind, pattern):

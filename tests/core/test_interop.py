@@ -140,10 +140,10 @@ def test_export_refusals_are_buffer_errors():
         nnc.zeros(2).__dlpack__(dl_device=(2, 0))
 
 
-@pytest.mark.parametrize("source", [[1.0], np.zeros(2, np.int16), np.zeros(2, np.complex64)])
+@pytest.mark.parametrize("source", [[1.0], np.zeros(2, np.complex64)])
 @IMPORTS
 def test_import_refusals(source, to_nnc):
-    with pytest.raises(nnc.Error, match=r"list|int16|complex64|not supported"):
+    with pytest.raises(nnc.Error, match=r"list|complex64|not supported"):
         to_nnc(source)
 
 

@@ -26,6 +26,7 @@ def top_k(x, k):
 class Peer:
     """NumPy, with the functions and arguments that it lacks."""
 
+    logcumsumexp = staticmethod(lambda x, axis: np.log(np.exp(x).cumsum(axis)))
     detach = staticmethod(np.array)
     erf = staticmethod(np.vectorize(math.erf, otypes="d"))
     sigmoid = staticmethod(lambda x: 1 / (1 + np.exp(-1.0 * x)))
@@ -48,11 +49,16 @@ UNARY = """
     abs absolute negative positive sign square sqrt exp log sin cos tan atan arctan tanh erf sigmoid
     isnan isinf isfinite floor ceil trunc round logical_not detach ravel flatten flip transpose
     zeros_like ones_like sum prod mean var std logsumexp any all count_nonzero cumsum log2 log10
-    log1p expm1
+    log1p expm1 asin acos sinh cosh asinh acosh atanh arcsin arccos arcsinh arccosh arctanh cumprod
 """.split()  # noqa: SIM905
 BINARY = """
     add subtract multiply divide floor_divide remainder mod fmod maximum minimum equal not_equal
-    less less_equal greater greater_equal logical_and logical_or logical_xor outer
+    less less_equal greater greater_equal logical_and logical_or logical_xor outer atan2
+    arctan2
+""".split()  # noqa: SIM905
+
+BITWISE = """
+    bitwise_and bitwise_or bitwise_xor left_shift right_shift bitwise_left_shift bitwise_right_shift
 """.split()  # noqa: SIM905
 
 # These take any shape. `x` and `y` have one shape, and `m` is the module.
@@ -60,6 +66,8 @@ ANY_SHAPE = [
     *(f"m.{name}(x)" for name in UNARY),
     *(f"m.{name}(x, y)" for name in BINARY),
     "m.reciprocal(x * 1.0), m.pow(abs(x), 2), m.power(2.0, x), m.maximum(x, 0), m.subtract(1, x)",
+    *(f"m.{name}(x.astype('int16'), abs(y).astype('uint8'))" for name in BITWISE),
+    "m.bitwise_invert(x.astype('int8')), m.bitwise_not(x > 0), m.invert(abs(x).astype('uint32'))",
     "m.where(x > 0, x, y), m.where(x, 1, y), m.where(x > y, 1.5, 0)",
     "m.clip(x, -1, 2), x.clip(max=0.5), m.clip(x, y, 1), m.clip(x, 2, 1), m.clip(x, -1e9, 1e9)",
     "m.full_like(x, 3), m.zeros_like(x, 'int32'), m.empty_like(x) * 0 > 1, m.astype(x, 'float64')",
@@ -77,6 +85,8 @@ RANK_3 = [
     "m.argmin(x, -1, keepdims=True)",
     "x.var(1), x.std(-1, ddof=1), m.var(x, 2, correction=1), x.any(0), x.all((0, 1))",
     "x.cumsum(1), m.cumulative_sum(x, axis=0, include_initial=True), m.count_nonzero(x, 1)",
+    "x.cumprod(0), m.cumulative_prod(x, axis=1, include_initial=True), m.logcumsumexp(x, 2)",
+    "m.linalg.det(x[:, :2, :2])",
     "m.softmax(x), m.log_softmax(x, 1), m.logsumexp(x, 1, keepdims=True), m.round(x * 7, -1)",
     "m.reshape(x, (x.shape[0], 12)), m.reshape(x.T, (12, x.shape[0])), m.flatten(x, 1)",
     "*m.nonzero(x > 0), m.flatnonzero(x < 0), m.argwhere(x > 1), m.compress(x[:, 0, 0] > 0, x, 0)",

@@ -32,7 +32,10 @@ def run(y, **feed):
         ("float16", "float64", "float64"),
         ("float16", "bfloat16", "float32"),
         ("int64", "float16", "float16"),
-        ("int8", "uint8", "int32"),
+        ("int8", "uint8", "int16"),
+        ("uint16", "int8", "int32"),
+        ("int64", "uint32", "int64"),
+        ("uint8", "uint64", "uint64"),
         ("uint8", "int64", "int64"),
         ("bool", "int8", "int8"),
         ("float16", 2.5, "float16"),
@@ -56,7 +59,7 @@ def test_promotion(a, b, dtype):
 @pytest.mark.parametrize("dtype", EVERY_DTYPE)
 def test_numbers_lists_and_arrays_join_a_tensor_on_its_device(target, dtype):
     ones = target.tensor([1, 1], dtype)
-    results = [ones + 2, 4 - ones, ones * [3, 3], ones / 2 * 6, ones + np.full(2, 2, "int8")]
+    results = [ones + 2, 4 - ones, ones * [3, 3], ones / 2 * 6, ones + np.full(2, 2, "uint8")]
     assert [(y.device, y.tolist()) for y in results] == [(target.device, [3, 3])] * 5
 
 

@@ -161,7 +161,7 @@ def test_backward_nodes_empty_slots_and_declared_outputs(load):
 
 @pytest.mark.parametrize("name", ["my w.safetensors", "my w.npz"])
 def test_weights_lie_beside_the_file(tmp_path, name):
-    held = WEIGHTS | {"unused": np.zeros(2, np.uint16)}
+    held = WEIGHTS | {"unused": np.zeros(2, np.complex64)}
     if name.endswith("npz"):
         np.savez(tmp_path / name, **held | {"w": np.asfortranarray(held["w"].astype(">f4"))})
     else:

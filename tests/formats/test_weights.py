@@ -96,8 +96,6 @@ def test_a_bad_index_is_named(load, text, message):
     [
         ("F8_E4M3", 1, "float8_e4m3"),
         ("F8_E5M2", 1, "float8_e5m2"),
-        ("I16", 2, "int16"),
-        ("U32", 4, "uint32"),
     ],
 )
 def test_a_dtype_that_nnc_lacks_stops_only_what_needs_it(load, code, size, name):

@@ -46,7 +46,10 @@ def runtime_schemas():
 def schemas_by_opset(name):
     opsets = range(OPERATORS[name].since, NEWEST_OPSET + 1)
     own = dict.fromkeys(opsets, runtime_schemas()[name]) if name in runtime_schemas() else {}
-    return own | {n: onnx.defs.get_schema(name, n) for n in opsets if onnx.defs.has(name, n)}
+    domain, _, bare = name.rpartition(".")
+    return own | {
+        n: onnx.defs.get_schema(bare, n, domain) for n in opsets if onnx.defs.has(bare, n, domain)
+    }
 
 
 def table_text():

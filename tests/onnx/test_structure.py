@@ -49,7 +49,7 @@ def test_a_long_chain_may_come_last_to_first(tmp_path):
 )
 def test_what_no_output_needs_is_not_looked_at(unread, tmp_path):
     text = f"{SIGNATURE} {{ s = Sigmoid(x) {unread} y = Mul(x, s) }}"
-    assert commands(nnc.load(write(tmp_path, text, small=np.ones(2, np.uint16)))) == ["swish"]
+    assert commands(nnc.load(write(tmp_path, text, small=np.ones(2, np.complex64)))) == ["swish"]
 
 
 SOFTMAX = "F <dim: int = 0> (a) => (b) { b = Softmax<axis: int = @dim>(a) }"

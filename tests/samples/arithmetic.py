@@ -25,6 +25,15 @@ def halves(rng, shape, dtype):
     return rng.integers(-9, 10, shape) / 2
 
 
+def uniform(low, high):
+    return lambda rng, shape, dtype: rng.uniform(low, high, shape)
+
+
+def shifts(rng, shape, dtype):
+    """Up to every dtype's width, and beyond it on either side."""
+    return rng.integers(-3, 68, shape)
+
+
 def lowest(rng, shape, dtype):
     return np.full(shape, -1000 if "float" in dtype else np.iinfo(dtype).min)
 
@@ -57,6 +66,12 @@ for command in (cmd.floor(), cmd.ceil(), cmd.round()):
 for command in (cmd.sin(), cmd.cos(), cmd.atan()):
     routine(command, draw=scaled(10), magnitudes=relative)
 routine(cmd.tan(), draw=scaled(0.4), magnitudes=relative)
+for command in (cmd.sinh(), cmd.cosh(), cmd.asinh(), cmd.expm1()):
+    routine(command, draw=scaled(2), magnitudes=relative)
+for command in (cmd.asin(), cmd.acos(), cmd.atanh(), cmd.log1p()):
+    routine(command, draw=uniform(-0.9, 0.9), magnitudes=relative)
+routine(cmd.acosh(), draw=uniform(1.1, 9), magnitudes=relative)
+routine(cmd.bitwise_not(), dtypes=INTEGERS, magnitudes=exact)
 routine(cmd.erf(), magnitudes=saturating)
 routine(cmd.reciprocal(), draw=positive, magnitudes=relative)
 
@@ -83,3 +98,9 @@ broadcasting(
     dtypes=INTEGERS,
     magnitudes=exact,
 )
+broadcasting(cmd.atan2(), magnitudes=broadcast_terms)
+for command in (cmd.bitwise_and(), cmd.bitwise_or(), cmd.bitwise_xor()):
+    broadcasting(command, dtypes=INTEGERS, magnitudes=exact)
+for command in (cmd.left_shift(), cmd.right_shift()):
+    within = Case(command, (201,), Operand((201,), shifts))
+    broadcasting(command, within, dtypes=INTEGERS, magnitudes=exact)

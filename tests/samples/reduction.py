@@ -133,3 +133,28 @@ samples(
     dtypes=NUMBERS,
     magnitudes=sum_of_terms,
 )
+
+
+def scans(declaration, draw, *further, **fields):
+    def case(shape, *parameters):
+        return Case(declaration(*parameters), Operand(shape, draw))
+
+    small = [case((7,), 0), case((2, 0), 1), case((3, 5), -1, True), case((4, 1, 3), 0, True, True)]
+    samples(declaration, small=[*small, *further], edges=[case((3, 67, 35), 1)], **fields)
+
+
+def about_the_exponents(trial):
+    """A logarithm near 0 is accurate beside 1, and beside the exponents that it comes from."""
+    if trial.command.is_backward:
+        return [4 * trial.absolute("dy").expected[0]]
+    return [abs(trial.expected[0]) + 4]
+
+
+scans(
+    cmd.cumprod,
+    near_one,
+    Case(cmd.cumprod(1, reverse=True), Operand((5, 4), few_values)),
+    dtypes=NUMBERS,
+    magnitudes=sum_of_terms,
+)
+scans(cmd.logcumsumexp, noise, magnitudes=about_the_exponents)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nnc.backends.axes import DTYPE_CODES, axes_of, coalesce, count, loop_nest, single
-from nnc.backends.lowering.primitives import WIDE, Primitives
+from nnc.backends.lowering.primitives import Primitives, wide_dtype
 from nnc.backends.region import Region
-from nnc.core.dtypes import DType
 from nnc.native import lib
 
 
@@ -30,5 +29,5 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
         "starts": loop_nest(starts),
         "dtype": DTYPE_CODES[source.dtype],
     }
-    real, cost = WIDE if source.dtype.is_float else DType.INT64, 4 * run * source.shape[axis]
+    real, cost = wide_dtype(source.dtype), 4 * run * source.shape[axis]
     builder.for_each(kernel, real, "nnc_scan", fields, count(starts), cost, *operands)

@@ -121,7 +121,8 @@ class _NumberParser:
     def read(self) -> Array:
         # Integers never pass through a float, which would round those of over 53 bits.
         parse = float if self._dtype.is_float else int
-        values: array.array[Any] = array.array("d" if self._dtype.is_float else "q")
+        code = "d" if self._dtype.is_float else "Q" if self._dtype is DType.UINT64 else "q"
+        values: array.array[Any] = array.array(code)
         lines = []
         for line, cells in self._table.cells(self._columns):
             lines.append(line)
@@ -171,7 +172,7 @@ class _NumberParser:
             number = self._parse(_normalise(cell))
         except ValueError as fault:
             raise self._table.error(line, column, f"{brief(cell)} {fault}") from None
-        if not self._dtype.is_float and not _is_int64(number):
+        if not self._dtype.is_float and not _fits_64_bits(number, self._dtype):
             raise self._table.error(line, column, f"{self._dtype} cannot hold {brief(cell)}")
         return number
 
@@ -200,5 +201,6 @@ def _possible_marks(text: str) -> list[str]:
     return [mark for mark, number in _NUMBER_PATTERNS.items() if number.fullmatch(text)]
 
 
-def _is_int64(number: Decimal) -> bool:
-    return number.is_finite() and -(2**63) <= number < 2**63 and number == number.to_integral()
+def _fits_64_bits(number: Decimal, dtype: DType) -> bool:
+    low = 0 if dtype is DType.UINT64 else -(2**63)
+    return number.is_finite() and low <= number < low + 2**64 and number == number.to_integral()

@@ -28,7 +28,13 @@ _DTYPES = {
     for each in DType
 }
 # The lists that hold values where there is no `raw_data`. All other dtypes are in `int32_data`.
-_LISTS = {DType.FLOAT32: "float_data", DType.FLOAT64: "double_data", DType.INT64: "int64_data"}
+_LISTS = {
+    DType.FLOAT32: "float_data",
+    DType.FLOAT64: "double_data",
+    DType.INT64: "int64_data",
+    DType.UINT32: "uint64_data",
+    DType.UINT64: "uint64_data",
+}
 # The location of external data that lies in the model's own file. No file can have this name.
 _OWN_FILE = "\0"
 

@@ -32,6 +32,10 @@ _ABBREVIATIONS = {
     DType.FLOAT64: ("f64", "64f"),
     DType.INT8: ("i8", "8s"),
     DType.UINT8: ("u8", "8u"),
+    DType.INT16: ("i16", "16s"),
+    DType.UINT16: ("u16", "16u"),
+    DType.UINT32: ("u32", "32u"),
+    DType.UINT64: ("u64", "64u"),
     DType.INT32: ("i32", "32s"),
     DType.INT64: ("i64", "64s"),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nnc import cmd
+from nnc.commands.framework import rules
 from nnc.formats.onnx.converter import Op, operator, same_as, with_attributes
 from nnc.ir.symbols import Symbol
 
@@ -64,6 +65,34 @@ def _swish(op: Op, x: Symbol) -> Symbol:
         return op.apply(cmd.swish(), x)
     gate = op.apply(cmd.sigmoid(), op.scaled(wide := op.widened(x), alpha))
     return op.cast(op.apply(cmd.mul(), wide, gate), x.dtype)
+
+
+@operator("ThresholdedRelu")
+def _thresholded_relu(op: Op, x: Symbol) -> Symbol:
+    passes = op.apply(cmd.greater(), x, op.constant(op.attribute("alpha"), x.dtype))
+    return op.apply(cmd.where(), passes, x, op.constant(0, x.dtype))
+
+
+@operator("Shrink")
+def _shrink(op: Op, x: Symbol) -> Symbol:
+    limit, bias = op.attribute("lambd"), op.attribute("bias")
+    wide = op.widened(x)
+    # 64-bit integers stay exact, as long as the bias has no fraction.
+    terms = x if not x.dtype.is_float and float(bias).is_integer() else wide
+    y, one = op.constant(0, terms.dtype), op.constant(1, terms.dtype)
+    for comparison, side in ((cmd.greater(), 1), (cmd.less(), -1)):
+        is_beyond = op.apply(comparison, wide, op.constant(side * limit, wide.dtype))
+        y = op.apply(cmd.where(), is_beyond, op.apply(cmd.add(beta=-side * bias), terms, one), y)
+    return op.cast(y, x.dtype)
+
+
+@operator("GeGLU", "SwiGLU")
+def _gated_linear_unit(op: Op, gate: Symbol, x: Symbol) -> Symbol:
+    rules.require_spec("B", x.spec, gate.spec)
+    wide = op.widened(gate)
+    is_gelu = op.type == "GeGLU"
+    opening = op.apply(cmd.gelu(op.attribute("approximate")), wide) if is_gelu else _swish(op, wide)
+    return op.cast(op.apply(cmd.mul(), opening, op.widened(x)), x.dtype)
 
 
 @operator("Clip")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nnc import cmd
+from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, format_shape
@@ -58,3 +59,20 @@ def _kernel(op: Op, x: Symbol, w: Symbol) -> Shape:
             f"{format_shape(x.shape)} and {format_shape(kernel)}"
         )
     return kernel
+
+
+@operator("CausalConvWithState")
+def _causal_convolution(
+    op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None, past: Symbol | None = None
+) -> tuple[Symbol, Symbol]:
+    if x.ndim != 3 or w.ndim != 3 or not isinstance(channels := w.shape[0], int):
+        raise ShapeError(f"expected [B, C, L] and [C, 1, K], found {x.spec} and {w.spec}")
+    command = cmd.convolution(dilation=op.attribute("dilation", 1), groups=channels)
+    is_gated = op.choice("activation", "none", "silu", "swish") != "none"
+    history = (*x.shape[:2], (w.shape[2] - 1) * op.attribute("dilation", 1))
+    rules.require_shape("past_state", past and past.spec, history)
+    whole = op.apply(cmd.concat(2), past or op.constant(0, x.dtype).expand(history), x)
+    if x.shape[2] == 0:
+        return x, whole
+    y = op.apply(command, *(each and op.widened(each) for each in (whole, w, bias)))
+    return op.cast(op.apply(cmd.swish(), y) if is_gated else y, x.dtype), whole[..., x.shape[2] :]

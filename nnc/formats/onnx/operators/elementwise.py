@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from nnc import cmd
-from nnc.core.dtypes import DType
+from nnc.core.dtypes import INTEGERS, UNSIGNED, DType
 from nnc.core.errors import ParameterError
 from nnc.formats.onnx.converter import Op, operator, same_as
 from nnc.formats.onnx.model_file import dtype_of
@@ -31,6 +31,15 @@ same_as("Sin", cmd.sin())
 same_as("Cos", cmd.cos())
 same_as("Tan", cmd.tan())
 same_as("Atan", cmd.atan())
+same_as("Asin", cmd.asin())
+same_as("Acos", cmd.acos())
+same_as("Sinh", cmd.sinh())
+same_as("Cosh", cmd.cosh())
+same_as("Asinh", cmd.asinh())
+same_as("Acosh", cmd.acosh())
+same_as("Atanh", cmd.atanh())
+same_as("Expm1", cmd.expm1())
+same_as("Log1p", cmd.log1p())
 same_as("IsNaN", cmd.isnan())
 same_as("Equal", cmd.equal())
 same_as("Less", cmd.less())
@@ -41,6 +50,22 @@ same_as("And", cmd.logical_and())
 same_as("Or", cmd.logical_or())
 same_as("Xor", cmd.logical_xor())
 same_as("Not", cmd.logical_not())
+same_as("BitwiseAnd", cmd.bitwise_and())
+same_as("BitwiseOr", cmd.bitwise_or())
+same_as("BitwiseXor", cmd.bitwise_xor())
+same_as("BitwiseNot", cmd.bitwise_not())
+
+
+@operator("BitShift")
+def _bit_shift(op: Op, a: Symbol, b: Symbol) -> Symbol:
+    is_left = op.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return op.apply(cmd.left_shift() if is_left else cmd.right_shift(), a, b)
+
+
+@operator("BitCast")
+def _bit_cast(op: Op, x: Symbol) -> Symbol:
+    dtype = dtype_of(op.attribute("to"))
+    return x if dtype is x.dtype else op.apply(cmd.bitcast(dtype), x)
 
 
 @operator("Div")
@@ -54,6 +79,8 @@ def _pow(op: Op, base: Symbol, exponent: Symbol) -> Symbol:
         return op.apply(cmd.pow(), base, exponent)
     holds_both = base.dtype is DType.FLOAT32 and exponent.dtype is not DType.FLOAT64
     dtype = DType.FLOAT32 if holds_both else DType.FLOAT64
+    if base.dtype in INTEGERS and exponent.dtype in INTEGERS:  # which a float would round
+        dtype = DType.UINT64 if exponent.dtype in UNSIGNED else DType.INT64
     return op.cast(op.apply(cmd.pow(), op.cast(base, dtype), op.cast(exponent, dtype)), base.dtype)
 
 

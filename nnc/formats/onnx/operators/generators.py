@@ -11,7 +11,7 @@ from nnc import cmd
 from nnc.core import dims
 from nnc.core.dims import Dim, floats
 from nnc.core.dtypes import DType
-from nnc.core.errors import ParameterError
+from nnc.core.errors import ParameterError, ShapeError
 from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.float_arithmetic import as_integer
 from nnc.formats.onnx.model_file import dtype_of
@@ -80,9 +80,11 @@ def _count(*arguments: Any) -> Any:
     return -((first - last) // step)
 
 
-@operator("RandomNormalLike")
-def _random_normal_like(op: Op, like: Symbol) -> Symbol:
-    code, seed = op.attribute("dtype"), op.attribute("seed")
-    bits = None if seed is None else int(np.float32(seed).view(np.int32))
-    command = cmd.random_normal(op.attribute("mean"), op.attribute("scale"), bits)
-    return op.make(command, like.shape, dtype_of(code) if code else like.dtype)
+@operator("EyeLike")
+def _eye_like(op: Op, like: Symbol) -> Symbol:
+    if like.ndim != 2:
+        raise ShapeError(f"the input must be a matrix, found {like.spec}")
+    code, (height, width) = op.attribute("dtype"), like.shape
+    ones = op.make(cmd.arange(op.attribute("k")), (height,), DType.INT64)
+    is_one = op.apply(cmd.equal(), ones[:, None], op.make(cmd.arange(), (width,), DType.INT64))
+    return op.cast(is_one, dtype_of(code) if code else like.dtype)

@@ -8,6 +8,7 @@ from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import INDICES, DType
+from nnc.core.errors import DTypeError
 from nnc.formats.onnx.converter import Op, operator, with_attributes
 from nnc.formats.onnx.operators.reshaping import sliced
 from nnc.ir.symbols import Symbol
@@ -29,13 +30,15 @@ def _gather_nd(op: Op, x: Symbol, indices: Symbol) -> Symbol:
     return op.apply(cmd.gather_nd(op.attribute("batch_dims", 0)), x, indices)
 
 
-@operator("ScatterElements", "ScatterND")
+@operator("Scatter", "ScatterElements", "ScatterND")
 def _scatter(op: Op, x: Symbol, indices: Symbol, updates: Symbol) -> Symbol:
     is_nd = op.type == "ScatterND"
     command = cmd.scatter_nd() if is_nd else cmd.scatter_elements(op.attribute("axis"))
     reduction = op.choice("reduction", "none", "add", "mul", "min", "max", "mean", default="none")
     if reduction != "mean":
         return op.apply(command.replace(reduction=reduction), x, indices, updates)
+    if x.dtype is DType.UINT64:
+        raise DTypeError("the mean of uint64 is not supported")
     add, wide = command.replace(reduction="add"), DType.FLOAT64 if x.dtype.is_float else DType.INT64
     total = op.apply(add, op.cast(x, wide), indices, op.cast(updates, wide))
     one = op.constant(1, wide)

@@ -1,14 +1,17 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 from nnc import cmd
 from nnc.commands.framework import rules
+from nnc.core import dims
 from nnc.core.dtypes import NUMBERS
 from nnc.core.errors import ShapeError
 from nnc.expressions.einsum import einsum, matrix_product
-from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.converter import Op, operator, same_as
 from nnc.ir.symbols import Symbol
+
+same_as("Det", cmd.det())
 
 
 @operator("MatMul")
@@ -42,3 +45,23 @@ def _gemm(op: Op, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
         rules.require_broadcast("C", c.spec, y.spec)
         return op.apply(cmd.add(alpha, beta), y, c)
     return op.scaled(y, alpha)
+
+
+@operator("GroupedMatMul")
+def _grouped_product(
+    op: Op, x: Symbol, weights: Symbol, groups: Symbol, bias: Symbol | None = None
+) -> Symbol:
+    if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2):
+        found = f"{x.spec}, {weights.spec} and {groups.spec}"
+        raise ShapeError(
+            f"input, weights and group_indices must have rank 2, 3 and 2, found {found}"
+        )
+    rules.require_shape("group_indices", groups.spec, (x.shape[0], groups.shape[1]))
+    product, pick = cmd.gemm(transpose_b=bool(op.attribute("transB"))), cmd.index_select(0)
+    if dims.at_most(dims.product(groups.shape), weights.shape[0]):
+        # Few rows copy the matrices that they need. More of them would copy each many times.
+        picked = op.apply(pick, weights, groups)
+        addend = bias and op.apply(pick, bias, groups)[:, :, None]
+        return op.apply(product, x[:, None, None], picked, addend)[:, :, 0]
+    every = op.apply(product, x, weights, bias and bias[:, None]).permute(1, 0, 2)
+    return op.apply(cmd.gather_nd(batch_dims=1), every, groups[..., None])

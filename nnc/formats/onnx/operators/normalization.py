@@ -18,15 +18,41 @@ from nnc.ir.symbols import Symbol
 with_attributes("LRN", cmd.lrn, "size", "alpha", "beta", "bias")
 
 
-@operator("Softmax", "LogSoftmax")
+@operator("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(op: Op, x: Symbol) -> Symbol:
     axis = shapes.axis_of(op.attribute("axis"), x.ndim)
-    declaration = cmd.softmax if op.type == "Softmax" else cmd.log_softmax
     if axis == x.ndim - 1 or op.version >= 13:
-        return op.apply(declaration(-1 if axis == x.ndim - 1 else axis), x)
+        return _along_axis(op, x, -1 if axis == x.ndim - 1 else axis)
     # Until opset 13 it ran over all the axes from this one on.
     rows = reshaped(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
-    return reshaped(op.apply(declaration(), rows), x.shape)
+    return reshaped(_along_axis(op, rows, -1), x.shape)
+
+
+def _along_axis(op: Op, x: Symbol, axis: int) -> Symbol:
+    if op.type != "Hardmax":
+        return op.apply((cmd.softmax if op.type == "Softmax" else cmd.log_softmax)(axis), x)
+    if x.shape[axis] == 0:
+        return x
+    first = op.apply(cmd.argmax(axis=axis, keepdims=False), x)
+    return op.apply(cmd.one_hot(x.shape[axis], axis), first, op.constant([0, 1], x.dtype))
+
+
+@operator("LpNormalization")
+def _lp_normalization(op: Op, x: Symbol) -> Symbol:
+    declaration = cmd.reduce_norm1 if op.choice("p", 1, 2) == 1 else cmd.reduce_norm2
+    norm = op.apply(declaration(op.attribute("axis")), wide := op.widened(x))
+    is_zero = op.apply(cmd.equal(), norm, op.constant(0, wide.dtype))
+    divisor = op.apply(cmd.masked_fill(1), norm, is_zero)
+    return op.cast(op.apply(cmd.ewdiv(), wide, divisor), x.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_normalization(op: Op, x: Symbol) -> Symbol:
+    axes, wide = op.attribute("axes") or None, op.widened(x)
+    centred = op.apply(cmd.sub(), wide, op.apply(cmd.reduce_mean(axes), wide))
+    deviation = op.apply(cmd.reduce_std(axes, correction=0), wide)
+    epsilon = op.constant(op.attribute("epsilon", 1e-9), wide.dtype)
+    return op.cast(op.apply(cmd.ewdiv(), centred, op.apply(cmd.add(), deviation, epsilon)), x.dtype)
 
 
 @operator("BatchNormalization", since=7)

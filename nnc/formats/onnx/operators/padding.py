@@ -1,4 +1,4 @@
-"""Pad, Tile and Trilu."""
+"""Pad, CenterCropPad, Tile and Trilu."""
 
 from __future__ import annotations
 
@@ -52,6 +52,21 @@ def _cropped(x: Symbol, removed: list[list[Size]]) -> Symbol:
             raise ShapeError(f"cannot remove {before} and {after} from an axis of size {size}")
         parts.append(slice(before or None, size - after if after else None))
     return x[tuple(parts)] if any(map(any, removed)) else x
+
+
+@operator("CenterCropPad")
+def _center_crop_pad(op: Op, x: Symbol, shape: Symbol) -> Symbol:
+    axes = shapes.axes_of(op.attribute("axes", range(x.ndim)), x.ndim)
+    if len(sizes := op.sizes(shape, "the shape")) != len(axes):
+        raise ShapeError(f"the shape must have {len(axes)} entries, found {len(sizes)}")
+    wanted = dict(zip(axes, sizes, strict=True))
+    growth = [wanted.get(axis, size) - size for axis, size in enumerate(x.shape)]
+    added, removed = (
+        [[total // 2, total - total // 2] for total in (dims.larger(sign * g, 0) for g in growth)]
+        for sign in (1, -1)
+    )
+    y = _cropped(x, removed)
+    return op.apply(cmd.pad(added), y) if any(map(any, added)) else y
 
 
 @operator("Tile", since=6)

@@ -1,4 +1,4 @@
-"""Reductions, and running sums."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from nnc.commands.elementwise import range_of
 from nnc.commands.reduction import Reduction
 from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
-from nnc.formats.onnx.converter import Op, operator
+from nnc.formats.onnx.converter import Op, operator, with_attributes
 from nnc.formats.onnx.operators.reshaping import sliced
 from nnc.ir.symbols import Symbol
 
@@ -30,9 +30,14 @@ def _reduce_mean(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
     if x.dtype.is_float:
         return op.apply(_command(op, cmd.reduce_mean, axes), x)
     command = _command(op, cmd.reduce_sum, axes)
-    count = op.constant(dims.product(x.shape[axis] for axis in command.axes(x.ndim)), DType.INT64)
-    total = op.apply(command, op.cast(x, DType.INT64))
-    return op.cast(op.apply(cmd.trunc_div(), total, count), x.dtype)
+    wide = DType.UINT64 if x.dtype is DType.UINT64 else DType.INT64
+    count = op.constant(dims.product(x.shape[axis] for axis in command.axes(x.ndim)), wide)
+    if wide is DType.INT64:
+        total = op.apply(command, op.cast(x, wide))
+        return op.cast(op.apply(cmd.trunc_div(), total, count), x.dtype)
+    # Quotients and remainders are summed apart, since the plain sum may pass 2^64.
+    whole, rest = (op.apply(command, op.apply(c, x, count)) for c in (cmd.trunc_div(), cmd.mod()))
+    return op.apply(cmd.add(), whole, op.apply(cmd.trunc_div(), rest, count))
 
 
 @operator("ReduceMax", "ReduceMin")
@@ -85,7 +90,11 @@ def _extreme_position(op: Op, x: Symbol) -> Symbol:
     return op.apply(cmd.sub(), op.constant(x.shape[axis] - 1, DType.INT64), from_the_end)
 
 
-@operator("CumSum")
-def _cumsum(op: Op, x: Symbol, axis: Symbol) -> Symbol:
+with_attributes("LogCumSumExp", cmd.logcumsumexp, "axis")
+
+
+@operator("CumSum", "CumProd")
+def _scan(op: Op, x: Symbol, axis: Symbol) -> Symbol:
     exclusive, reverse = bool(op.attribute("exclusive")), bool(op.attribute("reverse"))
-    return op.apply(cmd.cumsum(op.number(axis, "the axis"), exclusive, reverse), x)
+    declaration = cmd.cumsum if op.type == "CumSum" else cmd.cumprod
+    return op.apply(declaration(op.number(axis, "the axis"), exclusive, reverse), x)

@@ -44,8 +44,8 @@ def _resize(
     roi, scales, sizes = (s if s and 0 not in s.shape else None for s in (roi, scales, sizes))
     if (scales is None) == (sizes is None):
         raise ParameterError("give exactly one of scales and sizes")
-    if x.dtype is DType.INT64:
-        raise DTypeError("int64 is not supported")
+    if x.dtype in (DType.INT64, DType.UINT64):
+        raise DTypeError(f"{x.dtype} is not supported")
     options, kind = _options(op, has_sizes=bool(sizes)), "size" if sizes else "scale"
     axes = shapes.axes_of(op.attribute("axes", range(x.ndim)), x.ndim)
     amounts = op.sizes(sizes, "sizes") if sizes else _scales(op, scales)
