@@ -1,4 +1,4 @@
-"""Resampling: resizing images, and RoI align."""
+"""Resampling: resizing images, and pooling their regions of interest."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from nnc.core.dims import Size, floats
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import MAX_ELEMENTS, Spec, format_shape, listed
 
-__all__ = ["roi_align", "upsample"]
+__all__ = ["roi_align", "roi_pool", "upsample"]
 
 COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
@@ -206,11 +206,44 @@ class roi_align(Forward):
     checks_values = True
 
     def infer(self, x: Spec, rois: Spec) -> Spec:
-        dtype = rules.common_dtype(x=x, rois=rois)
-        if x.rank != 4:
-            raise ShapeError(f"x must have 2 spatial axes, found shape {format_shape(x.shape)}")
-        _, channels, _ = windows.split_nonempty(self.layout, x)
-        regions = rois.shape[0] if rois.rank else 1
-        rules.require_shape("rois", rois, (regions, 5))
-        cells = windows.per_axis("size", self.size, 2)
-        return Spec(windows.join(self.layout, regions, channels, cells), dtype)
+        return _cells_of(x, rois, self.size, self.layout)
+
+
+@register
+class roi_pool(Forward):
+    """Takes the maximum in each of the `size` cells of each region, as torchvision does.
+
+    `x` and `rois` are as for `roi_align`. A region is rounded to whole pixels, and a cell that has
+    none gives 0. The first of equal maxima gets the gradient.
+
+    With a `sampling_ratio`, this is the mode "max" of ONNX's RoiAlign instead. A cell then has the
+    samples that `roi_align` would take with this ratio and `aligned`, and gives the greatest of the
+    weighted pixels that they add up.
+    """
+
+    size: Counts
+    spatial_scale: Positive = 1
+    sampling_ratio: Annotated[int | None, optional(between(0, _MOST_SAMPLES, integer))] = None
+    aligned: Flag = False
+    inputs = "x, rois"
+    backward_reads = "dy, x, rois"
+    no_gradient = "rois"
+    checks_values = True
+
+    def check_parameters(self) -> None:
+        if self.aligned and self.sampling_ratio is None:
+            raise ParameterError("aligned needs a sampling_ratio", "aligned")
+
+    def infer(self, x: Spec, rois: Spec) -> Spec:
+        return _cells_of(x, rois, self.size, "nchw")
+
+
+def _cells_of(x: Spec, rois: Spec, size: Counts, layout: str) -> Spec:
+    dtype = rules.common_dtype(x=x, rois=rois)
+    if x.rank != 4:
+        raise ShapeError(f"x must have 2 spatial axes, found shape {format_shape(x.shape)}")
+    _, channels, _ = windows.split_nonempty(layout, x)
+    regions = rois.shape[0] if rois.rank else 1
+    rules.require_shape("rois", rois, (regions, 5))
+    cells = windows.per_axis("size", size, 2)
+    return Spec(windows.join(layout, regions, channels, cells), dtype)

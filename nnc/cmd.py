@@ -14,6 +14,7 @@ from nnc.commands.detection import *
 from nnc.commands.determinant import *
 from nnc.commands.dimensions import *
 from nnc.commands.elementwise import *
+from nnc.commands.fourier import *
 from nnc.commands.histogram import *
 from nnc.commands.indexing import *
 from nnc.commands.logic import *
@@ -32,6 +33,7 @@ from nnc.commands.rotary import *
 from nnc.commands.sorting import *
 from nnc.commands.trigonometry import *
 from nnc.commands.views import *
+from nnc.commands.warping import *
 
 if not _typing.TYPE_CHECKING:  # type checkers would take any name for a command
 

@@ -1,4 +1,4 @@
-"""Resizing and RoI align. Both are separable, with a banded matrix for each spatial axis."""
+"""Resizing and pooling regions. Resizing and RoI align have a banded matrix for each axis."""
 
 from __future__ import annotations
 
@@ -142,6 +142,12 @@ def _upsample_backward(builder: Primitives, command: cmd.upsample, dy: Region, d
         builder.fill(dx, 0)
 
 
+def _checked_rois(builder: Primitives, rois: Region, image: Region) -> Region:
+    builder.require_range("the batch indices in rois", rois[:, 0], 0, image.shape[0])
+    builder.require_range("rois", rois, -sys.float_info.max, math.inf, "be finite")
+    return builder.dense_input(rois, WIDE)
+
+
 class _Rois:
     """The regions of interest of one call.
 
@@ -163,9 +169,7 @@ class _Rois:
         )
         self.real = compute_dtype(image.dtype)
         self._builder = builder
-        builder.require_range("the batch indices in rois", rois[:, 0], 0, image.shape[0])
-        builder.require_range("rois", rois, -sys.float_info.max, math.inf, "be finite")
-        rois = builder.dense_input(rois, WIDE)
+        rois = _checked_rois(builder, rois, image)
         self._tables = [rois]
         for axis, corner in ((1, 2), (2, 1)):
             size, count = self.image.shape[axis], rois.shape[0] * self.cells.shape[axis]
@@ -224,3 +228,58 @@ def _roi_align_backward(
     with builder.dense_output(job.image, job.real) as image:
         builder.fill(image, 0)
         job.run("spread_rois", image, cells, math.prod(image.shape[:2]))
+
+
+def _pick_maxima(
+    builder: Primitives,
+    command: cmd.roi_pool,
+    x: Region,
+    rois: Region,
+    cells: Region,
+    weights: Region | None = None,
+) -> None:
+    """Writes each cell's maximum. With `weights`, it lists the pixels that give them instead."""
+    fields = {
+        **dict(zip(("channels", "height", "width"), x.shape[1:], strict=True)),
+        "cells_down": cells.shape[2],
+        "cells_across": cells.shape[3],
+        "scale": command.spatial_scale,
+        "sampling_ratio": command.sampling_ratio or 0,
+        "interpolates": command.sampling_ratio is not None,
+        "aligned": command.aligned,
+        "lists_winners": weights is not None,
+    }
+    real = compute_dtype(x.dtype)
+    operands = builder.dense_input(x, real), cells, _checked_rois(builder, rois, x), weights
+    builder.for_each("pick_roi_maxima", real, "nnc_roi_pool", fields, cells.size, 64, *operands)
+
+
+@lowerings.forward(cmd.roi_pool)
+def _roi_pool(
+    builder: Primitives, command: cmd.roi_pool, x: Region, rois: Region, y: Region
+) -> None:
+    with builder.dense_output(y, compute_dtype(x.dtype)) as cells:
+        _pick_maxima(builder, command, x, rois, cells)
+
+
+@lowerings.backward(cmd.roi_pool)
+def _roi_pool_backward(
+    builder: Primitives,
+    command: cmd.roi_pool,
+    dy: Region,
+    x: Region,
+    rois: Region,
+    dx: Region,
+    drois: None,
+) -> None:
+    winners, weights = (builder.scratch(dy.shape, dtype) for dtype in (DType.INT64, WIDE))
+    _pick_maxima(builder, command, x, rois, winners, weights)
+    if not dy.size:
+        builder.fill(dx, 0)
+        return
+    # The first row collects the gradients of the cells that take no pixel.
+    sums, flat = builder.scratch((1 + dx.size,), dx.dtype), (dy.size,)
+    builder.emit_scatter(
+        sums, builder.reshaped(dy, flat), winners.reshape(flat), weights.reshape(flat)
+    )
+    builder.copy(dx, sums[1:].reshape(dx.shape))

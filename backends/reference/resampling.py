@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -90,7 +91,10 @@ def _upsample_backward(command: cmd.upsample, dy: Array, dx: Array) -> None:
     dx[...] = dy
 
 
-def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size: int) -> _Taps:
+def _cell_samples(
+    command: cmd.roi_align | cmd.roi_pool, low: float, high: float, cells: int, size: int
+) -> tuple[Array, Array, float]:
+    """Returns the cell and the position of each sample inside the image, and a cell's samples."""
     low, high = low * command.spatial_scale, high * command.spatial_scale
     extent = (high - low if command.aligned else max(high - low, 1)) / cells
     starts = low - command.aligned / 2 + np.arange(cells) * extent
@@ -104,16 +108,25 @@ def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size
         sample = sample + np.maximum(np.floor((-1 - starts[cell]) / step - 0.5), 0)
     positions = starts[cell] + (sample + 0.5) * step
     inside = (positions >= -1) & (positions <= size) & (sample < samples)
-    return _Taps.at(cell[inside], positions[inside], size, 1 / samples)
+    return cell[inside], positions[inside], samples
+
+
+def _cell_taps(command: cmd.roi_align, low: float, high: float, cells: int, size: int) -> _Taps:
+    cell, positions, samples = _cell_samples(command, low, high, cells, size)
+    return _Taps.at(cell, positions, size, 1 / samples)
+
+
+def _check_rois(rois: Array, x: Array) -> None:
+    within("the batch indices in rois", rois[:, 0], 0, len(x))
+    for value in rois[~np.isfinite(rois)]:
+        raise BoundsError(f"rois must be finite, found {value}")
 
 
 def _regions(
     command: cmd.roi_align, rois: Array, x: Array, y: Array
 ) -> Iterator[tuple[Array, Array, _Taps, _Taps]]:
     """Yields each roi's image and cells, channels first, and the taps of its height and width."""
-    within("the batch indices in rois", rois[:, 0], 0, len(x))
-    for value in rois[~np.isfinite(rois)]:
-        raise BoundsError(f"rois must be finite, found {value}")
+    _check_rois(rois, x)
     x, y = (array.transpose(channels_first(command.layout, 4)) for array in (x, y))
     for (batch, left, top, right, bottom), cells in zip(rois, y, strict=True):
         down = _cell_taps(command, top, bottom, y.shape[2], x.shape[2])
@@ -135,3 +148,59 @@ def _roi_align_backward(
     for image, cells, down, across in _regions(command, rois, dx, dy):
         rows = across.transposed().apply(cells, 2, image.shape[2])
         image[...] += down.transposed().apply(rows, 1, image.shape[1])
+
+
+def _candidates(
+    command: cmd.roi_pool, low: float, high: float, cells: int, size: int
+) -> Iterator[tuple[Array, Array]]:
+    """Yields each cell's pixels on one axis, and their weights. A weight of 0 stands for a 0."""
+    if command.sampling_ratio is None:
+        ends = np.float32([low * command.spatial_scale, high * command.spatial_scale])
+        first, last = np.trunc(ends + np.copysign(0.5, ends, dtype=float)).astype(np.float32)
+        edges = np.arange(cells + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / cells)
+        every = np.arange(size)
+        for start, end in itertools.pairwise(edges):
+            pixels = every[(every >= first + np.floor(start)) & (every < first + np.ceil(end))]
+            yield pixels, np.ones(len(pixels))
+        return
+    owners, positions, samples = _cell_samples(command, low, high, cells, size)
+    for cell in range(cells):
+        fraction, whole = np.modf(positions[owners == cell].clip(0, size - 1))
+        pixels = np.column_stack([whole, whole + 1]).clip(0, size - 1).astype(int).ravel()
+        weights = np.column_stack([1 - fraction, fraction]).ravel()
+        outside = (0, int(len(whole) < samples))
+        yield np.pad(pixels, outside), np.pad(weights, outside)
+
+
+def _maxima(
+    command: cmd.roi_pool, x: Array, rois: Array, y: Array
+) -> Iterator[tuple[tuple[Array | int, ...], tuple[Array | int, ...], Array]]:
+    """Yields an index of cells in `y`, that of the pixels of `x` that they take, and weights."""
+    _check_rois(rois, x)
+    channels = np.arange(x.shape[1])
+    for roi, (batch, left, top, right, bottom) in enumerate(rois):
+        down = enumerate(_candidates(command, top, bottom, y.shape[2], x.shape[2]))
+        across = enumerate(_candidates(command, left, right, y.shape[3], x.shape[3]))
+        for (i, (rows, high)), (j, (columns, wide)) in itertools.product(down, across):
+            if (weights := np.outer(high, wide).ravel()).size:
+                pixels = x[int(batch)][:, rows[:, None], columns].reshape(-1, weights.size)
+                best = np.where(weights != 0, weights * pixels, 0).argmax(1)
+                row, column = np.divmod(best, len(columns))
+                source = int(batch), channels, rows[row], columns[column]
+                yield (roi, channels, i, j), source, weights[best]
+
+
+@forward(cmd.roi_pool)
+def _roi_pool(command: cmd.roi_pool, x: Array, rois: Array, y: Array) -> None:
+    y[...] = 0
+    for cells, pixels, weights in _maxima(command, x, rois, y):
+        y[cells] = np.where(weights != 0, weights * x[pixels], 0)
+
+
+@backward(cmd.roi_pool)
+def _roi_pool_backward(
+    command: cmd.roi_pool, dy: Array, x: Array, rois: Array, dx: Array, drois: None
+) -> None:
+    dx[...] = 0
+    for cells, pixels, weights in _maxima(command, x, rois, dy):
+        dx[pixels] += np.where(weights != 0, weights * dy[cells], 0)

@@ -28,6 +28,7 @@ _OVERRIDABLE = frozenset(
     convolution_integer dequantize dynamic_quantize gemm_integer quantize acos acosh asin asinh
     atan2 atanh bitcast bitwise_and bitwise_not bitwise_or bitwise_xor cosh cumprod det expm1
     left_shift log1p logcumsumexp right_shift sinh
+    dft grid_sample roi_pool
     """.split()  # noqa: SIM905
 )
 

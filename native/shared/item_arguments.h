@@ -69,6 +69,38 @@ typedef struct {
     double threshold;
 } nnc_suppression;
 
+// fourier_kernels.h
+
+// Operand: the planes -sin, cos and sin of the angles sign · 2π · row · column / order. A chirp has
+// column² in place of row · column.
+typedef struct {
+    nnc_items items;
+    int64_t columns, order;
+    double sign;
+    bool is_chirp;
+} nnc_roots;
+
+// grid_kernels.h
+
+typedef enum { NNC_PAD_ZEROS, NNC_PAD_BORDER, NNC_PAD_REFLECTION } nnc_grid_padding;
+
+// Operands: the int64 pixels and the weights, both [taps, points], and this axis's coordinate of
+// the first point. The coordinates of successive points lie `rank` apart. An item is a point.
+typedef struct {
+    nnc_items items;
+    int64_t size, rank, taps, earlier_taps;
+    nnc_grid_padding padding;
+    bool is_normalized, align_corners;
+    bool differentiates; // the weights become their derivatives by this axis's coordinate
+} nnc_grid_axis;
+
+// Operands, all dense: the image [batch, channels, pixels], the samples [batch, channels, points],
+// and the taps' pixels and weights [taps, batch, points].
+typedef struct {
+    nnc_items items;
+    int64_t batch, channels, pixels, points, taps, run;
+} nnc_grid_taps;
+
 // histogram_kernels.h
 
 // Operands: a row of `cells` counts for each item, `size` dense values, and any edges as doubles.
@@ -110,6 +142,8 @@ typedef struct {
     int64_t patch_rows, patch_columns;
 } nnc_resample;
 
+// roi_kernels.h
+
 // One axis of every roi. Operands: the bands [rois, cells] and double weights [rois, cells, size]
 // to write, and the rois as doubles.
 typedef struct {
@@ -126,6 +160,16 @@ typedef struct {
     int64_t rois, height, width, cells_down, cells_across;
     int64_t channels, run; // an item takes a run of channels
 } nnc_roi_align;
+
+// Operands: the image and the cells, both dense with channels first, and the rois as doubles. With
+// `lists_winners`, each cell gets an int64 instead: 1 plus the offset of the pixel that it takes,
+// or 0 for none. That pixel's double weight goes to a fourth operand.
+typedef struct {
+    nnc_items items;
+    int64_t channels, height, width, cells_down, cells_across;
+    double scale, sampling_ratio;
+    bool interpolates, aligned, lists_winners;
+} nnc_roi_pool;
 
 // scan_kernels.h
 

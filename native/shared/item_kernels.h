@@ -29,9 +29,12 @@ INLINE bool is_not_a_number(real x) {
 #ifndef NNC_REAL_I64
 #include "shared/compression_kernels.h"
 #include "shared/detection_kernels.h"
+#include "shared/fourier_kernels.h"
+#include "shared/grid_kernels.h"
 #include "shared/histogram_kernels.h"
 #include "shared/optimizer_kernels.h"
 #include "shared/pooling_kernels.h"
 #include "shared/random_kernels.h"
 #include "shared/resampling_kernels.h"
+#include "shared/roi_kernels.h"
 #endif

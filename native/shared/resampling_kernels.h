@@ -1,5 +1,5 @@
-// Resizing and RoIAlign, as products with band matrices. Each sum is computed by one item, so its
-// order is fixed.
+// Resizing, as products with band matrices. Each sum is computed by one item, so its order is
+// fixed.
 
 // A row of a matrix: columns `first` onwards have the `count` weights that start at `offset`.
 typedef struct {
@@ -110,100 +110,4 @@ ITEM_KERNEL(resample, nnc_resample) {
     else
         blend_rows(to, from, bands, weights, height, columns,
                    min64(arguments->patch_columns, columns - column));
-}
-
-enum { ROI_FIELDS = 5 };
-enum { ROI_IMAGE, ROI_CELLS, ROI_LIST, ROI_DOWN, ROI_DOWN_WEIGHTS, ROI_ACROSS, ROI_ACROSS_WEIGHTS };
-
-// Bilinear sampling on a grid is separable, so each axis gets its weights independently.
-ITEM_KERNEL(weigh_roi_cells, nnc_roi_axis) {
-    int64_t size = arguments->size;
-    const double *roi = (double *)operands[2] + item / arguments->cells * ROI_FIELDS;
-    double low = roi[arguments->corner] * arguments->scale;
-    double length = roi[arguments->corner + 2] * arguments->scale - low;
-    double extent = (arguments->aligned || length > 1 ? length : 1) / (double)arguments->cells;
-    double start =
-        low - (arguments->aligned ? 0.5 : 0) + (double)(item % arguments->cells) * extent;
-    band *cell = (band *)operands[0] + item;
-    cell->first = cell->count = cell->offset = 0;
-    if (!isfinite(start + extent)) return;
-
-    int64_t first = (int64_t)clamped_position(fmin(start, start + extent), size);
-    int64_t last = (int64_t)ceil(clamped_position(fmax(start, start + extent), size));
-    cell->first = first, cell->count = last - first + 1, cell->offset = item * size;
-    double *weights = (double *)operands[1] + cell->offset;
-    for (int64_t i = 0; i < cell->count; i++) weights[i] = 0;
-
-    // Only the samples near the image are visited, since a roi may be of any size.
-    double samples =
-        arguments->sampling_ratio ? arguments->sampling_ratio : fmax(ceil(extent), 1.0);
-    double step = extent / samples, entry = step > 0 ? -1 : (double)size;
-    double skipped = step ? fmax(floor((entry - start) / step - 0.5), 0.0) : 0;
-    double visited = fmin(samples - skipped, (double)(size + 1) / fabs(step) + 3);
-    for (double s = 0; s < visited; s++) {
-        double position = start + (skipped + s + 0.5) * step;
-        if (position < -1 || position > (double)size) continue;
-        position = clamped_position(position - (double)first, cell->count);
-        double fraction = position - floor(position);
-        weights[(int64_t)position] += (1 - fraction) / samples;
-        if (fraction > 0) weights[(int64_t)position + 1] += fraction / samples;
-    }
-}
-
-// An item is a run of channels of one cell.
-ITEM_KERNEL(pool_rois, nnc_roi_align) {
-    int64_t channels = arguments->channels, runs = ceil_div(channels, arguments->run);
-    int64_t cell = item / runs, channel = item % runs * arguments->run;
-    int64_t line = cell / arguments->cells_across, roi = line / arguments->cells_down;
-    int64_t batch = (int64_t)((double *)operands[ROI_LIST])[roi * ROI_FIELDS];
-    band down = ((band *)operands[ROI_DOWN])[line];
-    band across =
-        ((band *)
-             operands[ROI_ACROSS])[roi * arguments->cells_across + cell % arguments->cells_across];
-    real *to = (real *)operands[ROI_CELLS] + cell * channels + channel;
-    int64_t length = min64(arguments->run, channels - channel);
-    for (int64_t c = 0; c < length; c++) to[c] = 0;
-    for (int64_t h = 0; h < down.count; h++) {
-        double row_weight = ((double *)operands[ROI_DOWN_WEIGHTS])[down.offset + h];
-        int64_t pixel = (batch * arguments->height + down.first + h) * arguments->width;
-        const real *from =
-            (real *)operands[ROI_IMAGE] + (pixel + across.first) * channels + channel;
-        for (int64_t w = 0; row_weight && w < across.count; w++) {
-            double weight = ((double *)operands[ROI_ACROSS_WEIGHTS])[across.offset + w];
-            if (weight) add_scaled(to, from + w * channels, (real)(row_weight * weight), length);
-        }
-    }
-}
-
-// Adds the gradients of one line of a roi's cells to a row of the image.
-INLINE void spread_cells(const nnc_roi_align *job, char *const *operands, int64_t line, real *row,
-                         double row_weight, int64_t channel) {
-    int64_t channels = job->channels, length = min64(job->run, channels - channel);
-    const band *across = (band *)operands[ROI_ACROSS] + line / job->cells_down * job->cells_across;
-    const real *from = (real *)operands[ROI_CELLS] + line * job->cells_across * channels + channel;
-    for (int64_t cell = 0; cell < job->cells_across; cell++, across++, from += channels) {
-        for (int64_t w = 0; w < across->count; w++) {
-            double weight = ((double *)operands[ROI_ACROSS_WEIGHTS])[across->offset + w];
-            real *to = row + (across->first + w) * channels + channel;
-            if (weight) add_scaled(to, from, (real)(row_weight * weight), length);
-        }
-    }
-}
-
-// An item is a run of channels of one row of the image, which must start as zeros.
-ITEM_KERNEL(spread_rois, nnc_roi_align) {
-    int64_t runs = ceil_div(arguments->channels, arguments->run), row = item / runs;
-    int64_t batch = row / arguments->height, h = row % arguments->height;
-    real *to = (real *)operands[ROI_IMAGE] + row * arguments->width * arguments->channels;
-    for (int64_t roi = 0; roi < arguments->rois; roi++) {
-        if ((int64_t)((double *)operands[ROI_LIST])[roi * ROI_FIELDS] != batch) continue;
-        int64_t end = (roi + 1) * arguments->cells_down;
-        for (int64_t line = roi * arguments->cells_down; line < end; line++) {
-            band down = ((band *)operands[ROI_DOWN])[line];
-            if (h < down.first || h >= down.first + down.count) continue;
-            double weight = ((double *)operands[ROI_DOWN_WEIGHTS])[down.offset + h - down.first];
-            if (weight)
-                spread_cells(arguments, operands, line, to, weight, item % runs * arguments->run);
-        }
-    }
 }

@@ -34,7 +34,7 @@ PRODUCTS = (cmd.mul, cmd.cmul, cmd.gemm, ConvolutionBase)
 _LINEAR = (
     *(cmd.reduce_sum, cmd.reduce_mean, cmd.cumsum, cmd.average_pool, cmd.upsample, cmd.roi_align),
     *(cmd.concat, cmd.pad, cmd.tile, cmd.flip, cmd.trilu, cmd.strided_copy, Rearrangement, Gather),
-    *(cmd.datatype_conversion, cmd.data_transfer),
+    *(cmd.datatype_conversion, cmd.data_transfer, cmd.dft),
 )
 _PIECEWISE_LINEAR = (
     *(cmd.add, cmd.sub, cmd.ewsum, cmd.neg, cmd.scalar_mul, cmd.min, cmd.max, cmd.mod, cmd.abs),

@@ -1,7 +1,7 @@
 import numpy as np
 
 from nnc import cmd
-from tests.samples.record import Case, Operand, samples, sum_of_terms
+from tests.samples.record import Case, Operand, relative, samples, sum_of_terms
 
 
 def filtered_terms(trial):
@@ -103,4 +103,28 @@ samples(
         (Case(cmd.roi_align(1), (1, 1, 3, 3), (2, 4)), r"rois must have shape \[2, 5\]"),
     ],
     magnitudes=lambda trial: trial.absolute("x", "dy").expected,
+)
+
+
+samples(
+    cmd.roi_pool,
+    small=[
+        Case(cmd.roi_pool(2), (2, 3, 7, 6), rois(5, 2, 7)),
+        Case(cmd.roi_pool([3, 2], 0.5), (2, 2, 5, 7), rois(4, 2, 14)),
+        Case(cmd.roi_pool([2, 3], 0.5, 2, True), (2, 2, 5, 7), rois(4, 2, 14)),
+        Case(cmd.roi_pool(2, 16, 0), (1, 2, 3, 2), rois(5, 1, 2)),
+        Case(cmd.roi_pool(2), (1, 2, 3, 3), rois(0, 1, 3)),
+        Case(cmd.roi_pool(2), (1, 0, 3, 3), rois(2, 1, 3)),
+    ],
+    edges=[Case(cmd.roi_pool(7), (2, 17, 13, 19), rois(9, 2, 19))],
+    refused=[
+        (Case(cmd.roi_pool(1), *with_roi(*roi).inputs, outputs=[(2, 1, 1, 1)]), message)
+        for roi, message in (
+            ((2, 0, 0, 1, 1), "batch indices in rois"),
+            ((0, 0, np.nan, 1, 1), "rois must be finite"),
+        )
+    ],
+    magnitudes=lambda trial: (
+        trial.absolute("dy").expected if trial.command.is_backward else relative(trial)
+    ),
 )
