@@ -3,7 +3,8 @@
 There are three ways, of which the first that applies is taken:
 
 - An append is a `concat` onto the state. The growing axis is outermost in the state's memory, so
-  the old contents stay where they are, and only the new part is written behind them.
+  the old contents stay where they are, and only the new part is written behind them. A
+  scatter into the longer state may follow, under the conditions of an overwrite.
 - An overwrite happens in the state's own memory. It needs a command that can work in place, and
   nothing may read the old contents later. No later node may be able to refuse its input, since a
   refused run must leave the state as it was.
@@ -41,14 +42,12 @@ class StateSlot(NamedTuple):
     alias: int | None = None
     """The position of the update among the function's aliases."""
     growing_axis: int | None = None
+    is_overwritten: bool = False
+    """True if a run may change the old contents in their place."""
 
     def layout(self, shape: Sequence[int]) -> Layout:
         order = sorted(range(len(shape)), key=lambda axis: axis != self.growing_axis)
         return Layout.dense(shape, self.state.value.dtype, order)
-
-    @property
-    def is_overwritten(self) -> bool:
-        return self.alias is not None and self.growing_axis is None
 
 
 def lower_states(function: Function, backend: Backend) -> tuple[Function, list[StateSlot]]:
@@ -64,10 +63,13 @@ def lower_states(function: Function, backend: Backend) -> tuple[Function, list[S
         if update is None or update is value:
             slots.append(StateSlot(state))
             continue
-        axis = candidates.growing_axis(value, update)
-        if update not in aliases and (axis is not None or candidates.may_overwrite(value, update)):
-            slots.append(StateSlot(state, alias=len(aliases), growing_axis=axis))
-            aliases[update] = value
+        grown = candidates.grown_before_scatter(value, update) or update
+        axis = candidates.growing_axis(value, grown)
+        is_free = aliases.keys().isdisjoint((grown, update))
+        if is_free and (axis is not None or candidates.may_overwrite(value, update)):
+            aliases |= {grown: value, update: value}
+            is_overwritten = axis is None or grown is not update
+            slots.append(StateSlot(state, None, len(aliases) - 1, axis, is_overwritten))
         else:
             slots.append(StateSlot(state, output=len(outputs)))
             outputs[names.fresh(name)] = update
@@ -77,8 +79,10 @@ def lower_states(function: Function, backend: Backend) -> tuple[Function, list[S
 def keeps_first_input(node: Node, aliases: Mapping[Value, Value]) -> bool:
     """True if `node` would begin by copying a state onto itself."""
     result = node.outputs[0]
-    is_onto_itself = result is not None and result in aliases and aliases[result] in node.inputs[:1]
-    return is_onto_itself and isinstance(node.operation, cmd.concat | Scatter)
+    if result is None or result not in aliases:
+        return False
+    is_copy = isinstance(node.operation, cmd.concat | Scatter)
+    return is_copy and aliases.get(node.operands[0], node.operands[0]) is aliases[result]
 
 
 def _with_updates_last(function: Function) -> Function:
@@ -111,6 +115,16 @@ class _InPlace:
         if isinstance(operation, cmd.concat) and inputs[0] is state:
             return operation.axis % state.ndim
         return None
+
+    def grown_before_scatter(self, state: Value, update: Value) -> Value | None:
+        """Returns the append to `state` that `update` scatters into, if both can be in place."""
+        index = self._producers.get(update)
+        if index is None or not isinstance(self._nodes[index].operation, Scatter):
+            return None
+        grown = self._nodes[index].operands[0]
+        is_last_reader = self._last_uses.get(state, -1) < index
+        is_append = self.growing_axis(state, grown) is not None
+        return grown if is_append and is_last_reader and self.may_overwrite(grown, update) else None
 
     def may_overwrite(self, state: Value, update: Value) -> bool:
         index = self._producers.get(update, -1)
