@@ -15,17 +15,29 @@ from nnc.formats.onnx.protos import TensorShapeProto, ValueInfoProto
 _WORDS = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
 # Converters write these for an unknown size. Two occurrences need not be the same size.
 _ANONYMOUS = ("", "?", "-1", "None")
+# These say no more than that a size varies, but their first occurrence keeps them as its name.
+_PLACEHOLDER = re.compile(
+    r"\W+|_+|(?:dyn|dynamic|unk|unknown|undefined|any|none|null|var|variable)"
+    r"[_ -]?(?:dim|dimension|axis|axes|size|shape)?",
+    re.IGNORECASE,
+)
 
 
 class InputSpecs:
     """Maps each `dim_param` to a distinct identifier.
 
     To ONNX, even "past + 1" is only a name, and exporters reuse it for other lengths. So it is
-    never parsed as an expression.
+    never parsed as an expression. A placeholder such as "*" or "dynamic" is not even a name: each
+    of its occurrences is a size of its own.
     """
 
     def __init__(self, inputs: Iterable[ValueInfoProto]) -> None:
-        given = (size.dim_param for value in inputs for size in value.type.tensor_type.shape.dim)
+        declared = {v.name: [n.dim_param for n in v.type.tensor_type.shape.dim] for v in inputs}
+        given = [text for texts in declared.values() for text in texts]
+        self._placeholders = set(filter(_PLACEHOLDER.fullmatch, given))
+        # No network needs a batch that is as large as its images are high or its sequences long.
+        self._placeholders.update(t[0] for t in declared.values() if len(t) > 2 and t[0] in t[2:])
+        self._first_places: dict[str, tuple[str, int]] = {}
         self._names: dict[Hashable, str] = {
             text: text for text in given if text not in _ANONYMOUS and text == _identifier(text)
         }
@@ -43,10 +55,13 @@ class InputSpecs:
     def _size(self, owner: str, axis: int, size: TensorShapeProto.Dimension) -> dims.Size:
         if size.HasField("dim_value") and size.dim_value >= 0:
             return size.dim_value
-        is_anonymous = size.dim_param in _ANONYMOUS
-        key = (owner, axis) if is_anonymous else size.dim_param
+        text, place = size.dim_param, (owner, axis)
+        is_anonymous = text in _ANONYMOUS or (
+            text in self._placeholders and self._first_places.setdefault(text, place) != place
+        )
+        key = place if is_anonymous else text
         if key not in self._names:
-            name = _identifier(f"{owner}_{axis}" if is_anonymous else size.dim_param)
+            name = _identifier(f"{owner}_{axis}" if is_anonymous else text)
             while name in self._names.values():
                 name += "_"
             self._names[key] = name
