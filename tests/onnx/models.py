@@ -8,7 +8,8 @@ import nnc
 
 
 def write(folder, text, opset=17, **initializers):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "vendor": 1]> model '
+    domains = f'"": {opset}, "vendor": 1' + ', "com.microsoft": 1' * ("com.microsoft" in text)
+    header = f"<ir_version: 10, opset_import: [{domains}]> model "
     model = onnx.parser.parse_model(header + text)
     for name, array in initializers.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
@@ -54,3 +55,26 @@ def check(path, *feeds):
 def commands(graph):
     """The names of the nodes that are no views."""
     return [node.operation.name for node in graph.nodes if isinstance(node.operation, nnc.Command)]
+
+
+def write_node(folder, node, opset=17, named=(), **inputs):
+    """Writes one node. An input that it spells in capitals is an initializer, and the rest a feed.
+
+    `named` maps inputs to their declared sizes. Outputs in capitals are int32, the others float.
+    """
+    feed = {name: np.asarray(x) for name, x in inputs.items() if not name.isupper()}
+    stored = {name: x for name, x in inputs.items() if name.isupper()}
+
+    def declared(name, x):
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        sizes = dict(named).get(name, ", ".join(map(str, x.shape)))
+        return f"{onnx.TensorProto.DataType.Name(code).lower()}{f'[{sizes}]' * bool(sizes)} {name}"
+
+    results = filter(None, map(str.strip, node.partition("=")[0].split(",")))
+    outputs = ", ".join(f"{'int32' if name.isupper() else 'float'}[] {name}" for name in results)
+    signature = ", ".join(declared(name, x) for name, x in feed.items())
+    return write(folder, f"({signature}) => ({outputs}) {{ {node} }}", opset, **stored), feed
+
+
+def check_node(folder, node, opset=17, named=(), **inputs):
+    return check(*write_node(folder, node, opset, named, **inputs))

@@ -20,6 +20,12 @@ ARGUMENTS = {
     **dict.fromkeys(("TopK", "OneHot", "CumSum"), (1,)),
     **dict.fromkeys((name for name in OPERATORS if name.startswith("Reduce")), (1,)),
     "ConstantOfShape": (0,),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    "AffineGrid": (1,),
+    "DFT": (1, 2),
+    "MelWeightMatrix": (0, 1),
+    "STFT": (1, 3),
+    "Upsample": (1,),
     "Dropout": (1, 2),
     "Pad": (1, 3),
     "Range": (0, 1, 2),
@@ -32,6 +38,8 @@ REFUSED = {
 }
 # Their answers are NumPy's random numbers.
 RANDOM = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
+# Where the answer is exactly 0, these expect the rounding error of NumPy's float32 FFT, 1.9e-7.
+INEXACT = {"dft_inverse", "dft_inverse_opset19"}
 # There are at least this many cases. The operators Tan, Atan and LRN add a few.
 IN_SCOPE = 1397
 
@@ -115,7 +123,9 @@ def failures(chosen, attempt):
 
 
 def answered():
-    return {name: case for name, case in cases().items() if name not in {*REFUSED, *RANDOM}}
+    return {
+        name: case for name, case in cases().items() if name not in {*REFUSED, *RANDOM, *INEXACT}
+    }
 
 
 @pytest.mark.large

@@ -182,7 +182,7 @@ def test_random_normal_like(tmp_path):
 @pytest.mark.parametrize(
     ("opset", "nodes", "message"),
     [
-        (10, "y = Resize(x, doubling)", "not supported at opset 10"),
+        (9, "y = Resize(x, doubling)", "not supported at opset 9"),
         (13, "y = Resize(x)", "exactly one of scales and sizes"),
         (13, "y = Resize(x, , , two)", "must describe 4 axes"),
         (13, 'y = Resize<mode="area">(x, , , doubling)', "mode='area' is not supported"),

@@ -37,7 +37,7 @@ def model_digest(model: ModelProto, initializers: Iterable[Symbol]) -> str:
     state = hashlib.sha256()
     for part in _describe(model):
         state.update(part if isinstance(part, bytes) else ascii(part).encode())
-    resizes = (node for node in model.graph.node if node.op_type == "Resize")
+    resizes = (node for node in model.graph.node if node.op_type in ("Resize", "Upsample"))
     scales = {name for node in resizes for name in node.input[1:]}
     for symbol in initializers:
         is_digested = symbol.spec.size == 1 or not symbol.dtype.is_float or symbol.name in scales

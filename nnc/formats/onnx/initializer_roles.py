@@ -72,7 +72,11 @@ class InitializerValue:
         return self.is_uniform and bool(np.all((self.array > 0) & (self.array < _LARGEST_EPSILON)))
 
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_PRODUCTS = (
+    *("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"),
+    *("com.microsoft.FusedConv", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul"),
+    *("com.microsoft.Attention", "com.microsoft.GemmFastGelu", "com.microsoft.TransposeMatMul"),
+)
 _RECURRENT = ("GRU", "LSTM", "RNN")
 NORMS = (
     "BatchNormalization",
@@ -80,6 +84,11 @@ NORMS = (
     "InstanceNormalization",
     "LayerNormalization",
     "RMSNormalization",
+    "SimplifiedLayerNormalization",
+)
+_SKIP_NORMS = (
+    "com.microsoft.SkipLayerNormalization",
+    "com.microsoft.SkipSimplifiedLayerNormalization",
 )
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 _REARRANGING = (
@@ -92,6 +101,17 @@ _ROLE_TABLE = (  # a role, the operators that give it, and the positions of thos
     (Role.WEIGHT, ("Gather",), (0,)),
     (Role.WEIGHT, _RECURRENT, (1, 2, 3, 7)),
     (Role.WEIGHT, ("PRelu",), (1,)),
+    (Role.WEIGHT, ("DeformConv",), (1, 3)),
+    (Role.WEIGHT, _SKIP_NORMS, (2, 3, 4)),
+    (Role.WEIGHT, ("com.microsoft.EmbedLayerNormalization",), (2, 3, 4, 5, 6)),
+    (Role.WEIGHT, ("com.microsoft.BiasGelu", "com.microsoft.FastGelu"), (1,)),
+    (Role.WEIGHT, ("com.microsoft.MultiHeadAttention",), (3,)),
+    (Role.WEIGHT, ("com.microsoft.GroupQueryAttention",), (11, 14, 15)),
+    (Role.SETTING, ("com.microsoft.GroupQueryAttention",), (7, 8)),
+    (Role.SETTING, ("com.microsoft.RotaryEmbedding",), (2, 3)),
+    (Role.SETTING, ("MelWeightMatrix",), (3, 4)),
+    (Role.SETTING, ("MaxRoiPool", "RoiAlign", "Upsample"), (1,)),
+    (Role.SETTING, ("STFT",), (2,)),
     (Role.STATISTIC, ("BatchNormalization",), (3, 4)),
     (Role.SETTING, ("Dropout", "Mod", "Pow"), (1,)),
     (Role.SETTING, ("NegativeLogLikelihoodLoss", "Pad", "SoftmaxCrossEntropyLoss"), (2,)),
@@ -117,7 +137,7 @@ class Roles:
     @functools.cached_property
     def repeats_layers(self) -> bool:
         """True if several products read one weight matrix, as in an unrolled RNN."""
-        products = (u for uses in self.uses.values() for u in uses if u.node.op_type in _PRODUCTS)
+        products = (u for uses in self.uses.values() for u in uses if u.node.operator in _PRODUCTS)
         stored = (self._stored_behind(node.input[position]) for node, position in products)
         readers = Counter(tensor.name for tensor in stored if tensor and len(tensor.dims) > 1)
         return any(count > 1 for count in readers.values())
@@ -161,7 +181,7 @@ class Roles:
 
     def _direct_role(self, use: Use, value: InitializerValue) -> Role:
         node, position = use
-        if role := _ROLES.get((node.op_type, position)):
+        if role := _ROLES.get((node.operator, position)):
             return role
         if node.op_type in ("Add", "Max") and self._feeds_singularity(node) and value.is_tiny:
             return Role.SETTING
@@ -189,7 +209,7 @@ class Roles:
         if node.op_type != "Add" or len(node.input) != 2:
             return None
         producer = self._producers.get(node.input[1 - position])
-        return producer if producer and producer.op_type in _PRODUCTS else None
+        return producer if producer and producer.operator in _PRODUCTS else None
 
     def _stored_behind(self, name: str) -> TensorProto | None:
         """Returns the initializer that `name` is, or is a cast or rearrangement of."""

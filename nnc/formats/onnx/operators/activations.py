@@ -27,7 +27,11 @@ def _relu(op: Op, x: Symbol) -> Symbol:
 
 @operator("LeakyRelu")
 def _leaky_relu(op: Op, x: Symbol) -> Symbol:
-    if (slope := op.attribute("alpha")) < 0:  # for which leaky_relu has no gradient
+    return leaky_relu(op, x, op.attribute("alpha"))
+
+
+def leaky_relu(op: Op, x: Symbol, slope: float) -> Symbol:
+    if slope < 0:  # for which leaky_relu has no gradient
         return op.apply(cmd.prelu(), x, op.constant(slope, x.dtype))
     return op.apply(cmd.leaky_relu(slope), x)
 
@@ -60,7 +64,7 @@ def _softsign(op: Op, x: Symbol) -> Symbol:
 
 
 @operator("Swish")
-def _swish(op: Op, x: Symbol) -> Symbol:
+def swish(op: Op, x: Symbol) -> Symbol:
     if (alpha := op.attribute("alpha")) == 1:
         return op.apply(cmd.swish(), x)
     gate = op.apply(cmd.sigmoid(), op.scaled(wide := op.widened(x), alpha))

@@ -20,7 +20,7 @@ from nnc.formats.onnx.protos import TensorProto
 from nnc.ir.symbols import Symbol
 
 
-def _split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:
+def split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:
     heads = op.attribute(attribute, 0)
     if x.ndim == 4:
         return x
@@ -29,7 +29,7 @@ def _split_heads(op: Op, x: Symbol, attribute: str) -> Symbol:
     return reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)).permute(0, 2, 1, 3)
 
 
-def _join_heads(y: Symbol, rank: int) -> Symbol:
+def join_heads(y: Symbol, rank: int) -> Symbol:
     batch, heads, positions, depth = y.shape
     return y if rank == 4 else reshaped(y.permute(0, 2, 1, 3), (batch, positions, heads * depth))
 
@@ -45,43 +45,65 @@ def _attention(
     past_value: Symbol | None = None,
     lengths: Symbol | None = None,
 ) -> tuple[Symbol | None, ...]:
-    q = _split_heads(op, query, "q_num_heads")
-    k, v = (_split_heads(op, each, "kv_num_heads") for each in (key, value))
+    q = split_heads(op, query, "q_num_heads")
+    k, v = (split_heads(op, each, "kv_num_heads") for each in (key, value))
     if bool(past_key) != bool(past_value) or (past_key and lengths):
         raise OperandError("past_key and past_value go together, and without nonpad_kv_seqlen")
     if past_key and past_value:
         k, v = op.apply(cmd.concat(2), past_key, k), op.apply(cmd.concat(2), past_value, v)
     queries, keys, past = q.shape[2], k.shape[2], past_key.shape[2] if past_key else 0
 
-    stage, cap = op.choice("qk_matmul_output_mode", 0, 1, 2, 3), op.attribute("softcap")
-    sources = upstream(op.graph.nodes, mask) if mask and mask.dtype.is_float else ()
-    is_fused = cap <= 0 and not op.wants(3) and not is_learned(sources)
-    # nnc computes softmax in at least float32, so only a wider precision matters.
-    dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
-    dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32
-    operands = [op.cast(each, dtype) for each in (q, k, v)]
     command = cmd.scaled_dot_product_attention(op.attribute("scale"))
-
     left, right = (op.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     if min(left, right) < -1:
         raise ParameterError(f"a window's size must be at least -1, found {min(left, right)}")
     right = 0 if op.attribute("is_causal") else right
-    if is_fused and right == 0 and not lengths and past in (0, keys - queries):
+    if right == 0 and not lengths and past in (0, keys - queries):
         align = "top_left" if past == 0 else "bottom_right"
         command, right = command.replace(is_causal=True, causal_align=align), -1
-    limits = _position_masks(op, queries, keys, past, lengths, left, right)
+    limits = position_masks(op, queries, keys, past, lengths, left, right)
+    stage, cap = op.choice("qk_matmul_output_mode", 0, 1, 2, 3), op.attribute("softcap")
+    y, stages = attend(op, command, (q, k, v), mask, limits, cap, op.wants(3))
+    return join_heads(y, query.ndim), k, v, stages[stage] if stages else None
+
+
+def attend(
+    op: Op,
+    command: cmd.scaled_dot_product_attention,
+    qkv: tuple[Symbol, Symbol, Symbol],
+    mask: Symbol | None,
+    limits: list[Symbol],
+    cap: float = 0,
+    gives_scores: bool = False,
+    sinks: Symbol | None = None,
+) -> tuple[Symbol, list[Symbol]]:
+    """Applies `command`, or its decomposition where the fused command cannot serve.
+
+    `limits` are boolean masks. `sinks` has a score for each head, which joins its softmax but has
+    no value. With `gives_scores`, this also returns the raw, capped, masked and normalised scores.
+    """
+    q, k, v = qkv
+    queries, keys = q.shape[2], k.shape[2]
+    sources = upstream(op.graph.nodes, mask) if mask and mask.dtype.is_float else ()
+    is_fused = cap <= 0 and not gives_scores and not sinks and not is_learned(sources)
+    # nnc computes softmax in at least float32, so only a wider precision matters.
+    dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
+    dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32
+    operands = [op.cast(each, dtype) for each in qkv]
+    if command.is_causal and not is_fused:
+        past = 0 if command.causal_align == "top_left" else keys - queries
+        limits = [*limits, *position_masks(op, queries, keys, past, None, -1, 0)]
     bias, is_seen = _masks(op, mask, limits, keys, dtype)
     masks = (bias, is_seen) if bias and is_seen else (bias or is_seen,)
     command = command.replace(fill=-math.inf) if bias and is_seen else command
-
     if is_fused:
-        return _join_heads(op.cast(op.apply(command, *operands, *masks), q.dtype), query.ndim), k, v
+        return op.cast(op.apply(command, *operands, *masks), q.dtype), []
     command.resolve([each and each.spec for each in (*operands, *masks)])
-    y, stages = _decomposed(op, command, cap, bias, is_seen, *operands)
-    return _join_heads(op.cast(y, q.dtype), query.ndim), k, v, op.cast(stages[stage], q.dtype)
+    y, stages = _decomposed(op, command, cap, bias, is_seen, sinks, *operands)
+    return op.cast(y, q.dtype), [op.cast(each, q.dtype) for each in stages if gives_scores]
 
 
-def _position_masks(
+def position_masks(
     op: Op, queries: Size, keys: Size, past: Size, lengths: Symbol | None, left: int, right: int
 ) -> list[Symbol]:
     """Returns boolean masks of the keys that each query sees, by `lengths` and by each window."""
@@ -130,6 +152,7 @@ def _decomposed(
     cap: float,
     bias: Symbol | None,
     is_seen: Symbol | None,
+    sinks: Symbol | None,
     *operands: Symbol,
 ) -> tuple[Symbol, list[Symbol]]:
     """Computes unfused attention. Also returns the raw, capped, masked and normalised scores."""
@@ -148,7 +171,10 @@ def _decomposed(
     capped = op.scaled(op.apply(cmd.tanh(), op.scaled(raw, 1 / cap)), cap) if cap > 0 else raw
     masked = op.apply(cmd.add(), capped, bias) if bias else capped
     masked = _mask_scores(op, is_seen, masked) if is_seen else masked
-    if not (bias or is_seen):
+    if sinks:
+        column = op.cast(sinks, masked.dtype)[:, None, None].expand(*masked.shape[:-1], 1)
+        weights = op.apply(cmd.softmax(), op.apply(cmd.concat(-1), column, masked))[..., 1:]
+    elif not (bias or is_seen):
         weights = op.apply(cmd.softmax(), masked)
     else:
         # A query that sees no key gives zeros. Its softmax must not make NaN, even in a gradient.
@@ -162,7 +188,7 @@ def _decomposed(
 def _rotary_embedding(
     op: Op, x: Symbol, cosines: Symbol, sines: Symbol, positions: Symbol | None = None
 ) -> Symbol:
-    heads = _split_heads(op, x, "num_heads")
+    heads = split_heads(op, x, "num_heads")
     command = cmd.rotary_embedding(
         interleaved=bool(op.attribute("interleaved")),
         rotary_dim=op.attribute("rotary_embedding_dim") or None,
@@ -175,4 +201,4 @@ def _rotary_embedding(
         return table[:, None]
 
     y = op.apply(command, heads, None, per_position(cosines), per_position(sines))
-    return _join_heads(y, x.ndim)
+    return join_heads(y, x.ndim)

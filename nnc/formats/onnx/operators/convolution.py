@@ -16,7 +16,7 @@ from nnc.ir.symbols import Symbol
 @operator("Conv")
 def _conv(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) -> Symbol:
     strides, dilations = per_axis(op, "strides", x), per_axis(op, "dilations", x)
-    padding = windows.padding(op, x, _kernel(op, x, w), strides, dilations)
+    padding = windows.padding(op, x, kernel_shape(op, x, w), strides, dilations)
     command = cmd.convolution(compact(strides), padding, compact(dilations), op.attribute("group"))
     return op.apply(command, x, w, bias)
 
@@ -29,7 +29,7 @@ def _conv_transpose(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) ->
     unpadded = [
         (size - 1) * stride + (k - 1) * step + 1 + extra
         for size, k, stride, step, extra in zip(
-            sizes, _kernel(op, x, w), strides, dilations, extras, strict=True
+            sizes, kernel_shape(op, x, w), strides, dilations, extras, strict=True
         )
     ]
     wanted = op.attribute("output_shape")
@@ -51,7 +51,7 @@ def _conv_transpose(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) ->
     return op.apply(command, x, w, bias)
 
 
-def _kernel(op: Op, x: Symbol, w: Symbol) -> Shape:
+def kernel_shape(op: Op, x: Symbol, w: Symbol) -> Shape:
     kernel = tuple(op.attribute("kernel_shape", w.shape[2:]))
     if w.ndim != x.ndim or shapes.differ(kernel, w.shape[2:]):
         raise ShapeError(

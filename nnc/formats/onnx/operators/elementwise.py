@@ -135,7 +135,7 @@ def _dropout(
 ) -> tuple[Symbol, Symbol | None]:
     seed, share = op.attribute("seed"), op.attribute("ratio", 0.5)
     if not (training_mode and op.number(training_mode, "training_mode")):
-        return x, op.constant(True).expand(x.shape)
+        return x, op.constant(1, DType.BOOL if op.version >= 10 else x.dtype).expand(x.shape)
     share = op.number(ratio, "the ratio") if ratio else share
     if not 0 <= share < 1:
         raise ParameterError(f"the ratio must be at least 0 and below 1, found {share}")

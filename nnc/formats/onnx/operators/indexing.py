@@ -58,7 +58,7 @@ def _top_k(op: Op, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, Symbol]:
     return values, indices
 
 
-@operator("OneHot", since=11)
+@operator("OneHot")
 def _one_hot(op: Op, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
     classes = op.number_or_size(op.cast(depth, DType.INT64), "the depth")
     indices = indices if indices.dtype in INDICES else op.cast(indices, DType.INT64)

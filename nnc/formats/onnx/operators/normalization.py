@@ -57,18 +57,23 @@ def _mean_variance_normalization(op: Op, x: Symbol) -> Symbol:
 
 @operator("BatchNormalization", since=7)
 def _batch_normalization(op: Op, x: Symbol, *per_channel: Symbol) -> list[Symbol]:
-    op.choice("spatial", 1, default=1)
+    if not op.attribute("spatial", 1) and x.ndim > 2 and per_channel[0].ndim > 1:
+        # In opset 7, each feature may have statistics of its own.
+        features = dims.product(x.shape[1:])
+        flat = (reshaped(each, (features,)) for each in per_channel)
+        (y,) = _batch_normalization(op, reshaped(x, (x.shape[0], features)), *flat)
+        return [reshaped(y, x.shape)]
     # ONNX's momentum is the weight of the old value, and nnc's is that of the new.
     momentum = round(1 - op.attribute("momentum"), 7)
     command = cmd.batch_norm(None, momentum, 1 if x.ndim > 1 else 0, op.attribute("epsilon"))
     if not op.attribute("training_mode"):
-        return [op.cast(_apply_norm(op, command, x, *per_channel), x.dtype)]
-    y = _apply_norm(op, command.replace(training=True), x, *per_channel[:2])
+        return [op.cast(apply_norm(op, command, x, *per_channel), x.dtype)]
+    y = apply_norm(op, command.replace(training=True), x, *per_channel[:2])
     results = [op.cast(y, x.dtype)]
     # ONNX updates the running variance with the biased estimate, unlike `batch_norm`.
     axes = [axis for axis in range(x.ndim) if axis != command.axis]
-    statistics = cmd.reduce_mean(axes, False), cmd.reduce_var(axes, False, correction=0)
-    for old, statistic in zip(per_channel[2:], statistics, strict=True):
+    reductions = cmd.reduce_mean(axes, False), cmd.reduce_var(axes, False, correction=0)
+    for old, statistic in zip(per_channel[2:], reductions, strict=True):
         wide = _widest(x.dtype, old.dtype)
         batch = op.apply(statistic, op.cast(x, wide))
         new = op.apply(cmd.add(1 - momentum, momentum), op.cast(old, wide), batch)
@@ -98,24 +103,32 @@ def _layer_normalization(
     op: Op, x: Symbol, scale: Symbol, bias: Symbol | None = None
 ) -> tuple[Symbol, ...]:
     y = _over_last_axes(op, cmd.layer_norm, x, scale, bias)
-    if not (op.wants(1) or op.wants(2)):
-        return (y,)
-    axes, stash = _last_axes(op, x), dtype_of(op.attribute("stash_type"))
+    return (y, *statistics(op, x)) if op.wants(1) or op.wants(2) else (y,)
+
+
+def statistics(op: Op, x: Symbol, is_centred: bool = True) -> tuple[Symbol, Symbol]:
+    """Returns what a layer norm or RMS norm subtracts from `x`, and what it then multiplies by."""
+    axes, stash = _last_axes(op, x), dtype_of(op.attribute("stash_type", TensorProto.FLOAT))
     wide = op.cast(x, _widest(x.dtype, stash))
-    variance = op.apply(cmd.reduce_var(axes, correction=0), wide)
+    if is_centred:
+        variance = op.apply(cmd.reduce_var(axes, correction=0), wide)
+        mean = op.apply(cmd.reduce_mean(axes), wide)
+    else:
+        variance = op.apply(cmd.reduce_mean(axes), op.apply(cmd.mul(), wide, wide))
+        mean = op.constant(0, stash).expand(variance.shape)
     variance = op.apply(cmd.add(), variance, op.constant(op.attribute("epsilon"), wide.dtype))
     inverse = op.apply(cmd.reciprocal(), op.apply(cmd.ewsqrt(), variance))
-    return y, op.cast(op.apply(cmd.reduce_mean(axes), wide), stash), op.cast(inverse, stash)
+    return op.cast(mean, stash), op.cast(inverse, stash)
 
 
 @operator("RMSNormalization")
-def _rms_normalization(op: Op, x: Symbol, scale: Symbol) -> Symbol:
+def rms_normalization(op: Op, x: Symbol, scale: Symbol) -> Symbol:
     wide = x if x.dtype is scale.dtype else op.cast(x, _widest(x.dtype, scale.dtype))
     return op.cast(_over_last_axes(op, cmd.rmsnorm, wide, op.cast(scale, wide.dtype)), scale.dtype)
 
 
 def _last_axes(op: Op, x: Symbol) -> range:
-    return range(shapes.axis_of(op.attribute("axis"), x.ndim) - x.ndim, 0)
+    return range(shapes.axis_of(op.attribute("axis", -1), x.ndim) - x.ndim, 0)
 
 
 def _over_last_axes(
@@ -137,10 +150,10 @@ def _in_stash_type(op: Op, norm: Command, x: Symbol, *affine: Symbol | None) -> 
     """Applies a norm. nnc's statistics are at least float32, so only float64 needs a cast."""
     is_double = op.attribute("stash_type") == TensorProto.DOUBLE
     wide = op.cast(x, DType.FLOAT64) if is_double else x
-    return op.cast(_apply_norm(op, norm, wide, *filter(None, affine)), x.dtype)
+    return op.cast(apply_norm(op, norm, wide, *filter(None, affine)), x.dtype)
 
 
-def _apply_norm(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol:
+def apply_norm(op: Op, norm: Command, x: Symbol, *parameters: Symbol) -> Symbol:
     """Applies `norm` without narrowing any operand, so the result may be wider than `x`.
 
     A variance of 90,000 would be infinite in float16, and one of 1e-8 would be zero.

@@ -1,4 +1,4 @@
-"""Resize."""
+"""Resize, and Upsample, which it replaced in opset 10."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _AxisResize(NamedTuple):
     extent: tuple[float, float] = _FULL_EXTENT
 
 
-@operator("Resize", since=11)
+@operator("Resize", "Upsample", since=7)
 def _resize(
     op: Op,
     x: Symbol,
@@ -40,6 +40,8 @@ def _resize(
     scales: Symbol | None = None,
     sizes: Symbol | None = None,
 ) -> Symbol:
+    if op.version < 11:  # the scales are the second input, and at first were an attribute
+        roi, scales = None, roi or op.constant(op.attribute("scales"), DType.FLOAT32)
     # Opset 11 leaves an input out by making it empty.
     roi, scales, sizes = (s if s and 0 not in s.shape else None for s in (roi, scales, sizes))
     if (scales is None) == (sizes is None):
@@ -65,8 +67,14 @@ def _resize(
         raise ParameterError(f"keeping the aspect of more than {_MAX_AXES} axes is not supported")
 
     y, order = x if x.dtype.is_float else op.widened(x), sorted(changes)
-    for first in range(0, len(order), _MAX_AXES):
-        group = {axis: changes[axis] for axis in order[first : first + _MAX_AXES]}
+    groups = [order[first : first + _MAX_AXES] for first in range(0, len(order), _MAX_AXES)]
+    # Before opset 11, "nearest" rounded up on the axes that shrink.
+    rounds_up = op.version < 11 and options["mode"] == "nearest"
+    shrinking = {axis for axis in order if rounds_up and changes[axis].amount < 1}
+    for members in [[axis] for axis in order] if shrinking else groups:
+        group = {axis: changes[axis] for axis in members}
+        if shrinking:
+            options["rounding"] = "ceil" if members[0] in shrinking else "floor"
         options["roi"] = (
             [sorted(change.extent) for change in group.values()] if is_cropped else None
         )
@@ -83,6 +91,9 @@ def _resize(
 
 def _options(op: Op, has_sizes: bool) -> dict[str, Any]:
     """Returns the parameters of `upsample`. ONNX ignores attributes that a mode does not use."""
+    if op.version < 11:
+        mode = op.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
+        return {"mode": mode, "aspect": "stretch", "coordinates": "asymmetric"}
     mode = op.choice("mode", "nearest", "linear", "cubic")
     rule = op.choice("coordinate_transformation_mode", *COORDINATES, "tf_crop_and_resize")
     rounding, cubic_a = op.choice("nearest_mode", *ROUNDINGS), op.attribute("cubic_coeff_a")

@@ -158,6 +158,9 @@ def _strip_masks(matcher: PatternMatcher, scores: Symbol, parts: _Match) -> Symb
 
 def _strip_scales(matcher: PatternMatcher, x: Symbol, parts: _Match) -> Symbol:
     while True:
+        if scaled := matcher.inputs(x, cmd.scalar_mul):
+            parts.scale, x = parts.scale * matcher.operation(x).alpha, scaled[0]
+            continue
         steps: list[tuple[Command, Symbol, Symbol]]
         steps = [(cmd.mul(), *pair) for pair in matcher.commuted(x, cmd.mul())]
         if len(quotient := matcher.inputs(x, cmd.ewdiv())) == 2:
