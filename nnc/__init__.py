@@ -92,7 +92,7 @@ _FUNCTIONS = """
     where zeros zeros_like
 """
 _DEFERRED |= dict.fromkeys(_FUNCTIONS.split(), "nnc.expressions.functions")
-_SUBMODULES = ("formats", "graph", "linalg", "nn", "random", "training")
+_SUBMODULES = ("formats", "graph", "linalg", "nn", "onnx_backend", "random", "training")
 
 if TYPE_CHECKING:
     from nnc import linalg as linalg

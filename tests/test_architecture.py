@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("native", "core", "commands", "cmd", "schedules", "backends", "execute", "extend", "testing"),
     *("ir", "expressions", "linalg", "random", "compiler", "runtime", "formats", "graph", "nn"),
-    *("training", "inspection", "transforms", "quantization", "cli"),
+    *("training", "inspection", "transforms", "quantization", "onnx_backend", "cli"),
 ]
 # The package's front door and its entry point may use every layer.
 ABOVE_ALL = {"__init__", "__main__"}

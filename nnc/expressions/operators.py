@@ -127,10 +127,11 @@ def floor_divide(a: Any, b: Any) -> Any:
     """Divides as Python does, for which `1 // 0.1` is 9 although `1 / 0.1` rounds to 10."""
     a, b = promote(a, b)
     rest = apply(elementwise.mod(fmod=True), a, b)
-    was_rounded_up = (rest != 0) & ((rest < 0) ^ (b < 0))
+    # The symbols of file readers compare by identity, so this avoids `==` and `!=`.
+    was_rounded_up = rest.astype(DType.BOOL) & ((rest < 0) ^ (b < 0))
     if not a.dtype.is_float:
         return apply(elementwise.trunc_div(), a, b) - was_rounded_up
-    quotient = apply(logic.where(), b == 0, a, a - rest) / b
+    quotient = apply(logic.where(), b.astype(DType.BOOL), a - rest, a) / b
     return apply(elementwise.round(), quotient) - was_rounded_up
 
 

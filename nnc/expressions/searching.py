@@ -7,6 +7,7 @@ On symbols, each counts first, makes a dimension of that count, and then fills r
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from nnc.expressions.dispatch import apply, traced_graph
 from nnc.expressions.manipulation import concat, moveaxis, ravel, reshape, stack
 from nnc.expressions.promotion import promote, scalar
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
+from nnc.ir.bodies import add_loop
 
 _INDEX = DType.INT64
 
@@ -49,8 +51,16 @@ def flatnonzero(x: Input[R], /, *, name: str | None = None) -> R:
     """The int64 positions of the elements that are not zero, counted in row-major order.
 
     For a symbol, the number of them is a new dimension, which is called `name` if that is given.
+    Calls on the same symbol share it, so that `x[mask]` and `y[mask]` have the same shape.
     """
-    return _true_positions(ravel(_traced(x)).astype(DType.BOOL, copy=False), "nonzero", name)
+    value = _traced(x)
+
+    def positions() -> Any:
+        return _true_positions(ravel(value).astype(DType.BOOL, copy=False), "nonzero", name)
+
+    if isinstance(value, Tensor) or name is not None:
+        return positions()
+    return value.graph.reuse(("nonzero", value.graph.symbol(value)), positions)
 
 
 @public
@@ -110,9 +120,7 @@ def unique(
     value = _traced(x)
     source, along = (ravel(value), 0) if axis is None else (value, axis_in(axis, value.ndim))
     length, others = source.shape[along], shapes.with_size(source.shape, along, 1)
-    if not isinstance(width := dims.product(others), int):
-        raise ShapeError(f"unique compares slices of a fixed shape, found {format_shape(others)}")
-    rows = reshape(moveaxis(source, along, 0), (length, width))
+    rows = reshape(moveaxis(source, along, 0), (length, dims.product(others)))
     order = _lexicographic_order(rows)
     is_first = _differs_from_previous(_take(rows, order), equal_nan)
     starts = _true_positions(is_first, "unique", name)
@@ -213,10 +221,16 @@ def _inverted(permutation: Any) -> Any:
 def _lexicographic_order(rows: Any) -> Any:
     """Sorts by each column, from the last. Each sort is stable, and so keeps the earlier ones."""
     length, width = rows.shape
-    order = _sorting_order(rows[:, -1]) if width else _range(length, rows)
-    for column in reversed(range(width - 1)):
-        order = _take(order, _sorting_order(_take(rows[:, column], order)))
-    return order
+    if isinstance(width, int) and width == 1:
+        return _sorting_order(rows[:, 0])
+
+    def sort_by(order: Any, column: Any) -> Any:
+        return _take(order, _sorting_order(_take(column, order)))
+
+    order, columns = _range(length, rows), rows.T[::-1]
+    if isinstance(rows, Tensor):
+        return functools.reduce(sort_by, (columns[i] for i in range(width)), order)
+    return add_loop(rows.graph, lambda given: [sort_by(*given)], [order], [columns])[0]
 
 
 def _differs_from_previous(rows: Any, equal_nan: bool) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeGuard, cast, overload
 
@@ -65,7 +65,7 @@ class Builder:
         self._nodes: list[Node[Symbol]] = []
         self._updates: Sequence[Node] = ()
         self._aliases: dict[Value, Value] = {}
-        self._captured: dict[tuple[Spec, bytes], Symbol] = {}
+        self._reused: dict[Hashable, Symbol] = {}
         self._stored: dict[Variable, Symbol] = {}
         self._in_bodies: set[Symbol] = set()
         self._names = NameSupply(self._symbols)
@@ -235,10 +235,15 @@ class Builder:
             return symbol
         own = as_tensor(value).copy("cpu")
         key = own.layout.spec, hashlib.sha256(raw_array(own).data).digest()
-        known = self._captured.get(key)
+        return self.reuse(
+            key, lambda: self.constant(self._names.fresh("constant"), own, copy=False)
+        )
+
+    def reuse(self, key: Hashable, make: Callable[[], Symbol]) -> Symbol:
+        """The symbol that an earlier call made for `key`, if this graph still has it."""
+        known = self._reused.get(key)
         if known is None or self._symbols.get(known.name) is not known:
-            name = self._names.fresh("constant", ())
-            known = self._captured[key] = self.constant(name, own, copy=False)
+            known = self._reused[key] = make()
         return known
 
     def add_expression(self, operation: Command | View, operands: Sequence[Any], out: Any) -> Any:

@@ -47,5 +47,7 @@ class Emitter:
         used, (spec,) = operation.infer_node(specs_of(inputs), None, {})
         assert spec
         result = self.value(operation.name, spec)
-        self.nodes.append(Node(operation, (*inputs, *[None] * (len(used) - len(inputs))), (result,)))
+        self.nodes.append(
+            Node(operation, (*inputs, *[None] * (len(used) - len(inputs))), (result,))
+        )
         return result

@@ -1,5 +1,6 @@
 """Sizes that depend on data, on their own and together with everything else that graphs do."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -99,6 +100,17 @@ def test_stages_are_as_few_as_the_dependencies_allow():
     assert stages(lambda x: (x[x > 0], x + 1)[1]) == 0
     assert stages(lambda x: (x[x > 0], x[x < 0], nnc.unique(x))) == 2
     assert stages(lambda x: (nnc.unique(x[x > 0]), x[x < 0])) == 3
+
+
+def test_uses_of_one_mask_share_a_dimension():
+    g = nnc.Graph()
+    x = g.input("x", ("n",))
+    mask = x == 1
+    assert (x[mask] + (2 * x)[mask]).shape == ("nonzero_1",)
+    g.output("y", x)
+    g.prune()
+    g.output("z", x[x == 1])
+    assert pickle.loads(pickle.dumps(g))([1.0, 2])[1].tolist() == [1]
 
 
 def test_bad_definitions_are_refused():

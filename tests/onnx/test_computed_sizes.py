@@ -224,8 +224,15 @@ def test_an_argument_may_come_of_a_large_constant(tmp_path):
 )
 def test_a_diagnostic_names_its_true_cause(body, cause, tmp_path):
     with pytest.raises(nnc.FileError, match=cause) as caught:
-        nnc.load(model(tmp_path, f"{body} k = Cast<to=7>(r) y = Expand(unit, k)"))
+        nnc.load(model(tmp_path, f"{body} k = Cast<to=7>(r) y = ReduceSum(x, k)"))
     assert "input's data" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "body", ["sine = Sin(fn) r = Abs(sine)", "ones = Expand(unit, n) r = ReduceSum(ones)"]
+)
+def test_a_size_that_has_no_expression_is_computed_in_the_run(body, tmp_path):
+    check(model(tmp_path, f"{body} k = Cast<to=7>(r) y = Expand(unit, k)"), *FEEDS)
 
 
 def test_the_declared_result_of_a_refused_node_is_not_taken_for_data(tmp_path):

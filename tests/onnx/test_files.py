@@ -28,7 +28,7 @@ def test_one_message_lists_all_that_is_unsupported(tmp_path):
         a = TfIdfVectorizer(x)
         b = vendor.Special(a)
         c = Relu<leak=1>(b)
-        d = Reshape(c, shape)
+        d = Squeeze(c, shape)
         e = Cast<to=8>(d)
         f = TfIdfVectorizer(e)
         g, h, i = BatchNormalization<spatial=0>(f, x, x, x, x)
@@ -39,7 +39,7 @@ def test_one_message_lists_all_that_is_unsupported(tmp_path):
         "  operator TfIdfVectorizer is not supported (node 'a', node 'f')",
         "  operator vendor.Special is not supported (node 'b')",
         "  Relu: attribute leak is not supported (node 'c')",
-        "  Reshape: the shape must not depend on an input's data (node 'd')",
+        "  Squeeze: axes must not depend on an input's data (node 'd')",
         "  Cast: dtype string is not supported (node 'e')",
         "  BatchNormalization: attribute spatial is not supported (node 'g')",
         "  Add: nothing before it makes its input 'nowhere' (node 'y')",

@@ -1,148 +1,140 @@
-"""ONNX's own node tests, as far as they keep to our operators and dtypes."""
+"""ONNX's own node tests, through `nnc.onnx_backend`.
 
+`python -m tests.onnx.test_nodes` counts how many of them nnc and ONNX Runtime pass.
+"""
+
+import collections
 import functools
+import re
 import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
 
 import nnc
+from nnc import onnx_backend
 from nnc.formats.onnx import model_file
-from nnc.formats.onnx.importer import OPERATORS
-from tests.onnx.models import commands
-from tests.targets import REFERENCE, read
+from nnc.formats.onnx.constant_propagation import InputValues
+from nnc.formats.onnx.importer import OPERATORS, import_model
+from tests.onnx.models import commands, peer
 
-# The inputs that give a shape, an axis, a size or a mode, and so must be settled on import.
-ARGUMENTS = {
-    **dict.fromkeys(("Reshape", "Expand", "Split", "Squeeze", "Unsqueeze", "Tile"), (1,)),
-    **dict.fromkeys(("TopK", "OneHot", "CumSum"), (1,)),
-    **dict.fromkeys((name for name in OPERATORS if name.startswith("Reduce")), (1,)),
-    "ConstantOfShape": (0,),
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
-    "AffineGrid": (1,),
-    "DFT": (1, 2),
-    "MelWeightMatrix": (0, 1),
-    "STFT": (1, 3),
-    "Upsample": (1,),
-    "Dropout": (1, 2),
-    "Pad": (1, 3),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Slice": (1, 2, 3, 4),
-}
+LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT[24]")
+QUANTISATION = re.compile(r"[Qq]uantize|QLinear|Integer$")
 REFUSED = {
-    "nonzero_example": "must not depend on an input's data",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "that overhang",
 }
 # Their answers are NumPy's random numbers.
-RANDOM = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
-# Where the answer is exactly 0, these expect the rounding error of NumPy's float32 FFT, 1.9e-7.
-INEXACT = {"dft_inverse", "dft_inverse_opset19"}
-# There are at least this many cases. The operators Tan, Atan and LRN add a few.
-IN_SCOPE = 1397
+DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
+RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
+LEAST_SUPPORTED = 1400
 
 
-def has_our_dtype(value):
+def nodes_of(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_of(attribute.g)
+
+
+def element_type(declared):
+    kind = getattr(declared, declared.WhichOneof("value"))
+    return kind.elem_type if isinstance(kind.elem_type, int) else element_type(kind.elem_type)
+
+
+def interface(case):
+    return [value.type for value in (*case.model.graph.input, *case.model.graph.output)]
+
+
+def is_in_scope(case):
+    dtypes = (onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case))
+    operators = (node.op_type for node in nodes_of(case.model.graph))
+    return not any(map(LEFT_OUT_DTYPES.fullmatch, dtypes)) and not any(
+        QUANTISATION.search(name) for name in (*operators, case.name)
+    )
+
+
+def is_supported(case):
+    """True if nnc has the case's operators and dtypes, and so must not refuse it."""
+    opset = max(each.version for each in case.model.opset_import)
     try:
-        return bool(model_file.dtype_of(value.type.tensor_type.elem_type))
+        for declared in interface(case):
+            model_file.dtype_of(declared.tensor_type.elem_type)
     except nnc.Error:
         return False
+    return all(
+        not node.domain and node.op_type in OPERATORS and OPERATORS[node.op_type].since <= opset
+        for node in nodes_of(case.model.graph)
+    )
 
 
 @functools.cache
 def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         every = collect_testcases()
-    return {
-        case.name.removeprefix("test_"): case
-        for case in every
-        if all(node.op_type in OPERATORS and not node.domain for node in case.model.graph.node)
-        and all(map(has_our_dtype, (*case.model.graph.input, *case.model.graph.output)))
-    }
+    return {case.name.removeprefix("test_"): case for case in every if is_in_scope(case)}
 
 
-def as_array(value):
-    is_proto = isinstance(value, onnx.TensorProto)
-    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+def arrays(values):
+    is_proto = onnx.TensorProto.__instancecheck__
+    return [onnx.numpy_helper.to_array(each) if is_proto(each) else each for each in values]
 
 
-def arguments_of(graph):
-    """The names whose values reach one of `ARGUMENTS`."""
-    names = set()
-    for node in reversed(graph.node):
-        if names.intersection(node.output) and node.op_type not in ("Shape", "Size"):
-            names.update(node.input[: 1 if node.op_type == "CastLike" else None])
-        positions = ARGUMENTS.get(node.op_type, ())
-        names.update(name for position, name in enumerate(node.input) if position in positions)
-    return names
+def check(case, run):
+    """Compares as ONNX's runner does, which takes a shape and a dtype to be part of an answer."""
+    for inputs, outputs in case.data_sets:
+        Runner.assert_similar_outputs(arrays(outputs), run(arrays(inputs)), case.rtol, case.atol)
 
 
-def load(case, folder, named=False):
-    """The case's graph with its arguments as constants, and the rest of its inputs.
-
-    If `named`, the sizes of their first axes are left open.
-    """
-    model, ((inputs, _),) = onnx.ModelProto(), case.data_sets
-    model.CopyFrom(case.model)
-    feed = {v.name: as_array(array) for v, array in zip(model.graph.input, inputs, strict=True)}
-    for name in sorted(arguments_of(model.graph) & feed.keys()):
-        model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
-    for value in model.graph.input if named else ():
-        for size in value.type.tensor_type.shape.dim[:1]:
-            if value.name in feed and size.dim_value > 1 and feed[value.name].ndim > 1:
-                size.dim_param = f"n{size.dim_value}"
-    onnx.save(model, folder / "model.onnx")
-    return nnc.load(folder / "model.onnx"), feed
-
-
-def check(case, graph, feed, target):
-    plan = target.compile(graph)
-    results = plan.run({name: target.tensor(array) for name, array in feed.items()})
-    for result, wanted in zip(results.values(), case.data_sets[0][1], strict=True):
-        found, expected = read(result), as_array(wanted)
-        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-        if expected.dtype.kind in "iub":
-            np.testing.assert_array_equal(found, expected)
-            continue
-        # ONNX's own runner allows bfloat16 two units in the last place.
-        rtol = max(case.rtol, 2**-6) if expected.dtype == nnc.DType.BFLOAT16 else case.rtol
-        np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, case.atol)
-
-
-def failures(chosen, attempt):
+def failures(names, attempt):
     """Generating the cases takes seconds, so one test runs many, and reports on all."""
-    found = []
-    for name, case in chosen.items():
+    found = {}
+    for name in names:
         try:
-            attempt(case)
+            attempt(cases()[name])
         except Exception as error:
-            found.append(f"{name}: {error!r:.300}")
+            found[name] = error
     return found
-
-
-def answered():
-    return {
-        name: case for name, case in cases().items() if name not in {*REFUSED, *RANDOM, *INEXACT}
-    }
 
 
 @pytest.mark.large
 @pytest.mark.native
 @pytest.mark.one_isa
-def test_every_case_is_answered_or_refused(tmp_path, target):
-    assert len(cases()) >= IN_SCOPE
+def test_every_case_is_answered_or_refused(target):
+    def prepare(case):
+        return onnx_backend.prepare(case.model, target.device, backend=target.backend).run
+
+    assert sum(map(is_supported, cases().values())) >= LEAST_SUPPORTED
+    answerable = [name for name in cases() if not RANDOM.fullmatch(name)]
+    failed = failures(answerable, lambda case: check(case, prepare(case)))
     for name, reason in REFUSED.items():
-        with pytest.raises(nnc.Error, match=reason):
-            load(cases()[name], tmp_path)
-    for name in RANDOM:
-        graph, feed = load(cases()[name], tmp_path)
-        (x,), y = feed.values(), target.compile(graph).run({"x": target.tensor(feed["x"])})["y"]
-        ratio, kept = cases()[name].data_sets[0][0][1], read(y) != 0
-        assert 0 < kept.sum() < x.size
-        np.testing.assert_allclose(read(y)[kept], x[kept] / (1 - ratio), rtol=1e-6)
-    assert not failures(answered(), lambda case: check(case, *load(case, tmp_path), target))
+        assert reason in str(failed.pop(name))
+    assert not [
+        f"{name}: {error!r:.300}"
+        for name, error in failed.items()
+        if is_supported(cases()[name]) or not isinstance(error, nnc.FileError)
+    ]
+    for name in DROPOUT:
+        x, ratio, _ = inputs = cases()[name].data_sets[0][0]
+        y = prepare(cases()[name])(inputs)[0]
+        assert 0 < np.count_nonzero(y) < x.size
+        np.testing.assert_allclose(y[y != 0], x[y != 0] / (1 - ratio), rtol=1e-6)
+
+
+def load(case, folder, named=False):
+    """The case's graph. If `named`, the sizes of its inputs' first axes are left open."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    names = [value.name for value in model.graph.input]
+    feed = dict(zip(names, map(np.asarray, arrays(case.data_sets[0][0])), strict=True))
+    for value in model.graph.input if named else ():
+        for size in value.type.tensor_type.shape.dim[:1]:
+            if size.dim_value > 1 and feed[value.name].ndim > 1:
+                size.dim_param = f"n{size.dim_value}"
+    onnx.save(model, folder / "model.onnx")
+    with model_file.open_model(folder / "model.onnx") as file:
+        return nnc.Graph.from_function(import_model(file, {}, InputValues(feed, set())))
 
 
 @pytest.mark.parametrize(
@@ -156,15 +148,46 @@ def test_every_case_is_answered_or_refused(tmp_path, target):
     ],
 )
 def test_expanded_functions_are_recognised(name, command, tmp_path):
-    assert command in commands(load(cases()[name], tmp_path)[0])
+    assert command in commands(load(cases()[name], tmp_path))
 
 
 def test_with_a_named_size_after_conversion(tmp_path):
     def attempt(case):
-        graph, feed = load(case, tmp_path, named=True)
-        graph.save(tmp_path / "model.yaml")
-        check(case, nnc.load(tmp_path / "model.yaml"), feed, REFERENCE)
+        load(case, tmp_path, named=True).save(tmp_path / "model.yaml")
+        plan = nnc.load(tmp_path / "model.yaml").compile(backend="reference")
+
+        def run(inputs):
+            feed = dict(zip(plan.inputs, map(np.asarray, inputs), strict=True))
+            return [y.numpy() for y in plan.run(feed).values()]
+
+        check(case, run)
 
     # The expansions only repeat the same few operators at length.
-    chosen = {name: case for name, case in answered().items() if "_expanded" not in name}
-    assert not failures(chosen, attempt)
+    chosen = [
+        name
+        for name, case in cases().items()
+        if is_supported(case)
+        and not ("_expanded" in name or name in REFUSED or RANDOM.fullmatch(name))
+    ]
+    assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
+
+
+def run_on_peer(case, inputs):
+    names = (value.name for value in case.model.graph.input)
+    values = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
+    return peer(case.model.SerializeToString()).run(None, dict(zip(names, values, strict=True)))
+
+
+if __name__ == "__main__":
+    ours = failures(cases(), lambda case: check(case, onnx_backend.prepare(case.model).run))
+    theirs = failures(cases(), lambda case: check(case, functools.partial(run_on_peer, case)))
+    total = len(cases())
+    print(f"Of {total}, nnc passes {total - len(ours)} and ONNX Runtime {total - len(theirs)}.")
+    reasons = (
+        re.sub(r" \(.*", "", str(error).splitlines()[1].strip())
+        if isinstance(error, nnc.FileError)
+        else f"{name}: {type(error).__name__}"
+        for name, error in ours.items()
+    )
+    for reason, count in collections.Counter(reasons).most_common():
+        print(f"{count:4} {reason}")

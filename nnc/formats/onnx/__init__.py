@@ -11,6 +11,7 @@ translates the model in one pass over its nodes:
    the graph. `converter` says how to write one.
 5. `constant_propagation` evaluates each result that depends only on constants and shapes, and a
    constant takes its place. Shape arithmetic thus ends up in the sizes of views, and never runs.
+   A size that depends on data becomes a computed dimension instead, in `computed_sizes`.
 6. `patterns/` looks back from each new result for a decomposed command, such as a layer norm or
    attention, and adds the fused command. Dead-code elimination removes the pieces at the end.
 

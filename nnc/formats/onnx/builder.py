@@ -12,7 +12,13 @@ from nnc.commands.framework.base import Command
 from nnc.core.dims import floats
 from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape
-from nnc.formats.onnx.constant_propagation import ConstantPropagator, KnownValue, concretize
+from nnc.formats.onnx.computed_sizes import ComputedSizes
+from nnc.formats.onnx.constant_propagation import (
+    ConstantPropagator,
+    InputValues,
+    KnownValue,
+    concretize,
+)
 from nnc.formats.onnx.float_arithmetic import before_rounding
 from nnc.ir import builder
 from nnc.ir.symbols import Symbol
@@ -20,11 +26,12 @@ from nnc.ir.values import Kind
 
 
 class Builder:
-    def __init__(self, reserved: Collection[str]) -> None:
+    def __init__(self, reserved: Collection[str], inputs: InputValues | None = None) -> None:
         """`reserved` holds the model's own names, which generated names must avoid."""
         self.graph = builder.Builder()
         self._reserved = reserved
-        self.values = ConstantPropagator(self.graph)
+        self.values = ConstantPropagator(self.graph, inputs)
+        self.computed = ComputedSizes(self.values)
         self._literals: dict[Hashable, Symbol] = {}
 
     def apply(self, command: Command, *inputs: Symbol | None) -> Symbol:

@@ -6,7 +6,8 @@ result of Shape, come from `size_arithmetic`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,15 @@ from nnc.ir.views import Reshape
 _SMALL = 1024
 # The limit when an operator requires a value, which may derive from larger constants.
 _LARGE = 2**24
+DEPENDS_ON_DATA = "must not depend on an input's data"
+
+
+class InputValues(NamedTuple):
+    """Lets a caller that has a run's inputs import a model whose ranks or attributes they give."""
+
+    given: Mapping[str, Array]
+    needed: set[str]
+    """Gains the name of each input whose value the import asks for, given or not."""
 
 
 class KnownValue(NamedTuple):
@@ -44,8 +54,8 @@ class KnownValue(NamedTuple):
 
 
 class ConstantPropagator:
-    def __init__(self, graph: Builder) -> None:
-        self._graph = graph
+    def __init__(self, graph: Builder, inputs: InputValues | None = None) -> None:
+        self._graph, self._inputs = graph, inputs or InputValues({}, set())
         self._values: dict[Symbol, KnownValue | None] = {}
 
     def record(self, symbol: Symbol, value: KnownValue) -> None:
@@ -69,6 +79,12 @@ class ConstantPropagator:
         value = self.value(symbol)
         return None if not value or value.is_trained or value.names_sizes else value.array
 
+    def if_known(self, symbol: Symbol) -> Array | None:
+        """Like `required`, but returns None if only a run can tell the value."""
+        with contextlib.suppress(ParameterError):
+            return None if self.reads_data(symbol) else self.required(symbol, "")
+        return None
+
     def required(self, symbol: Symbol, what: str) -> Array:
         """Returns the value of an operator's argument, or raises an error that says why it cannot.
 
@@ -76,12 +92,14 @@ class ConstantPropagator:
         """
         if value := self.value(symbol):
             return value.array
-        if self.reads_data(symbol):
-            raise ParameterError(f"{what} must not depend on an input's data")
-        unknown = set(self._unknown_sources(symbol))
+        unknown, (given, needed) = set(self._unknown_sources(symbol)), self._inputs
+        inputs = [each for each in unknown if not self._graph.producer(each)]
+        needed.update(each.name for each in inputs)
+        if any(each.name not in given for each in inputs):
+            raise ParameterError(f"{what} {DEPENDS_ON_DATA}")
         # A temporary propagator holds the large values, so that they are freed afterwards.
         extended = ConstantPropagator(self._graph)
-        extended._values = dict(self._values)
+        extended._values = self._values | {each: KnownValue(given[each.name]) for each in inputs}
         for node in self._graph.nodes:
             if outputs := [each for each in node.results if each in unknown]:
                 extended._evaluate(node, _LARGE)
@@ -105,12 +123,12 @@ class ConstantPropagator:
 
     def _evaluate(self, node: Node[Symbol], limit: int) -> None:
         """Computes a node's outputs, if its inputs are known and no output exceeds `limit`."""
-        if not all(_has_at_most(limit, symbol) for symbol in node.results):
+        if not all(has_at_most(limit, symbol) for symbol in node.results):
             return
         known = list(filter(None, map(self.value, node.operands)))
         if len(known) == len(node.operands):
             is_trained = any(value.is_trained for value in known)
-            arrays = _results(node, [value.array for value in known])
+            arrays = results_of(node, [value.array for value in known])
             for symbol, array in zip(node.results, arrays, strict=False):
                 self._values[symbol] = KnownValue(concretize(array, symbol.dtype), is_trained)
 
@@ -122,7 +140,7 @@ def concretize(array: Array, dtype: DType) -> Array:
     return array.astype(dtype.numpy, copy=False)
 
 
-def _has_at_most(count: int, symbol: Symbol) -> bool:
+def has_at_most(count: int, symbol: Symbol) -> bool:
     return not dims.mentioned(symbol.shape) and symbol.spec.size <= count
 
 
@@ -132,13 +150,13 @@ def _why_unknown(node: Node[Symbol]) -> str:
     if not operation.is_pure:
         return "it depends on random numbers"
     for symbol in node.results:
-        if not _has_at_most(_LARGE, symbol):
+        if not has_at_most(_LARGE, symbol):
             size = "has a named size" if dims.mentioned(symbol.shape) else "is too large"
             return f"it depends on the elements of {symbol.name!r}, {symbol.spec}, which {size}"
     return f"it depends on named sizes through {operation.name}, which nnc cannot follow here"
 
 
-def _results(node: Node[Symbol], arrays: list[Array]) -> list[Array]:
+def results_of(node: Node[Symbol], arrays: list[Array]) -> list[Array]:
     """Returns the outputs of `node` for the values of its operands, or [] if they are unknown."""
     operation, output = node.operation, node.results[0]
     if operation.names_sizes:

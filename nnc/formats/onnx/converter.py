@@ -82,7 +82,8 @@ class Op:
         self.graph = builder.graph
         self.apply, self.make, self.cast = builder.apply, builder.make, builder.cast
         self.constant, self.fixed = builder.constant, builder.values.fixed
-        self.required = builder.values.required
+        self.required, self.if_known = builder.values.required, builder.values.if_known
+        self.size, self._computed = builder.computed.size, builder.computed
         self._schema = schema
         self._file = file
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -134,22 +135,38 @@ class Op:
         return x if factor == 1 else self.apply(cmd.scalar_mul(factor), x)
 
     def number_or_size(self, symbol: Symbol, what: str) -> Any:
-        """Like `number`, but the result may be a symbolic size."""
+        """Like `number`, but the result may be a symbolic size, even one that a run computes."""
+        if symbol.dtype in INDICES and self.if_known(symbol) is None:
+            return self.size(symbol)
         entries = self.required(symbol, what).ravel()
         is_size = len(entries) == 1 and isinstance(entries[0], Dim)
         return entries[0] if is_size else self.number(symbol, what)
 
     def integers(self, symbol: Symbol, what: str) -> list[int]:
         """Like `array`, but returns a flat list of ints."""
-        self.array(symbol, what)
-        return [size for size in self.sizes(symbol, what) if isinstance(size, int)]
+        _require_indices(symbol, what)
+        entries: list[int] = self.array(symbol, what).ravel().tolist()
+        return entries
 
     def sizes(self, symbol: Symbol, what: str) -> list[Size]:
-        """Like `integers`, but the entries may be symbolic sizes."""
-        if symbol.dtype not in INDICES:
-            raise DTypeError(f"{what} must be int32 or int64, found {symbol.dtype}")
-        sizes: list[Size] = self.required(symbol, what).ravel().tolist()
-        return sizes
+        """Like `integers`, but the entries may be symbolic sizes.
+
+        An entry that depends on data becomes a computed dimension, and so must not be negative.
+        """
+        return _completed(self.known_sizes(symbol, what), symbol, self.size)
+
+    def signed_sizes(self, symbol: Symbol, what: str) -> list[Size]:
+        """Like `sizes`, for entries that may be negative. Each computed one takes two names."""
+        return _completed(self.known_sizes(symbol, what), symbol, self._computed.signed)
+
+    def reals(self, symbol: Symbol, what: str) -> list[Any]:
+        """Like `sizes`, for floats."""
+        return _completed(self._computed.known(symbol, what), symbol, self._computed.real)
+
+    def known_sizes(self, symbol: Symbol, what: str) -> list[Size | None]:
+        """Like `sizes`, but with None for each entry that depends on data."""
+        _require_indices(symbol, what)
+        return self._computed.known(symbol, what)
 
     def integers_of(self, name: str, symbol: Symbol | None) -> list[int] | None:
         """Returns a list, such as `axes`, that is an attribute in old opsets and an input later."""
@@ -162,3 +179,13 @@ class Op:
         if isinstance(value, TensorProto):
             return self._file.array(value)
         return list(map(self._decode, value)) if isinstance(value, Sequence) else value
+
+
+def _require_indices(symbol: Symbol, what: str) -> None:
+    if symbol.dtype not in INDICES:
+        raise DTypeError(f"{what} must be int32 or int64, found {symbol.dtype}")
+
+
+def _completed(known: list[Any], symbol: Symbol, compute: Callable[[Symbol], Any]) -> list[Any]:
+    """Replaces each None with the result of `compute` on that entry of `symbol`."""
+    return [compute(symbol.reshape(-1)[i]) if x is None else x for i, x in enumerate(known)]

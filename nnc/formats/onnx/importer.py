@@ -17,6 +17,7 @@ from nnc.core.tensor import Tensor
 from nnc.formats.data.archive import Archive
 from nnc.formats.onnx import operators, patterns  # noqa: F401
 from nnc.formats.onnx.builder import Builder
+from nnc.formats.onnx.constant_propagation import InputValues
 from nnc.formats.onnx.converter import OPERATORS, Op
 from nnc.formats.onnx.diagnostics import Diagnostics, describe_unexpected
 from nnc.formats.onnx.digest import has_stable_translation, model_digest
@@ -38,14 +39,18 @@ from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
 
 
-def import_model(file: ModelFile, weights: Mapping[str, object]) -> Function:
+def import_model(
+    file: ModelFile, weights: Mapping[str, object], inputs: InputValues | None = None
+) -> Function:
     diagnostics = Diagnostics(file.path)
     with diagnostics.whole_model():
-        return _Importer(file, diagnostics).run(weights)
+        return _Importer(file, diagnostics, inputs).run(weights)
 
 
 class _Importer:
-    def __init__(self, file: ModelFile, diagnostics: Diagnostics) -> None:
+    def __init__(
+        self, file: ModelFile, diagnostics: Diagnostics, inputs: InputValues | None
+    ) -> None:
         self._file, self._diagnostics = file, diagnostics
         self._model = model = file.model
         self._source = source = model.graph
@@ -55,7 +60,7 @@ class _Importer:
         self._initializers = Initializers(model, needed)
         self._input_specs = InputSpecs(source.input)
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
-        self._builder = Builder({name for node in needed for name in node.output})
+        self._builder = Builder({name for node in needed for name in node.output}, inputs)
         self._graph = self._builder.graph
         self._readers = Counter(name for node in needed for name in node.input) + Counter(outputs)
         self._matcher = PatternMatcher(self._builder, self._readers)

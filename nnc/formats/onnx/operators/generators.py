@@ -12,6 +12,7 @@ from nnc.core import dims
 from nnc.core.dims import Dim, floats
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError, ShapeError
+from nnc.expressions.elementwise import maximum
 from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.float_arithmetic import as_integer
 from nnc.formats.onnx.model_file import dtype_of
@@ -55,6 +56,8 @@ def _size(op: Op, x: Symbol) -> Symbol:
 @operator("Range")
 def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
     op.attribute("stash_type")  # arange rounds each value once, whatever its dtype
+    if any(op.if_known(each) is None for each in (start, limit, delta)):
+        return _computed_range(op, start, limit, delta)
     first, last = op.number_or_size(start, "the start"), op.number_or_size(limit, "the limit")
     step = op.number_or_size(delta, "the step")
     if not isinstance(step, Dim) and (not step or not math.isfinite(step)):
@@ -64,6 +67,24 @@ def _range(op: Op, start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
     except ArithmeticError:
         raise ParameterError(f"a range from {first} to {last} has no end") from None
     return op.make(cmd.arange(first, step), (dims.larger(count, 0),), start.dtype)
+
+
+def _computed_range(op: Op, *arguments: Symbol) -> Symbol:
+    dtype = arguments[0].dtype
+    wide = DType.FLOAT64 if dtype.is_float else DType.INT64
+    start, limit, step = (op.cast(each.reshape(()), wide) for each in arguments)
+    steps = (
+        op.apply(cmd.ceil(), (limit - start) / step)
+        if dtype.is_float
+        else -((start - limit) // step)
+    )
+    if not dtype.is_float and op.fixed(step) == 1:
+        steps = limit - start  # which other uses of the same number can be seen to equal
+    count = op.size(maximum(op.cast(steps, DType.INT64), 0))
+    first, stride = op.fixed(start), op.fixed(step)
+    if first is not None and stride is not None:
+        return op.make(cmd.arange(first.item(), stride.item()), (count,), dtype)
+    return op.cast(start + op.make(cmd.arange(), (count,), wide) * step, dtype)
 
 
 def _count(*arguments: Any) -> Any:

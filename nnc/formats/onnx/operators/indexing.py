@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
@@ -65,8 +63,3 @@ def _one_hot(op: Op, indices: Symbol, depth: Symbol, values: Symbol) -> Symbol:
     if (pair := values.variable and op.array(values, "values")) is not None:
         values = op.constant(pair)  # one_hot gives them no gradient, so they are no parameter
     return op.apply(cmd.one_hot(classes, op.attribute("axis")), indices, values)
-
-
-@operator("NonZero")
-def _non_zero(op: Op, x: Symbol) -> Symbol:
-    return op.constant(np.argwhere(op.array(x, "the number of nonzero elements")).T, DType.INT64)

@@ -22,7 +22,7 @@ def _pad(
     axes: Symbol | None = None,
 ) -> Symbol:
     mode = _MODES[op.choice("mode", *_MODES)]
-    amounts = op.sizes(pads, "pads") if pads else op.attribute("pads")
+    amounts = op.signed_sizes(pads, "pads") if pads else op.attribute("pads")
     chosen = shapes.axes_of(op.integers(axes, "axes") if axes else range(x.ndim), x.ndim)
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"pads must have {2 * len(chosen)} entries, found {len(amounts)}")

@@ -114,7 +114,7 @@ def _scales(op: Op, scales: Symbol | None) -> list[Any]:
         (1.0 if is_self_quotient(scale) else scale)
         if isinstance(scale, dims.Dim)
         else _decimal(scale, scales.dtype, "scales")
-        for scale in op.required(scales, "scales").flat
+        for scale in op.reals(scales, "scales")
     ]
 
 

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from nnc import cmd
 from nnc.core import dims, shapes
 from nnc.core.dims import Size
+from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, format_shape
+from nnc.expressions.elementwise import equal, maximum, minimum, where
 from nnc.formats.onnx.converter import Op, operator
 from nnc.ir.symbols import Symbol
 
@@ -24,14 +26,28 @@ def _identity(op: Op, x: Symbol) -> Symbol:
 
 @operator("Reshape", since=5)
 def _reshape(op: Op, x: Symbol, shape: Symbol) -> Symbol:
-    sizes = op.sizes(shape, "the shape")
-    if not op.attribute("allowzero"):
+    known, copies_zeros = op.known_sizes(shape, "the shape"), not op.attribute("allowzero")
+    if None in known and -1 not in known:
+        resolved = _resolved(op, x, shape.reshape(-1), copies_zeros)
+        sizes = [op.size(resolved[i]) if size is None else size for i, size in enumerate(known)]
+    else:
+        sizes = op.sizes(shape, "the shape")
+    if copies_zeros:
         if 0 in sizes[x.ndim :]:
             raise ShapeError(
                 f"a 0 in {format_shape(sizes)} has no axis of {format_shape(x.shape)} to copy"
             )
         sizes = _copy_zero_sizes(sizes, x.shape)
     return reshaped(x, tuple(sizes))
+
+
+def _resolved(op: Op, x: Symbol, shape: Symbol, copies_zeros: bool) -> Symbol:
+    """Has each run replace the zeros and the -1 in a shape that depends on data."""
+    if copies_zeros:
+        originals = op.constant((*x.shape, *[0] * shape.spec.size)[: shape.spec.size], shape.dtype)
+        shape = where(equal(shape, 0), originals, shape)
+    count, others = op.constant(dims.product(x.shape), DType.INT64), -shape.prod()
+    return where(equal(shape, -1), count // others.clip(1), shape)
 
 
 def _copy_zero_sizes(sizes: list[Size], source: Shape) -> list[Size]:
@@ -100,17 +116,45 @@ def _slice(
     axes: Symbol | None = None,
     steps: Symbol | None = None,
 ) -> Symbol:
-    firsts = op.sizes(starts, "starts") if starts else op.attribute("starts")
-    lasts = op.sizes(ends, "ends") if ends else op.attribute("ends")
+    firsts = op.known_sizes(starts, "starts") if starts else op.attribute("starts")
+    lasts = op.known_sizes(ends, "ends") if ends else op.attribute("ends")
     chosen = op.integers_of("axes", axes)
     chosen = list(range(len(firsts))) if chosen is None else chosen
-    strides = op.integers(steps, "steps") if steps else [1] * len(firsts)
+    strides = op.known_sizes(steps, "steps") if steps else [1] * len(firsts)
     if not len(firsts) == len(lasts) == len(chosen) == len(strides):
         raise ShapeError("starts, ends, axes and steps must be equally long")
     index = [slice(None)] * x.ndim
     for entry, axis in enumerate(shapes.axes_of(chosen, x.ndim)):
-        index[axis] = _python_slice(x.shape[axis], firsts[entry], lasts[entry], strides[entry])
+        size, first, last, step = x.shape[axis], firsts[entry], lasts[entry], strides[entry]
+        if isinstance(step, int) and first is not None and last is not None:
+            index[axis] = _python_slice(size, first, last, step)
+            continue
+        assert starts, "attributes are always known"
+        assert ends
+        start, stop = (_from_front(op, each.reshape(-1)[entry], size) for each in (starts, ends))
+        if isinstance(step, int) and step >= 0:
+            first = op.size(maximum(start, 0)) if first is None else first
+            last = op.size(maximum(stop, 0)) if last is None else last
+            index[axis] = _python_slice(size, first, last, step)
+        else:  # a view's step is fixed
+            assert steps
+            stride = op.cast(steps.reshape(-1)[entry], DType.INT64)
+            x = op.apply(cmd.index_select(axis), x, _positions(op, start, stop, stride, size))
     return x if index.count(slice(None)) == x.ndim else x[tuple(index)]
+
+
+def _from_front(op: Op, bound: Symbol, size: Size) -> Symbol:
+    wide = op.cast(bound, DType.INT64)
+    return where(wide < 0, wide + op.constant(size, DType.INT64), wide)
+
+
+def _positions(op: Op, start: Symbol, stop: Symbol, step: Symbol, size: Size) -> Symbol:
+    """The positions that a slice visits, from ends that count from the front."""
+    lowest = -op.cast(step < 0, DType.INT64)
+    highest = op.constant(size, DType.INT64) + lowest
+    start, stop = minimum(start.clip(0), highest), minimum(maximum(stop, lowest), highest)
+    count = op.size((-((start - stop) // step)).clip(0))
+    return start + op.make(cmd.arange(), (count,), DType.INT64) * step
 
 
 def _python_slice(size: Size, start: Size, stop: Size, step: int) -> slice:
@@ -141,6 +185,8 @@ def _split(op: Op, x: Symbol, split: Symbol | None = None) -> Sequence[Symbol]:
         ends = list(itertools.accumulate(lengths, initial=0))
         if len(lengths) != count or dims.differ(ends[-1], size) or any(n < 0 for n in lengths):
             raise ShapeError(f"cannot split {size} into {count} parts of {format_shape(lengths)}")
+        if split and op.if_known(split) is None:  # a run must check that the lengths add up
+            x = reshaped(x, shapes.with_size(x.shape, axis, size := ends[-1]))
     return [sliced(x, axis, _python_slice(size, a, b, 1)) for a, b in itertools.pairwise(ends)]
 
 

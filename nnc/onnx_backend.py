@@ -1,0 +1,189 @@
+"""nnc as a backend of ONNX, in the interface of `onnx.backend`.
+
+    outputs = nnc.onnx_backend.prepare(model).run(inputs)
+
+Pass this module itself to `onnx.backend.test.BackendTest`, to run ONNX's own tests.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from nnc.core.devices import as_device, devices
+from nnc.core.dtypes import Array
+from nnc.core.errors import DeviceError, Error, FileError, GraphError, brief
+from nnc.formats.files import attempt
+from nnc.formats.onnx.constant_propagation import DEPENDS_ON_DATA, InputValues
+from nnc.formats.onnx.importer import import_model
+from nnc.formats.onnx.model_file import ModelFile
+from nnc.graph.graph import Graph
+from nnc.graph.plan import Plan
+
+__all__ = [
+    "Backend",
+    "PreparedModel",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
+# How many imports a prepared model keeps. The least recently used one is dropped first.
+_MOST_IMPORTS = 16
+
+
+class _Fixed(NamedTuple):
+    """The value of an input for which a model is imported, in a form that can be a cache's key."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class PreparedModel(base.BackendRep):
+    """A model that is ready to run. It may be used from several threads at once.
+
+    Shapes and sizes are inputs like any others. But a graph has fixed ranks and attributes. So if
+    an input gives one of those, as the axes of Squeeze do, the model is imported for each value.
+    """
+
+    def __init__(self, model: onnx.ModelProto, device: str, options: Mapping[str, Any]) -> None:
+        if not isinstance(model, onnx.ModelProto):
+            raise GraphError(f"expected a model from onnx.load, found {brief(model)}")
+        stored = {tensor.name for tensor in model.graph.initializer}
+        self._inputs = [value.name for value in model.graph.input if value.name not in stored]
+        self._outputs = [value.name for value in model.graph.output]
+        self._results = base.namedtupledict("Outputs", self._outputs)
+        self._needed: set[str] = set()
+        self._plan = functools.lru_cache(_MOST_IMPORTS)(
+            functools.partial(_compile, model.SerializeToString(), device, options, self._needed)
+        )
+        try:
+            self._plan(())
+        except FileError as error:
+            _, *reasons = str(error).splitlines()
+            if not reasons or not all(DEPENDS_ON_DATA in reason for reason in reasons):
+                raise
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
+        """Takes arrays in order or by name. The results can be indexed in both ways."""
+        feed = self._named(inputs)
+        results = self._plan_for(feed).run(feed)
+        arrays: tuple[Array, ...] = self._results(
+            *(results[name].to("cpu").numpy() for name in self._outputs)
+        )
+        return arrays
+
+    def _named(self, inputs: Any) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(listed) != len(self._inputs):
+                raise GraphError(f"the model has the inputs {self._inputs}, but got {len(listed)}")
+            inputs = dict(zip(self._inputs, listed, strict=True))
+        return {k: np.asarray(x) if isinstance(x, np.generic) else x for k, x in inputs.items()}
+
+    def _plan_for(self, feed: Mapping[str, Any]) -> Plan:
+        while True:
+            names = sorted(self._needed)
+            for name in (name for name in names if name not in feed):
+                raise GraphError(f"input {name!r} is missing")
+            arrays = {name: np.asarray(feed[name]) for name in names}
+            fixed = (_Fixed(name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
+            try:
+                return self._plan(tuple(fixed))
+            except FileError:
+                # The import may have got past one node only to find that a later one needs more.
+                if len(self._needed) == len(names):
+                    raise
+
+
+def _compile(
+    model: bytes, device: str, options: Mapping[str, Any], needed: set[str], fixed: Sequence[_Fixed]
+) -> Plan:
+    """Adds to `needed` the inputs whose values the import asks for."""
+    given = {x.name: np.frombuffer(x.data, x.dtype).reshape(x.shape) for x in fixed}
+    path = Path("model")  # messages call it that, and external data lies in the current folder
+    with contextlib.ExitStack() as stack:
+        with attempt("read it as an ONNX model", path):
+            file = stack.enter_context(tempfile.TemporaryFile())
+            file.write(model)
+            file.seek(0)
+            source = ModelFile(path, file, stack)
+        function = import_model(source, {}, InputValues(given, needed))
+    return Graph.from_function(function).compile(device, **options)
+
+
+class Backend(base.Backend):
+    """Devices are written as ONNX writes them: "CPU", "CUDA" or "CUDA:1"."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        with contextlib.suppress(DeviceError):
+            return _device(device) in devices()
+        return False
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether `prepare` accepts the model. That says why, if it does not."""
+        try:
+            cls.prepare(model, device, **kwargs)
+        except Error:
+            return False
+        return True
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        """`backend` and `optimize` go to `Graph.compile`. ONNX's test runner passes others too."""
+        options = {name: kwargs[name] for name in ("backend", "optimize") if name in kwargs}
+        return PreparedModel(model, _device(device), options)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Array, ...]:
+        """Runs one node, in the opset `opset_version` or else the newest."""
+        names = [name for name in node.input if name]
+        if not isinstance(inputs, Mapping):
+            if len(inputs) != len(names):
+                raise GraphError(f"the node has the inputs {names}, but got {len(inputs)}")
+            inputs = dict(zip(names, inputs, strict=True))
+        feed = {name: np.asarray(x) for name, x in inputs.items()}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feed.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        versions = {node.domain: 1, "": kwargs.get("opset_version", onnx.defs.onnx_opset_version())}
+        model = helper.make_model(
+            helper.make_graph([node], "node", declared, results),
+            opset_imports=[helper.make_opsetid(*each) for each in versions.items()],
+        )
+        return cls.prepare(model, device, **kwargs).run(feed)
+
+
+def _device(device: object) -> str:
+    return as_device(device.lower() if isinstance(device, str) else device)
+
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device
