@@ -60,10 +60,14 @@ _DEFERRED = {
     "grad": "nnc.transforms.gradients",
     "initialize": "nnc.ir.initializers",
     "load": "nnc.graph.loading",
+    "load_lora": "nnc.graph.adapters",
     "load_recipe": "nnc.training",
     "load_weights": "nnc.formats.weights",
+    "lora": "nnc.graph.adapters",
+    "merge_lora": "nnc.graph.adapters",
     "profile": "nnc.inspection.profiling",
     "read_input": "nnc.graph.loading",
+    "save_lora": "nnc.graph.adapters",
     "save_weights": "nnc.formats.weights",
     "scan": "nnc.transforms.control_flow",
     "schema": "nnc.inspection.schemas",
@@ -101,6 +105,7 @@ if TYPE_CHECKING:
     from nnc.expressions.creation import empty, full, zeros
     from nnc.expressions.functions import *  # noqa: F403
     from nnc.formats.weights import load_weights, save_weights
+    from nnc.graph.adapters import load_lora, lora, merge_lora, save_lora
     from nnc.graph.graph import Graph
     from nnc.graph.loading import load, read_input
     from nnc.graph.plan import Plan
@@ -182,8 +187,11 @@ __all__ = [
     "grad",
     "initialize",
     "load",
+    "load_lora",
     "load_recipe",
     "load_weights",
+    "lora",
+    "merge_lora",
     "nn",
     "profile",
     "quantize",
@@ -191,6 +199,7 @@ __all__ = [
     "rank_count",
     "read_input",
     "release_memory",
+    "save_lora",
     "save_weights",
     "scan",
     "schedules",

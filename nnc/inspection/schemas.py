@@ -67,6 +67,7 @@ _STORED = {
     "dtype": _DTYPE,
     "compute_dtype": _COMPUTE_DTYPE,
     "from": _NAME,
+    "aliases": _one_or_list(_NAME),
 }
 _STATE = {"shape": _SHAPE, "dtype": _DTYPE, "update": _SLOT, "from": _NAME, "data": _ANY}
 _INIT = {"init": _either({"enum": list(INITS)}, schema_of(parameters.number))}

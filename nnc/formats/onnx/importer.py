@@ -34,6 +34,7 @@ from nnc.formats.onnx.node_passes import (
 from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.formats.onnx.protos import AttributeProto, TensorProto
 from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, find_schema
+from nnc.formats.onnx.weight_aliases import WeightAliases
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
@@ -85,6 +86,7 @@ class _Importer:
         for output in self._source.output:
             self._graph.output(output.name, self._symbols[output.name])
         self._record_origins(digest)
+        self._record_aliases()
         return remove_unused(self._graph.function())
 
     def _record_origins(self, digest: str) -> None:
@@ -95,6 +97,12 @@ class _Importer:
             if name in self._symbols and symbol.kind is not Kind.INPUT:
                 source = self._stored_as.get(symbol.name, name)
                 symbol.origin = Origin(digest, source, is_plain)
+
+    def _record_aliases(self) -> None:
+        aliases = WeightAliases([step.node for step in self._steps])
+        for name, source in self._stored_as.items():
+            if (symbol := self._symbols[name]) and symbol.variable:
+                symbol.variable.aliases = aliases.of(source, symbol.ndim)
 
     @contextlib.contextmanager
     def _reporting(self, role: str, name: str) -> Iterator[None]:

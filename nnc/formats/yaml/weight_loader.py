@@ -32,8 +32,9 @@ from nnc.formats.yaml.syntax import computed, read_dtype
 from nnc.ir.builder import Builder
 from nnc.ir.quantized import Quantized
 from nnc.ir.symbols import Symbol
+from nnc.ir.values import variable_of
 
-_STORED_KEYS = ("shape", "dtype", "compute_dtype", "from")
+_STORED_KEYS = ("shape", "dtype", "compute_dtype", "from", "aliases")
 STATE_KEYS = ("shape", "dtype", "update", "from", "data", "init")
 INIT_OPTIONS = ("mean", "std", "low", "high")
 
@@ -70,6 +71,9 @@ class WeightLoader:
                         trainable = entry.as_map().get("trainable", "true").value
                         self._graph.parameter(name, value, copy=False, trainable=trainable)
                 self._declared.add((name, key.mark))
+                if "aliases" in entry.as_map():
+                    aliases = entry.as_map()["aliases"].as_list()
+                    variable_of(self._graph[name]).aliases = tuple(each.name() for each in aliases)
                 self._choose_compute_dtype(self._graph[name], entry.as_map().get("compute_dtype"))
 
     def add_undeclared(self, name: str, mention: Entry) -> Symbol:
@@ -156,7 +160,7 @@ class WeightLoader:
         fields.check_keys(*_STORED_KEYS, "data")
         if "data" not in fields:
             return self._stored(_source(name, fields, prefix), fields)
-        fields.check_keys("data", "shape", "dtype", "compute_dtype")
+        fields.check_keys("data", "shape", "dtype", "compute_dtype", "aliases")
         dtype = read_dtype(fields["dtype"]) if "dtype" in fields else None
         shape = _read_shape(fields["shape"]) if "shape" in fields else None
         with fields["data"].locate_errors():

@@ -79,6 +79,8 @@ def _variables(function: Function, weights: dict[str, Array]) -> dict[str, dict[
             weights[key] = array
         if is_parameter and not value.trainable:
             fields["trainable"] = False
+        if aliases := variable_of(value).aliases:
+            fields["aliases"] = aliases
         sections["parameters" if is_parameter else "constants"][name] = fields
     return sections
 
