@@ -18,8 +18,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nnc import cmd
 from nnc.commands.data_parallel import Milestone, pooled
 from nnc.commands.random import keyed
+from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import dims
 from nnc.core.errors import ShapeError
 from nnc.ir.emitter import NameSupply
@@ -116,8 +118,8 @@ class _Forward:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """False for side effects, which include messages to other ranks."""
-    if isinstance(node.operation.forward, pooled | Milestone):
+    """False for side effects, such as a message to other ranks or the naming of a size."""
+    if isinstance(node.operation.forward, pooled | Milestone | cmd.dimension):
         return False
     is_computed = all(value.kind is Kind.COMPUTED for value in node.results)
     return is_computed and (node.operation.is_pure or isinstance(node.operation, keyed))
@@ -146,10 +148,5 @@ def _missing(
 
 def _without_unread(nodes: Sequence[Node], results: Sequence[Value]) -> list[Node]:
     """Unlike dead-code elimination, this keeps unread outputs, which may select the kernel."""
-    live: set[Value | None] = {*results}
-    kept = []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.results):
-            live.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]
+    live = {value for node in live_nodes(nodes, results) for value in node.results}
+    return [node for node in nodes if not live.isdisjoint(node.results)]
