@@ -92,7 +92,7 @@ def _reverse_case(
         owners += [(number, value) for value in residuals]
         saved += residuals.values()
         forwards.append(body._replace(nodes=pulled.forward))
-        backwards.append(_renamed(backward, residuals))
+        backwards.append(backward.renamed(residuals))
     for number, body in enumerate(forwards):
         inner = Emitter(body.nodes, outer.names)
         extra = [v if owner == number else _filled(inner, v.spec, 0) for owner, v in owners]
@@ -225,10 +225,6 @@ def _is_repeatable(node: Node) -> bool:
         each.operation.is_pure or isinstance(each.operation, ControlFlow)
         for each in all_nodes([node])
     )
-
-
-def _renamed(body: OpenBody, replacements: dict[Value, Value]) -> OpenBody:
-    return OpenBody.of(body.function().clone(lambda value: replacements.get(value, value)))
 
 
 def _filled(emitter: Emitter, spec: Spec, number: int) -> Value:

@@ -53,6 +53,11 @@ class Task(NamedTuple):
     """True for what a branch or loop does beside its bodies, such as jumps and copies."""
 
 
+def node_key(node: Node, path: Path) -> Hashable:
+    """Tells the nodes of a function apart, even if two branches or loops share a body."""
+    return node.outputs, tuple(each.outputs for each, _ in path)
+
+
 @dataclass(frozen=True)
 class Executable:
     """A function compiled for arguments of known layouts. It holds no addresses."""

@@ -14,6 +14,7 @@ from nnc.commands.framework.parameters import Expected, accepts, dtype_name
 from nnc.core import dims
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Spec
+from nnc.ir.control import inside_bodies
 from nnc.ir.emitter import Emitter, NameSupply
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
@@ -35,7 +36,9 @@ def with_rounded_products(nodes: Sequence[Node], names: NameSupply, dtype: DType
     for node in nodes:
         gemm = node.operation.forward
         if not isinstance(gemm, cmd.gemm) or node.operands[0].dtype is not DType.FLOAT32:
-            rounder.nodes.append(node)
+            rounder.nodes.append(
+                inside_bodies(node, lambda body: with_rounded_products(body, names, dtype))
+            )
         elif node.operation.is_backward:
             rounder.add_backward(gemm, node)
         else:

@@ -18,6 +18,7 @@ from nnc.compiler.passes.bodies import (
 from nnc.compiler.passes.constant_folding import fold_constants
 from nnc.compiler.passes.conversion_sinking import sink_conversions
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
+from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
 from nnc.compiler.passes.masks import simplify_masks
@@ -51,7 +52,7 @@ def _with_bodies_optimised(function: Function, backend: Backend) -> Optimised:
         return optimised.function
 
     if has_bodies(function):
-        function = transform_bodies(function, optimise_body)
+        function = eliminate_dead_code(transform_bodies(function, optimise_body))
     outer = _apply_passes(function, backend)
     return outer._replace(folded=[*outer.folded, *inner])
 

@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
-from nnc.commands.framework.base import Forward
 from nnc.commands.optimizers import Optimizer
-from nnc.commands.random import keyed
 from nnc.compiler.autodiff import differentiate, upstream
+from nnc.compiler.control_training import Latest, with_random_key, with_statistics
 from nnc.compiler.data_parallel import Gradients, all_reduced_gradients
 from nnc.compiler.mixed_precision import with_rounded_products
 from nnc.compiler.parameter_groups import Optimizers, assigned
@@ -21,6 +20,7 @@ from nnc.compiler.pipeline import in_mode
 from nnc.compiler.updates import StepOperands, UpdateRule, Updates
 from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError
+from nnc.ir.control import ControlFlow, OpenBody, all_nodes, inside_bodies
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, view_roots
@@ -49,7 +49,7 @@ def training_step(
     model = with_frozen_statistics(model, _frozen_statistics(model, optimizers))
     step = Updates(in_mode(model, training=True).nodes, NameSupply(model.values))
     hyperparameters = step.run.hyperparameters
-    statistics = _track_statistics(step, [loss, *model.outputs.values()])
+    statistics = _track_statistics(step, [loss, *model.outputs.values()], {}, {})
     unchosen = [parameter for parameter in parameters if not optimizers.get(parameter)]
     trained = _trained(model, step.nodes, loss, choice.wrt, {*statistics, *step.masters, *unchosen})
 
@@ -62,7 +62,7 @@ def training_step(
         function, gradients = all_reduced_gradients(
             function, loss, trained, statistics, hyperparameters, step.names
         )
-    step.nodes = _with_random_key(function.nodes, step.run.key, first_stream=(rank or 0) << 32)
+    step.nodes = with_random_key(function.nodes, step.run.key, (rank or 0) << 32, step.names)
     if product_dtype:
         step.nodes = with_rounded_products(step.nodes, step.names, product_dtype)
     chosen = {parameter: each for parameter in trained if (each := optimizers[parameter])}
@@ -88,14 +88,19 @@ def update_step(
 
 def with_frozen_statistics(function: Function, frozen: Collection[Value]) -> Function:
     """Puts each batch norm whose running statistics are `frozen` in inference mode."""
-    stored = converted_parameters(function.nodes)
-    return function.with_nodes(
-        node._replace(operation=node.operation.replace(training=False))
-        if isinstance(node.operation, cmd.batch_norm)
-        and any(value and stored.get(value, value) in frozen for value in node.inputs[3:])
-        else node
-        for node in function.nodes
-    )
+    stored: dict[Value, Value] = {}
+
+    def changed(nodes: Sequence[Node]) -> list[Node]:
+        stored.update(converted_parameters(nodes))
+        return [
+            node._replace(operation=node.operation.replace(training=False))
+            if isinstance(node.operation, cmd.batch_norm)
+            and any(value and stored.get(value, value) in frozen for value in node.inputs[3:])
+            else inside_bodies(node, changed)
+            for node in nodes
+        ]
+
+    return function.with_nodes(changed(function.nodes))
 
 
 def converted_parameters(nodes: Sequence[Node]) -> dict[Value, Value]:
@@ -111,8 +116,9 @@ def _frozen_statistics(model: Function, optimizers: Mapping[Value, Optimizer | N
     The latter still follow the data if their norm's scale or bias has an optimiser, as patterns
     such as "*.weight" and "*.bias" are meant to train whole layers.
     """
-    stored, frozen = converted_parameters(model.nodes), set()
-    for node in model.nodes:
+    nodes = list(all_nodes(model.nodes))
+    stored, frozen = converted_parameters(nodes), set()
+    for node in nodes:
         if isinstance(node.operation, cmd.batch_norm):
             operands = [value and stored.get(value, value) for value in node.inputs]
             is_trained = any(value and optimizers.get(value) for value in operands[1:3])
@@ -122,14 +128,27 @@ def _frozen_statistics(model: Function, optimizers: Mapping[Value, Optimizer | N
     return frozen
 
 
-def _track_statistics(step: Updates, results: list[Value]) -> dict[Value, Value]:
-    """Makes batch norms output their running statistics, and maps each to its final value."""
+def _track_statistics(
+    step: Updates, results: Sequence[Value], latest: Latest, converted: Mapping[Value, Value]
+) -> Latest:
+    """Makes batch norms output their running statistics, and maps each to its final value.
+
+    For a body, `latest` and the `converted` parameters are those of the nodes before it.
+    """
     live = {value for node in live_nodes(step.nodes, results) for value in node.results}
-    roots, stored = view_roots(step.nodes), converted_parameters(step.nodes)
-    latest: dict[Value, Value] = {}
+    roots, stored = view_roots(step.nodes), {**converted, **converted_parameters(step.nodes)}
+
+    def track(body: OpenBody, before: Latest) -> OpenBody:
+        outer, step.nodes = step.nodes, list(body.nodes)
+        _track_statistics(step, body.results, before, stored)
+        inner, step.nodes = step.nodes, outer
+        return body._replace(nodes=inner)
+
     nodes, step.nodes = step.nodes, []
     for node in nodes:
         norm, inputs, outputs = node
+        if isinstance(norm, ControlFlow) and outputs[0] in live:
+            node = with_statistics(node, latest, track, step.names)
         if not (isinstance(norm, cmd.batch_norm) and norm.training and outputs[0] in live):
             step.nodes.append(node)
             continue
@@ -179,13 +198,3 @@ def _trained(
             f"there is nothing to train: no chosen parameter has a gradient of {loss.name!r}"
         )
     return trained
-
-
-def _with_random_key(nodes: Sequence[Node], key: Value, first_stream: int) -> list[Node]:
-    """Gives each random node a stream of its own under `key`, so that a step can be repeated."""
-    return [
-        Node(keyed(command, stream), (key, *inputs), outputs)
-        if isinstance(command, Forward) and command.is_random
-        else Node(command, inputs, outputs)
-        for stream, (command, inputs, outputs) in enumerate(nodes, first_stream)
-    ]

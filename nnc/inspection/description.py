@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nnc.compiler.executable import Path, node_key
+from nnc.core import dims
 from nnc.core.shapes import Spec
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
 from nnc.inspection import arguments, drawing, notebook, text
 from nnc.inspection.provenance import Provenance, ProvenanceTracer
+from nnc.ir.control import ControlFlow, Loop
+from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
 
 
@@ -22,6 +26,25 @@ class NodeFacts(Provenance):
     parameters: int
     """The number of elements in its parameters. A shared one counts at its first reader."""
     flops: int | None
+    """A branch counts its dearest body, and a loop all the rounds that it can have, or else one."""
+    bodies: Sequence[BodyFacts] = ()
+
+
+@dataclass(frozen=True)
+class BodyFacts:
+    """One body of a branch or a loop. What it uses from outside keeps its name."""
+
+    role: str
+    arguments: Mapping[str, Spec]
+    nodes: Sequence[NodeFacts]
+    results: tuple[str, ...]
+
+
+def _with_bodies(nodes: Sequence[NodeFacts]) -> Iterator[NodeFacts]:
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from _with_bodies(body.nodes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +73,7 @@ class Description:
         for name, spec in self.states.items():
             role = f"state, then {self.updates[name]}" if name in self.updates else "state"
             rows.append([name, role, str(spec), "", "", "", ""])
-        for node in self.nodes:
+        for node in _with_bodies(self.nodes):
             counts = Counter(map(str, node.outputs.values())).items()
             specs = ", ".join(
                 spec if count == 1 else f"{count} of {spec}" for spec, count in counts
@@ -105,26 +128,45 @@ def describe(
         if counted == known:
             raise
         executable = None  # the graph needs more than the assumed size of 1
-    flops: Counter[tuple[Value | None, ...]] = Counter()
-    for node, call, _ in executable.tasks if executable else ():
-        flops[node.outputs] += call.flops
+    flops: Counter[object] = Counter()
+    for task in executable.tasks if executable else ():
+        flops[node_key(task.node, task.path)] += task.call.flops if task.call else 0
+    captured: dict[Value, Value] = {}
+
+    def name(value: Value) -> str:
+        return name(captured[value]) if value in captured else tracer.name(value)
 
     def specs(symbols: Sequence[Value | None]) -> dict[str, Spec]:
-        return {tracer.name(s): arguments.with_sizes(s.spec, shown) for s in symbols if s}
+        return {name(s): arguments.with_sizes(s.spec, shown) for s in symbols if s}
+
+    def bodies_of(node: Node, control: ControlFlow, path: Path) -> Iterator[BodyFacts]:
+        for role, body in zip(control.roles, control.bodies, strict=True):
+            own = len(body.inputs) - control.captures
+            captured.update(zip(body.arguments[own:][::-1], node.operands[::-1], strict=False))
+            inner = [facts(each, (*path, (node, role))) for each in body.nodes]
+            results = tuple(map(name, body.outputs.values()))
+            yield BodyFacts(role, specs(body.arguments[:own]), inner, results)
+
+    def facts(node: Node, path: Path) -> NodeFacts:
+        operation, provenance = node.operation, tracer.within(path).of(node)
+        bodies = [*bodies_of(node, operation, path)] if isinstance(operation, ControlFlow) else []
+        costs = [sum(each.flops or 0 for each in body.nodes) for body in bodies]
+        cost = max(costs, default=flops[node_key(node, path)])
+        if isinstance(operation, Loop) and executable:
+            rounds = 1 if operation.length is None else dims.substitute(operation.length, counted)
+            cost = sum(costs) * rounds
+        inner = sum(each.parameters for body in bodies for each in body.nodes)
+        return NodeFacts(
+            **vars(provenance),
+            inputs=tuple(specs(node.inputs)),
+            outputs=specs(node.outputs),
+            parameters=inner + sum(uncounted.pop(each, 0) for each in provenance.weights),
+            flops=cost if executable else None,
+            bodies=tuple(bodies),
+        )
 
     uncounted = {name: plan.graph[name].spec.size for name in plan.graph.parameters}
-    nodes = []
-    for node in function.nodes:
-        provenance = tracer.of(node)
-        nodes.append(
-            NodeFacts(
-                **vars(provenance),
-                inputs=tuple(specs(node.inputs)),
-                outputs=specs(node.outputs),
-                parameters=sum(uncounted.pop(name, 0) for name in provenance.weights),
-                flops=flops[node.outputs] if executable else None,
-            )
-        )
+    nodes = [facts(node, ()) for node in function.nodes]
     bound = [s for node in plan.nodes for s in node.inputs if s and s.kind is Kind.BOUND]
     return Description(
         inputs=specs([*function.inputs.values(), *bound]),
@@ -132,7 +174,7 @@ def describe(
         outputs={name: tracer.name(function.outputs[name]) for name in plan.outputs},
         sizes=counted,
         parameters=sum(node.parameters for node in nodes),
-        flops=flops.total() if executable else None,
+        flops=sum(node.flops or 0 for node in nodes) if executable else None,
         arena_bytes=executable.arena_bytes if executable else None,
         states=specs([state.value for state in function.states.values()]),
         updates={name: tracer.name(s.update) for name, s in function.states.items() if s.update},

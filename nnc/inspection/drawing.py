@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nnc.core.errors import Error, printable
 from nnc.inspection import text
 
 if TYPE_CHECKING:
-    from nnc.inspection.description import Description
+    from nnc.inspection.description import Description, NodeFacts
 
 _LONGEST_LINE = 120
 _STYLE = (
@@ -22,6 +22,9 @@ _INPUT, _OUTPUT = 'fillcolor="#d6e8fa"', 'fillcolor="#d9f0d3"'
 _STATE = 'fillcolor="#fbe8c8"'
 # An update leads back to its state, and must not pull that box down below the nodes that read it.
 _UPDATE = "style=dashed, constraint=false"
+_BODY, _RESULT = "style=rounded; fontname=Helvetica", "style=dotted"
+# Each symbol's box, and the label of its edges.
+_Edges = dict[str, tuple[str, str]]
 # Graphviz reads escapes such as \N, and HTML entities, even in plain labels.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
@@ -45,7 +48,7 @@ def svg(source: str) -> str:
 
 def _statements(description: Description) -> Iterator[str]:
     """Yields boxes and edges. Boxes are numbered, so users' names appear only in labels."""
-    edges: dict[str, tuple[str, str]] = {}  # each symbol's box, and the label of its edges
+    edges: _Edges = {}
     for index, (name, spec) in enumerate(description.inputs.items()):
         edges[name] = f"input{index}", _label(str(spec))
         yield f"input{index} [{_label(name)}, {_INPUT}]"
@@ -53,21 +56,40 @@ def _statements(description: Description) -> Iterator[str]:
         edges[name] = f"state{index}", _label(str(spec))
         yield f"state{index} [{_label(name)}, {_STATE}]"
 
-    def edge_into(name: str, box: str, *style: str) -> Iterator[str]:
-        if name in edges:
-            yield f"{edges[name][0]} -> {box} [{', '.join([edges[name][1], *style])}]"
-
-    for index, node in enumerate(description.nodes):
-        lines = (node.command, *text.abridged(node.covers), *text.abridged(node.weights))
-        yield f"node{index} [{_label(*lines)}]"
-        for source in node.inputs:
-            yield from edge_into(source, f"node{index}")
-        edges |= {name: (f"node{index}", _label(str(spec))) for name, spec in node.outputs.items()}
+    for statements in _nodes(description.nodes, "node", edges):
+        yield from statements
     for index, (name, source) in enumerate(description.outputs.items()):
         yield f"output{index} [{_label(name)}, {_OUTPUT}]"
-        yield from edge_into(source, f"output{index}")
+        yield from _edge(edges, source, f"output{index}")
     for name, source in description.updates.items():
-        yield from edge_into(source, edges[name][0], _UPDATE)
+        yield from _edge(edges, source, edges[name][0], _UPDATE)
+
+
+def _nodes(nodes: Sequence[NodeFacts], stem: str, edges: _Edges) -> tuple[list[str], list[str]]:
+    """Returns boxes and edges apart, since an edge inside a cluster would pull its source in."""
+    boxes, arrows = [], []
+    for index, node in enumerate(nodes):
+        box = f"{stem}{index}"
+        lines = (node.command, *text.abridged(node.covers), *text.abridged(node.weights))
+        boxes.append(f"{box} [{_label(*lines)}]")
+        arrows += [edge for source in node.inputs for edge in _edge(edges, source, box)]
+        for number, body in enumerate(node.bodies):
+            prefix, own = f"{box}_{number}_", dict(edges)
+            cluster = [_label(f"{node.name} {body.role}"), _BODY]
+            for position, (name, spec) in enumerate(body.arguments.items()):
+                own[name] = f"{prefix}argument{position}", _label(str(spec))
+                cluster.append(f"{own[name][0]} [{_label(name)}, {_INPUT}]")
+            inner_boxes, inner_arrows = _nodes(body.nodes, prefix, own)
+            boxes.append(f"subgraph cluster_{prefix} {{ {'; '.join(cluster + inner_boxes)} }}")
+            arrows += inner_arrows
+            arrows += [edge for name in body.results for edge in _edge(own, name, box, _RESULT)]
+        edges |= {name: (box, _label(str(spec))) for name, spec in node.outputs.items()}
+    return boxes, arrows
+
+
+def _edge(edges: _Edges, name: str, box: str, *style: str) -> Iterator[str]:
+    if name in edges:
+        yield f"{edges[name][0]} -> {box} [{', '.join([edges[name][1], *style])}]"
 
 
 def _label(*lines: str) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nnc import cmd
+from nnc.compiler.executable import Task
 from nnc.core.creation import tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
@@ -20,8 +21,9 @@ from nnc.inspection import arguments
 from nnc.inspection.node_runner import NodeRunner
 from nnc.inspection.provenance import ProvenanceTracer
 from nnc.ir.builder import Builder
+from nnc.ir.control import ControlFlow, Loop
 from nnc.ir.dimensions import definitions
-from nnc.ir.nodes import Node, view_roots
+from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
 
 
@@ -37,6 +39,8 @@ class FirstNaN:
     count: int
     infinity: str | None = None
     """If the node read an infinity, the symbol in which that infinity first appeared."""
+    inside: tuple[str, ...] = ()
+    """The branches and the rounds of loops, counted from 0, in which the node ran."""
 
     def __str__(self) -> str:
         place = f"at {format_shape(self.index)}" + f" and {self.count - 1:,} more" * (
@@ -45,7 +49,8 @@ class FirstNaN:
         if self.command is None:
             return f"{self.kind} {self.name!r} holds NaN {place}"
         cause = f", from an infinity that began in {self.infinity!r}" if self.infinity else ""
-        return f"node {self.name!r}: {self.command} makes the first NaN, {place}{cause}"
+        around = "".join(f"{each}: " for each in self.inside)
+        return f"{around}node {self.name!r}: {self.command} makes the first NaN, {place}{cause}"
 
 
 def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> FirstNaN | None:
@@ -65,26 +70,58 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
                 return found
         raise
     tracer = ProvenanceTracer(plan)
-    roots = view_roots(plan.nodes)
+    aliases = _aliases(plan.nodes)
     infinities: dict[Value | None, str] = {}  # for each symbol with one, where it began
-    for node, symbol, value in _values(plan, runner, inputs or {}):
+    for task, symbol, value in _values(plan, runner, inputs or {}):
         if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
             continue
-        name, read = tracer.name(symbol), [roots.get(s, s) for s in (node.inputs if node else ())]
+        name, read = tracer.name(symbol), task.node.operands if task else []
+        for each in read:
+            read += [source for source in aliases.get(each, ()) if source not in read]
         infinity = next((infinities[s] for s in read if s in infinities), None)
         if not (nans := np.isnan(array)).any():
             infinities[symbol] = infinity or name
             continue
         index = tuple(map(int, np.unravel_index(nans.argmax(), nans.shape)))
-        kind = "node" if node else _kind(symbol, plan.graph)
-        command = node and tracer.of(node).command
-        return FirstNaN(name, kind, command, index, int(nans.sum()), infinity)
+        if task is None:
+            return FirstNaN(name, _kind(symbol, plan.graph), None, index, int(nans.sum()), infinity)
+        command = tracer.within(task.path).of(task.node).command
+        inside = tuple(_place(node, role, runner, tracer) for node, role in task.path)
+        return FirstNaN(name, "node", command, index, int(nans.sum()), infinity, inside)
     return None
+
+
+def _place(node: Node, role: str, runner: NodeRunner, tracer: ProvenanceTracer) -> str:
+    if (finished := runner.rounds.get(node.results[0])) is not None:
+        role = f"round {finished}" if role == "body" else f"the test before round {finished}"
+    return f"{node.operation.title} {tracer.name(node.results[0])!r}, {role}"
+
+
+def _aliases(nodes: Sequence[Node]) -> dict[Value, list[Value]]:
+    """Maps each value that no command writes to those whose elements it may hold."""
+    found: dict[Value, list[Value]] = {}
+    for node in nodes:
+        operation, pairs = node.operation, []
+        if operation.is_view:
+            pairs = [(node.results[0], node.operands[0])]
+        elif isinstance(operation, ControlFlow):
+            carried = operation.carried if isinstance(operation, Loop) else 0
+            if isinstance(operation, Loop):
+                pairs += zip(node.results, operation.split(node.inputs)[1], strict=False)
+            for role, body in zip(operation.roles, operation.bodies, strict=True):
+                found |= _aliases(body.nodes)
+                pairs += zip(body.arguments[:carried], node.results, strict=False)
+                pairs += zip(body.arguments[carried:][::-1], node.operands[::-1], strict=False)
+                if role != "test":
+                    pairs += zip(node.results, body.outputs.values(), strict=True)
+        for value, source in pairs:
+            found.setdefault(value, []).append(source)
+    return found
 
 
 def _values(
     plan: Plan, runner: NodeRunner, inputs: Mapping[str, Any]
-) -> Iterator[tuple[Node | None, Value, Tensor]]:
+) -> Iterator[tuple[Task | None, Value, Tensor]]:
     """Yields the run's inputs, weights and states, then runs each node and yields its outputs."""
     source = plan.executor.source
     first_contents = {state.value: state.initial for state in source.states.values()}
@@ -96,9 +133,9 @@ def _values(
             yield None, symbol, tensor(inputs[symbol.name], symbol.dtype)
         elif symbol and (initial := first_contents.get(symbol)) is not None:
             yield None, symbol, initial
-    for index, task in enumerate(runner.executable.tasks):
+    for index, _, _ in runner.walk():
         for symbol, value in runner.run(index).items():
-            yield task.node, symbol, value
+            yield runner.executable.tasks[index], symbol, value
 
 
 def _kind(symbol: Value, graph: Builder) -> str:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nnc import cmd
-from nnc.backends.program import Program
-from nnc.compiler.state import keeps_first_input
+from nnc.backends.program import Program, last_error
+from nnc.commands.indexing import Scatter
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.graph.plan import Plan
 from nnc.ir.values import Value
-from nnc.native import ffi
+from nnc.native import CData, ffi, lib
+
+_IN_PLACE = (cmd.concat, Scatter)
 
 
 class NodeRunner:
@@ -24,12 +26,15 @@ class NodeRunner:
         rehearsal = plan.rehearsal(inputs, sizes)
         self.executable, self._buffers, self.queue, states, self.computed_sizes = rehearsal
         self._first_states = [(state.copy(), state) for state in states]
-        self._aliases = plan.executor.function.aliases
         parts = self.executable.program.parts
         self.programs = [Program.of(part.title, part.subprogram) for part in parts]
         """One for each of the executable's tasks."""
-        self._bindings = [part.bindings for part in parts]
+        self._parts, self._bindings = parts, [part.bindings for part in parts]
+        self._branching = branching = self.executable.program.branching
         starts = [buffer.address for buffer in self._buffers]
+        starts += [0] * (branching.register_count if branching else 0)
+        self.rounds: dict[Value, int] = {}
+        """For each loop, by its first result, how many rounds it has finished."""
         # Converting them once saves each node the microseconds that this takes.
         self.whole_addresses = ffi.new("uintptr_t[]", starts)
         self.addresses = [
@@ -43,17 +48,50 @@ class NodeRunner:
         for first, state in self._first_states:
             cmd_exec(cmd.data_transfer(), [first], [state])
 
+    def walk(self) -> Iterable[tuple[int, Program, CData]]:
+        """The tasks of a run with their programs and addresses, but for control steps.
+
+        The caller must run each before it asks for the next, since their results decide the way.
+        """
+        if self._branching:
+            return self._follow_jumps()
+        return zip(range(len(self.programs)), self.programs, self.addresses, strict=True)
+
+    def _follow_jumps(self) -> Iterator[tuple[int, Program, CData]]:
+        assert self._branching
+        owners = [task for task, part in enumerate(self._parts) for _ in part.subprogram.steps]
+        targets = [[*owners, len(self._parts)][step] for step, _ in self._branching.labels]
+        table, task, label = self.whole_addresses, 0, ffi.new("int64_t *")
+        while task < len(self._parts):
+            addresses, label[0] = self.addresses[task], -1
+            for position, (buffer, offset) in enumerate(self._bindings[task]):
+                addresses[position] = table[buffer] + offset
+            node, call, *_ = self.executable.tasks[task]
+            if call:
+                yield task, self.programs[task], addresses
+            else:
+                ((_, control, operands),) = self._parts[task].subprogram.steps
+                operand = ffi.cast("char *", addresses[1] if operands else 0)
+                registers = table + self._branching.buffer_count
+                if status := lib.nnc_take_control(control, operand, registers, label):
+                    raise last_error(status).within(self._parts[task].title)
+                if control.action in (lib.NNC_START, lib.NNC_REPEAT):
+                    self.rounds[node.results[0]] = registers[control.counter]
+            task = task + 1 if label[0] < 0 else targets[label[0]]
+
     def run(self, task: int) -> dict[Value, Tensor]:
         """Runs one task, and returns views of its outputs, which later tasks may overwrite."""
         self.programs[task].run(self.addresses[task], self.queue)
-        node, call, layouts = self.executable.tasks[task]
-        bindings = self._bindings[task][1 + len(call.inputs) :]
-        if keeps_first_input(node, self._aliases):  # Its steps write through the state's buffer.
-            bindings = self._bindings[task][1:2]
-        written = {}
-        for symbol, layout, (index, offset) in zip(node.outputs, layouts, bindings, strict=False):
+        node, call, layouts, _, is_overhead = self.executable.tasks[task]
+        if call is None or is_overhead:
+            return {}
+        first = 1 + len(call.inputs)
+        regions = (x for step in self._parts[task].subprogram.steps for x in step.operands if x)
+        if all(x.buffer != first for x in regions) and isinstance(node.operation, _IN_PLACE):
+            first = 1  # Its steps write through the buffer of the state or the carried value.
+        written, addresses = {}, list(self.addresses[task])[first:]
+        for symbol, layout, address in zip(node.outputs, layouts, addresses, strict=False):
             if symbol and layout and layout.size:
-                buffer = self._buffers[index]
-                address = buffer.address + offset
-                written[symbol] = Tensor.borrow(address, layout, buffer.device, buffer, False)
+                device = self._buffers[0].device
+                written[symbol] = Tensor.borrow(address, layout, device, self._buffers, False)
         return written

@@ -12,6 +12,7 @@ from nnc.core.errors import printable
 from nnc.core.shapes import format_shape
 from nnc.core.tensor import Tensor
 from nnc.inspection import text
+from nnc.ir.control import ControlFlow
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value
@@ -95,7 +96,7 @@ def table_html(table: str) -> str:
 
 def _node(node: Node[Symbol]) -> list[str]:
     operation = node.operation
-    title = repr(operation)
+    title = operation.title if isinstance(operation, ControlFlow) else repr(operation)
     if operation.is_view:
         name, arguments = operation.serialise()
         title = f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"

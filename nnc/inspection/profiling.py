@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter_ns
@@ -15,6 +16,7 @@ import numpy as np
 from nnc.commands.communication import Collective
 from nnc.commands.framework.base import Call
 from nnc.commands.framework.parameters import checked, count, optional
+from nnc.compiler.executable import Task, node_key
 from nnc.compiler.state import keeps_first_input
 from nnc.core.dtypes import Array
 from nnc.core.shapes import Spec, concrete
@@ -36,9 +38,11 @@ _FIGURES = ("nodes", "ms", "share", "GFLOP/s", "GB/s")
 class NodeTime(Provenance):
     output: Spec
     seconds: float
-    """The median of the runs."""
+    """The median of the runs. For a branch or a loop, only what it copies beside its bodies."""
     flops: int
     moved_bytes: int
+    calls: int = 1
+    """How often it ran in one run, which the other figures sum over."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +56,10 @@ class Profile:
     sizes: Mapping[str, int]
     arena_bytes: int
     stamps: Array = field(repr=False)
-    """For each run, the clock in nanoseconds at its start and after each node."""
+    """For each run, the clock in nanoseconds at its start and after each node.
+
+    A node in a loop counts once, with the time of all its rounds.
+    """
 
     def table(self, slowest: int | None = None) -> str:
         """Every node in order, or only the `slowest`, the slowest first."""
@@ -62,6 +69,7 @@ class Profile:
         rows = [["node", "command", "output", *_FIGURES[1:], "weights", "covers"]]
         for node in nodes:
             name, command, weights, covers = node.cells()
+            command += f" ({node.calls:,} times)" * (node.calls != 1)
             rows.append([name, command, str(node.output), *self._figures([node]), weights, covers])
         tables = text.table(rows, _FIGURES), text.table(self._by_command(), _FIGURES)
         return "\n\n".join([*tables, self._footer()])
@@ -132,22 +140,39 @@ def profile(
     except arguments.SIZE_ERRORS as error:
         assumed = arguments.format_sizes({n: size for n, size in chosen.items() if n not in known})
         raise (error.within(f"with {assumed}, for want of sizes") if assumed else error) from None
-    if any(isinstance(task.call.command.forward, Collective) for task in runner.executable.tasks):
+    tasks = runner.executable.tasks
+    if any(task.call and isinstance(task.call.command.forward, Collective) for task in tasks):
         runs = runs or _FEWEST_RUNS  # every rank must take as many, whatever its clock says
-    stamps, whole = _measure(runner, runs)
+    rows = _rows(tasks)
+    stamps, whole, calls = _measure(runner, rows, runs)
     medians, tracer = np.median(np.diff(stamps), axis=0) / 1e9, ProvenanceTracer(plan)
-    nodes = [
-        NodeTime(
-            **vars(tracer.of(node)),
-            output=next(filter(None, call.outputs)),
-            seconds=seconds,
-            flops=call.flops,
-            moved_bytes=_moved_bytes(plan, node, call),
-        )
-        for (node, call, _), seconds in zip(runner.executable.tasks, medians.tolist(), strict=True)
-    ]
     chosen |= runner.computed_sizes
+    nodes = []
+    for row, seconds in zip(rows, medians.tolist(), strict=True):
+        node, call, _, path, is_overhead = tasks[row[0]]
+        counted = [(calls[task], each) for task in row if (each := tasks[task].call)]
+        specs = call.outputs if call and not is_overhead else [node.results[0].spec]
+        nodes.append(
+            NodeTime(
+                **vars(tracer.within(path).of(node)),
+                output=arguments.with_sizes(next(filter(None, specs)), chosen),
+                seconds=seconds,
+                flops=sum(times * each.flops for times, each in counted),
+                moved_bytes=sum(times * _moved_bytes(plan, node, each) for times, each in counted),
+                calls=1 if is_overhead else calls[row[0]],
+            )
+        )
     return Profile(nodes, whole, chosen, runner.executable.arena_bytes, stamps)
+
+
+def _rows(tasks: Sequence[Task]) -> list[list[int]]:
+    """The tasks of each row of the table. All overhead of a branch or a loop makes one row."""
+    rows: dict[object, list[int]] = {}
+    for index, task in enumerate(tasks):
+        rows.setdefault(node_key(task.node, task.path) if task.is_overhead else index, []).append(
+            index
+        )
+    return list(rows.values())
 
 
 def _moved_bytes(plan: Plan, node: Node, call: Call) -> int:
@@ -157,8 +182,13 @@ def _moved_bytes(plan: Plan, node: Node, call: Call) -> int:
     return call.moved_bytes
 
 
-def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
-    """Alternates node-by-node and whole runs. Returns their timestamps and median seconds."""
+def _measure(
+    runner: NodeRunner, rows: list[list[int]], runs: int | None
+) -> tuple[Array, float, Counter[int]]:
+    """Alternates node-by-node and whole runs.
+
+    Returns the timestamps of the former, the median seconds of the latter, and each task's calls.
+    """
     program, addresses, queue = runner.executable.program, runner.whole_addresses, runner.queue
     program.run(addresses, queue)  # touches the arena and wakes the threads
     stamps: list[list[int]] = []
@@ -167,16 +197,20 @@ def _measure(runner: NodeRunner, runs: int | None) -> tuple[Array, float]:
         if not runs and done >= _FEWEST_RUNS and perf_counter_ns() > deadline:
             break
         runner.restore_states()
-        run = [perf_counter_ns()]
-        for part, own_addresses in zip(runner.programs, runner.addresses, strict=True):
+        spent, calls, first = [0] * len(runner.programs), Counter[int](), perf_counter_ns()
+        for task, part, own_addresses in runner.walk():
+            start = perf_counter_ns()
             part.run(own_addresses, queue)
-            run.append(perf_counter_ns())
+            spent[task] += perf_counter_ns() - start
+            calls[task] += 1
+        totals = (sum(spent[task] for task in row) for row in rows)
+        run = list(itertools.accumulate(totals, initial=first))
         runner.restore_states()
         start = perf_counter_ns()
         program.run(addresses, queue)
         wholes.append(perf_counter_ns() - start)
         stamps.append(run)
-    return np.array(stamps), float(np.median(wholes)) / 1e9
+    return np.array(stamps), float(np.median(wholes)) / 1e9, calls
 
 
 def _event(name: str, category: str, start: int, end: int, details: object) -> dict[str, object]:

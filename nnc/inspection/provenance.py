@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from nnc.compiler.executable import Path
 from nnc.compiler.passes.constant_folding import constant_values
 from nnc.graph.plan import Plan
 from nnc.inspection import text
+from nnc.ir.control import ControlFlow
 from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
 
@@ -23,6 +27,8 @@ class Provenance:
     """The names of the graph's nodes whose work this one does, in order."""
     weights: tuple[str, ...]
     """The parameters and constants that the covered nodes read, even if folded, largest first."""
+    inside: tuple[str, ...] = field(default=(), kw_only=True)
+    """The branches and loops around it, the outermost first, each as its name and the body's."""
 
     @property
     def command(self) -> str:
@@ -34,7 +40,8 @@ class Provenance:
         The largest weight is shown because it identifies the layer of a node without a name.
         """
         covers = ", ".join(self.covers) if len(self.covers) > 1 else ""
-        return self.name, self.command, "".join(self.weights[:1]), covers
+        name = f"{self.inside[-1]}: {self.name}" if self.inside else self.name
+        return "  " * len(self.inside) + name, self.command, "".join(self.weights[:1]), covers
 
 
 class ProvenanceTracer:
@@ -46,11 +53,42 @@ class ProvenanceTracer:
     def __init__(self, plan: Plan) -> None:
         written, outputs = plan.executor.source.body, plan.executor.function.outputs
         self._replacements = plan.replacements
-        self._producers = {s: (i, n) for i, n in enumerate(written) for s in n.outputs if s}
         self._aliases = {outputs[name]: name for name in reversed(list(plan.outputs))}
         self._boundary = constant_values(plan.executor.source)
         self._boundary.update(s for node in plan.nodes for s in node.outputs if s)
         self._weights: dict[Value, dict[Value, None]] = {}
+        self._inside: tuple[str, ...] = ()
+        self._index(written)
+
+    def within(self, path: Path) -> ProvenanceTracer:
+        """The tracer for the nodes of a body."""
+        if not path:
+            return self
+        (node, role), *rest = path
+        if (key := (node.outputs, role)) not in self._bodies:
+            self._bodies[key] = self._for_body(node, role)
+        return self._bodies[key].within(tuple(rest))
+
+    def _for_body(self, node: Node, role: str) -> ProvenanceTracer:
+        """Passes copy the values of a body, so those are matched by their names."""
+        _, source = self._producers.get(node.results[0], (-1, node))
+        assert isinstance(node.operation, ControlFlow)
+        assert isinstance(source.operation, ControlFlow)
+        position = node.operation.roles.index(role)
+        written = source.operation.opened(source.inputs)[position].nodes
+        kept = {v.name: v for each in node.operation.bodies[position].nodes for v in each.results}
+        same = {v: kept[v.name] for each in written for v in each.results if v.name in kept}
+        inner = copy.copy(self)
+        inner._enter(f"{self._name_of(node)} {role}", set(same.values()))  # noqa: SLF001
+        inner._index([each.renamed(same) for each in written])  # noqa: SLF001
+        return inner
+
+    def _enter(self, body: str, values: set[Value]) -> None:
+        self._inside, self._boundary = (*self._inside, body), values
+
+    def _index(self, written: Sequence[Node]) -> None:
+        self._producers = {s: (i, n) for i, n in enumerate(written) for s in n.outputs if s}
+        self._bodies: dict[object, ProvenanceTracer] = {}
         for node in written:
             sources = [self._weights_of(value) for value in node.inputs if value]
             if sources and all(sources):
@@ -73,6 +111,7 @@ class ProvenanceTracer:
             tuple(each.operation.title for each in computing),
             tuple(map(self._name_of, computing)),
             tuple(weight.name for weight in sorted(named, key=lambda w: -weights[w])),
+            inside=self._inside,
         )
 
     def _name_of(self, node: Node) -> str:
@@ -89,5 +128,6 @@ class ProvenanceTracer:
             if producer and index not in found:
                 found[index] = producer
                 sources = (self._replacements.get(s, s) for s in producer.inputs if s)
-                pending += [value for value in sources if value not in self._boundary]
+                if not isinstance(producer.operation, ControlFlow):
+                    pending += [value for value in sources if value not in self._boundary]
         return [found[index] for index in sorted(found)] or [node]

@@ -15,6 +15,7 @@ from nnc.commands.framework.parameters import Schema, list_schema, schema_of
 from nnc.commands.optimizers import Optimizer
 from nnc.core import shapes
 from nnc.core.dtypes import DType
+from nnc.formats.yaml.blocks import CONTROL_KEYS
 from nnc.formats.yaml.syntax import SHORT_DTYPES, VERSION, is_dtype
 from nnc.formats.yaml.weight_loader import INIT_OPTIONS
 from nnc.ir.initializers import INITS
@@ -151,8 +152,25 @@ def _node(declarations: Sequence[type[Forward]]) -> Schema:
         "properties": wiring,
         "if": {"required": ["cmd"]},
         "then": commands,
-        "else": {"if": is_view, "then": views, "else": uses},
+        "else": {"if": is_view, "then": views, "else": _with_control(uses)},
     }
+
+
+def _with_control(uses: Schema) -> Schema:
+    """Adds branches and loops to the schema of a block's use."""
+    body = _either(_NAME, {"type": "object", "required": ["block"]})
+    size = {"type": ["integer", "string", "null"], "minimum": 0}
+    values = {"branches": _one_or_list(body), "over": _one_or_list(_SLOT), "reverse": _FLAG}
+    values |= {"max_rounds": size, "length": size, "cond": _NAME, "case": _NAME, "limit": _NAME}
+    for kind, (required, optional, others) in reversed(CONTROL_KEYS.items()):
+        fields = dict.fromkeys(required, body) | dict.fromkeys(optional, _either(_NULL, body))
+        fields |= {key: values[key] for key in (*required, *others) if key in values}
+        uses = {
+            "if": {"required": [kind], "not": {"required": ["block"]}},
+            "then": _record({"in": _ANY, "out": _ANY, **fields}, *required),
+            "else": uses,
+        }
+    return uses
 
 
 def _switch(key: str, cases: Mapping[str, Schema]) -> Schema:

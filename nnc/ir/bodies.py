@@ -6,7 +6,7 @@ parameters to it. Its nodes are then taken out again, and become a function.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from nnc.commands import creation
@@ -14,11 +14,22 @@ from nnc.commands.conversion import datatype_conversion
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
-from nnc.core.errors import DTypeError, OperandError, error_context
+from nnc.core.errors import DTypeError, GraphError, OperandError, error_context
 from nnc.core.shapes import Spec
 from nnc.ir.builder import Builder, Out
-from nnc.ir.control import Case, Cond, ControlFlow, Loop, OpenBody, row_of
+from nnc.ir.control import (
+    Case,
+    Cond,
+    ControlFlow,
+    Loop,
+    OpenBody,
+    row_of,
+    with_bodies,
+    with_carried,
+)
+from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
+from nnc.ir.values import Value
 
 # Adds a body's nodes to the graph. It takes the body's arguments, and returns its results.
 Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
@@ -115,16 +126,47 @@ def add_control(
     out: Sequence[Out] | None = None,
 ) -> list[Symbol]:
     """Adds `operation` with traced bodies. `out` names the first outputs, or some of them."""
-    closed, inputs = operation.closed([graph.symbol(each) for each in operands], bodies)
     count = len(bodies[0].results)
+    closed, inputs = operation.closed([graph.symbol(each) for each in operands], bodies)
     if out is not None and len(out) > count:
         raise OperandError(f"{closed.title}: expected at most {count} outputs, found {len(out)}")
-    if not any(body.results for body in (bodies[:1] if isinstance(closed, Loop) else bodies)):
+    writes = [graph.writes_in(body.nodes) for body in bodies]
+    written = list(dict.fromkeys(old for each in writes for old in each))
+    node = Node(closed, inputs, (None,) * count)
+    if written:
+        node, bodies = _with_writes(node, bodies, written, writes), ()
+    if not node.outputs and not any(each.results for each in bodies if isinstance(closed, Case)):
         return []
-    entries: list[Any] = [each or {} for each in out or ()]
-    entries += [{}] * (count - len(entries))
-    made = graph.add(closed, list(inputs), entries if out else None)  # type: ignore[arg-type]
-    return list(made) if isinstance(made, tuple) else [made]
+    names = iter(out or ())
+    entries: list[Any] = [(next(names, None) or {}) if y is None else {} for y in node.outputs]
+    graph.add(node.operation, list(node.inputs), entries if out else None)  # type: ignore[arg-type]
+    results = []
+    for old, symbol in zip(node.outputs, graph.last_node.results, strict=True):
+        if isinstance(old, Symbol):
+            graph.note_write(old, symbol)
+        else:
+            results.append(symbol)
+    return results
+
+
+def _with_writes(
+    node: Node,
+    bodies: Sequence[OpenBody],
+    written: Sequence[Symbol],
+    writes: Sequence[Mapping[Symbol, Symbol]],
+) -> Node:
+    """Has `node` return what its bodies overwrite. The old values mark those outputs."""
+    if isinstance(node.operation, Case):
+        longer = [
+            body._replace(results=[*body.results, *(own.get(old, old) for old in written)])
+            for body, own in zip(bodies, writes, strict=True)
+        ]
+        return with_bodies(node._replace(outputs=(*node.outputs, *written)), longer)
+    if any(writes[1:]):
+        raise GraphError("while_loop: the test cannot write to a tensor from outside")
+    arguments: dict[Value, Value] = {old: Value(old.name, old.spec) for old in written}
+    added = [(old, arguments[old], writes[0][old], old) for old in written]
+    return with_carried(node, [body.renamed(arguments) for body in bodies], added)
 
 
 def _are_alike(values: Sequence[Any], others: Sequence[Any]) -> bool:

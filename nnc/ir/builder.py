@@ -106,6 +106,10 @@ class Builder:
     def node_count(self) -> int:
         return len(self._nodes)
 
+    @property
+    def last_node(self) -> Node[Symbol]:
+        return self._nodes[-1]
+
     def producer(self, symbol: Symbol) -> Node[Symbol] | None:
         """The node that computes `symbol`, if any. Recent nodes are found fastest."""
         wanted = symbol.added() if isinstance(symbol, PendingSymbol) else symbol
@@ -392,6 +396,16 @@ class Builder:
             del self._symbols[symbol.name]
         self._in_bodies |= results
         return taken
+
+    def writes_in(self, nodes: Sequence[Node]) -> dict[Symbol, Symbol]:
+        """Maps the old value of each tensor that a body's `nodes` overwrite to the new one.
+
+        Only the graph of `nnc.compile` has such writes.
+        """
+        return {}
+
+    def note_write(self, old: Symbol, new: Symbol) -> None:
+        """Notes that a tensor of `writes_in` holds `new` after the branch or loop."""
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ with `opened`, and puts it together again with `closed`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
 from nnc.commands.framework import rules
@@ -49,6 +49,9 @@ class OpenBody(NamedTuple):
                 live.update(node.operands)
                 kept.append(node)
         return self._replace(nodes=kept[::-1])
+
+    def renamed(self, replacements: Mapping[Value, Value]) -> OpenBody:
+        return OpenBody.of(self.function().clone(lambda value: replacements.get(value, value)))
 
     def function(self) -> Function:
         """This body as a function for a pass, to which its captures are like variables."""
@@ -222,6 +225,7 @@ class Loop(ControlFlow):
     The limit is an int64. A stack has `length` rows, and zeros in those that no round has reached.
     """
 
+    name = "loop"
     carried: Annotated[int, unchecked] = 0
     length: Annotated[Any, unchecked] = None
     """The most rounds, which is also the first size of the scanned values. None means no bound."""
@@ -287,6 +291,34 @@ def with_bodies(node: Node, bodies: Sequence[OpenBody]) -> Node:
     operation = node.operation
     assert isinstance(operation, ControlFlow)
     return Node(*operation.closed(operation.operands(node.inputs), bodies), node.outputs)
+
+
+def with_carried(
+    node: Node, bodies: Sequence[OpenBody], added: Sequence[tuple[Value, Value, Value, Value]]
+) -> Node:
+    """A loop with other bodies, which carry more values.
+
+    Each comes as the node's input, the bodies' argument, the body's result and the node's output.
+    """
+    loop = node.operation
+    assert isinstance(loop, Loop)
+
+    def inserted(values: Sequence[Any], column: int, position: int = loop.carried) -> list[Any]:
+        return [*values[:position], *(each[column] for each in added), *values[position:]]
+
+    body, *tests = (each._replace(arguments=inserted(each.arguments, 1)) for each in bodies)
+    operands = inserted(loop.operands(node.inputs), 0, loop.has_limit + loop.carried)
+    longer = loop.replace(carried=loop.carried + len(added))
+    closed = longer.closed(operands, [body._replace(results=inserted(body.results, 2)), *tests])
+    return Node(*closed, tuple(inserted(node.outputs, 3)))
+
+
+def inside_bodies(node: Node, change: Callable[[Sequence[Node]], Sequence[Node]]) -> Node:
+    """Applies `change` to the nodes of each opened body, if `node` has any."""
+    if not isinstance(node.operation, ControlFlow):
+        return node
+    bodies = node.operation.opened(node.inputs)
+    return with_bodies(node, [body._replace(nodes=change(body.nodes)) for body in bodies])
 
 
 def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:

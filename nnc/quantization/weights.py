@@ -11,6 +11,7 @@ from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
 from nnc.core import shapes
 from nnc.core.errors import Error
+from nnc.ir.control import all_nodes
 from nnc.ir.function import Function
 from nnc.ir.interpreter import dense_layout
 from nnc.ir.nodes import Node
@@ -62,11 +63,12 @@ def producers_of(nodes: Sequence[Node]) -> dict[Value | None, Node]:
 
 
 def find_weights(function: Function) -> list[Weight]:
-    producers, weights = producers_of(function.nodes), dict[Value, Weight]()
-    for node in function.nodes:
+    nodes, outermost = list(all_nodes(function.nodes)), producers_of(function.nodes)
+    producers, weights = producers_of(nodes), dict[Value, Weight]()
+    for node in nodes:
         for slot, depth, channel in _weight_slots(node):
             root, views = _source(node.operands[slot], producers)
-            decoder = producers.get(root)
+            decoder = outermost.get(root)
             is_stored = root.kind in _STORED or (decoder is not None and is_decoder(decoder))
             if not (is_stored and root.dtype.is_float and root.ndim > 1 and root.spec.size):
                 continue

@@ -22,6 +22,7 @@ from nnc.core.errors import Error, GraphError, ParameterError, brief
 from nnc.graph.graph import Graph
 from nnc.graph.subgraphs import extract
 from nnc.graph.trainer import Trainer
+from nnc.ir.control import all_nodes, inside_bodies
 from nnc.ir.initializers import random_stream
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
@@ -160,7 +161,7 @@ class Recipe:
                 training, validation = training.split(float(self.validation), random)
             elif self.validation is not None:
                 validation = Batches.of(self.validation, inputs, self.batch_size)
-        if any(isinstance(node.operation, cmd.batch_norm) for node in nodes):
+        if any(isinstance(node.operation, cmd.batch_norm) for node in all_nodes(nodes)):
             # Batch norm over a single sample may have no variance to normalise by.
             training = dataclasses.replace(training, min_size=2)
         for field, batches in (("data", training), ("validation", validation)):
@@ -175,7 +176,7 @@ def _freeze_batch_norm(node: Node, frozen: set[Value]) -> Node:
     command = node.operation
     if isinstance(command, cmd.batch_norm) and not frozen.isdisjoint(node.inputs[3:]):
         return node._replace(operation=command.replace(training=False))
-    return node
+    return inside_bodies(node, lambda nodes: [_freeze_batch_norm(each, frozen) for each in nodes])
 
 
 @contextlib.contextmanager

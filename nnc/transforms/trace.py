@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nnc.backends.streams import Stream
 from nnc.commands.framework.base import Command
@@ -26,6 +26,7 @@ from nnc.core.storage import Immutable, Storage
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.graph.graph import Graph
+from nnc.ir.nodes import Node
 from nnc.ir.shared import SharedTensor, tracing
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value, variable_of
@@ -36,6 +37,14 @@ from nnc.runtime.parameters import Parameter
 from nnc.transforms import regions
 from nnc.transforms.guards import SizeGuards, StateGuards
 from nnc.transforms.traced_symbols import TracedSymbol
+
+
+class _Write(NamedTuple):
+    storage: Storage
+    layout: Layout
+    old: Symbol | None
+    """None for a tensor from outside that is no parameter, and has not been written before."""
+    new: Symbol
 
 
 class Trace(Graph):
@@ -51,6 +60,8 @@ class Trace(Graph):
         self._bound: dict[tuple[int, Layout], Symbol] = {}
         self._shared: dict[Storage, Variable] = {}
         self._written: dict[Storage, Tensor] = {}
+        self._history: list[_Write] = []
+        self._undone: list[_Write] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -114,6 +125,33 @@ class Trace(Graph):
                 symbol = self._whole_symbol(x)
             found.append(symbol)
         return found
+
+    def take_nodes(self, start: int) -> list[Node[Symbol]]:
+        """Also undoes the writes of those nodes, which the branch or loop around them repeats."""
+        taken = super().take_nodes(start)
+        inside = {symbol for node in taken for symbol in node.results}
+        last: dict[Storage, Symbol] = {}
+        while self._history and self._history[-1].new in inside:
+            storage, layout, old, new = self._history.pop()
+            if old is None:
+                raise GraphError(
+                    "a branch or a loop cannot write to a tensor from outside, unless that is a "
+                    "parameter or a buffer: return the new value"
+                )
+            self._regions.bind(storage, old, layout)
+            last.setdefault(storage, new)
+            if old not in inside:
+                self._undone.append(_Write(storage, layout, old, last[storage]))
+        return taken
+
+    def writes_in(self, nodes: Sequence[Node]) -> dict[Symbol, Symbol]:
+        inside = {value for node in nodes for value in node.results}
+        return {old: new for _, _, old, new in self._undone if old is not None and new in inside}
+
+    def note_write(self, old: Symbol, new: Symbol) -> None:
+        write = next(each for each in self._undone if each.old is old)._replace(new=new)
+        self._regions.bind(write.storage, new, write.layout)
+        self._history.append(write)
 
     def watch(self, module: object) -> None:
         self.state_guards.watch_module(module)
@@ -252,6 +290,8 @@ class Trace(Graph):
         if base is not target:
             old, new = self.capture(base), self.add(Reshape(target.size), [symbol])
             symbol = self.add(regions.OVERWRITE, [old, regions.positions(target), new])
+        if (region := self._regions.find(storage)) or storage not in self._own:
+            self._history.append(_Write(storage, base.layout, region and region[1], symbol))
         self._regions.bind(storage, symbol, base.layout)
         if storage in self._shared:
             self._written[storage] = Parameter.of(self._shared[storage])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator
 
 from nnc.compiler.passes.constant_folding import constant_values
-from nnc.compiler.passes.dead_code import eliminate_dead_code, live_nodes
+from nnc.compiler.passes.dead_code import live_nodes
 from nnc.ir.control import Case, ControlFlow, Loop, OpenBody, with_bodies
 from nnc.ir.dimensions import definitions
 from nnc.ir.function import Function
@@ -85,14 +85,12 @@ def transform_bodies(function: Function, transform: Callable[[Function], Functio
     def transformed(body: OpenBody) -> OpenBody:
         before = live_nodes(derivations, body.captures)
         copies = {v: Value(v.name, v.spec) for node in before for v in node.results}
-        whole = body._replace(nodes=[*before, *body.nodes]).function()
-        return OpenBody.of(transform(whole.clone(lambda value: copies.get(value, value))))
+        whole = body._replace(nodes=[*before, *body.nodes]).renamed(copies)
+        return OpenBody.of(transform(whole.function()))
 
-    return eliminate_dead_code(
-        function.with_nodes(
-            with_bodies(node, list(map(transformed, node.operation.opened(node.inputs))))
-            if isinstance(node.operation, ControlFlow) and not node.operation.fresh
-            else node
-            for node in function.nodes
-        )
+    return function.with_nodes(
+        with_bodies(node, list(map(transformed, node.operation.opened(node.inputs))))
+        if isinstance(node.operation, ControlFlow) and not node.operation.fresh
+        else node
+        for node in function.nodes
     )

@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nnc.core.collector import collector_paused
@@ -31,6 +31,13 @@ GRAPH_KEYS = ("inputs", "parameters", "constants", "states", "nodes")
 """The sections that the top level, a block and the `train` section have in common."""
 _BLOCK_KEYS = ("arguments", *GRAPH_KEYS, "outputs", "collect")
 _CALL_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
+# For each kind of branch or loop: the keys that must name blocks, those that may, and the others.
+CONTROL_KEYS = {
+    "cond": (("then",), ("else",), ("cond",)),
+    "case": (("branches",), ("negative",), ("case",)),
+    "while": (("while", "do"), (), ("max_rounds", "limit", "over")),
+    "scan": (("scan",), (), ("over", "length", "limit", "reverse")),
+}
 
 
 @dataclasses.dataclass
@@ -38,7 +45,7 @@ class Body:
     """The file's top level, or a block with its arguments substituted."""
 
     sections: Map
-    steps: list[Map | BlockCall] = dataclasses.field(default_factory=list)
+    steps: list[Map | BlockCall | ControlCall] = dataclasses.field(default_factory=list)
     # The totals with every block and repeat unrolled, to check against the limits.
     nodes: int = 0
     values: int = 0
@@ -60,6 +67,15 @@ class BlockCall(NamedTuple):
         name = f"{self.node['name'].name()}." if "name" in self.node else ""
         for index, body in zip(self.iterations, itertools.cycle(self.bodies)):
             yield f"{name}{index}." if "repeat" in self.node else name, body
+
+
+class ControlCall(NamedTuple):
+    """A branch or a loop."""
+
+    node: Map
+    kind: str
+    blocks: Mapping[str, Sequence[BlockCall]]
+    """The bodies, by the node's keys."""
 
 
 @contextlib.contextmanager
@@ -102,6 +118,8 @@ class _Expander:
             body.nodes += 1
             if "block" in node and "cmd" not in node:
                 body.steps.append(self._call(node, body, callers))
+            elif kind := _control_kind(node):
+                body.steps.append(self._control(node, kind, body, callers))
             else:
                 body.steps.append(node)
             _check_size(node, body.nodes, body.values)
@@ -148,6 +166,20 @@ class _Expander:
             _check_size(node, caller.nodes, caller.values)
         return BlockCall(node, bodies, iterations)
 
+    def _control(self, node: Map, kind: str, caller: Body, callers: tuple[str, ...]) -> ControlCall:
+        required, optional, others = CONTROL_KEYS[kind]
+        node.check_keys(*required, *optional, *others, "in", "out")
+        found = {}
+        for key in (*required, *(each for each in optional if not node.get(each).is_null)):
+            entries = node[key].as_list() if key == "branches" else [node[key]]
+            if not entries:
+                raise node[key].error("a case needs a branch")
+            found[key] = [self._call(_as_call(entry), caller, callers) for entry in entries]
+            for call in found[key]:
+                if call.bodies[0].has_states:
+                    raise call.node.error("a branch or a loop cannot declare states: pass them in")
+        return ControlCall(node, kind, found)
+
     def _expansion(
         self, node: Map, arguments: dict[str, Entry], index: int | None, callers: tuple[str, ...]
     ) -> Body:
@@ -172,6 +204,27 @@ class _Expander:
 def listed(entry: Entry) -> Sequence[Entry]:
     """Returns the entries of a list that may be left out."""
     return () if isinstance(entry, Scalar) and entry.is_null else entry.as_list()
+
+
+def output_count(body: Body) -> int:
+    """Without `outputs`, a block has that of its last node."""
+    return len(body.sections["outputs"].as_list()) if "outputs" in body.sections else 1
+
+
+def _control_kind(node: Map) -> str | None:
+    if "cmd" in node or "view" in node:
+        return None
+    return next((kind for kind in CONTROL_KEYS if kind in node), None)
+
+
+def _as_call(entry: Entry) -> Map:
+    """A body is a block's name, or a mapping of `block` with a `name` and arguments."""
+    if not isinstance(entry, Map):
+        return Map(entry.mark, [(Scalar(entry.mark, "block"), entry)])
+    for key in _CALL_KEYS:
+        if key in entry and key not in ("block", "name"):
+            raise entry[key].error(f"the body of a branch or a loop takes no {key!r}")
+    return entry
 
 
 def _check_size(node: Map, nodes: int, values: int) -> None:

@@ -25,8 +25,8 @@ from nnc import cmd
 from nnc.commands.framework.base import Command
 from nnc.core.errors import Error, GraphError, OperandError, OutOfMemoryError, suggestion
 from nnc.formats import Weights
-from nnc.formats.yaml import blocks
-from nnc.formats.yaml.blocks import BlockCall, Body
+from nnc.formats.yaml import blocks, control
+from nnc.formats.yaml.blocks import BlockCall, Body, ControlCall
 from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.graph_file import open_graph_file
 from nnc.formats.yaml.numbers import Number, NumberPool, as_number
@@ -116,9 +116,11 @@ class Reader:
             if scope.symbols.setdefault(name, state) is not state:
                 raise body.sections["states"].error(f"{name!r} is an input of the block already")
         for step in body.steps:
-            names = self._out_names(step.node if isinstance(step, BlockCall) else step, scope)
+            names = self._out_names(step if isinstance(step, Map) else step.node, scope)
             if isinstance(step, BlockCall):
                 results = self._call(step, names, scope)
+            elif isinstance(step, ControlCall):
+                results = [*self._control(step, names, scope)]
             else:
                 results = self._node(step, names, scope)
             if scope.in_block:
@@ -130,13 +132,34 @@ class Reader:
         operation = read_operation(node)
         is_source = isinstance(operation, Command) and not operation.reads
         inputs = [] if is_source and "in" not in node else self._inputs(node, scope, operation)
-        out = None
-        if "out" in node:
-            entries = zip(node["out"].as_list(), names, strict=True)
-            out = [self._out(entry, name, scope) for entry, name in entries]
+        out = self._outs(node, names, scope)
         with node.locate_errors():
             made = self.graph.add(operation, inputs, out)
         return list(made) if isinstance(made, tuple) else [made]
+
+    def _control(self, call: ControlCall, names: list[str | None], scope: _Scope) -> list[Symbol]:
+        def build(block: BlockCall, values: list[Symbol]) -> tuple[list[Symbol], list[Symbol]]:
+            ((prefix, body),) = block.rounds()
+            given = _bind_inputs(body, block.node, [*values])
+            inner = _Scope(_sole(values), scope.prefix + prefix, given, in_block=True)
+            with blocks.call_traceback(block.node):
+                self._build(body, inner)
+                outputs = body.sections.get("outputs", PREVIOUS).as_list()
+                collected = blocks.listed(body.sections.get("collect"))
+                return (
+                    [self._required(entry, inner) for entry in outputs],
+                    [self._required(entry, inner) for entry in collected],
+                )
+
+        node, first = call.node, next(iter(call.blocks.values()))[0]
+        rows = len(blocks.listed(node.get("over"))) if call.kind == "scan" else 0
+        takes_inputs = "in" in node or len(_input_names(first.bodies[0], first.node)) > rows
+        inputs = self._inputs(node, scope) if takes_inputs else []
+        if None in inputs:
+            raise node["in"].error("a branch or a loop has no empty inputs", OperandError)
+        context = control.Context(self.graph, lambda entry: self._required(entry, scope), build)
+        out = self._outs(node, names, scope)
+        return control.add_control(call, list(filter(None, inputs)), out, context)
 
     def _call(self, call: BlockCall, names: list[str | None], scope: _Scope) -> list[Symbol | None]:
         node = call.node
@@ -144,7 +167,7 @@ class Reader:
         values = self._inputs(node, scope) if takes_inputs else []
         _bind_inputs(call.bodies[0], node, values)
         # A block that is skipped passes its inputs through.
-        results = values[: len(call.bodies[0].sections.get("outputs", PREVIOUS).as_list())]
+        results = values[: blocks.output_count(call.bodies[0])]
         collected: list[list[Symbol]] = []
         for prefix, body in call.rounds():
             given = _bind_inputs(body, node, values)
@@ -235,12 +258,19 @@ class Reader:
             names.append(name)
         return names
 
+    def _outs(self, node: Map, names: list[str | None], scope: _Scope) -> list[Any] | None:
+        if "out" not in node:
+            return None
+        entries = zip(node["out"].as_list(), names, strict=True)
+        return [self._out(entry, name, scope) for entry, name in entries]
+
     def _out(self, entry: Entry, name: str | None, scope: _Scope) -> dict[str, Any] | None:
         """Converts one entry of a node's `out` to the form that `Builder.add` takes."""
         if entry.is_null:
             return None
         out: dict[str, Any] = {}
-        if name and scope.has_name and scope.prefix + name not in self.graph:
+        hides_weight = scope.in_block and not scope.prefix and name in self._loader.weights
+        if name and scope.has_name and scope.prefix + name not in self.graph and not hides_weight:
             out["name"] = scope.prefix + name
         if isinstance(entry, Map):
             entry.check_keys("name", "shape", "dtype", "like")

@@ -88,7 +88,10 @@ def read_operation(node: Map) -> Command | View:
     if "cmd" not in node:
         if "view" in node:
             return _read_view(node)
-        raise node.error(f"a node needs 'cmd', 'view' or 'block', found {brief(list(node.pairs))}")
+        raise node.error(
+            f"a node needs 'cmd', 'view' or 'block', found {brief(list(node.pairs))}; a branch or "
+            "loop has 'cond', 'case', 'while' or 'scan'"
+        )
     command = read_command(node, ("cmd", "in", "out", "backward"))
     is_backward = "backward" in node and node["backward"].flag()
     with node.locate_errors():

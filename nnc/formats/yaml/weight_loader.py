@@ -91,7 +91,11 @@ class WeightLoader:
     def as_operand(self, symbol: Symbol) -> Symbol:
         """Returns what nodes read for `symbol`: itself, or its conversion to its compute dtype."""
         dtype = self._compute_dtypes.get(symbol, symbol.dtype)
-        if dtype is not symbol.dtype and symbol not in self._conversions:
+        # A conversion inside a branch or a loop leaves the graph with that body.
+        known = self._conversions.get(symbol)
+        if dtype is not symbol.dtype and not (
+            known and self._graph.symbols.get(known.name) is known
+        ):
             self._conversions[symbol] = self._graph.add(cmd.datatype_conversion(dtype), [symbol])
         return self._conversions.get(symbol, symbol)
 

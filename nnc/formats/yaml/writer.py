@@ -24,6 +24,8 @@ from nnc.formats.data.casting import upcast_bfloat16
 from nnc.formats.yaml import blocks, document, graph_file
 from nnc.formats.yaml.syntax import VERSION
 from nnc.formats.yaml.weight_loader import literal
+from nnc.ir.control import Case, Cond, ControlFlow, Loop
+from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.values import Kind, Value, variable_of
@@ -36,11 +38,13 @@ def write_graph(function: Function, path: Path) -> None:
         raise FileError(f"{path}: a graph is saved as YAML, so name the file .yaml")
     with files.attempt("write it", path):
         weights: dict[str, Array] = {}
+        bodies = _Blocks()
         sections = {
+            "blocks": bodies.written,
             "inputs": {name: _input(function, name) for name in function.inputs},
             **_variables(function, weights),
             "states": {name: _state(function, name, weights) for name in function.states},
-            "nodes": [_node(node) for node in function.nodes],
+            "nodes": bodies.nodes(function),
         }
         sections = {key: section for key, section in sections.items() if section}
         rest = _dump({**sections, "outputs": _outputs(function.outputs)})
@@ -121,6 +125,91 @@ def _input(function: Function, name: str) -> _FlowMap:
 def _spec(spec: Spec) -> _FlowMap:
     dtype = {} if spec.dtype is DType.FLOAT32 else {"dtype": spec.dtype.value}
     return _FlowMap(shape=spec.shape, **dtype)
+
+
+class _Blocks:
+    """Writes the bodies of branches and loops as blocks, which take the captures as inputs."""
+
+    def __init__(self) -> None:
+        self.written: dict[str, object] = {}
+        self._count = 0
+
+    def nodes(self, function: Function) -> list[_FlowMap]:
+        return [
+            self._control(node, node.operation)
+            if isinstance(node.operation, ControlFlow)
+            else _node(node)
+            for node in function.nodes
+        ]
+
+    def _control(self, node: Node, operation: ControlFlow) -> _FlowMap:
+        if operation.settings.keys() & {"rounds", "results"}:
+            raise FileError(f"{node.title}: a file cannot hold results whose shapes vary")
+        self._count += 1
+        stem = f"{operation.title}_{self._count}"
+        names = [f"{stem}_{role.replace(' ', '_')}" for role in operation.roles]
+        if isinstance(operation, Loop):
+            fields = self._loop(node, operation, names)
+        else:
+            assert isinstance(operation, Case)
+            fields = self._case(node, operation, names)
+        return _FlowMap({**fields, "out": _names(node.outputs)})
+
+    def _case(self, node: Node, case: Case, names: list[str]) -> dict[str, object]:
+        for name, body in zip(names, case.bodies, strict=True):
+            self._add(name, body, range(len(body.inputs)), len(body.outputs))
+        index, captures = node.operands[0].name, _names(node.inputs[1:])
+        if isinstance(case, Cond):
+            return {"cond": index, "then": names[1], "else": names[0], "in": captures}
+        negative = names.pop(0) if case.has_default else None
+        return {"case": index, "branches": names, "negative": negative, "in": captures}
+
+    def _loop(self, node: Node, loop: Loop, names: list[str]) -> dict[str, object]:
+        limit, carried, scanned, captures = loop.split(node.inputs)
+        # A block takes the rows last, where a body takes the captures.
+        rows = range(len(carried), len(carried) + len(scanned))
+        order = sorted(range(len(loop.bodies[0].inputs)), key=rows.__contains__)
+        self._add(names[0], loop.bodies[0], order, loop.carried)
+        head = {"scan": names[0]}
+        if loop.has_test:
+            self._add(names[1], loop.bodies[1], range(len(loop.bodies[1].inputs)), 1)
+            head = {"while": names[1], "do": names[0]}
+        options = {
+            "over": _names(scanned) if scanned else None,
+            "max_rounds" if loop.has_test else "length": loop.length,
+            "limit": limit[0].name if limit else None,
+            "reverse": loop.is_reversed or None,
+        }
+        stated = {key: value for key, value in options.items() if value is not None}
+        return {**head, "in": _names([*carried, *captures]), **stated}
+
+    def _add(self, name: str, body: Function, order: Sequence[int], output_count: int) -> None:
+        taken: set[str] = set()
+        names = NameSupply(taken)
+
+        def distinct(value: Value) -> Value:
+            taken.add(own := names.fresh(value.name) if value.name in taken else value.name)
+            return Value(own, value.spec)
+
+        body = body.clone(distinct)
+        arguments, results = body.arguments, tuple(y.name for y in body.outputs.values())
+        block = {
+            "inputs": tuple(arguments[position].name for position in order),
+            "nodes": self.nodes(body),
+            "outputs": results[:output_count],
+        }
+        if results[output_count:]:
+            block["collect"] = results[output_count:]
+        self.written[name] = _escaped(block)
+
+
+def _escaped(data: Any) -> Any:
+    """In a block, `$` begins the name of an argument."""
+    if isinstance(data, dict):
+        return type(data)({key: _escaped(value) for key, value in data.items()})
+    if isinstance(data, list | tuple):
+        return (list if isinstance(data, list) else tuple)(map(_escaped, data))
+    return data.replace("$", "$$") if isinstance(data, str) else data
 
 
 def _node(node: Node) -> _FlowMap:
