@@ -155,7 +155,7 @@ def _candidates(
 ) -> Iterator[tuple[Array, Array]]:
     """Yields each cell's pixels on one axis, and their weights. A weight of 0 stands for a 0."""
     if command.sampling_ratio is None:
-        ends = np.float32([low * command.spatial_scale, high * command.spatial_scale])
+        ends = np.array([low * command.spatial_scale, high * command.spatial_scale], np.float32)
         first, last = np.trunc(ends + np.copysign(0.5, ends, dtype=float)).astype(np.float32)
         edges = np.arange(cells + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / cells)
         every = np.arange(size)

@@ -157,6 +157,16 @@ def test_attention(node, inputs, tmp_path):
     check_node(tmp_path, fused(node), **PROJECTION, **inputs)
 
 
+def test_a_row_of_only_padding_still_attends_in_float16(tmp_path):
+    halves = {name: x.astype(np.float16) for name, x in PROJECTION.items()}
+    node = """y = Cast<to=1>(a)
+        a = com.microsoft.Attention<num_heads=2, mask_filter_value=-3.4e38>(x, W, B, m)"""
+    path, feed = write_node(tmp_path, node, **halves, m=int32([0, 2]))
+    y = nnc.load(path).compile().run(feed)["y"].numpy()
+    assert np.isfinite(y).all()
+    assert y[0].all()
+
+
 def test_attention_around_a_fused_product_is_recognised(tmp_path):
     node = """y = MatMul(p, x) p = Softmax<axis=-1>(s)
         s = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(x, x)"""

@@ -95,7 +95,7 @@ def _gated_linear_unit(op: Op, gate: Symbol, x: Symbol) -> Symbol:
     rules.require_spec("B", x.spec, gate.spec)
     wide = op.widened(gate)
     is_gelu = op.type == "GeGLU"
-    opening = op.apply(cmd.gelu(op.attribute("approximate")), wide) if is_gelu else _swish(op, wide)
+    opening = op.apply(cmd.gelu(op.attribute("approximate")), wide) if is_gelu else swish(op, wide)
     return op.cast(op.apply(cmd.mul(), opening, op.widened(x)), x.dtype)
 
 

@@ -16,6 +16,8 @@ from nnc.formats.onnx.operators.reshaping import reshaped
 from nnc.ir.symbols import Symbol
 
 _DEFAULT_MASK_VALUE = -10000.0
+# The optimiser writes the lowest float32 as that value, which these dtypes would round to -inf.
+_LOWEST = {DType.FLOAT16: -65504.0, DType.BFLOAT16: -255 * 2.0**120}
 
 
 @operator("com.microsoft.Attention")
@@ -110,6 +112,7 @@ def _attend(
     (batch, _, queries, _), keys = q.shape, k.shape[2]
     # A padding mask lowers scores by a finite amount, so a query that sees no key still attends.
     penalty = op.attribute("mask_filter_value", _DEFAULT_MASK_VALUE)
+    penalty = max(penalty, _LOWEST.get(q.dtype, penalty))
     if mask:
         is_seen = _seen_keys(op, mask, batch, keys)
         added = op.apply(cmd.where(), is_seen, *(op.constant(n, q.dtype) for n in (0, penalty)))
