@@ -12,6 +12,7 @@ add_arguments = graph_file.add_arguments
 
 
 def execute(arguments: argparse.Namespace) -> None:
+    from nnc.training.batches import Batches
     from nnc.training.train_section import read_recipe
 
     graph = graph_file.load(arguments)
@@ -23,6 +24,6 @@ def execute(arguments: argparse.Namespace) -> None:
         for name, symbol in symbols.items():
             print(f"  {role:6} {name}: {symbol.spec}")
     if recipe:
-        held = len(recipe.validation_batches.rows) if recipe.validation_batches else 0
-        samples = len(recipe.training_batches.rows)
+        parts = recipe.training_batches, recipe.validation_batches
+        samples, held = (len(each.rows) if isinstance(each, Batches) else 0 for each in parts)
         print(f"  train  {recipe.steps:,} steps on {samples:,} samples, with {held:,} held out")

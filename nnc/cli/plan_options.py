@@ -45,7 +45,7 @@ def inspect(tool: Callable[..., T], arguments: argparse.Namespace, **options: ob
     graph = recipe.prepare()[1] if recipe else graph_file.load(arguments)
     inputs, sizes = input_files.read(arguments, graph), dict(arguments.size)
     if recipe and not (inputs or sizes):
-        inputs = recipe.training_batches.read(recipe.training_batches.rows_of(0))
+        inputs = next(recipe.training_batches.epoch(1, is_training=False)).read(slice(None))
     try:
         plan = graph.compile(arguments.device, optimize=arguments.optimize)
         return tool(plan, inputs, sizes=sizes, **options)

@@ -18,8 +18,9 @@ from nnc.core.dtypes import DType
 from nnc.formats.yaml.blocks import CONTROL_KEYS
 from nnc.formats.yaml.syntax import SHORT_DTYPES, VERSION, is_dtype
 from nnc.formats.yaml.weight_loader import INIT_OPTIONS
+from nnc.graph import adapters
 from nnc.ir.initializers import INITS
-from nnc.ir.preprocessing import IMAGE_KEYS
+from nnc.ir.preprocessing import AUGMENT_KEYS, IMAGE_KEYS
 from nnc.ir.views import VIEWS
 from nnc.training.recipe import SETTINGS
 from nnc.training.train_section import DECAYS
@@ -237,7 +238,12 @@ def _training(declarations: Sequence[type[Forward]], prefix: str) -> Schema:
         for each in declarations
         if issubclass(each, Optimizer)
     }
-    optimizer = {"type": "object", "required": ["cmd"], **_switch("cmd", optimizers)}
+    with_parameters = {"type": "object", "required": ["cmd"], **_switch("cmd", optimizers)}
+    optimizer = _either({"enum": list(optimizers)}, with_parameters)
+    groups = {"type": "object", "additionalProperties": _either(_NULL, optimizer)}
+    patterns = _either(_NULL, _one_or_list(_NAME))
+    lora = {key: schema_of(convert) for key, convert in adapters.SETTINGS.items()}
+    augment = {key: schema_of(convert) for key, convert in AUGMENT_KEYS.items()}
     source = _either(_NAME, _record({"file": _NAME, "from": _NAME}, "file"))
     data = _either(_NAME, {"type": "object", "additionalProperties": source})
     options = {key: _NUMBER for keys in DECAYS.values() for key in keys}
@@ -247,12 +253,18 @@ def _training(declarations: Sequence[type[Forward]], prefix: str) -> Schema:
         **_section_references(prefix),
         **{key: schema_of(convert) for key, convert in SETTINGS.items() if key != "seed"},
         "loss": _NAME,
-        "optimizer": _either({"enum": list(optimizers)}, optimizer),
+        "optimizer": _either(optimizer, groups),
         "data": data,
         "validation": _either(_NULL, data),
         "schedule": _either(_NULL, schedule),
-        "freeze": _either(_NULL, _one_or_list(_NAME)),
-        "unfreeze": _either(_NULL, _one_or_list(_NAME)),
+        "freeze": patterns,
+        "unfreeze": patterns,
+        "lora": _either(
+            patterns, _record({"weights": patterns, "train": patterns, **lora}, "weights")
+        ),
+        "augment": _either(_NULL, _record(augment)),
+        "metrics": _SIGNATURE,
+        "monitor": _SLOT,
     }
     return _record(fields, "optimizer", "data")
 

@@ -94,6 +94,37 @@ class ImageForm(NamedTuple):
         )
 
 
+class Augmentation(NamedTuple):
+    """The random changes that pictures undergo in training."""
+
+    flip: bool = False
+    """Whether half of them are mirrored from left to right."""
+    crop: bool | float = False
+    """True moves the input's crop to a random place. A number is the least share of the area."""
+
+    @staticmethod
+    def of(stated: object) -> Augmentation:
+        if not isinstance(stated, Mapping):
+            raise ParameterError(
+                f"expected a mapping, such as {{flip: true}}, found {brief(stated)}"
+            )
+        for key in stated.keys() - AUGMENT_KEYS.keys():
+            raise ParameterError(f"unknown key {brief(key)}{suggestion(key, AUGMENT_KEYS)}")
+        return Augmentation(
+            **{k: checked(k, value, AUGMENT_KEYS[k]) for k, value in stated.items()}
+        )
+
+
+@parameters.accepts(type=["boolean", "number"])
+def _random_crop(value: object) -> object:
+    if not isinstance(value, bool) and not (isinstance(value, int | float) and 0 < value <= 1):
+        raise Expected("true, false, or a share of the area above 0 and at most 1")
+    return value
+
+
+AUGMENT_KEYS: Mapping[str, Converter] = {"flip": parameters.flag, "crop": _random_crop}
+
+
 def _layout_of(spec: Spec) -> str:
     if spec.rank == 2:
         return "hw"

@@ -26,6 +26,7 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
+from nnc.compiler.updates import ACCUMULATED
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, brief
 from nnc.formats import files
@@ -33,13 +34,14 @@ from nnc.formats.data.arrays import open_arrays, safetensors_key, write_safetens
 from nnc.ir.fingerprint import digest
 from nnc.training import migration, recipe_digests
 from nnc.training.epoch_loop import Run, Snapshot
-from nnc.training.metrics import Epoch, MetricSums
+from nnc.training.metrics import Epoch, EpochFields, MetricSums
 from nnc.training.recipe import Recipe
-from nnc.training.recipe_digests import FROZEN, GRAPH, UNFROZEN, WEIGHTS, Imported
+from nnc.training.recipe_digests import FROZEN, GRAPH, LATER_SETTINGS, UNFROZEN, WEIGHTS, Imported
 
 VERSION = 3
 _RECORD = "nnc.checkpoint"
 _OPTIMIZER = "nnc.optimizer/"
+_BEST = "/best"
 
 
 class Checkpoint:
@@ -55,6 +57,7 @@ class Checkpoint:
         """Lists what all ranks must agree on. Weights may differ, as rank 0 broadcasts its own."""
         frozen = [name for name, each in self._imported.items() if each.is_frozen]
         settings = {**self._identity, WEIGHTS: None, "epochs": self._recipe.epochs}
+        settings["patience"] = self._recipe.patience, *self._recipe.watched
         settings[FROZEN] = digest([settings[FROZEN], *frozen])
         return [f"{what} {value}" for what, value in settings.items()]
 
@@ -69,7 +72,10 @@ class Checkpoint:
             "schedule": recipe_digests.schedule_samples(self._recipe, snapshot.step),
             "step": snapshot.step,
             "tally": dataclasses.asdict(snapshot.tally),
-            "history": [epoch._asdict() for epoch in snapshot.history],
+            "position": snapshot.position,
+            "history": [
+                {**each._asdict(), "metrics": dict(each.metrics)} for each in snapshot.history
+            ],
         }
         metadata = {_RECORD: json.dumps(record | {"checksum": _checksum(record, tensors)})}
         files.atomic_write(self.path, lambda path: write_safetensors(path, tensors, metadata))
@@ -112,23 +118,34 @@ class Checkpoint:
                 optimizer[key.removeprefix(keys["optimizer"])] = array
             else:
                 weights[keys["renamed"].get(key, key)] = array
-        history = [_from_json(epoch, Epoch) for epoch in record["history"]]
-        tally = _from_json(record["tally"], MetricSums)
-        return Snapshot(weights, optimizer, record["step"], tally, history)
+        best = {
+            k.removesuffix(_BEST): optimizer.pop(k) for k in list(optimizer) if k.endswith(_BEST)
+        }
+        history = [
+            Epoch(**_numbers(each, EpochFields)).with_metrics(each.get("metrics", {}))
+            for each in record["history"]
+        ]
+        sums = record["tally"]
+        tally = MetricSums(**_numbers(sums, MetricSums), metrics=sums.get("metrics", {}))
+        # Before there was accumulation, a step was a batch.
+        implied = record["step"] - len(history) * (self._recipe.training_batches.count or 0)
+        position = record.get("position", implied)
+        return Snapshot(weights, optimizer, record["step"], position, tally, history, best)
 
     def _check_counts(self, stored: Snapshot) -> None:
-        batches = len(self._recipe.training_batches)
-        into_epoch = stored.step - len(stored.history) * batches
+        batches, position = self._recipe.training_batches.count, stored.position
+        runs = stored.step * self._recipe.accumulate + stored.optimizer.get(ACCUMULATED, 0)
         if (
-            not 0 <= into_epoch <= batches
-            or (into_epoch > 0) != (stored.tally.samples > 0)
+            not 0 <= position <= (batches or runs)
+            or (batches and runs != len(stored.history) * batches + position)
+            or (position > 0) != (stored.tally.samples > 0)
             or stored.step != stored.optimizer.get("step", stored.step)
         ):
             raise ValueError("its counts of steps, samples and epochs disagree")
 
     def _difference(self, record: Any, stored: Snapshot) -> str | None:
         """Describes the first sign that the checkpoint is from another recipe, or returns None."""
-        settings = dict(record["recipe"])
+        settings = LATER_SETTINGS | record["recipe"]
         if record["version"] < 3:
             other = migration.graph_difference(self._recipe, record, stored)
             settings |= {what: self._identity[what] for what in (GRAPH, WEIGHTS, FROZEN, UNFROZEN)}
@@ -136,12 +153,14 @@ class Checkpoint:
             other = self._imported_difference(record["imported"])
         for what, now in self._identity.items():
             if (then := settings[what]) != now or what == other:
-                if isinstance(now, str):
+                if isinstance(now, str) or isinstance(then, str):
                     return f"it differs in its {what}"
                 return f"its {what} was {then}, not {now}"
         step = record["step"]
-        if step > self._recipe.steps:
-            return f"it is at step {step}, but this run ends at step {self._recipe.steps}"
+        if (steps := self._recipe.known_steps) is not None and step > steps:
+            return f"it is at step {step}, but this run ends at step {steps}"
+        if (epoch := len(stored.history) + bool(stored.position)) > self._recipe.epochs:
+            return f"it is at epoch {epoch}, but this run ends with epoch {self._recipe.epochs}"
         # Another machine's cosine may round differently.
         factors = recipe_digests.schedule_samples(self._recipe, step)
         if not np.allclose(record["schedule"], factors, rtol=1e-12, atol=1e-15):
@@ -171,6 +190,7 @@ def _flatten(snapshot: Snapshot, names: Collection[str]) -> tuple[dict[str, Arra
     keys = {safetensors_key(name, names): name for name in snapshot.weights}
     tensors = {key: snapshot.weights[name] for key, name in keys.items()}
     tensors |= {prefix + name: array for name, array in snapshot.optimizer.items()}
+    tensors |= {prefix + name + _BEST: array for name, array in snapshot.best.items()}
     return tensors, {"optimizer": prefix, "renamed": {k: n for k, n in keys.items() if k != n}}
 
 
@@ -184,11 +204,12 @@ def _checksum(record: Mapping[str, object], tensors: Mapping[str, Array]) -> int
     return checksum
 
 
-def _from_json(stored: Any, kind: type) -> Any:
-    """Builds a `kind` from JSON, checking that each field is a number of its declared type."""
-    for name, declared in get_type_hints(kind).items():
+def _numbers(stored: Any, kind: type) -> dict[str, Any]:
+    """Takes the numeric fields of a `kind` from JSON, checking that each has its declared type."""
+    fields = {name: each for name, each in get_type_hints(kind).items() if name != "metrics"}
+    for name, declared in fields.items():
         value = stored[name]
         is_count = type(value) is int and 0 <= value < 2**63
         if not is_count and (isinstance(value, int) or not isinstance(value, declared)):
             raise ValueError(f"its {name} is {brief(value)}")
-    return kind(**stored)
+    return {name: stored[name] for name in fields}

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from nnc import cmd
+from nnc.compiler.updates import MASTER
 from nnc.core import dims
 from nnc.core.dtypes import Array
 from nnc.ir import fingerprint
@@ -28,7 +29,7 @@ from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value
 from nnc.ir.views import Expand, Reshape, Slice, Strided
 from nnc.training import recipe_digests
-from nnc.training.epoch_loop import MASTER, Run, Snapshot
+from nnc.training.epoch_loop import Run, Snapshot
 from nnc.training.recipe import Recipe
 from nnc.training.recipe_digests import FROZEN, GRAPH, WEIGHTS, value_of, variables
 

@@ -8,11 +8,13 @@ translates an imported model, since that changes between releases.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from nnc.commands.optimizers import Optimizer
+from nnc.compiler.lora import adapters_of
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import shapes
 from nnc.core.dtypes import Array
@@ -22,6 +24,7 @@ from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value, variable_of
 from nnc.training.batches import Batches
 from nnc.training.recipe import Recipe
+from nnc.training.sources import Stream
 
 # Data may be too large to read before training starts, so only evenly spaced samples are hashed.
 _MAX_DATA_ELEMENTS = 2**22
@@ -32,6 +35,12 @@ _SIZE_SAMPLES = (1, 2, 7, 60, 1009, 5040, 1_000_003)
 
 GRAPH, WEIGHTS, FROZEN = "graph", "starting weights", "frozen parameters"
 UNFROZEN = "unfrozen parameters"
+LATER_SETTINGS = {
+    "accumulate": 1,
+    **dict.fromkeys(("ema", "product_dtype", "padding", "augment", "adapters", "keep_best")),
+    "metrics": [],
+}
+"""The value of each setting in a checkpoint from before there was such a setting."""
 
 
 class Imported(NamedTuple):
@@ -44,7 +53,8 @@ class Imported(NamedTuple):
 def identify(recipe: Recipe) -> dict[str, object]:
     """Returns the settings and digests that identify a run, keyed by their names in messages.
 
-    This leaves out the epochs, which may change on resuming, and an imported model's parameters.
+    This leaves out an imported model's parameters, and what may change on resuming: the epochs, the
+    patience, and settings that change no result.
     """
     nodes, loss, frozen = native_nodes(recipe), recipe.graph.symbol(recipe.loss), recipe.frozen()
     read = [symbol for symbol in variables(nodes) if not symbol.origin]
@@ -56,13 +66,37 @@ def identify(recipe: Recipe) -> dict[str, object]:
         WEIGHTS: digest([*map(value_of, read), *_first_states(recipe)]),
         FROZEN: digest(symbol.name for symbol in read if symbol in frozen),
         UNFROZEN: digest(sorted(shapes.listed(recipe.unfreeze))),
-        "optimizer": {"cmd": recipe.optimizer.name, **recipe.optimizer.explicit_params},
+        "optimizer": _described(recipe.optimizer),
         "clip_norm": recipe.clip_norm,
         "batch_size": recipe.batch_size,
         "shuffle": recipe.shuffle,
+        "accumulate": recipe.accumulate,
+        "ema": recipe.ema,
+        "product_dtype": recipe.product_dtype,
+        "padding": {name: str(x) for name, x in recipe.padding.items()} if recipe.padding else None,
+        "augment": dict(recipe.augment) if recipe.augment else None,
+        "adapters": _adapters(recipe),
+        "keep_best": list(recipe.watched) if recipe.keep_best else None,
+        "metrics": list(recipe.metrics or ()),
         "validation data": digest(_data_sample(recipe.validation_batches)),
         "data": digest(_data_sample(recipe.training_batches)),
     }
+
+
+def _described(optimizer: object) -> object:
+    if isinstance(optimizer, Mapping):  # as a list, since the order of the patterns matters
+        return [[pattern, _described(each)] for pattern, each in optimizer.items()]
+    return (
+        {"cmd": optimizer.name, **optimizer.explicit_params}
+        if isinstance(optimizer, Optimizer)
+        else None
+    )
+
+
+def _adapters(recipe: Recipe) -> str | None:
+    """Adapters inside an imported model belong neither to it nor to the native nodes."""
+    parts = [value for each in adapters_of(recipe.graph.function()).values() for value in each]
+    return digest(part for v in parts for part in (v.name, value_of(v))) if parts else None
 
 
 def imported_parameters(recipe: Recipe) -> dict[str, Imported]:
@@ -85,7 +119,7 @@ def variables(nodes: Iterable[Node[Symbol]]) -> list[Symbol]:
     return list(dict.fromkeys(s for node in nodes for s in node.operands if s.variable))
 
 
-def value_of(symbol: Symbol) -> Array:
+def value_of(symbol: Value) -> Array:
     return variable_of(symbol).tensor.to("cpu").numpy()
 
 
@@ -119,9 +153,14 @@ def size_samples(recipe: Recipe) -> list[dict[str, int]]:
     ]
 
 
-def _data_sample(batches: Batches | None) -> Iterator[object]:
-    if batches:
-        width = sum(array[:1].size for array in batches.arrays.values())
+def _data_sample(batches: Batches | Stream | None) -> Iterator[object]:
+    """The user's own source may give other numbers each time, so only its length counts."""
+    if isinstance(batches, Stream):
+        yield "an iterable"
+    elif batches and not batches.columns:
+        yield len(batches.rows)
+    elif batches:
+        width = sum(array.size for array in batches.read(batches.rows[:1]).values())
         count = max(_MAX_DATA_ELEMENTS // max(width, 1), 1)
         chosen = batches.rows[:: math.ceil(len(batches.rows) / count)]
         yield len(batches.rows)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -18,7 +20,10 @@ from nnc.formats.data import tiff
 from nnc.formats.data.casting import checked_cast
 from nnc.formats.files import attempt, check_readable
 from nnc.formats.yaml import limits
-from nnc.ir.preprocessing import ImageForm
+from nnc.ir.preprocessing import Augmentation, ImageForm
+
+if TYPE_CHECKING:
+    from numpy.random import RandomState
 
 # Pillow knows more formats, but runs external programs to decode some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -26,8 +31,29 @@ _BACKGROUND_LEVELS = {"white": 1.0, "black": 0.0}
 _CHANNELS = {"gray": [0], "rgb": [0, 1, 2], "bgr": [2, 1, 0], "rgba": [0, 1, 2, 3]}
 
 
-def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
-    """Stacks the images along the input's batch axis. Without that axis, there must be just one."""
+_MOST_STRETCH = 4 / 3  # of a random crop's aspect ratio, as in torchvision
+
+
+class _Framing(NamedTuple):
+    """Which part of an image is resized to which height and width, and where it is then cropped."""
+
+    size: tuple[int, int]
+    corner: tuple[int, int]
+    box: tuple[float, float, float, float] | None = None
+    is_flipped: bool = False
+
+
+def read_images(
+    paths: Sequence[Path],
+    spec: Spec,
+    form: ImageForm,
+    augmentation: Augmentation | None = None,
+    streams: Sequence[RandomState] = (),
+) -> Array:
+    """Stacks the images along the input's batch axis. Without that axis, there must be just one.
+
+    An `augmentation` needs a stream of random numbers for each image.
+    """
     is_batch = form.layout.startswith("n")
     if len(paths) > 1 and not is_batch:
         raise ShapeError(
@@ -38,7 +64,11 @@ def read_images(paths: Sequence[Path], spec: Spec, form: ImageForm) -> Array:
         check_readable(path)
         with attempt("read it as an image", path):
             with error_context(path):
-                sample = _preprocess(_open(path), spec, form)
+                image = _open(path)
+                framing = _centred(image, form)
+                if augmentation:
+                    framing = _augmented(image, framing, form, augmentation, streams[index])
+                sample = _preprocess(image, framing, spec, form)
             if index == 0:
                 batch = np.empty((len(paths), *sample.shape), sample.dtype)
         if sample.shape != batch.shape[1:]:
@@ -91,8 +121,8 @@ def _upright(file: Image.Image) -> Image.Image:
     return image
 
 
-def _preprocess(image: Image.Image, spec: Spec, form: ImageForm) -> Array:
-    axes, size = form.layout.removeprefix("n"), _resized_size(image, form)
+def _preprocess(image: Image.Image, framing: _Framing, spec: Spec, form: ImageForm) -> Array:
+    axes, size = form.layout.removeprefix("n"), framing.size
     sizes = dict(zip("hwc", (*(form.crop or size), len(_CHANNELS[form.color])), strict=True))
     if shapes.differ(shape := tuple(sizes[axis] for axis in axes), spec.shape[-len(axes) :]):
         raise ShapeError(
@@ -101,9 +131,9 @@ def _preprocess(image: Image.Image, spec: Spec, form: ImageForm) -> Array:
             "state a resize or crop for the input"
         )
     if image.mode.startswith(("I", "F")):
-        levels = _gray16_levels(image, size, form)
+        levels = _gray16_levels(image, framing, form)
     else:
-        pixels = _resize_and_crop(_convert_color(image, form), size, form)
+        pixels = _resize_and_crop(_convert_color(image, form), framing, form)
         levels = np.atleast_3d(pixels)[..., _CHANNELS[form.color]] / 255
     black, white = form.range
     values = (black + levels * (white - black) - form.mean) / form.std
@@ -120,11 +150,11 @@ def _convert_color(image: Image.Image, form: ImageForm) -> Image.Image:
     return image.convert("L" if form.color == "gray" else "RGB")
 
 
-def _gray16_levels(image: Image.Image, size: tuple[int, int], form: ImageForm) -> Array:
+def _gray16_levels(image: Image.Image, framing: _Framing, form: ImageForm) -> Array:
     """Returns 16-bit gray as levels from 0 to 1. It uses floats, as Pillow's modes clip at 255."""
 
     def resize(plane: Array) -> Array:
-        resized = _resize_and_crop(Image.fromarray(plane.astype(np.float32)), size, form)
+        resized = _resize_and_crop(Image.fromarray(plane.astype(np.float32)), framing, form)
         return np.asarray(np.clip(resized, 0, 65535), np.float64) / 65535
 
     gray = np.array(image, np.float32)
@@ -153,8 +183,39 @@ def _resized_size(image: Image.Image, form: ImageForm) -> tuple[int, int]:
     return height, width
 
 
-def _resize_and_crop(image: Image.Image, size: tuple[int, int], form: ImageForm) -> Array:
-    (height, width), (rows, columns) = size, form.crop or size
-    top, left = round((height - rows) / 2), round((width - columns) / 2)
-    image = image.resize((width, height), Image.Resampling[form.filter.upper()])
-    return np.asarray(image.crop((left, top, left + columns, top + rows)) if form.crop else image)
+def _centred(image: Image.Image, form: ImageForm) -> _Framing:
+    height, width = size = _resized_size(image, form)
+    rows, columns = form.crop or size
+    return _Framing(size, (round((height - rows) / 2), round((width - columns) / 2)))
+
+
+def _augmented(
+    image: Image.Image, usual: _Framing, form: ImageForm, how: Augmentation, random: RandomState
+) -> _Framing:
+    flip, down, across, area, stretch = map(float, random.random_sample(5))
+    framing = usual._replace(is_flipped=how.flip and flip < 0.5)
+    (height, width), (rows, columns) = usual.size, form.crop or usual.size
+    if how.crop is False:
+        return framing
+    if how.crop is True:
+        corner = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+        return framing._replace(corner=corner)
+    # The box has about the proportions that the usual crop has in the original picture.
+    area = (how.crop + area * (1 - how.crop)) * image.width * image.height
+    ratio = (columns * image.width / width) / (rows * image.height / height)
+    ratio *= _MOST_STRETCH ** (2 * stretch - 1)
+    wide, high = (
+        min(math.sqrt(area * ratio), image.width),
+        min(math.sqrt(area / ratio), image.height),
+    )
+    left, top = across * (image.width - wide), down * (image.height - high)
+    box = left, top, min(left + wide, image.width), min(top + high, image.height)
+    return framing._replace(size=(rows, columns), corner=(0, 0), box=box)
+
+
+def _resize_and_crop(image: Image.Image, framing: _Framing, form: ImageForm) -> Array:
+    (height, width), (top, left), box, is_flipped = framing
+    rows, columns = form.crop or (height, width)
+    image = image.resize((width, height), Image.Resampling[form.filter.upper()], box)
+    pixels = np.asarray(image.crop((left, top, left + columns, top + rows)) if form.crop else image)
+    return pixels[:, ::-1] if is_flipped else pixels
