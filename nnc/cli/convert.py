@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import nnc
 from nnc.cli import graph_file
 
 
@@ -12,9 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "output", metavar="OUTPUT.yaml", help="the graph file; its weights go to OUTPUT.safetensors"
     )
+    parser.add_argument(
+        "--merge-lora", action="store_true", help="add the graph's adapters to their weights first"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
     graph = graph_file.load(arguments)
+    if arguments.merge_lora:
+        graph = nnc.merge_lora(graph)
     graph.save(arguments.output)
     print(f"{arguments.output}: written ({graph_file.summary(graph)})")

@@ -182,7 +182,7 @@ TRAIN = "train: {data: d.npz, "
         TRAIN + "optimizer: relu}",
         TRAIN + "optimizer: {cmd: adam, lr: 0.1}}",
         TRAIN + "optimizer: sgd, epochs: 0}",
-        TRAIN + "optimizer: sgd, schedule: {decay: linear}}",
+        TRAIN + "optimizer: sgd, schedule: {decay: cubic}}",
     ],
 )
 def test_mistakes_are_refused(text, validator):

@@ -95,7 +95,9 @@ def test_a_folder_is_learnt_alike_by_one_process_and_by_two_that_resume(photos, 
 
 
 def test_pictures_are_flipped_and_cropped_only_for_training(photos, project):
-    project("crop: 0.5", "crop: true", "  validation: 0.2", "  shuffle: false\n  validation: photos")
+    project(
+        "crop: 0.5", "crop: true", "  validation: 0.2", "  shuffle: false\n  validation: photos"
+    )
     recipe = nnc.load_recipe("g.yaml")
     whole = np.asarray(Image.open("photos/2 red/0.PNG"), np.float32).transpose(2, 0, 1) / 255
     crops = {
@@ -126,7 +128,11 @@ def test_pictures_are_flipped_and_cropped_only_for_training(photos, project):
         ("activity: features", "activity: feature", "metrics: unknown symbol 'feature'"),
         ("data: photos", "data: photos/blé", "0.PNG: this picture has no class"),
         ("validation: 0.2", "validation: .", "photos: the training data has no such class"),
-        ("[3, 4], init: xavier}\n  head.bias: {shape: [3]", "[2, 4], init: xavier}\n  head.bias: {shape: [2]", "it has 3 classes, but the model has 2"),
+        (
+            "[3, 4], init: xavier}\n  head.bias: {shape: [3]",
+            "[2, 4], init: xavier}\n  head.bias: {shape: [2]",
+            "it has 3 classes, but the model has 2",
+        ),
     ],
 )
 def test_mistakes_are_named(photos, project, cli, old, new, message):
