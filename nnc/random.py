@@ -100,8 +100,7 @@ def integers(
         if not isinstance(bound, Dim):
             rules.require_representable(kind, name, bound)
     fractions = _draw(cmd.random_uniform(), size, DType.FLOAT64, device, first, end)
-    wide = DType.UINT64 if kind is DType.UINT64 else DType.INT64
-    return ((fractions * span).astype(wide) + first).astype(kind, copy=False)
+    return ((fractions * span).astype(DType.INT64) + first).astype(kind, copy=False)
 
 
 @public

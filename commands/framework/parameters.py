@@ -78,7 +78,7 @@ def integer(value: object) -> int:
 @accepts(type=["number", "boolean"])
 def number(value: object) -> float:
     """Converts a number. Whole numbers stay ints, since a float cannot hold every int64."""
-    if isinstance(value, numbers.Integral | np.bool_) and -(2**63) <= int(value) < 2**64:
+    if isinstance(value, numbers.Integral | np.bool_) and -(2**63) <= int(value) <= 2**64:
         return int(value)
     if isinstance(value, numbers.Integral) or not isinstance(value, numbers.Real):
         raise Expected("a number")

@@ -133,9 +133,19 @@ def _is_shareable(array: Array) -> bool:
     return array.dtype.isnative and array.flags.aligned
 
 
+def exact_array(data: Any) -> Array:
+    """As `np.asarray`, which would round a list of integers on both sides of 2^63 to floats."""
+    array = np.asarray(data)
+    if array.dtype == np.float64 and isinstance(data, list | tuple) and array.size > 1:
+        is_in_range = array.max() >= 2**63 and array.min() >= 0
+        if is_in_range and all(isinstance(x, int) for x in np.asarray(data, object).flat):
+            return np.asarray(data, np.uint64)
+    return array
+
+
 def _to_array(data: Any, dtype: DType | None) -> Array:
     try:
-        array = np.asarray(data)
+        array = exact_array(data)
         if array.dtype.kind in "SUcmM" or (array.dtype.kind == "O" and None in array):
             raise ValueError("expected real numbers")
         if dtype is None and array.dtype == np.float64 and not hasattr(data, "dtype"):

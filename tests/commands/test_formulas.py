@@ -176,3 +176,20 @@ def test_normal_quantiles_out_to_the_furthest_tail(dtype, target):
     for sign in (1, -1):
         found = target.compute(formula("normal_of_offset", (0, 1)), sign * tails)
         np.testing.assert_allclose(found, -sign * exact, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", ["sinh", "cosh", "asinh", "acosh", "atanh", "asin", "acos", "expm1", "log1p"]
+)
+def test_hyperbolic_and_inverse_functions_over_the_whole_range(name, dtype, target):
+    # Around `edge`, sinh and cosh are finite although the exponential is not.
+    edge = np.log(np.finfo(dtype).max) + np.linspace(-2, 1, 300)
+    sizes = np.concatenate([positives(dtype)[::15], both_signs(dtype, 40), edge], dtype=dtype)
+    x = np.concatenate([sizes, -sizes, [0, -0.0, 1, -1, np.inf, -np.inf, np.nan]], dtype=dtype)
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name.replace("a", "arc", name[0] == "a"))(x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+    found, is_plain = target.compute(getattr(cmd, name)(), x), np.isfinite(rounded) & (exact != 0)
+    assert_within(5, found[is_plain], exact[is_plain])
+    np.testing.assert_array_equal(found[~is_plain], rounded[~is_plain])
+    np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(rounded[exact == 0]))

@@ -23,9 +23,6 @@ from tests.onnx.models import commands, peer
 
 LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT[24]")
 QUANTISATION = re.compile(r"[Qq]uantize|QLinear|Integer$")
-REFUSED = {
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "that overhang",
-}
 # Their answers are NumPy's random numbers.
 DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
 RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
@@ -109,8 +106,6 @@ def test_every_case_is_answered_or_refused(target):
     assert sum(map(is_supported, cases().values())) >= LEAST_SUPPORTED
     answerable = [name for name in cases() if not RANDOM.fullmatch(name)]
     failed = failures(answerable, lambda case: check(case, prepare(case)))
-    for name, reason in REFUSED.items():
-        assert reason in str(failed.pop(name))
     assert not [
         f"{name}: {error!r:.300}"
         for name, error in failed.items()
@@ -166,8 +161,7 @@ def test_with_a_named_size_after_conversion(tmp_path):
     chosen = [
         name
         for name, case in cases().items()
-        if is_supported(case)
-        and not ("_expanded" in name or name in REFUSED or RANDOM.fullmatch(name))
+        if is_supported(case) and not ("_expanded" in name or RANDOM.fullmatch(name))
     ]
     assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
 

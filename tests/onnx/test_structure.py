@@ -40,7 +40,7 @@ def test_a_long_chain_may_come_last_to_first(tmp_path):
     "unread",
     [
         "words = Cast<to=8>(x)",
-        "a = Det(x) b = vendor.Special(a)",
+        "a = TfIdfVectorizer(x) b = vendor.Special(a)",
         "a = Add(x, nowhere)",
         "a = Relu(b) b = Relu(a)",
         "a = Neg(small)",
@@ -94,7 +94,11 @@ DOUBLING = [
         ("a = Add(x, y) y = Relu(a)", [], "these nodes form a cycle: '"),
         ("y = vendor.F(x)", ["F (a) => (b) { b = vendor.F(a) }"], "call themselves: 'F' -> 'F'"),
         ("y = vendor.F(x, x)", [SOFTMAX], "more inputs or outputs than function F"),
-        ("y = vendor.F(x)", ["F (a) => (b) { b = Det(a) }"], "operator Det is not supported"),
+        (
+            "y = vendor.F(x)",
+            ["F (a) => (b) { b = TfIdfVectorizer(a) }"],
+            "operator TfIdfVectorizer is not supported",
+        ),
         ("y = vendor.F0(x)", DOUBLING, "expand to more than 1,000,000 nodes"),
     ],
 )
@@ -104,10 +108,10 @@ def test_diagnostics_name_their_cause(body, functions, message, tmp_path):
 
 
 def test_a_fault_of_the_importer_is_not_blamed_on_the_file(tmp_path, monkeypatch):
-    path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = Det(x) y = Add(a, b) }}")
+    path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = TfIdfVectorizer(x) y = Add(a, b) }}")
     monkeypatch.setattr(importer._Importer, "_translate", lambda *_: 1 / 0)
     assert error_of(path).splitlines()[1:] == [
         "  Neg: nnc did not foresee this case, and stopped with ZeroDivisionError: "
         "division by zero (node 'a')",
-        "  operator Det is not supported (node 'b')",
+        "  operator TfIdfVectorizer is not supported (node 'b')",
     ]

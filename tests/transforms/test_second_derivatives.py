@@ -10,12 +10,15 @@ from tests.transforms.helpers import assert_close, random, total
 
 UNARY = """abs atan cos elu erf ewexp floor gelu hard_sigmoid hard_swish leaky_relu mish neg
     reciprocal relu sigmoid sin softplus swish tan tanh softmax log_softmax transpose trilu
-    data_transfer reduce_sum reduce_mean reduce_norm2"""
+    data_transfer reduce_sum reduce_mean reduce_norm2 sinh cosh asinh expm1"""
 ROWS = nnc.tensor([2, 0, 2])
 IMAGE = (2, 4, 5, 4)
 CASES = [
     *((getattr(cmd, name)(), (3, 4)) for name in UNARY.split()),
     *((getattr(cmd, name)(), (3, 1), (2, 1, 4)) for name in ("sub", "ewdiv", "min", "max", "mod")),
+    (cmd.atan2(), (3, 1), (4,)),
+    (lambda x: nnc.asin(x / 9) * nnc.acos(x / 9) + nnc.atanh(x / 9) * nnc.log1p(x / 9), (5,)),
+    (lambda x: nnc.acosh(x * x + 2), (5,)),
     (cmd.add(2, -3), (3, 1), (4,)),
     (cmd.mul(3), (3, 1), (4,)),
     (cmd.cmul(), (3, 4), (4,)),

@@ -112,6 +112,8 @@ _ROLE_TABLE = (  # a role, the operators that give it, and the positions of thos
     (Role.SETTING, ("MelWeightMatrix",), (3, 4)),
     (Role.SETTING, ("MaxRoiPool", "RoiAlign", "Upsample"), (1,)),
     (Role.SETTING, ("STFT",), (2,)),
+    (Role.WEIGHT, ("CausalConvWithState",), (1, 2)),
+    (Role.WEIGHT, ("GroupedMatMul",), (1, 3)),
     (Role.STATISTIC, ("BatchNormalization",), (3, 4)),
     (Role.SETTING, ("Dropout", "Mod", "Pow"), (1,)),
     (Role.SETTING, ("NegativeLogLikelihoodLoss", "Pad", "SoftmaxCrossEntropyLoss"), (2,)),

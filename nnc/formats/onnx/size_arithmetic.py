@@ -150,7 +150,9 @@ def _bool_to_int(entry: Any) -> Any:
 
 
 def _wrap_around(size: Size, dtype: DType) -> Size:
-    """Applies integer overflow. Only dtypes narrower than 32 bits are assumed to overflow."""
+    """Applies integer overflow. From 32 bits on, only an unsigned value below 0 is assumed to."""
+    if dtype in (DType.UINT32, DType.UINT64) and not dims.at_most(0, size):
+        raise _NoRuleError
     if dtype is DType.BOOL or dtype.itemsize >= 4:
         return size
     least, span = int(np.iinfo(dtype.numpy).min), 1 << 8 * dtype.itemsize

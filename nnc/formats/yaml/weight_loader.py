@@ -15,12 +15,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
-from nnc.core.creation import tensor
+from nnc.core.creation import exact_array, tensor
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, ShapeError, brief, suggestion
 from nnc.core.shapes import Spec
@@ -204,7 +202,7 @@ class WeightLoader:
 def literal(data: object, dtype: DType | None) -> Tensor:
     """Converts a constant's `data` to a tensor. Without a `dtype`, one is inferred."""
     try:
-        array = np.asarray(data)
+        array = exact_array(data)
     except ValueError:
         raise ShapeError(f"the rows of data must be equally long, found {brief(data)}") from None
     return tensor(checked_cast(array, dtype or tensor(data).dtype))

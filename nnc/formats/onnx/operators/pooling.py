@@ -36,11 +36,10 @@ def _average_pool(op: Op, x: Symbol) -> Symbol:
     counts_padding = bool(op.attribute("count_include_pad"))
     command = cmd.average_pool(count_include_pad=counts_padding, **_window(op, x))
     # Where a window overhangs the padding, ONNX's reference counts the overhang and ONNX Runtime
-    # does not. nnc follows PyTorch, whose exports rely on this. PyTorch has no dilated average
-    # pool, so that case is rejected.
-    is_disputed = counts_padding and command.dilation != 1
-    if is_disputed and command.infer(x.spec) != command.replace(ceil_mode=False).infer(x.spec):
-        raise ParameterError("count_include_pad is not supported for dilated windows that overhang")
+    # does not. nnc follows PyTorch, whose exports rely on the latter. PyTorch has no dilated
+    # average pool, and there ONNX's own test asks for the former.
+    if counts_padding and command.dilation != 1:
+        return _mean_with_zeros(op, x)
     return op.apply(command, x)
 
 
