@@ -40,6 +40,10 @@ class dimension(Forward):
         """The name that it defines is an effect, which merging or folding the node would lose."""
         return False
 
+    @property
+    def defined_dimensions(self) -> tuple[str]:
+        return (self.called,)
+
     def infer(self, x: Spec) -> Spec:
         rules.common_dtype(self.accepted_dtypes, x=x)
         rules.require_shape("x", x, ())

@@ -37,6 +37,11 @@ class Operation:
         """True if this operation draws random numbers."""
         return False
 
+    @property
+    def defined_dimensions(self) -> Sequence[str]:
+        """The named dimensions that get their sizes when a node with this operation runs."""
+        return ()
+
     def is_identity(self, x: Spec) -> bool:
         """Returns True if the first output always equals the first input, whose spec is `x`."""
         return False

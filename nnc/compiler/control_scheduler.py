@@ -53,7 +53,7 @@ class _ControlScheduler(Scheduler):
         if operation.fresh:
             raise ShapeError(
                 f"{operation.title}: the size {operation.fresh[0]!r} depends on values inside it, "
-                "but a plan needs the shapes in a branch or loop before it starts"
+                "so the host drives it, and it cannot be timed or searched node by node"
             )
         inputs = [self._locate(value) for value in node.operands]
         with error_context(operation.title):

@@ -5,32 +5,36 @@ are known. The level of a dimension is the length of the longest chain of dimens
 read before it. One stage computes all dimensions of a level, so there are as few stages as
 possible. Each computes only what its dimensions need. The last stage has all the rest, including
 every write to a variable, and so a size that is refused changes nothing.
+
+A branch or loop whose shapes vary as it runs belongs to no stage. The host runs it between two.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from nnc.commands.dimensions import dimension
 from nnc.core import dims
+from nnc.ir.control import ControlFlow
 from nnc.ir.dimensions import definitions, names_used
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
-from nnc.ir.values import Value
+from nnc.ir.values import Kind, Value
 
 
 class Stage(NamedTuple):
     function: Function
     carried: Sequence[Value]
-    """The results of earlier stages that this one reads, beside the whole function's arguments."""
+    """The values from earlier stages that this one reads, beside the whole function's arguments."""
     uses: Sequence[str]
-    """The dimensions of earlier stages that this one needs."""
-    defines: Mapping[str, Value]
-    """The dimensions to read afterwards, each with the output that holds it."""
+    """The computed dimensions that this one needs."""
+    then: Sequence[Node]
+    """For the host to do afterwards: the dimensions to read, and the branches and loops to run."""
     released: Sequence[Value]
-    """Those of `carried` that no later stage reads."""
+    """The values that nothing needs after that."""
 
 
 def split_into_stages(function: Function) -> list[Stage]:
@@ -39,34 +43,54 @@ def split_into_stages(function: Function) -> list[Stage]:
         return []
     done: set[Value] = set()
     bodies = []
-    for wanted in (*(level.values() for level in levels), function.results):
-        bodies.append(nodes := _needed(function.nodes, wanted, done))
+    for level in (*levels, []):
+        wanted = [v for node in level for v in host_operands(node)] if level else function.results
+        nodes = _needed(function.nodes, wanted, done)
+        written = {value for node in nodes for value in node.results}
+        read = [*(value for node in nodes for value in node.operands), *wanted * (not level)]
+        carried = [value for value in dict.fromkeys(read) if value in done and value not in written]
+        new = [v for v in wanted if _is_weight(v) or (v.kind is Kind.COMPUTED and v not in done)]
+        bodies.append((level, nodes, carried, new))
         # A view is repeated in each stage that reads it. That is free, and weights stay constants.
-        done.update(v for n in nodes if not n.operation.is_view for v in n.results)
+        done.update(v for n in (*nodes, *level) if not n.operation.is_view for v in n.results)
 
     stages: list[Stage] = []
-    computed = {name for level in levels for name in level}
+    computed = definitions(function.nodes).keys()
     read_later: set[Value] = set()
-    for nodes, level in zip(reversed(bodies), [{}, *reversed(levels)], strict=True):
-        written = dict.fromkeys(value for node in nodes for value in node.results)
-        read = [value for node in nodes for value in node.operands]
+    for level, nodes, carried, wanted in reversed(bodies):
         own = function.with_nodes(nodes)
-        if stages:
-            kept = [v for v in written if v in read_later or v in level.values()]
+        on_host = [value for node in level for value in host_operands(node)]
+        if level:
+            made = (v for n in nodes if not n.operation.is_view for v in n.results)
+            kept = dict.fromkeys([*wanted, *(value for value in made if value in read_later)])
             outputs = {str(position): value for position, value in enumerate(kept)}
             own = dataclasses.replace(function.returning(), nodes=nodes, outputs=outputs)
-        else:
-            read += function.results
-        carried = [v for v in dict.fromkeys(read) if v in done and v not in written]
-        released = [value for value in carried if value not in read_later]
-        read_later.update(carried)
-        used = computed & _names_in(nodes, carried)
-        stages.append(Stage(own, carried, sorted(used), level, released))
+        released = [value for value in (*carried, *on_host) if value not in read_later]
+        read_later.update(carried, on_host)
+        # A carried value may have to be copied, and a copy is lowered from its spec.
+        names = dims.names(tuple(value.shape for value in carried)).union(*map(names_used, nodes))
+        stages.append(Stage(own, carried, sorted(computed & names), level, released))
     return stages[::-1]
 
 
-def _levels(nodes: Sequence[Node]) -> list[dict[str, Value]]:
-    """Groups the dimensions that some node uses by their level."""
+def host_operands(node: Node) -> list[Value]:
+    """What the host needs as tensors for one of a stage's `then`. Bodies read weights in place."""
+    if not isinstance(node.operation, ControlFlow):
+        return node.results
+    own = node.operation.operands(node.inputs)
+    return [*own, *(value for value in node.operands[len(own) :] if not _is_weight(value))]
+
+
+def _is_weight(value: Value) -> bool:
+    return value.kind in (Kind.PARAMETER, Kind.CONSTANT)
+
+
+def _is_for_host(node: Node) -> bool:
+    return isinstance(node.operation, ControlFlow) and bool(node.operation.fresh)
+
+
+def _levels(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Groups the nodes that the host must attend to, by the first stage after which it can."""
     if not (defined := definitions(nodes)):
         return []
     producers = {value: node for node in nodes for value in node.results}
@@ -80,16 +104,17 @@ def _levels(nodes: Sequence[Node]) -> list[dict[str, Value]]:
             continue
         node = producers[value]
         used |= (names := defined.keys() & names_used(node))
-        waits = [(source, 0) for source in node.operands if source in producers]
-        waits += [(defined[name].results[0], 1) for name in names]
+        waits = [(x, _is_for_host(producers[x])) for x in node.operands if x in producers]
+        waits += [(defined[name].results[0], True) for name in names]
         if unknown := [source for source, _ in waits if source not in earliest]:
             pending += unknown
         else:
             earliest[value] = max((earliest[source] + gap for source, gap in waits), default=0)
-    levels: defaultdict[int, dict[str, Value]] = defaultdict(dict)
-    for name, node in defined.items():
-        if name in used:
-            levels[earliest[node.results[0]]][name] = node.results[0]
+    levels: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in nodes:
+        operation = node.operation
+        if _is_for_host(node) or (isinstance(operation, dimension) and operation.called in used):
+            levels[earliest[node.results[0]]].append(node)
     return [levels[level] for level in sorted(levels)]
 
 
@@ -100,8 +125,3 @@ def _needed(nodes: Sequence[Node], wanted: Iterable[Value], done: Container[Valu
             live.update(node.operands)
             kept.append(node)
     return kept[::-1]
-
-
-def _names_in(nodes: Sequence[Node], values: Sequence[Value]) -> frozenset[str]:
-    """Includes the names in carried values, since a copy of one is lowered from its spec."""
-    return dims.names(tuple(value.shape for value in values)).union(*map(names_used, nodes))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, overload
 
 from nnc import cmd
@@ -38,7 +37,7 @@ def dimension(x: Any, /, name: str | None = None) -> Size:
         if (size := int(value.item())) < 0:
             raise ShapeError(f"a size must not be negative, found {size}")
         return size
-    command = cmd.dimension(unused_name(value, "size") if name is None else name)
+    command = cmd.dimension(value.graph.unused_dimension("size") if name is None else name)
     scalar = value.reshape(()) if value.ndim else value
     apply(command, scalar.astype(DType.INT64, copy=False))
     return dims.parse(command.called)
@@ -47,9 +46,4 @@ def dimension(x: Any, /, name: str | None = None) -> Size:
 def counted(count: Any, stem: str, name: str | None) -> Any:
     """Does what `dimension` does, with a default name that begins with `stem`."""
     is_unnamed = name is None and isinstance(count, Symbol)
-    return dimension(count, unused_name(count, stem) if is_unnamed else name)
-
-
-def unused_name(beside: Symbol, stem: str) -> str:
-    names = (f"{stem}_{number}" for number in itertools.count(1))
-    return next(name for name in names if name not in beside.graph.dimensions)
+    return dimension(count, count.graph.unused_dimension(stem) if is_unnamed else name)

@@ -25,6 +25,7 @@ from nnc.ir.function import Function
 from nnc.ir.shared import current_trace
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Value, variable_of
+from nnc.ir.varying_shapes import renamed, with_new_names
 from nnc.ir.views import IDENTITY
 from nnc.runtime.parameters import Buffer, Parameter
 
@@ -169,20 +170,25 @@ def _replayed(
     `sizes` gains the computed dimensions, under new names if they are those of another graph.
     """
     like = next(iter(known.values()), None)
+    outer = graph_within(list(known.values()))
     last_uses = {value: node for node in function.nodes for value in node.operands}
     kept = set(function.outputs.values())
     for node in function.nodes:
         with error_context(node.title):
-            operation = node.operation.sized(sizes)
+            if isinstance(node.operation, ControlFlow) and outer is not None:
+                sizes |= with_new_names(outer, node.operation)
+                operation = renamed(node.operation, sizes)
+            else:
+                operation = node.operation.sized(sizes)
             operation = operation if training is None else operation.in_mode(training)
             operands = [value and known[value] for value in node.inputs]
-            if isinstance(operation, ControlFlow):
+            if isinstance(operation, ControlFlow) and outer is None:
                 sizes |= {name: dims.parse(name) for name in operation.fresh}
             specs = [y and Spec(dims.substitute(y.shape, sizes), y.dtype) for y in node.outputs]
             if isinstance(operation, dimension):
                 (results,) = operands
                 sizes[operation.called] = counted(results, operation.called, None)
-            elif isinstance(operation, ControlFlow) and graph_within([*operands, like]) is None:
+            elif isinstance(operation, ControlFlow) and outer is None:
                 results = run_control(operation, operands, _call_body)
                 for spec, result in zip(filter(None, specs), results, strict=True):
                     pairs = zip(map(str, spec.shape), result.shape, strict=True)

@@ -163,6 +163,7 @@ def _with_control(uses: Schema) -> Schema:
     size = {"type": ["integer", "string", "null"], "minimum": 0}
     values = {"branches": _one_or_list(body), "over": _one_or_list(_SLOT), "reverse": _FLAG}
     values |= {"max_rounds": size, "length": size, "cond": _NAME, "case": _NAME, "limit": _NAME}
+    values |= {"shapes": list_schema(list_schema(size)), "rounds": _NAME}
     for kind, (required, optional, others) in reversed(CONTROL_KEYS.items()):
         fields = dict.fromkeys(required, body) | dict.fromkeys(optional, _either(_NULL, body))
         fields |= {key: values[key] for key in (*required, *others) if key in values}

@@ -30,6 +30,7 @@ from nnc.ir.control import (
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Value
+from nnc.ir.varying_shapes import Varying, branch_results, trace_loop
 
 # Adds a body's nodes to the graph. It takes the body's arguments, and returns its results.
 Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
@@ -49,12 +50,15 @@ def add_cond(
     if_true: Build,
     if_false: Build,
     out: Sequence[Out] | None = None,
+    varying: Varying = False,
 ) -> list[Symbol]:
     """Adds a node that runs one of two branches. A number is true unless it is zero."""
     with graph.all_or_nothing():
         operands = [_converted(graph, predicate, DType.BOOL)]
-        first, second = trace_body(graph, if_true), trace_body(graph, if_false)
-        return add_control(graph, Cond(), operands, [second, first], out)
+        outer = set(graph.dimensions)
+        bodies = [trace_body(graph, if_true), trace_body(graph, if_false)][::-1]
+        operation = Cond(**branch_results(graph, bodies, outer, varying))
+        return add_control(graph, operation, operands, bodies, out)
 
 
 def add_case(
@@ -63,6 +67,7 @@ def add_case(
     branches: Sequence[Build],
     default: Build | Sequence[Symbol] | None = None,
     out: Sequence[Out] | None = None,
+    varying: Varying = False,
 ) -> list[Symbol]:
     """Adds a node that runs one of `branches`, or `default` if the index is negative.
 
@@ -73,12 +78,14 @@ def add_case(
         raise OperandError("case: there must be a branch")
     with graph.all_or_nothing():
         operands = [_whole_number(graph, index, "case: the index")]
+        outer = set(graph.dimensions)
         bodies = [trace_body(graph, branch) for branch in branches]
         if callable(default):
             bodies.insert(0, trace_body(graph, default))
-        elif default is not None and _are_alike(default, bodies[0].results):
+        elif default is not None and _are_alike(default, bodies[0].results, bool(varying)):
             bodies.insert(0, OpenBody((), (), [graph.symbol(each) for each in default]))
-        operation = Case(has_default=len(bodies) > len(branches))
+        results = branch_results(graph, bodies, outer, varying)
+        operation = Case(has_default=len(bodies) > len(branches), **results)
         return add_control(graph, operation, operands, bodies, out)
 
 
@@ -93,8 +100,13 @@ def add_loop(
     length: Size | None = None,
     is_reversed: bool = False,
     out: Sequence[Out] | None = None,
+    varying: Varying = False,
+    rounds: str | None = None,
 ) -> list[Symbol]:
-    """Adds a `Loop`. Its length is by default the first size of the scanned values."""
+    """Adds a `Loop`. Its length is by default the first size of the scanned values.
+
+    `rounds` names a new dimension for the number of rounds, which the stacks then have as rows.
+    """
     with graph.all_or_nothing():
         if length is None:
             lengths = [x.spec.shape[0] for x in scanned if x.ndim]
@@ -102,7 +114,6 @@ def add_loop(
         elif not isinstance(length, int):
             length = dims.evaluate(length, graph.dimensions)
         limits = [] if limit is None else [_whole_number(graph, limit, "the limit")]
-        specs = [x.spec for x in carried]
         with error_context("scan"):
             rows = [row_of(x.spec, length or 0) for x in scanned]
 
@@ -110,11 +121,20 @@ def add_loop(
             assert test
             return [_converted(graph, each, DType.BOOL) for each in test(arguments)]
 
-        tests = [trace_body(graph, verdict, specs)] if test else []
-        bodies = [trace_body(graph, body, [*specs, *rows]), *tests]
+        def trace(specs: Sequence[Spec]) -> list[OpenBody]:
+            tests = [trace_body(graph, verdict, specs)] if test else []
+            return [trace_body(graph, body, [*specs, *rows]), *tests]
+
+        bodies, fresh = trace_loop(graph, trace, [x.spec for x in carried], varying)
         loop = Loop(
-            carried=len(carried), length=length, has_limit=bool(limits), is_reversed=is_reversed
+            carried=len(carried),
+            length=length,
+            has_limit=bool(limits),
+            is_reversed=is_reversed,
+            fresh=fresh,
         )
+        if rounds is not None:
+            loop = loop.replace(rounds=graph.new_dimension(rounds), fresh=(*fresh, rounds))
         return add_control(graph, loop, [*limits, *carried, *scanned], bodies, out)
 
 
@@ -169,9 +189,10 @@ def _with_writes(
     return with_carried(node, [body.renamed(arguments) for body in bodies], added)
 
 
-def _are_alike(values: Sequence[Any], others: Sequence[Any]) -> bool:
+def _are_alike(values: Sequence[Any], others: Sequence[Any], may_vary: bool) -> bool:
     return len(values) == len(others) and all(
-        (a.dtype, a.ndim) == (b.dtype, b.ndim) and not any(map(dims.differ, a.shape, b.shape))
+        (a.dtype, a.ndim) == (b.dtype, b.ndim)
+        and (may_vary or not any(map(dims.differ, a.shape, b.shape)))
         for a, b in zip(values, others, strict=True)
     )
 

@@ -327,8 +327,7 @@ class Builder:
             if symbol.name not in self._symbols:
                 self._register(symbol)
         self._nodes.append(node)
-        if isinstance(command, dimension):
-            self._dimensions[command.called] = dims.terms.named(command.called)
+        self._dimensions.update({n: dims.terms.named(n) for n in command.defined_dimensions})
         made: tuple[Value | None, ...] = tuple(node.results)
         if entries is not None:
             made = (*node.outputs, *[None] * len(entries))[: len(entries)]
@@ -381,6 +380,18 @@ class Builder:
             self._states,
         ).clone(lambda s: Value(s.name, s.spec, s.kind, s.variable, s.origin))
 
+    def unused_dimension(self, stem: str) -> str:
+        names = (f"{stem}_{number}" for number in itertools.count(1))
+        return next(name for name in names if name not in self._dimensions)
+
+    def new_dimension(self, name: str) -> Dim:
+        """Reserves a name for a branch or a loop to define."""
+        if not dims.is_name(name):
+            raise ShapeError(f"a dimension's name has letters, digits and _, found {brief(name)}")
+        if name in self._dimensions:
+            raise GraphError(f"the graph has a dimension {name!r} already")
+        return self._dimensions.setdefault(name, dims.terms.named(name))
+
     def take_nodes(self, start: int) -> list[Node[Symbol]]:
         """Removes the nodes from `start` on, for a body. Their results give up their names."""
         taken = self._nodes[start:]
@@ -410,11 +421,13 @@ class Builder:
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """Takes back what a block has added if that raises."""
-        counts = len(self._symbols), len(self._nodes)
+        counts, dimensions = (len(self._symbols), len(self._nodes)), set(self._dimensions)
         try:
             yield
         except BaseException:
             self._truncate(*counts)
+            for name in self._dimensions.keys() - dimensions:
+                del self._dimensions[name]
             raise
 
     def __repr__(self) -> str:

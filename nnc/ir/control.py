@@ -83,6 +83,10 @@ class ControlFlow(Forward):
         raise NotImplementedError
 
     @property
+    def defined_dimensions(self) -> Sequence[str]:
+        return self.fresh
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The parameters other than the bodies, where they differ from their defaults."""
         return {name: value for name, value in self.explicit_params.items() if name != "bodies"}
@@ -157,11 +161,10 @@ class ControlFlow(Forward):
             return whole.function().clone(lambda v: Value(v.name, v.spec, kinds.get(v, v.kind)))
 
         nodes = [node for body in bodies for node in body.nodes]
-        inner = [name for op, _, _ in nodes if isinstance(op, ControlFlow) for name in op.fresh]
         operation = self.replace(
             bodies=tuple(map(close, bodies)),
             captures=len(captures),
-            fresh=tuple(dict.fromkeys([*self.fresh, *definitions(nodes), *inner])),
+            fresh=tuple(dict.fromkeys([*self.fresh, *definitions(nodes)])),
         )
         return operation, (*operands, *captures)
 
@@ -197,7 +200,7 @@ class Case(ControlFlow):
 
     def infer(self, x: list[Spec]) -> Specs:
         _require_scalar("the index", x[0], DType.INT64, DType.BOOL)
-        specs = self.results or _result_specs(self.bodies[-1])
+        specs = [*self.results, *_result_specs(self.bodies[-1])[len(self.results) :]]
         for role, body in zip(self.roles, self.bodies, strict=True):
             _require_specs(f"{role}: input", x[1:], [value.spec for value in body.arguments])
             _require_specs(f"{role}: result", _result_specs(body), specs)

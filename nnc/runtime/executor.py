@@ -7,7 +7,7 @@ executables of its own, which also depend on the sizes that the earlier ones hav
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeAlias
 
 from nnc.backends.base import find_backend, on_new_implementation
@@ -15,10 +15,11 @@ from nnc.backends.queues import Queue
 from nnc.backends.scratch import ScratchPool
 from nnc.backends.streams import Stream, require_stream
 from nnc.compiler.executable import Executable, buffer_table
+from nnc.compiler.passes.bodies import transform_bodies
 from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.passes.recomputation import recompute_activations
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
-from nnc.compiler.stages import Stage, split_into_stages
+from nnc.compiler.stages import split_into_stages
 from nnc.compiler.state import lower_states
 from nnc.core import dims, recording
 from nnc.core.devices import as_device
@@ -30,10 +31,14 @@ from nnc.core.layout import Layout
 from nnc.core.recording import recorders
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
+from nnc.ir.control import ControlFlow
+from nnc.ir.dimensions import definitions
 from nnc.ir.function import Function
+from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value, variable_of
 from nnc.runtime import states
 from nnc.runtime.constants import ConstantPool
+from nnc.runtime.host_control import HostControl
 from nnc.runtime.inputs import Signature
 from nnc.runtime.specialisation import Specialisation, Specialiser
 from nnc.runtime.store import ParameterStore
@@ -83,6 +88,8 @@ class Executor:
         self.backend = find_backend(options.backend, self.device)
         self.source = source = in_mode(eliminate_dead_code(function), training=False)
         """The function before optimisation."""
+        if definitions(source.nodes):  # so that bodies which the host drives can pack their weights
+            source = eliminate_dead_code(transform_bodies(source, lambda body: body, on_host=True))
         optimised, folded, self.replacements = (
             optimise(source, self.backend) if options.optimize else Optimised(source, (), {})
         )
@@ -109,6 +116,12 @@ class Executor:
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
+        self._controls = {
+            node.results[0]: HostControl(node, self.device, self.variant)
+            for stage in self.stages
+            for node in stage.then
+            if isinstance(node.operation, ControlFlow)
+        }
         self._forget_executables()
         on_new_implementation(self._forget_executables)
         if not source.dimensions:
@@ -177,28 +190,41 @@ class Executor:
         self, arguments: Arguments, stream: Stream | None, count: int
     ) -> tuple[list[Tensor], dict[str, int]]:
         """Runs the first `count` stages. Returns the last results, and the sizes computed."""
-        carried: Arguments = {}
-        sizes: dict[str, int] = {}
+        known = dict(arguments)
+        sizes = self._specialiser.sizes({value: x.layout for value, x in arguments.items()})
         results: list[Tensor] = []
         executables = []
         for stage, specialisations in zip(self.stages[:count], self._of_stages, strict=False):
-            tensors = arguments | {value: carried[value] for value in stage.carried}
+            tensors = arguments | {value: known[value] for value in stage.carried}
             chosen = specialisations(
                 *[(value, tensor.layout) for value, tensor in tensors.items()],
                 computed=tuple([(name, sizes[name]) for name in stage.uses]),
             )
             executables.append(chosen.executable)
             results = self._launch(chosen, tensors, [x.address for x in tensors.values()], stream)
-            if stage.defines:
+            if stage.then:
                 if stream is not None:
                     stream.synchronize()
-                carried.update(zip(stage.function.outputs.values(), results, strict=True))
-                sizes.update(_read_sizes(stage, carried))
+                known.update(zip(stage.function.outputs.values(), results, strict=True))
+                for node in stage.then:
+                    self._on_host(node, known, sizes)
                 for value in stage.released:
-                    del carried[value]
+                    known.pop(value, None)
         # The stages take turns in one arena, so the largest decides how much a run needs.
         self.latest = max(executables, key=lambda executable: executable.arena_bytes)
-        return results, sizes
+        return results, {name: sizes[name] for stage in self.stages for name in stage.uses}
+
+    def _on_host(self, node: Node, tensors: Arguments, sizes: dict[str, int]) -> None:
+        """Reads a dimension, or runs a branch or a loop. `tensors` and `sizes` gain the results."""
+        first = node.results[0]
+        if first in self._controls:
+            results = self._controls[first].run(tensors, sizes)
+            tensors.update(zip(node.results, results, strict=True))
+            return
+        (name,) = node.operation.defined_dimensions
+        sizes[name] = size = int(tensors[first].item())
+        if size < 0:
+            raise ShapeError(f"{node.title}: dimension {name!r} must not be negative, found {size}")
 
     def executable_for(self, sizes: Mapping[str, int]) -> Executable:
         """All of the function as one executable. `sizes` must include the computed dimensions."""
@@ -252,7 +278,7 @@ class Executor:
             layouts[value] = Layout.dense(shape(value), value.dtype)
             if value.kind is Kind.BOUND:
                 layouts[value] = self._on_device(value, variable.tensor).layout
-        names = (name for stage in self.stages for name in stage.defines)
+        names = (name for stage in self.stages for name in stage.uses)
         return self._for_layouts(layouts, {name: look_up(name, sizes) for name in names})
 
     def _for_tensors(self, tensors: Arguments, computed: Mapping[str, int]) -> Specialisation:
@@ -287,16 +313,11 @@ class Executor:
         cache = functools.lru_cache(MOST_SPECIALISATIONS)
         self._specialisations = cache(self._specialiser.specialise)
         self._of_stages = [
-            cache(Specialiser(function, () if defines else self.states, self.backend).specialise)
-            for function, defines in ((stage.function, stage.defines) for stage in self.stages)
+            cache(
+                Specialiser(
+                    stage.function, () if stage.then else self.states, self.backend
+                ).specialise
+            )
+            for stage in self.stages
         ]
         self.latest = None
-
-
-def _read_sizes(stage: Stage, tensors: Arguments) -> Iterator[tuple[str, int]]:
-    for name, value in stage.defines.items():
-        if (size := int(tensors[value].item())) < 0:
-            raise ShapeError(
-                f"node {value.name!r}: dimension {name!r} must not be negative, found {size}"
-            )
-        yield name, size

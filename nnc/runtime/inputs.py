@@ -83,6 +83,8 @@ class InputSizes(dict[str, int]):
             )
 
     def __missing__(self, name: str) -> NoReturn:
+        if name not in self._origins:
+            raise ShapeError(f"dimension {name!r} has a size only inside a branch or a loop")
         origin = _title(self._origins[name])
         raise ShapeError(f"{origin} is missing, which gives dimension {name!r} its size")
 

@@ -40,11 +40,16 @@ from nnc.transforms.trees import Structure
 
 
 def cond(
-    predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+    predicate: Any,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    *operands: Any,
+    varying_shapes: bool = False,
 ) -> Any:
     """`if_true(*operands)` if `predicate`, which has one element, is not zero, else `if_false`'s.
 
-    In a graph, both must return the same structure, shapes and dtypes.
+    In a graph, both must return the same structure and dtypes, and without `varying_shapes` the
+    same shapes.
     """
     _require_functions(if_true=if_true, if_false=if_false)
     graph = _graph_of(predicate, operands)
@@ -55,11 +60,14 @@ def cond(
     with _tracing(graph):
         chooser = _symbol(graph, predicate)
         _require_one_element(chooser, "cond: the predicate")
-        results = bodies.add_cond(graph, chooser, *map(branches.build, (if_true, if_false)))
+        first, second = map(branches.build, (if_true, if_false))
+        results = bodies.add_cond(graph, chooser, first, second, varying=bool(varying_shapes))
     return branches.rebuilt(results)
 
 
-def case(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+def case(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, varying_shapes: bool = False
+) -> Any:
     """`branches[index](*operands)`. A negative index returns the operands, or the only one.
 
     An index past the last branch is an error.
@@ -80,16 +88,24 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> 
         leaves = [x for x in trees.flatten(unchanged)[0] if x is not None]
         default = [_symbol(graph, x) for x in leaves] if all(map(_is_data, leaves)) else None
         builds = list(map(traced.build, branches))
-        results = bodies.add_case(graph, _symbol(graph, index), builds, default)
+        results = bodies.add_case(
+            graph, _symbol(graph, index), builds, default, varying=bool(varying_shapes)
+        )
     return traced.rebuilt(results)
 
 
 def while_loop(
-    test: Callable[[Any], Any], body: Callable[[Any], Any], carried: Any, max_rounds: Any = None
+    test: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    carried: Any,
+    max_rounds: Any = None,
+    *,
+    varying_shapes: bool = False,
 ) -> Any:
     """Repeats `carried = body(carried)` while `test(carried)`, and at most `max_rounds` times.
 
     In a graph, the loop has a gradient only with `max_rounds`, which may be a named size.
+    With `varying_shapes`, the carried values may change their sizes from round to round.
     """
     _require_functions(test=test, body=body)
     max_rounds = checked("max_rounds", max_rounds, optional(or_size(margin)))
@@ -119,7 +135,14 @@ def while_loop(
 
     with _tracing(graph):
         initial = _symbols(graph, values.initial)
-        results = bodies.add_loop(graph, build_body, initial, test=build_test, length=max_rounds)
+        results = bodies.add_loop(
+            graph,
+            build_body,
+            initial,
+            test=build_test,
+            length=max_rounds,
+            varying=bool(varying_shapes),
+        )
     return values.rebuilt(results)
 
 
@@ -130,6 +153,7 @@ def scan(
     *,
     length: Any = None,
     reverse: bool = False,
+    varying_shapes: bool = False,
 ) -> tuple[Any, Any]:
     """Does `carried, y = body(carried, x)` for each `x` along the first axis of `xs`.
 
@@ -166,6 +190,7 @@ def scan(
                 _symbols(graph, scanned.initial),
                 length=length,
                 is_reversed=reverse,
+                varying=bool(varying_shapes),
             )
     assert results is not None
     return values.rebuilt(results[:count]), stacked[0].rebuilt(results[count:])

@@ -73,11 +73,14 @@ def _may_move(node: Node) -> bool:
     return node.is_pure and (operation.is_view or not operation.forward.checks_values)
 
 
-def transform_bodies(function: Function, transform: Callable[[Function], Function]) -> Function:
+def transform_bodies(
+    function: Function, transform: Callable[[Function], Function], on_host: bool = False
+) -> Function:
     """Applies a pass to each body, as a function that reads the variables directly.
 
     Each body also gets a copy of the nodes that derive its captures from weights. The pass can then
-    fold or fuse those as it would if there were no control flow.
+    fold or fuse those as it would if there were no control flow. `on_host` chooses the nodes whose
+    shapes vary, in place of the others.
     """
     constant = constant_values(function)
     derivations = [node for node in function.nodes if not constant.isdisjoint(node.outputs)]
@@ -90,7 +93,7 @@ def transform_bodies(function: Function, transform: Callable[[Function], Functio
 
     return function.with_nodes(
         with_bodies(node, list(map(transformed, node.operation.opened(node.inputs))))
-        if isinstance(node.operation, ControlFlow) and not node.operation.fresh
+        if isinstance(node.operation, ControlFlow) and bool(node.operation.fresh) == on_host
         else node
         for node in function.nodes
     )

@@ -17,7 +17,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.core import dims
-from nnc.core.dims import Dim, Size, floats, terms
+from nnc.core.dims import Size, floats, terms
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import concrete, format_shape
@@ -46,7 +46,6 @@ class ComputedSizes:
     def __init__(self, values: ConstantPropagator) -> None:
         self._values = values
         self._expressions: dict[Symbol, Array] = {}
-        self._dimensions: dict[Dim, Dim] = {}
         self._numbers = itertools.count()
 
     def known(self, symbol: Symbol, what: str) -> list[Any]:
@@ -64,10 +63,16 @@ class ComputedSizes:
         if not _has_unknowns(entry):
             known: Size = entry
             return known
+        graph = number.graph
+
+        def define() -> Symbol:
+            dimension(number)
+            result: Symbol = graph.nodes[-1].results[0]
+            return result
+
         # A range clamps its length at 0, and should still match the shapes made of the same number.
-        if (key := dims.larger(entry, 0)) not in self._dimensions:
-            self._dimensions[key] = dimension(number)
-        return self._dimensions[key]
+        defined = graph.reuse(("size", dims.larger(entry, 0)), define)
+        return dims.parse(graph.producer(defined).operation.called)
 
     def signed(self, number: Symbol) -> Size:
         """One integer of either sign, as a difference of two sizes."""

@@ -33,10 +33,10 @@ _BLOCK_KEYS = ("arguments", *GRAPH_KEYS, "outputs", "collect")
 _CALL_KEYS = ("block", "in", "out", "name", "repeat", "from", "if")
 # For each kind of branch or loop: the keys that must name blocks, those that may, and the others.
 CONTROL_KEYS = {
-    "cond": (("then",), ("else",), ("cond",)),
-    "case": (("branches",), ("negative",), ("case",)),
-    "while": (("while", "do"), (), ("max_rounds", "limit", "over")),
-    "scan": (("scan",), (), ("over", "length", "limit", "reverse")),
+    "cond": (("then",), ("else",), ("cond", "shapes")),
+    "case": (("branches",), ("negative",), ("case", "shapes")),
+    "while": (("while", "do"), (), ("max_rounds", "limit", "over", "shapes", "rounds")),
+    "scan": (("scan",), (), ("over", "length", "limit", "reverse", "shapes", "rounds")),
 }
 
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from nnc.core import shapes
 from nnc.core.errors import Error, OperandError
 from nnc.formats.yaml.blocks import BlockCall, ControlCall, listed, output_count
-from nnc.formats.yaml.document import Entry
+from nnc.formats.yaml.document import Entry, Map
 from nnc.formats.yaml.syntax import computed
 from nnc.ir import bodies
 from nnc.ir.builder import Builder
 from nnc.ir.symbols import Symbol
+from nnc.ir.varying_shapes import Varying
 
 
 class Context(NamedTuple):
@@ -51,11 +52,13 @@ def _add_branches(
     passed = inputs[: output_count(first.bodies[0])]
     if call.kind == "cond":
         otherwise = branch(call.blocks["else"][0]) if "else" in call.blocks else lambda _: passed
-        return bodies.add_cond(context.graph, index, branch(first), otherwise, out)
+        return bodies.add_cond(context.graph, index, branch(first), otherwise, out, _shapes(node))
     default: Any = None if "negative" in node else passed
     if "negative" in call.blocks:
         default = branch(call.blocks["negative"][0])
-    return bodies.add_case(context.graph, index, list(map(branch, (first, *others))), default, out)
+    return bodies.add_case(
+        context.graph, index, list(map(branch, (first, *others))), default, out, _shapes(node)
+    )
 
 
 def _add_loop(
@@ -89,7 +92,19 @@ def _add_loop(
         length=length,
         is_reversed=node.get("reverse", "false").flag(),
         out=out,
+        varying=_shapes(node),
+        rounds=node["rounds"].name() if "rounds" in node else None,
     )
+
+
+def _shapes(node: Map) -> Varying:
+    if "shapes" not in node:
+        return False
+    with node["shapes"].locate_errors():
+        return [
+            shapes.as_shape([computed(size.value) for size in shape.as_list()])
+            for shape in node["shapes"].as_list()
+        ]
 
 
 def _without_collect(block: BlockCall, inputs: list[Symbol], context: Context) -> list[Symbol]:

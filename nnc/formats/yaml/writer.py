@@ -143,8 +143,6 @@ class _Blocks:
         ]
 
     def _control(self, node: Node, operation: ControlFlow) -> _FlowMap:
-        if operation.settings.keys() & {"rounds", "results"}:
-            raise FileError(f"{node.title}: a file cannot hold results whose shapes vary")
         self._count += 1
         stem = f"{operation.title}_{self._count}"
         names = [f"{stem}_{role.replace(' ', '_')}" for role in operation.roles]
@@ -153,6 +151,9 @@ class _Blocks:
         else:
             assert isinstance(operation, Case)
             fields = self._case(node, operation, names)
+        if operation.fresh:
+            count = operation.carried if isinstance(operation, Loop) else len(node.results)
+            fields["shapes"] = tuple(value.shape for value in node.results[:count])
         return _FlowMap({**fields, "out": _names(node.outputs)})
 
     def _case(self, node: Node, case: Case, names: list[str]) -> dict[str, object]:
@@ -178,6 +179,7 @@ class _Blocks:
             "over": _names(scanned) if scanned else None,
             "max_rounds" if loop.has_test else "length": loop.length,
             "limit": limit[0].name if limit else None,
+            "rounds": loop.rounds,
             "reverse": loop.is_reversed or None,
         }
         stated = {key: value for key, value in options.items() if value is not None}
