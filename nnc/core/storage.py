@@ -101,6 +101,12 @@ class Immutable(Storage):
     __slots__ = ()
 
 
+class Derived(Storage):
+    """Holds what an expression has computed from a trainable parameter, outside any tape."""
+
+    __slots__ = ()
+
+
 class Export(weakref.ref[Storage]):
     """Keeps a storage alive for another library.
 

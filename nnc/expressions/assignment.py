@@ -23,7 +23,7 @@ from nnc.execute import cmd_exec
 from nnc.expressions import indexing, operators
 from nnc.expressions.dispatch import graph_of
 from nnc.expressions.promotion import convert, kind_of, result_type
-from nnc.ir.shared import keeps_writes
+from nnc.ir.shared import keeps_writes, mark_derived
 from nnc.ir.symbols import Symbol
 
 _copy, _scatter, _where = data_transfer(), scatter_nd(), where()
@@ -42,6 +42,7 @@ def assign(self: Tensor, key: Any, value: Any) -> None:
         key, value = _traced_values((key, value))
     _require_writable(self)
     (value,) = convert([value], self.dtype, [self])
+    mark_derived([value], [self])
     if isinstance(key, Tensor) and key.dtype is DType.BOOL and not value.ndim:
         # Filling needs no positions, which only the host could count.
         indexing.require_mask_shape(key, self.shape[: key.ndim])
@@ -106,6 +107,7 @@ def _in_place(
             and self.dtype.is_float
             and self.writable
         ):
+            mark_derived([other], [self])
             return cmd_exec(command, [self, other], [self])[0]
         if isinstance(other, Symbol | Dim) and keeps_writes():
             other = _stand_in(other) if isinstance(other, Symbol) else dims.traced_value(other)
@@ -116,6 +118,7 @@ def _in_place(
         if command and dtype.is_float and result_type(self, other) is dtype:
             (operand,) = convert([other], dtype, [self])
             if shapes.broadcasts_to(operand.shape, self.shape):
+                mark_derived([operand], [self])
                 cmd_exec(command, [self, operand], [self])
                 return self
         result = operator(self, other)

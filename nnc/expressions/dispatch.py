@@ -8,14 +8,16 @@ from typing import Any, TypeAlias
 
 from nnc.commands.communication import data_transfer
 from nnc.commands.framework.base import Command
+from nnc.commands.movement import detach
 from nnc.core import dims, shapes
 from nnc.core.creation import as_tensor
 from nnc.core.errors import GraphError, OperandError
 from nnc.core.layout import Layout
+from nnc.core.recording import recorders
 from nnc.core.shapes import Spec, format_shape
 from nnc.core.tensor import Tensor, allocator
 from nnc.execute import cmd_exec
-from nnc.ir.shared import SharedTensor, current_trace, traces
+from nnc.ir.shared import SharedTensor, current_trace, mark_derived, traces
 from nnc.ir.symbols import Symbol, graphs_by_last_use
 from nnc.ir.views import Expand, Permute, Reshape, Slice, Strided, View
 
@@ -49,6 +51,8 @@ def apply(
         specs = [out] if isinstance(out, Spec) else out
         outputs = [spec and _allocator(spec, device)() for spec in specs]
         results = cmd_exec(operation, [*operands], outputs)
+    if not recorders and type(operation) is not detach:
+        mark_derived(operands, results)
     return results[0] if len(results) == 1 else results
 
 

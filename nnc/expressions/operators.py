@@ -14,6 +14,8 @@ from nnc.commands.framework.base import Command
 from nnc.commands.matrix import gemm
 from nnc.core.dtypes import EVERY_DTYPE, SIGNED, DType
 from nnc.core.errors import DTypeError
+from nnc.core.recording import recorders
+from nnc.core.storage import Derived
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.expressions.dispatch import OPERANDS, apply
@@ -27,7 +29,7 @@ from nnc.expressions.promotion import (
     promote,
     result_type,
 )
-from nnc.ir.shared import traces
+from nnc.ir.shared import mark_derived, traces
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
 
@@ -52,14 +54,27 @@ def _operator(function: Binary, on_floats: Command | None = None) -> Binary:
         if on_floats is not None and not traces:
             if isinstance(a, Tensor) and (dtype := a._layout.dtype).is_float:  # noqa: SLF001
                 if isinstance(b, Tensor) and b._layout.dtype is dtype:  # noqa: SLF001
-                    return cmd_exec(on_floats, [a, b])[0]
+                    return _run(on_floats, a, b)
                 if type(b) is float or type(b) is int:
-                    return cmd_exec(on_floats, [a, constant(b, dtype, a.device)])[0]
+                    return _run(on_floats, a, constant(b, dtype, a.device))
             elif type(a) in (float, int) and isinstance(b, Tensor) and b.dtype.is_float:
-                return cmd_exec(on_floats, [constant(a, b.dtype, b.device), b])[0]
+                return _run(on_floats, constant(a, b.dtype, b.device), b)
         return function(a, b) if is_operand(a) and is_operand(b) else NotImplemented
 
     return operator
+
+
+def _run(command: Command, a: Tensor, b: Tensor) -> Tensor:
+    results = cmd_exec(command, [a, b])
+    # Testing here first spares plain tensors a call.
+    if not recorders and (
+        type(a) is not Tensor
+        or type(b) is not Tensor
+        or type(a._storage) is Derived  # noqa: SLF001
+        or type(b._storage) is Derived  # noqa: SLF001
+    ):
+        mark_derived((a, b), results)
+    return results[0]
 
 
 def _reflected(function: Binary) -> Binary:

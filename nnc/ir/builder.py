@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeGuard, cast, overload
+from typing import Any, TypeAlias, cast, overload
 
 from nnc.commands.communication import Communication
 from nnc.commands.dimensions import dimension
 from nnc.commands.framework.base import Command, Forward
-from nnc.commands.framework.parameters import checked, flag
 from nnc.commands.optimizers import Optimizer
 from nnc.commands.sorting import top_k
 from nnc.core import dims, shapes
-from nnc.core.creation import TensorLike, as_tensor, tensor
+from nnc.core.creation import TensorLike, as_tensor
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import (
@@ -30,19 +28,16 @@ from nnc.core.errors import (
     suggestion,
 )
 from nnc.core.shapes import ShapeLike, Spec
-from nnc.core.storage import Storage
-from nnc.core.tensor import Tensor, raw_array
 from nnc.ir.dimensions import definitions
-from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.preprocessing import Preprocessing
-from nnc.ir.shared import SharedTensor
+from nnc.ir.shared import SharedTensor, require_underived
 from nnc.ir.state_sizes import implied_sizes
 from nnc.ir.states import State, check_update, initial_value
-from nnc.ir.symbols import PendingSymbol, ReaderSymbol, Symbol
-from nnc.ir.tables import TensorsByName
-from nnc.ir.values import Kind, Value, variable_of
+from nnc.ir.symbol_table import SymbolTable
+from nnc.ir.symbols import PendingSymbol, Symbol
+from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
 from nnc.ir.views import View
 
@@ -50,25 +45,20 @@ Operand: TypeAlias = "Symbol | str | TensorLike | None"
 Out: TypeAlias = "str | Mapping[str, Any] | None"
 
 
-class Builder:
+class Builder(SymbolTable):
     """The mutable counterpart of a `Function`. File readers use it, and `Graph` extends it."""
 
     def __init__(self) -> None:
-        self._symbols: dict[str, Symbol] = {}
+        super().__init__()
         self._inputs: dict[str, Symbol] = {}
         self._preprocessing: dict[str, Preprocessing] = {}
         self._outputs: dict[str, Symbol] = {}
         self._states: dict[str, State] = {}
         self._dimensions: dict[str, Dim] = {}
-        self._parameters: dict[str, Variable] = {}
-        self._constants: dict[str, Variable] = {}
         self._nodes: list[Node[Symbol]] = []
         self._updates: Sequence[Node] = ()
         self._aliases: dict[Value, Value] = {}
-        self._reused: dict[Hashable, Symbol] = {}
-        self._stored: dict[Variable, Symbol] = {}
         self._in_bodies: set[Symbol] = set()
-        self._names = NameSupply(self._symbols)
 
     @property
     def inputs(self) -> Mapping[str, Symbol]:
@@ -94,11 +84,6 @@ class Builder:
         return MappingProxyType(self._outputs)
 
     @property
-    def symbols(self) -> Mapping[str, Symbol]:
-        """Every symbol by name. An output appears under the name of the output, too."""
-        return MappingProxyType(self._symbols)
-
-    @property
     def nodes(self) -> tuple[Node[Symbol], ...]:
         return tuple(self._nodes)
 
@@ -115,26 +100,6 @@ class Builder:
         wanted = symbol.added() if isinstance(symbol, PendingSymbol) else symbol
         nodes = reversed(self._nodes) if wanted.kind is Kind.COMPUTED else ()
         return next((node for node in nodes for y in node.outputs if y is wanted), None)
-
-    @property
-    def parameters(self) -> Mapping[str, Tensor]:
-        """The current value of each parameter, read-only. Training changes these in place."""
-        return TensorsByName(self._parameters, _tensor_of)
-
-    @property
-    def constants(self) -> Mapping[str, Tensor]:
-        return TensorsByName(self._constants, _tensor_of)
-
-    def __getitem__(self, name: str) -> Symbol:
-        if name not in self:
-            raise GraphError(f"unknown symbol {brief(name)}{suggestion(name, self._symbols)}")
-        return self._symbols[name]
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._symbols
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._symbols)
 
     def input(self, name: str, shape: ShapeLike, dtype: DTypeLike = "float32") -> Symbol:
         """Declare an input. A size may be a name, which takes its value when the plan runs."""
@@ -210,23 +175,6 @@ class Builder:
         with error_context(f"input {name!r}"):
             self._preprocessing[name] = Preprocessing.of(self._inputs[name].spec, image, columns)
 
-    def parameter(
-        self, name: str, value: object, *, copy: bool = True, trainable: bool = True
-    ) -> Symbol:
-        """Add a copy of `value` that `assign` and training may change.
-
-        With `copy=False`, the graph may take over the tensor, and the caller must not use it again.
-        An `nn.Parameter` is then shared under this name.
-        A buffer, which has `trainable=False`, is trained only if `wrt` names it.
-        """
-        return self._add_variable(
-            name, value, Kind.PARAMETER, copy, checked("trainable", trainable, flag)
-        )
-
-    def constant(self, name: str, value: object, *, copy: bool = True) -> Symbol:
-        """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
-        return self._add_variable(name, value, Kind.CONSTANT, copy)
-
     def capture(self, value: TensorLike) -> Symbol:
         """The symbol for a tensor in an expression: a constant, which equal tensors share.
 
@@ -237,18 +185,7 @@ class Builder:
             for view in value.as_views():
                 symbol = self.add(view, [symbol])
             return symbol
-        own = as_tensor(value).copy("cpu")
-        key = own.layout.spec, hashlib.sha256(raw_array(own).data).digest()
-        return self.reuse(
-            key, lambda: self.constant(self._names.fresh("constant"), own, copy=False)
-        )
-
-    def reuse(self, key: Hashable, make: Callable[[], Symbol]) -> Symbol:
-        """The symbol that an earlier call made for `key`, if this graph still has it."""
-        known = self._reused.get(key)
-        if known is None or self._symbols.get(known.name) is not known:
-            known = self._reused[key] = make()
-        return known
+        return self._constant_for(require_underived(as_tensor(value)))
 
     def add_expression(self, operation: Command | View, operands: Sequence[Any], out: Any) -> Any:
         """Does what `add` does, but with a `capture` of each tensor in place of a reference."""
@@ -260,25 +197,6 @@ class Builder:
         except Error:
             self._truncate(*counts)
             raise
-
-    def share(self, values: Sequence[Value], owner: str = "") -> list[Symbol]:
-        """The symbols for variables of a module or of another graph, which are added if new.
-
-        If one of the new names is taken, all get a prefix such as "linear_2." from `owner`.
-        Without an owner, they get a suffix such as "_2".
-        """
-        new = [value for value in values if self._symbol_of(variable_of(value)) is None]
-        names, number = [value.name for value in new], 1
-        while any(name in self._symbols for name in names):
-            number += 1
-            names = [
-                f"{owner.lower()}_{number}.{value.name}" if owner else f"{value.name}_{number}"
-                for value in new
-            ]
-        for name, value in zip(names, new, strict=True):
-            renamed = Value(name, value.spec, value.kind, value.variable)
-            self._register(self._symbol_type()(self, renamed))
-        return [self._stored[variable_of(value)] for value in values]
 
     @overload
     def add(  # type: ignore[overload-overlap]
@@ -494,14 +412,6 @@ class Builder:
             for table in (self._parameters, self._constants, self._outputs):
                 table.pop(name, None)
 
-    def _symbol_of(self, variable: Variable) -> Symbol | None:
-        symbol = self._stored.get(variable)
-        return symbol if symbol is not None and self._symbols.get(symbol.name) is symbol else None
-
-    def _symbol_type(self, operation: Command | View | None = None) -> type[Symbol]:
-        """The class of an operation's results, or of inputs and variables."""
-        return ReaderSymbol
-
     def _node(
         self, operation: object, inputs: object, entries: Sequence[Any] | None
     ) -> Node[Symbol]:
@@ -535,7 +445,7 @@ class Builder:
             if symbol.name in reserved:
                 raise GraphError(f"the name {symbol.name!r} is taken: a symbol is written once")
             return symbol
-        bound = as_tensor(operand)
+        bound = require_underived(as_tensor(operand))
         name = self._names.fresh("tensor", reserved)
         return self._symbol_type()(
             self, Value(name, bound.layout.spec, Kind.BOUND, Variable(bound))
@@ -574,38 +484,6 @@ class Builder:
         self._dimensions.update({str(size): size for size in value.shape if isinstance(size, Dim)})
         return self._register(self._symbol_type()(self, value))
 
-    def _add_variable(
-        self, name: str, value: object, kind: Kind, copy: bool, trainable: bool = False
-    ) -> Symbol:
-        self._require_unused(name)
-        if isinstance(value, SharedTensor) and kind is Kind.PARAMETER and not copy:
-            if value.as_views() or self._symbol_of(value.variable) is not None:
-                raise GraphError(f"parameter {name!r}: a graph shares a whole parameter, and once")
-            return self.share([value.as_value(name)])[0]
-        with error_context(f"{kind} {name!r}"):
-            own = (_alone(value) if not copy and _is_storable(value) else tensor(value)).read_only()
-        variable = Variable(own, trainable)
-        return self._register(
-            self._symbol_type()(self, Value(name, own.layout.spec, kind, variable))
-        )
-
-    def _register(self, symbol: Symbol) -> Symbol:
-        self._symbols[symbol.name] = symbol
-        if symbol.variable and symbol.kind is not Kind.BOUND:
-            table = self._constants if symbol.kind is Kind.CONSTANT else self._parameters
-            table[symbol.name], self._stored[symbol.variable] = symbol.variable, symbol
-        return symbol
-
-    def _require_unused(self, name: object) -> None:
-        if not isinstance(name, str) or not name:
-            raise GraphError(f"a name must be text, and not empty, found {brief(name)}")
-        if name in self._symbols:
-            raise GraphError(f"the name {name!r} is taken: a symbol is written once")
-
-
-def _tensor_of(variable: Variable) -> Tensor:
-    return owner if isinstance(owner := variable.owner, Tensor) else variable.tensor
-
 
 def _argument_spec(shape: ShapeLike, dtype: DTypeLike) -> Spec:
     spec = Spec(shapes.as_shape(shape), as_dtype(dtype))
@@ -613,17 +491,3 @@ def _argument_spec(shape: ShapeLike, dtype: DTypeLike) -> Spec:
         if isinstance(size, Dim) and not dims.is_name(str(size)):
             raise ShapeError(f"a size must be a whole number or a name, found {size!r}")
     return spec
-
-
-def _is_storable(value: object) -> TypeGuard[Tensor]:
-    """True for a writable, contiguous CPU tensor."""
-    if not isinstance(value, Tensor):
-        return False
-    return value.device == "cpu" and value.writable and value.layout.is_contiguous
-
-
-def _alone(x: Tensor) -> Tensor:
-    """Gives a part of a storage an identity of its own, since a tape knows a variable by that."""
-    if x.nbytes == x.storage.nbytes:
-        return x
-    return Tensor(Storage(x.address, x.nbytes, x.device, x.storage), x.layout, 0, True)

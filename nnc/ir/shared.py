@@ -2,6 +2,7 @@
 
 An expression such as `self.scale * 2` has no symbol in it, and would be computed only once. So
 while a module is called on symbols, its thread has a trace, whose graph gets such nodes too.
+Anywhere else the result is marked, and a graph refuses it rather than lose its gradient.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from nnc.core.errors import OperandError
+from nnc.core.errors import GraphError, OperandError
+from nnc.core.storage import Derived, Storage
 from nnc.core.tensor import Tensor
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
@@ -43,6 +45,28 @@ class SharedTensor(Tensor):
         """The views that lead from the whole tensor to this one."""
         whole = self.whole()
         return views_between(whole.layout, self.layout, self.offset - whole.offset)
+
+
+def mark_derived(operands: Iterable[object], results: Iterable[Tensor | None]) -> None:
+    """Marks the float results of a command that has run at once, if a parameter went into them."""
+    for x in operands:
+        if isinstance(x, Tensor) and (
+            x.variable.trainable if isinstance(x, SharedTensor) else type(x.storage) is Derived
+        ):
+            for y in results:
+                if y is not None and type(y.storage) is Storage and y.dtype.is_float:
+                    y.storage.__class__ = Derived
+            return
+
+
+def require_underived(x: Tensor) -> Tensor:
+    if type(x.storage) is Derived:
+        raise GraphError(
+            "this tensor was computed from a parameter outside the graph, so the graph would miss "
+            "that parameter's gradient and its changes: compute it in a module's method or from "
+            'the parameter\'s symbol, as in graph["weight"] ** 2, or call detach() for a constant'
+        )
+    return x
 
 
 class Trace(NamedTuple):

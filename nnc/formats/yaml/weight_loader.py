@@ -49,7 +49,6 @@ class WeightLoader:
         self._declared: set[tuple[str, object]] = set()
         self._compute_dtype = None if compute_dtype.is_null else _read_float_dtype(compute_dtype)
         self._compute_dtypes: dict[Symbol, DType] = {}
-        self._conversions: dict[Symbol, Symbol] = {}
 
     def declare(self, sections: Map, prefix: str) -> None:
         """Adds the `parameters` and `constants` sections of the file or of a block."""
@@ -89,13 +88,12 @@ class WeightLoader:
     def as_operand(self, symbol: Symbol) -> Symbol:
         """Returns what nodes read for `symbol`: itself, or its conversion to its compute dtype."""
         dtype = self._compute_dtypes.get(symbol, symbol.dtype)
-        # A conversion inside a branch or a loop leaves the graph with that body.
-        known = self._conversions.get(symbol)
-        if dtype is not symbol.dtype and not (
-            known and self._graph.symbols.get(known.name) is known
-        ):
-            self._conversions[symbol] = self._graph.add(cmd.datatype_conversion(dtype), [symbol])
-        return self._conversions.get(symbol, symbol)
+        if dtype is symbol.dtype:
+            return symbol
+        convert = cmd.datatype_conversion(dtype)
+        return self._graph.reuse(
+            (convert, symbol), lambda: self._graph.add(convert, [symbol])
+        )
 
     def first_state(self, name: str, fields: Map, prefix: str) -> Tensor | None:
         """Returns the contents with which a state starts, or one number for all of its elements."""
