@@ -12,12 +12,14 @@ from nnc import cmd
 from nnc.commands.communication import Collective
 from nnc.commands.data_parallel import pooled
 from nnc.commands.losses import ClassLoss, Loss
+from nnc.compiler.autodiff import upstream
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import dims
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType
-from nnc.core.errors import ShapeError
+from nnc.core.errors import GraphError, ShapeError
 from nnc.core.shapes import Spec
+from nnc.ir.control import ControlFlow
 from nnc.ir.emitter import Emitter
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
@@ -60,6 +62,7 @@ def reduce_across_ranks(step: Emitter, loss: Value, batch: Batch) -> None:
     # Whatever feeds one of the graph's own collectives is left as the user wrote it.
     terms = (s for n in nodes if isinstance(n.operation, Collective) for s in n.inputs if s)
     needed -= {s for node in live_nodes(nodes, terms) for s in node.outputs}
+    _refuse_sums_in_bodies(nodes, [loss], batch)
     local_values: set[Value | None] = set()  # those that differ from rank to rank
     combined = step.nodes = []
     for node in nodes:
@@ -86,6 +89,25 @@ def reduce_across_ranks(step: Emitter, loss: Value, batch: Batch) -> None:
         )
         combined.append(node.renamed({result: local}))
         combined.append(Node(reduction[0], (local, reduction[1]), (result, share)))
+
+
+def _refuse_sums_in_bodies(
+    nodes: Sequence[Node], results: Sequence[Value], batch: Batch, owner: Node | None = None
+) -> None:
+    """Ranks may take other branches and rounds, so a body cannot hold an all-reduce.
+
+    Its means come out right when the ranks' losses are averaged, but its sums would not.
+    """
+    reached = {value for y in results if y.dtype.is_float for value in upstream(nodes, y)}
+    for node in (each for each in nodes if not reached.isdisjoint(each.results)):
+        if isinstance(control := node.operation, ControlFlow):
+            for body in control.opened(node.inputs):
+                _refuse_sums_in_bodies(body.nodes, body.results, batch, node)
+        elif owner and (found := _all_reduce_for(node, batch)) and not found[0].averages:
+            raise GraphError(
+                f"{owner.title}: a sum over the batch inside a branch or a loop cannot span the "
+                "ranks: return its terms, and add them up outside"
+            )
 
 
 def _all_reduce_for(node: Node, batch: Batch) -> tuple[pooled, Value | None] | None:

@@ -187,6 +187,20 @@ def filters_and_gradients_that_are_shared_or_views():
 
 
 @check
+def a_loop_may_take_means_over_the_batch_but_no_sums():
+    def looping(reduce):
+        def step(carried, _):
+            h = nnc.tanh(carried[0])
+            return (h, carried[1] + reduce(h * h)), None
+
+        return lambda g: nnc.scan(step, (g["y"], 0.0), length=3)[0][1]
+
+    compare(lambda seed, _: network(looping(nnc.mean), seed), cmd.sgd(0.1))
+    with raises(nnc.GraphError, "a sum over the batch inside a branch or a loop"):
+        network(looping(nnc.sum)).minimize("loss", cmd.sgd(0.1), data_parallel=True)
+
+
+@check
 def batches_of_fixed_and_unequal_sizes():
     counts = SHARES[1][:COUNT]
     for head in (entropy, HEADS["sum with a penalty"], HEADS["each sample"], centred):
