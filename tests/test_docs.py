@@ -24,7 +24,7 @@ def blocks_of(page, language):
 
 
 PAGES = ["tensors", "running-commands", "graphs", "sessions", "mpi", "inspecting", "input-files"]
-PAGES += ["gradients", "functions"]
+PAGES += ["gradients", "functions", "control-flow"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -94,3 +94,11 @@ def test_the_architecture_page_names_real_files():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     for name in re.findall(r"`(\w+/[\w/.]+?)/?`", page):
         assert any(file.endswith(f"/{name}") for file in files), name
+
+
+def test_the_graph_file_with_control_flow_runs(tmp_path):
+    (text,) = blocks_of("docs/control-flow.md", "yaml")
+    (tmp_path / "g.yaml").write_text(text)
+    assert main(["check", str(tmp_path / "g.yaml")]) == 0
+    y, every = nnc.load(tmp_path / "g.yaml")(40, [2, 3])
+    assert (y.item(), every.tolist()) == (30, [80, 240])
