@@ -18,8 +18,7 @@ def emit(builder: CpuBuilder, job: Recurrence, saves: bool) -> bool:
     if not _suits(builder, job):
         return False
     real, gates, hidden = job.y.dtype, len(job.command.gates), job.h.shape[-1]
-    by_gate = (cell.w_hh.reshape((gates, hidden, hidden)).permute((0, 2, 1)) for cell in job.cells)
-    weights = [packed_panels(builder, w_hh, 1, real) for w_hh in by_gate]
+    weights = [packed_panels(builder, w.permute((0, 2, 1)), 1, real) for w in _by_gate(job)]
     biases = [
         builder.converted(cell.b_hh, real, (0,))
         if cell.b_hh
@@ -34,9 +33,15 @@ def emit(builder: CpuBuilder, job: Recurrence, saves: bool) -> bool:
 def emit_gradient(builder: CpuBuilder, job: Recurrence, dgates: Region) -> bool:
     if not _suits(builder, job):
         return False
-    weights = [packed_panels(builder, cell.w_hh, 0, job.y.dtype) for cell in job.cells]
+    weights = [packed_panels(builder, w, 1, job.y.dtype) for w in _by_gate(job)]
     _launch(builder, "recurrence_gradient", job, {"dgates": _strides(dgates)}, weights, [dgates])
     return True
+
+
+def _by_gate(job: Recurrence) -> list[Region]:
+    """Each direction's w_hh as a square matrix for each gate."""
+    hidden = job.h.shape[-1]
+    return [cell.w_hh.reshape((len(job.command.gates), hidden, hidden)) for cell in job.cells]
 
 
 def _suits(builder: CpuBuilder, job: Recurrence) -> bool:

@@ -46,6 +46,7 @@ struct partition {
     int64_t step_count, panel_count;
     int64_t blocks; // for each direction, of either the sequences or the panels
     int64_t step;   // the current one, if threads share the panels
+    bool streams;   // set if a task's weights do not fit its core's cache
 };
 
 INLINE int64_t length_of(const partition *work, int64_t sequence) {
@@ -86,36 +87,65 @@ INLINE int64_t part_of_old_h(const nnc_recurrence *layer) {
     return layer->gate_count + (layer->gate_count > 1);
 }
 
+// One direction's w_hh, of which a task takes some panels in turn. Each gate has a square matrix,
+// which is packed on its own.
+typedef struct {
+    const char *w_hh;
+    range panels;
+    int64_t step;
+} panel_walk;
+
 // Odd steps take the panels backwards. If w_hh is a little too large for the cache, a step thus
 // starts with the part that is still there, instead of the part that has just been evicted.
-INLINE range units_of_turn(const partition *work, range panels, int64_t turn, int64_t step) {
-    int64_t panel = step % 2 ? end_of(panels) - 1 - turn : panels.first + turn;
-    return piece_of(work->layer->hidden, PANEL_COLUMNS, panel);
+INLINE range units_of_turn(const nnc_recurrence *layer, panel_walk walk, int64_t turn) {
+    int64_t panel = walk.step % 2 ? end_of(walk.panels) - 1 - turn : walk.panels.first + turn;
+    return piece_of(layer->hidden, PANEL_COLUMNS, panel);
 }
 
-// Multiplies rows with one packed panel. `rows` needs TILE_ROWS spare entries at its end.
-static void multiply_panel(row_pointers *rows, int64_t count, const depth_run *runs,
-                           int64_t run_count, const char *panel, range units, bool accumulates) {
+INLINE const char *packed_panel(const nnc_recurrence *layer, panel_walk walk, int64_t turn,
+                                int64_t gate) {
+    int64_t first_byte = units_of_turn(layer, walk, turn).first * REAL_BYTES;
+    return walk.w_hh + (gate * packed_row_bytes(layer->hidden) + first_byte) * layer->hidden;
+}
+
+// Multiplies rows with one gate's panel. `rows` needs TILE_ROWS spare entries at its end. If the
+// weights do not stay in the cache, each tile of rows prefetches its share of the next panel.
+static void multiply_panel(const partition *work, panel_walk walk, int64_t turn, int64_t gate,
+                           row_pointers *rows, int64_t count, bool accumulates) {
     static const uint64_t no_lines[1] = {(uintptr_t)no_lines};
+    const nnc_recurrence *layer = work->layer;
     for (int64_t r = 0; r < TILE_ROWS; r++) rows[count + r] = rows[count - 1];
+    range units = units_of_turn(layer, walk, turn);
+    int64_t tiles = ceil_div(count, TILE_ROWS), next = turn * layer->gate_count + gate + 1;
+    bool prefetches = work->streams && tiles > 1 && next < walk.panels.count * layer->gate_count;
+    depth_run depth = {.length = layer->hidden};
     register_tile tile = {
         .first_column = units.first,
         .column_count = units.count,
-        .runs = runs,
-        .runs_end = runs + run_count,
+        .runs = &depth,
+        .runs_end = &depth + 1,
         .a_step = REAL_BYTES,
         .b_step = packed_row_bytes(units.count),
-        .b = panel,
+        .b = packed_panel(layer, walk, turn, gate),
         .b_dtype = REAL_DTYPE,
         .prefetches = {.lines = no_lines},
+        .ahead_step = ceil_div(PANEL_BYTES, tiles),
         .accumulates = accumulates,
     };
-    int64_t tiles = ceil_div(count, TILE_ROWS);
-    for (int64_t index = 0; index < tiles; index++) {
+    if (prefetches)
+        tile.ahead = (uintptr_t)packed_panel(layer, walk, next / layer->gate_count,
+                                             next % layer->gate_count);
+    for (int64_t index = 0; index < tiles; index++, tile.ahead += tile.ahead_step * depth.length) {
         range own = split_evenly((range){0, count}, tiles, index);
         tile.rows = rows + own.first, tile.row_count = own.count;
-        choose_microkernel(NNC_OUTER, own.count, units.count)(&tile);
+        choose_microkernel(prefetches ? NNC_FEW_ROWS : NNC_OUTER, own.count, units.count)(&tile);
     }
+}
+
+// A GRU's reset gate scales the candidate's product with w_hh, which therefore has part 3 to
+// itself.
+INLINE int64_t part_of_product(const nnc_recurrence *layer, int64_t gate) {
+    return gate + (layer->cell == NNC_GRU && gate == 2);
 }
 
 // Up to one vector of hidden units, and access to them in any part of a row.
@@ -146,7 +176,6 @@ INLINE vec lstm_step(const nnc_recurrence *layer, const cell_row *row, unit_vect
     return results[0];
 }
 
-// The reset gate scales the candidate's product with w_hh, which is therefore kept in part 3.
 INLINE vec gru_step(const nnc_recurrence *layer, const cell_row *row, unit_vector at,
                     const char *b_hh) {
     const int64_t *places = layer->gate_places;
@@ -177,7 +206,7 @@ static void forward_step(const partition *work, int64_t direction, range sequenc
                          int64_t step) {
     const nnc_recurrence *layer = work->layer;
     cell_row cells[BLOCK_ROWS];
-    int64_t count = 0, hidden = layer->hidden;
+    int64_t count = 0;
     for (int64_t sequence = sequences.first; sequence < end_of(sequences); sequence++) {
         if (step >= length_of(work, sequence)) continue;
         cell_row row = row_of_step(work, direction, sequence, step);
@@ -185,19 +214,15 @@ static void forward_step(const partition *work, int64_t direction, range sequenc
         cells[count++] = row;
     }
     row_pointers rows[BLOCK_ROWS + TILE_ROWS];
+    panel_walk walk = {work->operands[W_HH + direction], panels, step};
     for (int64_t turn = 0; count && turn < panels.count; turn++) {
-        range units = units_of_turn(work, panels, turn, step);
         for (int64_t gate = 0; gate < layer->gate_count; gate++) {
-            bool is_candidate = layer->cell == NNC_GRU && gate == 2;
-            int64_t offset = (gate + is_candidate) * hidden * REAL_BYTES;
+            int64_t part = part_of_product(layer, gate), offset = part * layer->hidden * REAL_BYTES;
             for (int64_t r = 0; r < count; r++)
                 rows[r] = (row_pointers){.c = cells[r].saved + offset, .a = cells[r].factor};
-            const char *panel =
-                work->operands[W_HH + direction] +
-                (gate * packed_row_bytes(hidden) + units.first * REAL_BYTES) * hidden;
-            multiply_panel(rows, count, &(depth_run){.length = hidden}, 1, panel, units,
-                           !is_candidate);
+            multiply_panel(work, walk, turn, gate, rows, count, part == gate);
         }
+        range units = units_of_turn(layer, walk, turn);
         for (int64_t r = 0; r < count; r++)
             activate_row(layer, cells[r], units, work->operands[B_HH + direction]);
     }
@@ -245,31 +270,30 @@ static void differentiate_row(const nnc_recurrence *layer, cell_row row, range u
     }
 }
 
-// The product with w_hh needs the gradients of all gates, so it is left to the start of the next
-// turn. There is thus one more turn than there are steps, and it completes the gradient of h0.
+// A step's product with w_hh needs the gradients of all its gates, so it is left to the start of
+// the step before it. An extra step before the first thus completes the gradient of h0.
 static void backward_step(const partition *work, int64_t direction, range sequences, range panels,
-                          int64_t turns_taken) {
+                          int64_t steps_taken) {
     const nnc_recurrence *layer = work->layer;
-    cell_row cells[BLOCK_ROWS];
-    row_pointers rows[BLOCK_ROWS + TILE_ROWS];
-    int64_t cell_count = 0, row_count = 0, hidden = layer->hidden;
-    int64_t step = layer->steps - 1 - turns_taken, depth = layer->gate_count * hidden;
+    cell_row cells[BLOCK_ROWS], later[BLOCK_ROWS];
+    int64_t count = 0, later_count = 0, step = layer->steps - 1 - steps_taken;
     for (int64_t sequence = sequences.first; sequence < end_of(sequences); sequence++) {
-        if (step + 1 < length_of(work, sequence)) {
-            cell_row later = row_of_step(work, direction, sequence, step + 1);
-            rows[row_count++] = (row_pointers){.c = later.h, .a = later.dgates};
-        }
+        if (step + 1 < length_of(work, sequence))
+            later[later_count++] = row_of_step(work, direction, sequence, step + 1);
         if (0 <= step && step < length_of(work, sequence))
-            cells[cell_count++] = row_of_step(work, direction, sequence, step);
+            cells[count++] = row_of_step(work, direction, sequence, step);
     }
-    bool is_gru = layer->cell == NNC_GRU;
-    depth_run runs[] = {{.length = depth - is_gru * hidden},
-                        {.a_offset = depth * REAL_BYTES, .length = hidden}};
+    row_pointers rows[BLOCK_ROWS + TILE_ROWS];
+    panel_walk walk = {work->operands[W_HH + direction], panels, steps_taken};
     for (int64_t turn = 0; turn < panels.count; turn++) {
-        range units = units_of_turn(work, panels, turn, turns_taken);
-        const char *panel = work->operands[W_HH + direction] + units.first * depth * REAL_BYTES;
-        if (row_count) multiply_panel(rows, row_count, runs, 1 + is_gru, panel, units, true);
-        for (int64_t r = 0; r < cell_count; r++) differentiate_row(layer, cells[r], units);
+        for (int64_t gate = 0; later_count && gate < layer->gate_count; gate++) {
+            int64_t offset = part_of_product(layer, gate) * layer->hidden * REAL_BYTES;
+            for (int64_t r = 0; r < later_count; r++)
+                rows[r] = (row_pointers){.c = later[r].h, .a = later[r].dgates + offset};
+            multiply_panel(work, walk, turn, gate, rows, later_count, true);
+        }
+        range units = units_of_turn(layer, walk, turn);
+        for (int64_t r = 0; r < count; r++) differentiate_row(layer, cells[r], units);
     }
 }
 
@@ -290,6 +314,8 @@ static void sequences_task(const void *job, int64_t task) {
 static void panels_task(const void *job, int64_t task) {
     const partition *work = job;
     range own = split_evenly((range){0, work->panel_count}, work->blocks, task % work->blocks);
+    // Counted from the end, so that the last panel, which may be narrow, is in a longer block.
+    own.first = work->panel_count - end_of(own);
     step_in_blocks(work, task / work->blocks, (range){0, work->layer->batch}, own, work->step);
 }
 
@@ -304,10 +330,12 @@ static void run_steps(partition *work) {
     bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes;
     if (by_panels > (fits_cache ? by_sequences : 1)) {
         work->blocks = by_panels;
+        work->streams = weights * REAL_BYTES > by_panels * layer->cache_bytes;
         for (; work->step < work->step_count; work->step++)
             nnc_parallel_for(layer->directions * work->blocks, panels_task, work);
     } else {
         work->blocks = by_sequences;
+        work->streams = !fits_cache;
         nnc_parallel_for(layer->directions * work->blocks, sequences_task, work);
     }
 }

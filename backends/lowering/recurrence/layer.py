@@ -6,6 +6,7 @@ from nnc import cmd
 from nnc.backends.lowering.primitives import Recurrence
 from nnc.backends.lowering.recurrence import unrolled
 from nnc.backends.lowering.recurrence.sequences import (
+    Padding,
     Sequences,
     multiply,
     split,
@@ -75,7 +76,7 @@ class Layer:
                 builder.copy(output, value)
         # The gradients of the padding are zeros, but its values may be NaN.
         is_padded = sequences.lengths and any(cell.w_ih for cell in wanted)
-        x = sequences.trimmed(self.x) if is_padded else self.x
+        x = Padding(sequences).trimmed(self.x) if is_padded else self.x
         for direction, cell in enumerate(wanted):
             self._weight_gradients(cell, x, job.saved[direction], dgates[direction])
         if dx:

@@ -39,13 +39,8 @@ class Sequences:
         self.real = compute_dtype(x.dtype)
         self.steps, self.batch, _ = self.time_first(x).shape
         self.lengths = lengths if lengths and lengths.size else None
-        self._steps_left: Region | None = None
         if self.lengths:
             builder.require_range("lengths", self.lengths, shortest, self.steps + 1)
-            times = builder.arange(self.steps, self.real)[:, None, None]
-            self._steps_left = self.scratch(1)
-            builder.map("add", self._steps_left, [self.lengths[:, None], times], 1, -1)
-            self._zero = builder.filled((), self.real, 0)
 
     def time_first(self, x: Region) -> Region:
         return x.permute((1, 0, 2)) if self._batch_first else x
@@ -53,21 +48,34 @@ class Sequences:
     def scratch(self, features: int) -> Region:
         return self.builder.scratch((self.steps, self.batch, features), self.real)
 
+
+class Padding:
+    """Masks the steps past the sequences' ends. The constructor emits the mask, if there is one."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        self._sequences, self._builder = sequences, sequences.builder
+        self._steps_left: Region | None = None
+        if sequences.lengths:
+            times = self._builder.arange(sequences.steps, sequences.real)[:, None, None]
+            self._steps_left = sequences.scratch(1)
+            self._builder.map("add", self._steps_left, [sequences.lengths[:, None], times], 1, -1)
+            self._zero = self._builder.filled((), sequences.real, 0)
+
     def advance(self, time: int, state: Region, new: Region) -> None:
         """Sets `state` to `new`, except in the sequences that have ended by `time`."""
         if self._steps_left:
-            self.builder.map("unless_ended", state, [self._steps_left[time], new, state])
+            self._builder.map("unless_ended", state, [self._steps_left[time], new, state])
         else:
-            self.builder.copy(state, new)
+            self._builder.copy(state, new)
 
     def trim(self, y: Region, x: Region) -> None:
         """Copies whole sequences, with zeros past their ends."""
         if self._steps_left:
-            self.builder.map("unless_ended", y, [self._steps_left, x, self._zero])
+            self._builder.map("unless_ended", y, [self._steps_left, x, self._zero])
         else:
-            self.builder.copy(y, x)
+            self._builder.copy(y, x)
 
     def trimmed(self, x: Region) -> Region:
-        y = self.scratch(x.shape[-1])
+        y = self._sequences.scratch(x.shape[-1])
         self.trim(y, x)
         return y

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnc.backends.lowering.primitives import Recurrence
 from nnc.backends.lowering.recurrence.cells import CELLS, Cell
-from nnc.backends.lowering.recurrence.sequences import Sequences, split
+from nnc.backends.lowering.recurrence.sequences import Padding, Sequences, split
 from nnc.backends.region import Region
 from nnc.commands.recurrence import CellWeights
 
@@ -32,7 +32,7 @@ def _cell_and_times(sequences: Sequences, job: Recurrence, direction: int) -> tu
 def _forward(sequences: Sequences, job: Recurrence, direction: int, saves: bool) -> None:
     builder, (cell, times) = sequences.builder, _cell_and_times(sequences, job, direction)
     y, saved = split(job.y, len(job.cells))[direction], job.saved[direction]
-    states = job.h[direction], job.c[direction]
+    states, padding = (job.h[direction], job.c[direction]), Padding(sequences)
 
     def step(time: int) -> None:
         gates, extra, old_h = cell.parts(saved[time])
@@ -42,13 +42,13 @@ def _forward(sequences: Sequences, job: Recurrence, direction: int, saves: bool)
         if saves and value:
             builder.copy(extra, value)
         for state, new in zip(states, new_states, strict=False):
-            sequences.advance(time, state, new)
+            padding.advance(time, state, new)
         builder.copy(y[time], states[0])
 
     builder.repeat(times, step, cell.matrices)
-    sequences.trim(y, y)
+    padding.trim(y, y)
     if saves:
-        sequences.trim(saved, saved)
+        padding.trim(saved, saved)
 
 
 def _backward(
@@ -60,16 +60,17 @@ def _backward(
 ) -> None:
     builder, (cell, times) = sequences.builder, _cell_and_times(sequences, job, direction)
     saved, (dh, dc) = job.saved[direction], (job.h[direction], job.c[direction])
+    padding = Padding(sequences)
     # Each step adds the gradient that the later ones pass to its h.
-    totals = sequences.trimmed(split(job.y, len(job.cells))[direction])
+    totals = padding.trimmed(split(job.y, len(job.cells))[direction])
 
     def step(time: int) -> None:
         builder.map("ewsum", totals[time], [totals[time], dh])
         earlier = cell.reverse(dgates[time], *cell.parts(saved[time]), totals[time], dc)
         for state, new in zip((dh, dc), earlier, strict=False):
-            sequences.advance(time, state, new)
+            padding.advance(time, state, new)
 
     builder.repeat(times[::-1], step, cell.matrices)
-    sequences.trim(dgates, dgates)
-    sequences.trim(totals, totals)
+    padding.trim(dgates, dgates)
+    padding.trim(totals, totals)
     cell.write_own_gradients(wanted, saved, dgates, totals)
