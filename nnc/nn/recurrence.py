@@ -9,7 +9,7 @@ from nnc import cmd
 from nnc.commands.framework.parameters import between, count, flag, integer, one_of
 from nnc.core.dtypes import DTypeLike
 from nnc.core.errors import OperandError, ShapeError
-from nnc.core.shapes import Spec, format_shape
+from nnc.core.shapes import Spec, concrete, format_shape
 from nnc.expressions.dispatch import apply
 from nnc.nn import init
 from nnc.nn.activations import dropout
@@ -30,6 +30,7 @@ class _Recurrent(Module):
     """What stacks of layers and single cells share. A state is a list of h and an LSTM's c."""
 
     _cell: Any
+    nonlinearity: str  # only of a plain RNN
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
         self.input_size = check(self, "input_size", input_size, count)
@@ -47,7 +48,9 @@ class _Recurrent(Module):
         self, suffix: str, features: int, device: str | None, dtype: DTypeLike | None
     ) -> None:
         for name, shape in self._command().weight_shapes(features, self.hidden_size).items():
-            setattr(self, _PARAMETER_NAMES[name] + suffix, new_parameter(shape, device, dtype))
+            setattr(
+                self, _PARAMETER_NAMES[name] + suffix, new_parameter(concrete(shape), device, dtype)
+            )
 
     def _state(self, hx: Any, x: Any, *leading: int) -> list[Any]:
         """Checks `hx`, which must have the axes of `x` and start with the `leading` sizes."""

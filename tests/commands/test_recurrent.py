@@ -6,6 +6,8 @@ import pytest
 import nnc
 from nnc import cmd
 from nnc.backends.builder import Builder
+from nnc.backends.cpu.builder import CpuBuilder
+from nnc.backends.lowering.primitives import Primitives
 from nnc.commands.recurrence import ACTIVATIONS
 from nnc.testing import check_gradient
 from tests.commands.trial import draw
@@ -54,6 +56,16 @@ def test_the_cpu_unrolls_no_standard_cell(cell, slots, monkeypatch):
         results = [spec and np.empty(spec.shape, spec.dtype.numpy) for spec in each.outputs]
         nnc.cmd_exec(each.command, each.inputs, results, backend="cpu")
         each.check(results)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("cell", "slots"), CELLS)
+def test_standard_cells_on_a_device_without_the_kernel(cell, slots, target, monkeypatch):
+    for name in ("emit_recurrence", "emit_recurrence_gradient"):
+        monkeypatch.setattr(CpuBuilder, name, getattr(Primitives, name))
+    trial = draw(one_layer(cell, 7, 3, 2, 6, slots, **BOTH), "float32")
+    for each in (trial, trial.backward()):
+        each.check(each.run(target))
 
 
 @pytest.mark.parametrize(

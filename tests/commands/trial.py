@@ -99,6 +99,7 @@ def dtypes_of(operation):
 def shape_spec(shape, dtype):
     if isinstance(shape, Operand):
         shape, dtype = shape.shape, shape.dtype
+    # True asks the command to infer the spec.
     return shape if shape in (None, True) else Spec(shape, nnc.DType(dtype))
 
 

@@ -122,7 +122,7 @@ samples(
         one_layer("gru", 2, 2, 0, 2, "h0"),
         one_layer("gru", 2, 2, 3, 0),
     ],
-    large=[one_layer("gru", 4, 3, 9, 260, GRU_SLOTS), one_layer("lstm", 3, 17, 9, 40, EVERY_SLOT)],
+    large=[one_layer("gru", 2, 9, 9, 420, GRU_SLOTS), one_layer("lstm", 3, 17, 9, 40, EVERY_SLOT)],
     refused=[
         (with_inputs(PLAIN_GRU, w_ih=(7, 5)), "3·H"),
         (with_inputs(PLAIN_GRU, last=(5,)), "b_hh must have shape"),
