@@ -24,7 +24,7 @@ def blocks_of(page, language):
 
 
 PAGES = ["tensors", "running-commands", "graphs", "sessions", "mpi", "inspecting", "input-files"]
-PAGES += ["gradients", "functions", "control-flow"]
+PAGES += ["gradients", "functions", "control-flow", "data-dependent-shapes"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -64,6 +64,12 @@ def test_inputs_from_files(tmp_path):
     for text in blocks_of("docs/input-files.md", "yaml"):
         (tmp_path / "g.yaml").write_text(f"nnc: 1\n{text}outputs: []")
         assert nnc.load(tmp_path / "g.yaml").preprocessing
+
+
+def test_a_file_with_a_computed_size(tmp_path):
+    (text,) = blocks_of("docs/data-dependent-shapes.md", "yaml")
+    (tmp_path / "g.yaml").write_text(text)
+    assert nnc.load(tmp_path / "g.yaml")([1.0, 3, 2], 2).tolist() == [3, 2]
 
 
 def anchors(page):

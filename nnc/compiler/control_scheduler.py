@@ -53,7 +53,7 @@ class _ControlScheduler(Scheduler):
         if operation.fresh:
             raise ShapeError(
                 f"{operation.title}: the size {operation.fresh[0]!r} depends on values inside it, "
-                "so the host drives it, and it cannot be timed or searched node by node"
+                "so no schedule can be made for it ahead of a run"
             )
         inputs = [self._locate(value) for value in node.operands]
         with error_context(operation.title):

@@ -112,7 +112,9 @@ def warns_of_separate_sizes(view: Callable[P, T]) -> Callable[P, T]:
 
 
 def as_size(value: object, what: str = "a size") -> Size:
-    size = dims.parse(value) if isinstance(value, str) else value
+    size: Any = dims.parse(value) if isinstance(value, str) else value
+    if type(size) is not int and hasattr(size, "as_size"):  # a symbol, which this layer cannot name
+        size = size.as_size()
     if isinstance(size, Dim) and dims.is_float(size):
         raise ShapeError(f"{what} must be a whole number, found the float {brief(size)}")
     return size if isinstance(size, Dim) else whole(size, what)

@@ -19,7 +19,7 @@ from nnc.core.dtypes import DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, ParameterError, brief
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import apply, graph_for
+from nnc.expressions.dispatch import apply, graph_for, graph_of
 from nnc.expressions.promotion import result_type
 from nnc.expressions.signatures import Input, R, operand, public
 from nnc.ir.symbols import Symbol
@@ -149,9 +149,9 @@ def arange(
 ) -> Tensor: ...
 @overload
 def arange(
-    start: float | Dim,
+    start: float | Dim | Symbol,
     /,
-    stop: float | Dim | None = None,
+    stop: float | Dim | Symbol | None = None,
     step: float = 1,
     dtype: DTypeLike | None = None,
     device: str = "cpu",
@@ -170,7 +170,8 @@ def arange(
     start, stop = (_number(name, value) for name, value in given.items())
     if not (step := checked("step", step, finite)):
         raise ParameterError("step must not be 0", "step")
-    natural, graph = result_type(start, stop, step), graph_for((start, stop))
+    natural, graph = result_type(start, stop, step), graph_of(given.values())
+    graph = graph_for((start, stop)) if graph is None else graph
     kind = natural if dtype is None else as_dtype(dtype)
     if not natural.is_float:
         count = dims.larger(
@@ -187,6 +188,8 @@ def arange(
 
 
 def _number(name: str, value: object) -> Any:
+    if isinstance(value, Symbol):
+        return value.as_size(True)
     if isinstance(value, Tensor) and not value.ndim:
         value = value.item()
     return value if isinstance(value, Dim) else checked(name, value, finite)

@@ -24,7 +24,10 @@ class NodeRunner:
         self, plan: Plan, inputs: Mapping[str, Any], sizes: Mapping[str, int] | None = None
     ) -> None:
         rehearsal = plan.rehearsal(inputs, sizes)
-        self.executable, self._buffers, self.queue, states, self.computed_sizes = rehearsal
+        self.executable, self._buffers, self.queue, states, self.computed_sizes, work = rehearsal
+        firsts = enumerate(task.node.results[0] for task in self.executable.tasks)
+        self.on_host = {task: work[value].repeat for task, value in firsts if value in work}
+        """For each task that stands for a branch or a loop that the host drives, its real work."""
         self._first_states = [(state.copy(), state) for state in states]
         parts = self.executable.program.parts
         self.programs = [Program.of(part.title, part.subprogram) for part in parts]

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter_ns
 from typing import Any
@@ -203,14 +203,23 @@ def _measure(
             part.run(own_addresses, queue)
             spent[task] += perf_counter_ns() - start
             calls[task] += 1
+        on_host = {task: _nanoseconds(work) for task, work in runner.on_host.items()}
+        for task, nanoseconds in on_host.items():
+            spent[task] += nanoseconds
         totals = (sum(spent[task] for task in row) for row in rows)
         run = list(itertools.accumulate(totals, initial=first))
         runner.restore_states()
         start = perf_counter_ns()
         program.run(addresses, queue)
-        wholes.append(perf_counter_ns() - start)
+        wholes.append(perf_counter_ns() - start + sum(on_host.values()))
         stamps.append(run)
     return np.array(stamps), float(np.median(wholes)) / 1e9, calls
+
+
+def _nanoseconds(work: Callable[[], object]) -> int:
+    start = perf_counter_ns()
+    work()
+    return perf_counter_ns() - start
 
 
 def _event(name: str, category: str, start: int, end: int, details: object) -> dict[str, object]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from nnc.commands.communication import data_transfer
 from nnc.core import dims, shapes
+from nnc.core.deferred import deferred
 from nnc.core.devices import as_device
 from nnc.core.dims import Size
 from nnc.core.errors import GraphError
@@ -104,7 +105,11 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         return self
 
     def __getitem__(self, key: Any) -> Symbol:
+        key = tuple(map(_with_sizes, key)) if isinstance(key, tuple) else _with_sizes(key)
         return self._add(Slice(key)) if shapes.is_basic_index(key) else self._select(key)
+
+    @deferred("dimensions.as_size")
+    def as_size(self, may_be_negative: bool = False) -> Any: ...
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise GraphError(
@@ -120,6 +125,14 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
     def _add(self, view: View) -> Symbol:
         result: Symbol = self.graph.add(view, [self])
         return result
+
+
+def _with_sizes(entry: Any) -> Any:
+    """Turns the symbols among the bounds of a slice into computed sizes."""
+    if not isinstance(entry, slice):
+        return entry
+    ends = (x.as_size(True) if isinstance(x, Symbol) else x for x in (entry.start, entry.stop))
+    return slice(*ends, entry.step)
 
 
 class ReaderSymbol(Symbol):

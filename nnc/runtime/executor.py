@@ -1,8 +1,4 @@
-"""Runs a function, through one executable for each combination of argument layouts.
-
-A function with computed dimensions runs in stages (`compiler/stages.py`). Each stage has
-executables of its own, which also depend on the sizes that the earlier ones have computed.
-"""
+"""Runs a function, through one executable for each combination of argument layouts."""
 
 from __future__ import annotations
 
@@ -23,28 +19,22 @@ from nnc.compiler.stages import split_into_stages
 from nnc.compiler.state import lower_states
 from nnc.core import dims, recording
 from nnc.core.devices import as_device
-from nnc.core.dims import Size
 from nnc.core.dims.evaluation import look_up
 from nnc.core.dtypes import DType
-from nnc.core.errors import DeviceError, GraphError, ShapeError, brief
+from nnc.core.errors import DeviceError, GraphError, brief
 from nnc.core.layout import Layout
 from nnc.core.recording import recorders
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
-from nnc.ir.control import ControlFlow
 from nnc.ir.dimensions import definitions
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value, variable_of
 from nnc.runtime import states
 from nnc.runtime.constants import ConstantPool
-from nnc.runtime.host_control import HostControl
 from nnc.runtime.inputs import Signature
-from nnc.runtime.specialisation import Specialisation, Specialiser
+from nnc.runtime.specialisation import MOST_SPECIALISATIONS, Specialisation, Specialiser
+from nnc.runtime.stages import HostWork, StageRunner, with_host_work_done
 from nnc.runtime.store import ParameterStore
-
-# How many executables a plan keeps. The least recently used one is dropped first.
-MOST_SPECIALISATIONS = 64
 
 Arguments: TypeAlias = dict[Value, Tensor]
 
@@ -68,6 +58,8 @@ class DryRun(NamedTuple):
     """The states among the buffers whose contents a run replaces."""
     computed: Mapping[str, int]
     """The sizes that the computed dimensions have for these inputs."""
+    on_host: Mapping[Value, HostWork]
+    """The branches and loops that the host drives, of which the executable only copies results."""
 
 
 class StepRunner(Protocol):
@@ -116,12 +108,7 @@ class Executor:
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
-        self._controls = {
-            node.results[0]: HostControl(node, self.device, self.variant)
-            for stage in self.stages
-            for node in stage.then
-            if isinstance(node.operation, ControlFlow)
-        }
+        self._stage_runner = StageRunner(self.stages, self.device, self.variant)
         self._forget_executables()
         on_new_implementation(self._forget_executables)
         if not source.dimensions:
@@ -157,8 +144,63 @@ class Executor:
             layouts.append((value, tensor.layout))
             addresses.append(tensor.address)
         if self.stages:
-            return self._run_stages(tensors, stream, len(self.stages))[0]
+            sizes = self._specialiser.sizes(dict(layouts))
+            results, self.latest = self._stage_runner.run(self._launch, tensors, sizes, stream)
+            return results
         return self._launch(self._specialisations(*layouts), tensors, addresses, stream)
+
+    def executable_for(self, sizes: Mapping[str, int]) -> Executable:
+        """All of the function as one executable. `sizes` must include the computed dimensions."""
+        return self._for_row_major(sizes).executable
+
+    def executable_for_arguments(self, arguments: Arguments) -> Executable:
+        """The executable that `run` would use. The arguments must be on the device."""
+        captured = {value: variable.tensor for value, variable in self._captured.items()}
+        return self._for_tensors(arguments | self.on_device(captured)).executable
+
+    def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
+        """New tensors for the states, as a session's first run on `inputs` reads them."""
+        given = self._specialiser.sizes({value: each.layout for value, each in inputs.items()})
+        if not sizes:
+            return states.initial_tensors(self.states, given.of_inputs, self.device)
+        own = {name: size for name, size in sizes.items() if name not in given.of_inputs}
+        slots = [states.resized(slot, own) for slot in self.states]
+        known = {**states.initial_sizes(self.states), **own, **given.of_inputs}
+        return states.initial_tensors(slots, known, self.device)
+
+    def on_device(self, tensors: Arguments) -> Arguments:
+        return {value: self._on_device(value, tensor) for value, tensor in tensors.items()}
+
+    def dry_run(self, arguments: Arguments) -> DryRun:
+        captured = {
+            value: variable.tensor.copy(self.device)
+            if value.kind is Kind.UPDATED
+            else variable.tensor
+            for value, variable in self._captured.items()
+        }
+        tensors = self.on_device(arguments | captured)
+        rehearsed: dict[Value, HostWork] = {}
+        if self.stages:  # which can be one executable, once a run has shown their sizes
+            sizes = self._specialiser.sizes({value: x.layout for value, x in tensors.items()})
+            given = set(sizes)
+            self._stage_runner.run(self._launch, tensors, sizes, None, rehearsed)
+            computed = {name: size for name, size in sizes.items() if name not in given}
+            function, from_host = with_host_work_done(self.function, rehearsed)
+            tensors |= from_host
+            chosen = Specialiser(function, self.states, self.backend).specialise(
+                *((value, x.layout) for value, x in tensors.items()),
+                computed=tuple(computed.items()),
+            )
+        else:
+            computed, chosen = {}, self._for_tensors(tensors)
+        executable = chosen.executable
+        for value, layout in zip(self.function.aliases.values(), executable.aliases, strict=True):
+            tensors[value] = states.with_room(tensors[value], layout.nbytes)
+        layouts = (Layout.dense((executable.arena_bytes,), DType.UINT8), *executable.outputs)
+        arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
+        buffers = buffer_table(arena, tensors.values(), results, self._bind(chosen)[1])
+        overwritten = [tensors[slot.state.value] for slot in self.states if slot.is_overwritten]
+        return DryRun(executable, buffers, self._queue, overwritten, computed, rehearsed)
 
     def _launch(
         self,
@@ -186,88 +228,6 @@ class Executor:
             raise program.failure(status)
         return results
 
-    def _run_stages(
-        self, arguments: Arguments, stream: Stream | None, count: int
-    ) -> tuple[list[Tensor], dict[str, int]]:
-        """Runs the first `count` stages. Returns the last results, and the sizes computed."""
-        known = dict(arguments)
-        sizes = self._specialiser.sizes({value: x.layout for value, x in arguments.items()})
-        results: list[Tensor] = []
-        executables = []
-        for stage, specialisations in zip(self.stages[:count], self._of_stages, strict=False):
-            tensors = arguments | {value: known[value] for value in stage.carried}
-            chosen = specialisations(
-                *[(value, tensor.layout) for value, tensor in tensors.items()],
-                computed=tuple([(name, sizes[name]) for name in stage.uses]),
-            )
-            executables.append(chosen.executable)
-            results = self._launch(chosen, tensors, [x.address for x in tensors.values()], stream)
-            if stage.then:
-                if stream is not None:
-                    stream.synchronize()
-                known.update(zip(stage.function.outputs.values(), results, strict=True))
-                for node in stage.then:
-                    self._on_host(node, known, sizes)
-                for value in stage.released:
-                    known.pop(value, None)
-        # The stages take turns in one arena, so the largest decides how much a run needs.
-        self.latest = max(executables, key=lambda executable: executable.arena_bytes)
-        return results, {name: sizes[name] for stage in self.stages for name in stage.uses}
-
-    def _on_host(self, node: Node, tensors: Arguments, sizes: dict[str, int]) -> None:
-        """Reads a dimension, or runs a branch or a loop. `tensors` and `sizes` gain the results."""
-        first = node.results[0]
-        if first in self._controls:
-            results = self._controls[first].run(tensors, sizes)
-            tensors.update(zip(node.results, results, strict=True))
-            return
-        (name,) = node.operation.defined_dimensions
-        sizes[name] = size = int(tensors[first].item())
-        if size < 0:
-            raise ShapeError(f"{node.title}: dimension {name!r} must not be negative, found {size}")
-
-    def executable_for(self, sizes: Mapping[str, int]) -> Executable:
-        """All of the function as one executable. `sizes` must include the computed dimensions."""
-        return self._for_row_major(sizes).executable
-
-    def executable_for_arguments(self, arguments: Arguments) -> Executable:
-        """The executable that `run` would use. The arguments must be on the device."""
-        captured = {value: variable.tensor for value, variable in self._captured.items()}
-        return self._for_tensors(arguments | self.on_device(captured), {}).executable
-
-    def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
-        """New tensors for the states, as a session's first run on `inputs` reads them."""
-        given = self._specialiser.sizes({value: each.layout for value, each in inputs.items()})
-        if not sizes:
-            return states.initial_tensors(self.states, given.of_inputs, self.device)
-        own = {name: size for name, size in sizes.items() if name not in given.of_inputs}
-        slots = [states.resized(slot, own) for slot in self.states]
-        known = {**states.initial_sizes(self.states), **own, **given.of_inputs}
-        return states.initial_tensors(slots, known, self.device)
-
-    def on_device(self, tensors: Arguments) -> Arguments:
-        return {value: self._on_device(value, tensor) for value, tensor in tensors.items()}
-
-    def dry_run(self, arguments: Arguments) -> DryRun:
-        captured = {
-            value: variable.tensor.copy(self.device)
-            if value.kind is Kind.UPDATED
-            else variable.tensor
-            for value, variable in self._captured.items()
-        }
-        tensors = self.on_device(arguments | captured)
-        # Once the sizes are known, nothing keeps the stages from being one executable.
-        computed = self._run_stages(tensors, None, -1)[1] if self.stages else {}
-        chosen = self._for_tensors(tensors, computed)
-        executable = chosen.executable
-        for value, layout in zip(self.function.aliases.values(), executable.aliases, strict=True):
-            tensors[value] = states.with_room(tensors[value], layout.nbytes)
-        layouts = (Layout.dense((executable.arena_bytes,), DType.UINT8), *executable.outputs)
-        arena, *results = (Tensor.allocate(layout, self.device) for layout in layouts)
-        buffers = buffer_table(arena, tensors.values(), results, self._bind(chosen)[1])
-        overwritten = [tensors[slot.state.value] for slot in self.states if slot.is_overwritten]
-        return DryRun(executable, buffers, self._queue, overwritten, computed)
-
     def _for_row_major(self, sizes: Mapping[str, int]) -> Specialisation:
         def shape(value: Value) -> tuple[int, ...]:
             return concrete(dims.substitute(value.shape, sizes))
@@ -278,18 +238,17 @@ class Executor:
             layouts[value] = Layout.dense(shape(value), value.dtype)
             if value.kind is Kind.BOUND:
                 layouts[value] = self._on_device(value, variable.tensor).layout
+        if not self.stages:
+            return self._for_layouts(layouts)
         names = (name for stage in self.stages for name in stage.uses)
-        return self._for_layouts(layouts, {name: look_up(name, sizes) for name in names})
+        computed = tuple((name, concrete([look_up(name, sizes)])[0]) for name in names)
+        return self._specialiser.specialise(*layouts.items(), computed=computed)
 
-    def _for_tensors(self, tensors: Arguments, computed: Mapping[str, int]) -> Specialisation:
-        return self._for_layouts({value: x.layout for value, x in tensors.items()}, computed)
+    def _for_tensors(self, tensors: Arguments) -> Specialisation:
+        return self._for_layouts({value: tensor.layout for value, tensor in tensors.items()})
 
-    def _for_layouts(
-        self, layouts: Mapping[Value, Layout], computed: Mapping[str, Size]
-    ) -> Specialisation:
-        # The cache tells a call with an empty keyword from one without, such as `run` makes.
-        named = {"computed": tuple(computed.items())} if computed else {}
-        chosen = self._specialisations(*layouts.items(), **named)
+    def _for_layouts(self, layouts: Mapping[Value, Layout]) -> Specialisation:
+        chosen = self._specialisations(*layouts.items())
         self.latest = chosen.executable
         return chosen
 
@@ -312,12 +271,5 @@ class Executor:
         self._specialiser = Specialiser(self.function, self.states, self.backend)
         cache = functools.lru_cache(MOST_SPECIALISATIONS)
         self._specialisations = cache(self._specialiser.specialise)
-        self._of_stages = [
-            cache(
-                Specialiser(
-                    stage.function, () if stage.then else self.states, self.backend
-                ).specialise
-            )
-            for stage in self.stages
-        ]
+        self._stage_runner.forget_executables(self.states, self.backend)
         self.latest = None

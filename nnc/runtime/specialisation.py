@@ -19,6 +19,8 @@ from nnc.ir.values import Kind, Value
 from nnc.runtime.inputs import InputSizes
 from nnc.runtime.states import check_updates
 
+# How many executables a plan keeps. The least recently used one is dropped first.
+MOST_SPECIALISATIONS = 64
 # A model needs a few templates, since sizes of 0 and 1 and the choice of kernels change a schedule.
 _MOST_TEMPLATES = 16
 

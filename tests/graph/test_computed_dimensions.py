@@ -92,6 +92,18 @@ def test_a_computed_size_serves_wherever_a_named_one_does(optimize):
         plan.run({"x": x, "k": 5})
 
 
+def test_symbols_serve_as_bounds_and_sizes():
+    def compute(m, x, k):
+        return x[:k], x[k:], x[k : k + 2], x[k::-2], m.arange(k), m.arange(k, 3, 2)
+
+    plan = graph_of(lambda x, k: compute(nnc, x, k), x=[("n",)], k=[(), "int64"]).compile()
+    x = np.arange(6, dtype="f4")
+    for k in (0, 2, -1, -2, 9, -9):
+        assert_same(plan.run({"x": x, "k": k}).values(), compute(np, x, k))
+    folded = nnc.compile(lambda x, k: x.reshape(k, -1) + x[:1].expand(k, 1))
+    assert [folded(x, nnc.tensor(k)).shape for k in (2, 3)] == [(2, 3), (3, 2)]
+
+
 def test_stages_are_as_few_as_the_dependencies_allow():
     def stages(function):
         return len(graph_of(function, x=[("n",)]).compile().executor.stages)

@@ -126,3 +126,16 @@ def test_bodies_follow_the_weights_and_a_trainer_may_read_their_results():
     assert nnc.grad(lambda x: g(x).sum())(nnc.tensor(feed["x"])).tolist() == [[1, 1], [0, 0]]
     g.minimize((y.detach() * w[0]).sum(), cmd.sgd(1)).compile().run(feed)
     assert plan.run(feed)["y"].tolist() == [[-9, 3]]
+
+
+def test_inspection_counts_what_the_host_drives_as_one_node():
+    def roots(x):
+        return nnc.cond(x[0] > 0, lambda: nnc.sqrt(x[x != 0]), lambda: x[1:]) * 2
+
+    g, feed = graph_of(roots, x=[("n",)]), {"x": np.float32([1, 0, -1])}
+    found = nnc.find_nan(g, feed)
+    assert (found.command, found.index) == ("cond", (1,))
+    assert nnc.find_nan(g, {"x": np.float32([1, 0, 4])}) is None
+    profile = nnc.profile(g, feed, runs=1)
+    assert [str(node.output) for node in profile.nodes if node.command == "cond"] == ["float32[2]"]
+    assert nnc.describe(g).flops is None

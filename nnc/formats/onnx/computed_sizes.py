@@ -21,8 +21,7 @@ from nnc.core.dims import Size, floats, terms
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import concrete, format_shape
-from nnc.expressions.dimensions import dimension
-from nnc.expressions.elementwise import clip
+from nnc.expressions.dimensions import shared_dimension
 from nnc.formats.onnx.constant_propagation import (
     ConstantPropagator,
     concretize,
@@ -39,7 +38,6 @@ _UNKNOWN = "?"
 # A dimension is an integer, so a float goes in fixed point. This keeps every bit of a float32 from
 # 2^-17 to 2^23.
 _FIXED_POINT = 2**40
-_LARGEST = 2**62
 
 
 class ComputedSizes:
@@ -63,21 +61,8 @@ class ComputedSizes:
         if not _has_unknowns(entry):
             known: Size = entry
             return known
-        graph = number.graph
-
-        def define() -> Symbol:
-            dimension(number)
-            result: Symbol = graph.nodes[-1].results[0]
-            return result
-
         # A range clamps its length at 0, and should still match the shapes made of the same number.
-        defined = graph.reuse(("size", dims.larger(entry, 0)), define)
-        return dims.parse(graph.producer(defined).operation.called)
-
-    def signed(self, number: Symbol) -> Size:
-        """One integer of either sign, as a difference of two sizes."""
-        wide = clip(number.astype(DType.INT64, copy=False), -_LARGEST, _LARGEST)
-        return self.size(clip(wide, 0)) - self.size(clip(-wide, 0))
+        return shared_dimension(number, dims.larger(entry, 0))
 
     def real(self, number: Symbol) -> Any:
         """One float that is not negative, for a parameter that accepts expressions in sizes."""

@@ -157,7 +157,7 @@ class Op:
 
     def signed_sizes(self, symbol: Symbol, what: str) -> list[Size]:
         """Like `sizes`, for entries that may be negative. Each computed one takes two names."""
-        return _completed(self.known_sizes(symbol, what), symbol, self._computed.signed)
+        return _completed(self.known_sizes(symbol, what), symbol, lambda x: x.as_size(True))
 
     def reals(self, symbol: Symbol, what: str) -> list[Any]:
         """Like `sizes`, for floats."""
