@@ -60,7 +60,7 @@ def test_a_file_that_was_written_by_hand(tmp_path):
         ("do: grow, ", "", r":19:\d+: the key 'do' is missing"),
         ("max_rounds: 2*2, ", "", r":19:\d+: .*needs max_rounds"),
         ("max_rounds: 2*2", "max_rounds: n", r":19:\d+: unknown dimension 'n'"),
-        ("max_rounds: 2*2", "rounds: 4", r":19:\d+: unknown key 'rounds'"),
+        ("max_rounds: 2*2", "max_round: 4", r":19:\d+: unknown key 'max_round'"),
         ("name: s}", "repeat: 2}", r":21:\d+: the body of a branch or a loop takes no 'repeat'"),
         ("in: [x, w]", "in: [x, v]", r":9:\d+: unknown symbol.*\n.*:21:\d+: in block 'scale'"),
         ("case: i", "case: x", r":21:\d+: case: the index must be a whole number"),
