@@ -128,6 +128,8 @@ class ConstantPropagator:
         known = list(filter(None, map(self.value, node.operands)))
         if len(known) == len(node.operands):
             is_trained = any(value.is_trained for value in known)
+            # A quantised weight is not folded either, since a product is to read its codes.
+            is_trained |= isinstance(node.operation, cmd.dequantize) and node.results[0].ndim > 1
             arrays = results_of(node, [value.array for value in known])
             for symbol, array in zip(node.results, arrays, strict=False):
                 self._values[symbol] = KnownValue(concretize(array, symbol.dtype), is_trained)

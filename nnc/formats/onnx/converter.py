@@ -84,6 +84,7 @@ class Op:
         self.constant, self.fixed = builder.constant, builder.values.fixed
         self.required, self.if_known = builder.values.required, builder.values.if_known
         self.size, self._computed = builder.computed.size, builder.computed
+        self._inputs = node.input
         self._schema = schema
         self._file = file
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -91,6 +92,10 @@ class Op:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+    def has_four_bits(self, position: int) -> bool:
+        """Whether the model has this input as int4 or uint4. Its symbol has 8 bits."""
+        return not self._file.four_bit_names.isdisjoint(self._inputs[position : position + 1])
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """Returns an attribute's value. If absent, ONNX's own default applies, then `default`."""

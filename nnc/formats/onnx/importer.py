@@ -23,7 +23,7 @@ from nnc.formats.onnx.diagnostics import Diagnostics, describe_unexpected
 from nnc.formats.onnx.digest import has_stable_translation, model_digest
 from nnc.formats.onnx.initializers import Initializers, VariableSpec
 from nnc.formats.onnx.input_specs import InputSpecs
-from nnc.formats.onnx.model_file import ModelFile, dtype_of
+from nnc.formats.onnx.model_file import ModelFile, held_as
 from nnc.formats.onnx.node_passes import (
     STANDARD_DOMAINS,
     OnnxNode,
@@ -133,7 +133,7 @@ class _Importer:
                     raise ParameterError("sparse tensors are not supported")
 
     def _add_initializer(self, tensor: TensorProto, weights: Mapping[str, object]) -> None:
-        spec = Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
+        spec = Spec(tuple(tensor.dims), held_as(tensor.data_type))
         stored = functools.cache(lambda: self._file.tensor(tensor))
 
         def replacement(name: str) -> Tensor:

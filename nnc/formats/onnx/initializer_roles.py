@@ -124,6 +124,19 @@ _ROLE_TABLE = (  # a role, the operators that give it, and the positions of thos
 )
 _ROLES = {(name, i): role for role, names, slots in _ROLE_TABLE for name in names for i in slots}
 _SINGULAR_AT_ZERO = (("Div", 1), ("Log", 0), ("Pow", 0), ("Reciprocal", 0), ("Sqrt", 0))
+# The positions of the quantised operators' scales. The QLinear operators have no other floats.
+_SCALES = {
+    "DequantizeLinear": (1,),
+    "DynamicQuantizeLSTM": (8, 10),
+    "DynamicQuantizeMatMul": (2,),
+    "GatherBlockQuantized": (2,),
+    "MatMulIntegerToFloat": (2, 3),
+    "MatMulNBits": (2, 3),
+    "QAttention": (3, 4),
+    "QEmbedLayerNormalization": range(8, 13),
+    "QGemm": (1, 4, 7),
+    "QuantizeLinear": (1,),
+}
 
 
 class Roles:
@@ -148,6 +161,14 @@ class Roles:
         """Returns the role of an initializer in `use`, looking through casts and reshapes."""
         roles = (self._direct_role(each, value) for each in self._consumers(use))
         return max(roles, default=Role.OPERAND)
+
+    def is_scale(self, use: Use) -> bool:
+        """Returns True if the node takes the value as the scale of quantised numbers."""
+        node, position = use
+        if node.op_type == "Mul":
+            makers = filter(None, map(self._producers.get, node.input))
+            return any(maker.op_type == "DynamicQuantizeLinear" for maker in makers)
+        return node.op_type.startswith("QLinear") or position in _SCALES.get(node.op_type, ())
 
     def layer(self, use: Use) -> tuple[object, ...]:
         """Returns a key that is equal for the uses of an initializer by two calls of one layer."""

@@ -62,6 +62,8 @@ class Initializers:
 
     def untie(self, tensor: TensorProto, read: Callable[[], Array]) -> list[VariableSpec]:
         """Returns the variables for an initializer. The first one has the initializer's name."""
+        if any(map(self._roles.is_scale, self._roles.uses[tensor.name])):
+            return [VariableSpec(tensor.name, is_trainable=False, is_constant=True)]
         value, variables = InitializerValue(tensor, read), []
         for alias, uses in self._aliases(tensor.name, value).items():
             if alias != tensor.name:

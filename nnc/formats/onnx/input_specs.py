@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from nnc.core import dims
 from nnc.core.errors import DTypeError, ShapeError
 from nnc.core.shapes import Spec
-from nnc.formats.onnx.model_file import dtype_of
+from nnc.formats.onnx.model_file import held_as
 from nnc.formats.onnx.protos import TensorShapeProto, ValueInfoProto
 
 _WORDS = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
@@ -46,7 +46,7 @@ class InputSpecs:
         if not value.type.HasField("tensor_type"):
             raise DTypeError(f"only tensors are supported, found {value.type.WhichOneof('value')}")
         declared = value.type.tensor_type
-        dtype = dtype_of(declared.elem_type)
+        dtype = held_as(declared.elem_type)
         if not declared.HasField("shape"):
             raise ShapeError("the rank must be known, but the model gives no shape")
         sizes = enumerate(declared.shape.dim)

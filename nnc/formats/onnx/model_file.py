@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -12,14 +13,17 @@ from typing import BinaryIO
 import numpy as np
 
 from nnc.core import shapes
+from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import FileError, ParameterError, brief
 from nnc.core.layout import Layout
 from nnc.core.slabs import Slab
 from nnc.core.tensor import Tensor
 from nnc.formats.files import attempt, check_readable, read_tensor, writable_bytes
+from nnc.formats.onnx.four_bits import FOUR_BITS, four_bit_names
 from nnc.formats.onnx.protos import ModelProto, TensorProto
 from nnc.formats.onnx.wire_format import split_model
+from nnc.ir.quantized import unpack_nibbles
 
 _DTYPES = {
     TensorProto.DataType.Value(
@@ -59,6 +63,11 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
+def held_as(code: int) -> DType:
+    """Like `dtype_of`, for the inputs and stored tensors, which may also have 4 bits."""
+    return FOUR_BITS.get(code) or dtype_of(code)
+
+
 class ModelFile:
     def __init__(self, path: Path, file: BinaryIO, stack: contextlib.ExitStack) -> None:
         """`stack` closes the files of external data."""
@@ -78,8 +87,14 @@ class ModelFile:
         known = (each for each in initializers if each.data_type in _DTYPES)
         self._slab = Slab(sum(math.prod(t.dims) * _DTYPES[t.data_type].itemsize for t in known))
 
+    @functools.cached_property
+    def four_bit_names(self) -> set[str]:
+        return four_bit_names(self.model.graph)
+
     def tensor(self, stored: TensorProto) -> Tensor:
         """Reads a tensor into new memory, from the model's file or from its external data."""
+        if stored.data_type in FOUR_BITS:
+            return as_tensor(self._unpacked(stored))
         dtype = dtype_of(stored.data_type)
         with attempt(f"read tensor {brief(stored.name)}", self.path):
             layout = Layout.dense(shapes.concrete(shapes.as_shape(_shape(stored))), dtype)
@@ -93,13 +108,25 @@ class ModelFile:
 
     def array(self, stored: TensorProto) -> Array:
         """As `tensor`, but quicker for the many small values of attributes."""
-        if stored.data_location == TensorProto.EXTERNAL:
+        if stored.data_location == TensorProto.EXTERNAL or stored.data_type in FOUR_BITS:
             return self.tensor(stored).numpy()
         dtype = dtype_of(stored.data_type)
         with attempt(f"read tensor {brief(stored.name)}", self.path):
             shape = _shape(stored)
             data = _inline_bytes(stored, dtype, math.prod(shape) * dtype.itemsize)
             return np.frombuffer(data, dtype.numpy).reshape(shape)
+
+    def _unpacked(self, stored: TensorProto) -> Array:
+        """Reads 4-bit integers, which lie two to a byte in row-major order."""
+        with attempt(f"read tensor {brief(stored.name)}", self.path):
+            count, dtype = math.prod(shape := _shape(stored)), FOUR_BITS[stored.data_type]
+            if stored.data_location == TensorProto.EXTERNAL:
+                file, offset = self._locate(stored, (count + 1) // 2)
+                file.seek(offset)
+                data = file.read((count + 1) // 2)
+            else:
+                data = _inline_bytes(stored, dtype, (count + 1) // 2)
+            return unpack_nibbles(np.frombuffer(data, dtype.numpy))[:count].reshape(shape)
 
     def _locate(self, stored: TensorProto, nbytes: int) -> tuple[BinaryIO, int]:
         fields = {entry.key: entry.value for entry in stored.external_data}

@@ -15,10 +15,13 @@ from nnc.ir.symbols import Symbol
 
 @operator("Conv")
 def _conv(op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None) -> Symbol:
+    return op.apply(convolution_of(op, x, w), x, w, bias)
+
+
+def convolution_of(op: Op, x: Symbol, w: Symbol) -> cmd.convolution:
     strides, dilations = per_axis(op, "strides", x), per_axis(op, "dilations", x)
     padding = windows.padding(op, x, kernel_shape(op, x, w), strides, dilations)
-    command = cmd.convolution(compact(strides), padding, compact(dilations), op.attribute("group"))
-    return op.apply(command, x, w, bias)
+    return cmd.convolution(compact(strides), padding, compact(dilations), op.attribute("group"))
 
 
 @operator("ConvTranspose")

@@ -19,9 +19,9 @@ with_attributes("LRN", cmd.lrn, "size", "alpha", "beta", "bias")
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(op: Op, x: Symbol) -> Symbol:
+def softmax(op: Op, x: Symbol, opset: int | None = None) -> Symbol:
     axis = shapes.axis_of(op.attribute("axis"), x.ndim)
-    if axis == x.ndim - 1 or op.version >= 13:
+    if axis == x.ndim - 1 or (opset or op.version) >= 13:
         return _along_axis(op, x, -1 if axis == x.ndim - 1 else axis)
     # Until opset 13 it ran over all the axes from this one on.
     rows = reshaped(x, (*x.shape[:axis], dims.product(x.shape[axis:])))
@@ -30,7 +30,7 @@ def _softmax(op: Op, x: Symbol) -> Symbol:
 
 def _along_axis(op: Op, x: Symbol, axis: int) -> Symbol:
     if op.type != "Hardmax":
-        return op.apply((cmd.softmax if op.type == "Softmax" else cmd.log_softmax)(axis), x)
+        return op.apply((cmd.log_softmax if op.type == "LogSoftmax" else cmd.softmax)(axis), x)
     if x.shape[axis] == 0:
         return x
     first = op.apply(cmd.argmax(axis=axis, keepdims=False), x)

@@ -12,6 +12,7 @@ from nnc.formats.onnx.patterns import (
     attention,
     casts,
     normalization,
+    quantization,
     reshapes,
     rotary,
     softmax,
@@ -20,6 +21,7 @@ from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.ir.symbols import Symbol
 
 _PATTERNS = (
+    quantization.scaled_integer_product,
     activations.gelu,
     activations.swish,
     normalization.layer_or_rms_norm,
