@@ -93,8 +93,8 @@ class Coding(Forward):
 class quantize(Coding):
     """Rounds `x` to the nearest codes of `dtype`, with ties to even, and saturates.
 
-    NaN becomes the code 0. In a graph, a gradient passes straight through a `dequantize` of these
-    codes to `x`.
+    NaN becomes the code 0. A gradient passes straight through a `dequantize` of these codes to `x`,
+    except where they saturate.
     """
 
     dtype: Annotated[str, one_of(*(each.value for each in INTEGERS if each.itemsize <= 2))] = "int8"
@@ -120,6 +120,9 @@ class dequantize(Coding):
     length: Annotated[Any, optional(or_size(margin))] = None
     dtype: Annotated[str | None, optional(one_of(*(each.value for each in FLOATS)))] = None
     inputs = "codes, scale, offset?"
+    backward_reads = "dy, codes, scale, offset?"
+    no_gradient = "codes"
+    auxiliary = "offset"
 
     def check_parameters(self) -> None:
         super().check_parameters()

@@ -1,7 +1,8 @@
 """Stream a language model's answer to a prompt, with SmolLM2-135M-Instruct and llama.yaml.
 
 It needs `pip install "tokenizers<1" huggingface_hub ml_dtypes`, since tokenizers 1.0 has another
-interface. It downloads the model (270 MB) from huggingface.co once.
+interface. It downloads the model (270 MB) from huggingface.co once. With `--gguf`, which needs the
+gguf package, it downloads only the tokenizer.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 START, END = "<|im_start|>", "<|im_end|>"
 
 
-def download() -> tuple[str, str]:
-    weights = hf_hub_download(REPOSITORY, "model.safetensors")
+def download(weights: str | None = None) -> tuple[str, str]:
+    weights = weights or hf_hub_download(REPOSITORY, "model.safetensors")
     return weights, hf_hub_download(REPOSITORY, "tokenizer.json")
 
 
@@ -71,6 +72,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="the most to generate")
     parser.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token")
     parser.add_argument("--seed", type=int, help="for sampling")
+    parser.add_argument("--gguf", metavar="FILE", help="the same model's weights, as a GGUF file")
+    parser.add_argument("--quantize", choices=("int8", "int4"), help="multiply with integers")
     arguments = parser.parse_args()
     if not all(
         each >= 0 for each in (arguments.tokens, arguments.temperature, arguments.seed or 0)
@@ -78,8 +81,10 @@ def main() -> None:
         parser.error("--tokens, --temperature and --seed must be 0 or more")
 
     try:
-        weights, vocabulary = download()
+        weights, vocabulary = download(arguments.gguf)
         graph = nnc.load(Path(__file__).with_name("llama.yaml"), weights=weights)
+        if arguments.quantize:
+            graph = nnc.quantize(graph, arguments.quantize, activations="int8")
     except (OSError, nnc.Error) as error:
         sys.exit(str(error))
     tokenizer = Tokenizer.from_file(vocabulary)

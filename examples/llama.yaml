@@ -1,5 +1,5 @@
-# A Llama decoder that reads a Hugging Face checkpoint as it is. The defaults are the sizes of
-# HuggingFaceTB/SmolLM2-135M-Instruct, and chat.py shows how to generate text with it.
+# A Llama decoder that reads a Hugging Face checkpoint or a GGUF file as it is. The defaults are the
+# sizes of HuggingFaceTB/SmolLM2-135M-Instruct, and chat.py shows how to generate text with it.
 nnc: 1
 arguments:                          # In config.json:
   layers: 30                        # num_hidden_layers

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from nnc import cmd
 from nnc.backends.lowering.backend import find_lowering
+from nnc.backends.lowering.common.maps import unbroadcast
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
@@ -119,6 +120,33 @@ def _dequantize(
             builder.map("normalize", out, [part, builder.filled((), DType.FLOAT32, 0), step, zero])
         else:
             builder.map("centred_product", out, [part, zero, step])
+
+
+@lowerings.backward(cmd.dequantize)
+def _dequantize_backward(
+    builder: Primitives,
+    command: cmd.dequantize,
+    dy: Region,
+    codes: Region,
+    scale: Region,
+    offset: Region | None,
+    dcodes: None,
+    dscale: Region | None,
+    doffset: Region | None,
+) -> None:
+    real = compute_dtype(dy.dtype, scale.dtype)
+    steps, zero = builder.like(dy, real), offset if offset and not offset.dtype.is_float else None
+    _dequantize(builder, command, codes, builder.filled((), real, 1), zero, steps)
+    dy = builder.converted(dy, real)
+    for gradient, terms in ((dscale, builder.mapped("ewprod", real, [steps, dy])), (doffset, dy)):
+        if gradient and command.group:
+            shape = concrete(grouped_shape(dy.shape, command.axis, command.group))
+            sums = builder.scratch(shape, real)
+            for part, own in _groups(command.axis, command.group, [terms], [sums]):
+                builder.reduce("sum", own, part)
+            terms = sums
+        if gradient:
+            unbroadcast(builder, gradient, terms)
 
 
 @lowerings.forward(cmd.dynamic_quantize)

@@ -9,7 +9,8 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.builder import Builder
-from nnc.backends.reference.adapter import emit_numpy, forward, implementations
+from nnc.backends.reference.adapter import backward, emit_numpy, forward, implementations
+from nnc.backends.reference.common.sums import sum_into
 from nnc.backends.reference.convolution import convolve
 from nnc.commands.framework.base import Forward
 from nnc.commands.quantization import code_range, grouped_shape
@@ -63,22 +64,47 @@ def _quantize(
     codes[...] = values
 
 
+def _unpacked(command: cmd.dequantize, codes: Array, shape: tuple[int, ...]) -> Array:
+    if command.bits == 8:
+        return codes
+    positions = np.arange(shape[command.axis])
+    pairs = np.moveaxis(codes.take(positions // 2, command.axis), command.axis, -1)
+    return np.moveaxis(np.where(positions % 2, pairs, pairs << 4) >> 4, -1, command.axis)
+
+
 @_in_float32(cmd.dequantize)
 def _dequantize(
     command: cmd.dequantize, codes: Array, scale: Array, offset: Array | None, y: Array
 ) -> None:
-    if command.bits == 4:
-        positions = np.arange(y.shape[command.axis])
-        pairs = np.moveaxis(codes.take(positions // 2, command.axis), command.axis, -1)
-        codes = np.moveaxis(np.where(positions % 2, pairs, pairs << 4) >> 4, -1, command.axis)
     where, real = (y.shape, command.axis, command.group), np.result_type(scale, y)
-    values, scale = codes.astype(real), _spread(scale, *where)
+    values, scale = _unpacked(command, codes, y.shape).astype(real), _spread(scale, *where)
     if offset is None:
         y[...] = values * scale
     elif offset.dtype.kind == "f":
         y[...] = values * scale + _spread(offset, *where)
     else:
         y[...] = (values - _spread(offset, *where).astype(real)) * scale
+
+
+@backward(cmd.dequantize)
+def _dequantize_backward(
+    command: cmd.dequantize,
+    dy: Array,
+    codes: Array,
+    scale: Array,
+    offset: Array | None,
+    dcodes: None,
+    dscale: Array | None,
+    doffset: Array | None,
+) -> None:
+    steps = _unpacked(command, codes, dy.shape).astype(np.float64)
+    if offset is not None and offset.dtype.kind != "f":
+        steps -= _spread(offset, dy.shape, command.axis, command.group)
+    for gradient, terms in ((dscale, dy * steps), (doffset, dy)):
+        if command.group:
+            starts = range(0, dy.shape[command.axis], command.group)
+            terms = np.add.reduceat(terms, starts, command.axis)
+        sum_into(gradient, terms)
 
 
 @_in_float32(cmd.dynamic_quantize)

@@ -10,9 +10,21 @@ import warnings
 from collections.abc import Sequence
 
 import nnc
-from nnc.cli import check, commands, convert, cuda, info, profile, run, schema, show, train
+from nnc.cli import (
+    check,
+    commands,
+    convert,
+    cuda,
+    info,
+    profile,
+    quantize,
+    run,
+    schema,
+    show,
+    train,
+)
 
-_SUBCOMMANDS = (run, train, check, convert, show, profile, schema, commands, info, cuda)
+_SUBCOMMANDS = (run, train, check, convert, quantize, show, profile, schema, commands, info, cuda)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,7 +19,7 @@ from typing import cast
 from nnc import cmd
 from nnc.commands.framework import slots
 from nnc.commands.framework.base import Call, Command
-from nnc.compiler import control_gradients, tangents
+from nnc.compiler import control_gradients, straight_through, tangents
 from nnc.compiler.control_gradients import Pullback, Seeds
 from nnc.core import dims, shapes
 from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
@@ -58,10 +58,13 @@ class _ReverseMode:
         nodes = list(nodes)
         active = _downstream(nodes, wrt) & _upstream(nodes, [result for result, _ in seeds])
         backward = _Backward(self, seeds, active, _repeated_views(nodes, active - set(wrt)))
-        for index, node in reversed(list(enumerate(nodes))):
+        for index, node in reversed(list(enumerate(straight_through.bypassed(nodes)))):
             if backward.is_active(node):
                 try:
-                    nodes[index] = backward.reverse(node)
+                    if node is nodes[index]:
+                        nodes[index] = backward.reverse(node)
+                    else:
+                        backward.reverse_rounding(nodes[index], node.operands[0])
                 except Error as error:
                     raise error.within(self.context + node.title) from None
         gradients = backward.gradients(wrt)
@@ -77,7 +80,7 @@ def upstream(nodes: Sequence[Node], loss: Value, auxiliary: bool = True) -> set[
 
 
 def _upstream(nodes: Sequence[Node], losses: Iterable[Value], auxiliary: bool = True) -> set[Value]:
-    reached = set(losses)
+    reached, nodes = set(losses), straight_through.bypassed(nodes)
     for sources, results in (differentiable(node, auxiliary) for node in reversed(nodes)):
         if not reached.isdisjoint(results):
             reached.update(filter(None, sources))
@@ -86,7 +89,7 @@ def _upstream(nodes: Sequence[Node], losses: Iterable[Value], auxiliary: bool = 
 
 def _downstream(nodes: Sequence[Node], wrt: Iterable[Value]) -> set[Value]:
     reached = set(wrt)
-    for sources, results in map(differentiable, nodes):
+    for sources, results in map(differentiable, straight_through.bypassed(nodes)):
         if not reached.isdisjoint(sources):
             reached.update(value for value in results if value and value.dtype.is_float)
     return reached
@@ -226,6 +229,14 @@ class _Backward(Emitter):
             node = self._with_saved_outputs(node)
             self._add_backward(node, operation.backward, incoming, wanted)
         return node
+
+    def reverse_rounding(self, decoder: Node, x: Value) -> None:
+        """Passes the gradient of a `dequantize` to `x`, from which its codes were made."""
+        (y,), command = decoder.results, decoder.operation
+        assert isinstance(command, cmd.dequantize)
+        if dy := self._total(y):
+            mask = straight_through.unsaturated(self.apply, command, x, y, decoder.operands[1])
+            self._accumulate(x, self.apply(cmd.mul(), dy, mask))
 
     def _pass_through(
         self, add: cmd.add, wanted: list[Value | None], incoming: list[Value | None]

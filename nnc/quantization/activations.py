@@ -32,8 +32,8 @@ def product_sites(function: Function, weights: Iterable[Weight]) -> dict[Value, 
     producers, fixed = producers_of(function.nodes), constant_values(function)
     sites = {}
     for use in (use for weight in weights for use in weight.uses if not use.is_lookup):
-        if use.node.results[0] not in producers:
-            continue  # inside a branch or a loop, only the weights are quantised
+        if use.node.results[0] not in producers:  # it lies in a body
+            continue
         x = source = use.node.operands[1 - use.slot]
         while (node := producers.get(source)) and node.operation.is_view:
             source = node.operands[0]

@@ -28,19 +28,21 @@ def find_ranges(
         ends[value] = [emitter.apply(cmd.datatype_conversion(DType.FLOAT32), x) for x in extremes]
     outputs = [end for pair in ends.values() for end in pair] or function.outputs.values()
     plan = Graph.from_function(function.with_nodes(emitter.nodes).returning(*outputs)).compile()
-    ranges, count = dict.fromkeys(values, (0.0, 0.0)), 0
+    ranges, is_empty = dict.fromkeys(values, (0.0, 0.0)), True
     for count, feed in enumerate(feeds, 1):
         with error_context(f"calibration feed {count}"):
             if not isinstance(feed, Mapping):
                 raise ParameterError(
                     f"it must map the inputs' names to arrays, found {brief(feed)}"
                 )
-            found = plan.run(feed)
+            if feed and all(0 in getattr(x, "shape", ()) for x in feed.values()):
+                continue
+            found, is_empty = plan.run(feed), False
             for value, pair in ends.items():
                 low, high = (float(found[end.name].item()) for end in pair)
                 if not (math.isfinite(low) and math.isfinite(high)):
                     raise GraphError(f"with it, {value.name!r} holds NaN or an infinity")
                 ranges[value] = min(ranges[value][0], low), max(ranges[value][1], high)
-    if not count:
-        raise ParameterError("calibration is empty: give at least one feed", "calibration")
+    if is_empty:
+        raise ParameterError("calibration is empty: give at least one sample", "calibration")
     return ranges

@@ -56,7 +56,11 @@ def fold_into_weights(function: Function, weights: Iterable[Weight]) -> Function
         while name in taken:
             name += "'"
         taken.add(name)
-        variable = Variable(tensors[value].read_only(), model.trainable)
+        variable = Variable(
+            tensors[value].read_only(),
+            model.trainable,
+            model.variable.aliases if model.variable else (),
+        )
         stored[value] = Value(name, value.spec, Kind.PARAMETER, variable)
     read = {value for node in rest.nodes for value in node.operands} | set(rest.results)
     variables = [*(value for value in rest.variables if value in read), *stored.values()]

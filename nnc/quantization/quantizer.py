@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from nnc.commands.framework.parameters import checked, count, one_of, optional
+from nnc.compiler.parameter_groups import matching, with_aliases
+from nnc.compiler.passes.bodies import has_bodies, transform_bodies
 from nnc.core import shapes
-from nnc.core.errors import GraphError, ParameterError, brief, error_context, suggestion
+from nnc.core.errors import GraphError, ParameterError, brief, error_context
 from nnc.graph.graph import Graph
 from nnc.ir.function import Function
 from nnc.ir.values import Kind, Value
@@ -23,6 +24,7 @@ from nnc.quantization.weights import Weight, find_weights
 WEIGHT_FORMATS = ("float16", "bfloat16", "int8", "int4")
 ACTIVATION_FORMATS = ("bfloat16", "int8")
 Feeds: TypeAlias = Iterable[Mapping[str, Any]]
+Chooser: TypeAlias = Callable[[Function], list[Weight]]
 
 
 def quantize(
@@ -67,12 +69,8 @@ def quantize(
             ranges = find_ranges(function, values, calibration)
             function = rounded.quantize_statically(function, sites, ranges)
         function = replace_weights(function, progress(choose(function)), form)
-        if activations and calibration is None:
-            sites = rounded.product_sites(function, chosen := choose(function))
-            if activations == "int8":
-                function = rounded.quantize_dynamically(function, sites, chosen)
-            else:
-                function = rounded.round_to_bfloat16(function, sites)
+        if activations:
+            function = _rounded_in_each_run(function, activations, choose)
         return Graph.from_function(_detached(function, original))
 
 
@@ -87,19 +85,28 @@ def _check_calibration(calibration: object, activations: str | None) -> None:
         )
 
 
-def _chooser(function: Function, exclude: object) -> Callable[[Function], list[Weight]]:
+def _chooser(function: Function, exclude: object) -> Chooser:
     """Returns a function that lists the weights which no pattern excludes."""
-    names = [value.name for value in function.variables]
-    names += [weight.value.name for weight in find_weights(function) if weight.decoder]
-    excluded: set[str] = set()
-    for pattern in exclude if isinstance(exclude, set | frozenset) else shapes.listed(exclude):
-        if not isinstance(pattern, str):
-            raise GraphError(f"a pattern must be text, found {brief(pattern)}")
-        matches = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not matches:
-            raise GraphError(f"no parameter matches {pattern!r}{suggestion(pattern, names)}")
-        excluded.update(matches)
+    names = with_aliases(function.variables)
+    names |= {w.value: (w.value.name, *w.aliases) for w in find_weights(function)}
+    patterns = exclude if isinstance(exclude, set | frozenset) else shapes.listed(exclude)
+    excluded = {value.name for pattern in patterns for value in matching(pattern, names)}
     return lambda each: [w for w in find_weights(each) if w.value.name not in excluded]
+
+
+def _rounded_in_each_run(function: Function, activations: str, choose: Chooser) -> Function:
+    """Rounds the operands that calibration has not. It cannot see into branches and loops."""
+    if has_bodies(function):
+        # Making every value an output keeps the nodes that no output needs.
+        whole = dataclasses.replace(function, outputs=function.values)
+        whole = transform_bodies(
+            whole, lambda body: _rounded_in_each_run(body, activations, choose)
+        )
+        function = function.with_nodes(whole.nodes)
+    sites = rounded.product_sites(function, weights := choose(function))
+    if activations == "int8":
+        return rounded.quantize_dynamically(function, sites, weights)
+    return rounded.round_to_bfloat16(function, sites)
 
 
 def _detached(function: Function, original: Function) -> Function:
@@ -114,7 +121,9 @@ def _detached(function: Function, original: Function) -> Function:
     def copy(value: Value) -> Value:
         variable = value.variable
         if variable in shared and variable and value.kind is not Kind.BOUND:
-            variable = Variable(variable.tensor.copy("cpu").read_only(), value.trainable)
+            variable = Variable(
+                variable.tensor.copy("cpu").read_only(), value.trainable, variable.aliases
+            )
         # A checkpoint of the imported model does not fit this graph, so the origins go.
         return Value(value.name, value.spec, value.kind, variable)
 

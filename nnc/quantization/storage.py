@@ -113,7 +113,9 @@ def _array(weight: Weight) -> Array:
 
 def _variable(name: str, tensor: Tensor, weight: Weight, trainable: bool = False) -> Value:
     kind = Kind.CONSTANT if weight.value.kind is Kind.CONSTANT else Kind.PARAMETER
-    return Value(name, tensor.layout.spec, kind, Variable(tensor.read_only(), trainable))
+    return Value(
+        name, tensor.layout.spec, kind, Variable(tensor.read_only(), trainable, weight.aliases)
+    )
 
 
 def _narrowed(weight: Weight, dtype: DType) -> Value:

@@ -15,7 +15,7 @@ from nnc.ir.control import all_nodes
 from nnc.ir.function import Function
 from nnc.ir.interpreter import dense_layout
 from nnc.ir.nodes import Node
-from nnc.ir.values import Kind, Value
+from nnc.ir.values import Kind, Value, variable_of
 
 _STORED = (Kind.PARAMETER, Kind.CONSTANT)
 
@@ -48,6 +48,12 @@ class Weight:
     uses: list[Use]
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """The further names by which patterns may choose it."""
+        stored = self.decoder.operands[0] if self.decoder else self.value
+        return variable_of(stored).aliases
+
+    @property
     def main_use(self) -> Use:
         """The use that decides the format. Products are choosier than lookups."""
         return min(self.uses, key=lambda use: use.is_lookup)
@@ -63,6 +69,7 @@ def producers_of(nodes: Sequence[Node]) -> dict[Value | None, Node]:
 
 
 def find_weights(function: Function) -> list[Weight]:
+    """The uses include those in the bodies of branches and loops, as copies of their nodes."""
     nodes, outermost = list(all_nodes(function.nodes)), producers_of(function.nodes)
     producers, weights = producers_of(nodes), dict[Value, Weight]()
     for node in nodes:

@@ -14,8 +14,10 @@ from collections.abc import Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
+from nnc import cmd
 from nnc.backends.streams import Stream
 from nnc.commands.framework.base import Command
+from nnc.compiler import straight_through
 from nnc.core import recording
 from nnc.core.errors import OperandError
 from nnc.core.layout import Layout
@@ -25,6 +27,8 @@ from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.transforms import regions, replay, steps
 from nnc.transforms.steps import CONSTANT, Entry, Step
+
+_CODERS = frozenset((*straight_through.ENCODERS, cmd.dequantize))
 
 
 class Tape:
@@ -41,6 +45,8 @@ class Tape:
         self._saved_at: defaultdict[int, list[int]] = defaultdict(list)
         self._indexed = 0
         self._crosses_devices = False
+        # For each storage of codes, their layout and a copy of the tensor that they stand for.
+        self._quantized: dict[Storage, tuple[Layout, Tensor]] = {}
 
     def watch(self, tensor: Tensor) -> int:
         """Starts to record `tensor`, which is all of its storage, and returns its value."""
@@ -61,6 +67,7 @@ class Tape:
     def clear(self) -> None:
         """Frees the saved tensors, which an exception's traceback would otherwise keep."""
         self._saved.clear()
+        self._quantized.clear()
 
     def execute(
         self,
@@ -70,6 +77,8 @@ class Tape:
         backend: str | None,
         stream: Stream | None,
     ) -> tuple[Any, ...]:
+        if type(command) in _CODERS and (coded := self._code(command, inputs, outputs, backend)):
+            return coded
         recorders[self._thread] = self._outer
         try:
             # Small calls spend most of their time here, so one loop gathers all that is needed.
@@ -141,6 +150,34 @@ class Tape:
                 "a plan or an optimiser would lose a gradient that is being recorded: call a "
                 "graph itself, as in graph(x), or call detach() first"
             )
+
+    def _code(
+        self, command: Command, inputs: list[Any], outputs: list[Any] | None, backend: str | None
+    ) -> tuple[Any, ...]:
+        """Applies the straight-through estimator. Returns () if it does not concern the call."""
+
+        def apply(each: Command, *operands: Tensor) -> Tensor:
+            return cmd_exec(each, list(operands), backend=backend)[0]
+
+        if not (inputs and isinstance(first := inputs[0], Tensor)):
+            return ()
+        if not isinstance(command, cmd.dequantize):
+            if not self._regions.find(first.storage):
+                return ()
+            with recording.using(self._outer):
+                results = cmd_exec(command, inputs, outputs, backend=backend)
+            self._quantized[results[0].storage] = results[0].layout, apply(cmd.scalar_mul(1), first)
+            return results
+        layout, x = self._quantized.get(first.storage, (None, first))
+        if layout != first.layout:
+            return ()
+        with recording.using(self._outer):
+            y = apply(command, *inputs)
+            if y.layout.spec != x.layout.spec:
+                return ()
+            mask = straight_through.unsaturated(apply, command, x, y, inputs[1])
+        self._regions.bind(y.storage, self._value_of(apply(cmd.mul(), x, mask)), y.layout)
+        return cmd_exec(cmd.data_transfer(), [y], outputs) if outputs else (y,)
 
     def _write(
         self,

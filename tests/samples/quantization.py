@@ -48,7 +48,10 @@ def halves(top):
 
 
 def decoded_terms(trial):
-    """Only a minimum can cancel."""
+    """In the forward only a minimum can cancel. The backward sums gradients times codes."""
+    if trial.command.is_backward:
+        dy, reach = np.nan_to_num(trial.named["dy"]), float(np.iinfo(trial.inputs[1].dtype).max)
+        return [None, *(factor * np.abs(dy).sum() for factor in (reach, 1))]
     offset = np.abs(np.nan_to_num(trial.named.get("offset", 0), posinf=0, neginf=0))
     return [np.abs(trial.expected[0]) + 2 * np.max(offset, initial=0)]
 
@@ -89,7 +92,10 @@ samples(
         Case(cmd.dequantize(), codes((0, 3)), scales((3,))),
         Case(cmd.dequantize(), codes((3, 5), "uint8"), scales(()), codes((), "uint8")),
         Case(cmd.dequantize(), codes((2, 3, 4)), scales((3, 1)), codes((3, 1))),
-        *(Case(cmd.dequantize(dtype=y), codes((5,), "int32"), scales((5,))) for y in FLOATS),
+        *(
+            Case(cmd.dequantize(dtype=y), codes((5,), "int32"), scales((5,)), smooth=y == "float64")
+            for y in FLOATS
+        ),
         Case(cmd.dequantize(group=3), codes((2, 7)), scales((2, 3)), (2, 3)),
         Case(cmd.dequantize(4, 0, 2, 5), codes((3, 3)), scales((3, 3)), zero_points(())),
         Case(cmd.dequantize(4), codes((3, 3), "uint8"), scales((3, 1))),
