@@ -24,6 +24,7 @@ from nnc.core.dtypes import Array
 from nnc.core.errors import DeviceError, Error, FileError, GraphError, brief
 from nnc.formats.files import attempt
 from nnc.formats.onnx.constant_propagation import DEPENDS_ON_DATA, InputValues
+from nnc.formats.onnx.four_bits import FOUR_BITS
 from nnc.formats.onnx.importer import import_model
 from nnc.formats.onnx.model_file import ModelFile
 from nnc.graph.graph import Graph
@@ -65,6 +66,10 @@ class PreparedModel(base.BackendRep):
         stored = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [value.name for value in model.graph.input if value.name not in stored]
         self._outputs = [value.name for value in model.graph.output]
+        declared = (*model.graph.input, *model.graph.output)
+        codes = {value.name: value.type.tensor_type.elem_type for value in declared}
+        # A graph holds these in 8 bits.
+        self._four_bits = {name: code for name, code in codes.items() if code in FOUR_BITS}
         self._results = base.namedtupledict("Outputs", self._outputs)
         self._needed: set[str] = set()
         self._plan = functools.lru_cache(_MOST_IMPORTS)(
@@ -80,10 +85,13 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """Takes arrays in order or by name. The results can be indexed in both ways."""
         feed = self._named(inputs)
-        results = self._plan_for(feed).run(feed)
-        arrays: tuple[Array, ...] = self._results(
-            *(results[name].to("cpu").numpy() for name in self._outputs)
-        )
+        for name in self._four_bits.keys() & feed.keys():
+            feed[name] = np.asarray(feed[name]).astype(FOUR_BITS[self._four_bits[name]].numpy)
+        results = {name: y.to("cpu").numpy() for name, y in self._plan_for(feed).run(feed).items()}
+        for name in self._four_bits.keys() & results.keys():
+            dtype = helper.tensor_dtype_to_np_dtype(self._four_bits[name])
+            results[name] = results[name].astype(dtype)
+        arrays: tuple[Array, ...] = self._results(*(results[name] for name in self._outputs))
         return arrays
 
     def _named(self, inputs: Any) -> dict[str, Any]:

@@ -21,8 +21,7 @@ from nnc.formats.onnx.constant_propagation import InputValues
 from nnc.formats.onnx.importer import OPERATORS, import_model
 from tests.onnx.models import commands, peer
 
-LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT[24]")
-QUANTISATION = re.compile(r"[Qq]uantize|QLinear|Integer$")
+LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT2")
 # Their answers are NumPy's random numbers.
 DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
 RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
@@ -46,11 +45,9 @@ def interface(case):
 
 
 def is_in_scope(case):
-    dtypes = (onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case))
-    operators = (node.op_type for node in nodes_of(case.model.graph))
-    return not any(map(LEFT_OUT_DTYPES.fullmatch, dtypes)) and not any(
-        QUANTISATION.search(name) for name in (*operators, case.name)
-    )
+    dtypes = {onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case)}
+    casts_four_bits = dtypes & {"INT4", "UINT4"} and "cast" in case.name
+    return not (casts_four_bits or any(map(LEFT_OUT_DTYPES.fullmatch, dtypes)))
 
 
 def is_supported(case):
@@ -58,7 +55,7 @@ def is_supported(case):
     opset = max(each.version for each in case.model.opset_import)
     try:
         for declared in interface(case):
-            model_file.dtype_of(declared.tensor_type.elem_type)
+            model_file.held_as(declared.tensor_type.elem_type)
     except nnc.Error:
         return False
     return all(
@@ -157,11 +154,12 @@ def test_with_a_named_size_after_conversion(tmp_path):
 
         check(case, run)
 
-    # The expansions only repeat the same few operators at length.
+    # The expansions only repeat the same few operators at length. A plan has no 4-bit tensors.
     chosen = [
         name
         for name, case in cases().items()
-        if is_supported(case) and not ("_expanded" in name or RANDOM.fullmatch(name))
+        if is_supported(case)
+        and not (re.search("_expanded|int4", name) or RANDOM.fullmatch(name))
     ]
     assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
 

@@ -57,7 +57,7 @@ def check_roughly(path, feed, error):
 IN = "(uint8[2,4,5,6] x, uint8[2,4,5,6] v, bool[6] c) => (uint8[] y)"
 ON_CODES = [
     "QLinearAdd(x, s, z, v, t, z, wide, z)",
-    "QLinearAdd(x, s, , v, t, , wide, zero)",
+    "QLinearSigmoid(x, s, , fine)",
     "QLinearMul(x, s, z, v, t, z, wide, z)",
     "QLinearSigmoid(x, s, z, fine, zero)",
     "QLinearLeakyRelu<alpha=0.2>(x, s, z, t, z)",
