@@ -81,7 +81,9 @@ def layer_errors(original: Graph, small: Graph, feeds: Sequence[Feed]) -> dict[s
                 inputs = tuple(x and operands[x] for x in node.inputs)
                 emitter.nodes.append(Node(node.operation, inputs, (exact,)))
                 error = emitter.apply(cmd.sub(), y, exact)
-                norms.append((weight.value.name, _norm(emitter, error), _norm(emitter, exact)))
+                # An exporter numbers the weights that it transposes, but their aliases say more.
+                name = (weight.value.name, *weight.aliases)[-1 if "::" in weight.value.name else 0]
+                norms.append((name, _norm(emitter, error), _norm(emitter, exact)))
     if not norms:
         return {}
     outputs = [value for _, *pair in norms for value in pair]

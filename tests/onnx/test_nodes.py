@@ -47,7 +47,8 @@ def interface(case):
 def is_in_scope(case):
     dtypes = {onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case)}
     casts_four_bits = dtypes & {"INT4", "UINT4"} and "cast" in case.name
-    return not (casts_four_bits or any(map(LEFT_OUT_DTYPES.fullmatch, dtypes)))
+    is_other_gguf = re.search("packed_(iq4_nl|mxfp4|empty)", case.name)  # the last one is Q2_K
+    return not (casts_four_bits or is_other_gguf or any(map(LEFT_OUT_DTYPES.fullmatch, dtypes)))
 
 
 def is_supported(case):
@@ -154,12 +155,12 @@ def test_with_a_named_size_after_conversion(tmp_path):
 
         check(case, run)
 
-    # The expansions only repeat the same few operators at length. A plan has no 4-bit tensors.
+    # The expansions only repeat the same few operators at length. A plan takes no packed inputs.
     chosen = [
         name
         for name, case in cases().items()
         if is_supported(case)
-        and not (re.search("_expanded|int4", name) or RANDOM.fullmatch(name))
+        and not (re.search("_expanded|int4|dequantizepacked", name) or RANDOM.fullmatch(name))
     ]
     assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
 

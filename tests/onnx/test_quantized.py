@@ -291,3 +291,19 @@ def test_refusals(call, message, tmp_path):
     text = f"(float[2,32] x) => (float[] y) {{ y = {call} }}"
     with pytest.raises(nnc.Error, match=message):
         nnc.load(write_both(tmp_path, text, b=codes(5, 2, 8), s=scales(10)))
+
+
+def test_attention_is_recognised_after_the_conversion_that_4_bits_need(tmp_path):
+    text = """(float[n,2,5,4] q, float[n,2,4,5] k, float[n,2,5,4] v) => (float[n,2,5,4] y) {
+        scores = MatMul(q, k)
+        weights = Softmax<axis=3>(scores)
+        y = MatMul(weights, v)
+    }"""
+    model = onnx.load(path := write(tmp_path, text, 11))
+    model.graph.input[0].type.tensor_type.ClearField("shape")  # so that it cannot tell the rank
+    model = onnx.version_converter.convert_version(model, 21)
+    assert "Flatten" in [node.op_type for node in model.graph.node]
+    model.graph.input[0].type.CopyFrom(model.graph.input[2].type)
+    onnx.save(model, path)
+    graph = check(path, {"q": noise(3, 2, 5, 4), "k": noise(3, 2, 4, 5), "v": noise(3, 2, 5, 4)})
+    assert commands(graph) == ["scaled_dot_product_attention"]

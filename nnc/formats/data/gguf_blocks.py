@@ -6,13 +6,16 @@ float32 holds exactly. Codes of 5 and 6 bits take a byte each.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnc import cmd
 from nnc.core.dtypes import Array
+from nnc.core.errors import ShapeError
+from nnc.core.shapes import format_shape
 from nnc.ir.quantized import Quantized, pack_nibbles
 
 # The bits of a code, and then the codes, scales and minimums, each with one row for each block.
@@ -53,30 +56,53 @@ def _with_k_scales(blocks: Array, bits: int, codes: Array) -> _Fields:
     return bits, codes, scale, -minimum
 
 
+def _q4_0(blocks: Array) -> _Fields:
+    return 4, _planes(blocks[:, 2:], 4, 16).view(np.int8) - 8, _half(blocks, 0), None
+
+
+def _q5_0(blocks: Array) -> _Fields:
+    return 8, _five_bits(blocks[:, 2:]).view(np.int8) - 16, _half(blocks, 0), None
+
+
+def _q5_k(blocks: Array) -> _Fields:
+    codes = _planes(blocks[:, 48:], 4, 32) | _planes(blocks[:, 16:48], 1, 32) << 4
+    return _with_k_scales(blocks, 8, codes)
+
+
 def _q6_k(blocks: Array) -> _Fields:
     codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
     scale = _half(blocks, 208).astype(np.float32) * blocks[:, 192:208].view(np.int8)
     return 8, codes.view(np.int8) - 32, scale, None
 
 
-TYPES: Mapping[str, Callable[[Array], _Fields]] = {
-    "Q8_0": lambda b: (8, b[:, 2:].view(np.int8), _half(b, 0), None),
-    "Q4_0": lambda b: (4, _planes(b[:, 2:], 4, 16).view(np.int8) - 8, _half(b, 0), None),
-    "Q4_1": lambda b: (4, _planes(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2)),
-    "Q4_K": lambda b: _with_k_scales(b, 4, _planes(b[:, 16:], 4, 32)),
-    "Q5_0": lambda b: (8, _five_bits(b[:, 2:]).view(np.int8) - 16, _half(b, 0), None),
-    "Q5_1": lambda b: (8, _five_bits(b[:, 4:]), _half(b, 0), _half(b, 2)),
-    "Q5_K": lambda b: _with_k_scales(
-        b, 8, _planes(b[:, 48:], 4, 32) | _planes(b[:, 16:48], 1, 32) << 4
-    ),
-    "Q6_K": _q6_k,
+class BlockType(NamedTuple):
+    numbers: int
+    nbytes: int
+    split: Callable[[Array], _Fields]
+
+
+TYPES: Mapping[str, BlockType] = {
+    "Q8_0": BlockType(32, 34, lambda b: (8, b[:, 2:].view(np.int8), _half(b, 0), None)),
+    "Q4_0": BlockType(32, 18, _q4_0),
+    "Q4_1": BlockType(32, 20, lambda b: (4, _planes(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
+    "Q4_K": BlockType(256, 144, lambda b: _with_k_scales(b, 4, _planes(b[:, 16:], 4, 32))),
+    "Q5_0": BlockType(32, 22, _q5_0),
+    "Q5_1": BlockType(32, 24, lambda b: (8, _five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))),
+    "Q5_K": BlockType(256, 176, _q5_k),
+    "Q6_K": BlockType(256, 210, _q6_k),
 }
 
 
-def from_blocks(kind: str, blocks: Array, shape: tuple[int, ...]) -> Quantized:
-    """Converts the bytes of a tensor of `shape`, which come as one row for each block."""
+def from_blocks(kind: str, data: Array, shape: tuple[int, ...]) -> Quantized:
+    """Converts the bytes of a tensor of `shape`."""
+    numbers, nbytes, split = TYPES[kind]
+    if not shape or shape[-1] % numbers or data.size != math.prod(shape) // numbers * nbytes:
+        raise ShapeError(
+            f"{data.size} bytes of {kind}, which takes {nbytes} for each {numbers} numbers of a "
+            f"row, do not make the shape {format_shape(shape)}"
+        )
     with np.errstate(invalid="ignore"):
-        bits, codes, scale, minimum = TYPES[kind](blocks)
+        bits, codes, scale, minimum = split(data.reshape(-1, nbytes))
     group = codes.shape[1] // scale.shape[1]
     codes, groups = np.ascontiguousarray(codes).reshape(shape), (*shape[:-1], shape[-1] // group)
     return Quantized(

@@ -138,10 +138,7 @@ def _read_entry(
         _pair_halves(data.numpy(), shape[0], heads)
     if kind in _PLAIN_TYPES:
         return Tensor(data.storage, Layout.dense(shape, dtype), 0, True)
-    from gguf import GGML_QUANT_SIZES
-
-    blocks = data.numpy().reshape(-1, GGML_QUANT_SIZES[entry.tensor_type][1])
-    return gguf_blocks.from_blocks(kind, blocks, shape)
+    return gguf_blocks.from_blocks(kind, data.numpy(), shape)
 
 
 def _pair_halves(data: Array, rows: int, heads: int) -> None:

@@ -91,9 +91,7 @@ class WeightLoader:
         if dtype is symbol.dtype:
             return symbol
         convert = cmd.datatype_conversion(dtype)
-        return self._graph.reuse(
-            (convert, symbol), lambda: self._graph.add(convert, [symbol])
-        )
+        return self._graph.reuse((convert, symbol), lambda: self._graph.add(convert, [symbol]))
 
     def first_state(self, name: str, fields: Map, prefix: str) -> Tensor | None:
         """Returns the contents with which a state starts, or one number for all of its elements."""

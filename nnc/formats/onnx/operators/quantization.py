@@ -9,9 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 from nnc import cmd
+from nnc.commands.framework import rules
 from nnc.core import shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
+from nnc.formats.data import gguf_blocks
 from nnc.formats.onnx.converter import Op, operator
 from nnc.formats.onnx.four_bits import FOUR_BITS
 from nnc.formats.onnx.model_file import dtype_of, held_as
@@ -103,6 +105,16 @@ def _quantize(op: Op, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> S
     if code in FOUR_BITS or op.has_four_bits(2):
         return op.apply(cmd.clamp(*((-8, 7) if dtype is DType.INT8 else (0, 15))), codes)
     return codes
+
+
+@operator("DequantizePacked", since=29)
+def _dequantize_packed(op: Op, x: Symbol) -> Symbol:
+    formats = {f"gguf:{kind.lower()}": kind for kind in gguf_blocks.TYPES}
+    kind, shape = formats[op.choice("format", *formats)], shapes.as_shape(op.attribute("shape"))
+    rules.common_dtype([DType.UINT8], x=x.spec)
+    command, *parts = gguf_blocks.from_blocks(kind, op.array(x, "x"), shapes.concrete(shape))
+    y = op.apply(command, *(rearranged(op, x, part) for part in parts if part is not None))
+    return op.cast(y, dtype_of(code)) if (code := op.attribute("output_dtype")) else y
 
 
 @operator("DynamicQuantizeLinear", since=11)

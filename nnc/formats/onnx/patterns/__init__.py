@@ -35,6 +35,7 @@ _PATTERNS = (
     rotary.by_pairs,
     rotary.partial,
     reshapes.flattened_gemm,
+    reshapes.flattened_softmax,
 )
 
 

@@ -28,3 +28,17 @@ def flattened_gemm(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
                 command, x if x.shape == shape else x.reshape(shape), w, *bias
             )
     return None
+
+
+def flattened_softmax(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
+    """Removes the reshapes that ONNX's version converter puts around a softmax of the last axis.
+
+    They would hide an attention.
+    """
+    for weights in matcher.inputs(y, Reshape):
+        for rows in matcher.inputs(weights, cmd.softmax(-1)):
+            for x in matcher.inputs(rows, Reshape):
+                is_same = x.shape == y.shape and x.shape[-1:] == rows.shape[-1:]
+                if is_same and matcher.has_one_reader(weights):
+                    return matcher.builder.apply(cmd.softmax(-1), x)
+    return None
