@@ -7,7 +7,9 @@
 #include "cuda_runtime.h"
 
 #define INLINE static inline
-typedef double real;
+#define NNC_REAL_F64
+#include "shared/real.h"
+// This needs the `real` of the line above.
 #include "shared/elements.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
