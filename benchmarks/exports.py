@@ -173,6 +173,24 @@ def minilm() -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
+def optimised_minilm(optimiser: str) -> Path:
+    """Returns MiniLM as ONNX Runtime's "session" or its "transformers" optimiser saves it."""
+    import onnxruntime
+
+    def save(path: Path) -> None:
+        if optimiser == "transformers":
+            from onnxruntime.transformers.optimizer import optimize_model
+
+            optimize_model(str(minilm())).save_model_to_file(str(path))
+            return
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(path)
+        onnxruntime.InferenceSession(minilm(), options)
+
+    return _saved_once(f"minilm-{optimiser}", save)
+
+
 def export(subject: Subject, exporter: str, path: Path) -> None:
     network, example, named, outputs = subject
     options: dict[str, Any] = {"dynamo": False, "dynamic_axes": named, "opset_version": 17}
@@ -213,12 +231,16 @@ def pretrained(name: str, exporter: str = "dynamo") -> Path:
 
 
 def _exported(name: str, subject: Callable[[], Subject], exporter: str) -> Path:
-    folder = CACHE / f"{name}-{exporter}"
+    return _saved_once(f"{name}-{exporter}", lambda path: export(subject(), exporter, path))
+
+
+def _saved_once(name: str, save: Callable[[Path], None]) -> Path:
+    folder = CACHE / name
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as draft:
             torch.manual_seed(0)
             (made := Path(draft, "model")).mkdir()
-            export(subject(), exporter, made / "model.onnx")
+            save(made / "model.onnx")
             made.rename(folder)
     return folder / "model.onnx"

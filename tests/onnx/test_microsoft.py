@@ -277,6 +277,27 @@ def test_group_query_attention_with_optional_inputs(attributes, arguments, extra
     check_node(tmp_path, fused(f"y, nk, nv = {call}"), **inputs)
 
 
+@pytest.mark.parametrize("capacity", [3, 5])
+def test_a_sliding_cache_evicts_the_same_tokens(capacity, tmp_path):
+    options = "num_heads=4, kv_num_heads=2, local_window_size=3, sliding_window_cache=1"
+    node = fused(f"y, nk, nv = GroupQueryAttention<{options}>(q, k, v, pk, pv, last, total)")
+    named = {"q": "1, s, 64", "k": "1, s, 32", "v": "1, s, 32"}
+    named |= dict.fromkeys(("pk", "pv"), "1, 2, c, 16")
+    cache, length, plan = dict.fromkeys(("pk", "pv"), noise(1, 2, capacity, 16)), 0, None
+    for step, count in enumerate((2, 1, 1, 1, 1, 6, 1, 2, 1)):
+        length += count
+        feed = {"q": noise(1, count, 64), "last": int32([length - 1]), "total": int32(length)}
+        feed |= cache | {name: noise(1, count, 32, seed=ord(name) * step) for name in "kv"}
+        if not plan:
+            path, _ = write_node(tmp_path, node, named=named, **feed)
+            plan, session = nnc.load(path).compile(), peer(path)
+        found = {name: each.numpy() for name, each in plan.run(feed).items()}
+        expected, keys, _ = session.run(None, feed)
+        assert_close(found["y"], expected)
+        assert_close(found["nk"][:, :, : min(length, 3)], keys[:, :, : min(length, 3)])
+        cache = {"pk": found["nk"], "pv": found["nv"]}
+
+
 def write_decoder(folder, layers=2):
     """A Llama in the form that ONNX Runtime's model builder gives it."""
     angles = np.arange(32, dtype=np.float32)[:, None] * 0.3 ** np.arange(8, dtype=np.float32)

@@ -96,13 +96,27 @@ def _group_query_attention(
         if not (cosines and sines):
             raise OperandError("do_rotary needs cos_cache and sin_cache")
         q, k = _rotated(op, [q, k], position_ids or positions, cosines, sines, interleaved)
-    total = op.number_or_size(total_length, "total_sequence_length")
-    if past_key and past_value:
-        k, v = (
-            _cached(op, past_key, k, positions, total),
-            _cached(op, past_value, v, positions, total),
-        )
     present = k, v
+    if op.attribute("sliding_window_cache"):
+        if not (past_key and past_value) or bias or op.attribute("local_window_size") < 1:
+            raise ParameterError(
+                "sliding_window_cache needs a past, a window and no attention_bias"
+            )
+        # The step works on the cache followed by the new tokens, and keeps the latest of both.
+        capacity = dims.larger(past_key.shape[2], op.attribute("local_window_size"))
+        evicted = _evicted(op, op.apply(cmd.sub(), first, op.constant(1, _INDEX)), capacity)
+        dropped = op.apply(cmd.sub(), _evicted(op, last, capacity), evicted)
+        positions, last = (op.apply(cmd.sub(), each, evicted) for each in (positions, last))
+        k = _cached(op, past_key, k, positions, capacity + queries)
+        v = _cached(op, past_value, v, positions, capacity + queries)
+        kept = op.apply(cmd.add(), dropped, op.make(cmd.arange(), (capacity,), _INDEX))
+        places = _places(op, k, op.apply(cmd.min(), kept, last))
+        present = op.apply(cmd.gather_nd(), k, places), op.apply(cmd.gather_nd(), v, places)
+    elif past_key and past_value:
+        total = op.number_or_size(total_length, "total_sequence_length")
+        k = _cached(op, past_key, k, positions, total)
+        v = _cached(op, past_value, v, positions, total)
+        present = k, v
     if bias:  # it covers the keys in use, and not the whole of a larger buffer
         k, v = (each[:, :, : bias.shape[-1]] for each in present)
 
@@ -119,7 +133,7 @@ def _group_query_attention(
 
 def _refuse_other_caches(op: Op, *inputs: Symbol | None) -> None:
     op.choice("k_quant_type", "NONE"), op.choice("v_quant_type", "NONE")
-    op.choice("sliding_window_cache", 0), op.attribute("kv_cache_bit_width")
+    op.attribute("kv_cache_bit_width")
     if any(inputs):
         raise ParameterError("k_scale, v_scale and query_seqlens are not supported")
 
@@ -143,18 +157,34 @@ def _normalized(op: Op, x: Symbol, scale: Symbol | None, name: str) -> Symbol:
 
 def _cached(op: Op, past: Symbol, new: Symbol, positions: Symbol, total: Size) -> Symbol:
     """Writes `new` into the cache, which first grows to `total` unless it is a larger buffer."""
-    batch, heads, queries, depth = new.shape
+    batch, heads, _, depth = new.shape
     rules.require_shape("the past", past.spec, (batch, heads, *past.shape[2:3], depth))
     room = (batch, heads, dims.larger(total - past.shape[2], 0), depth)
     if room[2] != 0:
         past = op.apply(cmd.concat(2), past, op.constant(0, new.dtype).expand(room))
+    return op.apply(cmd.scatter_nd(), past, _places(op, new, positions), new)
+
+
+def _places(op: Op, cache: Symbol, positions: Symbol) -> Symbol:
+    """Returns the indices (row, head, position) of each row's `positions`, for all heads."""
+    batch, heads, count = *cache.shape[:2], positions.shape[1]
     parts = (
         op.make(cmd.arange(), (batch,), _INDEX)[:, None, None, None],
         op.make(cmd.arange(), (heads,), _INDEX)[:, None, None],
         positions[:, None, :, None],
     )
-    places = op.apply(cmd.concat(-1), *(part.expand(batch, heads, queries, 1) for part in parts))
-    return op.apply(cmd.scatter_nd(), past, places, new)
+    return op.apply(cmd.concat(-1), *(part.expand(batch, heads, count, 1) for part in parts))
+
+
+def _evicted(op: Op, last: Symbol, capacity: Size) -> Symbol:
+    """Counts the tokens that have left a sliding cache once it has taken position `last`.
+
+    A full cache evicts all but one less than a window, so tokens leave in blocks of one size.
+    """
+    window = op.attribute("local_window_size")
+    block = op.constant(capacity - window + 1, _INDEX)
+    beyond = op.apply(cmd.clamp(min=0), op.apply(cmd.add(), last, op.constant(1 - window, _INDEX)))
+    return op.apply(cmd.mul(), op.apply(cmd.trunc_div(), beyond, block), block)
 
 
 def _visible_keys(op: Op, positions: Symbol, last: Symbol, keys: Size) -> list[Symbol]:
