@@ -25,6 +25,8 @@ LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT2")
 # Their answers are NumPy's random numbers.
 DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_default_mask")}
 RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
+# Where the answer is exactly 0, these expect the rounding error of NumPy's float32 FFT, 1.9e-7.
+INEXACT = ("dft_inverse", "dft_inverse_opset19")
 LEAST_SUPPORTED = 1400
 
 
@@ -102,13 +104,18 @@ def test_every_case_is_answered_or_refused(target):
         return onnx_backend.prepare(case.model, target.device, backend=target.backend).run
 
     assert sum(map(is_supported, cases().values())) >= LEAST_SUPPORTED
-    answerable = [name for name in cases() if not RANDOM.fullmatch(name)]
+    answerable = [name for name in cases() if not (RANDOM.fullmatch(name) or name in INEXACT)]
     failed = failures(answerable, lambda case: check(case, prepare(case)))
     assert not [
         f"{name}: {error!r:.300}"
         for name, error in failed.items()
         if is_supported(cases()[name]) or not isinstance(error, nnc.FileError)
     ]
+    for name in INEXACT:
+        inputs = cases()[name].data_sets[0][0]
+        exact = np.fft.ifft(inputs[0] @ np.array([1, 1j]), axis=1)
+        y = prepare(cases()[name])(inputs)[0]
+        np.testing.assert_allclose(y, np.stack([exact.real, exact.imag], -1), 1e-7, 1e-12)
     for name in DROPOUT:
         x, ratio, _ = inputs = cases()[name].data_sets[0][0]
         y = prepare(cases()[name])(inputs)[0]
@@ -161,6 +168,7 @@ def test_with_a_named_size_after_conversion(tmp_path):
         for name, case in cases().items()
         if is_supported(case)
         and not (re.search("_expanded|int4|dequantizepacked", name) or RANDOM.fullmatch(name))
+        and name not in INEXACT
     ]
     assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
 
