@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
 from nnc.ir.nodes import Node
-from nnc.ir.values import Value
+from nnc.ir.values import Value, variable_of
 
 
 def dense_layout(value: Value) -> Layout:
@@ -33,3 +33,15 @@ def evaluate(
         source = source.copy()  # every view applies to a row-major tensor
     layout, start = viewed
     return [source.view(layout.shape, start, layout.strides)]
+
+
+def evaluate_stored(nodes: Iterable[Node]) -> dict[Value, Tensor]:
+    """Returns every result of nodes that read only variables and one another."""
+    tensors: dict[Value, Tensor] = {}
+    for node in nodes:
+        inputs = [
+            x and (tensors[x] if x in tensors else variable_of(x).tensor) for x in node.inputs
+        ]
+        results = zip(node.outputs, evaluate(node, inputs), strict=False)
+        tensors.update({y: tensor for y, tensor in results if y and tensor is not None})
+    return tensors

@@ -15,13 +15,13 @@ from nnc.core.tensor import Tensor
 from nnc.formats.data.casting import checked_cast, upcast_bfloat16
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
-from nnc.ir.interpreter import evaluate
+from nnc.ir.interpreter import evaluate_stored
 from nnc.ir.nodes import Node
 from nnc.ir.quantized import Quantized
 from nnc.ir.values import Kind, Value, variable_of
 from nnc.ir.variables import Variable
 from nnc.quantization import rounding
-from nnc.quantization.weights import Weight
+from nnc.quantization.weights import Weight, unused_name
 
 # As in llama.cpp. Groups of this size keep a language model's outliers from spoiling whole rows.
 DEFAULT_GROUP = 32
@@ -36,8 +36,8 @@ class Format(NamedTuple):
     """Whether activations have fixed ranges. Integer products are then fastest without groups."""
 
     def bits(self, weight: Weight) -> int:
-        """A tied embedding also gives the logits, which lose too much at 4 bits."""
-        if self.name == "int4" and (self.group or not weight.is_tied):
+        """A language model's logits lose too much at 4 bits."""
+        if self.name == "int4" and (self.group or not weight.gives_logits):
             return 4
         return 8 if self.name.startswith("int") else 16
 
@@ -71,6 +71,8 @@ def replace_weights(function: Function, weights: Iterable[Weight], form: Format)
         with error_context(f"weight {old.name!r}"):
             if bits == 16:
                 parts = [_narrowed(weight, DType(form.name))]
+                if old.name in function.outputs:  # the output keeps its name and its dtype
+                    parts[0].name = names.fresh(old.name)
                 new = Value(names.fresh("datatype_conversion"), spec)
                 decoders.append(Node(cmd.datatype_conversion(spec.dtype), (*parts,), (new,)))
             else:
@@ -105,10 +107,7 @@ def _conversions(readers: list[Node]) -> list[Value]:
 def _array(weight: Weight) -> Array:
     if weight.decoder is None:
         return variable_of(weight.value).tensor.to("cpu").numpy()
-    parts = [value and variable_of(value).tensor for value in weight.decoder.inputs]
-    (decoded,) = evaluate(weight.decoder, parts)
-    assert decoded is not None
-    return decoded.numpy()
+    return evaluate_stored([weight.decoder])[weight.value].numpy()
 
 
 def _variable(name: str, tensor: Tensor, weight: Weight, trainable: bool = False) -> Value:
@@ -136,10 +135,9 @@ def _coded(
         axis = min(axes, key=lambda each: w.shape[each] % 2 / w.shape[each])
         quantized = rounding.quantize_channels(w, bits, use.channels, axis, dtype.value)
     own = {value.name for value in weight.decoder.operands} if weight.decoder else set()
-    parts = []
-    for slot, tensor in quantized.parts.items():
-        name = f"{weight.value.name}.{slot}"
-        while name in function.values and name not in own:
-            name += "'"
-        parts.append(_variable(name, tensor, weight))
+    taken = function.values.keys() - own
+    parts = [
+        _variable(unused_name(f"{weight.value.name}.{slot}", taken), tensor, weight)
+        for slot, tensor in quantized.parts.items()
+    ]
     return quantized.command, parts

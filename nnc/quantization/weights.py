@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
@@ -46,6 +46,8 @@ class Weight:
     decoder: Node | None
     """The `dequantize` of a weight that is quantised already."""
     uses: list[Use]
+    gives_logits: bool = False
+    """Whether the last product reads it, and it is an embedding or has the sizes of one."""
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -58,10 +60,9 @@ class Weight:
         """The use that decides the format. Products are choosier than lookups."""
         return min(self.uses, key=lambda use: use.is_lookup)
 
-    @property
-    def is_tied(self) -> bool:
-        """Whether it is both an embedding and the weight of a product."""
-        return len({use.is_lookup for use in self.uses}) > 1
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    return unused_name(f"{name}'", taken) if name in taken else name
 
 
 def producers_of(nodes: Sequence[Node]) -> dict[Value | None, Node]:
@@ -72,6 +73,7 @@ def find_weights(function: Function) -> list[Weight]:
     """The uses include those in the bodies of branches and loops, as copies of their nodes."""
     nodes, outermost = list(all_nodes(function.nodes)), producers_of(function.nodes)
     producers, weights = producers_of(nodes), dict[Value, Weight]()
+    last: Weight | None = None
     for node in nodes:
         for slot, depth, channel in _weight_slots(node):
             root, views = _source(node.operands[slot], producers)
@@ -86,7 +88,12 @@ def find_weights(function: Function) -> list[Weight]:
                 channels = (own_channel or 0,)
             weight = weights.setdefault(root, Weight(root, decoder, []))
             weight.uses.append(Use(node, slot, own_depth, channels))
+            last = last if weight.uses[-1].is_lookup else weight
             break
+    if last:
+        tables = (w.value for w in weights.values() if any(use.is_lookup for use in w.uses))
+        sizes = last.value.shape, last.value.shape[::-1]
+        last.gives_logits = any(table.shape in sizes for table in tables)
     # A constant that is only looked up is no embedding, but a table such as one of sines.
     return [
         weight

@@ -305,3 +305,35 @@ def test_only_a_graph_that_is_no_trainer_can_be_quantised():
         nnc.quantize(layer(noise(8, 4)).minimize("y", cmd.sgd(0.1)))
     with pytest.raises(nnc.Error, match="expected a graph"):
         nnc.quantize(nn.Linear(2, 2))
+
+
+def test_an_output_layer_of_its_own_keeps_8_bits():
+    graph = nnc.load(EXAMPLES / "llama.yaml", weights=checkpoint(np.float32), arguments=SIZES)
+    stored = nnc.quantize(graph, "int4").parameters
+    assert stored["lm_head.weight.codes"].shape == (19, 24)
+    assert stored["model.embed_tokens.weight.codes"].shape == (19, 12)
+
+
+@pytest.mark.parametrize("weights", ["float16", "int8"])
+def test_symbols_that_no_output_needs_and_weights_that_are_outputs(weights, network, tmp_path):
+    graph = nnc.subgraph(network, "y")
+    graph.add(cmd.reduce_sum(), ["y"], "total")
+    graph.output("head.weight")
+    nnc.quantize(graph, weights, "int8").save(tmp_path / "small.yaml")
+    plan = nnc.load(tmp_path / "small.yaml").compile(outputs=["y", "total", "head.weight"])
+    y, total, w = plan.run(IMAGES).values()
+    np.testing.assert_allclose(total, y.numpy().sum(), rtol=1e-4)
+    assert w.dtype == "float32"
+    assert error(w, graph.parameters["head.weight"]) < ERRORS[weights]
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_adapters_train_over_quantised_weights(activations):
+    nnc.seed(0)
+    graph, feed = nnc.Graph(), {"x": noise(16, 40)}
+    net = nn.Sequential(nn.Linear(40, 32), nn.Tanh(), nn.Linear(32, 4))
+    graph.output("loss", cmd.mse()(net(graph.input("x", (16, 40))), nnc.tensor(noise(16, 4))))
+    tuned = nnc.lora(nnc.quantize(graph, "int4", activations), ["0.weight"], rank=4)
+    plan = tuned.minimize("loss", cmd.adam(rate=0.03)).compile()
+    first, *_, last = (plan.run(feed)["loss"].item() for _ in range(30))
+    assert last < 0.7 * first
