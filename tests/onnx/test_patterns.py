@@ -295,3 +295,21 @@ def test_an_epsilon_that_is_computed_from_a_weight_stays_a_weight(tmp_path):
     (found,) = gradients(check(path, feed := {"x": noise(3, 6)}), feed, "epsilon")
     radicands = np.mean(feed["x"] ** 2, 1, keepdims=True) + 0.1
     assert found == pytest.approx(np.sum(-feed["x"] / radicands**1.5 / 2), rel=1e-5)
+
+
+def test_an_exported_atan2_is_0_at_the_origin(tmp_path):
+    text = """(float[n] y, float[n] x) => (float[n] angle) {
+        quotient = Div(y, x)
+        plain = Atan(quotient)
+        above = Greater(y, zero)
+        left = Less(x, zero)
+        more = Add(plain, pi)
+        less = Sub(plain, pi)
+        turned = Where(above, more, less)
+        angle = Where(left, turned, plain)
+    }"""
+    path = write(tmp_path, text, zero=np.float32(0), pi=np.float32(np.pi))
+    graph = check(
+        path, {"y": np.float32([1, -2, 0, 3, np.nan]), "x": np.float32([-1, -1, -1, 0, 0])}
+    )
+    assert graph(np.float32([0]), np.float32([0])).tolist() == [0]

@@ -307,3 +307,18 @@ def test_attention_is_recognised_after_the_conversion_that_4_bits_need(tmp_path)
     onnx.save(model, path)
     graph = check(path, {"q": noise(3, 2, 5, 4), "k": noise(3, 2, 4, 5), "v": noise(3, 2, 5, 4)})
     assert commands(graph) == ["scaled_dot_product_attention"]
+
+
+def test_a_bias_that_is_added_to_the_integer_sums(tmp_path):
+    text = """(float[n,3,9] x) => (float[] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        sums = ConvInteger<pads=[1,1]>(q, w, zero, z)
+        unit = Mul(s, scale)
+        steps = Div(bias, unit)
+        whole = Cast<to=6>(steps)
+        total = Add(sums, whole)
+        floats = Cast<to=1>(total)
+        y = Mul(floats, unit)
+    }"""
+    path = write(tmp_path, text, w=codes(4, 3, 3), z=np.uint8(130), s=f32(0.01), bias=noise(4, 1))
+    assert "convolution" in commands(check(path, {"x": noise(2, 3, 9)}))

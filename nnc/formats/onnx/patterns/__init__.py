@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from nnc.formats.onnx.patterns import (
     activations,
+    angles,
     attention,
     casts,
     normalization,
@@ -34,6 +35,7 @@ _PATTERNS = (
     rotary.by_features,
     rotary.by_pairs,
     rotary.partial,
+    angles.angle_of_origin,
     reshapes.flattened_gemm,
     reshapes.flattened_softmax,
 )
