@@ -89,7 +89,7 @@ def _peak_bytes(batch: int, side: int, library: str, argument: str) -> int:
     return int(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kilobytes)
 
@@ -109,11 +109,11 @@ def _measure_peak_bytes(library: str, argument: str, batch: int, side: int, thre
         torch.set_num_threads(threads)
         torch.optim.SGD([torch.zeros(1)])  # the first optimiser triggers many more imports
         make = their_step
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     step = make(argument, batch, side)
     for _ in range(3):
         step()
-    return _resident_bytes("VmHWM") - before
+    return resident_bytes("VmHWM") - before
 
 
 if __name__ == "__main__":

@@ -10,17 +10,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
 from nnc.commands.framework.base import Command
-from nnc.compiler.weight_uses import WeightUses
+from nnc.compiler.weight_uses import Use, WeightUses
 from nnc.core.creation import tensor
 from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError
 from nnc.core.shapes import Spec, concrete
 from nnc.core.tensor import Tensor
+from nnc.ir.control import ControlFlow, OpenBody, all_nodes, inside_bodies, with_bodies
 from nnc.ir.emitter import Emitter, NameSupply
 from nnc.ir.function import Function
 from nnc.ir.interpreter import dense_layout, evaluate
@@ -67,19 +68,20 @@ def adapted(function: Function, adapters: Mapping[Value, Adapter], dropout: floa
     variables = [*function.variables, *(value for each in adapters.values() for value in each)]
     function = dataclasses.replace(function, variables=variables)
     branches = _Branches(function, adapters, dropout)
-    for node in function.nodes:
-        branches.add(node)
-    return function.with_nodes(branches.nodes)
+    return function.with_nodes(branches.added_to(function.nodes))
 
 
 def merged(function: Function) -> Function:
     """Adds each adapter to its weight, which becomes a new variable, and removes the branches."""
     adapters = adapters_of(function)
-    function = _without_branches(function, {each.b for each in adapters.values()})
+    whole = OpenBody((), function.nodes, function.results)
+    plain = _without_branches(whole, {each.b for each in adapters.values()}, WeightUses(function))
+    function = function.with_nodes(plain.nodes)
     uses, weights = WeightUses(function), {}
+    commands = [n for n in all_nodes(function.nodes) if not isinstance(n.operation, ControlFlow)]
     for weight, adapter in adapters.items():
         # Rounding the sum to the 16 bits that a weight was only stored in would lose most of B·A.
-        readers = [node for node in function.nodes if weight in node.inputs]
+        readers = [node for node in commands if weight in node.inputs]
         widened = {
             node.results[0].dtype if isinstance(node.operation, cmd.datatype_conversion) else None
             for node in readers
@@ -91,7 +93,13 @@ def merged(function: Function) -> Function:
     kept = function.with_nodes(n for n in function.nodes if weights.keys().isdisjoint(n.outputs))
     computed = [weight for weight in weights if not weight.variable]
     kept = dataclasses.replace(kept, variables=[*kept.variables, *computed])
-    return kept.clone(lambda value: weights.get(value, value))
+    kept = kept.clone(lambda value: weights.get(value, value))
+    return kept.with_nodes(_closed_again(kept.nodes))
+
+
+def _closed_again(nodes: Sequence[Node]) -> list[Node]:
+    """Has the arguments of bodies follow their captures, whose dtypes may have changed."""
+    return [inside_bodies(node, _closed_again) for node in nodes]
 
 
 def _adapter_dtype(weight: Value) -> DType:
@@ -119,55 +127,75 @@ def _contents(function: Function, value: Value) -> Tensor:
     return result
 
 
-def _without_branches(function: Function, sources: Collection[Value]) -> Function:
+def _without_branches(body: OpenBody, sources: Collection[Value], weights: WeightUses) -> OpenBody:
     """Removes what lies between `sources` and the additions that join it to the model."""
-    branch: set[Value | None] = set(sources)
-    uses, nodes = WeightUses(function).uses, []
+    branch, nodes = set(sources), []
     renamed: dict[Value, Value] = {}
-    for node in function.nodes:
-        if branch.isdisjoint(node.inputs):
+    for node in body.nodes:
+        weights.follow(node)
+        if branch.isdisjoint(node.operands):
             nodes.append(node)
-        elif isinstance(node.operation, cmd.add) and node.inputs[0] not in branch:
+        elif isinstance(node.operation, ControlFlow):
+            bodies = node.operation.opened(node.inputs)
+            nodes.append(with_bodies(node, [_without_branches(b, branch, weights) for b in bodies]))
+        elif isinstance(node.operation, cmd.add) and node.operands[0] not in branch:
             base, total = node.operands[0], node.results[0]
-            renamed |= {total: base} if base in uses else {base: total}
+            renamed |= {total: base} if base in weights.uses else {base: total}
         else:
             branch.update(node.results)
-    if stray := next((v for v in function.results if v in branch), None):
+    if stray := next((value for value in body.results if value in branch), None):
         raise GraphError(f"{stray.name!r} is computed from an adapter alone, so cannot be merged")
-    return function.with_nodes(node.renamed(renamed) for node in nodes)
+    return body._replace(nodes=nodes).renamed(renamed)
 
 
 class _Branches(Emitter):
-    """Copies a function's nodes, and adds the adapters to those that read an adapted weight."""
+    """Copies nodes, and adds the adapters to those that read an adapted weight."""
 
     def __init__(self, function: Function, adapters: Mapping[Value, Adapter], p: float) -> None:
-        super().__init__((), NameSupply(function.values))
+        super().__init__((), NameSupply({*function.values, *_inner_names(function)}))
         self._weights, self._adapters, self._p = WeightUses(function), adapters, p
-        self._uses = {v: use for v, use in self._weights.uses.items() if use.weight in adapters}
-        self._sizes = function.dimensions
+        self._uses, self._sizes = self._weights.uses, function.dimensions
         self._sums: dict[Value, Value] = {}
 
-    def add(self, node: Node) -> None:
-        adapted = [position for position, value in enumerate(node.inputs) if value in self._uses]
-        if not adapted or self._weights.is_derivation(node):
-            self.nodes.append(node)
-            return
-        use, (result, *_) = (
-            next(self._uses[v] for v in node.operands if v in self._uses),
-            node.results,
+    def added_to(self, nodes: Sequence[Node]) -> list[Node]:
+        outer = self.nodes, self._sums
+        self.nodes, self._sums = [], dict(self._sums)
+        for node in nodes:
+            self._weights.follow(node)
+            self._add(node)
+        added = self.nodes
+        self.nodes, self._sums = outer
+        return added
+
+    def _add(self, node: Node) -> None:
+        operation = node.operation
+        operands = (
+            operation.operands(node.inputs) if isinstance(operation, ControlFlow) else node.inputs
         )
-        is_whole = len(adapted) == 1 and use.is_transposed is not None
-        if not (is_whole and _has_branch(node, adapted[0])):
-            sums = {value: self._sum(value) for value in node.operands if value in self._uses}
-            self.nodes.append(node.renamed(sums))
-            return
+        adapted = {
+            position: value
+            for position, value in enumerate(operands)
+            if value in self._uses and self._uses[value].weight in self._adapters
+        }
+        if len(adapted) == 1:
+            ((position, value),) = adapted.items()
+            if self._uses[value].is_transposed is not None and _has_branch(node, position):
+                self._add_branch(node, position, self._uses[value])
+                return
+        if not self._weights.is_derivation(node):
+            inputs = (self._sum(x) if x and i in adapted else x for i, x in enumerate(node.inputs))
+            node = node._replace(inputs=tuple(inputs))
+        self.nodes.append(inside_bodies(node, self.added_to))
+
+    def _add_branch(self, node: Node, position: int, use: Use) -> None:
+        (result,) = node.results
         base = self.value(node.operation.name, result.spec)
         self.nodes.append(node._replace(outputs=(base,)))
         adapter = self._adapters[use.weight]
         a, b, scale = (self._converted(value, result.dtype) for value in adapter)
         # Whether the node sees the weight as (B·A)ᵀ.
         is_flipped = use.is_transposed != bool(self._weights.output_axes[use.weight])
-        operation, x = node.operation, node.operands[1 - adapted[0]]
+        operation, x = node.operation, node.operands[1 - position]
         if isinstance(operation, cmd.index_select):
             rows = self._emit(cmd.index_select(int(is_flipped)), a if is_flipped else b, x)
             rows = self._emit(Permute([*range(1, rows.ndim), 0]), rows) if is_flipped else rows
@@ -184,7 +212,7 @@ class _Branches(Emitter):
         else:
             assert isinstance(operation, cmd.gemm)
             term = self._product(
-                operation, self._dropped(x), Adapter(a, b, scale), is_flipped, adapted[0]
+                operation, self._dropped(x), Adapter(a, b, scale), is_flipped, position
             )
         self.nodes.append(Node(cmd.add(), (base, term), (result,)))
 
@@ -230,6 +258,10 @@ class _Branches(Emitter):
         outputs = tuple(spec and self.value("lora", spec) for spec in specs)
         self.nodes.append(node := Node(operation, inputs, outputs))
         return node.results[0]
+
+
+def _inner_names(function: Function) -> set[str]:
+    return {value.name for node in all_nodes(function.nodes) for value in node.results}
 
 
 def _has_branch(node: Node, position: int) -> bool:

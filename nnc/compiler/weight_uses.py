@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
 from nnc.core import shapes
+from nnc.ir.control import all_nodes
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
@@ -31,14 +32,17 @@ class WeightUses:
         self.uses = {weight: Use(weight, False, None) for weight in self.names}
         self.output_axes: dict[Value, int] = {}
         """For each weight of a product or convolution, the axis of the first one's outputs."""
-        for node in function.nodes:
-            if self.is_derivation(node):
-                source = self.uses[node.operands[0]]
-                self.uses.setdefault(node.results[0], _derived(source, node))
+        for node in all_nodes(function.nodes):
+            self.follow(node)
             for value, axis in _multiplied(node):
                 if use := self.uses.get(value):
                     is_flipped = use.is_transposed is not None and use.is_transposed != axis
                     self.output_axes.setdefault(use.weight, int(is_flipped))
+
+    def follow(self, node: Node) -> None:
+        """Notes a use that `node` makes. A body has new values each time that it is opened."""
+        if self.is_derivation(node):
+            self.uses.setdefault(node.results[0], _derived(self.uses[node.operands[0]], node))
 
     def is_derivation(self, node: Node) -> bool:
         """True for a view of a use, and for its conversion to another float dtype."""
@@ -49,17 +53,13 @@ class WeightUses:
 
 def _weights(function: Function) -> Iterator[tuple[Value, tuple[str, ...]]]:
     """Yields the stored and the dequantised float tensors that have at least two axes."""
-    stored = {v: v for v in function.variables if v.kind is not Kind.BOUND}
-    for operation, inputs, outputs in function.nodes:
-        if isinstance(operation, cmd.dequantize) and (codes := inputs[0]) in stored and outputs[0]:
-            assert codes
-            for part in inputs[1:]:
-                stored.pop(part, None)  # type: ignore[arg-type]
-            # Codes may be stored as a matrix, and the weight of that name is then a reshape away.
-            name = codes.name.removesuffix(".codes")
-            stored[function.values.get(name, outputs[0]) if name != codes.name else outputs[0]] = (
-                codes
-            )
+    stored = {value: value for value in function.variables if value.kind is not Kind.BOUND}
+    for node in function.nodes:
+        if isinstance(node.operation, cmd.dequantize) and node.operands[0].variable:
+            (codes, *others), (weight,) = node.operands, node.results
+            stored[weight] = codes
+            for part in others:
+                stored.pop(part, None)
     for weight, source in stored.items():
         if weight.dtype.is_float and weight.ndim > 1 and source.variable:
             yield weight, (weight.name, source.name, *source.variable.aliases)
@@ -69,8 +69,7 @@ def _derived(source: Use, node: Node) -> Use:
     operation, (x,) = node.operation, node.operands
     if not operation.is_view or operation.is_identity(x.spec):
         return source._replace(producer=node)
-    is_transpose = isinstance(operation, Permute) and x.ndim == 2
-    if isinstance(operation, Permute) and is_transpose and source.is_transposed is not None:
+    if isinstance(operation, Permute) and x.ndim == 2 and source.is_transposed is not None:
         swaps = shapes.permutation(operation.axes, 2)[0] == 1
         return Use(source.weight, source.is_transposed != swaps, node)
     return Use(source.weight, None, node)

@@ -66,6 +66,18 @@ READERS = {
     "converted": ((6, 6), False, (3, 6), lambda w, x: x.astype("float64") @ w.astype("float64").T),
     "sliced": ((6, 4), False, (3, 4), lambda w, x: x @ w[:3].T * (x @ w[3:].T)),
     "penalised": ((6, 6), True, (3, 6), lambda w, x: x @ w + (w * w).sum() + (w @ w)[0]),
+    "in a loop": (
+        (6, 6),
+        False,
+        (2, 3, 6),
+        lambda w, x: nnc.scan(lambda h, row: (nnc.tanh(h @ w.T + row), h * w[0]), x[0], x)[0],
+    ),
+    "in a branch": (
+        (6, 6),
+        True,
+        (3, 6),
+        lambda w, x: nnc.cond(x.max() > 0, lambda: x @ w, lambda: x * w[1]),
+    ),
     "batched": ((2, 6, 4), False, (2, 3, 6), lambda w, x: x @ w),
     "nhwc": (
         (4, 2, 2, 3),
@@ -167,6 +179,21 @@ def test_imported_weights_go_by_their_nodes_and_modules(export, tmp_path):
             assert adapters == {f"{name}.lora_{side}.weight" for name in queries for side in "AB"}
             state = g.minimize(loss, {pattern: cmd.sgd(1, momentum=0.9)}).state()
             assert state.keys() == {"step", *(f"{name}/m" for name in queries)}
+
+
+@pytest.mark.parametrize("form", ["int4", "int8", "bfloat16"])
+def test_adapters_move_between_a_model_and_its_quantised_form(form, tmp_path):
+    g = nnc.load(EXPORTS / "llama-sdpa-script.onnx")
+    g.output("loss", (next(iter(g.outputs.values())) ** 2).mean())
+    feed = {name: np.ones((2, 5), np.int64) for name in g.inputs}
+    tuned = nnc.lora(nnc.quantize(g, form), "*_proj.weight", rank=2)
+    plan = tuned.minimize("loss", cmd.adam(rate=0.01), recompute=True).compile()
+    losses = [plan.run(feed)["loss"].item() for _ in range(3)]
+    assert losses[2] < losses[1] < losses[0]
+    assert_allclose(output(nnc.merge_lora(tuned), **feed), output(tuned, **feed), 1e-4, 1e-5)
+    nnc.save_lora(tmp_path / "a.npz", tuned)
+    moved = nnc.load_lora(tmp_path / "a.npz", g)
+    assert_same(dict(moved.named_parameters()), dict(tuned.named_parameters()))
 
 
 def test_refusals(tmp_path):

@@ -210,6 +210,49 @@ def test_recomputation_changes_no_bit_and_saves_memory(options, optimize):
     assert arenas[1] < 0.4 * arenas[0]
 
 
+class Dynamic(Block):
+    """Has a loop with dropout, a branch with a batch norm, and a size that depends on the data."""
+
+    def forward(self, x):
+        def body(h, _):
+            return nnc.tanh(self.down(self.drop(self.up(h)))), h
+
+        y = nnc.scan(body, x, x[None].expand((3, *x.shape)))[0]
+        y = nnc.cond(y.sum() > -99, lambda: self.norm(y), lambda: y)
+        return x + y * y[y > 0].mean()
+
+
+def test_recomputation_and_accumulation_reach_across_control_flow():
+    outcomes = []
+    for recompute in (False, True):
+        g = classifier(seeded(lambda: nn.Sequential(*(Dynamic() for _ in range(3)))), 16)
+        options = {"recompute": recompute, "accumulate": 2, "product_dtype": "bfloat16"}
+        trainer = g.minimize("loss", {"[12].*": cmd.adam()}, **options)
+        plan = trainer.compile()
+        for feed in batches(3, 16):
+            plan.run(feed)
+        outcomes.append({**g.parameters, **trainer.state()})
+        assert [g.parameters[f"{i}.norm.running_mean"].numpy().any() for i in "012"] == [0, 1, 1]
+    assert_same(*outcomes)
+
+
+def test_a_session_keeps_its_state_while_gradients_accumulate():
+    g = nnc.Graph()
+    w, total = g.parameter("w", nnc.ones(2)), g.add_state("total", (2,))
+    seen = g.add_state("seen", ("past",))
+    x = g.input("x", (2,))
+    g.update(total, total + x)
+    g.update(seen, nnc.concat([seen, x]))
+    session = (
+        g.minimize((w * total).sum() + seen.sum(), cmd.sgd(1), accumulate=2).compile().session()
+    )
+    for _ in range(5):
+        session.run({"x": np.float32([1, 2])})
+    assert session.state["total"].tolist() == [5, 10]
+    assert session.state["seen"].tolist() == [1, 2] * 5
+    assert g.parameters["w"].tolist() == [1 - 0.5 - 2.5, 1 - 1 - 5]
+
+
 @pytest.mark.parametrize("clip_norm", [None, 0.1])
 def test_an_embedding_under_plain_sgd_updates_only_its_batch(clip_norm):
     rng, rows = np.random.default_rng(0), 50_000

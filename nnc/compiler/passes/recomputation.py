@@ -24,6 +24,7 @@ from nnc.commands.random import keyed
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import dims
 from nnc.core.errors import ShapeError
+from nnc.ir.control import ControlFlow
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, view_roots
@@ -121,6 +122,9 @@ def _is_repeatable(node: Node) -> bool:
     """False for side effects, such as a message to other ranks or the naming of a size."""
     if isinstance(node.operation.forward, pooled | Milestone | cmd.dimension):
         return False
+    if isinstance(node.operation, ControlFlow):
+        inner = (each for body in node.operation.bodies for each in body.nodes)
+        return not node.operation.fresh and all(map(_is_repeatable, inner))
     is_computed = all(value.kind is Kind.COMPUTED for value in node.results)
     return is_computed and (node.operation.is_pure or isinstance(node.operation, keyed))
 
