@@ -42,6 +42,12 @@ def test_examples_that_write_files(page, tmp_path, monkeypatch):
         assert main(shlex.split(line)) == 0
 
 
+def test_fine_tuning_examples(tmp_path, monkeypatch):
+    """The page's command line downloads weights, so only its Python runs here."""
+    monkeypatch.chdir(tmp_path)
+    run_examples("docs/fine-tuning.md")
+
+
 def test_pytorch_maps_to_names_that_exist():
     page = (ROOT / "docs/pytorch.md").read_text("utf-8")
     ours = " ".join(row.split(" | ")[1] for row in page.splitlines() if row.startswith("| `"))

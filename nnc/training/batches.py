@@ -19,7 +19,7 @@ from nnc.formats.data.casting import checked_cast
 from nnc.formats.data.picture_folders import Pictures
 from nnc.ir.initializers import random_stream
 from nnc.ir.preprocessing import Augmentation
-from nnc.training.sources import Batch, Collator, Feed, Stream, fields_of, is_indexable
+from nnc.training.sources import Batch, Collator, Feed, Stream, as_array, fields_of, is_indexable
 
 Column: TypeAlias = Array | Pictures | list[Any]
 
@@ -167,7 +167,7 @@ def _column(data: Mapping[str, object], name: str) -> Column:
         raise GraphError(f"there is no array for input {name!r}{suggestion(name, map(str, data))}")
     if isinstance(value := data[name], Pictures | list):
         return value
-    array = value if isinstance(value, np.ndarray) else as_tensor(value).to("cpu").numpy()
+    array = as_array(value) if hasattr(value, "__array__") else as_tensor(value).to("cpu").numpy()
     if array.ndim == 0:
         raise ShapeError(f"expected samples of {name!r} along a first axis, found one number")
     return array

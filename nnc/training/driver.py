@@ -134,13 +134,14 @@ def _train_as_root(
     report.write_log(log, run.history)
     run.follow_first_rank()
 
+    saved, saved_step, saved_at = (len(run.history), run.position), run.step, time.monotonic()
+
     def save() -> None:
         nonlocal saved, saved_step, saved_at
         if (place := (len(run.history), run.position)) != saved:
             checkpoint.save(run)
             saved, saved_step, saved_at = place, run.step, time.monotonic()
 
-    saved, saved_step, saved_at = (len(run.history), run.position), run.step, time.monotonic()
     # With `disable=None`, tqdm shows the bar only on a terminal.
     bar = tqdm(total=steps, initial=run.step, unit="step", leave=False, disable=quiet or None)
     points, step = run.advance(), run.step

@@ -229,7 +229,7 @@ class Recipe:
             raise ParameterError(f"a module's loss is a function, found {brief(self.loss)}", "loss")
         with _checking("shapes"):
             stated = _mapping(self.shapes)
-        graph, data = tracing.traced(self.graph, self.loss, self.data, stated)
+        graph, data = tracing.traced(self.graph, self.loss, self.data, stated, bool(self.padding))
         vars(self).update(graph=graph, loss=tracing.LOSS, data=data)
 
     def _optimizers_for(self, graph: Graph) -> Optimizers:

@@ -35,7 +35,7 @@ _SIZE_SAMPLES = (1, 2, 7, 60, 1009, 5040, 1_000_003)
 
 GRAPH, WEIGHTS, FROZEN = "graph", "starting weights", "frozen parameters"
 UNFROZEN = "unfrozen parameters"
-LATER_SETTINGS = {
+LATER_SETTINGS: dict[str, object] = {
     "accumulate": 1,
     **dict.fromkeys(("ema", "product_dtype", "padding", "augment", "adapters", "keep_best")),
     "metrics": [],

@@ -7,20 +7,19 @@ It is a batch if its arrays have as many axes as their inputs, and a sample if t
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
 from nnc.core.errors import DTypeError, GraphError, ShapeError, brief, error_context, suggestion
 from nnc.core.shapes import Spec, format_shape
+from nnc.core.tensor import Tensor
 from nnc.formats.data.casting import checked_cast
 
 T = TypeVar("T")
@@ -181,8 +180,8 @@ def fields_of(item: object, names: Sequence[str]) -> Mapping[str, Any]:
 
 
 def as_array(value: Any) -> Array:
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        return as_tensor(value).to("cpu").numpy()
+    if isinstance(value, Tensor):
+        return value.to("cpu").numpy()
     try:
         array = np.asarray(value)
     except ValueError:
@@ -198,7 +197,10 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         yield from items
         return
     pool = ThreadPoolExecutor(1, "nnc-prefetch")
-    fetch = functools.partial(pool.submit, lambda: list(itertools.islice(items, 1)))
+
+    def fetch() -> Future[list[T]]:
+        return pool.submit(lambda: list(itertools.islice(items, 1)))
+
     try:
         ahead = deque(fetch() for _ in range(depth))
         while found := ahead.popleft().result():

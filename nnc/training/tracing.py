@@ -11,7 +11,7 @@ import numpy as np
 
 from nnc.core.dims import Size
 from nnc.core.dtypes import Array, DType
-from nnc.core.errors import GraphError, ShapeError, brief, error_context
+from nnc.core.errors import GraphError, ShapeError, brief, error_context, suggestion
 from nnc.graph.graph import Graph
 from nnc.ir.shared import tracing
 from nnc.ir.symbols import Symbol
@@ -25,19 +25,25 @@ _ITEMS_COMPARED = 32
 
 
 def traced(
-    module: Module, loss: Callable[..., Any], data: Any, shapes: Mapping[str, Sequence[Any]]
+    module: Module,
+    loss: Callable[..., Any],
+    data: Any,
+    shapes: Mapping[str, Sequence[Any]],
+    is_padded: bool,
 ) -> tuple[Graph, Any]:
     """Returns the graph, and the data with any items put back that an iterator has lost.
 
     The module takes the first fields of an item, and the loss its result and the other fields.
     """
-    items, are_batches, data = _first_items(data)
+    items, data = _first_items(data)
     parameters = inspect.signature(module.forward).parameters.values()
     named = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     required = [p.name for p in named if p.default is p.empty] or ["input"]
     names = _field_names(items[0], required)
     samples = [fields_of(item, names) for item in items]
-    are_batches &= all(np.ndim(value) for value in samples[0].values())
+    for name in shapes.keys() - names:
+        raise GraphError(f"shapes: unknown input {brief(name)}{suggestion(name, names)}")
+    are_batches = not is_padded and _are_batches(data, samples[0], shapes)
     graph, lengths = Graph(), dict[tuple[int, ...], str]()
     for name in names:
         with error_context(f"input {name!r}"):
@@ -62,8 +68,7 @@ def traced(
     return graph, data
 
 
-def _first_items(data: Any) -> tuple[list[Any], bool, Any]:
-    """Also tells whether the items are likely to be batches, as those of an iterable are."""
+def _first_items(data: Any) -> tuple[list[Any], Any]:
     if is_columns(data):
         columns = data if isinstance(data, Mapping | tuple) else (data,)
         values = list(columns.values() if isinstance(columns, Mapping) else columns)
@@ -75,15 +80,35 @@ def _first_items(data: Any) -> tuple[list[Any], bool, Any]:
             dict(zip(data, row, strict=True)) if isinstance(data, Mapping) else tuple(row)
             for row in rows
         ]
-        are_batches = False
     elif is_indexable(data):
-        items, are_batches = [data[index] for index in _spread(len(data))], False
+        items = [data[index] for index in _spread(len(data))]
     else:
-        items, are_batches = list(itertools.islice(items_of(data, 1), _ITEMS_COMPARED)), True
+        items = list(itertools.islice(items_of(data, 1), _ITEMS_COMPARED))
         data = itertools.chain(items, data) if isinstance(data, Iterator) else data
     if not items:
         raise ShapeError("it has no samples")
-    return items, are_batches, data
+    return items, data
+
+
+def _are_batches(data: Any, item: Mapping[str, Any], shapes: Mapping[str, Sequence[Any]]) -> bool:
+    """A module declares no shapes, so this goes by the conventions of data sets and loaders."""
+    found = {name: np.shape(value) for name, value in item.items()}
+    for name, shape in shapes.items():
+        return len(shape) == len(found[name])
+    if (
+        is_columns(data)
+        or len(firsts := {shape[:1] for shape in found.values()}) > 1
+        or () in firsts
+    ):
+        return False
+    name = max(found, key=lambda name: len(found[name]))
+    if isinstance(data, list | tuple) and len(found[name]) > 1:
+        as_batch, as_sample = (["batch", *found[name][start:]] for start in (1, 0))
+        raise ShapeError(
+            f"the data's items may be batches or samples: pass shapes={{{name!r}: {as_batch}}} "
+            f"for batches, or {as_sample} for samples"
+        )
+    return not is_indexable(data)
 
 
 def _spread(count: int) -> list[int]:

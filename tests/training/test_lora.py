@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nnc
 from nnc import cmd
 from nnc.runtime import constants
-from tests.training.test_step import assert_same, batches, classifier, layers, values
+from tests.training.subjects import assert_same, batches, classifier, layers, values
 
 EXPORTS = Path(__file__).parents[1] / "onnx" / "exports"
 A, B = "w.lora_A.weight", "w.lora_B.weight"
@@ -183,10 +184,10 @@ def test_imported_weights_go_by_their_nodes_and_modules(export, tmp_path):
 
 @pytest.mark.parametrize("form", ["int4", "int8", "bfloat16"])
 def test_adapters_move_between_a_model_and_its_quantised_form(form, tmp_path):
-    g = nnc.load(EXPORTS / "llama-sdpa-script.onnx")
-    g.output("loss", (next(iter(g.outputs.values())) ** 2).mean())
+    g = nnc.load(EXPORTS / "bert-sdpa-script.onnx")
+    g.output("loss", next(iter(g.outputs.values()))[..., 0].mean())
     feed = {name: np.ones((2, 5), np.int64) for name in g.inputs}
-    tuned = nnc.lora(nnc.quantize(g, form), "*_proj.weight", rank=2)
+    tuned = nnc.lora(nnc.quantize(g, form), ["*.query.weight", "*.dense.weight"], rank=2)
     plan = tuned.minimize("loss", cmd.adam(rate=0.01), recompute=True).compile()
     losses = [plan.run(feed)["loss"].item() for _ in range(3)]
     assert losses[2] < losses[1] < losses[0]
@@ -194,6 +195,23 @@ def test_adapters_move_between_a_model_and_its_quantised_form(form, tmp_path):
     nnc.save_lora(tmp_path / "a.npz", tuned)
     moved = nnc.load_lora(tmp_path / "a.npz", g)
     assert_same(dict(moved.named_parameters()), dict(tuned.named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("name", "scopes"),
+    [("/blocks/blocks.0/fc/MatMul", None), ("node_3", "['', 'blocks.0', 'blocks.0.fc', 'linear']")],
+)
+def test_a_layer_without_a_bias_goes_by_its_scope(name, scopes, tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[1, 2] x) => (float[1, 2] y) '
+        "<float[2, 2] val_7 = {1, 2, 3, 4}> {w = Transpose(val_7) y = MatMul(x, w)}"
+    )
+    model.graph.node[1].name = name
+    if scopes:
+        model.graph.node[1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    onnx.save(model, tmp_path / "m.onnx")
+    for pattern in (name, "blocks.0.fc.weight"):
+        assert "val_7.lora_A.weight" in nnc.lora(nnc.load(tmp_path / "m.onnx"), pattern).parameters
 
 
 def test_refusals(tmp_path):

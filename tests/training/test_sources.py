@@ -6,44 +6,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nnc
 from nnc import cmd, nn
-from tests.training.test_step import assert_same, classifier, layers, seeded
-
-X = np.random.default_rng(0).standard_normal((21, 4))
-Y = X[:, :3].argmax(1)
-
-
-class Loader:
-    """Shuffles with one generator for all epochs and reuses its buffer, as real loaders may."""
-
-    def __init__(self, fails_at=None):
-        self.random, self.left, self.threads = np.random.default_rng(5), fails_at, set()
-
-    def __iter__(self):
-        buffer = np.empty((7, 4), np.float32)
-        for rows in self.random.permutation(21).reshape(3, 7):
-            self.threads.add(threading.current_thread())
-            if self.left is not None and (left := self.left - 1) < 0:
-                raise OSError("the disk is gone")
-            self.left, buffer[...] = self.left and left, X[rows]
-            yield buffer, Y[rows]
-
-
-def by_epoch(epoch):
-    for row in np.random.default_rng(epoch).permutation(21):
-        yield {"x": X[row], "y": Y[row], "path": "not an input"}
-
-
-SOURCES = {
-    "arrays": lambda: (X, Y),
-    "samples": lambda: list(zip(X.tolist(), Y.tolist(), strict=True)),
-    "batches": lambda: [{"x": X[i : i + 7], "y": Y[i : i + 7]} for i in (0, 7, 14)],
-    "loader": Loader,
-    "function": lambda: by_epoch,
-}
+from tests.distributed.launch import launch
+from tests.training.subjects import (
+    SOURCES,
+    Loader,
+    X,
+    Y,
+    assert_same,
+    by_epoch,
+    classifier,
+    layers,
+    seeded,
+    train_from_sources,
+)
+from tests.training.test_ranks import assert_same_run
 
 
 def recipe_for(data, **options):
@@ -83,6 +64,13 @@ def test_a_run_resumes_to_the_same_bits_inside_an_accumulation(source, tmp_path)
     train("broken"), train("whole")
     for name in ("log.csv", "model.safetensors", "checkpoint.safetensors"):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_two_ranks_share_the_batches_of_every_source_and_stop_together(tmp_path):
+    assert launch(2, "-m", "tests.training.subjects", str(tmp_path / "ranks")) == (0, "", "")
+    train_from_sources(tmp_path / "alone", data_parallel=False)
+    for name in SOURCES:
+        assert_same_run(tmp_path / "ranks" / name, tmp_path / "alone" / name)
 
 
 def test_a_source_that_raises_leaves_a_good_checkpoint_and_no_thread(tmp_path):
@@ -127,6 +115,31 @@ def test_a_module_and_a_loss_function_train_as_their_graph_does(source, tmp_path
     net.load_state_dict(model.parameters)
     x = nnc.tensor(X, "float32")
     assert_allclose(net.eval()(x).numpy(), model(x).numpy(), 0, 1e-6)
+
+
+def test_pytorch_data_serves_a_module_as_it_is(tmp_path):
+    tensors = torch.tensor(X), torch.tensor(Y)
+    samples = torch.utils.data.TensorDataset(*tensors)
+    loader = torch.utils.data.DataLoader(samples, 7)
+
+    class Streamed(torch.utils.data.IterableDataset):
+        __len__ = samples.__len__
+
+        def __iter__(self):
+            return (samples[index] for index in range(21))
+
+    def loss(data, folder, **options):
+        arguments = seeded(lambda: layers(nnc)), nn.CrossEntropyLoss(), cmd.sgd(0.1), data
+        recipe = nnc.Recipe(*arguments, epochs=2, batch_size=7, shuffle=False, **options)
+        return nnc.train(recipe, tmp_path / folder).history[-1].loss
+
+    with pytest.raises(nnc.ShapeError, match=r"may be batches or samples: .* \['batch', 4\]\} for"):
+        loss(list(loader), "list")
+    name = next(
+        iter(nnc.Recipe(layers(nnc), nn.CrossEntropyLoss(), cmd.sgd(1), loader).graph.inputs)
+    )
+    losses = {loss(data, str(i)) for i, data in enumerate([tensors, samples, loader, Streamed()])}
+    assert losses == {loss(list(loader), "list", shapes={name: ["batch", 4]})}
 
 
 def test_metrics_callbacks_the_best_model_and_early_stopping(tmp_path, capsys):

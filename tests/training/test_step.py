@@ -9,43 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nnc
 from nnc import cmd, nn
-
-
-def values(holder):
-    return {name: np.array(x.numpy()) for name, x in holder.items()}
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    for name, value in values(expected).items():
-        assert_array_equal(found[name].numpy(), value, name)
-
-
-def batches(count, width=4):
-    rng = np.random.default_rng(0)
-    for size in rng.integers(3, 7, count):
-        yield {"x": rng.standard_normal((size, width), np.float32), "y": rng.integers(0, 3, size)}
-
-
-def layers(library, dropout=0.0):
-    n = library.nn
-    return n.Sequential(
-        *(n.Linear(4, 8, bias=False), n.BatchNorm1d(8), n.Tanh(), n.Dropout(dropout)),
-        *(n.Linear(8, 8), n.Tanh(), n.Linear(8, 3)),
-    )
-
-
-def classifier(net, width=4):
-    g = nnc.Graph()
-    logits = g.output("logits", net(g.input("x", ("batch", width))))
-    g.output("loss", cmd.softmax_crossentropy()(logits, g.input("y", ("batch",), "int64")))
-    return g
-
-
-def seeded(make):
-    nnc.seed(1)
-    return make()
-
+from tests.training.subjects import assert_same, batches, classifier, layers, seeded, values
 
 GROUPS = {
     "*.bias": cmd.adamw(rate=0.02, decay=0),
@@ -132,6 +96,29 @@ def test_an_accumulation_survives_refused_runs_restoring_and_pickling(dtype):
         assert_same(each.parameters, g.parameters)
     with pytest.raises(nnc.Error, match="'accumulated' must be at most 2"):
         trainer.restore(trainer.state() | {"accumulated": np.int64(3)})
+
+
+@pytest.mark.one_isa
+def test_every_backend_takes_the_same_steps(target):
+    def trained(compile_step, accumulate):
+        net = seeded(lambda: nn.Sequential(nn.Embedding(2000, 4), layers(nnc)))
+        g = nnc.Graph()
+        logits = net(g.input("x", ("batch",), "int64"))
+        g.output("loss", cmd.softmax_crossentropy()(logits, g.input("y", ("batch",), "int64")))
+        g = nnc.lora(g, "1.4.weight", rank=2, train=["0.*", "1.6.*"])
+        groups = {"0.*": cmd.sgd(1), "*": cmd.sgd(0.1, momentum=0.9)}
+        trainer = g.minimize(
+            "loss", groups, None, None, 1, accumulate=accumulate, ema=0.5, recompute=True
+        )
+        plan = compile_step(trainer)
+        for feed in batches(4):
+            plan.run(feed | {"x": feed["y"] * 900})
+        return values(trainer.averages())
+
+    for accumulate in (1, 2):
+        found = trained(target.compile, accumulate)
+        for name, expected in trained(nnc.Graph.compile, accumulate).items():
+            assert_allclose(found[name], expected, 0, 1e-6, err_msg=name)
 
 
 def test_each_run_of_an_accumulation_draws_its_own_dropout():
