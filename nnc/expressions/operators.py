@@ -111,7 +111,7 @@ def _refuse_floats(sign: str, dtype: DType) -> None:
 
 def compare(command: Command, a: Any, b: Any) -> Any:
     """Applies a comparison. Integers compare by value, even if no dtype holds both operands."""
-    arrays = [x if isinstance(x, NUMBERS) else as_operand(x, a, b) for x in (a, b)]
+    arrays: list[Any] = [x if isinstance(x, NUMBERS) else as_operand(x, a, b) for x in (a, b)]
     dtypes = [x.dtype for x in arrays if isinstance(x, OPERANDS)]
     if DType.UINT64 in dtypes and any(dtype in SIGNED for dtype in dtypes):
         # Whether each is at least 0 decides, unless both are.

@@ -163,3 +163,27 @@ def test_an_unsigned_size_below_zero_wraps_around(tmp_path):
         s = Shape(x) u = Cast<to=12>(s) d = Sub(u, four) y = Less(d, four)
     }"""
     check(write(tmp_path, text), {"x": noise(3)}, {"x": noise(5)})
+
+
+@pytest.mark.parametrize(("codes", "radix"), [("bits=5", 32), ("radix=3, group_size=39", 3)])
+def test_unpack_undoes_pack_on_a_named_axis(codes, radix, tmp_path):
+    text = f"""(uint8[n, 2] x) => (uint8[] y) <int64 zero = {{0}}> {{
+        s = Shape(x) n = Gather(s, zero)
+        words = Pack<{codes}, axis=0, output_type=12>(x)
+        y = Unpack<{codes}, axis=0>(words, n)
+    }}"""
+    plan = nnc.load(write(tmp_path, text, 29)).compile()
+    for count in (0, 7, 100):
+        x = np.random.default_rng(count).integers(0, radix, (count, 2), np.uint8)
+        assert_close(plan.run({"x": x})["y"].numpy(), x)
+
+
+def test_linear_attention_has_a_gradient_also_after_conversion(tmp_path):
+    text = """(float[1, t, 2] q, float[1, t, 2] k, float[1, t, 3] v) => (float[] y) {
+        y, s = LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="linear", scale=1.>
+            (q, k, v)
+    }"""
+    nnc.load(write(tmp_path, text, 29)).save(tmp_path / "model.yaml")
+    graph, (q, k) = nnc.load(tmp_path / "model.yaml"), noise(2, 1, 4, 2)
+    found = nnc.grad(lambda v: graph(q, k, v).sum())(nnc.tensor(noise(1, 4, 3)))
+    assert_close(found.numpy(), np.tril(q @ k.mT).sum(1)[..., None].repeat(3, -1))

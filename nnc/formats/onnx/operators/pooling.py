@@ -128,7 +128,7 @@ def _max_unpool(op: Op, x: Symbol, indices: Symbol, output_shape: Symbol | None 
     shape = op.sizes(output_shape, "output_shape") if output_shape else [*x.shape[:2], *sizes]
     zeros, flat = op.constant(0, x.dtype).expand(dims.product(shape)), (dims.product(x.shape),)
     y = op.apply(cmd.scatter_elements(0), zeros, reshaped(indices, flat), reshaped(x, flat))
-    return reshaped(y, shape)
+    return reshaped(y, tuple(shape))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
