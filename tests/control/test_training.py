@@ -123,3 +123,14 @@ def test_a_checkpoint_knows_what_is_inside_a_loop(tmp_path):
     assert (train(nnc.tanh, 1) > train(nnc.tanh, 2)).all()
     with pytest.raises(nnc.Error, match="graph"):
         train(nnc.sin, 3)
+
+
+def test_adapters_train_inside_a_loop_and_merge():
+    graph, layer = nnc.Graph(), nn.Linear(4, 4)
+    xs = graph.input("xs", XS.shape)
+    _, ys = nnc.scan(lambda h, x: (nnc.tanh(layer(h) + x),) * 2, xs[0], xs)
+    graph.output("loss", (ys**2).mean())
+    tuned = nnc.lora(graph, "weight", rank=2)
+    tuned.minimize("loss", cmd.sgd(0.5)).compile().run({"xs": XS})
+    assert nnc.merge_lora(tuned)(XS).item() == pytest.approx(tuned(XS).item(), rel=1e-5)
+    assert tuned(XS).item() < graph(XS).item()
