@@ -65,7 +65,7 @@ def _operator(function: Binary, on_floats: Command | None = None) -> Binary:
 
 
 def _run(command: Command, a: Tensor, b: Tensor) -> Tensor:
-    results = cmd_exec(command, [a, b])
+    results: tuple[Tensor, ...] = cmd_exec(command, [a, b])
     # Testing here first spares plain tensors a call.
     if not recorders and (
         type(a) is not Tensor

@@ -173,6 +173,7 @@ def _replayed(
     outer = graph_within(list(known.values()))
     last_uses = {value: node for node in function.nodes for value in node.operands}
     kept = set(function.outputs.values())
+    results: Any
     for node in function.nodes:
         with error_context(node.title):
             if isinstance(node.operation, ControlFlow) and outer is not None:

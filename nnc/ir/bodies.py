@@ -37,11 +37,15 @@ Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
 
 
 def trace_body(graph: Builder, build: Build, arguments: Sequence[Spec] = ()) -> OpenBody:
-    start = graph.node_count
-    # Until the body is taken out, each argument is the result of a node that stands in for it.
-    symbols = [graph.add(creation.set(), [], spec._asdict()) for spec in arguments]
-    results = [graph.symbol(each) for each in build(list(symbols))]
-    return OpenBody(symbols, graph.take_nodes(start)[len(symbols) :], results)
+    with graph.separate_nodes() as nodes:
+        symbols = [_argument(graph, spec) for spec in arguments]
+        results = [graph.symbol(each) for each in build(list(symbols))]
+    return OpenBody(symbols, nodes[len(symbols) :], results)
+
+
+def _argument(graph: Builder, spec: Spec) -> Symbol:
+    """Until the body is taken out, each argument is the result of a node that stands in for it."""
+    return graph.add(creation.set(), [], {"name": graph.fresh_name("argument"), **spec._asdict()})
 
 
 def add_cond(

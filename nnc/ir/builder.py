@@ -88,10 +88,6 @@ class Builder(SymbolTable):
         return tuple(self._nodes)
 
     @property
-    def node_count(self) -> int:
-        return len(self._nodes)
-
-    @property
     def last_node(self) -> Node[Symbol]:
         return self._nodes[-1]
 
@@ -310,9 +306,12 @@ class Builder(SymbolTable):
             raise GraphError(f"the graph has a dimension {name!r} already")
         return self._dimensions.setdefault(name, dims.terms.named(name))
 
-    def take_nodes(self, start: int) -> list[Node[Symbol]]:
-        """Removes the nodes from `start` on, for a body. Their results give up their names."""
-        taken = self._nodes[start:]
+    @contextlib.contextmanager
+    def separate_nodes(self) -> Iterator[list[Node[Symbol]]]:
+        """Moves the nodes that a block adds to a list, for a body. Their names become free."""
+        start, taken = len(self._nodes), list[Node[Symbol]]()
+        yield taken
+        taken += self._nodes[start:]
         results = {symbol for node in taken for symbol in node.results}
         updates = (state.update for state in self._states.values())
         for symbol in results.intersection([*self._outputs.values(), *updates]):
@@ -324,7 +323,6 @@ class Builder(SymbolTable):
         for symbol in results:
             del self._symbols[symbol.name]
         self._in_bodies |= results
-        return taken
 
     def writes_in(self, nodes: Sequence[Node]) -> dict[Symbol, Symbol]:
         """Maps the old value of each tensor that a body's `nodes` overwrite to the new one.

@@ -80,6 +80,9 @@ class SymbolTable:
         """Add a copy of `value` that is never trained. `copy` is as in `parameter`."""
         return self._add_variable(name, value, Kind.CONSTANT, copy)
 
+    def fresh_name(self, stem: str) -> str:
+        return self._names.fresh(stem)
+
     def reuse(self, key: Hashable, make: Callable[[], Symbol]) -> Symbol:
         """The symbol that an earlier call made for `key`, if this graph still has it."""
         known = self._reused.get(key)

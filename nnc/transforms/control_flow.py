@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nnc.commands.framework.parameters import checked, flag, margin, optional, or_size
+from nnc.commands.framework.parameters import between, checked, flag, integer, optional, or_size
 from nnc.core import recording
 from nnc.core.dims import Dim
 from nnc.core.errors import (
@@ -33,10 +33,12 @@ from nnc.expressions.manipulation import stack
 from nnc.expressions.promotion import NUMBERS, as_operand, kind_of, result_type, scalar
 from nnc.ir import bodies
 from nnc.ir.control import row_of
-from nnc.ir.shared import tracing
+from nnc.ir.shared import SharedTensor, tracing
 from nnc.ir.symbols import Symbol
 from nnc.transforms import trees
 from nnc.transforms.trees import Structure
+
+_ROUNDS = optional(or_size(between(0, 2**63 - 1, integer)))
 
 
 def cond(
@@ -55,7 +57,9 @@ def cond(
     graph = _graph_of(predicate, operands)
     if graph is None or _is_number(predicate):
         is_true = _number(predicate, "cond: the predicate")
-        return _result_of((if_true if is_true else if_false)(*operands), operands)
+        result = (if_true if is_true else if_false)(*operands)
+        if (graph := _graph_to_follow(predicate, result)) is None:
+            return _result_of(result, operands)
     branches = _Branches(graph, "cond", operands)
     with _tracing(graph):
         chooser = _symbol(graph, predicate)
@@ -82,7 +86,9 @@ def case(
             raise DTypeError(f"case: the index must be a whole number, found {number}")
         with error_context("case"):
             number = branch_number(int(number), len(branches), True)
-        return _result_of(unchanged if number < 0 else branches[number](*operands), operands)
+        result = unchanged if number < 0 else branches[number](*operands)
+        if (graph := _graph_to_follow(index, result)) is None:
+            return _result_of(result, operands)
     traced = _Branches(graph, "case", operands)
     with _tracing(graph):
         leaves = [x for x in trees.flatten(unchanged)[0] if x is not None]
@@ -108,7 +114,7 @@ def while_loop(
     With `varying_shapes`, the carried values may change their sizes from round to round.
     """
     _require_functions(test=test, body=body)
-    max_rounds = checked("max_rounds", max_rounds, optional(or_size(margin)))
+    max_rounds = checked("max_rounds", max_rounds, _ROUNDS)
     values = _Carried("while_loop", carried)
     graph = _graph_of(max_rounds, carried)
     if graph is None:
@@ -161,7 +167,7 @@ def scan(
     `xs` there are `length` rounds. With `reverse` they go from the last row to the first.
     """
     _require_functions(body=body)
-    length = checked("length", length, optional(or_size(margin)))
+    length = checked("length", length, _ROUNDS)
     reverse = checked("reverse", reverse, flag)
     values, scanned = _Carried("scan", carried), _Tree(xs, carried)
     if length is None and not scanned.initial:
@@ -314,6 +320,11 @@ def _result_of(result: Any, operands: Any) -> Any:
     """Turns a branch's numbers and arrays into tensors, as a graph would."""
     tree = _Tree(result, operands)
     return tree.rebuilt(tree.initial)
+
+
+def _graph_to_follow(chooser: object, result: object) -> Any:
+    """A parameter may change, so a graph whose symbols the branches use must ask it in each run."""
+    return graph_within(result) if isinstance(chooser, SharedTensor) else None
 
 
 def _graph_of(size: Any, operands: Any) -> Any:

@@ -40,10 +40,11 @@ from nnc.transforms.traced_symbols import TracedSymbol
 
 
 class _Write(NamedTuple):
+    """A write to a parameter or a buffer."""
+
     storage: Storage
     layout: Layout
-    old: Symbol | None
-    """None for a tensor from outside that is no parameter, and has not been written before."""
+    old: Symbol
     new: Symbol
 
 
@@ -62,6 +63,8 @@ class Trace(Graph):
         self._written: dict[Storage, Tensor] = {}
         self._history: list[_Write] = []
         self._undone: list[_Write] = []
+        # Inside a branch or a loop, the function's own tensors from before it.
+        self._before_body: weakref.WeakSet[Storage] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -126,27 +129,26 @@ class Trace(Graph):
             found.append(symbol)
         return found
 
-    def take_nodes(self, start: int) -> list[Node[Symbol]]:
-        """Also undoes the writes of those nodes, which the branch or loop around them repeats."""
-        taken = super().take_nodes(start)
-        inside = {symbol for node in taken for symbol in node.results}
-        last: dict[Storage, Symbol] = {}
-        while self._history and self._history[-1].new in inside:
-            storage, layout, old, new = self._history.pop()
-            if old is None:
-                raise GraphError(
-                    "a branch or a loop cannot write to a tensor from outside, unless that is a "
-                    "parameter or a buffer: return the new value"
-                )
-            self._regions.bind(storage, old, layout)
-            last.setdefault(storage, new)
-            if old not in inside:
-                self._undone.append(_Write(storage, layout, old, last[storage]))
-        return taken
+    @contextlib.contextmanager
+    def separate_nodes(self) -> Iterator[list[Node[Symbol]]]:
+        """Also undoes a body's writes to parameters, which the branch or loop then returns."""
+        before, start = self._before_body, len(self._history)
+        self._before_body = weakref.WeakSet(self._own)
+        try:
+            with super().separate_nodes() as nodes:
+                yield nodes
+        finally:
+            self._before_body = before
+            last: dict[Storage, _Write] = {}
+            while len(self._history) > start:
+                write = self._history.pop()
+                self._regions.bind(write.storage, write.old, write.layout)
+                last[write.storage] = last.get(write.storage, write)._replace(old=write.old)
+            self._undone += last.values()
 
     def writes_in(self, nodes: Sequence[Node]) -> dict[Symbol, Symbol]:
         inside = {value for node in nodes for value in node.results}
-        return {old: new for _, _, old, new in self._undone if old is not None and new in inside}
+        return {old: new for _, _, old, new in self._undone if new in inside}
 
     def note_write(self, old: Symbol, new: Symbol) -> None:
         write = next(each for each in self._undone if each.old is old)._replace(new=new)
@@ -179,6 +181,8 @@ class Trace(Graph):
     ) -> tuple[Any, ...]:
         operands = [x for x in inputs if x is not None]
         targets = [y for y in outputs or () if y is not None]
+        for y in targets:
+            self._require_repeatable_write(y.storage.root)
         is_local = all(y.storage in self._own for y in targets)
         if command.is_pure and is_local and all(map(self._is_constant, operands + targets)):
             return self._run(command, inputs, outputs, backend)
@@ -274,6 +278,15 @@ class Trace(Graph):
         is_own = storage in self._own and not isinstance(x, SharedTensor)
         return type(storage) is Immutable or (is_own and not self._regions.find(storage))
 
+    def _require_repeatable_write(self, storage: Storage) -> None:
+        if self._before_body is None or storage in self._shared:
+            return
+        if storage not in self._own or storage in self._before_body:
+            raise GraphError(
+                "a branch or a loop cannot write to a tensor from outside, unless that is a "
+                "parameter or a buffer: return the new value"
+            )
+
     def _require_writable(self, command: Command, y: Tensor) -> None:
         if not y.writable or y.layout.overlaps_itself():
             raise OperandError(f"{command.title}: an output is read-only, or overlaps itself")
@@ -290,8 +303,8 @@ class Trace(Graph):
         if base is not target:
             old, new = self.capture(base), self.add(Reshape(target.size), [symbol])
             symbol = self.add(regions.OVERWRITE, [old, regions.positions(target), new])
-        if (region := self._regions.find(storage)) or storage not in self._own:
-            self._history.append(_Write(storage, base.layout, region and region[1], symbol))
+        if storage in self._shared and (region := self._regions.find(storage)):
+            self._history.append(_Write(storage, base.layout, region[1], symbol))
         self._regions.bind(storage, symbol, base.layout)
         if storage in self._shared:
             self._written[storage] = Parameter.of(self._shared[storage])

@@ -180,3 +180,38 @@ def test_the_weights_of_a_body_are_quantised(activations):
     small = nnc.quantize(graph, activations=activations)
     assert "int8" in {x.dtype for x in (*small.parameters.values(), *small.constants.values())}
     np.testing.assert_allclose(small(X).numpy(), graph(X).numpy(), atol=0.02)
+
+
+def test_a_compiled_body_cannot_write_to_a_tensor_from_before_it():
+    def function(x):
+        total = nnc.zeros(3)
+
+        def body(v):
+            total[...] = total + 1
+            return v + total
+
+        return nnc.while_loop(lambda v: v.sum() < 20, body, x)
+
+    with pytest.raises(nnc.GraphError, match="cannot write to a tensor from outside"):
+        nnc.compile(function)(nnc.ones(3))
+
+
+def test_a_compiled_body_may_write_to_its_own_tensors():
+    def body(v):
+        step = nnc.zeros(3)
+        step[1] = v[0]
+        return v + step
+
+    assert nnc.compile(lambda x: nnc.while_loop(nnc.any, body, x, 2))(nnc.ones(3)).tolist() == [
+        1,
+        3,
+        1,
+    ]
+
+
+def test_a_parameter_chooses_a_branch_in_each_run():
+    flag = nn.Parameter(np.float32(1))
+    graph = traced(lambda x: nnc.cond(flag, lambda: x, lambda: -x), X)
+    before = graph(X).numpy()
+    flag[...] = 0
+    np.testing.assert_array_equal([before, graph(X).numpy()], [X, -X])
