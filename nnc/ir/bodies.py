@@ -45,7 +45,9 @@ def trace_body(graph: Builder, build: Build, arguments: Sequence[Spec] = ()) -> 
 
 def _argument(graph: Builder, spec: Spec) -> Symbol:
     """Until the body is taken out, each argument is the result of a node that stands in for it."""
-    return graph.add(creation.set(), [], {"name": graph.fresh_name("argument"), **spec._asdict()})
+    out = {"name": graph.fresh_name("argument"), **spec._asdict()}
+    argument: Symbol = graph.add(creation.set(), [], out)
+    return argument
 
 
 def add_cond(
