@@ -68,8 +68,11 @@ def kernel_shape(op: Op, x: Symbol, w: Symbol) -> Shape:
 def _causal_convolution(
     op: Op, x: Symbol, w: Symbol, bias: Symbol | None = None, past: Symbol | None = None
 ) -> tuple[Symbol, Symbol]:
-    if x.ndim != 3 or w.ndim != 3 or not isinstance(channels := w.shape[0], int):
+    if x.ndim != 3 or w.ndim != 3:
         raise ShapeError(f"expected [B, C, L] and [C, 1, K], found {x.spec} and {w.spec}")
+    channels = x.shape[1] if isinstance(x.shape[1], int) else w.shape[0]
+    if not isinstance(channels, int):
+        raise ShapeError("a named number of channels is not supported")
     command = cmd.convolution(dilation=op.attribute("dilation", 1), groups=channels)
     is_gated = op.choice("activation", "none", "silu", "swish") != "none"
     history = (*x.shape[:2], (w.shape[2] - 1) * op.attribute("dilation", 1))
