@@ -56,7 +56,8 @@ class Selection(NamedTuple):
     def as_tuples(self) -> tuple[Any, Any]:
         """Returns the operands of `gather_nd`, whose result has the axes of the indices first."""
         whole = Expand(self.index_shape)
-        columns = [apply(whole, index)[..., None] for index in promote(*self.indices)]
+        indices = (placed(index, self.index_shape) for index in promote(*self.indices))
+        columns = [apply(whole, index)[..., None] for index in indices]
         tuples = apply(_side_by_side, *columns) if columns[1:] else columns[0]
         return permuted(self.view, [*self.axes, *self.other_axes]), tuples
 
