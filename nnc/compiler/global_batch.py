@@ -20,11 +20,14 @@ from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError, ShapeError
 from nnc.core.shapes import Spec
 from nnc.ir.control import ControlFlow
+from nnc.ir.dimensions import definitions
 from nnc.ir.emitter import Emitter
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, specs_of
 from nnc.ir.values import Kind, Value
 from nnc.ir.views import Reshape
+
+_COPIES = (cmd.dimension, cmd.datatype_conversion)
 
 
 class Batch:
@@ -43,10 +46,24 @@ class Batch:
         self.input = next((s for s in inputs if self.size in (*s.shape, None)), None)
         """The input whose samples are counted."""
         self.axis = self.input.shape.index(self.size) if self.input and self.size else 0
+        self.counts: dict[str, Value] = {}
+        """The computed dimensions that count a selection of the batch, each with its sum."""
+        producers = {value: node for node in nodes for value in node.results}
+        for name, node in definitions(nodes).items():
+            source: Node | None = node
+            while source and (source.operation.is_view or isinstance(source.operation, _COPIES)):
+                source = producers.get(source.operands[0])
+            if (
+                source
+                and isinstance(source.operation, cmd.reduce_sum)
+                and _all_reduce_for(source, self)
+            ):
+                self.counts[name] = source.results[0]
 
     def is_in(self, size: Size) -> bool:
-        """Whether `size` depends on the batch's named size."""
-        return dims.evaluate(size, {**self._named, str(self.size): 1}) != size
+        """Whether `size` depends on the batch's named size, or on that of a selection from it."""
+        ones = dict.fromkeys([str(self.size), *self.counts], 1)
+        return dims.evaluate(size, {**self._named, **ones}) != size
 
     def is_reduced(self, x: Value, axes: Sequence[int]) -> bool:
         if isinstance(self.size, Dim):
@@ -62,6 +79,7 @@ def reduce_across_ranks(step: Emitter, loss: Value, batch: Batch) -> None:
     # Whatever feeds one of the graph's own collectives is left as the user wrote it.
     terms = (s for n in nodes if isinstance(n.operation, Collective) for s in n.inputs if s)
     needed -= {s for node in live_nodes(nodes, terms) for s in node.outputs}
+    needed -= set(batch.counts.values())  # each rank selects from its own samples
     _refuse_sums_in_bodies(nodes, [loss], batch)
     local_values: set[Value | None] = set()  # those that differ from rank to rank
     combined = step.nodes = []

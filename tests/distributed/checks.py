@@ -201,6 +201,16 @@ def a_loop_may_take_means_over_the_batch_but_no_sums():
 
 
 @check
+def a_selection_from_the_batch_is_part_of_the_batch():
+    def loss(g):
+        y = g["y"]
+        chosen = y[y[:, 0] > y.mean()]
+        return (chosen * chosen).sum() / 50 + nnc.tanh(chosen[chosen > 0]).mean() + y.mean()
+
+    compare(lambda seed, _: network(loss, seed), cmd.sgd(0.1))
+
+
+@check
 def batches_of_fixed_and_unequal_sizes():
     counts = SHARES[1][:COUNT]
     for head in (entropy, HEADS["sum with a penalty"], HEADS["each sample"], centred):
