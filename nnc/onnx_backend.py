@@ -154,7 +154,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         """`backend` and `optimize` go to `Graph.compile`. ONNX's test runner passes others too."""
-        options = {name: kwargs[name] for name in ("backend", "optimize") if name in kwargs}
+        options = {name: value for name, value in kwargs.items() if name in ("backend", "optimize")}
         return PreparedModel(model, _device(device), options)
 
     @classmethod

@@ -143,7 +143,8 @@ def floor_divide(a: Any, b: Any) -> Any:
     a, b = promote(a, b)
     rest = apply(elementwise.mod(fmod=True), a, b)
     # The symbols of file readers compare by identity, so this avoids `==` and `!=`.
-    was_rounded_up = rest.astype(DType.BOOL) & ((rest < 0) ^ (b < 0))
+    is_inexact: Any = rest.astype(DType.BOOL)
+    was_rounded_up = is_inexact & ((rest < 0) ^ (b < 0))
     if not a.dtype.is_float:
         return apply(elementwise.trunc_div(), a, b) - was_rounded_up
     quotient = apply(logic.where(), b.astype(DType.BOOL), a - rest, a) / b

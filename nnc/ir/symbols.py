@@ -131,8 +131,10 @@ def _with_sizes(entry: Any) -> Any:
     """Turns the symbols among the bounds of a slice into computed sizes."""
     if not isinstance(entry, slice):
         return entry
-    ends = (x.as_size(True) if isinstance(x, Symbol) else x for x in (entry.start, entry.stop))
-    return slice(*ends, entry.step)
+    start, stop = (
+        x.as_size(True) if isinstance(x, Symbol) else x for x in (entry.start, entry.stop)
+    )
+    return slice(start, stop, entry.step)
 
 
 class ReaderSymbol(Symbol):

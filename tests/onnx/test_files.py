@@ -25,18 +25,18 @@ def error_of(path):
 
 def test_one_message_lists_all_that_is_unsupported(tmp_path):
     text = """(float[2, 4] x, int64[2] shape, complex64[2] small) => (float[] y) {
-        a = TfIdfVectorizer(x)
+        a = ImageDecoder(x)
         b = vendor.Special(a)
         c = Relu<leak=1>(b)
         d = Squeeze(c, shape)
         e = Cast<to=8>(d)
-        f = TfIdfVectorizer(e)
+        f = ImageDecoder(e)
         g, h, i = BatchNormalization<spatial=0>(f, x, x, x, x)
         y = Add(g, nowhere)
     }"""
     assert error_of(write(tmp_path, text)).splitlines()[1:] == [
         "  dtype complex64 is not supported (input 'small')",
-        "  operator TfIdfVectorizer is not supported (node 'a', node 'f')",
+        "  operator ImageDecoder is not supported (node 'a', node 'f')",
         "  operator vendor.Special is not supported (node 'b')",
         "  Relu: attribute leak is not supported (node 'c')",
         "  Squeeze: axes must not depend on an input's data (node 'd')",

@@ -27,7 +27,7 @@ DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_def
 RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
 # Where the answer is exactly 0, these expect the rounding error of NumPy's float32 FFT, 1.9e-7.
 INEXACT = ("dft_inverse", "dft_inverse_opset19")
-LEAST_SUPPORTED = 1400
+LEAST_SUPPORTED = 1800
 
 
 def nodes_of(graph):
@@ -179,10 +179,17 @@ def run_on_peer(case, inputs):
     return peer(case.model.SerializeToString()).run(None, dict(zip(names, values, strict=True)))
 
 
+def is_quantised(case):
+    dtypes = [onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case)]
+    names = [case.name, *dtypes, *(node.op_type for node in nodes_of(case.model.graph))]
+    return any(re.search("[Qq]uantize|QLinear|Integer$|INT4", name) for name in names)
+
+
 if __name__ == "__main__":
-    ours = failures(cases(), lambda case: check(case, onnx_backend.prepare(case.model).run))
-    theirs = failures(cases(), lambda case: check(case, functools.partial(run_on_peer, case)))
-    total = len(cases())
+    counted = [name for name, case in cases().items() if not is_quantised(case)]
+    ours = failures(counted, lambda case: check(case, onnx_backend.prepare(case.model).run))
+    theirs = failures(counted, lambda case: check(case, functools.partial(run_on_peer, case)))
+    total = len(counted)
     print(f"Of {total}, nnc passes {total - len(ours)} and ONNX Runtime {total - len(theirs)}.")
     reasons = (
         re.sub(r" \(.*", "", str(error).splitlines()[1].strip())

@@ -202,3 +202,14 @@ def test_random_normal_like(tmp_path):
 def test_diagnostics(opset, nodes, message, tmp_path):
     with pytest.raises(nnc.Error, match=message):
         nnc.load(write_on_images(tmp_path, opset, "float", nodes))
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_tf_idf_on_rows_of_any_length(mode, tmp_path):
+    text = f"""(int32[n, m] x) => (float[n, 5] y) {{
+        y = TfIdfVectorizer<mode="{mode}", min_gram_length=1, max_gram_length=3, max_skip_count=2,
+            pool_int64s=[0, 2, 1, 1, 0, 2, 1, 0, 2], ngram_counts=[0, 2, 6],
+            ngram_indexes=[3, 0, 4, 1, 2], weights=[0.5, 2.0, 3.0, 4.0, 5.0]>(x)
+    }}"""
+    rng = np.random.default_rng(0)
+    check(write(tmp_path, text), *({"x": rng.integers(0, 3, (2, m), "i4")} for m in (30, 4, 1)))

@@ -40,7 +40,7 @@ def test_a_long_chain_may_come_last_to_first(tmp_path):
     "unread",
     [
         "words = Cast<to=8>(x)",
-        "a = TfIdfVectorizer(x) b = vendor.Special(a)",
+        "a = ImageDecoder(x) b = vendor.Special(a)",
         "a = Add(x, nowhere)",
         "a = Relu(b) b = Relu(a)",
         "a = Neg(small)",
@@ -96,8 +96,8 @@ DOUBLING = [
         ("y = vendor.F(x, x)", [SOFTMAX], "more inputs or outputs than function F"),
         (
             "y = vendor.F(x)",
-            ["F (a) => (b) { b = TfIdfVectorizer(a) }"],
-            "operator TfIdfVectorizer is not supported",
+            ["F (a) => (b) { b = ImageDecoder(a) }"],
+            "operator ImageDecoder is not supported",
         ),
         ("y = vendor.F0(x)", DOUBLING, "expand to more than 1,000,000 nodes"),
     ],
@@ -108,10 +108,10 @@ def test_diagnostics_name_their_cause(body, functions, message, tmp_path):
 
 
 def test_a_fault_of_the_importer_is_not_blamed_on_the_file(tmp_path, monkeypatch):
-    path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = TfIdfVectorizer(x) y = Add(a, b) }}")
+    path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = ImageDecoder(x) y = Add(a, b) }}")
     monkeypatch.setattr(importer._Importer, "_translate", lambda *_: 1 / 0)
     assert error_of(path).splitlines()[1:] == [
         "  Neg: nnc did not foresee this case, and stopped with ZeroDivisionError: "
         "division by zero (node 'a')",
-        "  operator TfIdfVectorizer is not supported (node 'b')",
+        "  operator ImageDecoder is not supported (node 'b')",
     ]
