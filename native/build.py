@@ -79,6 +79,11 @@ def units() -> Iterator[Any]:
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
         for isa, flags in {"baseline": [], **extensions}.items():
             yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
+    for name, (machine, isa, flag, stem) in SOURCES["FEATURES"].items():
+        if f"#define __{machine}__ " in preamble():
+            macros = [f"-DNNC_ISA={isa}", f"-DNNC_FEATURE={name}", "-DNNC_REAL_F32"]
+            flags = [*extensions.get(isa, []), flag, *macros]
+            yield Unit(f"{stem}_{name}", ROOT / f"cpu/{stem}.c", flags)
     python = ["-isystem", sysconfig.get_path("include"), "-DPy_LIMITED_API=0x030b0000"]
     for source in sorted(ROOT.glob("runtime/*.c")):
         yield Unit(source.stem, source, python)

@@ -15,8 +15,29 @@ _COMPUTE_TYPES = {
     ),
     **dict.fromkeys(("runtime", "gemm"), ("",)),
     **dict.fromkeys(("winograd", "winograd_forward", "winograd_gradient"), ("f32",)),
+    **dict.fromkeys(("decoding", "code_packing", "code_images", "dynamic_quantization"), ("f32",)),
+    **dict.fromkeys(("dot_products", "integer_microkernel"), ("f32",)),
+    "bfloat16_microkernel": (),  # only FEATURES have it
     "gather": ("i64",),
     "scatter": ("f64",),
+}
+
+
+class Feature(NamedTuple):
+    """Instructions that some processors add to an instruction set, and the file that uses them."""
+
+    machine: str
+    isa: str
+    flag: str
+    source: str
+
+
+FEATURES = {
+    "avx512vnni": Feature("x86_64", "avx512", "-mavx512vnni", "integer_microkernel"),
+    "avx512bf16": Feature("x86_64", "avx512", "-mavx512bf16", "bfloat16_microkernel"),
+    "avxvnni": Feature("x86_64", "avx2", "-mavxvnni", "integer_microkernel"),
+    "dotprod": Feature("aarch64", "baseline", "-march=armv8.2-a+dotprod", "integer_microkernel"),
+    "bf16": Feature("aarch64", "baseline", "-march=armv8.2-a+bf16", "bfloat16_microkernel"),
 }
 
 

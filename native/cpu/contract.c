@@ -26,31 +26,26 @@
 //
 // B may be stored as 16-bit floats, packed or not. The microkernels that are bound by memory widen
 // it in registers. For the others, each block is widened into the workspace, as if it were packed.
+// A B of quantised codes is decoded at the same two places (decoding.c). If A is codes as well, or
+// both are bfloat16, a task multiplies them as they are (dot_products.c).
 //
 // The order of each sum depends on the shapes alone, so the work can be partitioned to suit the
 // number of threads without changing a bit of the result.
+#include "cpu/contract.h"
+
+#include "cpu/decoding.h"
 #include "cpu/halves.h"
-#include "cpu/iterator.h"
-#include "cpu/microkernel.h"
-#include "cpu/ranges.h"
 #include "cpu/tile.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 
-enum { C, A, B, ADDENDS, OPERANDS = ADDENDS + 2 };
 // Below this many multiplications, a task costs less than handing it to another core.
 enum { MIN_TASK_WORK = 1 << 17 };
-// How far ahead a stream of packed weights is prefetched, which covers the latency of memory.
-enum { PREFETCH_BYTES = 4096 };
+
+// Only the float32 driver reads codes. In the other this is a constant, so nothing refers to them.
+#define HAS_CODES(contract) (REAL_DTYPE == NNC_FLOAT32 && (contract)->b_source == NNC_B_CODES)
 
 EXPORTED const nnc_registers VARIANT(registers) = {LANES, TILE_ROWS, TILE_VECTORS};
-
-typedef struct {
-    const nnc_contract *contract;
-    char *const *operands;
-    int64_t panel_columns, panel_count;
-    int64_t row_blocks, column_blocks;
-} partition;
 
 typedef struct {
     char packed[NNC_MAX_BLOCK_BYTES];
@@ -63,7 +58,7 @@ _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a block must fit a thr
 
 // A task's part of C, and the block of the depth that it is working on.
 typedef struct {
-    const char *b;
+    const char *b, *scales, *offsets;
     range panels, depth;
     int64_t row_count, run_count;
 } block;
@@ -78,10 +73,14 @@ INLINE range columns_in(const partition *work, range panels) {
                    min64(panels.count * work->panel_columns, work->contract->columns.size - first)};
 }
 
+INLINE bool is_narrow(const nnc_contract *contract) {
+    return is_half(contract->b_dtype) || HAS_CODES(contract);
+}
+
 // Returns true if tasks copy all of B into their workspaces, a block at a time.
 INLINE bool packs_blocks(const nnc_contract *contract) {
     bool reads_reals = contract->kind == NNC_OUTER || contract->kind == NNC_LANEWISE;
-    return contract->b_source == NNC_B_BLOCKS || (reads_reals && is_half(contract->b_dtype));
+    return contract->b_source == NNC_B_BLOCKS || (reads_reals && is_narrow(contract));
 }
 
 // Returns true if the task must pack this panel of B. Apart from whole blocks, that can be a last
@@ -90,7 +89,7 @@ INLINE bool packs_panel(const partition *work, int64_t panel) {
     const nnc_contract *contract = work->contract;
     if (packs_blocks(contract)) return true;
     if (contract->kind == NNC_FEW_ROWS)
-        return is_half(contract->b_dtype) && columns_of(work, panel) < PANEL_COLUMNS;
+        return is_narrow(contract) && columns_of(work, panel) < PANEL_COLUMNS;
     bool masks_loads = contract->kind == NNC_INNER || contract->kind == NNC_GEMV;
     return contract->b_source == NNC_B_IN_PLACE && !masks_loads &&
            columns_of(work, panel) % LANES != 0;
@@ -113,36 +112,8 @@ INLINE const char *prepacked_panel(const partition *work, const block *block, in
            block->depth.first * prepacked_row_bytes(work, panel);
 }
 
-// Fills in the pointers of the chosen rows. The last row is repeated, so that a microkernel may
-// read a whole tile's worth.
-static void list_rows(const partition *work, const iterator *batch, range chosen,
-                      row_pointers *rows) {
-    iterator at;
-    seek(&at, &work->contract->rows, OPERANDS, chosen.first);
-    for (int64_t r = 0; r < chosen.count; r++, advance(&at, &work->contract->rows, OPERANDS)) {
-        char *places[OPERANDS];
-        for (int i = 0; i < OPERANDS; i++)
-            places[i] = (char *)((uintptr_t)work->operands[i] + batch->offset[i] + at.offset[i]);
-        rows[r] = (row_pointers){places[C], places[A], {places[ADDENDS], places[ADDENDS + 1]}};
-    }
-    for (int64_t r = 0; r < TILE_ROWS; r++) rows[chosen.count + r] = rows[chosen.count - 1];
-}
-
-// Cuts the chosen part of the depth into runs along its innermost axis, and returns their number.
-static int64_t list_runs(const nnc_loop_nest *depth, range chosen, depth_run *runs) {
-    const nnc_axis *inner = &depth->axes[0];
-    iterator at;
-    seek(&at, depth, ADDENDS, chosen.first);
-    int64_t count = 0;
-    while (chosen.count > 0) {
-        int64_t taken = min64(chosen.count, inner->size - at.index[0]);
-        runs[count++] = (depth_run){at.offset[A], at.offset[B], taken};
-        chosen.count -= taken;
-        at.index[0] += taken - 1;
-        for (int i = A; i <= B; i++) at.offset[i] += (taken - 1) * inner->strides[i];
-        advance(&at, depth, ADDENDS);
-    }
-    return count;
+INLINE code_panel codes_of(const partition *work, const block *block, int64_t panel) {
+    return code_panel_at(&quantized(work)->b, block->b, block->scales, block->offsets, panel);
 }
 
 // Merges runs that continue each other in A, and returns how many are left. B's offsets no longer
@@ -174,10 +145,19 @@ static void widen_prepacked(const partition *work, const block *block, workspace
     }
 }
 
+static void decode_block(const partition *work, const block *block, workspace *memory) {
+    for (int64_t panel = block->panels.first; panel < end_of(block->panels); panel++) {
+        code_panel codes = codes_of(work, block, panel);
+        plain_tile to = {packed_panel(work, block, panel, memory), codes.row_bytes};
+        decode_panel(to, &codes, block->depth);
+    }
+}
+
 static void pack_block(const partition *work, block *block, workspace *memory) {
     const nnc_contract *contract = work->contract;
     int64_t last = end_of(block->panels) - 1, last_columns = columns_of(work, last);
     if (!packs_panel(work, last)) return;
+    if (HAS_CODES(contract)) return decode_block(work, block, memory);
     if (contract->b_source == NNC_B_PACKED) return widen_prepacked(work, block, memory);
     // Stale lanes could be subnormal, which would slow the arithmetic.
     if (last_columns % LANES)
@@ -243,6 +223,16 @@ static void prefetch_b(const partition *work, const block *next, int64_t count, 
                        workspace *memory) {
     const nnc_contract *contract = work->contract;
     int64_t step = contract->depth.axes[0].strides[B], across = contract->columns.strides[B];
+    if (HAS_CODES(contract)) {
+        range depth = split_evenly(next->depth, count, index);
+        for (int64_t panel = next->panels.first; panel < end_of(next->panels); panel++) {
+            code_panel codes = codes_of(work, next, panel);
+            int64_t bits = codes.matrix->bits * codes.row_bytes / WORD_BYTES;
+            queue_lines(&memory->prefetches, (uintptr_t)codes.words + depth.first * bits / 8,
+                        depth.count * bits / 8);
+        }
+        return;
+    }
     if (contract->b_source == NNC_B_PACKED) {
         range depth = split_evenly((range){0, next->depth.count}, count, index);
         for (int64_t panel = next->panels.first; panel < end_of(next->panels); panel++) {
@@ -337,7 +327,10 @@ static void multiply_block(const partition *work, const block *now, workspace *m
             paced_prefetcher(&memory->prefetches, now->panels.count * now->depth.count);
         for (int64_t panel = now->panels.first; panel < end_of(now->panels); panel++) {
             select_panel(&tile, work, now, panel, memory);
-            choose_microkernel(contract->kind, tile.row_count, tile.column_count)(&tile);
+            if (HAS_CODES(contract) && !packs_panel(work, panel))
+                multiply_by_codes(&tile, (code_panel[]){codes_of(work, now, panel)}, now->depth);
+            else
+                choose_microkernel(contract->kind, tile.row_count, tile.column_count)(&tile);
             advance_prefetcher(&tile.prefetches, now->depth.count);
         }
         if (is_last && contract->activation) activate(contract, &tile, columns);
@@ -351,16 +344,20 @@ static void contract_task(const void *job, int64_t task) {
     int64_t column_block = task % work->column_blocks,
             row_block = task / work->column_blocks % work->row_blocks;
     iterator batch;
-    seek(&batch, &contract->batch, OPERANDS, task / work->column_blocks / work->row_blocks);
+    seek(&batch, &contract->batch, BATCH_OPERANDS, task / work->column_blocks / work->row_blocks);
 
     range tiles = split_evenly((range){0, ceil_div(contract->rows.count, TILE_ROWS)},
                                work->row_blocks, row_block);
     range rows = {tiles.first * TILE_ROWS, 0};
     rows.count = min64(tiles.count * TILE_ROWS, contract->rows.count - rows.first);
-    list_rows(work, &batch, rows, memory->rows);
     range panels = split_evenly((range){0, work->panel_count}, work->column_blocks, column_block);
+    if (HAS_CODES(contract) && contract->kind == NNC_DOT)
+        return multiply_by_dots(work, &batch, rows, panels);
+    list_rows(work, &batch, rows, memory->rows);
     block now = {
-        .b = work->operands[B] + batch.offset[B],
+        .b = operand_at(work, &batch, B),
+        .scales = operand_at(work, &batch, NNC_B_SCALE),
+        .offsets = operand_at(work, &batch, NNC_B_OFFSET),
         .panels = {panels.first, contract->kind == NNC_FEW_ROWS ? 1 : panels.count},
         .row_count = rows.count,
     };
@@ -382,6 +379,8 @@ static void partition_for_threads(partition *work) {
     int64_t threads = nnc_thread_count(), row_tiles = ceil_div(contract->rows.count, TILE_ROWS);
     bool has_few_rows = contract->kind == NNC_FEW_ROWS;
     int64_t tasks_per_thread = has_few_rows ? 32 : contract->b_source == NNC_B_BLOCKS ? 2 : 4;
+    // Every task of dot products stages its rows of A, which cutting the columns repeats.
+    bool stages_rows = contract->kind == NNC_DOT;
     int64_t wanted = threads == 1 ? 1 : threads * tasks_per_thread;
     for (;;) {
         int64_t tasks = contract->batch.count * work->row_blocks * work->column_blocks;
@@ -392,8 +391,12 @@ static void partition_for_threads(partition *work) {
         if (tasks >= wanted || !(more_rows || more_columns)) return;
         if ((double)(rows + TILE_ROWS) * columns * contract->depth.count < 2 * MIN_TASK_WORK)
             return;
-        if (more_columns &&
-            (!more_rows || has_few_rows || columns * (packs_blocks(contract) ? 4 : 1) > rows))
+        if (stages_rows && more_rows && rows >= 16 * TILE_ROWS && 4 * rows > columns)
+            work->row_blocks = min64(2 * work->row_blocks, row_tiles);
+        else if (stages_rows && tasks % threads == 0 && columns < 8 * PANEL_COLUMNS)
+            return;
+        else if (more_columns && (!more_rows || stages_rows || has_few_rows ||
+                                  columns * (packs_blocks(contract) ? 4 : 1) > rows))
             work->column_blocks = min64(2 * work->column_blocks, work->panel_count);
         else if (tasks >= threads && rows < 16 * TILE_ROWS && contract->b_source != NNC_B_IN_PLACE)
             return;

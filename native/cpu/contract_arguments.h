@@ -8,12 +8,14 @@ typedef enum {
     NNC_INNER,    // inner product: vectors run along the depth, for few columns
     NNC_GEMV,     // a single row of A, times a B that is read in place
     NNC_FEW_ROWS, // an outer product that streams a packed B from memory, a panel at a time
+    NNC_DOT,      // an outer product by dot-product instructions, of bytes or of bfloat16
 } nnc_microkernel_kind;
 
 typedef enum {
     NNC_B_PACKED,   // already laid out as [panel][depth][columns, padded to whole vectors]
     NNC_B_IN_PLACE, // read where it is, without packing
     NNC_B_BLOCKS,   // packed by each task, a block at a time
+    NNC_B_CODES,    // packed codes; the argument block is then an nnc_quantized_contract
 } nnc_b_source;
 
 enum { NNC_MAX_BLOCK_ROWS = 1536, NNC_MAX_BLOCK_DEPTH = 4096, NNC_MAX_BLOCK_BYTES = 1048576 };

@@ -9,13 +9,16 @@
 // `input_dilation` apart use the same taps, so each such phase gets a list of its own. The filter
 // gradient stages x and dy in the same way and writes one partial sum for each block, which the
 // planner adds up.
+//
+// Quantised operands are decoded as they are staged, and encoded as they are stored.
+#include "cpu/code_vectors.h"
 #include "cpu/depthwise_arguments.h"
 #include "cpu/ranges.h"
 #include "cpu/tile.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 
-enum { Y, X, W, BIAS };
+enum { Y, X, W, BIAS, Y_SCALE, Y_ZERO, X_SCALE, X_ZERO, W_SCALE, W_ZERO };
 enum { CELL_VECTORS = NNC_CELL_CHANNELS / LANES };
 // Several outputs, or several taps of a gradient, are summed at once to hide the latency of a
 // multiply-add.
@@ -111,6 +114,53 @@ static void load_cells(cell *to, strided_tile from, int64_t count, range channel
     load_tile(as_tile(to), &from, count, channels.count);
 }
 
+INLINE bool holds_codes(nnc_dtype dtype) { return dtype == NNC_INT8 || dtype == NNC_UINT8; }
+
+// Stages a row of pixels of x. Codes have adjacent channels.
+static void load_inputs(const job *work, cell *to, strided_tile from, int64_t count,
+                        range channels) {
+#ifdef NNC_REAL_F32
+    if (holds_codes(from.dtype)) {
+        coding how = coding_at(work->operands[X_SCALE], work->operands[X_ZERO], from.dtype);
+        if (channels.count < NNC_CELL_CHANNELS) clear(to, count);
+        for (int64_t c = 0; c < channels.count; c += LANES) {
+            const char *pixel = from.data + c;
+            int64_t lanes = min64(LANES, channels.count - c);
+            for (int64_t i = 0; i < count; i++, pixel += from.row_stride)
+                to[i][c / LANES] = load_decoded(pixel, lanes, how);
+        }
+        return;
+    }
+#endif
+    (void)work;
+    load_cells(to, from, count, channels);
+}
+
+// Stores a row of pixels of y. Codes have adjacent channels.
+static void store_outputs(const job *work, strided_tile to, cell *from, int64_t count,
+                          range channels) {
+#ifdef NNC_REAL_F32
+    if (holds_codes(to.dtype)) {
+        coding how = coding_at(work->operands[Y_SCALE], work->operands[Y_ZERO], to.dtype);
+        vec low = splat(work->plan->low), high = splat(work->plan->high);
+        float inverse = 1 / how.scale;
+        bool clamps = work->plan->clamps;
+        for (int64_t c = 0; c < channels.count; c += LANES) {
+            char *pixel = to.data + c;
+            int64_t lanes = min64(LANES, channels.count - c);
+            for (int64_t i = 0; i < count; i++, pixel += to.row_stride) {
+                vec value = from[i][c / LANES];
+                if (clamps) value = at_most(at_least(value, low), high);
+                store_encoded(pixel, value * inverse, lanes, how);
+            }
+        }
+        return;
+    }
+#endif
+    (void)work;
+    store_tile(&to, as_tile(from), count, channels.count);
+}
+
 static void stage_inputs(const job *work, const block *at, cell *to) {
     const nnc_depthwise *plan = work->plan;
     range rows = at->down.inputs, columns = at->across.inputs;
@@ -122,8 +172,8 @@ static void stage_inputs(const job *work, const block *at, cell *to) {
             continue;
         }
         clear(to, before);
-        load_cells(to + before, image_tile(work, at, X, r, columns.first + before), inside,
-                   at->channels);
+        load_inputs(work, to + before, image_tile(work, at, X, r, columns.first + before), inside,
+                    at->channels);
         clear(to + before + inside, columns.count - before - inside);
     }
 }
@@ -137,7 +187,7 @@ static void move_outputs(const job *work, const block *at, cell *cells, bool sto
     for (int64_t r = rows.first; r < end_of(rows); r++, cells += columns.count) {
         strided_tile place = image_tile(work, at, Y, r, columns.first);
         if (stores)
-            store_tile(&place, as_tile(cells), columns.count, at->channels.count);
+            store_outputs(work, place, cells, columns.count, at->channels);
         else
             load_cells(cells, place, columns.count, at->channels);
     }
@@ -196,10 +246,28 @@ static void convolve_row(cell *y, int64_t y_step, cell *x, int64_t x_step, int64
 }
 
 INLINE strided_tile weight_tile(const job *work, int operand, range channels, int64_t first_row) {
-    int64_t row_bytes = work->plan->channels.size * REAL_BYTES;
-    return (strided_tile){work->operands[operand] + first_row * row_bytes +
-                              channels.first * REAL_BYTES,
-                          row_bytes, REAL_BYTES, REAL_DTYPE};
+    nnc_dtype dtype = operand == W ? work->plan->w_dtype : REAL_DTYPE;
+    int64_t size = size_of_dtype(dtype), row_bytes = work->plan->channels.size * size;
+    return (strided_tile){work->operands[operand] + first_row * row_bytes + channels.first * size,
+                          row_bytes, size, dtype};
+}
+
+// Stages one number for each channel, or `absent` for each if the operand is null.
+static void load_channels(const job *work, int operand, range channels, cell *to, real absent) {
+    EACH_VECTOR (*to)[v] = splat(absent);
+    if (work->operands[operand])
+        load_cells(to, weight_tile(work, operand, channels, 0), 1, channels);
+}
+
+static void stage_weights(const job *work, range channels, workspace *memory) {
+    int64_t taps = work->plan->height.taps * work->plan->width.taps;
+    load_cells(memory->w, weight_tile(work, W, channels, 0), taps, channels);
+    load_channels(work, BIAS, channels, &memory->bias, 0);
+    if (!holds_codes(work->plan->w_dtype)) return;
+    cell scales, zeros;
+    load_channels(work, W_SCALE, channels, &scales, 1);
+    load_channels(work, W_ZERO, channels, &zeros, 0);
+    for (int64_t i = 0; i < taps; i++) EACH_VECTOR memory->w[i][v] = (memory->w[i][v] - zeros[v]) * scales[v];
 }
 
 static void convolve_task(const void *argument, int64_t task) {
@@ -207,11 +275,7 @@ static void convolve_task(const void *argument, int64_t task) {
     const nnc_depthwise_axis *height = &work->plan->height, *width = &work->plan->width;
     workspace *memory = nnc_workspace();
     block at = block_of(work, task);
-    load_cells(memory->w, weight_tile(work, W, at.channels, 0), height->taps * width->taps,
-               at.channels);
-    clear(&memory->bias, 1);
-    if (work->operands[BIAS])
-        load_cells(&memory->bias, weight_tile(work, BIAS, at.channels, 0), 1, at.channels);
+    stage_weights(work, at.channels, memory);
     stage_inputs(work, &at, memory->x);
 
     int64_t rows = at.down.outputs.count, columns = at.across.outputs.count;

@@ -18,9 +18,15 @@ typedef struct {
 
 // Operands: y, x, a dense w of [row][column][channel], and an optional dense bias. The gradient
 // reads dy as y, and writes one such w for each block of each image.
+//
+// In the float32 convolution, any of y, x and w may be 8-bit codes. Three more pairs of operands
+// then give their scales and zero points, which may be null. Those of w are float32 for each
+// channel. The others are one float32 and one code.
 typedef struct {
     nnc_axis images, channels;
     nnc_depthwise_axis height, width;
-    nnc_dtype y_dtype, x_dtype;
+    nnc_dtype y_dtype, x_dtype, w_dtype;
     void *activation; // a formula, or null
+    bool clamps;      // applies only to codes
+    float low, high;
 } nnc_depthwise;

@@ -1,6 +1,13 @@
 #include "runtime/processor.h"
 
+#include <string.h>
 #include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 const char *nnc_best_isa(void) {
 #if defined(__x86_64__)
@@ -11,6 +18,22 @@ const char *nnc_best_isa(void) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
 #endif
     return "baseline";
+}
+
+bool nnc_has_feature(const char *name) {
+#if defined(__x86_64__)
+    if (!strcmp(name, "avx512vnni")) return __builtin_cpu_supports("avx512vnni");
+    if (!strcmp(name, "avx512bf16")) return __builtin_cpu_supports("avx512bf16");
+    // Not every compiler's __builtin_cpu_supports knows this one.
+    unsigned eax, ebx, ecx, edx;
+    if (!strcmp(name, "avxvnni"))
+        return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & bit_AVXVNNI;
+#elif defined(__aarch64__) && defined(__linux__)
+    if (!strcmp(name, "dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (!strcmp(name, "bf16")) return getauxval(AT_HWCAP2) & HWCAP2_BF16;
+#endif
+    (void)name;
+    return false;
 }
 
 int64_t nnc_cache_bytes(void) {

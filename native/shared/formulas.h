@@ -87,6 +87,13 @@ FORMULA(shifted_exp, 2, vec x, vec shift) { return exponential(x - shift); }
 
 FORMULA(softmax_gradient, 3, vec dy, vec y, vec weighted) { return y * (dy - weighted); }
 
+// The code of x. Adding and subtracting the shifter rounds to a whole number, with ties to even.
+FORMULA(quantize, 3, vec x, vec scale, vec zero, vec low, vec high) {
+    const real shifter = REAL_BYTES == 4 ? 0x1.8p23 : 0x1.8p52;
+    vec code = x / scale + shifter - shifter + zero;
+    return choose(code > high, high, choose(code >= low, code, choose(code < low, low, splat(0))));
+}
+
 FORMULA(finite_or_zero, 1, vec x) { return choose(magnitude(x) < (real)INFINITY, x, splat(0)); }
 
 // A maximum contributes exp(0) = 1, which would swamp a small remainder. So maxima are left out of
