@@ -65,6 +65,11 @@ class Backend:
         names = dict.fromkeys([self.name, "reference"] if self.device == "cpu" else [])
         return [each for name in names for each in _added_to(name, declaration, backward)]
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """True if a product of two bfloat16 operands is faster than one of float32."""
+        return False
+
     def describe(self) -> dict[str, object]:
         """Facts about this backend on this machine, for `nnc info`."""
         return {}

@@ -9,7 +9,9 @@ from typing import Annotated, Any, NamedTuple
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Call, Command, Forward, Specs
 from nnc.commands.framework.parameters import unchecked
+from nnc.commands.quantization import dequantize
 from nnc.core.dtypes import DType
+from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
 
 
@@ -22,10 +24,12 @@ class fused(Fusion):
 
     `product` is a GEMM or a convolution. The activation and both addends are optional. One of `x`
     and `w` may be a 16-bit float where the other is float32, and then counts as converted to that.
+    With `widens`, both are bfloat16, and both count as converted.
     """
 
     product: Annotated[Forward, unchecked]
     activation: Annotated[Forward | None, unchecked] = None
+    widens: Annotated[bool, unchecked] = False
     inputs = "x, w, bias?, first?, second?"
     in_place = "y=first, y=second"
 
@@ -34,7 +38,7 @@ class fused(Fusion):
         return self.product.title
 
     def infer(self, x: Spec, w: Spec, bias: Spec | None, **addends: Spec | None) -> Spec:
-        if x.dtype is not w.dtype:
+        if self.widens or x.dtype is not w.dtype:
             x, w = (Spec(each.shape, DType.FLOAT32) for each in (x, w))
         (y,) = self.product.output_specs(self.product.reads, [x, w, bias])
         assert y is not None
@@ -67,6 +71,124 @@ class tied_embedding(Fusion):
 
     def count_bytes(self, known: Mapping[str, Any]) -> int:
         return super().count_bytes({**known, "x": known["y"]})
+
+
+class QuantizedWeight(NamedTuple):
+    """How a fused command gets its `w` from the inputs `w`, `w_scale` and `w_offset`."""
+
+    decoder: dequantize
+    view: tuple[Layout, int] | None
+    """The layout and the start of the part that is read, in the decoder's row-major result."""
+
+    def spec(self, codes: Spec, scale: Spec, offset: Spec | None) -> Spec:
+        return self.view[0].spec if self.view else self.decoder.infer(codes, scale, offset)
+
+
+class QuantizedFusion(Fusion):
+    """The base of the commands that have taken in a `dequantize` to float32."""
+
+
+class quantized_product(QuantizedFusion):
+    """`fused` with a quantised `w`. With a `source` that decodes it, `x` is 8-bit codes too.
+
+    The other scales and offsets are single numbers. With a scale, `second` is codes, and with
+    `rounding`, the sum is rounded to codes of that dtype before `second` joins it. With `result`,
+    `y` is codes of that dtype. At most two of `bias`, `first` and `second` are given.
+    """
+
+    product: Annotated[Forward, unchecked]
+    weight: Annotated[QuantizedWeight, unchecked]
+    source: Annotated[dequantize | None, unchecked] = None
+    rounding: Annotated[DType | None, unchecked] = None
+    activation: Annotated[Forward | None, unchecked] = None
+    result: Annotated[DType | None, unchecked] = None
+    inputs = (
+        "x, x_scale?, x_offset?, w, w_scale, w_offset?, bias?, first?, rounding_scale?, "
+        "rounding_offset?, second?, second_scale?, second_offset?, y_scale?, y_offset?"
+    )
+    in_place = "y=first, y=second"
+
+    @property
+    def title(self) -> str:
+        return self.product.title
+
+    def infer(self, **inputs: Spec | None) -> Spec:
+        (y,) = self.product.output_specs(self.product.reads, self._operands(inputs))
+        assert y is not None
+        addends = {name: spec for name in ("first", "second") if (spec := inputs[name])}
+        rules.broadcast_shape(y=y, **addends)
+        return Spec(y.shape, self.result or y.dtype)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        names = (slot.name for slot in self.product.reads)
+        operands = dict(zip(names, self._operands(known), strict=True))
+        return self.product.count_flops({"y": known["y"], **operands})
+
+    def _operands(self, known: Mapping[str, Any]) -> Specs:
+        w = self.weight.spec(known["w"], known["w_scale"], known["w_offset"])
+        return [Spec(known["x"].shape, DType.FLOAT32), w, known["bias"]]
+
+
+class quantized_gradient(QuantizedFusion):
+    """The backward of `product` for its first operand and its bias. The caller gives the outputs."""
+
+    product: Annotated[Forward, unchecked]
+    weight: Annotated[QuantizedWeight, unchecked]
+    inputs = "dy, w, w_scale, w_offset?"
+    outputs = "dx, dbias?"
+
+    @property
+    def title(self) -> str:
+        return self.product.backward.title
+
+    def infer(self, **inputs: Spec | None) -> Specs:
+        return [None, None]
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        w = self.weight.spec(known["w"], known["w_scale"], known["w_offset"])
+        names = (slot.name for slot in self.product.reads)
+        operands = dict(zip(names, (known["dx"], w, None), strict=True))
+        return self.product.count_flops({"y": known["dy"], **operands})
+
+
+class quantized_embedding(QuantizedFusion):
+    """`index_select` of rows from a quantised table, of which only those rows are decoded."""
+
+    weight: Annotated[QuantizedWeight, unchecked]
+    inputs = "indices, w, w_scale, w_offset?"
+    flops_per_element = 0
+
+    @property
+    def title(self) -> str:
+        return "index_select"
+
+    def infer(self, indices: Spec, w: Spec, w_scale: Spec, w_offset: Spec | None) -> Spec:
+        table = self.weight.spec(w, w_scale, w_offset)
+        return Spec((*indices.shape, table.shape[1]), table.dtype)
+
+    def count_bytes(self, known: Mapping[str, Any]) -> int:
+        read = Spec(known["y"].shape, known["w"].dtype)
+        return super().count_bytes({"indices": known["indices"], "w": read, "y": known["y"]})
+
+
+class quantized_pool(QuantizedFusion):
+    """A pool of 8-bit codes, or the mean of each of their channels.
+
+    With `result`, `y` is codes of that dtype. The scales and offsets are single numbers.
+    """
+
+    pool: Annotated[Forward, unchecked]
+    result: Annotated[DType | None, unchecked] = None
+    inputs = "x, x_scale, x_offset?, y_scale?, y_offset?"
+
+    @property
+    def title(self) -> str:
+        return self.pool.title
+
+    def infer(self, x: Spec, **entries: Spec | None) -> Spec:
+        (y,) = self.pool.output_specs(self.pool.reads, [Spec(x.shape, DType.FLOAT32)])
+        assert y is not None
+        return Spec(y.shape, self.result or y.dtype)
 
 
 class fused_mask(Fusion):

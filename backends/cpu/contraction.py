@@ -198,7 +198,6 @@ def _launch(
     if is_constant and _has_few_rows(mapping, widens=b.dtype is not real):
         mapping = mapping._replace(kind=lib.NNC_FEW_ROWS)
 
-    block_bytes = min(builder.library.cache_bytes // 4, lib.NNC_MAX_BLOCK_BYTES)
     deepest = BLOCK_DEPTH
     if mapping.kind == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
@@ -208,13 +207,11 @@ def _launch(
         else:
             deepest = 32  # reads B as few enough streams for the hardware prefetcher
     depth = even_step(count(mapping.depth), deepest, registers.lanes)
-    columns = max(block_bytes // (depth * real.itemsize) // panel, 1) * panel
+    columns = max(block_bytes(builder) // (depth * real.itemsize) // panel, 1) * panel
     if mapping.kind == lib.NNC_GEMV:
         columns = lib.NNC_MAX_GEMV_COLUMNS
     elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
         columns = ceil_div(mapping.columns.size, panel) * panel
-    # The block of C is read again for each block of the depth.
-    rows = block_bytes * 2 // (min(columns, mapping.columns.size) * real.itemsize)
     prefetches = _prefetch_fields(builder, mapping, source, c, a, b)
     if b.dtype is not real:
         mapping = _with_stored_strides(mapping, real, b.dtype)
@@ -226,7 +223,7 @@ def _launch(
         "kind": mapping.kind,
         "b_source": source,
         "b_dtype": DTYPE_CODES[b.dtype],
-        "block_rows": min(max(rows, 96), lib.NNC_MAX_BLOCK_ROWS - registers.tile_rows),
+        "block_rows": block_rows(builder, min(columns, mapping.columns.size), real),
         "block_columns": columns,
         "block_depth": depth,
         **prefetches,
@@ -234,6 +231,18 @@ def _launch(
     }
     addends = [*epilogue.addends, None, None][:2]
     builder.launch("contract", real, "nnc_contract", fields, c, a, b, *addends)
+
+
+def block_bytes(builder: CpuBuilder) -> int:
+    """Return the size of a block of B, which stays in the L2 cache."""
+    return int(min(builder.library.cache_bytes // 4, lib.NNC_MAX_BLOCK_BYTES))
+
+
+def block_rows(builder: CpuBuilder, columns: int, real: DType) -> int:
+    """Return the height of a block of C, which is read again for each block of the depth."""
+    rows = block_bytes(builder) * 2 // (columns * real.itemsize)
+    most = lib.NNC_MAX_BLOCK_ROWS - builder.library.registers(real).tile_rows
+    return int(min(max(rows, 96), most))
 
 
 def _prefetch_fields(
@@ -364,7 +373,7 @@ def _packed(
 
 def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, dtype: DType) -> Region:
     """Pack B from [*batch, *depth, columns] into [*batch, panels of [*depth, whole vectors]]."""
-    lanes = builder.library.registers(compute_dtype(dtype)).lanes
+    lanes = builder.library.registers(compute_dtype(dtype, DType.FLOAT32)).lanes
     length = math.prod(b.shape[batch_rank:-1]) * ceil_div(b.shape[-1], lanes) * lanes
     layout = Layout.dense((*b.shape[:batch_rank], length), dtype)
     return builder.packed(b, layout, _pack_panels, functools.partial(_pack_panels, inverse=True))
@@ -376,7 +385,7 @@ def _pack_panels(
     def move(packed: Region, plain: Region) -> None:
         builder.copy(*((plain, packed) if inverse else (packed, plain)))
 
-    real, batch = compute_dtype(target.dtype), target.shape[:-1]
+    real, batch = compute_dtype(target.dtype, DType.FLOAT32), target.shape[:-1]
     lanes, panel = builder.library.registers(real).lanes, builder.library.panel_columns(real)
     depth, columns = source.shape[len(batch) : -1], source.shape[-1]
     whole, rest = divmod(columns, panel)

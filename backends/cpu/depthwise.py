@@ -45,7 +45,7 @@ class _Axis(NamedTuple):
 
 
 def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
-    if not (fields := _fields(job)):
+    if not (fields := kernel_fields(job)):
         return False
     real, y = compute_dtype(job.y.dtype), job.y
     addends, bias = [addend.broadcast_to(y.shape) for addend in epilogue.addends], None
@@ -54,7 +54,7 @@ def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
         bias = builder.dense_input(first.strided(y.shape[1:2], first.strides[1:2]), real)
     if addends:
         job = job._replace(y=builder.like(y, real))
-        fields |= _fields(job)
+        fields |= kernel_fields(job)
     elif epilogue.activation:
         fields["activation"] = builder.library.symbol(f"formula_{epilogue.activation}", real)
     w = builder.converted(job.w, real, (*range(1, job.w.rank), 0))
@@ -65,7 +65,7 @@ def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
 
 
 def emit_gradient(builder: Primitives, job: Depthwise) -> bool:
-    if not (fields := _fields(job)):
+    if not (fields := kernel_fields(job)):
         return False
     real, dw = compute_dtype(job.y.dtype), job.w.permute((*range(1, job.w.rank), 0))
     blocks = math.prod(ceil_div(fields[axis][1], fields[axis][7]) for axis in ("height", "width"))
@@ -80,7 +80,7 @@ def _is_per_channel(image: Region) -> bool:
     return all(axis == 1 or size == 1 or not step for axis, (size, step) in enumerate(axes))
 
 
-def _fields(job: Depthwise) -> dict[str, Any]:
+def kernel_fields(job: Depthwise) -> dict[str, Any]:
     """Return the fields of an `nnc_depthwise`, or none if the kernels cannot do the job."""
     if len(job.slides) > 2 or job.w[0].size > lib.NNC_MAX_DEPTHWISE_TAPS:
         return {}
@@ -105,4 +105,5 @@ def _fields(job: Depthwise) -> dict[str, Any]:
         "width": (*width, columns, *strides[3]),
         "y_dtype": DTYPE_CODES[y.dtype],
         "x_dtype": DTYPE_CODES[x.dtype],
+        "w_dtype": DTYPE_CODES[compute_dtype(y.dtype)],
     }

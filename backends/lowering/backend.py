@@ -12,11 +12,12 @@ from nnc.commands.attention import scaled_dot_product_attention
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command, Forward, is_built_in
-from nnc.commands.fusion import fused, fused_elementwise
+from nnc.commands.fusion import fused, fused_elementwise, quantized_gradient, quantized_pool, quantized_product
 from nnc.commands.geometry.windows import channels_last
 from nnc.commands.movement import concat
 from nnc.commands.normalization import Norm, batch_norm
 from nnc.commands.pooling import Pool
+from nnc.commands.quantization import Coding, IntegerProduct, dynamic_quantize
 from nnc.commands.random import dropout, keyed
 from nnc.commands.resampling import upsample
 from nnc.commands.rotary import rotary_embedding
@@ -49,11 +50,15 @@ class NativeBackend(Backend):
         """Chooses channels-last for convolution and pooling, else mostly an input's order."""
         if isinstance(command, fused_elementwise):
             return self._order_of_group(command, inputs, rank)
-        forward = command.product if isinstance(command, fused) else command.forward
+        forward = command.forward
+        if isinstance(command, fused | quantized_product | quantized_gradient | IntegerProduct):
+            forward = command.product
+        elif isinstance(command, quantized_pool):
+            forward = command.pool
         if isinstance(forward, ConvolutionBase | Pool):
             return channels_last(rank) if forward.params["layout"] == "nchw" and rank > 2 else None
         if command is forward and isinstance(
-            forward, scaled_dot_product_attention | rotary_embedding
+            forward, scaled_dot_product_attention | rotary_embedding | Coding | dynamic_quantize
         ):
             inputs = inputs[:1]  # follow q or x, so that a view can merge the heads again
         elif not isinstance(

@@ -9,7 +9,7 @@ from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 
 
-class _Axes:
+class ProductAxes:
     """Views each operand of one product, or its gradient, on the contraction's axes."""
 
     def __init__(self, command: cmd.gemm, a: Region, b: Region) -> None:
@@ -48,7 +48,7 @@ def _gemm(
     y: Region,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
-    axes = _Axes(command, a, b)
+    axes = ProductAxes(command, a, b)
     epilogue = epilogue.plus(bias).viewed(y.shape, axes.result)
     builder.contract(axes.result(y), axes.left(a), axes.right(b), epilogue)
 
@@ -64,7 +64,7 @@ def _gemm_backward(
     db: Region | None,
     dbias: Region | None,
 ) -> None:
-    axes = _Axes(command, a, b)
+    axes = ProductAxes(command, a, b)
     if da:
         builder.contract(axes.left(da), axes.result(dy), axes.right(b))
     if db:

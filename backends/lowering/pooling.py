@@ -11,6 +11,7 @@ from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.primitives import WIDE, Primitives, compute_dtype
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
+from nnc.commands.framework.base import Forward
 from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.commands.pooling import Pool
 from nnc.core.dtypes import DType
@@ -35,15 +36,20 @@ def _staging(builder: Primitives, real: DType, *operands: Region | None) -> list
     ]
 
 
-def _arguments(command: Pool, slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
+def pool_arguments(command: Forward, slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
     """Returns the fields of an `nnc_pool`."""
-    missing = (slice(None), slice(None), *[None] * (3 - len(slides)))
-    x, y = x[missing], y[missing]
-    fields: dict[str, Any] = {
-        "channels": x.shape[1],
+    return {
+        **pool_fields(slides, x, y),
         "is_max": isinstance(command, cmd.max_pool),
         "counts_padding": command.params.get("count_include_pad", False),
     }
+
+
+def pool_fields(slides: list[Slide], x: Region, y: Region) -> dict[str, Any]:
+    """Returns the fields of an `nnc_pool` that give its geometry."""
+    missing = (slice(None), slice(None), *[None] * (3 - len(slides)))
+    x, y = x[missing], y[missing]
+    fields: dict[str, Any] = {"channels": x.shape[1]}
     axes = zip(
         ("batch", "depth", "height", "width"),
         (0, 2, 3, 4),
@@ -62,7 +68,7 @@ def _pool(builder: Primitives, command: Pool, x: Region, y: Region) -> None:
     real = compute_dtype(x.dtype)
     (source,), (target,) = _staging(builder, real, x), _staging(builder, real, y)
     builder.copy(source, x)
-    arguments = _arguments(command, slides, source, target)
+    arguments = pool_arguments(command, slides, source, target)
     builder.launch("pool", target.dtype, "nnc_pool", arguments, target, source)
     builder.copy(y, target)
 
@@ -74,7 +80,7 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
     cost = math.prod(slide.kernel for slide in slides)
     builder.copy(source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
-        fields, operands = {"pool": _arguments(command, slides, source, target)}, (target, source)
+        fields, operands = {"pool": pool_arguments(command, slides, source, target)}, (target, source)
         builder.for_each(
             "locate_maxima", source.dtype, "nnc_pool_positions", fields, y.size, cost, *operands
         )
@@ -101,7 +107,7 @@ def _pool_backward(builder: Primitives, command: Pool, **operands: Region) -> No
         if name in images:
             builder.copy(staged[name], images[name])
     builder.fill(staged["dx"], 0)
-    arguments = _arguments(command, slides, staged["dx"], staged["dy"])
+    arguments = pool_arguments(command, slides, staged["dx"], staged["dy"])
     regions = map(staged.get, ("dx", "dy", "x", "y"))
     builder.launch("pool_gradient", staged["dx"].dtype, "nnc_pool", arguments, *regions)
     builder.copy(images["dx"], staged["dx"])

@@ -55,16 +55,10 @@ def _encode(
     builder: Primitives, codes: Region, x: Region, scale: Region, offset: Region | None, *ends: int
 ) -> None:
     with builder.scope():
-        steps = builder.like(x, compute_dtype(x.dtype, scale.dtype))
+        real = compute_dtype(x.dtype, scale.dtype)
         if offset and offset.dtype.is_float:
-            builder.map("sub", steps, [x, offset])
-            x, offset = steps, None
-        builder.map("divide", steps, [x, scale])
-        builder.map("round", steps, [steps])
-        if offset:
-            builder.map("ewsum", steps, [steps, offset])
-        builder.map("clamp", steps, [steps], *ends)
-        builder.map("finite_or_zero", codes, [steps])
+            x, offset = builder.mapped("sub", real, [x, offset]), None
+        builder.map("quantize", codes, [x, scale, offset or builder.filled((), real, 0)], *ends)
 
 
 @lowerings.forward(cmd.quantize)

@@ -78,9 +78,9 @@ INLINE dot_microkernel *choose_dot_microkernel(const dot_microkernels *table, in
 
 // A whole tile shares its panel's prefetches with other tiles, and so issues fewer.
 INLINE void prefetch_words(uintptr_t *ahead, int64_t step, int rows, int vectors) {
+    const int bytes = rows == TILE_ROWS ? 1 : vectors * VECTOR_BYTES;
     UNROLLED
-        for (int line = 0; line < (rows == TILE_ROWS ? 1 : vectors * VECTOR_BYTES);
-             line += CACHE_LINE)
+        for (int line = 0; line < bytes; line += CACHE_LINE)
             __builtin_prefetch((const void *)(*ahead + line), 0, 2);
     *ahead += step;
 }

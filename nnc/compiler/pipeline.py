@@ -19,9 +19,11 @@ from nnc.compiler.passes.constant_folding import fold_constants
 from nnc.compiler.passes.conversion_sinking import sink_conversions
 from nnc.compiler.passes.cse import eliminate_common_subexpressions
 from nnc.compiler.passes.dead_code import eliminate_dead_code
+from nnc.compiler.passes.dequantize_fusion import fuse_dequantize
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
 from nnc.compiler.passes.masks import simplify_masks
+from nnc.compiler.passes.quantize_fusion import fuse_quantize
 from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
 from nnc.compiler.passes.tied_embeddings import share_tied_embeddings
 from nnc.ir.function import Function
@@ -65,8 +67,10 @@ def _apply_passes(function: Function, backend: Backend) -> Optimised:
         function = simplify_masks(function)
     function = fold_batch_norm(function)
     if backend.supports(fused):
-        function = sink_conversions(function)
+        function = sink_conversions(function, backend.multiplies_bfloat16)
+    function = fuse_dequantize(function, backend)
     function, folded = fold_constants(function)
+    function = fuse_quantize(function)
     if backend.supports(fused):
         function = fuse_epilogues(function)
     if backend.supports(tied_embedding):

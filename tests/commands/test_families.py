@@ -65,8 +65,9 @@ def test_a_command_is_registered_by_the_module_of_its_family(registrations, pack
         for declaration in declarations(family)
         for backward in (False, True)[: 1 + (declaration.backward_reads is not None)]
     }
-    # Only the CPU backend has these two, and the reference rewrites nothing.
-    for name in ("fused_elementwise", "tied_embedding"):
+    # Only the CPU backend has these, and the reference rewrites nothing.
+    quantized = [f"quantized_{name}" for name in ("product", "gradient", "embedding", "pool")]
+    for name in ("fused_elementwise", "tied_embedding", *quantized):
         del expected[f"{package} {name} False"]
     if package == "reference":
         for name in ("fused", "fused_mask", "rotary_tables"):

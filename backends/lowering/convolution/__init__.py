@@ -86,7 +86,7 @@ def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) ->
     return ceil_div(outputs + (slide.kernel - 1) * slide.dilation, slide.stride)
 
 
-def _windows(padded: Region, starts: list[int], phases: Sequence[Phase], groups: int) -> Region:
+def windows_of(padded: Region, starts: list[int], phases: Sequence[Phase], groups: int) -> Region:
     """Views a padded image as overlapping windows, on the contraction's axes."""
     (images, channels), (image, channel, *spatial) = padded.shape[:2], padded.strides
     axes = list(zip(phases, spatial, starts, strict=True))
@@ -110,13 +110,13 @@ def _outputs(y: Region, phases: Sequence[Phase]) -> Region:
     return part(y, *(phase.outputs for phase in phases), first_axis=2)
 
 
-def _results(y: Region, phases: Sequence[Phase], groups: int) -> Region:
+def results_of(y: Region, phases: Sequence[Phase], groups: int) -> Region:
     """Views the outputs of one phase on the contraction's axes."""
     y = _outputs(y, phases)
     return y.reshape((y.shape[0], groups, y.shape[1] // groups, *y.shape[2:], *[1] * (y.rank - 1)))
 
 
-def _filters(w: Region, phases: Sequence[Phase]) -> Region:
+def filters_of(w: Region, phases: Sequence[Phase]) -> Region:
     """Views one phase's taps on the contraction's axes.
 
     `w` has the axes [group, output channel, input channel, *kernel].
@@ -148,7 +148,7 @@ def _prefers_winograd(
     )
 
 
-def _is_depthwise(w: Region) -> bool:
+def is_depthwise(w: Region) -> bool:
     """Requires 4 channels, since the kernel's vectors run along them and would be mostly empty."""
     return w.shape[0] >= 4 and w.shape[1:3] == (1, 1)
 
@@ -167,7 +167,7 @@ def _convolve(
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     """Emits a convolution or its transpose, one slab at a time, by the best method for each."""
-    if _is_depthwise(w) and x.size and y.size:
+    if is_depthwise(w) and x.size and y.size:
         job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
         if builder.emit_depthwise(job, epilogue):
             return
@@ -213,8 +213,8 @@ def _convolve_phases(
                 job = _unit_stride_job(product, x, w, phase, starts)
                 builder.emit_winograd(job, fused.viewed(y.shape, outputs))
         else:
-            results = functools.partial(_results, phases=phase, groups=groups)
-            windows, filters = _windows(x, starts, phase, groups), _filters(w, phase)
+            results = functools.partial(results_of, phases=phase, groups=groups)
+            windows, filters = windows_of(x, starts, phase, groups), filters_of(w, phase)
             builder.contract(results(product), windows, filters, fused.viewed(y.shape, results))
     if not direct:
         builder.apply_epilogue(y, product, epilogue)
@@ -238,9 +238,9 @@ def _convolve_groups(builder: Primitives, slab: Slab, epilogue: Epilogue) -> Non
         phases, counts = [group.phase for group in groups], [group.size for group in groups]
         spacings = [g.spacing * step for g, step in zip(groups, product.strides[2:], strict=True)]
         builder.contract(
-            _with_leading_axes(_results(product, phases, w.shape[0]), counts, spacings),
-            _windows(x, starts, phases, w.shape[0])[(None,) * len(axes)],
-            _with_leading_axes(_filters(w, phases), counts, w.strides[3:]),
+            _with_leading_axes(results_of(product, phases, w.shape[0]), counts, spacings),
+            windows_of(x, starts, phases, w.shape[0])[(None,) * len(axes)],
+            _with_leading_axes(filters_of(w, phases), counts, w.strides[3:]),
         )
     builder.apply_epilogue(y, product, epilogue)
 
@@ -256,7 +256,7 @@ def _filter_gradient(
     if not (dy.size and x.size):
         builder.fill(dw, 0)
         return
-    if _is_depthwise(dw) and builder.emit_depthwise_gradient(Depthwise(dy, x, dw[:, 0, 0], slides)):
+    if is_depthwise(dw) and builder.emit_depthwise_gradient(Depthwise(dy, x, dw[:, 0, 0], slides)):
         return
     slabs = list(_slabs(builder, x, dy, dw, slides, transposed=False))
     groups, real = dw.shape[0], compute_dtype(dw.dtype)
@@ -275,15 +275,16 @@ def _filter_gradient(
                 builder.emit_winograd_gradient(job, accumulates=index > 0)
                 continue
             builder.contract(
-                _filters(total, phase),
-                _windows(padded, starts, phase, groups),
-                _results(slab.y, phase, groups),
-                NO_EPILOGUE.plus(_filters(total, phase) if index else None),
+                filters_of(total, phase),
+                windows_of(padded, starts, phase, groups),
+                results_of(slab.y, phase, groups),
+                NO_EPILOGUE.plus(filters_of(total, phase) if index else None),
             )
     builder.copy(dw, total)
 
 
-def _grouped(command: ConvolutionBase, w: Region, swapped: bool) -> Region:
+def grouped(command: ConvolutionBase, w: Region, swapped: bool = False) -> Region:
+    """Views filters as [group, output channel, input channel, *kernel]."""
     w, groups = as_image(command, w), command.params["groups"]
     w = w.reshape((groups, w.shape[0] // groups, *w.shape[1:]))
     return w.permute((0, 2, 1, *range(3, w.rank))) if swapped else w
@@ -306,7 +307,7 @@ def _forward(
     image, slides = functools.partial(as_image, command), command.slides(x.shape, w.shape)
     transposed = isinstance(command, cmd.convolution_transpose)
     epilogue = epilogue.viewed(y.shape, image).plus(bias and _per_channel(bias, y.rank))
-    filters = _grouped(command, w, transposed)
+    filters = grouped(command, w, transposed)
     _convolve(builder, image(y), image(x), filters, slides, transposed, epilogue)
 
 
@@ -325,10 +326,10 @@ def _backward(
     transposed = isinstance(command, cmd.convolution_transpose)
     dy, x = as_image(command, dy), as_image(command, x)
     if dx:
-        filters = _grouped(command, w, not transposed)
+        filters = grouped(command, w, not transposed)
         _convolve(builder, as_image(command, dx), dy, filters, slides, not transposed)
     if dw:
         wide, narrow = (dy, x) if transposed else (x, dy)
-        _filter_gradient(builder, _grouped(command, dw, False), wide, narrow, slides)
+        _filter_gradient(builder, grouped(command, dw, False), wide, narrow, slides)
     if dbias:
         builder.reduce("sum", _per_channel(dbias, dy.rank), dy)

@@ -3,6 +3,9 @@
 Constant folding would otherwise keep a float32 copy, which every run then reads. Widening is exact,
 so no result changes. A gemm reads the 16-bit weight itself, and an `index_select` widens only the
 rows that it takes. Any other consumer still gets the float32 copy.
+
+Where the processor multiplies bfloat16, a gemm of two widened bfloat16 values reads both as they
+are, whether or not they are weights.
 """
 
 from __future__ import annotations
@@ -23,10 +26,10 @@ from nnc.ir.views import View
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
-def sink_conversions(function: Function) -> Function:
+def sink_conversions(function: Function, multiplies_bfloat16: bool) -> Function:
     if not any(map(_widens, function.nodes)):
         return function
-    sinker = _Sinker(constant_values(function))
+    sinker = _Sinker(constant_values(function), multiplies_bfloat16)
     for node in function.nodes:
         sinker.add(node)
     return eliminate_dead_code(function.with_nodes(sinker.nodes))
@@ -41,9 +44,12 @@ def _widens(node: Node) -> bool:
 
 
 class _Sinker:
-    def __init__(self, constants: set[Value]) -> None:
+    def __init__(self, constants: set[Value], multiplies_bfloat16: bool) -> None:
         self.nodes: list[Node] = []
         self._constants = constants
+        self._multiplies_bfloat16 = multiplies_bfloat16
+        self._widened: dict[Value | None, Value] = {}
+        """Maps the result of each widening to its operand."""
         self._narrow: dict[Value | None, Value] = {}
         """Maps a float32 constant to a 16-bit one with the same elements."""
         self._layouts: dict[Value, Layout] = {}
@@ -51,6 +57,8 @@ class _Sinker:
 
     def add(self, node: Node) -> None:
         operation, inputs, outputs = node
+        if _widens(node):
+            self._widened[outputs[0]] = node.operands[0]
         if self._constants.issuperset(node.results):
             self._add_constant(node)
         elif isinstance(operation, cmd.gemm):
@@ -96,6 +104,9 @@ class _Sinker:
 
     def _product(self, gemm: cmd.gemm, node: Node) -> Node:
         a, b, bias = node.inputs
+        pair = [self._narrow.get(each) or self._widened.get(each) for each in (a, b)]
+        if self._multiplies_bfloat16 and all(x and x.dtype is DType.BFLOAT16 for x in pair):
+            return Node(fused(gemm, widens=True), (*pair, bias, None, None), node.outputs)
         if b in self._narrow:
             b = self._narrow[b]
         elif a in self._narrow:

@@ -14,6 +14,7 @@ from nnc import cmd
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command
 from nnc.commands.fusion import GroupMember, fused_elementwise
+from nnc.commands.quantization import Coding
 from nnc.compiler.passes.rewriting import use_counts
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
@@ -68,7 +69,8 @@ def _fusion_key(node: Node) -> Hashable:
     forward = node.operation.forward
     # A complex product reads neighbouring elements. A command that checks its values stays on its
     # own so that its error names the right node.
-    if not isinstance(forward, Elementwise) or isinstance(forward, cmd.cmul):
+    codes_elements = isinstance(forward, Coding) and forward.bits == 8 and not forward.group
+    if not (isinstance(forward, Elementwise) or codes_elements) or isinstance(forward, cmd.cmul):
         return None
     if forward.checks_values or forward.names_sizes:
         return None

@@ -9,10 +9,12 @@ from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Unary
 from nnc.commands.framework.base import Forward
+from nnc.commands.framework.operation import Operation
 from nnc.commands.fusion import fused
 from nnc.compiler.passes.rewriting import Rewriter
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
+from nnc.ir.values import Value
 
 
 def fuse_epilogues(function: Function) -> Function:
@@ -30,18 +32,32 @@ def fuse_epilogues(function: Function) -> Function:
     return rewriter.result()
 
 
+def is_activation(operation: Operation) -> bool:
+    """An epilogue has no numeric parameters. A text parameter is fine, as it selects a formula."""
+    return isinstance(operation, Unary) and all(
+        isinstance(value, str) for value in operation.params.values()
+    )
+
+
+def is_plain_sum(node: Node, term: Value) -> bool:
+    """Whether a node adds something to `term`, without factors and without broadcasting `term`."""
+    add = node.operation
+    return (
+        isinstance(add, cmd.add) and add.alpha == add.beta == 1 and node.results[0].spec == term.spec
+    )
+
+
 def _fused(product: Node, node: Node) -> Node | None:
     first, follower, inputs = product.operation, node.operation, [*product.inputs, None, None][:5]
+    widens = isinstance(first, fused) and first.widens
     if isinstance(first, fused) and first.activation is None:
         first = first.product
     if not isinstance(first, ConvolutionBase | cmd.gemm) or not isinstance(follower, Forward):
         return None
-    # An epilogue has no numeric parameters. A text parameter is fine, since it selects a formula.
-    if isinstance(follower, Unary) and all(isinstance(v, str) for v in follower.params.values()):
-        return Node(fused(first, follower), tuple(inputs), node.outputs)
-    is_sum = isinstance(follower, cmd.add) and follower.alpha == follower.beta == 1
-    result, total = product.outputs[0], node.outputs[0]
-    if is_sum and result and total and result.spec == total.spec and inputs[2:].count(None) > 1:
+    if is_activation(follower):
+        return Node(fused(first, follower, widens), tuple(inputs), node.outputs)
+    result = product.results[0]
+    if is_plain_sum(node, result) and inputs[2:].count(None) > 1:
         inputs[inputs.index(None, 3)] = node.inputs[node.inputs[0] is result]
-        return Node(fused(first), tuple(inputs), node.outputs)
+        return Node(fused(first, None, widens), tuple(inputs), node.outputs)
     return None
