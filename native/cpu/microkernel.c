@@ -156,9 +156,7 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
     }
     EACH_ROW {
         vec columns = splat(0);
-        EACH_VECTOR
-            columns =
-                choose(lane_numbers() == (real)v, splat(reduce_lanes(sum[r][v], plus)), columns);
+        EACH_VECTOR columns[v] = reduce_lanes(sum[r][v], plus);
         sum[r][0] = columns;
     }
     apply_epilogue(tile, sum, rows, 1);

@@ -21,7 +21,11 @@ COPIED = [
     "pyproject.toml",
     "README.md",
 ]
-KERNELS = ["tests/commands", "tests/conformance", "tests/promises/test_threads.py"]
+QUANTIZED = [
+    f"tests/graph/test_{name}.py"
+    for name in ("quantized_weights", "integer_products", "processor_features")
+]
+KERNELS = ["tests/commands", "tests/conformance", "tests/promises/test_threads.py", *QUANTIZED]
 WATCHED = "-Og -g1 -include tests/builds/watched.h"
 
 
@@ -78,8 +82,16 @@ def run_tests(name, tree, arguments):
     chosen = any(argument.startswith("tests/") for argument in arguments)
     # pytest must not capture a sanitizer's report, which would be lost when the process dies.
     options = ["--capture=sys", "-k", "not reference", *build.options]
-    command = [*python, "-m", "pytest", *options, *([] if chosen else KERNELS), *arguments]
-    return subprocess.call(command, cwd=tree, env=os.environ | settings)
+
+    def run(tests, **more):
+        command = [*python, "-m", "pytest", *options, *tests, *arguments]
+        return subprocess.call(command, cwd=tree, env=os.environ | settings | more)
+
+    status = run([] if chosen else KERNELS)
+    if name == "aarch64" and not chosen:
+        # The first processor has no dot products, and this one has those of bytes and bfloat16.
+        status = status or run(QUANTIZED, QEMU_CPU="max,sve=off,pauth=off")
+    return status
 
 
 def main():

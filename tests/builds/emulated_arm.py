@@ -8,7 +8,8 @@ DEBIAN_PACKAGES = ["python3", "libstdc++6"]
 WHEELS = ["cffi", "ml_dtypes", "numpy", "pytest", "pytest-xdist", "pyyaml", "safetensors", "tqdm"]
 LAUNCHER = """#!/bin/sh
 export PYTHONPATH="$PYTHONPATH":{folder}/wheels
-exec qemu-aarch64 -cpu cortex-a72 -L {folder}/root -0 "$0" {folder}/root/usr/bin/python3 "$@"
+export QEMU_CPU="${{QEMU_CPU:-cortex-a72}}"
+exec qemu-aarch64 -L {folder}/root -0 "$0" {folder}/root/usr/bin/python3 "$@"
 """
 
 

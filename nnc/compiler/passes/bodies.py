@@ -82,7 +82,7 @@ def transform_bodies(
     fold or fuse those as it would if there were no control flow. `on_host` chooses the nodes whose
     shapes vary, in place of the others.
     """
-    constant = constant_values(function)
+    constant = constant_values(function, decoded=True)
     derivations = [node for node in function.nodes if not constant.isdisjoint(node.outputs)]
 
     def transformed(body: OpenBody) -> OpenBody:

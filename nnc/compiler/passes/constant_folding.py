@@ -20,16 +20,17 @@ def fold_constants(function: Function) -> tuple[Function, list[Node]]:
     return eliminate_dead_code(function.with_nodes(rest)), folded
 
 
-def constant_values(function: Function) -> set[Value]:
+def constant_values(function: Function, decoded: bool = False) -> set[Value]:
     """The values that follow from parameters and constants alone, whatever the inputs' sizes.
 
-    Dequantised weights are left out, so that no pass keeps them as floats.
+    Without `decoded`, dequantised weights are left out, so that no pass keeps them as floats.
     """
     constant: set[Value] = set()
     for node in function.nodes:
         operands = node.operands
         constant.update(v for v in operands if v.kind in (Kind.PARAMETER, Kind.CONSTANT))
-        if operands and constant.issuperset(operands) and node.is_pure and _may_fold(node):
+        is_fixed = operands and constant.issuperset(operands) and node.is_pure and _is_static(node)
+        if is_fixed and (decoded or not decodes_weight(node)):
             constant.update(node.results)
     return constant
 
@@ -38,10 +39,6 @@ def decodes_weight(node: Node) -> bool:
     """Whether a node dequantises more than a vector, such as a bias, which costs little as floats."""
     is_decoder = isinstance(node.operation, dequantize)
     return is_decoder and sum(size != 1 for size in node.results[0].shape) > 1
-
-
-def _may_fold(node: Node) -> bool:
-    return _is_static(node) and not decodes_weight(node)
 
 
 def _is_static(node: Node) -> bool:
