@@ -130,7 +130,7 @@ class quantized_product(QuantizedFusion):
 
 
 class quantized_gradient(QuantizedFusion):
-    """The backward of `product` for its first operand and its bias. The caller gives the outputs."""
+    """The backward of `product` for its first operand and its bias. The caller gives both."""
 
     product: Annotated[Forward, unchecked]
     weight: Annotated[QuantizedWeight, unchecked]

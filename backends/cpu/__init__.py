@@ -7,7 +7,13 @@ import functools
 from nnc.backends.base import Implementation
 from nnc.backends.cpu import fusion, indexing
 from nnc.backends.cpu.builder import CpuBuilder, DirectBuilder
-from nnc.backends.cpu.library import Library, available_features, available_isas, chosen_isa, is_held_back
+from nnc.backends.cpu.library import (
+    Library,
+    available_features,
+    available_isas,
+    chosen_isa,
+    is_held_back,
+)
 from nnc.backends.lowering import NativeBackend
 from nnc.backends.threads import get_num_threads
 from nnc.commands.framework.base import Forward
@@ -44,7 +50,9 @@ class CpuBackend(NativeBackend):
         return self._library.multiplies_bfloat16
 
     def describe(self) -> dict[str, object]:
-        return {"instruction set": self.isa} | ({"features": ", ".join(self.features)} if self.features else {})
+        return {"instruction set": self.isa} | (
+            {"features": ", ".join(self.features)} if self.features else {}
+        )
 
 
 @functools.cache

@@ -33,9 +33,9 @@ from nnc.native import ffi, lib
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
 
-# Each tile of rows decodes the codes again in registers. With more rows than this, it is faster to
-# decode a block into the cache once.
-FEW_ROWS = 12
+# The most rows for which codes are decoded in registers. The sums of more rows would leave too few
+# registers for that, and it is faster to decode a block into the cache.
+FEW_ROWS = 4
 
 
 class Coding(NamedTuple):

@@ -193,7 +193,9 @@ def code_matrix(weight: Coded, view: Region, batch_rank: int) -> CodeMatrix | No
     return CodeMatrix(bits, box, first, batch_loops, column_loops, depth_loops, *entries)
 
 
-def _walks(size: int, stride: int, shape: Sequence[int], dense: Sequence[int]) -> list[_Walk] | None:
+def _walks(
+    size: int, stride: int, shape: Sequence[int], dense: Sequence[int]
+) -> list[_Walk] | None:
     """Traces one axis of a view, which a reshape may have merged from several. Innermost first."""
     walks = []
     while size > 1:
@@ -212,7 +214,7 @@ def _walks(size: int, stride: int, shape: Sequence[int], dense: Sequence[int]) -
 def _code_loops(
     weight: Coded, spans: list[range], *roles: list[_Walk]
 ) -> tuple[Region, int, list[tuple[Axis, ...]]] | None:
-    """Returns the codes that `spans` cover, the place of the first in them, and each role's loops."""
+    """Returns the codes that `spans` cover, the first one's place there, and each role's loops."""
     codes, per_byte = weight.codes, 8 // weight.decoder.bits
     paired = weight.decoder.axis % codes.rank if per_byte == 2 else None
     first = 0 if paired is None else spans[paired].start % 2

@@ -130,7 +130,9 @@ def integer_product(
     return None if _emit_from_codes(builder, job) else NotImplemented
 
 
-def bfloat16_product(builder: CpuBuilder, command: fused, y: Region, **inputs: Region | None) -> object:
+def bfloat16_product(
+    builder: CpuBuilder, command: fused, y: Region, **inputs: Region | None
+) -> object:
     x, w, *addends = inputs.values()
     if not (command.widens and isinstance(command.product, cmd.gemm) and x and w and x.size):
         return NotImplemented
@@ -254,16 +256,26 @@ def _emit_convolution(builder: CpuBuilder, job: _Job) -> bool:
     phases = [direct_phases(s, range(size))[0] for s, size in zip(slides, y.shape[2:], strict=True)]
     spans = [range(phase.first, phase.end) for phase in phases]
     b = convolution.filters_of(filters, phases)
-    roles = Roles.of(convolution.results_of(y, phases, command.groups), b, 2, range(y.rank + 1, b.rank))
+    roles = Roles.of(
+        convolution.results_of(y, phases, command.groups), b, 2, range(y.rank + 1, b.rank)
+    )
     matrix = code_matrix(job.weight, roles.matrix(b), len(roles.batch))
     copied = math.prod([*x.shape[:2], *map(len, spans)])
-    if not matrix or copied > _MOST_PADDING * (x.size + y.size) or (_needs_dots(job) and not coding):
+    if (
+        not matrix
+        or copied > _MOST_PADDING * (x.size + y.size)
+        or (_needs_dots(job) and not coding)
+    ):
         return False
 
     def results(region: Region) -> Region:
         return convolution.results_of(as_image(command, region), phases, command.groups)
 
-    x = code_images.padded_codes(builder, x, coding.zero, spans) if coding else padded(builder, x, spans)
+    x = (
+        code_images.padded_codes(builder, x, coding.zero, spans)
+        if coding
+        else padded(builder, x, spans)
+    )
     windows = convolution.windows_of(x, [span.start for span in spans], phases, command.groups)
     a: Region | Rows = windows
     if coding:
@@ -275,7 +287,9 @@ def _emit_convolution(builder: CpuBuilder, job: _Job) -> bool:
     return _contract(builder, job, results, a, matrix, roles)
 
 
-def _emit_depthwise(builder: CpuBuilder, job: _Job, images: Depthwise, source: Coding | None) -> bool:
+def _emit_depthwise(
+    builder: CpuBuilder, job: _Job, images: Depthwise, source: Coding | None
+) -> bool:
     weight, command = job.weight, job.product
     assert isinstance(command, cmd.convolution)
     entries = [each and weight.spread(each) for each in (weight.scale, weight.offset)]
@@ -328,16 +342,22 @@ def gradient(
     dx: Region,
     dbias: Region | None,
 ) -> None:
-    """Takes the weights from the forward's pack, so that they need not be resident in plain form."""
+    """Takes the weights from the forward's pack, so that the plain codes need not be resident."""
     (weight, view), forward = _weight(command.weight, w, w_scale, w_offset), command.product
     if isinstance(forward, cmd.gemm) and not forward.transpose_a:
         flipped = cmd.gemm(transpose_b=not forward.transpose_b)
-        if dx.size and dy.size and _emit_from_transpose(builder, _Job(flipped, dx, dy, weight, view)):
+        if (
+            dx.size
+            and dy.size
+            and _emit_from_transpose(builder, _Job(flipped, dx, dy, weight, view))
+        ):
             _lower(builder, forward.backward, dy, dx, view, None, None, dbias)
             return
     floats = None
     if isinstance(forward, cmd.convolution) and forward.groups == 1:
-        order = (*range(2, view.rank), 1, 0) if forward.layout == "nchw" else (*range(1, view.rank), 0)
+        order = (
+            (*range(2, view.rank), 1, 0) if forward.layout == "nchw" else (*range(1, view.rank), 0)
+        )
         if matrix := code_matrix(weight, view.permute(order), 0):
             floats = matrix.decode(builder, range(view.shape[0])).reshape(view.permute(order).shape)
             floats = floats.permute([order.index(axis) for axis in range(view.rank)])

@@ -12,7 +12,13 @@ from nnc.commands.attention import scaled_dot_product_attention
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command, Forward, is_built_in
-from nnc.commands.fusion import fused, fused_elementwise, quantized_gradient, quantized_pool, quantized_product
+from nnc.commands.fusion import (
+    fused,
+    fused_elementwise,
+    quantized_gradient,
+    quantized_pool,
+    quantized_product,
+)
 from nnc.commands.geometry.windows import channels_last
 from nnc.commands.movement import concat
 from nnc.commands.normalization import Norm, batch_norm

@@ -80,7 +80,10 @@ def _argmax_pool(builder: Primitives, command: Pool, x: Region, y: Region) -> No
     cost = math.prod(slide.kernel for slide in slides)
     builder.copy(source, x)
     with builder.dense_output(y, y.dtype, channels_last(y.rank)) as target:
-        fields, operands = {"pool": pool_arguments(command, slides, source, target)}, (target, source)
+        fields, operands = (
+            {"pool": pool_arguments(command, slides, source, target)},
+            (target, source),
+        )
         builder.for_each(
             "locate_maxima", source.dtype, "nnc_pool_positions", fields, y.size, cost, *operands
         )

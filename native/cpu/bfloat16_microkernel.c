@@ -17,7 +17,7 @@ INLINE vec add_pairs(vec sum, integers a, integers b) {
 // Each group of the depth is summed on its own, which limits the rounding error.
 INLINE void bfloat16_product(const dot_tile *tile, int rows, int vectors, int bits) {
     const char *a[TILE_ROWS], *b = tile->b;
-    EACH_ROW a[r] = tile->a + r * tile->a_stride;
+    EACH_ROW a[r] = staged_row(tile, r);
     uintptr_t ahead = tile->ahead;
     int64_t ahead_step = tile->ahead_step, step = WORD_BITS / bits * HALF_BYTES;
     for (int64_t group = 0, k = 0; group < tile->groups; group++) {

@@ -140,12 +140,11 @@ DEFINE_FEW_ROWS(gemv, 1, true)
 DEFINE_FEW_ROWS(one_row, 1, false)
 DEFINE_FEW_ROWS(two_rows, 2, false)
 DEFINE_FEW_ROWS(four_rows, 4, false)
-DEFINE_FEW_ROWS(whole_tile, TILE_ROWS, false)
 
 void multiply_by_codes(const register_tile *tile, const code_panel *panel, range depth) {
     int64_t rows = tile->row_count;
     if (rows == 1) return (has_minimum(panel) ? one_row : gemv)(tile, panel, depth);
-    (rows == 2 ? two_rows : rows <= 4 ? four_rows : whole_tile)(tile, panel, depth);
+    (rows == 2 ? two_rows : four_rows)(tile, panel, depth);
 }
 
 enum { Y, CODES, SCALES, OFFSETS, INDICES };

@@ -85,4 +85,10 @@ INLINE void prefetch_words(uintptr_t *ahead, int64_t step, int rows, int vectors
     *ahead += step;
 }
 
+INLINE const char *staged_row(const dot_tile *tile, int r) {
+    const char *row = tile->a + r * tile->a_stride;
+    __asm__("" : "+r"(row)); // otherwise it is recomputed for each word
+    return row;
+}
+
 INLINE integers broadcast_word(const char *from) { return (integers){0} + *(const int32_t *)from; }

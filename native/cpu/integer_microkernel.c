@@ -11,6 +11,13 @@
 #else
 #define X86_INTEGERS(name) _mm_##name
 #endif
+#if defined(__x86_64__)
+#define VECTOR_REGISTER "+v"
+#elif defined(__aarch64__)
+#define VECTOR_REGISTER "+w"
+#else
+#define VECTOR_REGISTER "+m"
+#endif
 typedef long long x86_integers __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -114,7 +121,7 @@ INLINE void add_to_totals(sums sum, const dot_tile *tile, int64_t group, int row
 INLINE void integer_product(const dot_tile *tile, int rows, int vectors, int bits) {
     const bool widens = bits > WIDEST_BYTE_CODES;
     const char *a[TILE_ROWS], *b = tile->b;
-    EACH_ROW a[r] = tile->a + r * tile->a_stride;
+    EACH_ROW a[r] = staged_row(tile, r);
     uintptr_t ahead = tile->ahead;
     int64_t ahead_step = tile->ahead_step;
     for (int64_t group = 0, k = 0; group < tile->groups; group++) {
@@ -140,6 +147,9 @@ INLINE void integer_product(const dot_tile *tile, int rows, int vectors, int bit
                 }
             b += vectors * VECTOR_BYTES, k += WORD_BITS / bits;
         } while (k < end);
+        // Without this, gcc 12 keeps half of the sums on the stack during the loop above.
+        EACH_ROW
+            EACH_VECTOR __asm__ volatile("" : VECTOR_REGISTER(sum[r][v]));
         add_to_totals(sum, tile, group, rows, vectors);
     }
 }

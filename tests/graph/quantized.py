@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from nnc import cmd
+from nnc.backends import base
 from nnc.backends.cpu import available_isas, backend_for
+from nnc.backends.cpu.builder import CpuBuilder
 from nnc.commands.quantization import grouped_shape
 from tests.graph.helpers import operations, results
 
@@ -26,12 +28,24 @@ def entries(g, rng, name, shape, dtype, offset, bits=8, scale="float32"):
         zero = np.asarray(rng.integers(0, 2**bits, shape) - (dtype == "int8") * 2 ** (bits - 1))
         made.append(g.constant(f"{name}.zero", zero.astype(dtype)))
     elif offset == "minimum":
-        made.append(g.constant(f"{name}.minimum", np.asarray(rng.integers(-9, 9, shape) / 16, scale)))
+        made.append(
+            g.constant(f"{name}.minimum", np.asarray(rng.integers(-9, 9, shape) / 16, scale))
+        )
     return made
 
 
 def weight(
-    g, rng, shape, name="w", dtype="int8", bits=8, axis=-1, group=None, per=None, offset=None, **more
+    g,
+    rng,
+    shape,
+    name="w",
+    dtype="int8",
+    bits=8,
+    axis=-1,
+    group=None,
+    per=None,
+    offset=None,
+    **more,
 ):
     """A dequantised weight with a scale for each `group`, for each index of `per`, or for all."""
     stored = grouped_shape(shape, axis, 2 if bits == 4 else None)
@@ -69,11 +83,12 @@ def assert_agrees(g, backend, feed, nodes=None, rtol=2e-6):
     return plan
 
 
+def forget_lowerings():
+    base._implementations_changed.fire()
+
+
 def kernels_of(monkeypatch):
     """Returns a list that receives the name of each kernel that is planned from now on."""
-    from nnc.backends.cpu.builder import CpuBuilder
-    from nnc.compiler.preparation import prepare
-
     names, launch = [], CpuBuilder.launch
 
     def noting(self, kernel, real, struct, fields, *operands):
@@ -81,6 +96,6 @@ def kernels_of(monkeypatch):
         names.append(("dots" if "microkernels" in fields else "decoding") if is_coded else kernel)
         launch(self, kernel, real, struct, fields, *operands)
 
-    prepare.cache_clear()
+    forget_lowerings()
     monkeypatch.setattr(CpuBuilder, "launch", noting)
     return names

@@ -30,13 +30,16 @@ def rng():
 
 def quantized(g, name, x, dtype="uint8", scale=2.0**-3, zero=101):
     """Returns the codes of `x`, and the numbers that they stand for."""
-    pair = [g.constant(f"{name}.scale", np.float32(scale)), g.constant(f"{name}.zero", np.array(zero, dtype))]
+    pair = [
+        g.constant(f"{name}.scale", np.float32(scale)),
+        g.constant(f"{name}.zero", np.array(zero, dtype)),
+    ]
     codes = g.add(cmd.quantize(dtype=dtype), [x, *pair])
     return codes, g.add(cmd.dequantize(), [codes, *pair])
 
 
 @on_every_kernel
-@pytest.mark.parametrize("dtypes", itertools.product(BYTES, BYTES), ids="-".join)
+@pytest.mark.parametrize("dtypes", list(itertools.product(BYTES, BYTES)), ids="-".join)
 def test_sums_are_exact_at_the_extreme_codes(dtypes, backend, rng, monkeypatch):
     kernels, depth = kernels_of(monkeypatch), 4099
     a, b = random_codes(rng, (8, depth), dtypes[0]), random_codes(rng, (depth, 70), dtypes[1])
@@ -44,8 +47,12 @@ def test_sums_are_exact_at_the_extreme_codes(dtypes, backend, rng, monkeypatch):
     a[:2], b[:, :2] = ends[0][:, None], ends[1]
     for zeros in [(), (ends[0][1], ends[1][0]), (a[::-1, 5:6], b[7, ::-1])]:
         operands = [a, b, *map(np.array, zeros)]
-        (found,) = nnc.cmd_exec(cmd.gemm_integer(), list(map(nnc.tensor, operands)), backend=backend)
-        left, right = (x.astype(np.float64) - z for x, z in zip((a, b), zeros or (0, 0), strict=True))
+        (found,) = nnc.cmd_exec(
+            cmd.gemm_integer(), list(map(nnc.tensor, operands)), backend=backend
+        )
+        left, right = (
+            x.astype(np.float64) - z for x, z in zip((a, b), zeros or (0, 0), strict=True)
+        )
         np.testing.assert_array_equal(found.numpy(), left @ right)
     assert kernels.count("dots") == 3
 
@@ -64,9 +71,15 @@ def test_4_bit_sums_are_exact_at_the_extreme_codes(backend):
 @on_every_kernel
 def test_every_edge_of_a_tile(backend, rng):
     a, b = random_codes(rng, (2, 13, 21), "uint8"), random_codes(rng, (2, 21, 129), "int8")
-    for rows, columns, depth in zip(range(1, 14), (1, 5, 8, 15, 16, 17, 31, 33, 48, 63, 64, 65, 129), itertools.cycle((1, 3, 4, 16, 21))):
+    for rows, columns, depth in zip(
+        range(1, 14),
+        (1, 5, 8, 15, 16, 17, 31, 33, 48, 63, 64, 65, 129),
+        itertools.cycle((1, 3, 4, 16, 21)),
+    ):
         left, right = a[:, :rows, :depth], b[:, :depth, :columns]
-        (found,) = nnc.cmd_exec(cmd.gemm_integer(), [nnc.tensor(left), nnc.tensor(right)], backend=backend)
+        (found,) = nnc.cmd_exec(
+            cmd.gemm_integer(), [nnc.tensor(left), nnc.tensor(right)], backend=backend
+        )
         np.testing.assert_array_equal(found.numpy(), left.astype(np.int32) @ right)
 
 
@@ -80,13 +93,21 @@ def test_a_depth_beyond_the_workspace_is_exact_too():
 def test_dynamic_activations(form, backend, rng, monkeypatch):
     g, feed, kernels = nnc.Graph(), {}, kernels_of(monkeypatch)
     w = weight(g, rng, (83, 104), **form)
-    ranges = [("uint8", None, None, 7), ("int8", -1, None, 1), ("int8", -1, 32, 15), ("uint8", -1, 16, 3)]
+    ranges = [
+        ("uint8", None, None, 7),
+        ("int8", -1, None, 1),
+        ("int8", -1, 32, 15),
+        ("uint8", -1, 16, 3),
+    ]
     for i, (dtype, axis, group, rows) in enumerate(ranges):
         x = float_input(g, rng, feed, f"x{i}", (2, rows, 104))
         feed[f"x{i}"] *= rng.random((2, rows, 104), np.float32)
         parts = g.add(cmd.dynamic_quantize(dtype, axis, group), [x])
         decoded = g.add(cmd.dequantize(group=group), parts[: 2 + (dtype == "uint8")])
-        addends = [float_input(g, rng, feed, f"{name}{i}", shape) for name, shape in [("b", (83,)), ("r", (2, rows, 83))]]
+        addends = [
+            float_input(g, rng, feed, f"{name}{i}", shape)
+            for name, shape in [("b", (83,)), ("r", (2, rows, 83))]
+        ]
         g.output(f"y{i}", g.add(cmd.gelu(), [decoded @ w.T + addends[0] + addends[1]]))
     assert_agrees(g, backend, feed, ["dynamic_quantize", "quantized_product"] * 4)
     assert kernels.count("dots") == kernels.count("dynamic_quantize") == 4
@@ -95,8 +116,13 @@ def test_dynamic_activations(form, backend, rng, monkeypatch):
 @on_every_kernel
 def test_batches_of_two_activations_through_views(backend, rng):
     g, feed = nnc.Graph(), {}
-    q, k = (coded_input(g, rng, feed, name, (2, 9, 3, 20), dtype) for name, dtype in zip("qk", BYTES, strict=True))
-    g.output("y", quantized(g, "y", q.permute(0, 2, 1, 3) @ k.permute(0, 2, 3, 1), "int8", zero=-3)[0])
+    q, k = (
+        coded_input(g, rng, feed, name, (2, 9, 3, 20), dtype)
+        for name, dtype in zip("qk", BYTES, strict=True)
+    )
+    g.output(
+        "y", quantized(g, "y", q.permute(0, 2, 1, 3) @ k.permute(0, 2, 3, 1), "int8", zero=-3)[0]
+    )
     assert_agrees(g, backend, feed, ["quantized_product"])
 
 
@@ -116,7 +142,9 @@ def test_convolutions_pad_with_the_zero_point(dtype, backend, rng, monkeypatch):
     for i, (image, filters, parameters) in enumerate(cases):
         x = coded_input(g, rng, feed, f"x{i}", image, dtype)
         w = weight(g, rng, filters, f"w{i}", per=0, offset="zero")
-        y = g.add(cmd.convolution(**parameters), [x, w, float_input(g, rng, feed, f"b{i}", filters[:1])])
+        y = g.add(
+            cmd.convolution(**parameters), [x, w, float_input(g, rng, feed, f"b{i}", filters[:1])]
+        )
         g.output(f"y{i}", quantized(g, f"y{i}", g.add(cmd.clamp(-3, 6), [y]), dtype, 2.0**-4)[0])
     assert_agrees(g, backend, feed, ["quantized_product"] * len(cases))
     assert (kernels.count("dots"), kernels.count("depthwise")) == (6, 1)
@@ -158,7 +186,11 @@ def test_threads_change_no_bit(rng, set_threads):
     feed["z"] = rng.standard_normal((300, 200), np.float32)
     w = weight(g, rng, (330, 200), "wide", bits=4, group=32)
     codes = g.add(cmd.dynamic_quantize("int8", -1, 32), [x])
-    for name, a in {"floats": x, "one": x[:1], "codes": g.add(cmd.dequantize(group=32), codes[:2])}.items():
+    for name, a in {
+        "floats": x,
+        "one": x[:1],
+        "codes": g.add(cmd.dequantize(group=32), codes[:2]),
+    }.items():
         g.output(name, a @ w.T)
     plan, found = assert_agrees(g, "cpu", feed), []
     for threads in (1, 2, 7):

@@ -12,12 +12,11 @@ from nnc import cmd
 from nnc.backends.cpu import backend_for
 from nnc.backends.cpu.library import Library, available_features, chosen_isa
 from nnc.backends.libraries import SharedLibrary
-from nnc.compiler.preparation import prepare
 from nnc.core.dtypes import DType
 from nnc.native import sources
 from tests.graph import test_integer_products as integers
 from tests.graph.helpers import noise
-from tests.graph.quantized import assert_agrees, kernels_of
+from tests.graph.quantized import assert_agrees, forget_lowerings, kernels_of
 from tests.promises.process import run_python
 
 ISA_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-march=skylake-avx512"]}
@@ -42,9 +41,9 @@ def loaded(text, folder, isa):
 
 @pytest.fixture(autouse=True)
 def no_lowering_outlives_a_stand_in():
-    prepare.cache_clear()
+    forget_lowerings()
     yield
-    prepare.cache_clear()
+    forget_lowerings()
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +88,12 @@ def test_bfloat16_tiles(a, b, transposes, is_constant, monkeypatch):
         feed["b"] = noise(*b)
     right = g.parameter("b", noise(*b)) if is_constant else g.input("b", b)
     y = g.add(cmd.gemm(*transposes), [rounded(g, g.input("a", a)), rounded(g, right)])
-    g.output("y", g.add(cmd.relu(), [y + g.constant("bias", noise(*y.shape[-1:]) if y.ndim else np.float32(1))]))
+    g.output(
+        "y",
+        g.add(
+            cmd.relu(), [y + g.constant("bias", noise(*y.shape[-1:]) if y.ndim else np.float32(1))]
+        ),
+    )
     assert_agrees(g, "cpu", feed)
     assert "dots" in kernels
 
@@ -122,9 +126,10 @@ def test_avx_vnni(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cap", ["baseline", "avx2"])
-def test_a_cap_leaves_out_every_feature(cap, monkeypatch):
-    monkeypatch.setenv("NNC_ISA", cap)
-    printed = run_python("""
+def test_a_cap_leaves_out_every_feature(cap):
+    printed = run_python(f"""
+        import os
+        os.environ["NNC_ISA"] = "{cap}"
         from nnc.backends import cpu
         cpu.available_features = lambda isa: ("avxvnni",)
         print(cpu.backend_for().features)

@@ -34,7 +34,7 @@ def rng():
 @in_every_form
 def test_linear_layers_at_the_edges_of_tiles(form, backend, rng, monkeypatch):
     g, feed, kernels = nnc.Graph(), {}, kernels_of(monkeypatch)
-    for depth, columns, counts in [(72, 83, (1, 2, 3, 5, 13)), (37, 5, (1,)), (1064, 64, (1, 14))]:
+    for depth, columns, counts in [(72, 83, (1, 2, 3, 4, 13)), (37, 5, (1,)), (1064, 64, (1, 14))]:
         w = weight(g, rng, (columns, depth), f"w{depth}", **form)
         for rows in counts:
             x = float_input(g, rng, feed, f"x{depth}_{rows}", (rows, depth))
@@ -110,7 +110,7 @@ def test_convolutions(backend, rng):
 
 def with_input_gradient(g, x, y):
     g.output("y", y)
-    g.output("dx", g.gradients(total(y * y), [x])[0])
+    g.output("dx", g.backward(total(y * y), [x])[0])
 
 
 @pytest.mark.parametrize(("image", "filters", "parameters", "form"), CONVOLUTIONS)
@@ -149,7 +149,7 @@ def test_assigned_codes_are_packed_again(rng):
     x = float_input(g, rng, feed, "x", (2, 32))
     g.output("y", x @ weight(g, rng, (32, 70), bits=4, axis=0, group=16))
     plan = assert_agrees(g, "cpu", feed)
-    g.assign({"w": np.zeros((16, 70), np.int8)})
+    g.assign("w", np.zeros((16, 70), np.int8))
     assert not results(plan, **feed)["y"].any()
 
 

@@ -36,7 +36,7 @@ def constant_values(function: Function, decoded: bool = False) -> set[Value]:
 
 
 def decodes_weight(node: Node) -> bool:
-    """Whether a node dequantises more than a vector, such as a bias, which costs little as floats."""
+    """Whether a node dequantises more than a vector. A bias costs little as floats."""
     is_decoder = isinstance(node.operation, dequantize)
     return is_decoder and sum(size != 1 for size in node.results[0].shape) > 1
 

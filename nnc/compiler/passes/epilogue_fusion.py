@@ -43,7 +43,9 @@ def is_plain_sum(node: Node, term: Value) -> bool:
     """Whether a node adds something to `term`, without factors and without broadcasting `term`."""
     add = node.operation
     return (
-        isinstance(add, cmd.add) and add.alpha == add.beta == 1 and node.results[0].spec == term.spec
+        isinstance(add, cmd.add)
+        and add.alpha == add.beta == 1
+        and node.results[0].spec == term.spec
     )
 
 
