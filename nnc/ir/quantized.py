@@ -27,7 +27,7 @@ class Quantized(NamedTuple):
         """The command's operands, by the names of their slots."""
         arrays = {"codes": self.codes, "scale": self.scale, "offset": self.offset}
         return {
-            slot: as_tensor(np.require(array, requirements="CW"))
+            slot: as_tensor(np.require(array, requirements=("C", "W")))
             for slot, array in arrays.items()
             if array is not None
         }
@@ -39,7 +39,8 @@ class Quantized(NamedTuple):
         return spec
 
     def decoded(self) -> Tensor:
-        return cmd_exec(self.command, list(self.parts.values()))[0]
+        result: Tensor = cmd_exec(self.command, list(self.parts.values()))[0]
+        return result
 
 
 def pack_nibbles(codes: Array, axis: int = -1) -> Array:

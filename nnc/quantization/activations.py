@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -65,7 +64,9 @@ def with_joins(function: Function, products: Sites) -> dict[Value, Collection[Va
             after.add(node.results[0])
     exact: set[Value] = set(function.results)
     for node in reversed(function.nodes):
-        y = node.results[0] if node.results else None
+        if not node.results:
+            continue
+        y = node.results[0]
         if y in products:
             exact.update(value for value in node.operands if value not in products[y])
         elif y not in after or not exact.isdisjoint(node.results):
@@ -85,7 +86,7 @@ def round_to_bfloat16(function: Function, sites: Sites) -> Function:
 
 def quantize_dynamically(function: Function, sites: Sites, weights: Iterable[Weight]) -> Function:
     """A matrix product gets ranges like its weight's, and a convolution one for the whole input."""
-    coders: dict[Value, _Dynamic] = {}
+    coders: dict[Value, Rounding] = {}
     for weight in weights:
         for node, slot, depth, _ in weight.uses:
             if isinstance(node.operation, cmd.gemm):
@@ -127,7 +128,8 @@ def quantize_statically(
 Rounding = Callable[[Emitter, Value], Value]
 
 
-class _Dynamic(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Dynamic:
     command: cmd.dynamic_quantize
 
     def __call__(self, emitter: Emitter, x: Value) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,7 +87,7 @@ def _quantize_rows(rows: Array, bits: int, group: int, compact: bool) -> tuple[A
     return codes, scale, offset
 
 
-def _quantize_columns(x: Array, bits: int, stored: np.dtype[np.floating]) -> tuple[Array, ...]:
+def _quantize_columns(x: Array, bits: int, stored: np.dtype[Any]) -> tuple[Array, ...]:
     low, high = x.min(0, initial=0), x.max(0, initial=0)
     peak = np.maximum(high, -low)
     peak[peak == 0] = 1

@@ -157,7 +157,8 @@ class Tape:
         """Applies the straight-through estimator. Returns () if it does not concern the call."""
 
         def apply(each: Command, *operands: Tensor) -> Tensor:
-            return cmd_exec(each, list(operands), backend=backend)[0]
+            result: Tensor = cmd_exec(each, list(operands), backend=backend)[0]
+            return result
 
         if not (inputs and isinstance(first := inputs[0], Tensor)):
             return ()

@@ -57,7 +57,6 @@ def check_roughly(path, feed, error):
 IN = "(uint8[2,4,5,6] x, uint8[2,4,5,6] v, bool[6] c) => (uint8[] y)"
 ON_CODES = [
     "QLinearAdd(x, s, z, v, t, z, wide, z)",
-    "QLinearSigmoid(x, s, , fine)",
     "QLinearMul(x, s, z, v, t, z, wide, z)",
     "QLinearSigmoid(x, s, z, fine, zero)",
     "QLinearLeakyRelu<alpha=0.2>(x, s, z, t, z)",
@@ -322,3 +321,21 @@ def test_a_bias_that_is_added_to_the_integer_sums(tmp_path):
     }"""
     path = write(tmp_path, text, w=codes(4, 3, 3), z=np.uint8(130), s=f32(0.01), bias=noise(4, 1))
     assert "convolution" in commands(check(path, {"x": noise(2, 3, 9)}))
+
+
+def test_an_embedding_that_is_tied_to_a_matmul_of_blocks_is_stored_once(tmp_path):
+    text = """(int64[n] i) => (float[] y) {
+        table = Reshape(b, shape)
+        x = com.microsoft.GatherBlockQuantized<block_size=16>(table, i, s)
+        y = com.microsoft.MatMulNBits<K=64, N=50, block_size=16>(x, b, s)
+    }"""
+    path = write_both(tmp_path, text, b=codes(50, 4, 8), s=scales(50, 4), shape=np.int64([50, 32]))
+    graph = check(path, {"i": np.int64([49, 3])})
+    assert sorted(each.size for each in graph.constants.values()) == [1, 200, 1600]
+
+
+def test_an_omitted_zero_point_is_0(tmp_path):
+    """ONNX Runtime's schemas allow this, but it cannot load such a model."""
+    text = "(uint8[9] x) => (uint8[] y) { y = com.microsoft.QLinearAdd(x, s, , x, s, , t) }"
+    graph = nnc.load(write_both(tmp_path, text, s=f32(0.25), t=f32(0.5)))
+    np.testing.assert_array_equal(graph(codes(9)), codes(9))

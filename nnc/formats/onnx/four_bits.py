@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.protos import GraphProto, TensorProto
 
-FOUR_BITS = {TensorProto.INT4: DType.INT8, TensorProto.UINT4: DType.UINT8}
+FOUR_BITS: dict[int, DType] = {TensorProto.INT4: DType.INT8, TensorProto.UINT4: DType.UINT8}
 # The standard operators that take 4 bits and give them again, other than through a subgraph.
 _MOVING = ("Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 

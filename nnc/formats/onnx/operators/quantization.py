@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from nnc import cmd
 from nnc.commands.framework import rules
 from nnc.core import shapes
@@ -21,6 +23,7 @@ from nnc.formats.onnx.operators.convolution import convolution_of
 from nnc.ir.quantized import pack_nibbles
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind
+from nnc.ir.views import Reshape
 
 
 def along(entries: Symbol, x: Symbol, axis: int) -> Symbol:
@@ -53,12 +56,29 @@ def quantized_bias(op: Op, bias: Symbol | None, a: Symbol, b: Symbol) -> Symbol 
     return bias and dequantized(op, bias, unit, None)
 
 
+def stored_array(op: Op, symbol: Symbol, what: str) -> Array:
+    """Like `op.array`, but for a reshaped initializer of any size."""
+    return op.array(_before_reshapes(op, symbol), what).reshape(shapes.concrete(symbol.shape))
+
+
 def rearranged(op: Op, symbol: Symbol, array: Array) -> Symbol:
-    """Returns a constant that takes the place of a stored tensor in another arrangement."""
-    name = f"{symbol.name}.rearranged"
+    """Returns a constant that takes the place of a stored tensor in another arrangement.
+
+    Equal arrangements of one tensor share a constant, which keeps a tied embedding tied.
+    """
+    name = f"{_before_reshapes(op, symbol).name}.rearranged"
     while name in op.graph:
+        known = op.graph.constants.get(name)
+        if known is not None and known.dtype == array.dtype and np.array_equal(known, array):
+            return op.graph[name]
         name += "'"
     return op.graph.constant(name, array)
+
+
+def _before_reshapes(op: Op, symbol: Symbol) -> Symbol:
+    while (node := op.graph.producer(symbol)) and isinstance(node.operation, Reshape):
+        symbol = node.operands[0]
+    return symbol
 
 
 def block_dequantized(

@@ -12,7 +12,7 @@ from nnc.core import shapes
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.formats.onnx.converter import Op, operator
-from nnc.formats.onnx.operators.quantization import block_dequantized, rearranged
+from nnc.formats.onnx.operators.quantization import block_dequantized, rearranged, stored_array
 from nnc.ir.quantized import pack_nibbles
 from nnc.ir.symbols import Symbol
 
@@ -29,7 +29,7 @@ def _unpacked(packed: Array, bits: int, length: int) -> Array:
 
 def _rows(op: Op, symbol: Symbol, what: str, shape: tuple[int, ...]) -> Array:
     """Returns a stored tensor in `shape`. A file may hold it flat, or block by block."""
-    if (array := op.array(symbol, what)).size != math.prod(shape):
+    if (array := stored_array(op, symbol, what)).size != math.prod(shape):
         raise ShapeError(f"{what} must have {math.prod(shape)} elements, found {symbol.spec}")
     return array.reshape(shape)
 
@@ -114,10 +114,12 @@ def _gather(
         table = block_dequantized(op, data, scales, zero, axis, block, DType.FLOAT32)
     elif axis == data.ndim - 1:
         rules.common_dtype([DType.UINT8], data=data.spec)
-        rows = op.array(data, "data")
+        rows = stored_array(op, data, "data")
         command, codes = _decoder(op, data, rows, bits, rows.shape[-1] * 8 // bits, block)
         offset = _zero_points(op, zero, bits, shapes.concrete(scales.shape))
-        table = op.apply(command, codes, scales, offset)
+        table = op.apply(
+            command, codes, rearranged(op, scales, stored_array(op, scales, "scales")), offset
+        )
     else:
         raise ParameterError("for uint8 data, quantize_axis must be the last axis")
     y = op.apply(cmd.index_select(op.attribute("gather_axis")), table, indices)
