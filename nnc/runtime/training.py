@@ -74,17 +74,18 @@ class TrainingState:
 
     def take_step(self, executor: Executor, arguments: Arguments) -> list[Tensor]:
         """The body of `run`, for a caller that is inside a write of the store."""
-        if self._set_operands():
-            executor = self._accumulating_variant(executor)
-        self._store.mark(executor.updated)
+        chosen = self._accumulating_variant(executor) if self._set_operands() else executor
+        self._store.mark(chosen.updated)
         self._synchronised = self._store.root.begun
-        for variable in executor.updated:
+        for variable in chosen.updated:
             if variable.tensor.device != executor.device:
                 variable.tensor = variable.tensor.to(executor.device).read_only()
         # Native code holds signals back once the updates begin. Python code cannot.
         is_native = isinstance(executor.backend, NativeBackend)
         with contextlib.nullcontext() if is_native else ctrl_c_deferred():
-            return executor.run(arguments)
+            results = chosen.run(arguments)
+        executor.latest = chosen.latest  # which the plan reports on
+        return results
 
     def prepare_dry_run(self) -> None:
         """Sets the operands of the next step."""

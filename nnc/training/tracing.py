@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,7 +84,8 @@ def _first_items(data: Any) -> tuple[list[Any], Any]:
     elif is_indexable(data):
         items = [data[index] for index in _spread(len(data))]
     else:
-        items = list(itertools.islice(items_of(data, 1), _ITEMS_COMPARED))
+        # The copies are for a source that reuses its buffers.
+        items = list(map(copy.deepcopy, itertools.islice(items_of(data, 1), _ITEMS_COMPARED)))
         data = itertools.chain(items, data) if isinstance(data, Iterator) else data
     if not items:
         raise ShapeError("it has no samples")

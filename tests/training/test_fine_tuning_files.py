@@ -1,6 +1,7 @@
 """The `train` section's keys for fine-tuning, on a folder of pictures, alone and on two ranks."""
 
 import json
+import runpy
 from pathlib import Path
 
 import jsonschema
@@ -140,3 +141,16 @@ def test_mistakes_are_named(photos, project, cli, old, new, message):
     status, _, errors = cli("check g.yaml")
     assert status == 1
     assert message in errors
+
+
+def test_the_resnet_example_trains_its_head_and_its_last_stages(photos):
+    examples = Path(__file__).parents[2] / "examples"
+    weights = runpy.run_path(str(examples / "resnet.py"))["ResNet18"]().state_dict()
+    arguments = {"photos": str(Path("photos").resolve()), "classes": 3}
+    recipe = nnc.load_recipe(
+        examples / "resnet18-photos.yaml", weights=weights, arguments=arguments
+    )
+    _, trainer, _ = recipe.prepare()
+    written = {name for name in trainer.parameters if trainer[name].kind == "updated"}
+    assert written == {n for n in trainer.parameters if n.startswith(("head", "layer3", "layer4"))}
+    assert recipe.classes == list(COLOURS)

@@ -101,9 +101,11 @@ def test_a_module_learns_from_sequences_of_varying_lengths(tmp_path):
         assert trained(nnc.arange(1, 6)[None]).argmax(-1).tolist() == [[1, 0, 1, 0, 1]]
 
 
-@pytest.mark.parametrize("source", ["arrays", "samples", "loader", "iterator"])
+@pytest.mark.parametrize("source", ["arrays", "samples", "loader", "iterator", "generator"])
 def test_a_module_and_a_loss_function_train_as_their_graph_does(source, tmp_path):
     def data():
+        if source == "generator":
+            return iter(Loader())
         return iter(SOURCES["samples"]()) if source == "iterator" else SOURCES[source]()
 
     net = seeded(lambda: layers(nnc, 0.2))

@@ -83,6 +83,7 @@ def test_an_accumulation_survives_refused_runs_restoring_and_pickling(dtype):
             plan.run(feed | {"y": feed["y"] + 3})
         assert_same(trainer.state(), before)
         plan.run(feed)
+        assert plan.arena_bytes
     other, restored = start()
     restored.restore(trainer.state())
     for name, value in g.parameters.items():
