@@ -100,13 +100,13 @@ def test_dynamic_activations(form, backend, rng, monkeypatch):
         ("uint8", -1, 16, 3),
     ]
     for i, (dtype, axis, group, rows) in enumerate(ranges):
-        x = float_input(g, rng, feed, f"x{i}", (2, rows, 104))
-        feed[f"x{i}"] *= rng.random((2, rows, 104), np.float32)
+        x = g.input(f"x{i}", ("batch", rows, 104))
+        feed[f"x{i}"] = rng.standard_normal((2, rows, 104), np.float32)
         parts = g.add(cmd.dynamic_quantize(dtype, axis, group), [x])
         decoded = g.add(cmd.dequantize(group=group), parts[: 2 + (dtype == "uint8")])
         addends = [
             float_input(g, rng, feed, f"{name}{i}", shape)
-            for name, shape in [("b", (83,)), ("r", (2, rows, 83))]
+            for name, shape in [("b", (83,)), ("r", (rows, 83))]
         ]
         g.output(f"y{i}", g.add(cmd.gelu(), [decoded @ w.T + addends[0] + addends[1]]))
     assert_agrees(g, backend, feed, ["dynamic_quantize", "quantized_product"] * 4)

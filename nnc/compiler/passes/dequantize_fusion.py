@@ -67,7 +67,8 @@ def has_plain_codes(node: Node) -> bool:
 
 def codes_whole_tensor(node: Node) -> bool:
     """Whether a node has plain codes, with one scale and one zero point for all of them."""
-    return has_plain_codes(node) and all(value.spec.size == 1 for value in node.operands[1:])
+    sizes = (size for entry in node.operands[1:] for size in entry.shape)
+    return has_plain_codes(node) and all(size == 1 for size in sizes)
 
 
 class _Fuser:
