@@ -183,7 +183,7 @@ def as_array(value: Any) -> Array:
     if isinstance(value, Tensor):
         return value.to("cpu").numpy()
     try:
-        array = np.asanyarray(value)
+        array: Array = np.asanyarray(value)
     except ValueError:
         raise ShapeError(f"its rows must be equally long, found {brief(value)}") from None
     if array.dtype.kind in "OSU":
