@@ -46,6 +46,7 @@ def test_slices_with_computed_bounds(step, tmp_path):
         ("int64[1]", "y, i = TopK(x, k)", [[1], [6], [0]]),
         ("int64[2]", 'y = Resize<mode="linear">(x, , , k)', [[8, 9], [4, 6], [3, 2]]),
         ("float[2]", "y = Resize(x, , k)", np.float32([[2, 1.5], [0.7, 3.1], [1, 1]])),
+        ("bool[4]", "z = Compress<axis=0>(x, k) y = ReduceMax(z)", [[True] * 4, [False] * 4]),
         ("bool[4]", "y = Compress<axis=0>(x, k)", [[True, False, True, True], [False] * 4]),
     ],
 )

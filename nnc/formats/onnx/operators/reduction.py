@@ -11,6 +11,7 @@ from nnc.core import dims, shapes
 from nnc.core.dtypes import DType
 from nnc.formats.onnx.converter import Op, operator, with_attributes
 from nnc.formats.onnx.operators.reshaping import sliced
+from nnc.ir.dimensions import definitions
 from nnc.ir.symbols import Symbol
 
 
@@ -44,11 +45,16 @@ def _reduce_mean(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
 def _reduce_extreme(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
     is_max = op.type == "ReduceMax"
     command = _command(op, cmd.reduce_max if is_max else cmd.reduce_min, axes)
+    # ONNX defines the maximum of no elements as the dtype's lowest value, and vice versa.
+    neutral = range_of(x.dtype)[not is_max]
+    # A selection is often empty, which is worth the copy that one more element takes.
+    computed = definitions(op.graph.nodes).keys() if dims.mentioned(x.shape) else set()
+    if selected := [axis for axis in command.axes(x.ndim) if dims.names(x.shape[axis]) & computed]:
+        x = op.apply(cmd.pad([(0, int(a in selected)) for a in range(x.ndim)], value=neutral), x)
     if all(x.shape[axis] != 0 for axis in command.axes(x.ndim)):
         return op.apply(command, x)
-    # ONNX defines the maximum of no elements as the dtype's lowest value, and vice versa.
     shape = cmd.reduce_sum(**command.params).infer(x.spec._replace(dtype=DType.INT64)).shape
-    return op.constant(range_of(x.dtype)[not is_max], x.dtype).expand(shape)
+    return op.constant(neutral, x.dtype).expand(shape)
 
 
 @operator("ReduceL1")
