@@ -19,7 +19,7 @@ from nnc.core.dtypes import DType, DTypeLike, as_dtype
 from nnc.core.errors import DTypeError, ParameterError, brief
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
-from nnc.expressions.dispatch import apply, graph_for, graph_of
+from nnc.expressions.dispatch import apply, graph_for
 from nnc.expressions.promotion import result_type
 from nnc.expressions.signatures import Input, R, operand, public
 from nnc.ir.symbols import Symbol
@@ -170,8 +170,7 @@ def arange(
     start, stop = (_number(name, value) for name, value in given.items())
     if not (step := checked("step", step, finite)):
         raise ParameterError("step must not be 0", "step")
-    natural, graph = result_type(start, stop, step), graph_of(given.values())
-    graph = graph_for((start, stop)) if graph is None else graph
+    natural, graph = result_type(start, stop, step), graph_for((*given.values(), start, stop))
     kind = natural if dtype is None else as_dtype(dtype)
     if not natural.is_float:
         count = dims.larger(

@@ -100,9 +100,11 @@ def traced_graph() -> Any:
 def graph_for(sizes: Sequence[object]) -> Any:
     """Returns the graph that the named sizes among `sizes` belong to, or None if there are none.
 
-    A named size does not know its graph. So this is the graph that is being traced, or else the one
-    from which this thread last read a shape with those names.
+    A named size, unlike a symbol that stands for one, does not know its graph. So this is the graph
+    that is being traced, or else the one from which this thread last read a shape with those names.
     """
+    if (graph := graph_of(sizes)) is not None:
+        return graph
     if not (named := tuple(size for size in sizes if dims.mentioned(size))):
         return None
     for graph in (traced_graph(), *graphs_by_last_use()):

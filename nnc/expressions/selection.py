@@ -17,6 +17,7 @@ from nnc.expressions.dispatch import apply, device_of, placed
 from nnc.expressions.manipulation import broadcast_to, ravel
 from nnc.expressions.promotion import as_indices
 from nnc.expressions.signatures import Input, R, axis_in, operand, public
+from nnc.ir.symbols import Symbol
 
 
 def _indices(indices: object, *peers: object) -> Any:
@@ -82,9 +83,10 @@ def argsort(
 
 
 @public
-def top_k(x: Input[R], /, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[R, R]:
+def top_k(x: Input[R], /, k: Size | Symbol, axis: int = -1, *, largest: bool = True) -> tuple[R, R]:
     """The `k` largest or smallest values along `axis`, in order, and their int64 indices."""
-    return apply(cmd.top_k(k, axis, largest), operand(x))
+    count = k.as_size() if isinstance(k, Symbol) else k
+    return apply(cmd.top_k(count, axis, largest), placed(operand(x), [k]))
 
 
 @public

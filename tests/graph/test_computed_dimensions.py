@@ -101,6 +101,8 @@ def test_symbols_serve_as_bounds_and_sizes():
     for k in (0, 2, -1, -2, 9, -9):
         assert_same(plan.run({"x": x, "k": k}).values(), compute(np, x, k))
     folded = nnc.compile(lambda x, k: x.reshape(k, -1) + x[:1].expand(k, 1))
+    largest = nnc.compile(lambda x, k: nnc.top_k(x, k)[0] + nnc.ones(k))
+    assert largest(x, nnc.tensor(2)).tolist() == [6, 5]
     assert [folded(x, nnc.tensor(k)).shape for k in (2, 3)] == [(2, 3), (3, 2)]
 
 
