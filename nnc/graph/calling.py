@@ -187,7 +187,7 @@ def _replayed(
                 sizes |= {name: dims.parse(name) for name in operation.fresh}
             specs = [y and Spec(dims.substitute(y.shape, sizes), y.dtype) for y in node.outputs]
             if isinstance(operation, dimension):
-                results: Any = operands[0]
+                (results,) = operands
                 sizes[operation.called] = counted(results, operation.called, None)
             elif isinstance(operation, ControlFlow) and outer is None:
                 results = run_control(operation, operands, _call_body)
