@@ -339,3 +339,8 @@ def test_an_omitted_zero_point_is_0(tmp_path):
     text = "(uint8[9] x) => (uint8[] y) { y = com.microsoft.QLinearAdd(x, s, , x, s, , t) }"
     graph = nnc.load(write_both(tmp_path, text, s=f32(0.25), t=f32(0.5)))
     np.testing.assert_array_equal(graph(codes(9)), codes(9))
+
+
+def test_scales_along_a_named_dimension(tmp_path):
+    text = "(uint8[n,4] x, float[n] s) => (float[] y) { y = DequantizeLinear<axis=0>(x, s) }"
+    check(write(tmp_path, text), {"x": codes(3, 4), "s": scales(3)})

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.commands.framework import rules
-from nnc.core import shapes
+from nnc.core import dims, shapes
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
 from nnc.formats.data import gguf_blocks
@@ -28,7 +28,7 @@ from nnc.ir.views import Reshape
 
 def along(entries: Symbol, x: Symbol, axis: int) -> Symbol:
     """Shapes the scales or zero points for one axis of `x`, so that they broadcast to it."""
-    if entries.spec.size == 1:
+    if dims.product(entries.shape) == 1:
         return entries.reshape(()) if entries.ndim else entries
     if entries.ndim > 1:
         return entries

@@ -45,8 +45,7 @@ def _gemm(op: Op, *inputs: Symbol | None) -> Symbol:
     command = cmd.gemm(bool(op.attribute("transA")), bool(op.attribute("transB")))
     left = dequantized(op, a, a_scale, a_zero)
     right = dequantized(op, b, b_scale, b_zero, 0 if command.transpose_b else 1)
-    if c and c.ndim and b_scale.spec.size != 1:
-        c = c.expand(right.shape[0 if command.transpose_b else 1])
+    c = c and c.expand(right.shape[0 if command.transpose_b else 1])
     y = op.apply(command, left, right, quantized_bias(op, c, a_scale, b_scale))
     y = op.scaled(y, op.attribute("alpha"))
     return quantized(op, y, y_scale, y_zero, a) if y_scale else y
