@@ -179,7 +179,7 @@ class quantized_pool(QuantizedFusion):
 
     pool: Annotated[Forward, unchecked]
     result: Annotated[DType | None, unchecked] = None
-    inputs = "x, x_scale, x_offset?, y_scale?, y_offset?"
+    inputs = "x, x_scale?, x_offset?, y_scale?, y_offset?"
 
     @property
     def title(self) -> str:

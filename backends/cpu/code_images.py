@@ -53,7 +53,7 @@ def pool(
     builder: CpuBuilder,
     command: quantized_pool,
     x: Region,
-    x_scale: Region,
+    x_scale: Region | None,
     x_offset: Region | None,
     y_scale: Region | None,
     y_offset: Region | None,

@@ -80,8 +80,13 @@ static void finish_tile(const dot_epilogue *how, const row_pointers *rows, int64
     if (columns.count == PANEL_COLUMNS)
         return finish_run(how, rows, count, totals,
                           (column_run){columns.first, LANES, TILE_VECTORS});
-    for (int64_t c = 0; c < columns.count; c += LANES, totals++)
-        finish_run(how, rows, count, totals,
+    int64_t c = 0;
+    if (TILE_VECTORS > 2 && columns.count >= 2 * LANES) {
+        finish_run(how, rows, count, totals, (column_run){columns.first, LANES, 2});
+        c = 2 * LANES;
+    }
+    for (; c < columns.count; c += LANES)
+        finish_run(how, rows, count, totals + c / LANES,
                    (column_run){columns.first + c, min64(LANES, columns.count - c), 1});
 }
 

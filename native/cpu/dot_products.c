@@ -24,10 +24,11 @@ _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a block must fit a thr
 typedef int8_t bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1)));
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 
-// Copies a run with `flip` xored into each byte, and writes up to a vector of zeros after it.
+// Copies a run with `flip` xored into each byte, and fills its last vector with zeros.
 INLINE void copy_run(char *to, const char *from, int64_t length, int8_t flip) {
     for (; length >= VECTOR_BYTES; length -= VECTOR_BYTES, to += VECTOR_BYTES, from += VECTOR_BYTES)
         *(bytes *)to = *(const bytes *)from ^ flip;
+    if (length == 0) return;
 #if VECTOR_BYTES == 64
     __mmask64 kept = (1ull << length) - 1;
     __m512i rest = _mm512_maskz_loadu_epi8(kept, from);
@@ -88,6 +89,7 @@ INLINE int32_t signed_zero(const char *zero, nnc_dtype dtype) {
     return (int32_t)coding_at(NULL, zero, dtype).zero - (dtype == NNC_UINT8 ? 128 : 0);
 }
 
+// Fills in the groups of one staged row.
 INLINE void describe_row(row_group *groups, const nnc_quantized_contract *plan, const char *codes,
                          const char *scale, const char *zero) {
     int64_t depth = plan->b.depth, group = plan->group, left = plan->a_group;
@@ -106,6 +108,19 @@ INLINE void describe_row(row_group *groups, const nnc_quantized_contract *plan, 
     }
 }
 
+// The same for rows that all have one scale and one zero point, as those of a convolution do.
+static void describe_alike_rows(row_group *groups, const nnc_quantized_contract *plan,
+                                const char *codes, int64_t stride, int64_t count, const char *scale,
+                                const char *zero) {
+    int64_t depth = plan->b.depth;
+    int32_t point = signed_zero(zero, plan->a_dtype);
+    float factor = scale ? *(const float *)scale : 1;
+    for (int64_t r = 0; r < count; r++, codes += stride) {
+        int32_t sum = sum_of(codes, depth, VECTOR_BYTES) - point * depth;
+        groups[r] = (row_group){sum, point, factor, factor * (float)sum};
+    }
+}
+
 static void widen_codes(char *staged, int64_t count) {
     for (int64_t k = 0; k < count; k += VECTOR_BYTES) {
         shorts pairs = *(shorts *)(staged + k);
@@ -114,43 +129,52 @@ static void widen_codes(char *staged, int64_t count) {
     }
 }
 
+// Copies rows of A end to end, each filled with zeros to whole vectors.
+static void copy_rows(char *staged, int64_t stride, const row_pointers *rows, int64_t count,
+                      const depth_run *runs, int64_t run_count, nnc_dtype dtype) {
+    int64_t size = size_of_dtype(dtype), offset = runs->a_offset, length = runs->length * size;
+    int8_t flip = dtype == NNC_UINT8 ? INT8_MIN : 0;
+    for (int64_t r = 0; r < count; r++, staged += stride) {
+        if (run_count > 1) *(bytes *)(staged + stride - VECTOR_BYTES) = (bytes){0};
+        copy_run(staged, rows[r].a + offset, length, flip);
+        // Whole rows of the depth's innermost axis are equally long.
+        for (int64_t i = 1; i < run_count; i++)
+            copy_run(staged + i * length, rows[r].a + runs[i].a_offset, length, flip);
+    }
+}
+
 static void stage_rows(const partition *work, const iterator *batch, range rows,
                        const dot_tile *tile, workspace *memory) {
     const nnc_quantized_contract *plan = quantized(work);
-    const nnc_contract *contract = work->contract;
-    int64_t size = size_of_dtype(plan->a_dtype), stride = tile->a_stride;
-    int64_t run_count = list_runs(&contract->depth, (range){0, plan->b.depth}, memory->runs);
-    int8_t flip = plan->a_dtype == NNC_UINT8 ? INT8_MIN : 0;
+    const nnc_loop_nest *loops = &work->contract->rows;
+    int64_t stride = tile->a_stride, groups = tile->groups;
+    int64_t run_count = list_runs(&work->contract->depth, (range){0, plan->b.depth}, memory->runs);
     const char *scale = operand_at(work, batch, NNC_A_SCALE),
                *zero = operand_at(work, batch, NNC_A_ZERO);
-    bool varies = false;
-    for (int64_t a = 0; a < contract->rows.rank; a++)
-        varies |= contract->rows.axes[a].strides[NNC_A_SCALE] ||
-                  contract->rows.axes[a].strides[NNC_A_ZERO];
+    bool are_alike = groups == 1;
+    for (const nnc_axis *axis = loops->axes; axis < loops->axes + loops->rank; axis++)
+        are_alike &= !axis->strides[NNC_A_SCALE] && !axis->strides[NNC_A_ZERO];
     iterator at;
-    seek(&at, &contract->rows, BATCH_OPERANDS, rows.first);
+    seek(&at, loops, BATCH_OPERANDS, rows.first);
 
     range some = piece_of(rows.count, ROWS_AT_ONCE, 0);
     for (; some.count > 0; some = range_after(some, rows.count)) {
-        for (int64_t r = some.first; r < end_of(some); r++) {
-            char *to = memory->staged + r * stride;
-            for (const depth_run *run = memory->runs; run < memory->runs + run_count; run++) {
-                copy_run(to, memory->rows[r].a + run->a_offset, run->length * size, flip);
-                to += run->length * size;
-            }
-            *(bytes *)to = (bytes){0};
-        }
-        for (int64_t r = some.first; is_byte(plan->a_dtype) && r < end_of(some); r++) {
-            describe_row(memory->row_groups + r * tile->groups, plan, memory->staged + r * stride,
+        char *staged = memory->staged + some.first * stride;
+        row_group *described = memory->row_groups + some.first * groups;
+        copy_rows(staged, stride, memory->rows + some.first, some.count, memory->runs, run_count,
+                  plan->a_dtype);
+        if (!is_byte(plan->a_dtype)) continue;
+        if (are_alike)
+            describe_alike_rows(described, plan, staged, stride, some.count, scale, zero);
+        for (int64_t r = 0; !are_alike && r < some.count; r++, advance(&at, loops, BATCH_OPERANDS))
+            describe_row(described + r * groups, plan, staged + r * stride,
                          scale ? scale + at.offset[NNC_A_SCALE] : NULL,
                          zero ? zero + at.offset[NNC_A_ZERO] : NULL);
-            if (varies) advance(&at, &contract->rows, BATCH_OPERANDS);
-        }
         if (((const dot_microkernels *)plan->microkernels)->widens_a)
-            widen_codes(memory->staged + some.first * stride, some.count * stride);
+            widen_codes(staged, some.count * stride);
     }
     // A tile may have two more rows than it stores. Stale scales could be subnormal, and so slow.
-    memset(memory->row_groups + rows.count * tile->groups, 0, 2 * tile->groups * sizeof(row_group));
+    memset(memory->row_groups + rows.count * groups, 0, 2 * groups * sizeof(row_group));
 }
 
 // Fills in the groups of a panel's columns, and tells the tile which of their terms it needs.

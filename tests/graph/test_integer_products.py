@@ -179,6 +179,15 @@ def test_a_static_network_stays_in_8_bits(backend, rng):
     assert_agrees(residual_network(rng, feed), backend, feed, nodes)
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_maximum_of_bytes_makes_no_floats(dtype, rng):
+    g, feed = nnc.Graph(), {"x": random_codes(rng, (2, 70, 5, 6), dtype)}
+    x = g.add(cmd.datatype_conversion("float32"), [g.input("x", feed["x"].shape, dtype)])
+    codes = g.add(cmd.datatype_conversion(dtype), [g.add(cmd.max_pool(3, 2, 1), [x])])
+    g.output("y", g.add(cmd.dequantize(), [codes, g.constant("scale", np.float32(-0.5))]))
+    assert_agrees(g, "cpu", feed, ["quantized_pool", "dequantize"])
+
+
 def test_threads_change_no_bit(rng, set_threads):
     feed = {}
     g = residual_network(rng, feed, 40, 200)

@@ -76,12 +76,17 @@ class _Fuser:
         self.nodes: list[Node] = []
         self._constants = constants
         self._decoded: dict[Value | None, _Decoded] = {}
+        self._conversions_and_pools: dict[Value | None, Node] = {}
 
     def add(self, node: Node, fuses: bool) -> None:
         operation, inputs, outputs = node
         if isinstance(operation, cmd.dequantize):
             is_weight = decodes_weight(node) and self._constants.issuperset(node.operands)
             self._decoded[outputs[0]] = _Decoded(node, (), is_weight)
+        elif isinstance(operation, cmd.datatype_conversion | cmd.max_pool) and (
+            pool := fuses and self._pool_of_bytes(node)
+        ):
+            node = pool
         elif operation.is_view and (source := self._decoded.get(inputs[0])):
             self._decoded[outputs[0]] = source._replace(views=(*source.views, node))
         elif not self._decoded.keys().isdisjoint(inputs):
@@ -112,6 +117,18 @@ class _Fuser:
         elif _is_pool(node) and (source := self._whole_tensor(inputs[0])):
             return Node(quantized_pool(forward), (*source, None, None), outputs)
         return None
+
+    def _pool_of_bytes(self, node: Node) -> Node | None:
+        """Finds a `max_pool` of bytes that were converted to floats for it, and are converted back."""
+        producer = self._conversions_and_pools.get(node.inputs[0])
+        self._conversions_and_pools[node.outputs[0]] = node
+        first = producer and self._conversions_and_pools.get(producer.inputs[0])
+        if not (producer and first and isinstance(producer.operation, cmd.max_pool)):
+            return None
+        x, dtype = first.operands[0], node.results[0].dtype
+        if dtype not in BYTES or x.dtype is not dtype:
+            return None
+        return Node(quantized_pool(producer.operation, dtype), (x, *[None] * 4), node.outputs)
 
     def _product(self, product: Forward, node: Node) -> Node | None:
         x, w, bias = node.inputs
