@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from nnc import cmd
 from nnc.backends.axes import DTYPE_CODES
 from nnc.backends.cpu import depthwise
 from nnc.backends.cpu.code_contraction import CodeEpilogue, Coding
 from nnc.backends.cpu.code_matrices import REAL
+from nnc.backends.lowering.backend import lower
 from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.pooling import pool_arguments, pool_fields
 from nnc.backends.lowering.primitives import Depthwise
@@ -19,6 +22,9 @@ from nnc.commands.pooling import Pool
 
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
+
+# The pool's kernel sums in float32, which is exact for this many differences of two codes.
+_EXACT_CELLS = 2**24 // 255
 
 
 def _has_adjacent_channels(x: Region) -> bool:
@@ -59,12 +65,21 @@ def pool(
     y_offset: Region | None,
     y: Region,
 ) -> None:
-    if isinstance(pooling := command.pool, Pool):
-        slides, x, y = pooling.slides(x.shape), as_image(pooling, x), as_image(pooling, y)
-    else:
-        slides = [Slide(size, 1, 1, 0, 0) for size in x.shape[2:]]
-        y = y[(..., *[None] * (x.rank - y.rank))]
-    x, target = padded_codes(builder, x) if x.size else x, _target(builder, y)
+    pooling = command.pool
+    whole = [Slide(size, 1, 1, 0, 0) for size in x.shape[2:]]
+    slides = pooling.slides(x.shape) if isinstance(pooling, Pool) else whole
+    cells = math.prod(slide.kernel for slide in slides)
+    if x_scale and not 0 < cells <= _EXACT_CELLS:
+        numbers, pooled = builder.like(x, REAL), builder.like(y, REAL) if y_scale else y
+        lower(builder, cmd.dequantize(), x, x_scale, x_offset, numbers)
+        lower(builder, pooling, numbers, pooled)
+        if y_scale:
+            lower(builder, cmd.quantize(dtype=y.dtype.value), pooled, y_scale, y_offset, y)
+        return
+    if isinstance(pooling, Pool):
+        x, y = as_image(pooling, x), as_image(pooling, y)
+    y = y[(..., *[None] * (x.rank - y.rank))]
+    x, target = padded_codes(builder, x), _target(builder, y)
     geometry = pool_arguments(pooling, slides, x, target)
     codings = Coding(x.dtype, x_scale, x_offset), Coding(y.dtype, y_scale, y_offset)
     entries = [each for coding in codings for each in coding.operands(builder)]

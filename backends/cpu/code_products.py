@@ -23,14 +23,14 @@ from nnc.backends.cpu.code_contraction import (
 )
 from nnc.backends.cpu.code_matrices import REAL, Coded, CodeMatrix, bfloat16_matrix, code_matrix
 from nnc.backends.lowering import convolution
-from nnc.backends.lowering.backend import find_lowering
+from nnc.backends.lowering.backend import lower
 from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.common.maps import formula_of
 from nnc.backends.lowering.convolution.phases import direct_phases, padded
 from nnc.backends.lowering.matrix import ProductAxes
 from nnc.backends.lowering.primitives import Depthwise, Epilogue
 from nnc.backends.region import Region
-from nnc.commands.framework.base import Command, Forward
+from nnc.commands.framework.base import Forward
 from nnc.commands.fusion import (
     QuantizedWeight,
     fused,
@@ -63,12 +63,6 @@ class _Job(NamedTuple):
     epilogue: CodeEpilogue = CodeEpilogue()
 
 
-def _lower(builder: CpuBuilder, command: Command, *operands: object) -> None:
-    lowering = find_lowering(type(command.forward), command.is_backward)
-    assert lowering is not None
-    lowering(builder, command.forward, *operands)
-
-
 def _weight(how: QuantizedWeight, *operands: Region | None) -> tuple[Coded, Region]:
     codes, scale, offset = operands
     assert codes is not None
@@ -80,7 +74,7 @@ def _decoded(builder: CpuBuilder, x: Coded, view: Region | None = None) -> Regio
     """Decodes all of `x` into scratch memory, and returns a view of that."""
     y = builder.scratch(x.shape, REAL, None if view else x.codes.layout.order)
     with builder.scope():
-        _lower(builder, *x, y)
+        lower(builder, *x, y)
     return y.viewed(view.layout, view.offset // REAL.itemsize) if view else y
 
 
@@ -171,18 +165,18 @@ def _emit_from_floats(builder: CpuBuilder, job: _Job) -> None:
     fused = Epilogue(addends, None if residual else activation)
     plain = job._replace(y=y, x=x, epilogue=CodeEpilogue(addends, activation=fused.activation))
     if not (_emit_from_codes(builder, plain) or _emit_from_transpose(builder, plain)):
-        _lower(builder, job.product, x, _decoded(builder, job.weight, job.w), job.bias, y, fused)
+        lower(builder, job.product, x, _decoded(builder, job.weight, job.w), job.bias, y, fused)
     if rounding:
         codes = builder.like(y, rounding.dtype)
-        _lower(builder, cmd.quantize(dtype=rounding.dtype.value), y, *rounding[1:], codes)
-        _lower(builder, cmd.dequantize(), codes, *rounding[1:], y)
+        lower(builder, cmd.quantize(dtype=rounding.dtype.value), y, *rounding[1:], codes)
+        lower(builder, cmd.dequantize(), codes, *rounding[1:], y)
     if residual:
         addend = _decoded(builder, Coded(cmd.dequantize(), residual[0], *residual[1][1:]))
         builder.apply_epilogue(y, y, Epilogue((addend,), activation))
     if limits:
         builder.map("clamp", y, [y], *limits)
     if result:
-        _lower(builder, cmd.quantize(dtype=result.dtype.value), y, *result[1:], job.y)
+        lower(builder, cmd.quantize(dtype=result.dtype.value), y, *result[1:], job.y)
     else:
         builder.copy(job.y, y)
 
@@ -351,7 +345,7 @@ def gradient(
             and dy.size
             and _emit_from_transpose(builder, _Job(flipped, dx, dy, weight, view))
         ):
-            _lower(builder, forward.backward, dy, dx, view, None, None, dbias)
+            lower(builder, forward.backward, dy, dx, view, None, None, dbias)
             return
     floats = None
     if isinstance(forward, cmd.convolution) and forward.groups == 1:
@@ -363,7 +357,7 @@ def gradient(
             floats = floats.permute([order.index(axis) for axis in range(view.rank)])
     # Only the shape of the forward's input matters, and `dx` has that too.
     floats = floats or _decoded(builder, weight, view)
-    _lower(builder, forward.backward, dy, dx, floats, dx, None, dbias)
+    lower(builder, forward.backward, dy, dx, floats, dx, None, dbias)
 
 
 def embedding(
@@ -378,7 +372,7 @@ def embedding(
     """Takes each row from a column of the pack, which a tied output layer reads too."""
     weight, table = _weight(command.weight, w, w_scale, w_offset)
     if not (y.size and (matrix := code_matrix(weight, table.permute((1, 0)), 0))):
-        _lower(builder, cmd.index_select(), _decoded(builder, weight, table), indices, y)
+        lower(builder, cmd.index_select(), _decoded(builder, weight, table), indices, y)
         return
     rows, width = table.shape
     builder.require_range("indices", indices, -rows, rows)

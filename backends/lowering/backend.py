@@ -39,6 +39,13 @@ def find_lowering(declaration: type[Forward], backward: bool = False) -> Impleme
     return lowerings.get((declaration, backward))
 
 
+def lower(builder: Primitives, command: Command, *operands: object) -> None:
+    """Runs the lowering of a built-in command as part of another. Operands are in its order."""
+    lowering = find_lowering(type(command.forward), command.is_backward)
+    assert lowering is not None
+    lowering(builder, command.forward, *operands)
+
+
 @functools.cache
 def _import_family(family: str) -> None:
     lazy.import_module(f"{__package__}.{family}")

@@ -188,6 +188,15 @@ def test_a_maximum_of_bytes_makes_no_floats(dtype, rng):
     assert_agrees(g, "cpu", feed, ["quantized_pool", "dequantize"])
 
 
+@pytest.mark.parametrize("side", [0, 600])
+def test_a_mean_of_no_codes_or_of_very_many(side, rng):
+    g, feed = nnc.Graph(), {}
+    x = coded_input(g, rng, feed, "x", (1, 2, side, side), offset=None)
+    feed["x"][...] = 255
+    g.output("y", g.add(cmd.reduce_mean([2, 3]), [x]))
+    assert_agrees(g, "cpu", feed, ["quantized_pool"], rtol=0)
+
+
 def test_threads_change_no_bit(rng, set_threads):
     feed = {}
     g = residual_network(rng, feed, 40, 200)

@@ -144,6 +144,15 @@ def test_a_tied_weight_is_resident_once_for_lookups_products_and_gradients(form,
         plan.run({**feed, "ids": np.array([[150]])})
 
 
+def test_a_loop_reads_a_weight_from_outside_as_codes(rng, monkeypatch):
+    g, feed, kernels = nnc.Graph(), {}, kernels_of(monkeypatch)
+    x, w = float_input(g, rng, feed, "x", (2, 32)), weight(g, rng, (32, 32), bits=4, group=16)
+    g.output("y", nnc.scan(lambda h, _: (nnc.tanh(h @ w.T), h), x, length=3)[0])
+    plan = assert_agrees(g, "cpu", feed, rtol=1e-5)
+    assert "dequantize" not in operations(plan)
+    assert "decoding" in kernels
+
+
 def test_assigned_codes_are_packed_again(rng):
     g, feed = nnc.Graph(), {}
     x = float_input(g, rng, feed, "x", (2, 32))

@@ -119,7 +119,7 @@ class _Fuser:
         return None
 
     def _pool_of_bytes(self, node: Node) -> Node | None:
-        """Finds a `max_pool` of bytes that were converted to floats for it, and are converted back."""
+        """Finds a `max_pool` of bytes that are converted to floats only for it."""
         producer = self._conversions_and_pools.get(node.inputs[0])
         self._conversions_and_pools[node.outputs[0]] = node
         first = producer and self._conversions_and_pools.get(producer.inputs[0])
