@@ -39,6 +39,7 @@ def main() -> int:
     os.environ.update(AVX2_ONLY if arguments.avx2 else {})
     from benchmarks import chart, limits, tables
     from benchmarks.families import FAMILIES
+    from benchmarks.harness import LazyCase
 
     for name in set(arguments.families) - FAMILIES.keys():
         parser.error(f"unknown family {name!r}; choose from {', '.join(FAMILIES)}")
@@ -50,7 +51,8 @@ def main() -> int:
         listed, drawn, target = FAMILIES[name]
         if cases := listed() if arguments.draw is None else drawn and drawn(Random(arguments.draw)):
             chosen = (case for case in cases if arguments.k in case.name)
-            done.append(tables.report(name, chosen, target, limits.least_seconds))
+            made = (case.make() if isinstance(case, LazyCase) else case for case in chosen)
+            done.append(tables.report(name, made, target, limits.least_seconds))
     if done := [table for table in done if table.ratios]:
         tables.summarise(done)
         chart.draw(done, setting, arguments.chart)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -19,6 +21,9 @@ PRETRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilgpt2": "distilbert/distilgpt2",
     "bert": "google-bert/bert-base-uncased",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "dinov2": "facebook/dinov2-small",
+    "whisper": "openai/whisper-tiny",
 }
 
 
@@ -84,6 +89,27 @@ def _encoder(model: Any) -> Subject:
     }
     named = {name: {0: "batch", 1: "sequence"} for name in example}
     return Subject(network, example, named, ["last_hidden_state"])
+
+
+def _features(model: Any, name: str, example: torch.Tensor) -> Subject:
+    network = _FlatSignature(model, lambda x: model(x).last_hidden_state)
+    return Subject(network, {name: example}, {name: {0: "batch"}}, ["last_hidden_state"])
+
+
+class _Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(30000, 128)
+        self.layers = nn.LSTM(128, 256, 2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(512, 17)
+
+    def forward(self, words: torch.Tensor) -> Any:
+        return self.head(self.layers(self.embedding(words))[0])
+
+
+def tagger(small: bool, attention: str) -> Subject:
+    named = {"words": {0: "batch", 1: "sequence"}}
+    return Subject(_Tagger(), {"words": torch.arange(10).view(1, 10)}, named, ["tags"])
 
 
 def vit(small: bool, attention: str) -> Subject:
@@ -173,6 +199,33 @@ def minilm() -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
+def piper() -> Path:
+    """Downloads a Piper voice, which is published as an ONNX file."""
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", voice))
+
+
+def torchvision(name: str) -> Path:
+    """Returns the path of an export of one of torchvision's architectures.
+
+    PyPI's torchvision loads only beside PyPI's PyTorch, and not beside a CPU-only one. So both are
+    installed in a folder of their own on first use, and the export runs in another process.
+    """
+
+    def install(path: Path) -> None:
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(path.parent)]
+        subprocess.run([*pip, "torchvision", "onnx"], check=True)
+
+    def save(path: Path) -> None:
+        packages = {"PYTHONPATH": str(_saved_once("torchvision", install).parent)}
+        script = Path(__file__).with_name("torchvision_export.py")
+        subprocess.run([sys.executable, "-SP", script, name, path], env=packages, check=True)
+
+    return _saved_once(f"torchvision-{name}", save)
+
+
 def optimised_minilm(optimiser: str) -> Path:
     """Returns MiniLM as ONNX Runtime's "session" or its "transformers" optimiser saves it."""
     import onnxruntime
@@ -220,8 +273,14 @@ def pretrained(name: str, exporter: str = "dynamo") -> Path:
     def subject() -> Subject:
         import transformers
 
-        if name == "bert":
+        if name in ("bert", "distilbert"):
             return _encoder(transformers.AutoModel.from_pretrained(PRETRAINED[name]))
+        if name == "dinov2":
+            model = transformers.AutoModel.from_pretrained(PRETRAINED[name])
+            return _features(model, "image", torch.randn(1, 3, 224, 224))
+        if name == "whisper":
+            model = transformers.AutoModel.from_pretrained(PRETRAINED[name]).encoder
+            return _features(model, "spectrogram", torch.randn(1, 80, 3000))
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED[name]).float()
         config, heads = model.config, model.config.num_attention_heads
         key_heads = getattr(config, "num_key_value_heads", heads)

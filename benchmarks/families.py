@@ -25,12 +25,12 @@ from benchmarks import (
     serving,
     training,
 )
-from benchmarks.harness import Case
+from benchmarks.harness import Case, LazyCase
 
 
 class Family(NamedTuple):
-    listed: Callable[[], Iterator[Case]]
-    drawn: Callable[[Random], Iterator[Case]] | None = None
+    listed: Callable[[], Iterator[Case | LazyCase]]
+    drawn: Callable[[Random], Iterator[Case | LazyCase]] | None = None
     """Makes cases with random shapes, to show that the speed is not tuned to the listed ones."""
     target: float | None = None
 
@@ -38,7 +38,8 @@ class Family(NamedTuple):
 FAMILIES = {
     family.listed.__name__: family
     for family in (
-        Family(models.models, models.drawn, 1.2),
+        Family(models.models, models.drawn, 1.35),
+        Family(models.held_out, target=1.35),
         Family(modules.modules),
         Family(training.training, training.drawn),
         Family(fine_tuning.fine_tuning),

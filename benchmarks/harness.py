@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -42,6 +42,13 @@ class Case:
     """How many turns each contender takes. By default 1 if it measures itself, and else ROUNDS."""
     tolerance: float | None = 1e-4
     """How far results may differ, in relative norm. None if the peer does different work."""
+
+
+class LazyCase(NamedTuple):
+    """A case that is costly to set up, and so is made only once its name has been selected."""
+
+    name: str
+    make: Callable[[], Case]
 
 
 @dataclass

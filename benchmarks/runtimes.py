@@ -47,7 +47,7 @@ def model_case(name: str, plan: nnc.Plan, path: Path, *feeds: Feed, target: floa
         turns = itertools.cycle(feeds)
         return lambda: run(next(turns))
 
-    has_fixed_shapes = len(feeds) == 1
+    has_fixed_shapes = len({tuple(x.shape for x in feed.values()) for feed in feeds}) == 1
     peers = {"OpenVINO": contender(open_vino(path, feeds[0] if has_fixed_shapes else None))}
     # ONNX Runtime always uses the best instruction set, so it only competes when nnc does too.
     if chosen_isa() == available_isas()[-1]:
