@@ -10,13 +10,17 @@
 // gradient stages x and dy in the same way and writes one partial sum for each block, which the
 // planner adds up.
 //
-// Quantised operands are decoded as they are staged, and encoded as they are stored.
+// Quantised operands are decoded as they are staged, and encoded as they are stored. The commonest
+// quantised case stages nothing (sliding_window.h).
 #include "cpu/code_vectors.h"
 #include "cpu/depthwise_arguments.h"
 #include "cpu/ranges.h"
 #include "cpu/tile.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
+#ifdef NNC_REAL_F32
+#include "cpu/sliding_window.h"
+#endif
 
 enum { Y, X, W, BIAS, Y_SCALE, Y_ZERO, X_SCALE, X_ZERO, W_SCALE, W_ZERO };
 enum { CELL_VECTORS = NNC_CELL_CHANNELS / LANES };
@@ -270,12 +274,70 @@ static void stage_weights(const job *work, range channels, workspace *memory) {
     for (int64_t i = 0; i < taps; i++) EACH_VECTOR memory->w[i][v] = (memory->w[i][v] - zeros[v]) * scales[v];
 }
 
+#ifdef NNC_REAL_F32
+INLINE bool is_small_window(const nnc_depthwise_axis *axis) {
+    return axis->taps == WINDOW && axis->dilation == 1 && axis->input_dilation == 1;
+}
+
+// Computes a block by sliding_window.h, or returns false if that does not suit it.
+static bool slid_window(const job *work, const block *at, const workspace *memory) {
+    const nnc_depthwise *plan = work->plan;
+    if (!holds_codes(plan->x_dtype) || !holds_codes(plan->y_dtype) || plan->activation ||
+        !is_small_window(&plan->height) || !is_small_window(&plan->width) ||
+        plan->width.stride > 2 || at->channels.count < NNC_CELL_CHANNELS)
+        return false;
+    coding x = coding_at(work->operands[X_SCALE], work->operands[X_ZERO], plan->x_dtype);
+    coding y = coding_at(work->operands[Y_SCALE], work->operands[Y_ZERO], plan->y_dtype);
+    float inverse = 1 / y.scale, factor = x.scale * inverse;
+    // The window folds the limits into the saturation, and has no step for NaN.
+    vec size = {0};
+    EACH_VECTOR {
+        size += magnitude(memory->bias[v] * inverse);
+        for (int i = 0; i < WINDOW * WINDOW; i++) size += magnitude(memory->w[i][v] * factor);
+    }
+    if (!(inverse > 0) || any_lane(~(size < 0x1p64f))) return false;
+
+    window_row row;
+    row.first = input_position(&plan->width, at->across.outputs.first, 0);
+    row.width = plan->width.inputs, row.count = at->across.outputs.count;
+    row.x_stride = plan->width.x_stride, row.y_stride = plan->width.y_stride;
+    row.padding = x.zero, row.zero = y.zero;
+    row.low = saturated(splat(plan->clamps ? plan->low * inverse : -INFINITY), y)[0];
+    row.high = saturated(splat(plan->clamps ? plan->high * inverse : INFINITY), y)[0];
+    const char *image = image_tile(work, at, X, 0, 0).data;
+    for (int64_t output = at->down.outputs.first; output < end_of(at->down.outputs); output++) {
+        char *outputs = image_tile(work, at, Y, output, at->across.outputs.first).data;
+        for (int v = 0; v < CELL_VECTORS; v++) {
+            vec total = {0};
+            UNROLLED
+                for (int r = 0; r < WINDOW; r++) {
+                    // A row of padding reads the first row instead, with weights of 0.
+                    int64_t input = input_position(&plan->height, output, r);
+                    bool is_inside = input >= 0 && input < plan->height.inputs;
+                    row.inputs[r] = image + is_inside * input * plan->height.x_stride + v * LANES;
+                    UNROLLED
+                        for (int c = 0; c < WINDOW; c++)
+                            total += row.weights[r][c] =
+                                memory->w[r * WINDOW + c][v] * (is_inside ? factor : 0);
+                }
+            row.start = memory->bias[v] * inverse - total * x.zero;
+            row.outputs = outputs + v * LANES;
+            slide_window(&row, plan->width.stride, x.dtype);
+        }
+    }
+    return true;
+}
+#endif
+
 static void convolve_task(const void *argument, int64_t task) {
     const job *work = argument;
     const nnc_depthwise_axis *height = &work->plan->height, *width = &work->plan->width;
     workspace *memory = nnc_workspace();
     block at = block_of(work, task);
     stage_weights(work, at.channels, memory);
+#ifdef NNC_REAL_F32
+    if (slid_window(work, &at, memory)) return;
+#endif
     stage_inputs(work, &at, memory->x);
 
     int64_t rows = at.down.outputs.count, columns = at.across.outputs.count;

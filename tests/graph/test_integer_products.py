@@ -138,6 +138,9 @@ def test_convolutions_pad_with_the_zero_point(dtype, backend, rng, monkeypatch):
         ((1, 3, 5, 5), (6, 1, 2, 2), {"groups": 3}),
         ((1, 4, 3, 4, 4), (5, 4, 2, 2, 2), {"padding": 1}),
         ((2, 37, 7, 7), (37, 1, 3, 3), {"groups": 37, "padding": 1, "stride": 2}),
+        ((1, 32, 4, 9), (32, 1, 3, 3), {"groups": 32, "padding": [[3, 0], [1, 4]]}),
+        ((1, 16, 6, 1), (16, 1, 3, 3), {"groups": 16, "padding": 1, "stride": [3, 1]}),
+        ((1, 16, 6, 6), (16, 1, 5, 5), {"groups": 16, "padding": 2}),
     ]
     for i, (image, filters, parameters) in enumerate(cases):
         x = coded_input(g, rng, feed, f"x{i}", image, dtype)
@@ -147,7 +150,7 @@ def test_convolutions_pad_with_the_zero_point(dtype, backend, rng, monkeypatch):
         )
         g.output(f"y{i}", quantized(g, f"y{i}", g.add(cmd.clamp(-3, 6), [y]), dtype, 2.0**-4)[0])
     assert_agrees(g, backend, feed, ["quantized_product"] * len(cases))
-    assert (kernels.count("dots"), kernels.count("depthwise")) == (6, 1)
+    assert (kernels.count("dots"), kernels.count("depthwise")) == (6, 4)
 
 
 def residual_network(rng, feed, size=9, width=72):
