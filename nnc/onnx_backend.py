@@ -20,12 +20,15 @@ from onnx import helper
 from onnx.backend import base
 
 from nnc.core.devices import as_device, devices
-from nnc.core.dtypes import Array
+from nnc.core.dtypes import Array, as_dtype
 from nnc.core.errors import DeviceError, Error, FileError, GraphError, brief
+from nnc.core.shapes import Spec
 from nnc.formats.files import attempt
-from nnc.formats.onnx.constant_propagation import DEPENDS_ON_DATA, InputValues
+from nnc.formats.onnx.constant_propagation import InputType, InputValues
+from nnc.formats.onnx.diagnostics import DEPENDS_ON_DATA, NEEDS_A_RUN
 from nnc.formats.onnx.four_bits import FOUR_BITS
 from nnc.formats.onnx.importer import import_model
+from nnc.formats.onnx.interface import input_tensors, output_value
 from nnc.formats.onnx.model_file import ModelFile
 from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
@@ -58,6 +61,7 @@ class PreparedModel(base.BackendRep):
 
     Shapes and sizes are inputs like any others. But a graph has fixed ranks and attributes. So if
     an input gives one of those, as the axes of Squeeze do, the model is imported for each value.
+    Likewise it is imported for the shapes in each sequence, and for an optional that is empty.
     """
 
     def __init__(self, model: onnx.ModelProto, device: str, options: Mapping[str, Any]) -> None:
@@ -68,31 +72,44 @@ class PreparedModel(base.BackendRep):
         self._outputs = [value.name for value in model.graph.output]
         declared = (*model.graph.input, *model.graph.output)
         codes = {value.name: value.type.tensor_type.elem_type for value in declared}
+        self._containers = {v.name for v in model.graph.input if not v.type.HasField("tensor_type")}
         # A graph holds these in 8 bits.
         self._four_bits = {name: code for name, code in codes.items() if code in FOUR_BITS}
         self._results = base.namedtupledict("Outputs", self._outputs)
         self._needed: set[str] = set()
+        self._untyped: set[str] = set()
+        asked = InputValues({}, self._needed, {}, self._untyped)
         self._plan = functools.lru_cache(_MOST_IMPORTS)(
-            functools.partial(_compile, model.SerializeToString(), device, options, self._needed)
+            functools.partial(_compile, model.SerializeToString(), device, options, asked)
         )
         try:
-            self._plan(())
+            self._plan((), ())
         except FileError as error:
             _, *reasons = str(error).splitlines()
-            if not reasons or not all(DEPENDS_ON_DATA in reason for reason in reasons):
+            if not reasons or not all(DEPENDS_ON_DATA in x or NEEDS_A_RUN in x for x in reasons):
                 raise
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
-        """Takes arrays in order or by name. The results can be indexed in both ways."""
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes arrays in order or by name. The results can be indexed in both ways.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
         feed = self._named(inputs)
         for name in self._four_bits.keys() & feed.keys():
             feed[name] = np.asarray(feed[name]).astype(FOUR_BITS[self._four_bits[name]].numpy)
-        results = {name: y.to("cpu").numpy() for name, y in self._plan_for(feed).run(feed).items()}
+        plan = self._plan_for(feed)
+        results = {name: y.to("cpu").numpy() for name, y in plan.run(self._tensors(feed)).items()}
         for name in self._four_bits.keys() & results.keys():
             dtype = helper.tensor_dtype_to_np_dtype(self._four_bits[name])
             results[name] = results[name].astype(dtype)
-        arrays: tuple[Array, ...] = self._results(*(results[name] for name in self._outputs))
-        return arrays
+        values: tuple[Any, ...] = self._results(*(output_value(y, results) for y in self._outputs))
+        return values
+
+    def _tensors(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = {name: x for name, x in feed.items() if name not in self._containers}
+        for name in self._containers & feed.keys():
+            tensors |= input_tensors(name, feed[name])
+        return tensors
 
     def _named(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -104,23 +121,44 @@ class PreparedModel(base.BackendRep):
 
     def _plan_for(self, feed: Mapping[str, Any]) -> Plan:
         while True:
-            names = sorted(self._needed)
-            for name in (name for name in names if name not in feed):
-                raise GraphError(f"input {name!r} is missing")
-            arrays = {name: np.asarray(feed[name]) for name in names}
-            fixed = (_Fixed(name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
+            asked = len(self._needed), len(self._untyped)
+            tensors = self._tensors(feed)
+            for name in sorted((self._untyped - feed.keys()) | (self._needed - tensors.keys())):
+                if name in self._inputs:
+                    raise GraphError(f"input {name!r} is missing")
+            arrays = {name: np.asarray(tensors[name]) for name in sorted(self._needed & {*tensors})}
+            fixed = tuple(_Fixed(name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
+            types = tuple((name, self._type_of(name, feed[name])) for name in sorted(self._untyped))
+            # The import may have got past one node only to find that a later one needs more.
             try:
-                return self._plan(tuple(fixed))
+                plan = self._plan(fixed, types)
             except FileError:
-                # The import may have got past one node only to find that a later one needs more.
-                if len(self._needed) == len(names):
+                if asked == (len(self._needed), len(self._untyped)):
                     raise
+            else:
+                if len(self._untyped) == asked[1]:
+                    return plan
+
+    def _type_of(self, name: str, value: Any) -> InputType:
+        if name in self._containers and isinstance(value, list):
+            return tuple(map(_spec_of, value))
+        return None if value is None else _spec_of(value)
+
+
+def _spec_of(value: Any) -> Spec:
+    array = np.asarray(value)
+    return Spec(array.shape, as_dtype(array.dtype))
 
 
 def _compile(
-    model: bytes, device: str, options: Mapping[str, Any], needed: set[str], fixed: Sequence[_Fixed]
+    model: bytes,
+    device: str,
+    options: Mapping[str, Any],
+    asked: InputValues,
+    fixed: Sequence[_Fixed],
+    types: Sequence[tuple[str, InputType]],
 ) -> Plan:
-    """Adds to `needed` the inputs whose values the import asks for."""
+    """Notes in `asked` the inputs whose values or types the import asks for."""
     given = {x.name: np.frombuffer(x.data, x.dtype).reshape(x.shape) for x in fixed}
     path = Path("model")  # messages call it that, and external data lies in the current folder
     with contextlib.ExitStack() as stack:
@@ -129,7 +167,7 @@ def _compile(
             file.write(model)
             file.seek(0)
             source = ModelFile(path, file, stack)
-        function = import_model(source, {}, InputValues(given, needed))
+        function = import_model(source, {}, asked._replace(given=given, types=dict(types)))
     return Graph.from_function(function).compile(device, **options)
 
 

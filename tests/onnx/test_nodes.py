@@ -18,7 +18,8 @@ import nnc
 from nnc import onnx_backend
 from nnc.formats.onnx import model_file
 from nnc.formats.onnx.constant_propagation import InputValues
-from nnc.formats.onnx.importer import OPERATORS, import_model
+from nnc.formats.onnx.importer import import_model
+from nnc.formats.onnx.translator import OPERATORS
 from tests.onnx.models import commands, peer
 
 LEFT_OUT_DTYPES = re.compile(r"STRING|FLOAT[468].*|U?INT2")

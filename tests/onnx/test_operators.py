@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnc
-from nnc.formats.onnx.importer import OPERATORS
+from nnc.formats.onnx.translator import OPERATORS
 from tests.onnx.models import check, commands, noise, write
 
 

@@ -8,8 +8,8 @@ import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from nnc.formats.onnx import protos
-from nnc.formats.onnx.importer import OPERATORS
 from nnc.formats.onnx.schemas import NEWEST_OPSET, TABLE, find_schema
+from nnc.formats.onnx.translator import OPERATORS
 
 # ONNX Runtime's optimiser writes these in the standard domain, in opsets that lack them.
 UNOFFICIAL = ("LayerNormalization", "SimplifiedLayerNormalization")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnc
-from nnc.formats.onnx import importer
+from nnc.formats.onnx import translator
 from tests.onnx.models import assert_close, check, commands, noise, write
 from tests.onnx.test_files import error_of
 
@@ -109,7 +109,7 @@ def test_diagnostics_name_their_cause(body, functions, message, tmp_path):
 
 def test_a_fault_of_the_importer_is_not_blamed_on_the_file(tmp_path, monkeypatch):
     path = write(tmp_path, f"{SIGNATURE} {{ a = Neg(x) b = ImageDecoder(x) y = Add(a, b) }}")
-    monkeypatch.setattr(importer._Importer, "_translate", lambda *_: 1 / 0)
+    monkeypatch.setattr(translator.Translator, "_convert", lambda *_: 1 / 0)
     assert error_of(path).splitlines()[1:] == [
         "  Neg: nnc did not foresee this case, and stopped with ZeroDivisionError: "
         "division by zero (node 'a')",

@@ -3,12 +3,15 @@
 `model_file` parses the file, and reads each weight straight into its tensor. The importer then
 translates the model in one pass over its nodes:
 
-1. `node_passes` inlines the model's local functions, drops dead nodes and sorts the rest.
+1. `inlining` inlines the model's local functions, and makes the names in sub-graphs unique.
+   `node_passes` drops dead nodes and sorts the rest.
 2. `input_specs` declares the inputs, with symbolic sizes for their named dimensions.
 3. `initializers` turns the stored tensors into variables. It unties those that the exporter merged
    because they were equal, and decides which are trainable.
-4. `importer` hands each node to its converter in `operators/`, which adds commands and views to
-   the graph. `converter` says how to write one.
+4. `translator` hands each node to its converter in `operators/`, which adds commands and views to
+   the graph. `converter` says how to write one. The converter of an If or a Loop has its
+   sub-graphs translated in the same way, into the same graph, from which `nnc.ir.bodies` then cuts
+   them out. `sequences` and `forms` turn ONNX's other types into tensors.
 5. `constant_propagation` evaluates each result that depends only on constants and shapes, and a
    constant takes its place. Shape arithmetic thus ends up in the sizes of views, and never runs.
    A size that depends on data becomes a computed dimension instead, in `computed_sizes`.

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.commands.framework.base import Command
+from nnc.core import dims
 from nnc.core.dims import floats
 from nnc.core.dtypes import Array, DType, as_dtype
 from nnc.core.shapes import Shape
@@ -21,14 +22,30 @@ from nnc.formats.onnx.constant_propagation import (
 )
 from nnc.formats.onnx.float_arithmetic import before_rounding
 from nnc.ir import builder
+from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind
 
 
+class _Graph(builder.Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: set[Symbol] = set()
+        """The arguments of bodies. Their nodes only stand in for data, and must not be followed."""
+
+    def producer(self, symbol: Symbol) -> Node[Symbol] | None:
+        return None if symbol in self.arguments else super().producer(symbol)
+
+
 class Builder:
-    def __init__(self, reserved: Collection[str], inputs: InputValues | None = None) -> None:
+    def __init__(
+        self, reserved: Collection[str], inputs: InputValues | None = None, assumes: bool = True
+    ) -> None:
         """`reserved` holds the model's own names, which generated names must avoid."""
-        self.graph = builder.Builder()
+        self.graph = _Graph()
+        self._assumes = assumes
+        self.assumed: set[str] = set()
+        """The named dimensions in the conditions that were given to `assume`."""
         self._reserved = reserved
         self.values = ConstantPropagator(self.graph, inputs)
         self.computed = ComputedSizes(self.values)
@@ -55,13 +72,23 @@ class Builder:
         names_sizes = array.dtype == object
         # Both the text and the bytes distinguish 0.0 from -0.0, which `==` would not.
         key = (array.shape, dtype, repr(array.tolist()) if names_sizes else array.tobytes())
-        if key not in self._literals:
+        known = self._literals.get(key)
+        # The graph loses the symbols of a body, and those of a trace that it takes back.
+        if known is None or self.graph.symbols.get(known.name) is not known:
             if names_sizes:
                 self._literals[key] = self._sizes(array, dtype)
                 self.values.record(self._literals[key], KnownValue(array))
             else:
-                self._literals[key] = self.graph.constant(name or self._unused_name(), array)
+                is_free = name and name not in self.graph
+                self._literals[key] = self.graph.constant(
+                    name if is_free else self._unused_name(), array
+                )
         return self._literals[key]
+
+    def assume(self, condition: dims.Size) -> bool:
+        """The truth to assume of a condition on named sizes, where a graph cannot leave it open."""
+        self.assumed |= dims.names(condition)
+        return self._assumes
 
     def fold(self, symbol: Symbol, name: str) -> Symbol:
         """Constant folding: returns a constant if the value of `symbol` is known, else `symbol`."""

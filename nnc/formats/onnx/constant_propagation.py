@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from nnc.core.creation import as_tensor
 from nnc.core.dims import Dim
 from nnc.core.dtypes import INDICES, Array, DType
 from nnc.core.errors import ParameterError
+from nnc.core.shapes import Spec
 from nnc.formats.onnx import size_arithmetic
+from nnc.formats.onnx.diagnostics import DEPENDS_ON_DATA
 from nnc.ir.builder import Builder
+from nnc.ir.control import ControlFlow
 from nnc.ir.interpreter import evaluate
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
@@ -31,7 +34,9 @@ from nnc.ir.views import Reshape
 _SMALL = 1024
 # The limit when an operator requires a value, which may derive from larger constants.
 _LARGE = 2**24
-DEPENDS_ON_DATA = "must not depend on an input's data"
+
+# A tensor's spec, those of a sequence's elements, or None for an empty optional.
+InputType: TypeAlias = Spec | tuple[Spec, ...] | None
 
 
 class InputValues(NamedTuple):
@@ -40,6 +45,10 @@ class InputValues(NamedTuple):
     given: Mapping[str, Array]
     needed: set[str]
     """Gains the name of each input whose value the import asks for, given or not."""
+    types: Mapping[str, InputType] = {}
+    """These replace the types that the model declares."""
+    untyped: set[str] | None = None
+    """Gains the name of each input whose declared type leaves too much open."""
 
 
 class KnownValue(NamedTuple):
@@ -92,10 +101,10 @@ class ConstantPropagator:
         """
         if value := self.value(symbol):
             return value.array
-        unknown, (given, needed) = set(self._unknown_sources(symbol)), self._inputs
+        unknown, (given, needed, *_) = set(self._unknown_sources(symbol)), self._inputs
         inputs = [each for each in unknown if not self._graph.producer(each)]
-        needed.update(each.name for each in inputs)
-        if any(each.name not in given for each in inputs):
+        needed.update(each.name for each in inputs if each.kind is Kind.INPUT)
+        if any(each.kind is not Kind.INPUT or each.name not in given for each in inputs):
             raise ParameterError(f"{what} {DEPENDS_ON_DATA}")
         # A temporary propagator holds the large values, so that they are freed afterwards.
         extended = ConstantPropagator(self._graph)
@@ -149,6 +158,8 @@ def has_at_most(count: int, symbol: Symbol) -> bool:
 def _why_unknown(node: Node[Symbol]) -> str:
     """Explains why the outputs of a node are unknown although its inputs are known."""
     operation = node.operation
+    if isinstance(operation, ControlFlow):
+        return "it depends on a branch or a loop"
     if not operation.is_pure:
         return "it depends on random numbers"
     for symbol in node.results:

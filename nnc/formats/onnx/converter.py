@@ -13,7 +13,7 @@ is registered under its full name, such as "com.microsoft.Gelu".
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from nnc import cmd
@@ -27,9 +27,12 @@ from nnc.formats.onnx.model_file import ModelFile
 from nnc.formats.onnx.node_passes import OnnxNode
 from nnc.formats.onnx.protos import AttributeProto, TensorProto
 from nnc.formats.onnx.schemas import Schema
+from nnc.formats.onnx.sequences import OnnxValue
 from nnc.ir.symbols import Symbol
 
-Converter: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
+Converter: TypeAlias = Callable[..., OnnxValue | Sequence[OnnxValue | None]]
+# Adds the nodes of a sub-graph for the given inputs, and returns its outputs.
+Body: TypeAlias = Callable[[Sequence[OnnxValue]], list[OnnxValue]]
 F = TypeVar("F", bound=Converter)
 _VALUE_FIELDS = {
     AttributeProto.FLOAT: "f",
@@ -45,16 +48,20 @@ _VALUE_FIELDS = {
 class Operator(NamedTuple):
     function: Converter
     since: int
+    takes_sequences: bool
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, since: int = 1) -> Callable[[F], F]:
-    """Registers a converter. `since` is the first opset whose semantics it implements."""
+def operator(*names: str, since: int = 1, takes_sequences: bool = False) -> Callable[[F], F]:
+    """Registers a converter. `since` is the first opset whose semantics it implements.
+
+    Without `takes_sequences`, a node whose input is a sequence or an optional is rejected.
+    """
 
     def register(function: F) -> F:
-        OPERATORS.update(dict.fromkeys(names, Operator(function, since)))
+        OPERATORS.update(dict.fromkeys(names, Operator(function, since, takes_sequences)))
         return function
 
     return register
@@ -73,20 +80,27 @@ def with_attributes(name: str, declaration: Callable[..., Command], *attributes:
 class Op:
     """One node of a model, as its converter sees it: attributes, known inputs and the builder."""
 
-    def __init__(self, builder: Builder, node: OnnxNode, schema: Schema, file: ModelFile) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        node: OnnxNode,
+        schema: Schema,
+        file: ModelFile,
+        bodies: Mapping[str, Body],
+    ) -> None:
         self.type: str = node.op_type
         self.version: int = schema.since_version
         """The opset in which this operator last changed."""
         self.outputs: list[str] = list(node.output)
         """The names of the outputs. An omitted output has an empty name."""
-        self.graph = builder.graph
+        self.builder, self.graph = builder, builder.graph
         self.apply, self.make, self.cast = builder.apply, builder.make, builder.cast
         self.constant, self.fixed = builder.constant, builder.values.fixed
         self.required, self.if_known = builder.values.required, builder.values.if_known
         self.size, self._computed = builder.computed.size, builder.computed
         self._inputs = node.input
         self._schema = schema
-        self._file = file
+        self._file, self._bodies = file, bodies
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
         self.unread = set(self._attributes)
 
@@ -104,6 +118,11 @@ class Op:
             return self._decode(getattr(found, _VALUE_FIELDS[found.type]))
         declared = self._schema.attributes.get(name)
         return default if not declared or declared.default is None else declared.default
+
+    def body(self, name: str) -> Body:
+        """Returns an attribute that is a graph. If absent, it is one that returns its inputs."""
+        self.unread.discard(name)
+        return self._bodies.get(name, list)
 
     def choice(self, name: str, *supported: Any, default: Any = None) -> Any:
         """Returns an attribute, after checking that it has one of the supported values."""

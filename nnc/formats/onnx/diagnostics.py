@@ -5,10 +5,33 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from nnc.core.errors import Error, FileError, OutOfMemoryError, printable
+from nnc.core.errors import BoundsError, Error, FileError, OutOfMemoryError, ShapeError, printable
 
+DEPENDS_ON_DATA = "must not depend on an input's data"
+NEEDS_A_RUN = "is supported only by nnc.onnx_backend"
 _MAX_PLACES = 3
+
+
+class Problem(NamedTuple):
+    reason: Error | str
+    place: str
+
+
+class BodyError(Error):
+    """Carries the problems of a sub-graph out through the converter that was adding it."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__("a sub-graph cannot be imported")
+        self.problems = problems
+
+
+def is_about_shapes(error: Error | str) -> bool:
+    """True if the error may go away once the import knows which branch runs, or which round."""
+    if isinstance(error, BodyError):
+        return bool(error.problems) and all(is_about_shapes(each) for each, _ in error.problems)
+    return isinstance(error, ShapeError | BoundsError) or DEPENDS_ON_DATA in str(error)
 
 
 class Diagnostics:
@@ -17,7 +40,8 @@ class Diagnostics:
         self._places: dict[str, list[str]] = {}
 
     def add(self, problem: object, place: str) -> None:
-        self._places.setdefault(str(problem), []).append(place)
+        if place not in (places := self._places.setdefault(str(problem), [])):
+            places.append(place)
 
     @contextlib.contextmanager
     def whole_model(self) -> Iterator[None]:

@@ -1,39 +1,37 @@
-"""Translates a model's nodes in order. It continues after an error, to report them all at once."""
+"""Imports a model: declares its inputs and variables, and has its nodes translated."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from nnc.commands.framework import rules
 from nnc.compiler.passes.dead_code import remove_unused
+from nnc.core import dims
 from nnc.core.creation import as_tensor
 from nnc.core.dtypes import Array
-from nnc.core.errors import Error, FileError, GraphError, OperandError, ParameterError
+from nnc.core.errors import Error, FileError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.formats.data.archive import Archive
-from nnc.formats.onnx import operators, patterns  # noqa: F401
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.constant_propagation import InputValues
-from nnc.formats.onnx.converter import OPERATORS, Op
-from nnc.formats.onnx.diagnostics import Diagnostics, describe_unexpected
+from nnc.formats.onnx.diagnostics import NEEDS_A_RUN, Diagnostics, Problem
 from nnc.formats.onnx.digest import has_stable_translation, model_digest
 from nnc.formats.onnx.initializers import Initializers, VariableSpec
+from nnc.formats.onnx.inlining import inline_calls
 from nnc.formats.onnx.input_specs import InputSpecs
+from nnc.formats.onnx.interface import add_input, output_tensors
 from nnc.formats.onnx.model_file import ModelFile, held_as
 from nnc.formats.onnx.node_passes import (
-    STANDARD_DOMAINS,
-    OnnxNode,
-    inline_calls,
-    label_of,
     prune_and_sort,
+    walk,
 )
-from nnc.formats.onnx.patterns.matching import PatternMatcher
-from nnc.formats.onnx.protos import AttributeProto, TensorProto
-from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, find_schema
+from nnc.formats.onnx.protos import TensorProto, ValueInfoProto
+from nnc.formats.onnx.sequences import OnnxValue
+from nnc.formats.onnx.translator import Translator
 from nnc.formats.onnx.weight_aliases import WeightAliases
 from nnc.ir.function import Function
 from nnc.ir.symbols import Symbol
@@ -43,48 +41,93 @@ from nnc.ir.values import Kind, Origin
 def import_model(
     file: ModelFile, weights: Mapping[str, object], inputs: InputValues | None = None
 ) -> Function:
-    diagnostics = Diagnostics(file.path)
-    with diagnostics.whole_model():
-        return _Importer(file, diagnostics, inputs).run(weights)
+    """Where an If on a named size has branches of different ranks, it takes the `then` branch.
+
+    It takes the `else` branch if only that suits the nodes and the outputs that follow.
+    """
+    importers: list[_Importer] = []
+
+    def attempt(assumes: bool) -> Function:
+        diagnostics = Diagnostics(file.path)
+        with diagnostics.whole_model():
+            importers.append(_Importer(file, diagnostics, inputs, assumes))
+            return importers[-1].run(weights)
+
+    first: Function | FileError
+    try:
+        first = attempt(True)
+    except FileError as error:
+        first = error
+    if importers and importers[0].has_assumed and not importers[0].has_declared_ranks:
+        with contextlib.suppress(FileError):
+            second = attempt(False)
+            if isinstance(first, FileError) or importers[1].has_declared_ranks:
+                return second
+    if isinstance(first, FileError):
+        raise first
+    return first
 
 
 class _Importer:
     def __init__(
-        self, file: ModelFile, diagnostics: Diagnostics, inputs: InputValues | None
+        self, file: ModelFile, diagnostics: Diagnostics, inputs: InputValues | None, assumes: bool
     ) -> None:
         self._file, self._diagnostics = file, diagnostics
+        self._inputs = inputs or InputValues({}, set())
         self._model = model = file.model
         self._source = source = model.graph
         outputs = [value.name for value in source.output]
         self._steps = prune_and_sort(inline_calls(model), outputs)
-        needed = [step.node for step in self._steps]
-        self._initializers = Initializers(model, needed)
+        self._nodes = nodes = list(walk(self._steps))
+        graphs = [graph for node in nodes for graph in node.graphs.values()]
+        self._inner = {tensor.name: tensor for graph in graphs for tensor in graph.initializers}
+        """The initializers of sub-graphs, which become variables like the others."""
+        self._initializers = Initializers(
+            model, nodes, [*source.initializer, *self._inner.values()]
+        )
         self._input_specs = InputSpecs(source.input)
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
-        self._builder = Builder({name for node in needed for name in node.output}, inputs)
+        self._builder = Builder({name for node in nodes for name in node.output}, inputs, assumes)
         self._graph = self._builder.graph
-        self._readers = Counter(name for node in needed for name in node.input) + Counter(outputs)
-        self._matcher = PatternMatcher(self._builder, self._readers)
-        self._symbols: dict[str, Symbol | None] = {}
-        """The symbol for each name in the model, or None if its node could not be translated."""
+        self._readers = Counter(name for node in nodes for name in node.input)
+        self._readers.update([*outputs, *(name for graph in graphs for name in graph.outputs)])
+        self._translator = Translator(file, self._builder, self._readers, self._stand_in)
+        self._values = self._translator.values
         self._stored_as: dict[str, str] = {}
         """The name of the initializer that each variable starts from."""
-        self._named: set[Symbol] = set()
-        self._unreliable: set[str] = set()
-        """The names downstream of an error, whose shapes and dtypes may be wrong."""
+
+    @property
+    def has_assumed(self) -> bool:
+        return bool(self._builder.assumed)
+
+    @property
+    def has_declared_ranks(self) -> bool:
+        """True if the graph has got its outputs, and none differs in rank from the model's."""
+        declared = {v.name: v.type.tensor_type.shape.dim for v in self._source.output}
+        outputs = self._graph.outputs
+        return bool(outputs) and all(
+            y.ndim == len(declared[name]) for name, y in outputs.items() if declared.get(name)
+        )
 
     def run(self, weights: Mapping[str, object]) -> Function:
         self._add_variables(weights)
-        stored = [self._symbols[name] for name, source in self._stored_as.items() if name == source]
-        digest = model_digest(self._model, filter(None, stored))
-        for node, opset in self._initializers.rewire(self._steps):
-            self._add_node(node, opset)
+        stored = [self._graph[name] for name, source in self._stored_as.items() if name == source]
+        digest = model_digest(self._model, stored)
+        for problem in self._translator.translate(self._initializers.rewire(self._steps)):
+            self._diagnostics.add(*problem)
         for output in self._source.output:
-            if output.name not in self._symbols:
+            if output.name not in self._values:
                 self._diagnostics.add("no node makes it", f"output {output.name!r}")
+        if self._inputs.untyped is not None:  # the caller has a run's shapes, so nothing is assumed
+            for name, x in self._graph.inputs.items():
+                if dims.names(x.shape) & self._builder.assumed:
+                    self._inputs.untyped.add(name)
         self._diagnostics.raise_if_any()
         for output in self._source.output:
-            self._graph.output(output.name, self._symbols[output.name])
+            value = self._values[output.name]
+            assert value is not None
+            for name, symbol in output_tensors(self._builder, output.name, value).items():
+                self._graph.output(name, symbol)
         self._record_origins(digest)
         self._record_aliases()
         return remove_unused(self._graph.function())
@@ -94,14 +137,14 @@ class _Importer:
         is_plain = has_stable_translation(self._model, len(self._steps))
         # Outputs come last and win, because every translation keeps their names.
         for name, symbol in (*self._graph.symbols.items(), *self._graph.outputs.items()):
-            if name in self._symbols and symbol.kind is not Kind.INPUT:
+            if name in self._values and symbol.kind is not Kind.INPUT:
                 source = self._stored_as.get(symbol.name, name)
                 symbol.origin = Origin(digest, source, is_plain)
 
     def _record_aliases(self) -> None:
-        aliases = WeightAliases([step.node for step in self._steps])
+        aliases = WeightAliases(self._nodes)
         for name, source in self._stored_as.items():
-            if (symbol := self._symbols[name]) and symbol.variable:
+            if (symbol := self._graph[name]).variable:
                 symbol.variable.aliases = aliases.of(source, symbol.ndim)
 
     @contextlib.contextmanager
@@ -112,18 +155,19 @@ class _Importer:
         except FileError:
             raise
         except Error as error:
-            self._diagnostics.add(error, f"{role} {name!r}")
-            self._symbols[name] = None
-            self._unreliable.add(name)
+            if name in self._inner:
+                self._translator.deferred[name] = Problem(error, f"{role} {name!r}")
+            else:
+                self._diagnostics.add(error, f"{role} {name!r}")
+            self._translator.lose(name)
 
     def _add_variables(self, weights: Mapping[str, object]) -> None:
         stored = {tensor.name for tensor in self._source.initializer}
         for value in self._source.input:
             if value.name not in stored:
                 with self._reporting("input", value.name):
-                    spec = self._input_specs.spec_of(value)
-                    self._symbols[value.name] = self._graph.input(value.name, *spec)
-        for tensor in self._source.initializer:
+                    self._values[value.name] = self._add_input(value)
+        for tensor in (*self._source.initializer, *self._inner.values()):
             if tensor.name in self._readers:
                 with self._reporting("initialiser", tensor.name):
                     self._add_initializer(tensor, weights)
@@ -131,6 +175,20 @@ class _Importer:
             if sparse.values.name in self._readers:
                 with self._reporting("initialiser", sparse.values.name):
                     raise ParameterError("sparse tensors are not supported")
+
+    def _add_input(self, value: ValueInfoProto) -> OnnxValue:
+        name, kind, untyped = value.name, value.type.WhichOneof("value"), self._inputs.untyped
+        if name in self._inputs.types:
+            return add_input(self._builder, name, self._inputs.types[name])
+        is_tensor = kind == "tensor_type"
+        if kind in ("sequence_type", "optional_type") or (
+            is_tensor and untyped is not None and not value.type.tensor_type.HasField("shape")
+        ):
+            if untyped is not None:
+                untyped.add(name)
+            what = "has no rank" if is_tensor else "is a sequence or an optional"
+            raise ParameterError(f"an input that {what} {NEEDS_A_RUN}")
+        return self._graph.input(name, *self._input_specs.spec_of(value))
 
     def _add_initializer(self, tensor: TensorProto, weights: Mapping[str, object]) -> None:
         spec = Spec(tuple(tensor.dims), held_as(tensor.data_type))
@@ -161,117 +219,14 @@ class _Importer:
             own = replacement(name) if name in weights and name != tensor.name else value
             # One variable takes over what was read from a file. A user's own array may change.
             copy = name != tensor.name or (name in weights and not isinstance(weights, Archive))
-            self._stored_as[name] = tensor.name
-            self._symbols[name] = (
+            self._values[name] = (
                 self._graph.constant(name, own, copy=copy)
                 if is_constant
                 else self._graph.parameter(name, own, copy=copy, trainable=is_trainable)
             )
+            self._stored_as[name] = tensor.name
 
-    def _add_node(self, node: OnnxNode, opset: int) -> None:
-        is_unreliable = not self._unreliable.isdisjoint(node.input)
-        report = functools.partial(self._diagnostics.add, place=f"node {label_of(node)!r}")
-        results: Sequence[Symbol | None] | None = None
-        try:
-            schema = self._schema(node, opset)
-            inputs = self._inputs(node, schema)
-        except Error as error:
-            report(error)
-        else:
-            try:
-                results = None if inputs is None else self._translate(node, schema, inputs)
-            except FileError:
-                raise
-            except Error as error:
-                # Downstream of an error, a placeholder may have caused a shape or dtype mismatch.
-                if not is_unreliable or isinstance(error, ParameterError):
-                    report(error.within(node.op_type))
-            except MemoryError:
-                raise
-            except Exception as error:  # report it, and go on to check the other nodes
-                if not is_unreliable:
-                    report(f"{node.op_type}: {describe_unexpected(error)}")
-        if is_unreliable or results is None:
-            self._unreliable.update(filter(None, node.output))
-        for position, name in enumerate(node.output):
-            if name in self._symbols:
-                report(f"the name {name!r} is given twice")
-            elif name:
-                result = results[position] if results else self._placeholder(name, node)
-                self._symbols[name] = result and self._adopt_name(result, name)
-
-    def _schema(self, node: OnnxNode, opset: int) -> Schema:
-        name = node.operator
-        if node.domain not in STANDARD_DOMAINS:
-            opset = 1  # ONNX Runtime changes its own operators without numbering their versions
-        if name not in OPERATORS:
-            raise ParameterError(f"operator {name} is not supported")
-        if opset > NEWEST_OPSET:
-            raise ParameterError(f"opset {opset} is newer than {NEWEST_OPSET}: upgrade nnc")
-        if opset < OPERATORS[name].since or not (schema := find_schema(name, opset)):
-            raise ParameterError(f"operator {name} is not supported at opset {opset}")
-        _check_attributes(node, schema)
-        return schema
-
-    def _inputs(self, node: OnnxNode, schema: Schema) -> list[Symbol | None] | None:
-        """Checks a node's arity and returns its inputs, or None if an earlier error lost one."""
-        names, slots = node.input, schema.inputs
-        if not slots.least <= len(names) <= slots.most:
-            raise OperandError(f"{node.op_type}: cannot take {len(names)} inputs")
-        if not schema.outputs.least <= len(node.output) <= schema.outputs.most:
-            raise OperandError(f"{node.op_type}: cannot give {len(node.output)} outputs")
-        for position, name in enumerate(names):
-            if not name and slots.name(position) not in slots.optional:
-                raise OperandError(f"{node.op_type}: input {slots.name(position)} is required")
-            if name and name not in self._symbols:
-                raise GraphError(f"{node.op_type}: nothing before it makes its input {name!r}")
-        if any(name and self._symbols[name] is None for name in names):
-            return None
-        return [self._symbols.get(name) for name in names]
-
-    def _translate(
-        self, node: OnnxNode, schema: Schema, inputs: list[Symbol | None]
-    ) -> list[Symbol | None]:
-        op = Op(self._builder, node, schema, self._file)
-        made = OPERATORS[node.operator].function(op, *inputs)
-        results: list[Symbol | None] = [made] if isinstance(made, Symbol) else list(made)
-        results += [None] * (len(node.output) - len(results))
-        if op.unread:
-            raise ParameterError(f"attribute {', '.join(sorted(op.unread))} is not supported")
-        for position, (name, result) in enumerate(zip(node.output, results, strict=False)):
-            if name and not result and name in self._readers:
-                raise ParameterError(f"output {schema.outputs.name(position)} is not supported")
-            if name and result:
-                result = self._builder.fold(result, name)
-                is_new = result not in self._named
-                results[position] = patterns.fuse(self._matcher, result) if is_new else result
-        return results
-
-    def _adopt_name(self, symbol: Symbol, name: str) -> Symbol:
-        """Renames a computed symbol to the first name that the model has for it."""
-        if symbol.kind is Kind.COMPUTED and symbol not in self._named and name not in self._graph:
-            self._graph.rename(symbol, name)
-        self._named.add(symbol)
-        return symbol
-
-    def _placeholder(self, name: str, node: OnnxNode) -> Symbol | None:
-        """Returns a substitute for the output of a failed node, so that its readers get checked."""
-        inputs = list(filter(None, map(self._symbols.get, node.input)))
-        if not any(map(self._builder.values.reads_data, inputs)):
-            return None  # a placeholder input would wrongly make its readers depend on data
+    def _stand_in(self, name: str) -> Symbol | None:
         with contextlib.suppress(Error, KeyError):
             return self._graph.input(name, *self._input_specs.spec_of(self._declared[name]))
-        return inputs[0]
-
-
-def _check_attributes(node: OnnxNode, schema: Schema) -> None:
-    declared = schema.attributes
-    given = {attribute.name: attribute for attribute in node.attribute}
-    if unknown := sorted(given.keys() - declared.keys()):
-        raise ParameterError(f"{node.op_type}: attribute {', '.join(unknown)} is not supported")
-    for name, attribute in declared.items():
-        if attribute.required and name not in given:
-            raise ParameterError(f"{node.op_type}: attribute {name} is required")
-        if name in given and given[name].type != getattr(AttributeProto, attribute.type):
-            kind = attribute.type.lower()
-            raise ParameterError(f"{node.op_type}: attribute {name} must be {kind}")
+        return None

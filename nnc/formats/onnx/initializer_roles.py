@@ -208,7 +208,7 @@ class Roles:
             return role
         if node.op_type in ("Add", "Max") and self._feeds_singularity(node) and value.is_tiny:
             return Role.SETTING
-        if node.op_type in _RECURRENT and value.is_uniform:
+        if node.op_type in (*_RECURRENT, "Loop", "Scan") and value.is_uniform:
             return Role.SETTING  # the zeros that an exporter stored as the initial state
         if product := self._product_before(use):
             shapes = [w.dims for w in map(self._stored_behind, product.input) if w]

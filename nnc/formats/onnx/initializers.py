@@ -51,11 +51,14 @@ class _Group(NamedTuple):
 
 
 class Initializers:
-    def __init__(self, model: ModelProto, nodes: Sequence[OnnxNode]) -> None:
+    def __init__(
+        self, model: ModelProto, nodes: Sequence[OnnxNode], stored: Sequence[TensorProto]
+    ) -> None:
+        """`nodes` and `stored` include those of the sub-graphs."""
         graph = model.graph
-        self._roles = Roles(nodes, {tensor.name: tensor for tensor in graph.initializer})
+        self._roles = Roles(nodes, {tensor.name: tensor for tensor in stored})
         self._metadata = TorchMetadata(model)
-        self._taken = {value.name for value in (*graph.input, *graph.initializer, *graph.output)}
+        self._taken = {value.name for value in (*graph.input, *stored, *graph.output)}
         self._taken.update(name for node in nodes for name in (*node.input, *node.output))
         self._renamed: list[tuple[Use, str]] = []
         self._promoted: set[str] = set()
@@ -83,6 +86,11 @@ class Initializers:
         """Makes the nodes read the new variables, and drops the Identity nodes they replace."""
         for (node, position), name in self._renamed:
             node.input[position] = name
+        return self._without_promoted(list(steps))
+
+    def _without_promoted(self, steps: Sequence[Step]) -> list[Step]:
+        for graph in (graph for node, _ in steps for graph in node.graphs.values()):
+            graph.steps = self._without_promoted(graph.steps)
         return [
             step
             for step in steps

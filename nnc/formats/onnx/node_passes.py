@@ -1,4 +1,4 @@
-"""Passes over a model's nodes before import: inlining, dead-code elimination and sorting.
+"""Passes over a model's nodes before import: dead-code elimination and sorting.
 
 ONNX requires nodes in topological order, but tools that edit models often append theirs, and
 runtimes accept that.
@@ -11,24 +11,13 @@ import graphlib
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from nnc.core.errors import GraphError
-from nnc.formats.onnx.protos import (
-    AttributeProto,
-    FunctionProto,
-    ModelProto,
-    NodeProto,
-    OperatorSetIdProto,
-    StringStringEntryProto,
-)
+from nnc.formats.onnx.protos import AttributeProto, NodeProto, StringStringEntryProto, TensorProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-# A few functions that each call the next one twice would otherwise fill the memory.
-_MAX_INLINED_NODES = 1_000_000
 _MAX_NAMES_SHOWN = 5
-
-_Key: TypeAlias = tuple[str, str, str]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -43,6 +32,15 @@ class OnnxNode:
     domain: str = ""
     overload: str = ""
     metadata_props: Sequence[StringStringEntryProto] = ()
+    graphs: dict[str, Subgraph] = dataclasses.field(default_factory=dict)
+    """The attributes that are graphs."""
+
+    @property
+    def reads(self) -> list[str]:
+        """The inputs, and the names that the sub-graphs use from outside."""
+        if not self.graphs:
+            return self.input
+        return [*self.input, *(name for graph in self.graphs.values() for name in graph.captures)]
 
     @property
     def operator(self) -> str:
@@ -62,16 +60,35 @@ class Step(NamedTuple):
     """The opset of the model, or of the local function that the node comes from."""
 
 
+@dataclasses.dataclass(slots=True, eq=False)
+class Subgraph:
+    inputs: list[str]
+    steps: list[Step]
+    outputs: list[str]
+    initializers: list[TensorProto]
+
+    @property
+    def names(self) -> set[str]:
+        """The names of the inputs and of the nodes' outputs."""
+        return {*self.inputs, *(name for node, _ in self.steps for name in node.output)}
+
+    @property
+    def captures(self) -> set[str]:
+        read = (name for node, _ in self.steps for name in node.reads)
+        return {*read, *self.outputs} - self.names
+
+
 def label_of(node: OnnxNode) -> str:
     """Returns the name by which messages refer to a node."""
     return node.name or next(iter(node.output), "")
 
 
-def inline_calls(model: ModelProto) -> list[Step]:
-    """Returns the model's nodes, with each call of a local function replaced by its body."""
-    opset = _opset_of(model.opset_import, 0)
-    steps = [Step(OnnxNode.of(node), opset) for node in model.graph.node]
-    return _Inliner(model).inline(steps) if model.functions else steps
+def walk(steps: Iterable[Step]) -> Iterator[OnnxNode]:
+    """Yields each node, and then those of its sub-graphs, to any depth."""
+    for node, _ in steps:
+        yield node
+        for graph in node.graphs.values():
+            yield from walk(graph.steps)
 
 
 def prune_and_sort(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
@@ -87,7 +104,9 @@ def prune_and_sort(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
     pending = [index for name in outputs for index in producers[name]]
     while pending:
         if (index := pending.pop()) not in before:
-            before[index] = [i for name in steps[index].node.input for i in producers[name]]
+            for graph in steps[index].node.graphs.values():
+                graph.steps = prune_and_sort(graph.steps, graph.outputs)
+            before[index] = [i for name in steps[index].node.reads for i in producers[name]]
             pending += before[index]
     if all(producer < index for index, earlier in before.items() for producer in earlier):
         return [steps[index] for index in sorted(before)]
@@ -95,7 +114,7 @@ def prune_and_sort(steps: Sequence[Step], outputs: Iterable[str]) -> list[Step]:
         return [steps[index] for index in _stable_toposort(before)]
     except graphlib.CycleError as error:
         cycle = [label_of(steps[index].node) for index in error.args[1]]
-        raise GraphError(f"these nodes form a cycle: {_format_cycle(cycle)}") from None
+        raise GraphError(f"these nodes form a cycle: {format_cycle(cycle)}") from None
 
 
 def _stable_toposort(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
@@ -110,105 +129,6 @@ def _stable_toposort(before: Mapping[int, Sequence[int]]) -> Iterator[int]:
         sorter.done(index)
 
 
-def _format_cycle(names: Sequence[str]) -> str:
+def format_cycle(names: Sequence[str]) -> str:
     shown = list(map(repr, names[:_MAX_NAMES_SHOWN]))
     return " -> ".join(shown + ["..."] * (len(names) > len(shown)))
-
-
-def _opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
-    return next((each.version for each in imports if each.domain in STANDARD_DOMAINS), default)
-
-
-def _callee(node: OnnxNode | NodeProto) -> _Key:
-    return node.domain, node.op_type, node.overload
-
-
-class _Inliner:
-    """Inlines local functions. `onnx.inliner` drops default attributes and knows only one opset.
-
-    Values get the names that `onnx.inliner` would give them: `h` in the third call becomes `h__3`.
-    """
-
-    def __init__(self, model: ModelProto) -> None:
-        graph = model.graph
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._taken = {value.name for value in (*graph.input, *graph.initializer)}
-        self._taken.update(name for node in graph.node for name in (*node.input, *node.output))
-        self._calls = 0
-
-    def inline(self, steps: Sequence[Step]) -> list[Step]:
-        self._check_size(step.node for step in steps)
-        done, pending = [], list(reversed(steps))
-        while pending:
-            step = pending.pop()
-            if function := self._functions.get(_callee(step.node)):
-                opset = _opset_of(function.opset_import, step.opset)
-                pending += reversed([Step(node, opset) for node in self._body(function, step.node)])
-            else:
-                done.append(step)
-        return done
-
-    def _check_size(self, nodes: Iterable[OnnxNode]) -> None:
-        callees = {key: list(map(_callee, f.node)) for key, f in self._functions.items()}
-        sizes: dict[_Key, int] = {}
-        try:
-            for key in graphlib.TopologicalSorter(callees).static_order():
-                sizes[key] = 1 + sum(sizes[callee] for callee in callees.get(key, ()))
-        except graphlib.CycleError as error:
-            cycle = _format_cycle([name for _, name, _ in error.args[1]])
-            raise GraphError(f"these functions call themselves: {cycle}") from None
-        if sum(sizes.get(_callee(node), 0) for node in nodes) > _MAX_INLINED_NODES:
-            raise GraphError(f"its functions expand to more than {_MAX_INLINED_NODES:,} nodes")
-
-    def _body(self, function: FunctionProto, call: OnnxNode) -> Iterator[OnnxNode]:
-        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
-            raise GraphError(
-                f"node {label_of(call)!r} has more inputs or outputs than function {function.name}"
-            )
-        self._calls += 1
-        # An input that the call leaves out is absent for the nodes that read it too.
-        names = dict.fromkeys(("", *function.input), "")
-        names.update(zip(function.input, call.input, strict=False))
-        passed_on = []
-        for formal, actual in zip(function.output, call.output, strict=False):
-            if actual and names.setdefault(formal, actual) != actual:
-                passed_on.append(OnnxNode("Identity", [names[formal]], [actual]))
-        attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
-        for node in function.node:
-            for name in (*node.input, *node.output):
-                if name not in names:
-                    names[name] = self._unique_name(f"{name}__{self._calls}")
-            yield OnnxNode(
-                name=node.name and f"{node.name}__{self._calls}",
-                domain=node.domain,
-                op_type=node.op_type,
-                overload=node.overload,
-                input=[names[name] for name in node.input],
-                output=[names[name] for name in node.output],
-                attribute=list(_bind_attributes(node.attribute, attributes)),
-            )
-        yield from passed_on
-
-    def _unique_name(self, stem: str) -> str:
-        name, count = stem, 0
-        while name in self._taken:
-            name, count = f"{stem}_{count}", count + 1
-        self._taken.add(name)
-        return name
-
-
-def _bind_attributes(
-    attributes: Iterable[AttributeProto], given: Mapping[str, AttributeProto]
-) -> Iterator[AttributeProto]:
-    """Resolves references to a function's attributes.
-
-    A reference to an attribute that is not given is dropped, so that the node's default applies.
-    """
-    for attribute in attributes:
-        if not attribute.ref_attr_name:
-            yield attribute
-        elif attribute.ref_attr_name in given:
-            bound = AttributeProto()
-            bound.CopyFrom(given[attribute.ref_attr_name])
-            bound.name = attribute.name
-            yield bound

@@ -19,7 +19,7 @@ from nnc.ir.symbols import Symbol
 _TO_THE_END = 2**31 - 2
 
 
-@operator("Identity")
+@operator("Identity", takes_sequences=True)
 def _identity(op: Op, x: Symbol) -> Symbol:
     return x
 
