@@ -67,6 +67,24 @@ class RowQuery:
         return Laid((Layout(source.shape[1:], source.strides[1:], source.dtype),))
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class BranchQuery:
+    """Asks which branch the sizes choose. A template serves only those that choose alike."""
+
+    index: Size
+
+    @property
+    def reads(self) -> list[int]:
+        return []
+
+    @property
+    def size_names(self) -> frozenset[str]:
+        return dims.names(self.index)
+
+    def answer(self, layouts: Sequence[Layout], sizes: Sizes, backend: Backend) -> Laid:
+        return Laid((), bool(dims.substitute(self.index, sizes)))
+
+
 class Control(NamedTuple):
     """The answer to a `ControlQuery`."""
 

@@ -13,6 +13,8 @@ before a loop that the loop uses lives until its end, since the next round reads
 
 A body writes its results straight into their places where it can. For a carried value that is so if
 nothing in the round reads the old contents any more. The other results are copied at the end.
+
+Where sizes alone decide a `cond`, only its chosen branch is scheduled. The other need not fit them.
 """
 
 from __future__ import annotations
@@ -22,16 +24,16 @@ from collections.abc import Mapping, Sequence
 
 from nnc.backends.base import Backend
 from nnc.commands import creation
-from nnc.compiler.control_queries import NO_BOUND, ControlQuery, DenseQuery, RowQuery
+from nnc.compiler.control_queries import NO_BOUND, BranchQuery, ControlQuery, DenseQuery, RowQuery
 from nnc.compiler.queries import Sizes, Wanted
 from nnc.compiler.scheduler import Interval, Location, Memory, Row, Scheduler, Scope
 from nnc.compiler.template import Template
 from nnc.core.collector import collector_paused
-from nnc.core.dims import Size
+from nnc.core.dims import Dim, Size
 from nnc.core.errors import ShapeError, error_context
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
-from nnc.ir.control import Case, ControlFlow, Loop
+from nnc.ir.control import Case, Cond, ControlFlow, Loop
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, last_uses
 from nnc.ir.values import Value
@@ -49,6 +51,10 @@ def schedule(
 
 
 class _ControlScheduler(Scheduler):
+    def __init__(self, function: Function, sizes: Sizes, backend: Backend) -> None:
+        super().__init__(function, sizes, backend)
+        self._predicates = _predicates_of_sizes(function.nodes)
+
     def _add_control(self, node: Node, operation: ControlFlow) -> None:
         if operation.fresh:
             raise ShapeError(
@@ -73,6 +79,11 @@ class _ControlScheduler(Scheduler):
     def _add_case(self, node: Node, case: Case, inputs: list[Location]) -> list[Location]:
         index, *captures = inputs
         places = list(map(self._place_for, node.results))
+        if isinstance(case, Cond) and node.operands[0] in self._predicates:
+            _, recorded, _ = self._ask(BranchQuery(self._predicates[node.operands[0]]), ())
+            chosen = bool(recorded.structure)
+            self._add_body(node, case.roles[chosen], case.bodies[chosen], captures, places)
+            return places
         first = self._new_labels(len(case.bodies) + 1)
         end = first + len(case.bodies)
         self._control(
@@ -143,6 +154,13 @@ class _ControlScheduler(Scheduler):
         """
         outer, results = self._scope, list(body.outputs.values())
         uses = last_uses(body.nodes, results)
+        self._predicates |= _predicates_of_sizes(body.nodes)
+        assert isinstance(node.operation, ControlFlow)
+        captures = body.arguments[::-1][: node.operation.captures]
+        for inner, source in zip(captures, node.operands[::-1], strict=False):
+            self._predicates.pop(inner, None)  # several nodes may share a body
+            if source in self._predicates:
+                self._predicates[inner] = self._predicates[source]
         title = f"{outer.title}{node.title}: {node.operation.title}: {role}: "
         locations = dict(zip(body.arguments, arguments, strict=True))
         self._scope = scope = Scope(uses, locations, title, (*outer.path, (node, role)))
@@ -232,3 +250,14 @@ class _ControlScheduler(Scheduler):
     def _new_registers(self, count: int) -> int:
         self._register_count += count
         return self._register_count - count
+
+
+def _predicates_of_sizes(nodes: Sequence[Node]) -> dict[Value, Size]:
+    """The scalars that hold an expression in named sizes."""
+    return {
+        node.results[0]: node.operation.value
+        for node in nodes
+        if isinstance(node.operation, creation.set)
+        and isinstance(node.operation.value, Dim)
+        and not node.results[0].shape
+    }

@@ -13,7 +13,14 @@ from typing import NamedTuple, TypeAlias
 
 from nnc.backends.base import Backend
 from nnc.commands.framework.base import Command
-from nnc.compiler.control_queries import Control, ControlQuery, DenseQuery, Laid, RowQuery
+from nnc.compiler.control_queries import (
+    BranchQuery,
+    Control,
+    ControlQuery,
+    DenseQuery,
+    Laid,
+    RowQuery,
+)
 from nnc.compiler.preparation import Prepared, prepare
 from nnc.core import dims, shapes
 from nnc.core.errors import ShapeError
@@ -110,7 +117,7 @@ class ViewQuery:
         return Viewed((layout,), start * layout.dtype.itemsize, start == 0)
 
 
-Query: TypeAlias = CommandQuery | ViewQuery | DenseQuery | RowQuery | ControlQuery
+Query: TypeAlias = CommandQuery | ViewQuery | DenseQuery | RowQuery | ControlQuery | BranchQuery
 Answer: TypeAlias = Prepared | Viewed | Laid | Control
 # The answers that have steps.
 LOWERED = (Prepared, Control)
