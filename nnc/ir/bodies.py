@@ -30,7 +30,7 @@ from nnc.ir.control import (
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Value
-from nnc.ir.varying_shapes import Varying, branch_results, trace_loop
+from nnc.ir.varying_shapes import Varying, branch_results, trace_loop, with_named_sizes
 
 # Adds a body's nodes to the graph. It takes the body's arguments, and returns its results.
 Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
@@ -127,9 +127,16 @@ def add_loop(
             assert test
             return [_converted(graph, each, DType.BOOL) for each in test(arguments)]
 
+        outer = set(graph.dimensions)
+
+        def build(arguments: list[Symbol]) -> list[Symbol]:
+            results = [graph.symbol(each) for each in body(arguments)]
+            named = (with_named_sizes(graph, row, outer) for row in results[len(carried) :])
+            return [*results[: len(carried)], *named]
+
         def trace(specs: Sequence[Spec]) -> list[OpenBody]:
             tests = [trace_body(graph, verdict, specs)] if test else []
-            return [trace_body(graph, body, [*specs, *rows]), *tests]
+            return [trace_body(graph, build, [*specs, *rows]), *tests]
 
         bodies, fresh = trace_loop(graph, trace, [x.spec for x in carried], varying)
         loop = Loop(

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
+from nnc.commands import creation
 from nnc.commands.dimensions import dimension
 from nnc.core import dims, shapes
 from nnc.core.dims import Dim, Size
@@ -16,6 +17,7 @@ from nnc.core.errors import ShapeError
 from nnc.core.shapes import Shape, Spec
 from nnc.ir.builder import Builder
 from nnc.ir.control import Case, ControlFlow, OpenBody
+from nnc.ir.symbols import Symbol
 from nnc.ir.values import Value
 
 # False or True, or the shapes themselves, in which a name that the graph lacks is a fresh one.
@@ -81,6 +83,23 @@ def trace_loop(
                 raise _TraceAgainError
         except _TraceAgainError:
             continue
+
+
+def with_named_sizes(graph: Builder, row: Symbol, outer: Set[str]) -> Symbol:
+    """Gives a name to each size of a stack's row that the body computes.
+
+    Outside, such a size can only be read off the stack, which does not reveal its terms.
+    """
+
+    def named(size: Size) -> Size:
+        if dims.names(size) <= outer or dims.is_name(str(size)):
+            return size
+        number = graph.add(creation.set(size), [], {"shape": (), "dtype": "int64"})
+        graph.add(dimension(name := graph.unused_dimension("size")), [number])
+        return graph.dimensions[name]
+
+    shape = tuple(map(named, row.spec.shape))
+    return row if shape == row.spec.shape else row.reshape(shape)
 
 
 def with_new_names(graph: Builder, operation: ControlFlow) -> dict[str, Size]:
