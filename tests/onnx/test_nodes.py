@@ -3,14 +3,16 @@
 `python -m tests.onnx.test_nodes` counts how many of them nnc and ONNX Runtime pass.
 """
 
-import collections
 import functools
 import re
+import types
+import unittest
 import warnings
 
 import numpy as np
 import onnx
 import pytest
+from onnx.backend.base import Backend
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
@@ -19,6 +21,7 @@ from nnc import onnx_backend
 from nnc.formats.onnx import model_file
 from nnc.formats.onnx.constant_propagation import InputValues
 from nnc.formats.onnx.importer import import_model
+from nnc.formats.onnx.node_passes import OnnxNode
 from nnc.formats.onnx.translator import OPERATORS
 from tests.onnx.models import commands, peer
 
@@ -28,7 +31,9 @@ DROPOUT = {f"training_dropout{kind}" for kind in ("", "_mask", "_default", "_def
 RANDOM = re.compile(rf"bernoulli.*|{'|'.join(DROPOUT)}")
 # Where the answer is exactly 0, these expect the rounding error of NumPy's float32 FFT, 1.9e-7.
 INEXACT = ("dft_inverse", "dft_inverse_opset19")
-LEAST_SUPPORTED = 1800
+# ONNX's runner cannot compare the scalar in this one's sequence, even with itself.
+INCOMPARABLE = "loop16_seq_none"
+LEAST_SHARE = 0.97
 
 
 def nodes_of(graph):
@@ -59,13 +64,11 @@ def is_supported(case):
     opset = max(each.version for each in case.model.opset_import)
     try:
         for declared in interface(case):
-            model_file.held_as(declared.tensor_type.elem_type)
+            model_file.held_as(element_type(declared))
     except nnc.Error:
         return False
-    return all(
-        not node.domain and node.op_type in OPERATORS and OPERATORS[node.op_type].since <= opset
-        for node in nodes_of(case.model.graph)
-    )
+    names = (OnnxNode.of(node).operator for node in nodes_of(case.model.graph))
+    return all(name in OPERATORS and OPERATORS[name].since <= opset for name in names)
 
 
 @functools.cache
@@ -73,6 +76,20 @@ def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         every = collect_testcases()
     return {case.name.removeprefix("test_"): case for case in every if is_in_scope(case)}
+
+
+def is_quantised(case):
+    dtypes = [onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case)]
+    names = [case.name, *dtypes, *(node.op_type for node in nodes_of(case.model.graph))]
+    return any(re.search("[Qq]uantize|QLinear|Integer$|INT4", name) for name in names)
+
+
+def is_answerable(name):
+    return not (RANDOM.fullmatch(name) or name in (*INEXACT, INCOMPARABLE))
+
+
+def counted():
+    return [name for name, case in cases().items() if not is_quantised(case)]
 
 
 def arrays(values):
@@ -104,14 +121,17 @@ def test_every_case_is_answered_or_refused(target):
     def prepare(case):
         return onnx_backend.prepare(case.model, target.device, backend=target.backend).run
 
-    assert sum(map(is_supported, cases().values())) >= LEAST_SUPPORTED
-    answerable = [name for name in cases() if not (RANDOM.fullmatch(name) or name in INEXACT)]
-    failed = failures(answerable, lambda case: check(case, prepare(case)))
+    failed = failures(filter(is_answerable, cases()), lambda case: check(case, prepare(case)))
     assert not [
         f"{name}: {error!r:.300}"
         for name, error in failed.items()
         if is_supported(cases()[name]) or not isinstance(error, nnc.FileError)
     ]
+    passed = [name for name in counted() if is_answerable(name) and name not in failed]
+    assert len(passed) >= LEAST_SHARE * len(counted()) > 1900
+    inputs, (expected,) = cases()[INCOMPARABLE].data_sets[0]
+    (found,) = prepare(cases()[INCOMPARABLE])(inputs)
+    assert [each.tolist() for each in found] == [each.tolist() for each in expected]
     for name in INEXACT:
         inputs = cases()[name].data_sets[0][0]
         exact = np.fft.ifft(inputs[0] @ np.array([1, 1j]), axis=1)
@@ -168,35 +188,53 @@ def test_with_a_named_size_after_conversion(tmp_path):
         name
         for name, case in cases().items()
         if is_supported(case)
-        and not (re.search("_expanded|int4|dequantizepacked", name) or RANDOM.fullmatch(name))
-        and name not in INEXACT
+        and is_answerable(name)
+        and not re.search("_expanded|int4|dequantizepacked", name)
+        and all(each.HasField("tensor_type") for each in interface(case))
     ]
     assert not {name: f"{error!r:.300}" for name, error in failures(chosen, attempt).items()}
 
 
-def run_on_peer(case, inputs):
-    names = (value.name for value in case.model.graph.input)
-    values = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
-    return peer(case.model.SerializeToString()).run(None, dict(zip(names, values, strict=True)))
+@functools.cache
+def runner_of(backend):
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return Runner(backend).test_cases["OnnxBackendNodeModelTest"]
 
 
-def is_quantised(case):
-    dtypes = [onnx.TensorProto.DataType.Name(element_type(each)) for each in interface(case)]
-    names = [case.name, *dtypes, *(node.op_type for node in nodes_of(case.model.graph))]
-    return any(re.search("[Qq]uantize|QLinear|Integer$|INT4", name) for name in names)
+def run_by_onnx(backend, case):
+    """Raises if the case fails in ONNX's own runner, or if that skips it."""
+    runner_of(backend)(f"{case.name}_cpu").debug()
+
+
+def test_onnxs_own_runner_drives_the_backend():
+    for name in ("reshape_negative_dim", "loop13_seq", "if_opt", "scan9_sum"):
+        run_by_onnx(onnx_backend, cases()[name])
+    with pytest.raises(unittest.SkipTest):
+        run_by_onnx(onnx_backend, cases()["ai_onnx_ml_binarizer"])
+
+
+class Peer(Backend):
+    """ONNX Runtime's own backend would skip the cases of the newest opset without trying them."""
+
+    @classmethod
+    def prepare(cls, model, *_, **__):
+        session = peer(model.SerializeToString())
+        names = [value.name for value in model.graph.input]
+
+        def run(inputs):
+            values = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
+            return session.run(None, dict(zip(names, values, strict=True)))
+
+        return types.SimpleNamespace(run=run)
 
 
 if __name__ == "__main__":
-    counted = [name for name, case in cases().items() if not is_quantised(case)]
-    ours = failures(counted, lambda case: check(case, onnx_backend.prepare(case.model).run))
-    theirs = failures(counted, lambda case: check(case, functools.partial(run_on_peer, case)))
-    total = len(counted)
-    print(f"Of {total}, nnc passes {total - len(ours)} and ONNX Runtime {total - len(theirs)}.")
-    reasons = (
-        re.sub(r" \(.*", "", str(error).splitlines()[1].strip())
-        if isinstance(error, nnc.FileError)
-        else f"{name}: {type(error).__name__}"
-        for name, error in ours.items()
+    ours, theirs = (
+        failures(counted(), functools.partial(run_by_onnx, each)) for each in (onnx_backend, Peer)
     )
-    for reason, count in collections.Counter(reasons).most_common():
-        print(f"{count:4} {reason}")
+    total = len(counted())
+    print(f"Of {total}, nnc passes {total - len(ours)} and ONNX Runtime {total - len(theirs)}.")
+    for name, error in ours.items():
+        print(
+            f"{name}: {'refused' if isinstance(error, unittest.SkipTest) else type(error).__name__}"
+        )

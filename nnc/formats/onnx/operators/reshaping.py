@@ -13,6 +13,7 @@ from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, format_shape
 from nnc.expressions.elementwise import equal, maximum, minimum, where
 from nnc.formats.onnx.converter import Op, operator
+from nnc.ir.dimensions import definitions
 from nnc.ir.symbols import Symbol
 
 # Exporters write "to the end" as the largest int32 or int64, or as a number close to one.
@@ -79,13 +80,26 @@ def _flatten(op: Op, x: Symbol) -> Symbol:
 @operator("Squeeze")
 def _squeeze(op: Op, x: Symbol, axes: Symbol | None = None) -> Symbol:
     chosen = op.integers_of("axes", axes)
-    if chosen is None and dims.mentioned(x.shape):
+    shape = _fixed_shape(op, x) if chosen is None else x.shape
+    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    dropped = shapes.axes_of(ones if chosen is None else chosen, x.ndim)
+    return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+def _fixed_shape(op: Op, x: Symbol) -> Shape:
+    """A computed dimension has a value on import if the caller has given the inputs behind it."""
+    if not (names := dims.names(x.shape)):
+        return x.shape
+    nodes = {n: each for n, each in definitions(op.graph.nodes).items() if n in names}
+    if len(nodes) < len(names) or any(
+        not isinstance(node.operation, cmd.dimension) for node in nodes.values()
+    ):
         raise ShapeError(
             f"leaving out the axes is not supported for a shape like {format_shape(x.shape)}"
         )
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = shapes.axes_of(ones if chosen is None else chosen, x.ndim)
-    return reshaped(x, tuple(size for axis, size in enumerate(x.shape) if axis not in dropped))
+    what = "without axes, the input's shape"
+    sizes = {name: op.number(node.operands[0], what) for name, node in nodes.items()}
+    return tuple(dims.evaluate(size, sizes) for size in x.shape)
 
 
 @operator("Unsqueeze")
