@@ -19,7 +19,8 @@ SQUEEZE = """
         else_branch = b () => (float[] q) { q = Identity (x) }>
 """
 RECURRENCE = """
-    y, ys = Loop (M, "", x) <body = b (int64 i, bool c, float[] h) => (bool d, float[] g, float[] r) {
+    y, ys = Loop (M, "", x) <
+        body = b (int64 i, bool c, float[] h) => (bool d, float[] g, float[] r) {
         p = MatMul (h, W)
         g = Tanh (p)
         r = Neg (g)
