@@ -33,8 +33,9 @@ INLINE biased_zeros biased(integers zeros, int bits) {
 // Returns the `nth` code of each word, minus its zero point.
 INLINE vec centred(words packed, int nth, const biased_zeros *zeros, int bits) {
     int position = code_position(nth, bits) % HALF_BITS;
-    words half =
-        (code_position(nth, bits) < HALF_BITS ? packed : packed >> HALF_BITS) | EXPONENT_BITS;
+    uint32_t exponent = EXPONENT_BITS;
+    __asm__("" : "+r"(exponent)); // otherwise the compiler sets the bits again for each code
+    words half = (code_position(nth, bits) < HALF_BITS ? packed : packed >> HALF_BITS) | exponent;
     uint32_t kept = ((1u << bits) - 1) << position | (EXPONENT_BIAS + MANTISSA - position)
                                                          << MANTISSA;
     return (vec)(half & kept) - zeros->at[position / 4];
@@ -105,19 +106,23 @@ INLINE void few_rows_product(const register_tile *tile, const code_panel *panel,
         int64_t end = end_of(rest_of_group(panel, group, k, end_of(depth)));
         for (; k < end; k += per_word, b += PANEL_BYTES) {
             prefetch_lines(b + WORDS_AHEAD * PANEL_BYTES, vectors);
-            EACH_VECTOR {
-                words packed = (words)load(b + v * VECTOR_BYTES);
-                EACH_CODE {
-                    vec weight = centred(packed, nth, &zeros[v], bits);
-                    if (scales_sums) {
-                        vec *chain = &unscaled[v][nth % chains];
-                        *chain = multiply_add(splat(a[0][k + nth]), weight, *chain);
-                        continue;
+            words packed[TILE_VECTORS];
+            EACH_VECTOR packed[v] = (words)load(b + v * VECTOR_BYTES);
+            // In this order, one half of the words is used up before the other is needed.
+            UNROLLED
+                for (int position = 0; position < WORD_BITS; position += bits) {
+                    int nth = bits == 4 ? position / 8 + position % 8 : position / 8;
+                    EACH_VECTOR {
+                        vec weight = centred(packed[v], nth, &zeros[v], bits);
+                        if (scales_sums) {
+                            vec *chain = &unscaled[v][position / bits % chains];
+                            *chain = multiply_add(splat(a[0][k + nth]), weight, *chain);
+                            continue;
+                        }
+                        weight = multiply_add(weight, scale[v], minimum[v]);
+                        EACH_ROW sum[r][v] = multiply_add(splat(a[r][k + nth]), weight, sum[r][v]);
                     }
-                    weight = multiply_add(weight, scale[v], minimum[v]);
-                    EACH_ROW sum[r][v] = multiply_add(splat(a[r][k + nth]), weight, sum[r][v]);
                 }
-            }
         }
         if (scales_sums) {
             EACH_VECTOR {
