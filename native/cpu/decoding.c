@@ -15,7 +15,7 @@ enum { HALF_BITS = 16, MANTISSA = 23, EXPONENT_BIAS = 127, EXPONENT_BITS = 0x7f8
 // Prefetches run this far ahead, which covers the latency of memory.
 enum { WORDS_AHEAD = 4096 / PANEL_BYTES, GROUPS_AHEAD = 8 };
 
-#define EACH_CODE UNROLLED for (int nth = 0; nth < WORD_BITS / bits; nth++)
+#define EACH_CODE UNROLLED for (int nth = 0; nth < per_word; nth++)
 
 // The zero points of a vector of columns, plus the 2^n of each position in half a word.
 typedef struct {

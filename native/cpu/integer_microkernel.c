@@ -120,6 +120,7 @@ INLINE void add_to_totals(sums sum, const dot_tile *tile, int64_t group, int row
 
 INLINE void integer_product(const dot_tile *tile, int rows, int vectors, int bits) {
     const bool widens = bits > WIDEST_BYTE_CODES;
+    const int parts = 8 / bits * (1 + widens);
     const char *a[TILE_ROWS], *b = tile->b;
     EACH_ROW a[r] = staged_row(tile, r);
     uintptr_t ahead = tile->ahead;
@@ -132,7 +133,7 @@ INLINE void integer_product(const dot_tile *tile, int rows, int vectors, int bit
             __asm__("" : "+r"(k)); // otherwise the compiler advances a pointer for each row
             prefetch_words(&ahead, ahead_step, rows, vectors);
             UNROLLED
-                for (int part = 0; part < 8 / bits * (1 + widens); part++) {
+                for (int part = 0; part < parts; part++) {
                     int nibble = part >> widens, odd = part & widens;
                     integers codes[TILE_VECTORS];
                     __asm__("" : "+r"(b)); // loading a word again takes fewer registers
