@@ -45,6 +45,7 @@ INTERFACE = [
     "runtime/run.h",
     "runtime/control.h",
     "runtime/thread_pool.h",
+    "runtime/callers.h",
     "runtime/processor.h",
     "runtime/dlpack.h",
     "runtime/libraries.h",

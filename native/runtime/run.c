@@ -7,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "runtime/callers.h"
 #include "runtime/control.h"
 #include "runtime/overlap.h"
 #include "runtime/thread_pool.h"
@@ -69,7 +70,10 @@ int nnc_run(const nnc_program *program, const uintptr_t *buffers) {
         } else {
             const nnc_branching_program *branching = (const nnc_branching_program *)program;
             if (!table) buffers = table = with_registers(branching, buffers);
-            if (!table) return out_of_memory();
+            if (!table) {
+                status = out_of_memory();
+                break;
+            }
             int64_t label = -1;
             status = nnc_take_control(step->arguments, operands[0], table + branching->buffer_count,
                                       &label);
@@ -86,5 +90,6 @@ int nnc_run(const nnc_program *program, const uintptr_t *buffers) {
         if (status != NNC_OK) fault.step = index;
     }
     if (table) free(table);
+    nnc_leave_pool();
     return status;
 }

@@ -2,14 +2,16 @@
 // ThreadSanitizer reports a race if the pool fails to synchronise them with their caller.
 #include <assert.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
 
+#include "runtime/callers.h"
 #include "runtime/processor.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 
-enum { CALLERS = 3, ROUNDS = 400, MOST_TASKS = 67, MOST_THREADS = 5, STEPS = 3 };
+enum { CALLERS = 3, ROUNDS = 400, MOST_TASKS = 67, MOST_THREADS = 5, STEPS = 3, CROWD = 70 };
 
 typedef struct {
     int64_t count, increment, *totals;
@@ -55,11 +57,63 @@ static void *call(void *unused) {
     return unused;
 }
 
+static void call_together(int count, void *(*caller)(void *)) {
+    pthread_t callers[count];
+    for (int i = 0; i < count; i++) pthread_create(&callers[i], NULL, caller, NULL);
+    for (int i = 0; i < count; i++) pthread_join(callers[i], NULL);
+}
+
+static void run_kernel(nnc_kernel kernel) {
+    nnc_program program = {.steps = &(nnc_step){.kernel = kernel}, .step_count = 1};
+    int status = nnc_run(&program, NULL);
+    assert(status == NNC_OK);
+}
+
+static atomic_int arrived, expected;
+
+static void nothing(const void *job, int64_t index) { (void)job, (void)index; }
+
+// Hangs unless `expected` threads get here at the same time.
+static void meet(const void *job, int64_t index) {
+    (void)job, (void)index;
+    nnc_parallel_for(3, nothing, NULL);
+    for (arrived++; arrived < expected;) nap(100);
+}
+
+static int meet_in_pairs(const void *arguments, char *const *operands) {
+    (void)operands;
+    nnc_parallel_for(2, meet, arguments);
+    return NNC_OK;
+}
+
+static void *call_with_a_worker(void *unused) {
+    run_kernel(meet_in_pairs);
+    return unused;
+}
+
+static void *call_in_a_crowd(void *unused) {
+    nnc_parallel_for(2, nothing, NULL); // takes a slot, if one is left
+    meet(NULL, 0);
+    int64_t totals[MOST_TASKS] = {0};
+    nnc_workspace();
+    add(&(addition){MOST_TASKS, 1, totals}, NULL);
+    for (int64_t i = 0; i < MOST_TASKS; i++) assert(totals[i] == 1);
+    nnc_leave_pool();
+    return unused;
+}
+
 int main(void) {
     nnc_watch_signals((uintptr_t)pthread_self());
     call(NULL);
-    pthread_t callers[CALLERS];
-    for (int i = 0; i < CALLERS; i++) pthread_create(&callers[i], NULL, call, NULL);
-    for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+    call_together(CALLERS, call);
+
+    // More callers than slots send all workers to stand by.
+    nnc_set_thread_count(2 * CALLERS);
+    expected = CROWD;
+    call_together(CROWD, call_in_a_crowd);
+    // Afterwards they return, and every caller gets one of them.
+    arrived = 0;
+    expected = 2 * CALLERS;
+    call_together(CALLERS, call_with_a_worker);
     printf("%lld\n", (long long)nnc_cache_bytes());
 }

@@ -12,7 +12,7 @@ from tests.promises.process import PATIENCE_SECONDS, run_python
 HERE = Path(__file__).parent
 RUNTIME = [
     f"runtime/{name}.c"
-    for name in ("foreign", "libraries", "overlap", "processor", "run", "thread_pool")
+    for name in ("control", "foreign", "libraries", "overlap", "processor", "run", "thread_pool")
 ]
 RACES = ["-D_GNU_SOURCE", "-fsanitize=thread"]
 
@@ -23,7 +23,7 @@ def run_pool(folder, flags, planted=""):
     command = ["cc", "-std=gnu11", "-O1", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror", "-I."]
     command += [*flags, "-include", folder / "planted.h", HERE / "pool.c", *RUNTIME]
     subprocess.run([*command, "-ldl", "-o", folder / "pool"], cwd=sources.ROOT, check=True)
-    command = [*steady_addresses(), folder / "pool"]
+    command = ["env", "TSAN_OPTIONS=halt_on_error=1", *steady_addresses(), folder / "pool"]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
@@ -32,11 +32,11 @@ def test_the_pool_has_no_race(tmp_path):
     assert (finished.returncode, finished.stderr) == (0, "")
 
 
-def test_a_lock_that_orders_nothing_is_caught(tmp_path):
+def test_a_join_that_orders_nothing_is_caught(tmp_path):
     fault = """
         #include <stdatomic.h>
-        #undef atomic_exchange
-        #define atomic_exchange(at, value) atomic_exchange_explicit(at, value, memory_order_relaxed)
+        #undef atomic_fetch_sub
+        #define atomic_fetch_sub(at, step) atomic_fetch_sub_explicit(at, step, memory_order_relaxed)
     """
     assert "ThreadSanitizer: data race" in run_pool(tmp_path, RACES, fault).stderr
 
