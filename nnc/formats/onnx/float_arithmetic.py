@@ -78,9 +78,10 @@ def _is_exact(size: Size, dtype: DType | None) -> bool:
     longest = dict.fromkeys(terms.names_in(size), _MAX_AXIS_LENGTH)
     try:
         parts = [dims.evaluate(terms.collect([t]), longest) for t in terms.terms_of(size).items()]
-    except ShapeError:
+        largest = sum(map(abs, concrete(parts)))
+    except ShapeError:  # which includes a number beyond 64 bits
         return False
-    return dtype in _LARGEST_EXACT and sum(map(abs, concrete(parts))) <= _LARGEST_EXACT[dtype]
+    return dtype in _LARGEST_EXACT and largest <= _LARGEST_EXACT[dtype]
 
 
 def _convert(dtype: DType, entry: Any) -> Any:
