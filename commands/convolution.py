@@ -31,7 +31,7 @@ class ConvolutionBase(Forward):
 
     def slides(self, x: Shape, w: Shape) -> list[Slide]:
         """Returns the window geometry of each spatial axis, for operands of these shapes."""
-        return [sweep.slide() for sweep in self._sweeps(x, w)]
+        return [sweep.slide() for sweep in self.sweeps(x, w)]
 
     def infer(self, x: Spec, w: Spec, bias: Spec | None) -> Spec:
         dtype, layout, groups = rules.common_dtype(x=x, w=w, bias=bias), *self._format()
@@ -55,7 +55,7 @@ class ConvolutionBase(Forward):
                 f"found {channels} in {layout} shape {format_shape(x.shape)}"
             )
         rules.require_shape("bias", bias, (out_channels,))
-        spatial = [sweep.outputs for sweep in self._sweeps(x.shape, w.shape)]
+        spatial = [sweep.outputs for sweep in self.sweeps(x.shape, w.shape)]
         return Spec(windows.join(layout, batch, out_channels, spatial), dtype)
 
     def implied_input(self, slot: str, known: Mapping[str, Any]) -> Spec | None:
@@ -79,7 +79,7 @@ class ConvolutionBase(Forward):
         """Returns a filter's input and output channels, given its two channel sizes."""
         raise NotImplementedError
 
-    def _sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
+    def sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
         raise NotImplementedError
 
 
@@ -104,7 +104,7 @@ class convolution(ConvolutionBase):
     def _channels(self, leading: Size, other: Size) -> tuple[Size, Size]:
         return other, leading
 
-    def _sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
+    def sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
         axes = self._per_axis(x, w, "stride", "dilation", "padding")
         return [windows.sweep(*axis) for axis in axes]
 
@@ -131,7 +131,7 @@ class convolution_transpose(ConvolutionBase):
     def _channels(self, leading: Size, other: Size) -> tuple[Size, Size]:
         return leading, other
 
-    def _sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
+    def sweeps(self, x: Shape, w: Shape) -> list[Sweep]:
         axes = self._per_axis(x, w, "stride", "dilation", "padding", "output_padding")
         return [_transposed_sweep(*axis) for axis in axes]
 

@@ -27,19 +27,19 @@ class Pool(Forward):
 
     def slides(self, x: Shape) -> list[Slide]:
         """Returns the window geometry of each spatial axis, for an input of this shape."""
-        return [sweep.slide() for sweep in self._sweeps(x)]
+        return [sweep.slide() for sweep in self.sweeps(x)]
 
     def infer(self, x: Spec) -> Spec:
         dtype, layout = rules.common_dtype(x=x), self.params["layout"]
         batch, channels, _ = windows.split_nonempty(layout, x)
-        outputs = [sweep.outputs for sweep in self._sweeps(x.shape)]
+        outputs = [sweep.outputs for sweep in self.sweeps(x.shape)]
         return Spec(windows.join(layout, batch, channels, outputs), dtype)
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
         y: Spec = known["y"]
         return y.size * int(math.prod(windows.per_axis("kernel", self.kernel, y.rank - 2)))
 
-    def _sweeps(self, x: Shape) -> list[Sweep]:
+    def sweeps(self, x: Shape) -> list[Sweep]:
         sizes = windows.split(self.params["layout"], x)[2]
         kernels = windows.per_axis("kernel", self.kernel, len(sizes))
         stride = self.kernel if self.stride is None else self.stride

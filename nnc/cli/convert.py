@@ -1,4 +1,4 @@
-"""Write an ONNX model as a graph file and safetensors, which run without the onnx package."""
+"""Write an ONNX model as a graph file and safetensors, or a graph file as an ONNX model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from nnc.cli import graph_file
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     graph_file.add_arguments(parser)
     parser.add_argument(
-        "output", metavar="OUTPUT.yaml", help="the graph file; its weights go to OUTPUT.safetensors"
+        "output",
+        metavar="OUTPUT",
+        help="NAME.onnx, or a graph file NAME.yaml, whose weights go to NAME.safetensors",
     )
     parser.add_argument(
         "--merge-lora", action="store_true", help="add the graph's adapters to their weights first"

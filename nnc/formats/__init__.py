@@ -31,6 +31,11 @@ def read(
 
 
 def write(function: Function, path: PathLike) -> None:
+    if is_onnx(as_path(path)):
+        from nnc.formats.onnx import write_model
+
+        write_model(function, as_path(path))
+        return
     from nnc.formats.yaml.writer import write_graph
 
     write_graph(function, as_path(path))

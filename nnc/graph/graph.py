@@ -190,7 +190,7 @@ class Graph(Builder):
         return self._plan(chosen, Options(device, backend, optimize))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this graph as YAML, with its weights in a safetensors file beside it."""
+        """Write this graph as YAML with a safetensors file beside it, or as ONNX for ".onnx"."""
         self.store.adopt(self._parameters.values())
         self.store.hold(lambda: Graph.writer(self, path))
 

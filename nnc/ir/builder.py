@@ -150,7 +150,8 @@ class Builder(SymbolTable):
             symbol = self._inputs.pop(old)
             symbol.kind = Kind.STATE
             self._preprocessing.pop(old, None)
-            self._states[old] = State(symbol, None, self._outputs[new])
+            initial = symbol.origin.initial if symbol.origin else None
+            self._states[old] = State(symbol, initial, self._outputs[new])
         for new in set(pairs.values()):
             if self._outputs.pop(new).name != new:
                 del self._symbols[new]

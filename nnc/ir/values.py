@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from nnc.core.dtypes import DType
 from nnc.core.shapes import Shape, Spec
+from nnc.core.tensor import Tensor
 from nnc.ir.variables import Variable
 
 
@@ -32,6 +33,8 @@ class Origin(NamedTuple):
     """The value's name in the file. For a variable, the name of its initializer."""
     is_plain: bool
     """Whether every release has translated the model into the same nodes."""
+    initial: Tensor | None = None
+    """For an input that was a state before the model was exported, that state's first contents."""
 
 
 class Value:

@@ -1,4 +1,4 @@
-"""Imports ONNX models.
+"""Imports ONNX models. The package `export` writes them.
 
 `model_file` parses the file, and reads each weight straight into its tensor. The importer then
 translates the model in one pass over its nodes:
@@ -36,11 +36,22 @@ from nnc.ir.function import Function
 
 def read_model(path: Path, weights: Path | Mapping[str, object] | None) -> Function:
     """Returns the function in an ONNX file. Each of `weights` replaces the initializer so named."""
-    if not importlib.util.find_spec("onnx"):
-        raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")
+    _require_onnx(path)
     from nnc.formats.onnx.importer import import_model
     from nnc.formats.onnx.model_file import open_model
 
     with contextlib.ExitStack() as stack:
         arrays = stack.enter_context(open_arrays(weights)) if isinstance(weights, Path) else weights
         return import_model(stack.enter_context(open_model(path)), arrays or {})
+
+
+def write_model(function: Function, path: Path) -> None:
+    _require_onnx(path)
+    from nnc.formats.onnx.export.exporter import export_model
+
+    export_model(function, path)
+
+
+def _require_onnx(path: Path) -> None:
+    if not importlib.util.find_spec("onnx"):
+        raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")

@@ -16,6 +16,7 @@ from nnc.core.errors import Error, FileError, ParameterError
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.formats.data.archive import Archive
+from nnc.formats.onnx import own_metadata
 from nnc.formats.onnx.builder import Builder
 from nnc.formats.onnx.constant_propagation import InputValues
 from nnc.formats.onnx.diagnostics import NEEDS_A_RUN, Diagnostics, Problem
@@ -34,6 +35,7 @@ from nnc.formats.onnx.sequences import OnnxValue
 from nnc.formats.onnx.translator import Translator
 from nnc.formats.onnx.weight_aliases import WeightAliases
 from nnc.ir.function import Function
+from nnc.ir.states import initial_value
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind, Origin
 
@@ -85,6 +87,7 @@ class _Importer:
         self._initializers = Initializers(
             model, nodes, [*source.initializer, *self._inner.values()]
         )
+        self._own = own_metadata.read(model)
         self._input_specs = InputSpecs(source.input)
         self._declared = {v.name: v for v in (*source.value_info, *source.output, *source.input)}
         self._builder = Builder({name for node in nodes for name in node.output}, inputs, assumes)
@@ -130,6 +133,7 @@ class _Importer:
                 self._graph.output(name, symbol)
         self._record_origins(digest)
         self._record_aliases()
+        self._restore_inputs(digest)
         return remove_unused(self._graph.function())
 
     def _record_origins(self, digest: str) -> None:
@@ -146,6 +150,19 @@ class _Importer:
         for name, source in self._stored_as.items():
             if (symbol := self._graph[name]).variable:
                 symbol.variable.aliases = aliases.of(source, symbol.ndim)
+                if name in self._own.parameters:
+                    symbol.variable.aliases = tuple(self._own.parameters[name]["aliases"])
+
+    def _restore_inputs(self, digest: str) -> None:
+        """Gives the inputs of a model that nnc exported their preprocessing and initial values."""
+        defaults = {tensor.name: tensor for tensor in self._source.initializer}
+        for name, symbol in self._graph.inputs.items():
+            if name in self._own.preprocessing:
+                self._graph.preprocess(name, **self._own.preprocessing[name])
+            given = self._own.states.get(name, {}).get("initial")
+            given = self._file.tensor(defaults[name]) if name in defaults else given
+            if given is not None:
+                symbol.origin = Origin(digest, name, False, initial_value(symbol.spec, given))
 
     @contextlib.contextmanager
     def _reporting(self, role: str, name: str) -> Iterator[None]:
@@ -162,13 +179,13 @@ class _Importer:
             self._translator.lose(name)
 
     def _add_variables(self, weights: Mapping[str, object]) -> None:
-        stored = {tensor.name for tensor in self._source.initializer}
+        stored = {tensor.name for tensor in self._source.initializer} - self._own.states.keys()
         for value in self._source.input:
             if value.name not in stored:
                 with self._reporting("input", value.name):
                     self._values[value.name] = self._add_input(value)
         for tensor in (*self._source.initializer, *self._inner.values()):
-            if tensor.name in self._readers:
+            if tensor.name in self._readers and tensor.name not in self._own.states:
                 with self._reporting("initialiser", tensor.name):
                     self._add_initializer(tensor, weights)
         for sparse in self._source.sparse_initializer:
@@ -213,7 +230,9 @@ class _Importer:
 
         value = replacement(tensor.name) if tensor.name in weights else stored()
         variables = [VariableSpec(tensor.name, is_trainable=False, is_constant=True)]
-        if spec.dtype.is_float:
+        if recorded := self._own.parameters.get(tensor.name):
+            variables = [VariableSpec(tensor.name, recorded["trainable"], is_constant=False)]
+        elif spec.dtype.is_float and tensor.name not in self._own.constants:
             variables = self._initializers.untie(tensor, exported)
         for name, is_trainable, is_constant in variables:
             own = replacement(name) if name in weights and name != tensor.name else value

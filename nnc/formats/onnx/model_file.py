@@ -31,6 +31,7 @@ _DTYPES = {
     ): each
     for each in DType
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 # The lists that hold values where there is no `raw_data`. All other dtypes are in `int32_data`.
 _LISTS = {
     DType.FLOAT32: "float_data",
@@ -61,6 +62,11 @@ def dtype_of(code: int) -> DType:
         names = {number: name.lower() for name, number in TensorProto.DataType.items()}
         raise ParameterError(f"dtype {names.get(code, code)} is not supported")
     return _DTYPES[code]
+
+
+def code_of(dtype: DType) -> int:
+    """Undoes `dtype_of`."""
+    return _CODES[dtype]
 
 
 def held_as(code: int) -> DType:

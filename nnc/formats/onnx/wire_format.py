@@ -69,8 +69,13 @@ def _edited(
     return b"".join([*parts, _read(file, start, end)])
 
 
+def field_header(number: int, length: int) -> bytes:
+    """What precedes a field's payload of `length` bytes."""
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
+
+
 def _framed(number: int, payload: bytes) -> bytes:
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(len(payload)) + payload
+    return field_header(number, len(payload)) + payload
 
 
 def _fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:

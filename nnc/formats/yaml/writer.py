@@ -34,8 +34,10 @@ _MAX_INLINE_ELEMENTS = 16
 
 
 def write_graph(function: Function, path: Path) -> None:
-    if path.suffix.lower() in (".safetensors", ".npz", ".onnx"):
-        raise FileError(f"{path}: a graph is saved as YAML, so name the file .yaml")
+    if path.suffix.lower() in (".safetensors", ".npz"):
+        raise FileError(
+            f"{path}: a graph is saved as YAML or ONNX, so name the file .yaml or .onnx"
+        )
     with files.attempt("write it", path):
         weights: dict[str, Array] = {}
         bodies = _Blocks()

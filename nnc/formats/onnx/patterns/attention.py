@@ -30,6 +30,8 @@ class _Match:
 
     zeroes_nan: bool = False
     """True if NaN weights are replaced by zeros."""
+    zeroes_hidden: bool = False
+    """True if a query gets weights of zero where all its scores are -inf."""
     guarding_mask: Symbol | None = None
     """A query gets weights of zero if its row of this mask is all -inf."""
     added: list[Symbol] = field(default_factory=list)
@@ -84,7 +86,8 @@ def grouped_query_attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None
 def _emit(matcher: PatternMatcher, parts: _Match, q: Symbol, k: Symbol, v: Symbol) -> Symbol:
     builder, apply = matcher.builder, matcher.builder.apply
     command = cmd.scaled_dot_product_attention(
-        _scale(parts.scale, q), guard="nan" if parts.zeroes_nan else "none"
+        _scale(parts.scale, q),
+        guard="nan" if parts.zeroes_nan else "hidden" if parts.zeroes_hidden else "none",
     )
     terms = parts.added[::-1]
     bias = functools.reduce(functools.partial(apply, cmd.add()), terms) if terms else None
@@ -111,9 +114,16 @@ def _strip_guard(matcher: PatternMatcher, weights: Symbol, parts: _Match) -> Sym
     if matcher.scalar(zero) != 0 or plain.spec != weights.spec:
         return weights
     # PyTorch's condition is `isnan(p)`, and that of ONNX's own function is `max(mask) == -inf`.
+    # nnc exports `max(scores) == -inf`.
     parts.zeroes_nan = plain in matcher.inputs(condition, cmd.isnan())
     parts.guarding_mask = _guarded_mask(matcher, condition, plain)
-    return plain if parts.zeroes_nan or parts.guarding_mask else weights
+    parts.zeroes_hidden = any(
+        matcher.literal(floor) == -math.inf
+        and matcher.reduced(maximum, cmd.reduce_max) == (scores, (plain.ndim - 1,))
+        for maximum, floor in matcher.commuted(condition, cmd.equal())
+        for scores in matcher.inputs(plain, cmd.softmax())
+    )
+    return plain if parts.zeroes_nan or parts.zeroes_hidden or parts.guarding_mask else weights
 
 
 def _guarded_mask(matcher: PatternMatcher, condition: Symbol, weights: Symbol) -> Symbol | None:

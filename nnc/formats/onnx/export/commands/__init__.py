@@ -1,0 +1,7 @@
+"""The converters, in a module for each family of commands. Importing this registers them all."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
