@@ -92,7 +92,7 @@ def product(
     residual = (second, coding("second", second.dtype)) if second and entries("second")[0] else None
     activation, limits = command.activation, None
     if isinstance(activation, cmd.clamp):
-        activation, limits = None, activation.bounds(REAL)
+        limits, activation = activation.bounds(REAL), None
     elif isinstance(activation, cmd.relu) and (command.source or command.result):
         activation, limits = None, (0, math.inf)
     epilogue = CodeEpilogue(
@@ -232,7 +232,9 @@ def _emit_gemm(builder: CpuBuilder, job: _Job) -> bool:
     if group != decoder.group or (varies and not group):
         return False
     a = _with_adjacent_depth(builder, a)
-    return _contract(builder, job, axes.result, Rows(a, *entries, group), matrix, roles)
+    return _contract(
+        builder, job, axes.result, Rows(a, entries[0], entries[1], group), matrix, roles
+    )
 
 
 def _emit_convolution(builder: CpuBuilder, job: _Job) -> bool:
@@ -297,8 +299,8 @@ def _emit_depthwise(
         or (job.y.dtype is DType.INT32 and images.w[0].size > _EXACT_TAPS)
     ):
         return False
-    channels = (slice(None), *[0] * (job.w.rank - 1))
-    filters = Coding(weight.codes.dtype, *(each and each[channels] for each in entries))
+    vectors = (each and each.strided(each.shape[:1], each.strides[:1]) for each in entries)
+    filters = Coding(weight.codes.dtype, *vectors)
     images = images._replace(w=convolution.grouped(command, weight.codes)[:, 0, 0])
     return code_images.emit_depthwise(builder, images, source, filters, job.bias, job.epilogue)
 

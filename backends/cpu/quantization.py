@@ -30,8 +30,9 @@ def _dynamic_quantize(
 ) -> object:
     if scale.dtype is not REAL or not x.size:
         return NotImplemented
+    entry_order: tuple[int, ...] = ()
     if command.axis is None:
-        order, length, group, entry_order = codes.layout.order, x.size, _PART, ()
+        order, length, group = codes.layout.order, x.size, _PART
     else:
         axis = command.axis % x.rank
         order = entry_order = (*(each for each in codes.layout.order if each != axis), axis)

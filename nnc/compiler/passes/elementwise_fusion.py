@@ -69,8 +69,10 @@ def _fusion_key(node: Node) -> Hashable:
     forward = node.operation.forward
     # A complex product reads neighbouring elements. A command that checks its values stays on its
     # own so that its error names the right node.
-    codes_elements = isinstance(forward, Coding) and forward.bits == 8 and not forward.group
-    if not (isinstance(forward, Elementwise) or codes_elements) or isinstance(forward, cmd.cmul):
+    if not isinstance(forward, Elementwise | Coding) or isinstance(forward, cmd.cmul):
+        return None
+    # 4-bit codes and groups do not line up with the elements.
+    if isinstance(forward, Coding) and (forward.bits == 4 or forward.group):
         return None
     if forward.checks_values or forward.names_sizes:
         return None
