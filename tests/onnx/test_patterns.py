@@ -313,3 +313,22 @@ def test_an_exported_atan2_is_0_at_the_origin(tmp_path):
         path, {"y": np.float32([1, -2, 0, 3, np.nan]), "x": np.float32([-1, -1, -1, 0, 0])}
     )
     assert graph(np.float32([0]), np.float32([0])).tolist() == [0]
+
+
+def test_the_phase_of_a_negative_real_bin_is_pi(tmp_path):
+    text = """(float[1, 4, 1] signal) => (float[1, 3] angle) {
+        spectrum = DFT<onesided = 1>(signal)
+        x = Gather<axis = 2>(spectrum, first)
+        y = Gather<axis = 2>(spectrum, second)
+        quotient = Div(y, x)
+        plain = Atan(quotient)
+        above = Greater(y, zero)
+        left = Less(x, zero)
+        more = Add(plain, pi)
+        less = Sub(plain, pi)
+        turned = Where(above, more, less)
+        angle = Where(left, turned, plain)
+    }"""
+    path = write(tmp_path, text, zero=np.float32(0), pi=np.float32(np.pi), first=0, second=1)
+    found = nnc.load(path)(np.float32([-3, 1, -2, 0]).reshape(1, 4, 1)).numpy()
+    np.testing.assert_allclose(found, [np.angle([-4, -1 - 1j, -6])], 1e-6)
