@@ -39,8 +39,8 @@ def download(name: str = "model") -> Path:
 
 
 def feed_of(tokens: list[int]) -> Feed:
-    """Seeded noise stands in for a voice's style vector."""
-    style = 0.1 * random(1, 256)
+    """Noise stands in for a voice's style vector. Many seeds make the model screech instead."""
+    style = 0.2 * random(1, 256, seed=4)
     return {"input_ids": np.array([tokens]), "style": style, "speed": np.ones(1, np.float32)}
 
 

@@ -1,5 +1,7 @@
 """If, Loop and Scan, against ONNX Runtime, straight and after conversion."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -241,3 +243,66 @@ def test_scan_of_opset_8_with_lengths(direction, tmp_path):
                 g = Add (h, p) u = Neg (g) }}>
     }}"""
     check(write(tmp_path, text, 8), {"n": np.array([4, 2]), "s": noise(2, 3), "x": noise(2, 4, 3)})
+
+
+@pytest.mark.parametrize(("spare", "is_native"), [(1, True), (0, False)])
+def test_a_window_that_always_fits_needs_no_computed_size(spare, is_native, tmp_path):
+    text = """(float[n, 2] x) => (float[] y) {
+        rows = Shape <end = 1> (x)
+        M = Sub (rows, SPARE)
+        zero = Constant <value_floats = [0.0, 0.0]> ()
+        y = Loop (M, "", zero) <body = b (int64 i, bool c, float[] h) => (bool d, float[] g) {
+            d = Identity (c)
+            start = Unsqueeze (i, AXES) end = Add (start, TWO)
+            window = Slice (x, start, end, AXES)
+            total = ReduceSum <keepdims = 0> (window, AXES) g = Add (h, total) }>
+    }"""
+    path = write(tmp_path, text, SPARE=spare, AXES=[0], TWO=2)
+    graph = check(path, *({"x": noise(n, 2)} for n in (0, 1, 4)))
+    assert is_one_native_call(graph) == is_native
+
+
+@pytest.mark.parametrize("output", ["y", "ys"])
+def test_a_condition_that_only_decides_whether_a_loop_starts(output, tmp_path):
+    body = (RECURRENCE % GOES_ON).replace('""', "go")
+    text = f"(bool go, float[2, 3] x) => (float[] {output}) {{ {body} }}"
+    path, x = write(tmp_path, text, W=noise(3, 3), M=np.int64(3)), noise(2, 3)
+    found = check(path, {"go": YES, "x": x})(NO, x).numpy()
+    assert_close(found, x if output == "y" else np.zeros((0, 2, 3), np.float32))
+
+
+def test_a_merged_decoder(tmp_path):
+    """Both branches hold the whole decoder, under the same names. The first step has no cache."""
+    model = onnx.load(Path(__file__).parent / "exports/llama-sdpa-script.onnx")
+    graph, helper = model.graph, onnx.helper
+    cache = [value for value in graph.input if value.name.startswith("past")]
+    later = helper.make_graph(graph.node, "later", [], graph.output)
+    emptying = [helper.make_node("Constant", [], [f"#{n}"], value_ints=[n]) for n in (0, 2)]
+    emptying += [
+        helper.make_node("Slice", [x.name, "#0", "#0", "#2"], [f"no {x.name}"]) for x in cache
+    ]
+    first = helper.make_graph([*emptying, *graph.node], "first", [], graph.output)
+    for node in first.node[len(emptying) :]:
+        node.input[:] = ["no " * name.startswith("past") + name for name in node.input]
+    outputs = [value.name for value in graph.output]
+    del graph.node[:], graph.value_info[:]
+    graph.node.append(
+        helper.make_node("If", ["use_cache_branch"], outputs, then_branch=later, else_branch=first)
+    )
+    graph.input.append(
+        helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    )
+    onnx.save(model, tmp_path / "merged.onnx")
+
+    _, heads, _, depth = (size.dim_value for size in cache[0].type.tensor_type.shape.dim)
+    feeds = [
+        {
+            "input_ids": np.array([[7, 3]]),
+            "attention_mask": np.ones((1, 2 + 3 * flag), np.int64),
+            "use_cache_branch": flag[None],
+            **{x.name: noise(1, heads, 3, depth, seed=i) for i, x in enumerate(cache)},
+        }
+        for flag in (YES, NO)
+    ]
+    names = inner_commands(check(tmp_path / "merged.onnx", *feeds))
+    assert names.count("scaled_dot_product_attention") == len(cache)

@@ -6,7 +6,6 @@
 import functools
 import re
 import types
-import unittest
 import warnings
 
 import numpy as np
@@ -209,7 +208,7 @@ def run_by_onnx(backend, case):
 def test_onnxs_own_runner_drives_the_backend():
     for name in ("reshape_negative_dim", "loop13_seq", "if_opt", "scan9_sum"):
         run_by_onnx(onnx_backend, cases()[name])
-    with pytest.raises(unittest.SkipTest):
+    with pytest.raises(nnc.FileError, match="Binarizer is not supported"):
         run_by_onnx(onnx_backend, cases()["ai_onnx_ml_binarizer"])
 
 
@@ -235,6 +234,4 @@ if __name__ == "__main__":
     total = len(counted())
     print(f"Of {total}, nnc passes {total - len(ours)} and ONNX Runtime {total - len(theirs)}.")
     for name, error in ours.items():
-        print(
-            f"{name}: {'refused' if isinstance(error, unittest.SkipTest) else type(error).__name__}"
-        )
+        print(f"{name}: {'refused' if isinstance(error, nnc.FileError) else type(error).__name__}")

@@ -51,6 +51,7 @@ def test_appending_in_a_loop(collect, how, tmp_path):
     graph = check(write(tmp_path, text), {"x": noise(1, 2, 3)}, {"x": noise(4, 2, 1)})
     if collect == EQUAL:
         assert is_one_native_call(graph)
+        assert graph(noise(0, 2, 3)).size == 0
         graph.output("slope", graph.backward(graph["y"].sum(), [graph["x"]])[0])
         assert_close(graph(x := noise(3, 2, 2))[1].numpy(), (x > 0).astype(np.float32))
 

@@ -45,6 +45,8 @@ class ComputedSizes:
         self._values = values
         self._expressions: dict[Symbol, Array] = {}
         self._numbers = itertools.count()
+        self._last_rounds: dict[str, Size] = {}
+        """The greatest value of each unknown that is the number of a loop's round."""
 
     def known(self, symbol: Symbol, what: str) -> list[Any]:
         """The entries of `symbol`, with None for each that only a run can tell."""
@@ -63,6 +65,28 @@ class ComputedSizes:
             return known
         # A range clamps its length at 0, and should still match the shapes made of the same number.
         return shared_dimension(number, dims.larger(entry, 0))
+
+    def note_rounds(self, number: Symbol, count: Size) -> None:
+        """Notes that the argument `number` of a loop's body counts from 0 to less than `count`."""
+        (name,) = dims.names(self._evaluated(number, 0).item())
+        self._last_rounds[name] = count - 1
+
+    def window(self, starts: Symbol, ends: Symbol, entry: int, size: Size) -> Size | None:
+        """The width of a slice such as `x[2*i : 2*i + 3]`, if it fits into `size` in every round."""
+        start, end = (self._evaluated(x, _MOST_NODES_DEEP).flat[entry] for x in (starts, ends))
+        names = dims.names(start)
+        unknowns = [name for name in names if name.startswith(_UNKNOWN)]
+        if len(unknowns) != 1 or unknowns[0] not in self._last_rounds or _has_unknowns(end - start):
+            return None
+        sizes: dict[str, Size] = {name: terms.named(name) for name in names}
+        first, second = (dims.evaluate(start, sizes | {unknowns[0]: i}) for i in (0, 1))
+        step, width = second - first, end - start
+        fits = (
+            start == first + step * sizes[unknowns[0]]
+            and all(dims.at_most(0, each) for each in (first, step, width))
+            and dims.at_most(first + step * self._last_rounds[unknowns[0]] + width, size)
+        )
+        return width if fits else None
 
     def real(self, number: Symbol) -> Any:
         """One float that is not negative, for a parameter that accepts expressions in sizes."""

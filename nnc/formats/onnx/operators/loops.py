@@ -216,6 +216,7 @@ class _Loop:
         self._op, self._add_round, self._initial = op, add_round, initial
         self._count, self._scanned = count, scanned
         self._condition = None if condition and op.fixed(condition) else condition
+        self._known_count = op.known_sizes(count, "the trip count")[0] if count else None
         self._outer = set(op.graph.dimensions)
         self._has_test = count is None and not scanned
         self._has_stacks = False
@@ -274,26 +275,26 @@ class _Loop:
 
     def _bounds(self) -> tuple[Size | None, Symbol | None]:
         """The most rounds as a size, which stacks and gradients need, or else as a symbol."""
-        op, count = self._op, self._count
+        op, count, size = self._op, self._count, self._known_count
         if count is None or self._scanned:
             return None, count
-        if self._condition and not self._has_test:
-            count = count * op.cast(self._condition, DType.INT64)
-        (size,) = op.known_sizes(self._count or count, "the trip count")
-        if size is not None and count is not self._count and not self._has_stacks:
-            return None if _is_above(size, _ENDLESS) else dims.larger(size, 0), count
-        if size is None or count is not self._count:
-            is_needed = self._has_stacks and not self._has_test
-            return (op.size(count.clip(0)), None) if is_needed else (None, count)
-        is_reserved = self._has_stacks and self._has_test
-        if _is_above(size, _MOST_RESERVED_ROUNDS if is_reserved else _ENDLESS):
+        # Without a test, the condition decides only whether the loop runs at all.
+        gate = None if self._has_test else self._condition
+        if gate:
+            count = count * op.cast(gate, DType.INT64)
+        if self._has_stacks and not self._has_test and (gate or size is None):
+            return op.size(count.clip(0)), None
+        most = _MOST_RESERVED_ROUNDS if self._has_stacks and self._has_test else _ENDLESS
+        if size is None or (isinstance(size, int) and size > most):
             return None, count
-        return dims.larger(size, 0), None
+        return dims.larger(size, 0), count if gate else None
 
     def _body(self, arguments: list[Symbol]) -> list[Symbol]:
         op = self._op
         op.graph.arguments.update(arguments)
         number, rest = arguments[0], iter(arguments[1 + self._has_test :])
+        if self._known_count is not None:
+            op.builder.computed.note_rounds(number, self._known_count)
         carried = self._unflatten(rest)
         goes_on, results, rows = self._add_round(number, carried, list(rest))
         before = dict(self._forms), self._has_test, self._has_stacks
@@ -311,16 +312,13 @@ class _Loop:
         if self._forms.keys() == before[0].keys():
             self._has_stacks = bool(items or rows)
         # Stacks change nothing about a loop whose length was settled without them.
-        is_settled = self._scanned or (not self._has_test and self._is_counted())
+        is_counted = self._known_count is not None and not (self._has_test or self._condition)
+        is_settled = self._scanned or is_counted
         after = self._forms, self._has_test, before[2] if is_settled else self._has_stacks
         if after != before:
             raise _TraceAgainError
         flags = [goes_on or op.constant(True)] * self._has_test
         return [number + 1, *flags, *self._flatten(results), *items, *rows]
-
-    def _is_counted(self) -> bool:
-        count = self._count
-        return not self._condition and count is not None and self._op.if_known(count) is not None
 
     def _only_appends(self, position: int, result: OnnxValue) -> bool:
         if not isinstance(result, Appended) or (result.loop, result.position) != (self, position):
@@ -335,10 +333,6 @@ class _Loop:
     def _unflatten(self, symbols: Iterator[Symbol]) -> list[OnnxValue]:
         found = dict(zip(self._forms, unflatten(symbols, list(self._forms.values())), strict=True))
         return [found.get(i) or Appended(i, self) for i in range(len(self._initial))]
-
-
-def _is_above(size: Size, limit: int) -> bool:
-    return isinstance(size, int) and size > limit
 
 
 def _tensors(values: Sequence[OnnxValue]) -> list[Symbol]:

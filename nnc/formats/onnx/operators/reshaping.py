@@ -145,6 +145,12 @@ def _slice(
             continue
         assert starts, "attributes are always known"
         assert ends
+        width = op.builder.computed.window(starts, ends, entry, size) if step == 1 else None
+        if width is not None:
+            # Its shape is the same in every round, so the loop needs no help from the host.
+            offsets = op.make(cmd.arange(), (width,), starts.dtype)
+            x = op.apply(cmd.index_select(axis), x, starts.reshape(-1)[entry] + offsets)
+            continue
         start, stop = (_from_front(op, each.reshape(-1)[entry], size) for each in (starts, ends))
         if isinstance(step, int) and step >= 0:
             first = op.size(maximum(start, 0)) if first is None else first
