@@ -1,7 +1,7 @@
 """Turn phonemes into a WAV file, with Piper's voice en_US-ljspeech-medium read from ONNX.
 
 It needs `pip install onnx huggingface_hub soundfile`, and downloads the voice (64 MB) from
-huggingface.co once. `espeak-ng -q --ipa -v en-us "Some text"` prints the phonemes of a text.
+huggingface.co once. `espeak-ng -q --ipa -v en "Some text"` prints the phonemes of a text.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import nnc
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # The quick brown fox jumps over the lazy dog.
-PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ."  # noqa: RUF001
+PHONEMES = "ðə kwˈɪk bɹˈaʊn fˈɒks dʒˈʌmps ˌəʊvə ðə lˈeɪzi dˈɒɡ."  # noqa: RUF001
 
 
 def download() -> list[str]:

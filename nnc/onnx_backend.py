@@ -102,7 +102,8 @@ class PreparedModel(base.BackendRep):
         for name in self._four_bits.keys() & results.keys():
             dtype = helper.tensor_dtype_to_np_dtype(self._four_bits[name])
             results[name] = results[name].astype(dtype)
-        values: tuple[Any, ...] = self._results(*(output_value(y, results) for y in self._outputs))
+        outputs: list[Any] = [output_value(name, results) for name in self._outputs]
+        values: tuple[Any, ...] = self._results(*outputs)
         return values
 
     def _tensors(self, feed: Mapping[str, Any]) -> dict[str, Any]:

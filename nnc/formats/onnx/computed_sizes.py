@@ -72,7 +72,7 @@ class ComputedSizes:
         self._last_rounds[name] = count - 1
 
     def window(self, starts: Symbol, ends: Symbol, entry: int, size: Size) -> Size | None:
-        """The width of a slice such as `x[2*i : 2*i + 3]`, if it fits into `size` in every round."""
+        """The width of a slice such as `x[2*i : 2*i + 3]`, if it fits `size` in every round."""
         start, end = (self._evaluated(x, _MOST_NODES_DEEP).flat[entry] for x in (starts, ends))
         names = dims.names(start)
         unknowns = [name for name in names if name.startswith(_UNKNOWN)]

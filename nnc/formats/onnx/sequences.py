@@ -24,20 +24,19 @@ from nnc.ir.symbols import Symbol
 
 # The sizes that all the elements of a sequence share, with None for those that may differ.
 Template: TypeAlias = "tuple[Size | None, ...]"
-_frozen = dataclasses.dataclass(frozen=True, eq=False)
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, eq=False)
 class Listed:
     items: tuple[Symbol, ...] = ()
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, eq=False)
 class Stacked:
     stack: Symbol
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, eq=False)
 class Ragged:
     values: Symbol
     """The flattened elements, one after the other."""
@@ -46,7 +45,7 @@ class Ragged:
     template: Template
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, eq=False)
 class Appended:
     """What one round of a loop appends to a sequence, on the assumption that it reads none of it.
 
@@ -59,7 +58,7 @@ class Appended:
     items: tuple[Symbol, ...] = ()
 
 
-@_frozen
+@dataclasses.dataclass(frozen=True, eq=False)
 class Maybe:
     """An optional whose value, if it has one, counts only in the runs where `present` is true."""
 
