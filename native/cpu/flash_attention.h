@@ -2,14 +2,15 @@
 // to PANEL_COLUMNS neighbouring queries of one head.
 //
 // Each lane of a vector is one query, and everything is computed transposed: scoresᵀ = k·qᵀ and yᵀ
-// = vᵀ·exponentialsᵀ. So the GEMM microkernel reads k and v in place, the scores come out already
+// = vᵀ·exponentialsᵀ. So the products read k and v in place, the scores come out already
 // packed for the second product, and the softmax never sums across lanes.
 #pragma once
 #include "cpu/attention.h"
-#include "cpu/microkernel.h"
+#include "cpu/ranges.h"
+#include "cpu/tile_epilogue.h"
 
-// The scores of this many keys fit the first-level cache.
-enum { KEY_BLOCK = 128 };
+// The scores of this many keys fit the first-level cache, beside the queries.
+enum { KEY_BLOCK = 64 };
 
 // One value for each query of a panel.
 typedef vec panel_row[TILE_VECTORS];
@@ -26,6 +27,8 @@ typedef struct {
     int64_t first_query, queries, vectors;
     staging *memory;
 } panel;
+
+#define EACH_VECTOR_OF(panel) for (int64_t v = 0, width = (panel)->vectors; v < width; v++)
 
 static inline strided_tile tile_at(const panel *panel, int operand, int64_t row, int64_t column) {
     const nnc_head *head = &panel->attention->operands[operand];
@@ -54,80 +57,128 @@ static inline void load_panel(const panel *panel, panel_row *to, strided_tile fr
 
 static inline void store_panel(const panel *panel, strided_tile to, panel_row *from,
                                int64_t columns) {
+    if (to.dtype == REAL_DTYPE) {
+        to = transposed(to);
+        return store_tile(&to, (plain_tile){(char *)from, sizeof *from}, columns, panel->queries);
+    }
     plain_tile rows = {(char *)panel->memory->untransposed, columns * REAL_BYTES};
     load_tile(rows, &(strided_tile){(char *)from, REAL_BYTES, sizeof *from, REAL_DTYPE},
               panel->queries, columns);
     store_tile(&to, rows, panel->queries, columns);
 }
 
+// Rows of an operand to prefetch.
 typedef struct {
-    const char *start;
-    int64_t bytes;
-} span;
+    uintptr_t start;
+    int64_t stride, count, bytes;
+} upcoming;
 
-// Returns the memory of a block of k or v, for prefetching. The span is empty unless the block is
-// contiguous.
-static inline span block_span(const panel *panel, int operand, int64_t first_key,
-                              int64_t features) {
-    strided_tile block = tile_at(panel, operand, first_key, 0);
-    bool is_dense = block.column_stride == REAL_BYTES && block.row_stride == features * REAL_BYTES;
-    int64_t keys = is_dense ? min64(KEY_BLOCK, panel->attention->keys - first_key) : 0;
-    return (span){block.data, keys * block.row_stride};
+static inline upcoming upcoming_rows(const panel *panel, int operand, range rows) {
+    const nnc_attention *attention = panel->attention;
+    strided_tile block = tile_at(panel, operand, rows.first, 0);
+    int64_t features = operand == K ? attention->key_features : attention->value_features;
+    return (upcoming){(uintptr_t)block.data, block.row_stride,
+                      block.column_stride == REAL_BYTES ? rows.count : 0, features * REAL_BYTES};
+}
+
+// The keys of the block from `first` on, among the first `end`. There may be none.
+static inline range key_block(int64_t first, int64_t end) {
+    return (range){first, min64(KEY_BLOCK, end - min64(first, end))};
+}
+
+static inline void prefetch_some(upcoming *rows, int64_t count) {
+    for (; count > 0 && rows->count > 0; count--, rows->count--, rows->start += rows->stride)
+        for (int64_t at = 0; at < rows->bytes; at += CACHE_LINE)
+            __builtin_prefetch((const void *)(rows->start + at), 0, 2);
+}
+
+// The register tile of GEMM, for `count` rows of at most `rows`. These products are so shallow that
+// the general microkernel's set-up and prefetching would cost a tenth of their time.
+INLINE void multiply_tile(panel_row *c, strided_tile from, panel_row *b, int64_t depth,
+                          bool accumulates, int64_t count, int rows, int vectors) {
+    sums sum;
+    const char *a[TILE_ROWS];
+    EACH_ROW {
+        a[r] = from.data + min64(r, count - 1) * from.row_stride;
+        EACH_VECTOR sum[r][v] = splat(0);
+    }
+    if (depth < 1) __builtin_unreachable();
+    int64_t k = 0;
+    _Pragma("GCC unroll 2") for (panel_row *end = b + depth; b < end;
+                                 b++, k += from.column_stride) {
+        __asm__("" : "+r"(k)); // otherwise the compiler advances a pointer for each row
+        panel_row b_row;
+        EACH_VECTOR b_row[v] = (*b)[v];
+        EACH_ROW {
+            vec factor = splat(*(const real *)(a[r] + k));
+            EACH_VECTOR sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
+        }
+    }
+    if (accumulates) {
+        EACH_ROW
+            if (r < count) EACH_VECTOR c[r][v] += sum[r][v];
+    } else {
+        EACH_ROW
+            if (r < count) EACH_VECTOR c[r][v] = sum[r][v];
+    }
+}
+
+INLINE void multiply_rows(panel_row *c, strided_tile a, panel_row *b, int64_t rows, int64_t depth,
+                          bool accumulates, upcoming next, int vectors) {
+    // Two short tiles keep the multipliers busier than a full one and a very short one.
+    enum { SHORT_ROWS = 4 };
+    int64_t share = ceil_div(next.count, ceil_div(rows, TILE_ROWS));
+    for (int64_t count; rows > 0; rows -= count, c += count, a.data += count * a.row_stride) {
+        prefetch_some(&next, share);
+        count = rows == TILE_ROWS || rows > 2 * SHORT_ROWS ? TILE_ROWS : min64(rows, SHORT_ROWS);
+        if (count == TILE_ROWS)
+            multiply_tile(c, a, b, depth, accumulates, TILE_ROWS, TILE_ROWS, vectors);
+        else
+            multiply_tile(c, a, b, depth, accumulates, count, SHORT_ROWS, vectors);
+    }
 }
 
 // c = a·b, or c += a·b, where `a` is `rows` by `depth`. Prefetches `next` meanwhile.
-static inline void multiply(const panel *panel, panel_row *c, strided_tile a, panel_row *b,
-                            int64_t rows, int64_t depth, bool accumulates, span next) {
-    row_pointers pointers[TILE_ROWS] = {0};
-    depth_run run = {.length = depth};
-    register_tile tile = {
-        .rows = pointers,
-        .column_count = panel->vectors * LANES,
-        .runs = &run,
-        .runs_end = &run + 1,
-        .a_step = a.column_stride,
-        .b = (const char *)b,
-        .b_step = sizeof *b,
-        .accumulates = accumulates,
-    };
-    prefetch_list prefetches;
-    clear_prefetches(&prefetches);
-    queue_lines(&prefetches, (uintptr_t)next.start, next.bytes);
-    tile.prefetches = paced_prefetcher(&prefetches, ceil_div(rows, TILE_ROWS) * depth);
-    for (int64_t first = 0; first < rows; first += tile.row_count) {
-        // End with two medium tiles, which keep the multipliers busier than a full one and a very
-        // short one.
-        int64_t left = rows - first;
-        tile.row_count =
-            left >= 2 * TILE_ROWS ? TILE_ROWS : ceil_div(left, ceil_div(left, TILE_ROWS));
-        for (int64_t r = 0; r < TILE_ROWS; r++) {
-            int64_t row = first + min64(r, tile.row_count - 1);
-            pointers[r].c = (char *)c[row];
-            pointers[r].a = a.data + row * a.row_stride;
-        }
-        choose_microkernel(NNC_OUTER, tile.row_count, tile.column_count)(&tile);
-        advance_prefetcher(&tile.prefetches, depth);
-    }
+static __attribute__((noinline)) void multiply(const panel *panel, panel_row *c, strided_tile a,
+                                               panel_row *b, int64_t rows, int64_t depth,
+                                               bool accumulates, upcoming next) {
+    UNROLLED
+        for (int vectors = 1; vectors <= TILE_VECTORS; vectors++)
+            if (vectors == panel->vectors)
+                multiply_rows(c, a, b, rows, depth, accumulates, next, vectors);
+}
+
+// Stages a block of a mask, and returns it. A padding mask is the same for all queries, and mostly
+// has no effect on a block. Then it returns null.
+static inline panel_row *load_mask(const panel *panel, int operand, int64_t first_key,
+                                   int64_t keys) {
+    if (!panel->operands[operand]) return NULL;
+    panel_row *staged = panel->memory->mask;
+    strided_tile from = tile_at(panel, operand, panel->first_query, first_key);
+    if (from.row_stride != 0) return load_panel(panel, staged, from, keys), staged;
+
+    real *row = panel->memory->untransposed;
+    load_tile((plain_tile){(char *)row, 0}, &from, 1, keys);
+    int64_t zeros = 0;
+    for (int64_t j = 0; j < keys; j++) zeros += row[j] == 0;
+    if (zeros == (operand == KEEP ? 0 : keys)) return NULL;
+    for (int64_t j = 0; j < keys; j++)
+        for (int64_t v = 0; v < TILE_VECTORS; v++) staged[j][v] = splat(row[j]);
+    return staged;
 }
 
 static inline void apply_keep_mask(const panel *panel, panel_row *scores, int64_t first_key,
                                    int64_t keys, real fill) {
-    if (!panel->operands[KEEP]) return;
-    panel_row *keep = panel->memory->mask;
-    load_panel(panel, keep, tile_at(panel, KEEP, panel->first_query, first_key), keys);
-    for (int64_t j = 0; j < keys; j++)
-        for (int64_t v = 0; v < panel->vectors; v++)
-            scores[j][v] = formula_kept_score(scores[j][v], keep[j][v], splat(fill));
+    panel_row *keep = load_mask(panel, KEEP, first_key, keys);
+    for (int64_t j = 0; keep && j < keys; j++) EACH_VECTOR_OF(panel)
+    scores[j][v] = formula_kept_score(scores[j][v], keep[j][v], splat(fill));
 }
 
 static inline void add_bias(const panel *panel, panel_row *scores, int64_t first_key,
                             int64_t keys) {
-    if (!panel->operands[BIAS]) return;
-    panel_row *bias = panel->memory->mask;
-    load_panel(panel, bias, tile_at(panel, BIAS, panel->first_query, first_key), keys);
-    for (int64_t j = 0; j < keys; j++)
-        for (int64_t v = 0; v < panel->vectors; v++)
-            scores[j][v] = formula_biased_score(scores[j][v], bias[j][v]);
+    panel_row *bias = load_mask(panel, BIAS, first_key, keys);
+    for (int64_t j = 0; bias && j < keys; j++)
+        EACH_VECTOR_OF(panel) scores[j][v] = formula_biased_score(scores[j][v], bias[j][v]);
 }
 
 static inline void apply_causal_mask(const panel *panel, panel_row *scores, int64_t first_key,
@@ -140,11 +191,15 @@ static inline void apply_causal_mask(const panel *panel, panel_row *scores, int6
                                      splat((real)j), splat((real)causal_offset), splat(fill));
 }
 
+static inline void scale_panel(const panel *panel, panel_row *rows, int64_t count, real factor) {
+    EACH_VECTOR_OF(panel)
+    for (int64_t r = 0; r < count; r++) rows[r][v] *= factor;
+}
+
 static inline void load_queries(const panel *panel, panel_row *q) {
     const nnc_attention *attention = panel->attention;
     load_panel(panel, q, tile_at(panel, Q, panel->first_query, 0), attention->key_features);
-    for (int64_t f = 0; f < attention->key_features; f++)
-        for (int64_t v = 0; v < panel->vectors; v++) q[f][v] *= (real)attention->factor;
+    scale_panel(panel, q, attention->key_features, (real)attention->factor);
 }
 
 static inline int64_t visible_keys(const panel *panel) {
@@ -152,12 +207,12 @@ static inline int64_t visible_keys(const panel *panel) {
     return min64(attention->keys, panel->first_query + panel->queries + attention->causal_offset);
 }
 
-// Computes the masked and biased scores of at most KEY_BLOCK keys, and prefetches their values.
+// Computes the masked and biased scores of at most KEY_BLOCK keys.
 static inline void score(const panel *panel, panel_row *scores, panel_row *q, int64_t first_key,
-                         int64_t keys) {
+                         int64_t keys, upcoming next) {
     const nnc_attention *attention = panel->attention;
     multiply(panel, scores, tile_at(panel, K, first_key, 0), q, keys, attention->key_features,
-             false, block_span(panel, V, first_key, attention->value_features));
+             false, next);
     apply_keep_mask(panel, scores, first_key, keys, (real)attention->fill);
     add_bias(panel, scores, first_key, keys);
     apply_causal_mask(panel, scores, first_key, keys, REAL_LOWEST);
@@ -175,16 +230,6 @@ static inline real element_at(const panel *panel, int operand, int64_t key, int6
     return *(const real *)tile_at(panel, operand, key, feature).data;
 }
 
-// A NaN never becomes the maximum, but still reaches the result through its own exponential.
-INLINE vec row_maximum(panel_row *scores, int64_t vector, int64_t keys, vec so_far) {
-    vec from_first = so_far, from_last = so_far;
-    for (int64_t j = 0; 2 * j < keys; j++) {
-        from_first = fast_max(scores[j][vector], from_first);
-        from_last = fast_max(scores[keys - 1 - j][vector], from_last);
-    }
-    return fast_max(from_first, from_last);
-}
-
 // Returns panel number `index`, counted over all heads. Within a head the last queries come first:
 // under a causal mask they see the most keys, and the shortest tasks should run last.
 static inline panel panel_at(const kernel_call *call, int64_t index, staging *staging) {
@@ -195,8 +240,11 @@ static inline panel panel_at(const kernel_call *call, int64_t index, staging *st
     panel panel = {.attention = attention, .memory = staging};
     for (int i = 0; i < OPERANDS; i++)
         panel.operands[i] = call->operands[i] ? call->operands[i] + head.offset[i] : NULL;
-    panel.first_query = (per_head - 1 - index % per_head) * PANEL_COLUMNS;
-    panel.queries = min64(PANEL_COLUMNS, attention->queries - panel.first_query);
-    panel.vectors = ceil_div(panel.queries, LANES);
+    // Panels are of nearly equal width, since a very narrow one would leave the multipliers idle.
+    range vectors = split_evenly((range){0, ceil_div(attention->queries, LANES)}, per_head,
+                                 per_head - 1 - index % per_head);
+    panel.first_query = vectors.first * LANES;
+    panel.queries = min64(vectors.count * LANES, attention->queries - panel.first_query);
+    panel.vectors = vectors.count;
     return panel;
 }

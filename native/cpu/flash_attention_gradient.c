@@ -27,7 +27,7 @@ typedef struct {
 
 _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a panel must fit a thread's workspace");
 
-static const span NOTHING;
+static const upcoming NOTHING;
 
 // The gradient of a masked score is 0, and must stay 0 when multiplied by a key or query that is
 // not finite. If such a key or query is not masked, the score's own gradient carries the NaN.
@@ -54,13 +54,22 @@ static void add_over_queries(panel panel, panel_row *sums, panel_row *per_score,
     }
 }
 
+// A NaN never becomes the maximum, but still reaches the result through its own exponential.
+INLINE vec row_maximum(panel_row *scores, int64_t vector, int64_t keys) {
+    vec from_first = splat(REAL_LOWEST), from_last = from_first;
+    for (int64_t j = 0; 2 * j < keys; j++) {
+        from_first = fast_max(scores[j][vector], from_first);
+        from_last = fast_max(scores[keys - 1 - j][vector], from_last);
+    }
+    return fast_max(from_first, from_last);
+}
+
 // Replaces the scores by their exponentials. For each query, also finds the reciprocal of their
 // sum, and delta.
 static void exponentiate(const panel *panel, workspace *memory, int64_t keys,
                          panel_row inverse_sums, panel_row deltas) {
     for (int64_t v = 0; v < panel->vectors; v++) {
-        vec row_max = row_maximum(memory->weights, v, keys, splat(REAL_LOWEST)), total = splat(0),
-            weighted = total;
+        vec row_max = row_maximum(memory->weights, v, keys), total = splat(0), weighted = total;
         for (int64_t first = 0; first < keys; first += KEY_BLOCK) {
             vec block_total = splat(0), block_weighted = block_total;
             for (int64_t j = first; j < min64(first + KEY_BLOCK, keys); j++) {
@@ -118,9 +127,10 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
                       : min64(attention->keys, attention->queries + attention->causal_offset);
     for (int64_t first = 0; first < end; first += KEY_BLOCK) {
         int64_t keys = min64(KEY_BLOCK, end - first);
-        score(panel, memory->weights + first, memory->q, first, keys);
+        score(panel, memory->weights + first, memory->q, first, keys,
+              upcoming_rows(panel, V, key_block(first, end)));
         multiply(panel, memory->dweights + first, tile_at(panel, V, first, 0), memory->dy, keys,
-                 value_features, false, block_span(panel, K, first + keys, key_features));
+                 value_features, false, upcoming_rows(panel, K, key_block(first + keys, end)));
     }
     panel_row inverse_sums, deltas;
     exponentiate(panel, memory, end, inverse_sums, deltas);
@@ -148,8 +158,7 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
     }
     if (!panel->operands[DQ]) return;
     if (!is_finite(panel, memory->dq, key_features)) sum_finite_keys(panel, memory, end);
-    for (int64_t f = 0; f < key_features; f++)
-        for (int64_t v = 0; v < panel->vectors; v++) memory->dq[f][v] *= (real)attention->factor;
+    scale_panel(panel, memory->dq, key_features, (real)attention->factor);
     store_panel(panel, tile_at(panel, DQ, panel->first_query, 0), memory->dq, key_features);
 }
 
