@@ -55,7 +55,7 @@ def kokoro() -> Iterator[LazyCase]:
         ours, peer = nnc.load(download()).compile().run, onnx_runtime(download())
         peers = {"ONNX Runtime": contender(peer)}
         # `main` compares the values.
-        return Case(name, contender(ours), peers, target=0.9, tolerance=None)
+        return Case(name, contender(ours), peers, target=0.9, rounds=2, tolerance=None)
 
     yield LazyCase(name, make)
 

@@ -51,14 +51,14 @@ def test_nested_branches_with_outer_names_and_initializers_of_one_name(tmp_path)
     text = """(bool c, bool[1] d, float[n, 2] x) => (float[] y) {
         h = Relu (x)
         y = If (c) <
-            then_branch = a () => (float[] y) <float[2] w = {1.5, 2}> {
+            then_branch = a () => (float[] z) <float[2] w = {1.5, 2}> {
                 t = Mul (h, w)
-                y = If (d) <
+                z = If (d) <
                     then_branch = aa () => (float[] u) { u = Add (t, x) },
                     else_branch = ab () => (float[] u) { u = Sub (t, w) }>
             },
             else_branch = b () => (float[] t) <float[2] w = {3, 4.5}> { t = Div (h, w) }>
-    }""".replace("a () => (float[] y)", "a () => (float[] z)").replace("y = If (d)", "z = If (d)")
+    }"""
     feeds = [{"c": c, "d": d[None], "x": noise(3, 2)} for c in (YES, NO) for d in (YES, NO)]
     graph = check(write(tmp_path, text), *feeds)
     assert is_one_native_call(graph)
@@ -306,3 +306,31 @@ def test_a_merged_decoder(tmp_path):
     ]
     names = inner_commands(check(tmp_path / "merged.onnx", *feeds))
     assert names.count("scaled_dot_product_attention") == len(cache)
+
+
+def test_a_function_takes_a_branch_as_an_attribute(tmp_path):
+    text = """(bool c, float[2] a) => (float[] y) {
+        x = Neg (a)
+        y = vendor.Maybe <change = g () => (float[] r) { r = Exp (x) }> (c, a)
+    }
+    <domain: "vendor", opset_import: ["": 17]>
+    Maybe <change> (c, x) => (y) {
+        y = If (c) <
+            then_branch: graph = @change, else_branch = e () => (float[] r) { r = Identity (x) }>
+    }"""
+    graph, a = nnc.load(write(tmp_path, text)), noise(2)
+    assert_close(graph(YES, a).numpy(), np.exp(-a))
+    assert_close(graph(NO, a).numpy(), a)
+
+
+def test_a_weight_inside_a_body_can_be_replaced_and_trained(tmp_path):
+    text = """(float[t, 2] x) => (float[] y) {
+        zero = Constant <value_floats = [0.0, 0.0]> ()
+        y = Scan (zero, x) <num_scan_inputs = 1,
+            body = b (float[2] h, float[2] p) => (float[2] g) <float[2] gain = {5, 7}> {
+                m = Mul (p, gain) g = Add (h, m) }>
+    }"""
+    graph = nnc.load(write(tmp_path, text), weights={"gain": np.float32([1, 2])})
+    x = noise(3, 2)
+    graph.minimize(graph["y"].sum(), nnc.cmd.sgd(1)).compile().run({"x": x})
+    assert_close(graph.parameters["gain"].numpy(), np.float32([1, 2]) - x.sum(0))

@@ -90,13 +90,13 @@ def test_splitting_by_data_and_mapping(axis, split, tmp_path):
 def test_branches_give_lists_of_different_lengths_or_nothing(tmp_path):
     text = """(bool c, float[n] x) => (float[] y, bool has) {
         s, o = If (c) <
-            then_branch = a () => (seq(float) p, optional(float) u) {
+            then_branch = a () => (seq(float[]) p, optional(float[]) u) {
                 p = SequenceConstruct (x) u = Optional <type: type_proto = float[]> () },
-            else_branch = b () => (seq(float) q, optional(float) v) {
+            else_branch = b () => (seq(float[]) q, optional(float[]) v) {
                 t = Concat <axis = 0> (x, x) q = SequenceConstruct (t, x) v = Optional (x) }>
         y = ConcatFromSequence <axis = 0> (s)
         has = OptionalHasElement (o)
-    }""".replace("optional(float)", "optional(float[])").replace("seq(float)", "seq(float[])")
+    }"""
     check(write(tmp_path, text), *({"c": c, "x": noise(3)} for c in (YES, NO)))
 
 
@@ -123,3 +123,34 @@ def test_refusals(tmp_path):
     assert "supported only by nnc.onnx_backend (input 's')" in message
     assert "input 'pair' must be a tensor" in message
     assert "position 2 is outside a sequence of 2 elements" in message
+
+
+@pytest.mark.parametrize(
+    "appending",
+    [
+        "one = SequenceInsert (old, row) other = Neg (row) longer = SequenceInsert (one, other)",
+        """top = ReduceMax <keepdims = 0> (row) is_kept = Greater (top, BOUND)
+        longer = If (is_kept) <
+            then_branch = t () => (seq(float[]) p) { p = SequenceInsert (old, row) },
+            else_branch = e () => (seq(float[]) q) { q = Identity (old) }>""",
+        """longer = Loop (i, "", old) <
+            body = b (int64 j, bool e, seq(float[]) u) => (bool f, seq(float[]) v) {
+                f = Identity (e) earlier = Gather (x, j) v = SequenceInsert (u, earlier) }>""",
+    ],
+    ids=["twice", "in a branch", "in a loop"],
+)
+@pytest.mark.parametrize("test", ["Identity (c)", "Less (i, LAST)"])
+def test_other_ways_to_append(appending, test, tmp_path):
+    text = f"""(float[n, 2] x) => (float[] y) {{
+        shape = Shape <end = 1> (x)
+        first = Gather (x, LAST)
+        start = SequenceConstruct (first)
+        s = Loop (shape, YES, start) <
+            body = b (int64 i, bool c, seq(float[]) old) => (bool d, seq(float[]) longer) {{
+                d = {test}
+                row = Gather (x, i)
+                {appending}
+        }}>
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (s)
+    }}"""
+    check(write(tmp_path, text, LAST=3, YES=YES, BOUND=np.float32(0.3)), {"x": noise(6, 2)})
