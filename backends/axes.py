@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
+from nnc.core.traced import larger, smaller
 from nnc.native import lib
 
 DTYPE_CODES = {dtype: getattr(lib, f"NNC_{dtype.name}") for dtype in DType}
@@ -35,8 +36,9 @@ def ceil_div(total: int, step: int) -> int:
 
 def even_step(total: int, most: int, multiple: int = 1) -> int:
     """Returns a tile length of at most `most` that cuts `total` into nearly equal tiles."""
-    step = ceil_div(total, ceil_div(total, max(most, 1)))
-    return min(ceil_div(step, multiple) * multiple, max(most, 1), total)
+    most = larger(most, 1)
+    step = ceil_div(total, ceil_div(total, most))
+    return smaller(smaller(ceil_div(step, multiple) * multiple, most), total)
 
 
 def single(operand_count: int) -> Axis:
@@ -117,8 +119,9 @@ def scalar_fields(scalars: Sequence[float], real: DType) -> list[dict[str, float
     """Converts each number to the `nnc_scalar` that a formula of compute type `real` reads."""
     if real.is_float:
         return [{"real": s} for s in scalars]
+    integers = (s if isinstance(s, int) else int(s) for s in scalars)
     # The field is signed, so a uint64 from 2^63 on goes in as the int64 with the same bits.
-    return [{"integer": int(s) - 2**64 * (s >= 2**63)} for s in scalars]
+    return [{"integer": n - 2**64 * (n >= 2**63)} for n in integers]
 
 
 def scatter_fields(dx: Region, dy: Region, indices: Region) -> dict[str, Any]:

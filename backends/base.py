@@ -43,6 +43,9 @@ class Implementations(dict[tuple[type[Forward], bool], Implementation]):
 
 
 class Backend:
+    is_traceable = False
+    """True if its lowerings are nnc's own, and may be given traced numbers as sizes."""
+
     def __init__(
         self,
         name: str,

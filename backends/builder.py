@@ -14,6 +14,7 @@ from nnc.core.errors import OutOfMemoryError
 from nnc.core.layout import Layout
 from nnc.core.shapes import MAX_ELEMENTS, format_shape
 from nnc.core.storage import aligned
+from nnc.core.traced import larger
 from nnc.native import CData, ffi
 
 # A subprogram's buffers are its scratch memory, then its operands in order, then its packs.
@@ -61,7 +62,7 @@ class Builder:
         self._constants = constants
         self._steps: list[Step] = []
         self._packs: dict[Hashable, tuple[int, Pack]] = {}
-        self._invariant: set[tuple[int, int]] = set()
+        self._invariant: list[tuple[int, int]] = []
         self._invariant_packs: dict[Hashable, Region] = {}
         self._scratch_used = self._scratch_kept = 0
         self._scratch_peak = 0
@@ -86,14 +87,14 @@ class Builder:
             raise OutOfMemoryError(f"cannot allocate working memory of shape {format_shape(shape)}")
         region = Region(SCRATCH, self._scratch_used, Layout.dense(shape, dtype, order))
         self._scratch_used += aligned(region.layout.nbytes)
-        self._scratch_peak = max(self._scratch_peak, self._scratch_used)
+        self._scratch_peak = larger(self._scratch_peak, self._scratch_used)
         return region
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         used = self._scratch_used
         yield
-        self._scratch_used = max(used, self._scratch_kept)
+        self._scratch_used = larger(used, self._scratch_kept)
 
     def repeat(
         self, times: range, body: Callable[[int], None], invariant: Sequence[Region]
@@ -105,7 +106,7 @@ class Builder:
         regions in `invariant` do not change, so they are packed only once.
         """
         used = self._scratch_used
-        self._invariant = {(region.buffer, region.offset) for region in invariant if len(times) > 1}
+        self._invariant = [(region.buffer, region.offset) for region in invariant if len(times) > 1]
         iterations = []
         for time in times[:3]:
             first = len(self._steps)
@@ -117,7 +118,7 @@ class Builder:
             self._steps += [
                 _extrapolate(a, b, n) for n in range(1, len(times) - 2) for a, b in pairs
             ]
-        self._invariant, self._invariant_packs = set(), {}
+        self._invariant, self._invariant_packs = [], {}
         self._scratch_used, self._scratch_kept = used, 0
 
     def is_constant(self, region: Region) -> bool:
@@ -140,10 +141,11 @@ class Builder:
         """
         key = (fill, source.offset, source.layout, layout)
         if source.buffer not in self._constants:
-            if target := self._invariant_packs.get((source.buffer, key)):
+            is_invariant = self.is_constant(source)
+            if is_invariant and (target := self._invariant_packs.get((source.buffer, key))):
                 return target
             target = self.scratch(layout.shape, layout.dtype, layout.order)
-            if self.is_constant(source):
+            if is_invariant:
                 self._invariant_packs[source.buffer, key] = target
                 self._scratch_kept = self._scratch_used
             fill(self, source, target)

@@ -27,7 +27,8 @@ class Region:
         return isinstance(other, Region) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        """Few regions of a command share a buffer, and the rest may be traced numbers."""
+        return self.buffer
 
     def __repr__(self) -> str:
         return f"Region{self._key()}"

@@ -49,13 +49,15 @@ class dft(Forward):
         return 2 * (size - 1) if self.gives_real else size
 
     def infer(self, x: Spec) -> Spec:
-        dtype, found = rules.common_dtype(x=x), format_shape(x.shape)
+        dtype = rules.common_dtype(x=x)
         if x.rank < 2 or (isinstance(x.shape[-1], int) and x.shape[-1] not in (1, 2)):
+            found = format_shape(x.shape)
             raise ShapeError(f"x must be [..., length, 1] or [..., length, 2], found {found}")
         if (axis := shapes.axis_of(self.axis, x.rank)) == x.rank - 1:
             raise ShapeError("axis must not be the last one, which holds the parts of a number")
         shape: list[Size] = [*x.shape[:-1], 1 if self.gives_real else 2]
         if (length := self.length_for(x.shape[axis])) < 1:
+            found = format_shape(x.shape)
             raise ShapeError(f"x {found} is too short to be transformed on axis {axis}")
         shape[axis] = length // 2 + 1 if self.onesided and not self.inverse else length
         return Spec(tuple(shape), dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -13,6 +12,7 @@ from nnc.commands.quantization import dequantize
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
+from nnc.core.traced import cached_unless_traced
 
 
 class Fusion(Forward):
@@ -259,7 +259,7 @@ class fused_elementwise(Fusion):
         return sum(call.flops for call in self.calls(tuple(known["x"])))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_unless_traced(1024)
 def _calls(group: fused_elementwise, x: tuple[Spec, ...]) -> tuple[Call, ...]:
     shape = rules.broadcast_shape(**{f"x[{index}]": spec for index, spec in enumerate(x)})
     specs: dict[int | None, Spec | None] = dict(enumerate(x))

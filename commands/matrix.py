@@ -31,15 +31,20 @@ class gemm(Forward):
 
     def infer(self, a: Spec, b: Spec, bias: Spec | None) -> Spec:
         dtype = rules.common_dtype(a=a, b=b, bias=bias)
-        found = f"a {format_shape(a.shape)} and b {format_shape(b.shape)}"
+
+        def both() -> str:
+            return f"a {format_shape(a.shape)} and b {format_shape(b.shape)}"
+
         if not (a.rank and b.rank):
-            raise ShapeError(f"a and b must have an axis each, found {found}")
+            raise ShapeError(f"a and b must have an axis each, found {both()}")
         left, right = _last_two(a, self.transpose_a), _last_two(b, self.transpose_b)
         if dims.differ(left[-1], right[0]):
-            raise ShapeError(f"the inner sizes of {found} must agree: {left[-1]} is not {right[0]}")
+            raise ShapeError(
+                f"the inner sizes of {both()} must agree: {left[-1]} is not {right[0]}"
+            )
         batch = shapes.broadcast(a.shape[:-2], b.shape[:-2])
         if batch is None:
-            raise ShapeError(f"the batch axes of {found} do not broadcast together")
+            raise ShapeError(f"the batch axes of {both()} do not broadcast together")
         shape = (*batch, *left[:-1], *right[1:])
         if bias is not None and not shapes.broadcasts_to(bias.shape, shape):
             raise ShapeError(

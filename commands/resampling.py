@@ -145,10 +145,12 @@ class upsample(Forward):
         return Spec(windows.join(self.layout, batch, channels, tuple(sizes)), dtype)
 
     def _scaled(self, size: Size, scale: Any) -> Size:
-        refusal = f"scale {scale} makes an axis of x of size {size} empty or too long"
+        def refusal() -> ShapeError:
+            return ShapeError(f"scale {scale} makes an axis of x of size {size} empty or too long")
+
         is_named = dims.mentioned((size, scale))
         if not is_named and size * scale > MAX_ELEMENTS:
-            raise ShapeError(refusal)
+            raise refusal()
         scaled: Size
         if self.precision == "float32":
             scaled = size if scale == 1 else floats.scaled_in_float32(size, scale)
@@ -157,7 +159,7 @@ class upsample(Forward):
         else:
             scaled = dims.scaled(size, scale)
         if scaled < 1:
-            raise ShapeError(refusal)
+            raise refusal()
         return scaled
 
     def _in_aspect(self, size: Size, spatial: Sequence[Size]) -> Size:

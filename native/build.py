@@ -44,6 +44,7 @@ FLAGS = [
 INTERFACE = [
     "runtime/run.h",
     "runtime/control.h",
+    "runtime/traces.h",
     "runtime/thread_pool.h",
     "runtime/callers.h",
     "runtime/processor.h",

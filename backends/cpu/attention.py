@@ -11,6 +11,7 @@ from nnc.backends.lowering.attention import Attention
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
+from nnc.core.traced import larger, smaller
 from nnc.native import lib
 
 if TYPE_CHECKING:
@@ -66,8 +67,8 @@ def _without_conflicts(builder: CpuBuilder, x: Region, readers: int) -> Region:
 def _emit_decode(builder: CpuBuilder, y: Region, job: Attention) -> None:
     batch, key_heads, group, queries, features = y.shape
     keys, real = job.k.shape[3], job.k.dtype
-    longest = max(batch * key_heads * keys // DECODE_TASKS, MIN_SPLIT_KEYS)
-    step = even_step(keys, min(longest, lib.NNC_MAX_SPLIT_KEYS), WIDEST_VECTOR)
+    longest = larger(batch * key_heads * keys // DECODE_TASKS, MIN_SPLIT_KEYS)
+    step = even_step(keys, smaller(longest, lib.NNC_MAX_SPLIT_KEYS), WIDEST_VECTOR)
     rows = batch * key_heads * ceil_div(keys, step) * group * queries
     partials = builder.scratch((rows, features + 2), real)
     operands = (y, job.q, job.k, job.v, job.keep, job.bias, None)
@@ -87,7 +88,9 @@ def emit_gradients(
         and 2 * queries >= builder.library.registers(real).lanes
     ):
         return False
-    splits = max(min(WANTED_TASKS // (batch * key_heads), group * queries // QUERIES_PER_SPLIT), 1)
+    splits = larger(
+        smaller(WANTED_TASKS // (batch * key_heads), group * queries // QUERIES_PER_SPLIT), 1
+    )
     dq, *summed = gradients
     tasks = (batch, key_heads, splits)
     sums = [

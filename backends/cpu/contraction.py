@@ -34,6 +34,7 @@ from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, compute_dtyp
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
+from nnc.core.traced import larger, smaller
 from nnc.native import ffi, lib
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def emit(
     splits = _k_splits(mapping, builder.library.panel_columns(real)) if split else 1
     strides = mapping.columns.strides if mapping.columns.size > 1 else (real.itemsize, 0, 0, 0, 0)
     direct = c.dtype is real and strides[C] == real.itemsize and splits == 1
-    dense_addends = set(strides[ADDENDS:]) <= {0, real.itemsize}
+    dense_addends = all(stride in (0, real.itemsize) for stride in strides[ADDENDS:])
     if direct and dense_addends and all(x.dtype is real for x in epilogue.addends):
         _launch(builder, mapping, c, a, b, epilogue)
         return
@@ -146,7 +147,9 @@ def _k_splits(mapping: LoopMapping, panel: int) -> int:
     row_blocks = 1 if mapping.is_linear_layer else ceil_div(count(mapping.rows), 256)
     tasks = count(mapping.batch) * row_blocks * ceil_div(mapping.columns.size, panel)
     depth = count(mapping.depth)
-    return max(min(WANTED_TASKS // tasks, depth // SPLIT_DEPTH), ceil_div(depth, MAX_SPLIT_DEPTH))
+    return larger(
+        smaller(WANTED_TASKS // tasks, depth // SPLIT_DEPTH), ceil_div(depth, MAX_SPLIT_DEPTH)
+    )
 
 
 def _emit_split_k(
@@ -207,7 +210,7 @@ def _launch(
         else:
             deepest = 32  # reads B as few enough streams for the hardware prefetcher
     depth = even_step(count(mapping.depth), deepest, registers.lanes)
-    columns = max(block_bytes(builder) // (depth * real.itemsize) // panel, 1) * panel
+    columns = larger(block_bytes(builder) // (depth * real.itemsize) // panel, 1) * panel
     if mapping.kind == lib.NNC_GEMV:
         columns = lib.NNC_MAX_GEMV_COLUMNS
     elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
@@ -223,7 +226,7 @@ def _launch(
         "kind": mapping.kind,
         "b_source": source,
         "b_dtype": DTYPE_CODES[b.dtype],
-        "block_rows": block_rows(builder, min(columns, mapping.columns.size), real),
+        "block_rows": block_rows(builder, smaller(columns, mapping.columns.size), real),
         "block_columns": columns,
         "block_depth": depth,
         **prefetches,
@@ -242,7 +245,7 @@ def block_rows(builder: CpuBuilder, columns: int, real: DType) -> int:
     """Return the height of a block of C, which is read again for each block of the depth."""
     rows = block_bytes(builder) * 2 // (columns * real.itemsize)
     most = lib.NNC_MAX_BLOCK_ROWS - builder.library.registers(real).tile_rows
-    return int(min(max(rows, 96), most))
+    return smaller(larger(rows, 96), int(most))
 
 
 def _prefetch_fields(

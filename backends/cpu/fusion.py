@@ -138,7 +138,8 @@ def _longest_candidate(jobs: Sequence[Job]) -> int:
 
 def _can_fuse(jobs: Sequence[Job], internal: set[int]) -> bool:
     fused = [job for job in jobs if isinstance(job, Map) and job.formula]
-    if len(fused) < len(jobs) or len({(job.real, job.outputs[0].shape) for job in fused}) > 1:
+    kinds = [(job.real, job.outputs[0].shape) for job in fused]
+    if len(fused) < len(jobs) or any(kind != kinds[0] for kind in kinds):
         return False
     regions = {region for job in fused for region in _regions(job)}
     written = {region.buffer for job in fused for region in job.outputs}

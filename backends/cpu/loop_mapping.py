@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nnc.backends.axes import Axis, ceil_div, coalesce, count, single
+from nnc.core.traced import larger, smaller
 from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
@@ -122,11 +123,11 @@ def _mappings(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[L
             others = [axis for axis in outer if axis is not columns]
             rows = [axis for axis in others if not axis.strides[B]]
             batch = [axis for axis in others if axis.strides[B]]
-            kinds = {
-                0: [lib.NNC_OUTER] + [lib.NNC_INNER] * dense_depth,
-                itemsize: [lib.NNC_LANEWISE],
-            }
-            for kind in kinds.get(columns.strides[A], []):
+            if columns.strides[A]:
+                kinds = [lib.NNC_LANEWISE] * (columns.strides[A] == itemsize)
+            else:
+                kinds = [lib.NNC_OUTER] + [lib.NNC_INNER] * dense_depth
+            for kind in kinds:
                 yield LoopMapping(kind, swapped, columns, rows, batch, depth)
 
 
@@ -134,14 +135,16 @@ def _cycles(mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant
     """Estimate the time, assuming two multiply-adds and two loads a cycle and a latency of four."""
     batch, rows, depth = map(count, (mapping.batch, mapping.rows, mapping.depth))
     columns = mapping.columns.size
-    height = min(rows, registers.tile_rows)
+    height = smaller(rows, registers.tile_rows)
     if mapping.kind == lib.NNC_INNER:
-        width = min(columns, registers.tile_vectors, registers.lanes)
+        width = smaller(columns, smaller(registers.tile_vectors, registers.lanes))
         panels = ceil_div(columns, width)
         run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
         # Both operands need unaligned loads, and every sum ends by adding up its lanes.
-        step = max(0.7 * height * width, height + width, 4)
-        tile = depth // run * (ceil_div(run, registers.lanes) * step + 8) + 8 * height * width
+        step = larger(larger(0.7 * height * width, height + width), 4)
+        tile: float = (
+            depth // run * (ceil_div(run, registers.lanes) * step + 8) + 8 * height * width
+        )
         in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
         copying = 0.0 if in_place else 2.0 * batch * depth * columns
     else:
@@ -151,11 +154,11 @@ def _cycles(mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant
         loads = width + height * (width if mapping.kind == lib.NNC_LANEWISE else 1)
         dense_depth = any(axis.strides[A] == itemsize for axis in mapping.depth)
         strided = mapping.kind == lib.NNC_OUTER and not dense_depth
-        tile = depth * max(height * width, loads, 8) / 2 * (1.1 if strided else 1)
+        tile = depth * larger(larger(height * width, loads), 8) / 2 * (1.1 if strided else 1)
         copying = 0 if b_is_constant else batch * depth * columns * _packing_cost(mapping, itemsize)
     if columns > 1 and mapping.columns.strides[C] != itemsize:
         copying += 0.6 * batch * rows * columns
-    return float(batch * (200 + math.ceil(rows / height) * panels * (tile + 60)) + copying)
+    return batch * (200 + math.ceil(rows / height) * panels * (tile + 60)) + copying
 
 
 def shares_dense_depth(mapping: LoopMapping, itemsize: int) -> bool:

@@ -10,6 +10,7 @@ from nnc.backends.cpu.tiling import STAGED_ELEMENTS, WIDEST_VECTOR
 from nnc.backends.lowering.primitives import Reduction, compute_dtype
 from nnc.backends.reductions import X, Y
 from nnc.core.dtypes import DType
+from nnc.core.traced import larger, smaller
 from nnc.native import lib
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
     narrow = compute_dtype(*(region.dtype for region in inputs.values())) is DType.FLOAT32
     loaded = DType.FLOAT32 if narrow else job.wide
     real = loaded if job.reducer in ("max", "min") else job.wide
-    task_elements = min(max(job.x.size // WANTED_TASKS, MIN_TASK_WORK), MAX_TASK_WORK)
+    task_elements = smaller(larger(job.x.size // WANTED_TASKS, MIN_TASK_WORK), MAX_TASK_WORK)
     columns, rows = (kept[0], reduced[0]) if across else (reduced[0], kept[0])
     staged = [False] * 4
     for index, region in inputs.items():
@@ -42,21 +43,21 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
         elements = lib.NNC_TILE_CAPACITY
         width = even_step(
             columns.size,
-            min(STAGED_ELEMENTS, elements // min(rows.size, WIDEST_VECTOR)),
+            smaller(STAGED_ELEMENTS, elements // smaller(rows.size, WIDEST_VECTOR)),
             WIDEST_VECTOR,
         )
     else:
         elements = task_elements
         width = even_step(columns.size, 2 * STAGED_ELEMENTS if across else elements, WIDEST_VECTOR)
-    height = even_step(rows.size, min(elements // width, STAGED_ELEMENTS), STREAMS)
+    height = even_step(rows.size, smaller(elements // width, STAGED_ELEMENTS), STREAMS)
     kept_step, reduced_step = (width, height) if across else (height, width)
 
     kept_tiles = count(kept[1:]) * kept[0].tiles(kept_step).size
     reduced_tiles = [reduced[0].tiles(reduced_step), *reduced[1:]]
     tile_cost = width * height + 64
     # A partial result costs a store and a load, so each must cover many terms.
-    most_parts = min(count(reduced_tiles) * tile_cost // MIN_TASK_WORK, count(reduced) // 128)
-    parts = max(min(WANTED_TASKS // kept_tiles, most_parts), 1)
+    most_parts = smaller(count(reduced_tiles) * tile_cost // MIN_TASK_WORK, count(reduced) // 128)
+    parts = larger(smaller(WANTED_TASKS // kept_tiles, most_parts), 1)
     tiles_per_part = ceil_div(count(reduced_tiles), parts)
     parts = ceil_div(count(reduced_tiles), tiles_per_part)
 
@@ -68,7 +69,7 @@ def emit(builder: CpuBuilder, job: Reduction) -> None:
             "kept_tiles": loop_nest([inner.tiles(kept_step), *outer]),
             "reduced_tiles": loop_nest(reduced_tiles),
             "tiles_per_part": tiles_per_part,
-            "units_per_task": max(task_elements // (tiles_per_part * tile_cost), 1),
+            "units_per_task": larger(task_elements // (tiles_per_part * tile_cost), 1),
             "result_stride": job.out.size * job.wide.itemsize,
             "reducer": builder.library.symbol(f"reducer_{job.reducer}", real),
             "load_operand": builder.library.symbol("load_tile", loaded),

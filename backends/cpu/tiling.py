@@ -8,6 +8,7 @@ from typing import Any
 from nnc.backends.axes import Axis, axes_of, coalesce, even_step, loop_nest, single, transposed_axis
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
+from nnc.core.traced import larger
 from nnc.native import lib
 
 # A task takes several microseconds, which is well above the cost of handing it out.
@@ -25,8 +26,10 @@ STREAMED_BYTES: int = lib.nnc_streamed_bytes()
 
 def is_nontemporal(output: Region) -> bool:
     """Return True if `output` suits non-temporal stores: it must be large and have no gaps."""
+    if output.layout.nbytes < STREAMED_BYTES:
+        return False
     low, high = output.layout.extent
-    return output.layout.nbytes >= STREAMED_BYTES and high - low == output.size
+    return high - low == output.size
 
 
 def loops(shape: Sequence[int], operands: Sequence[Region]) -> list[Axis]:
@@ -45,7 +48,7 @@ def tiled(
         "columns": (columns, width),
         "rows": (rows, height),
         "tiles": loop_nest([columns.tiles(width), rows.tiles(height), *outer]),
-        "tiles_per_task": max(TASK_ELEMENTS // (width * height + 64), 1),
+        "tiles_per_task": larger(TASK_ELEMENTS // (width * height + 64), 1),
     }
 
 
@@ -57,7 +60,8 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
     across = transposed_axis(columns, others, operands)
     # A tile of a few elements would be all overhead.
     roomy = (axis for axis in others if axis.size * columns.size >= SMALL_TILE)
-    rows = across or next(roomy, max(others, key=lambda axis: axis.size))
+    only = others[0] if len(others) == 1 else None
+    rows = across or only or next(roomy, None) or max(others, key=lambda axis: axis.size)
     others.remove(rows)
 
     flat = columns.size < SHORT_ROW and rows.size > 1 and not copies
@@ -73,7 +77,7 @@ def for_map(operands: Sequence[Region], real: DType, steps: int) -> dict[str, An
     staged[0] |= streamed
     if across:
         elements = lib.NNC_TILE_CAPACITY
-        widest = max(TRANSPOSED_SIDE, elements // rows.size)
+        widest = larger(TRANSPOSED_SIDE, elements // rows.size)
     else:
         elements = widest = STAGED_ELEMENTS if any(staged) or steps > 1 else TASK_ELEMENTS
     # A copy is just the loading of its input, straight into the output if that is not staged.

@@ -9,7 +9,6 @@ convolution, taken to run at 85% of two vector multiply-adds a cycle.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +20,7 @@ from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
+from nnc.core.traced import cached_unless_traced
 from nnc.native import lib
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) ->
     return float(products + transformed * shape.transform_cycles)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_unless_traced(256)
 def _forward_blocks(shape: _Shape) -> _Blocks:
     all_panels = ceil_div(shape.filters, shape.panel)
     choices = [_Blocks(math.inf, 0, 0)]

@@ -52,6 +52,8 @@ def _import_family(family: str) -> None:
 
 
 class NativeBackend(Backend):
+    is_traceable = True
+
     def __init__(self, name: str, device: str, builder: Callable[..., Primitives]) -> None:
         super().__init__(name, device, builder, lowerings)
 

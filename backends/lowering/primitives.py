@@ -18,12 +18,13 @@ from nnc.backends.callbacks import emit_python
 from nnc.backends.generator import GENERATOR
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.region import Region
+from nnc.backends.structs import new_struct
 from nnc.commands.geometry.windows import Slide
 from nnc.commands.recurrence import CellWeights, recurrent
 from nnc.core.dtypes import Array, DType
 from nnc.core.layout import Layout
 from nnc.core.storage import host_array
-from nnc.native import ffi
+from nnc.core.traced import larger
 
 
 class Epilogue(NamedTuple):
@@ -176,7 +177,7 @@ class Primitives(Builder):
     ) -> None:
         """Runs a kernel of shared/item_kernels.h on `count` items of about `cost` elements each."""
         if count:
-            items = (count, max(_TASK_ELEMENTS // max(cost, 1), 1))
+            items = (count, larger(_TASK_ELEMENTS // larger(cost, 1), 1))
             self.launch(kernel, real, struct, {**fields, "items": items}, *operands)
 
     def require_range(
@@ -188,11 +189,10 @@ class Primitives(Builder):
         """
         if not values.size:
             return
-        requirement = f"{name} must {rule or f'lie in [{low}, {high})'}".encode()
         with self.scope():
             shape = [1] * values.rank
             ends = [self.reduced(end, shape, DType.FLOAT64, values) for end in ("min", "max")]
-            check = ((low, high), requirement)
+            check = ((low, high), name.encode(), rule.encode())
             self.launch("require_range", DType.INT64, "nnc_range_check", check, *ends)
 
     def random_key(self) -> Region:
@@ -348,7 +348,7 @@ class Primitives(Builder):
     ) -> None:
         """Emits the device's `kernel` for a compute dtype. Its arguments are a C `struct`."""
         function = self.library.symbol(kernel, real, "nnc_kernel")
-        self.emit(function, ffi.new(f"{struct} *", fields), *operands)
+        self.emit(function, new_struct(struct, fields), *operands)
 
     @property
     def library(self) -> SharedLibrary:

@@ -65,7 +65,7 @@ def require_whole(dtype: DType, **parameters: float) -> None:
     """Refuses parameters that are not whole numbers, if `dtype` is not a float."""
     end = 2**64 if dtype is DType.UINT64 else 2**63
     for name, value in parameters.items():
-        if not dtype.is_float and not (float(value).is_integer() and -(2**63) <= value < end):
+        if not dtype.is_float and not (value % 1 == 0 and -(2**63) <= value < end):
             raise ParameterError(f"{name} must be whole for {dtype} data, found {value}", name)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ from nnc.core import dims, shapes
 from nnc.core.dims import Size
 from nnc.core.errors import ParameterError, ShapeError
 from nnc.core.shapes import Shape, Spec, format_shape
+from nnc.core.traced import cached_unless_traced
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ def sides(padding: Any, total_if_same: Size) -> tuple[Size, Size]:
     return padding if isinstance(padding, tuple) else (padding, padding)
 
 
-@functools.lru_cache(maxsize=256)  # named sizes make this slow, and layers repeat
+@cached_unless_traced(256)  # named sizes make this slow, and layers repeat
 def sweep(
     size: Size, kernel: Size, stride: int, dilation: int, padding: Any, ceil_mode: bool = False
 ) -> Sweep:

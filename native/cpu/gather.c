@@ -13,8 +13,13 @@ EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *o
     double least = *(double *)operands[0], greatest = *(double *)operands[1];
     if (least >= range->low && greatest < range->high) return NNC_OK;
     nnc_fault *fault = nnc_last_fault();
-    snprintf(fault->message, sizeof fault->message, NNC_BAD_INDEX_FORMAT, check->requirement,
-             least >= range->low ? greatest : least);
+    double bad = least >= range->low ? greatest : least;
+    if (*check->rule)
+        snprintf(fault->message, sizeof fault->message, NNC_BROKEN_RULE_FORMAT, check->name,
+                 check->rule, bad);
+    else
+        snprintf(fault->message, sizeof fault->message, NNC_BAD_INDEX_FORMAT, check->name,
+                 range->low, range->high, bad);
     return NNC_BAD_INDEX;
 }
 

@@ -16,8 +16,10 @@ EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *o
             cudaMemcpyAsync(&found[i], operands[i], sizeof(double), cudaMemcpyDeviceToHost, stream);
     if (int status = status_of(error ? error : cudaStreamSynchronize(stream))) return status;
     if (found[0] >= range->low && found[1] < range->high) return NNC_OK;
-    return fail(NNC_BAD_INDEX, NNC_BAD_INDEX_FORMAT, check->requirement,
-                found[found[0] >= range->low]);
+    double bad = found[found[0] >= range->low];
+    if (*check->rule)
+        return fail(NNC_BAD_INDEX, NNC_BROKEN_RULE_FORMAT, check->name, check->rule, bad);
+    return fail(NNC_BAD_INDEX, NNC_BAD_INDEX_FORMAT, check->name, range->low, range->high, bad);
 }
 
 template <class Word>

@@ -4,9 +4,11 @@
 
 typedef struct {
     nnc_index_range range;
-    char requirement[112]; // the range in words, with the operand's name
+    char name[48]; // of the operand
+    char rule[64]; // the range in words, where its ends would mean little to a user. Else empty.
 } nnc_range_check;
 
-// Takes the requirement, and the value that fails it.
-#define NNC_BAD_INDEX_FORMAT "%s, found %.17g"
+// These take the name, then the ends or the rule, then the value that fails the check.
+#define NNC_BAD_INDEX_FORMAT "%s must lie in [%.17g, %.17g), found %.17g"
+#define NNC_BROKEN_RULE_FORMAT "%s must %s, found %.17g"
 #define NNC_NO_ENTROPY_MESSAGE "the system has no random numbers to give: pass a seed"

@@ -21,7 +21,8 @@ from nnc.compiler.control_queries import (
     Laid,
     RowQuery,
 )
-from nnc.compiler.preparation import Prepared, prepare
+from nnc.compiler.preparation import Prepared, Request
+from nnc.compiler.tracing import Replayed
 from nnc.core import dims, shapes
 from nnc.core.errors import ShapeError
 from nnc.core.layout import Layout
@@ -79,11 +80,11 @@ class CommandQuery(NamedTuple):
         shapes = tuple(each.spec.shape for each in self.outputs if each)
         return self.command.size_names | dims.names(shapes)
 
-    def answer(self, layouts: Sequence[Layout], sizes: Sizes, backend: Backend) -> Prepared:
+    def request(self, layouts: Sequence[Layout], sizes: Sizes, backend: Backend) -> Request:
         inputs = tuple([None if number is None else layouts[number] for number in self.inputs])
         outputs = tuple([each and each.resolve(layouts, sizes) for each in self.outputs])
         command = self.command.sized(sizes)
-        return prepare(backend, command, inputs, self.constants, outputs, self.is_in_place)
+        return Request(backend, command, inputs, self.constants, outputs, self.is_in_place)
 
 
 class Viewed(NamedTuple):
@@ -118,6 +119,6 @@ class ViewQuery:
 
 
 Query: TypeAlias = CommandQuery | ViewQuery | DenseQuery | RowQuery | ControlQuery | BranchQuery
-Answer: TypeAlias = Prepared | Viewed | Laid | Control
+Answer: TypeAlias = Prepared | Replayed | Viewed | Laid | Control
 # The answers that have steps.
-LOWERED = (Prepared, Control)
+LOWERED = (Prepared, Replayed, Control)

@@ -21,10 +21,12 @@ import numpy as np
 from nnc.backends.base import Backend
 from nnc.backends.program import Branching, LinkedSubprogram, Program
 from nnc.compiler.arena import ArenaPlanner
+from nnc.compiler.control_queries import Control
 from nnc.compiler.executable import Constant, Executable, Path, Task
 from nnc.compiler.linker import link
-from nnc.compiler.preparation import Prepared
-from nnc.compiler.queries import LOWERED, Answer, Query, Sizes, Viewed
+from nnc.compiler.preparation import prepare
+from nnc.compiler.queries import LOWERED, Answer, CommandQuery, Query, Sizes, Viewed
+from nnc.compiler.tracing import Tracer, tracer_for
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error
 from nnc.core.layout import Layout
@@ -35,13 +37,14 @@ from nnc.ir.values import Value
 class Recorded:
     """A query, with the numbers of the layouts that it defines and with its latest answer."""
 
-    __slots__ = ("_latest", "_names", "_query", "_reads", "defines", "structure")
+    __slots__ = ("_latest", "_names", "_query", "_reads", "_tracer", "defines", "structure")
 
     def __init__(
         self, query: Query, layouts: Sequence[Layout], sizes: Sizes, backend: Backend
     ) -> None:
         self._query, self._reads, self._names = query, query.reads, query.size_names
         self._latest: tuple[object, Answer | None] = (None, None)
+        self._tracer: Tracer | None = None
         self.structure = self.answer(layouts, sizes, backend).structure
         self.defines: list[int | None] = []
 
@@ -49,8 +52,18 @@ class Recorded:
         """Most of a decoder does not depend on the length of its KV cache, and is not redone."""
         key = [layouts[number] for number in self._reads], [sizes[name] for name in self._names]
         known, answer = self._latest
-        if answer is None or key != known:
-            self._latest = key, (answer := self._query.answer(layouts, sizes, backend))
+        if answer is not None and key == known:
+            return answer
+        if not isinstance(query := self._query, CommandQuery):
+            answer = query.answer(layouts, sizes, backend)
+        else:
+            request = query.request(layouts, sizes, backend)
+            # The first answer is for the scheduler, which needs more than a replay gives.
+            if answer is not None and not self._tracer:
+                specs = tuple(each and each.spec for each in query.outputs)
+                self._tracer = tracer_for(request, query.command, specs)
+            answer = self._tracer.prepare(request) if self._tracer else prepare(request)
+        self._latest = key, answer
         return answer
 
 
@@ -164,7 +177,7 @@ class Template:
             ]
 
         def list_tasks() -> list[Task]:
-            calls = [each.call if isinstance(each, Prepared) else None for each in lowered]
+            calls = [None if isinstance(each, Control) else each.call for each in lowered]
             return [
                 Task(part.node, calls[use], lowered[use].layouts[:-1], part.path, part.is_overhead)
                 for part, use in zip(self.parts, self.uses, strict=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from nnc.core.dims import Dim
 from nnc.core.dtypes import Array, DType
 from nnc.core.errors import ShapeError
 from nnc.core.shapes import Spec, format_shape
+from nnc.core.traced import cached_unless_traced, length_of, sliced
 
 
 class Layout(NamedTuple):
@@ -97,10 +97,10 @@ class Layout(NamedTuple):
                 continue
             if isinstance(part.start, Dim) or isinstance(part.stop, Dim):
                 raise ShapeError(f"only a symbol can be sliced by a named size, found {part}")
-            chosen = range(size)[part]
+            chosen = sliced(size, part)
             offset += chosen.start * stride if chosen else 0
-            shape.append(len(chosen))
-            strides.append(stride * chosen.step if len(chosen) > 1 else stride)
+            shape.append(length_of(chosen))
+            strides.append(stride * chosen.step if shape[-1] > 1 else stride)
         return Layout(tuple(shape), tuple(strides), self.dtype), offset
 
     def reshape(self, shape: Sequence[int]) -> Layout | None:
@@ -183,7 +183,7 @@ class Layout(NamedTuple):
         return as_strided(first, self.shape, [stride * itemsize for stride in self.strides])
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_unless_traced(4096)
 def _is_contiguous(layout: Layout) -> bool:
     return layout.size == 0 or layout.same_places(Layout.dense(layout.shape, layout.dtype))
 

@@ -8,7 +8,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from nnc.core import dims
 from nnc.core.dims import Dim, Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import BoundsError, ShapeError, brief
+from nnc.core.traced import Traced
 
 MAX_RANK = 8
 # Leaves room to add two extents in bytes without overflowing 64 bits.
@@ -58,6 +59,8 @@ def format_shape(shape: Iterable[object]) -> str:
 
 def whole(value: Any, what: str) -> int:
     """Converts `value` to an integer of at most 64 bits. An error calls it `what`."""
+    if type(value) is Traced and type(value.value) is int:
+        return cast(int, value)
     try:
         if isinstance(value, bool):
             raise TypeError

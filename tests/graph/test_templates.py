@@ -7,7 +7,8 @@ import pytest
 
 import nnc
 from nnc import cmd
-from nnc.compiler import arena, preparation
+from nnc.compiler import arena
+from nnc.compiler.queries import CommandQuery
 from nnc.runtime import specialisation
 from tests.graph.decoders import cache_pairs, decoder
 from tests.graph.helpers import assert_same_bits, batch, classifier, noise, results
@@ -70,19 +71,19 @@ def test_sizes_that_were_equal_by_chance_may_part():
 
 
 @pytest.mark.parametrize("stateful", [False, True])
-def test_a_new_length_costs_the_same_however_deep_the_model(stateful, schedules):
-    lowerings = []
+def test_a_new_length_costs_the_same_however_deep_the_model(stateful, schedules, monkeypatch):
+    lowerings, asked, request = [], [], CommandQuery.request
+    monkeypatch.setattr(CommandQuery, "request", lambda *a: asked.append(0) or request(*a))
     for layers in (2, 12):
         graph = decoder(layers, stateful)
         session = graph.compile().session()
         for past in range(200):
             if past == 100:
-                preparation.prepare.cache_clear()
+                asked.clear()
                 schedules.clear()
             feed = feed_for(graph, 1, 1, past)
             session.run(feed)
-        info = preparation.prepare.cache_info()
-        lowerings.append(info.hits + info.misses)
+        lowerings.append(len(asked))
         assert not schedules
     assert lowerings[0] == lowerings[1] > 0
 

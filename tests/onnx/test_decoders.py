@@ -54,13 +54,13 @@ def check_generation(graph, path):
 
 def lowered_for_a_token(graph, monkeypatch):
     """The names of the commands that are lowered again because the cache has grown."""
-    session, names, prepare = graph.compile().session(), [], queries.prepare
+    session, names, request = graph.compile().session(), [], queries.CommandQuery.request
 
-    def noting(backend, command, *operands):
-        names.append(command.name)
-        return prepare(backend, command, *operands)
+    def noting(query, *arguments):
+        names.append(query.command.name)
+        return request(query, *arguments)
 
-    monkeypatch.setattr(queries, "prepare", noting)
+    monkeypatch.setattr(queries.CommandQuery, "request", noting)
     for past in range(5):
         names.clear()
         session.run(feed(graph, np.array([[3]]), past))

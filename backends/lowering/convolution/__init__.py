@@ -41,6 +41,7 @@ from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.geometry.windows import Slide, channels_last
+from nnc.core.traced import larger, length_of, range_of, smaller
 
 # A padded copy with this many times an image's elements is mostly padding. Slabs are then sized by
 # that copy, and not by the image.
@@ -50,20 +51,20 @@ _MOSTLY_PADDING = 16
 def _slabs(
     builder: Primitives, x: Region, y: Region, w: Region, slides: list[Slide], transposed: bool
 ) -> Iterator[tuple[range, range]]:
-    """Yields each slab as a range of images and a range of `y`'s first spatial axis."""
+    """Returns each slab as a range of images and a range of `y`'s first spatial axis."""
     images, lines, slab_bytes = y.shape[0], y.shape[2], builder.slab_bytes
     if 1 not in (x.strides[1], y.strides[1]):
         # Both `x` and `y` get transposed to channels-last, which is faster for a slab that fits the
         # cache. But each slab packs `w` again, so it must not be too small.
-        slab_bytes = min(max(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
+        slab_bytes = smaller(larger(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
     itemsize = compute_dtype(x.dtype).itemsize
-    image_bytes = max(x.size, y.size) // images * itemsize
-    image_step = even_step(images, slab_bytes // max(image_bytes, 1))
+    image_bytes = larger(x.size, y.size) // images * itemsize
+    image_step = even_step(images, slab_bytes // larger(image_bytes, 1))
     # A slab is never thinner than the window, or its neighbours would copy most of it again.
     window = slides[0].kernel * slides[0].dilation
     if transposed and phase_groups.is_sparse(slides[0], x.shape[2]):
         window = slides[0].kernel
-    line_step = even_step(lines, max(lines * slab_bytes // max(image_bytes, 1), window))
+    line_step = even_step(lines, larger(lines * slab_bytes // larger(image_bytes, 1), window))
 
     def padded_bytes(lines: int) -> int:
         axes = zip(slides, x.shape[2:], (lines, *y.shape[3:]), strict=True)
@@ -72,15 +73,18 @@ def _slabs(
     if padded_bytes(line_step) > _MOSTLY_PADDING * x.size // images * itemsize:
         while not transposed and line_step > 1 and padded_bytes(line_step) > builder.slab_bytes:
             line_step = ceil_div(line_step, 2)
-        image_step = min(image_step, max(builder.slab_bytes // padded_bytes(line_step), 1))
-    for image, line in itertools.product(range(0, images, image_step), range(0, lines, line_step)):
-        yield range(images)[image : image + image_step], range(lines)[line : line + line_step]
+        image_step = smaller(image_step, larger(builder.slab_bytes // padded_bytes(line_step), 1))
+    return itertools.product(_cut(images, image_step), _cut(lines, line_step))
+
+
+def _cut(size: int, step: int) -> list[range]:
+    return [range_of(start, smaller(start + step, size)) for start in range_of(0, size, step)]
 
 
 def _padded_length(slide: Slide, inputs: int, outputs: int, transposed: bool) -> int:
     """Estimates the length of an axis of the padded copy of `x`, for so many outputs."""
     if not transposed:
-        return im2col.copied_length(*direct_phases(slide, range(outputs)))
+        return im2col.copied_length(*direct_phases(slide, range_of(0, outputs)))
     if phase_groups.is_sparse(slide, inputs):
         return inputs
     return ceil_div(outputs + (slide.kernel - 1) * slide.dilation, slide.stride)
@@ -90,7 +94,7 @@ def windows_of(padded: Region, starts: list[int], phases: Sequence[Phase], group
     """Views a padded image as overlapping windows, on the contraction's axes."""
     (images, channels), (image, channel, *spatial) = padded.shape[:2], padded.strides
     axes = list(zip(phases, spatial, starts, strict=True))
-    positions = [(len(phase.outputs), phase.stride * stride) for phase, stride, _ in axes]
+    positions = [(length_of(phase.outputs), phase.stride * stride) for phase, stride, _ in axes]
     taps = [(len(phase.taps), phase.dilation * stride) for phase, stride, _ in axes]
     width = channels // groups
     shape, strides = zip(

@@ -13,6 +13,7 @@ from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
 from nnc.core.dtypes import DType
+from nnc.core.traced import length_of, range_of
 
 # im2col applies to an axis whose windows span this many times the elements that they read.
 _SPARSENESS = 4
@@ -22,7 +23,7 @@ _SMALL_COPY = 1 << 16
 
 def copied_length(phase: Phase) -> int:
     """Returns the copy's length on one axis: the phase's whole span, or only what it reads."""
-    span, reads = phase.end - phase.first, len(phase.outputs) * len(phase.taps)
+    span, reads = phase.end - phase.first, length_of(phase.outputs) * len(phase.taps)
     return reads if span > _SPARSENESS * reads else span
 
 
@@ -31,10 +32,11 @@ def expand(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Reg
 
     On an axis that im2col applies to, the inputs of each tap lie side by side, tap after tap.
     """
-    spans = [range(phase.first, phase.end) for phase in phases]
+    spans = [range_of(phase.first, phase.end) for phase in phases]
     lengths = list(map(copied_length, phases))
-    is_small = math.prod([*x.shape[:2], *map(len, spans)]) <= _SMALL_COPY
-    if is_small or lengths == list(map(len, spans)) or is_readable(x, spans):
+    whole = list(map(length_of, spans))
+    is_needless = lengths == whole or math.prod([*x.shape[:2], *whole]) <= _SMALL_COPY
+    if is_needless or is_readable(x, spans):
         return x, list(phases)
 
     real, order = compute_dtype(x.dtype), channels_last(x.rank)
@@ -51,7 +53,7 @@ def expand(builder: Primitives, x: Region, phases: Sequence[Phase]) -> tuple[Reg
     return image, [
         phase._replace(first=0)
         if length == len(span)
-        else phase._replace(first=0, stride=1, dilation=len(phase.outputs))
+        else phase._replace(first=0, stride=1, dilation=length_of(phase.outputs))
         for phase, span, length in zip(phases, spans, lengths, strict=True)
     ]
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide, channels_last
+from nnc.core.traced import larger, length_of, range_of, smaller
 
 
 class Slab(NamedTuple):
@@ -30,7 +31,8 @@ class Slab(NamedTuple):
     @property
     def outputs(self) -> list[range]:
         """The positions that `y` covers on each spatial axis of the whole output."""
-        return [range(self.start, self.start + self.y.shape[2]), *map(range, self.y.shape[3:])]
+        lines, *others = self.y.shape[2:]
+        return [range_of(self.start, self.start + lines), *(range_of(0, size) for size in others)]
 
 
 class Phase(NamedTuple):
@@ -45,7 +47,7 @@ class Phase(NamedTuple):
     @property
     def end(self) -> int:
         """One past the last input that is read."""
-        spans = (len(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation
+        spans = (length_of(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation
         return self.first + spans + 1
 
 
@@ -55,7 +57,8 @@ def direct_phases(slide: Slide, outputs: range) -> list[Phase]:
     A phase numbers its outputs from the start of that range.
     """
     first = outputs.start * slide.stride - slide.before
-    return [Phase(range(len(outputs)), range(slide.kernel), first, slide.stride, slide.dilation)]
+    renumbered = range_of(0, length_of(outputs))
+    return [Phase(renumbered, range(slide.kernel), first, slide.stride, slide.dilation)]
 
 
 def transposed_phases(slide: Slide, outputs: range) -> list[Phase]:
@@ -64,14 +67,15 @@ def transposed_phases(slide: Slide, outputs: range) -> list[Phase]:
     common = math.gcd(stride, dilation)
     period = stride // common
     phases = []
-    for phase in range(min(stride, len(outputs))):
+    for phase in range(min(stride, length_of(outputs))):
         position = outputs.start + phase + before
         matching_taps = (
             tap for tap in range(min(kernel, period)) if (position - tap * dilation) % stride == 0
         )
         taps = range(next(matching_taps, kernel), kernel, period)[::-1]
         first = (position - taps.start * dilation) // stride
-        phases.append(Phase(range(phase, len(outputs), stride), taps, first, 1, dilation // common))
+        own = range_of(phase, length_of(outputs), stride)
+        phases.append(Phase(own, taps, first, 1, dilation // common))
     return phases
 
 
@@ -80,7 +84,7 @@ def part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
     shape, strides, start = list(region.shape), list(region.strides), 0
     for axis, chosen in enumerate(ranges, first_axis):
         start += chosen.start * strides[axis] if chosen else 0
-        shape[axis], strides[axis] = len(chosen), strides[axis] * chosen.step
+        shape[axis], strides[axis] = length_of(chosen), strides[axis] * chosen.step
     return region.strided(shape, strides, start)
 
 
@@ -94,7 +98,7 @@ def padded_input(
     reads = [[phase for phase in axis if phase.taps] for axis in phases]
     if not all(reads):
         return x, [0] * len(phases)
-    spans = [range(min(p.first for p in axis), max(p.end for p in axis)) for axis in reads]
+    spans = [range_of(min(p.first for p in axis), max(p.end for p in axis)) for axis in reads]
     spans = spans if zeros else _inside(x, spans)
     pointwise = all(len(p.taps) == p.stride == 1 for axis in reads for p in axis)
     return padded(builder, x, spans, any_order=pointwise), [span.start for span in spans]
@@ -108,12 +112,12 @@ def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool =
     if is_readable(x, spans, any_order):
         return part(x, *spans, first_axis=2)
     inside, real, order = _inside(x, spans), compute_dtype(x.dtype), channels_last(x.rank)
-    interior = result = builder.scratch((*x.shape[:2], *map(len, spans)), real, order)
+    interior = result = builder.scratch((*x.shape[:2], *map(length_of, spans)), real, order)
     for axis, (span, kept) in enumerate(zip(spans, inside, strict=True), 2):
-        low = min(kept.start - span.start, len(span))
+        low = smaller(kept.start - span.start, length_of(span))
         builder.fill(interior.along(axis, 0, low), 0)
-        builder.fill(interior.along(axis, low + len(kept), len(span)), 0)
-        interior = interior.along(axis, low, low + len(kept))
+        builder.fill(interior.along(axis, low + length_of(kept), length_of(span)), 0)
+        interior = interior.along(axis, low, low + length_of(kept))
     builder.copy(interior, part(x, *inside, first_axis=2))
     return result
 
@@ -126,6 +130,6 @@ def is_readable(x: Region, spans: list[range], any_order: bool = False) -> bool:
 
 def _inside(x: Region, spans: list[range]) -> list[range]:
     return [
-        range(max(span.start, 0), min(span.stop, size))
+        range_of(larger(span.start, 0), smaller(span.stop, size))
         for span, size in zip(spans, x.shape[2:], strict=True)
     ]

@@ -30,6 +30,7 @@ from nnc.backends.lowering.primitives import (
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.core.layout import Layout
+from nnc.core.traced import length_of, range_of
 
 # The least share of the rewritten taps that must be real, and not zero fill. With less, as for
 # three taps at stride 2, the copies cost more than Winograd gains.
@@ -68,10 +69,14 @@ def convolve_transposed(builder: Primitives, slab: Slab, epilogue: Epilogue) -> 
     phases, kept = [], []
     for slide, taps, outputs in zip(slides, _taps(slides), slab.outputs, strict=True):
         block, offset = divmod(outputs.start + slide.before, slide.stride)
-        kept.append(range(offset, offset + len(outputs)))
-        blocks = range(ceil_div(kept[-1].stop, slide.stride))
+        kept.append(range_of(offset, offset + length_of(outputs)))
+        blocks = range_of(0, ceil_div(kept[-1].stop, slide.stride))
         phases.append(Phase(blocks, range(taps), block - (taps - 1), 1, 1))
-    shape = (y.shape[0], y.shape[1] * _cells(slides), *(len(phase.outputs) for phase in phases))
+    shape = (
+        y.shape[0],
+        y.shape[1] * _cells(slides),
+        *(length_of(phase.outputs) for phase in phases),
+    )
     rewritten = slab._replace(y=_placeholder(y, shape))
     if not _is_faster(builder, rewritten, gradient=False, transposed=True):
         return False
