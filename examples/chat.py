@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--gguf", metavar="FILE", help="the same model's weights, as a GGUF file")
     parser.add_argument("--quantize", choices=("int8", "int4"), help="multiply with integers")
+    parser.add_argument("--adapters", metavar="FILE", help="LoRA, as fine_tune_chat.py writes it")
     arguments = parser.parse_args()
     if not all(
         each >= 0 for each in (arguments.tokens, arguments.temperature, arguments.seed or 0)
@@ -85,6 +86,8 @@ def main() -> None:
         graph = nnc.load(Path(__file__).with_name("llama.yaml"), weights=weights)
         if arguments.quantize:
             graph = nnc.quantize(graph, arguments.quantize, activations="int8")
+        if arguments.adapters:
+            graph = nnc.load_lora(arguments.adapters, graph)
     except (OSError, nnc.Error) as error:
         sys.exit(str(error))
     tokenizer = Tokenizer.from_file(vocabulary)

@@ -10,6 +10,7 @@ arguments:                          # In config.json:
   base: 100000                      # rope_theta
   epsilon: 1e-5                     # rms_norm_eps
   head: model.embed_tokens          # lm_head, if tie_word_embeddings is false
+  positions: -1                     # Those to give logits for. Training needs ":", which is all.
 compute_dtype: float32              # The weights stay as they are stored, such as in bfloat16.
 inputs:
   input_ids: {shape: [batch, length], dtype: int64}
@@ -59,7 +60,7 @@ blocks:
 nodes:
   - {cmd: index_select, in: [model.embed_tokens.weight, input_ids]}
   - {block: layer, name: model.layers, repeat: $layers}
-  - {view: slice, index: ":, -1"}   # Only the last position predicts a new token.
+  - {view: slice, index: ":, $positions"}
   - {block: norm, name: model.norm}
   - {cmd: gemm, in: [^, $head.weight], out: logits, transpose_b: true}
 outputs: [logits]
