@@ -1,67 +1,61 @@
-"""How far quantisation moves SmolLM2's predictions, beside the rounding of llama.cpp's types.
-
-Run it as `python -m benchmarks.divergence`. Every model runs in nnc.
-"""
+"""How far quantisation moves SmolLM2's predictions, and how small it gets, beside llama.cpp."""
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
+import functools
+from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
-import gguf
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import nnc
+from benchmarks import exports, llama_peer
+from benchmarks.generation import LLAMA_CPP_TYPES, smollm2
+from benchmarks.harness import Case
 from nnc.quantization.report import stored_bytes
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA = Path(__file__).parents[1] / "examples/llama.yaml"
+# Pages of Python's manual, and how much of each is predicted.
 TOPICS, TOKENS = ("execmodel", "types", "formatstrings", "debugger"), 192
 
 
-def write_gguf(path: Path, checkpoint: str, kind: str) -> Path:
-    """The embedding has Q8_0, which llama.cpp chooses for a tied one of this width."""
-    writer = gguf.GGUFWriter(path, "checkpoint")
-    for name, tensor in nnc.load_weights(checkpoint).items():
-        own = gguf.GGMLQuantizationType[
-            "F32" if tensor.ndim == 1 else "Q8_0" if "embed" in name else kind
-        ]
-        writer.add_tensor(name, gguf.quantize(tensor.astype("float32").numpy(), own), raw_dtype=own)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+def divergence() -> Iterator[Case]:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
 
-
-def main(folder: Path) -> None:
-    checkpoint = hf_hub_download(REPOSITORY, "model.safetensors")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    repository = exports.PRETRAINED["smollm2"]
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     ids = np.array([tokenizer.encode(topics[topic]).ids[:TOKENS] for topic in TOPICS])
-    # Without its slice of the last position, the graph gives the logits of all.
-    lines = (line for line in LLAMA.read_text().splitlines() if "view: slice" not in line)
-    (text := folder / "llama.yaml").write_text("\n".join(lines))
+    original = smollm2(positions=":")
+    exact = nnc.log_softmax(original(ids), -1).numpy()
 
-    def predictions(graph: nnc.Graph) -> Any:
-        return nnc.log_softmax(graph.compile().run({"input_ids": ids})["logits"], -1).numpy()
+    def nats(predict: Any) -> float:
+        """The mean KL divergence from float32."""
+        found = nnc.log_softmax(nnc.tensor(predict(ids)), -1).numpy()
+        return float((np.exp(exact) * (exact - found)).sum(-1).mean())
 
-    original = nnc.load(text, weights=checkpoint)
-    exact = predictions(original)
-    for name in ("int8", "Q8_0", "int4", "Q4_0"):
-        if name.startswith("int"):
-            small = nnc.quantize(original, "int8" if name == "int8" else "int4")
-        else:
-            small = nnc.load(text, weights=write_gguf(folder / f"{name}.gguf", checkpoint, name))
-        cells = [name, f"{stored_bytes(small) / 1e6:.0f} MB"]
-        for graph in (small, nnc.quantize(small, activations="int8")):
-            cells.append(f"{(np.exp(exact) * (exact - predictions(graph))).sum(-1).mean():.4f}")
-        print(" | ".join(cells))
+    for weights, kind in LLAMA_CPP_TYPES.items():
+        small = nnc.quantize(original, weights, activations="int8")
+        path, peer = llama_peer.gguf_file(repository, kind), f"llama.cpp at {kind}"
+        theirs = functools.partial(nats, functools.partial(llama_peer.all_logits, path))
+        yield Case(
+            f"SmolLM2 in {weights}: KL divergence",
+            functools.partial(nats, small),
+            {peer: theirs},
+            target=1,
+            returns_nats=True,
+        )
+        yield Case(
+            f"SmolLM2 in {weights}: size",
+            functools.partial(stored_bytes, small),
+            {peer: functools.partial(_tensor_bytes, path)},
+            target=1 / 1.15,
+            returns_bytes=True,
+        )
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+def _tensor_bytes(path: Any) -> int:
+    """The size of a GGUF file without its vocabulary."""
+    import gguf
+
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)

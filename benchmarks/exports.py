@@ -219,11 +219,11 @@ def torchvision(name: str) -> Path:
         subprocess.run([*pip, "torchvision", "onnx"], check=True)
 
     def save(path: Path) -> None:
-        packages = {"PYTHONPATH": str(_saved_once("torchvision", install).parent)}
+        packages = {"PYTHONPATH": str(saved_once("torchvision", install).parent)}
         script = Path(__file__).with_name("torchvision_export.py")
         subprocess.run([sys.executable, "-SP", script, name, path], env=packages, check=True)
 
-    return _saved_once(f"torchvision-{name}", save)
+    return saved_once(f"torchvision-{name}", save)
 
 
 def optimised_minilm(optimiser: str) -> Path:
@@ -241,7 +241,7 @@ def optimised_minilm(optimiser: str) -> Path:
         options.optimized_model_filepath = str(path)
         onnxruntime.InferenceSession(minilm(), options)
 
-    return _saved_once(f"minilm-{optimiser}", save)
+    return saved_once(f"minilm-{optimiser}", save)
 
 
 def export(subject: Subject, exporter: str, path: Path) -> None:
@@ -290,16 +290,17 @@ def pretrained(name: str, exporter: str = "dynamo") -> Path:
 
 
 def _exported(name: str, subject: Callable[[], Subject], exporter: str) -> Path:
-    return _saved_once(f"{name}-{exporter}", lambda path: export(subject(), exporter, path))
+    return saved_once(f"{name}-{exporter}", lambda path: export(subject(), exporter, path))
 
 
-def _saved_once(name: str, save: Callable[[Path], None]) -> Path:
+def saved_once(name: str, save: Callable[[Path], None], file: str = "model.onnx") -> Path:
+    """Returns the path of a file in a folder of the cache, which `save` writes on first use."""
     folder = CACHE / name
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as draft:
             torch.manual_seed(0)
             (made := Path(draft, "model")).mkdir()
-            save(made / "model.onnx")
+            save(made / file)
             made.rename(folder)
-    return folder / "model.onnx"
+    return folder / file

@@ -12,7 +12,7 @@ import numpy as np
 
 import nnc
 from benchmarks import exports, llama_peer
-from benchmarks.harness import PAUSE_SECONDS, Case
+from benchmarks.harness import PAUSE_SECONDS, Case, LazyCase
 from benchmarks.runtimes import onnx_runtime
 from nnc.compiler.preparation import prepare
 
@@ -20,6 +20,7 @@ NEW_TOKENS, ROUNDS = 64, 3
 TITLES = {"smollm2": "SmolLM2", "distilgpt2": "distilgpt2"}
 # distilgpt2 has 1,024 positions, which the prompt shares with the new tokens.
 LONGEST_PROMPTS = {"smollm2": 1000, "distilgpt2": 960}
+LLAMA_CPP_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 LLAMA = Path(__file__).parents[1] / "examples" / "llama.yaml"
 TEXT = (
     "The river rises in the hills to the north of the town, and on its way to the sea it passes "
@@ -61,19 +62,51 @@ def generation() -> Iterator[Case]:
     yield from _against_llama_cpp()
 
 
-def _against_llama_cpp() -> Iterator[Case]:
+def quantized_generation() -> Iterator[LazyCase]:
+    """Both sides round their activations to 8 bits. `divergence` compares their answers."""
+
+    @functools.cache
+    def ours(weights: Any) -> Generator:
+        return _in_session(nnc.quantize(smollm2(), weights, activations="int8").compile())
+
+    def case(weights: str, length: int, times_prompt: bool) -> LazyCase:
+        title, target = f"SmolLM2 in {weights}", 1 if times_prompt else 1.1
+
+        def make() -> Case:
+            contenders = ours(weights), _llama_cpp(LLAMA_CPP_TYPES[weights])
+            return _case(title, "smollm2", length, *contenders, target, times_prompt, exact=False)
+
+        return LazyCase(_name(title, length, times_prompt), make)
+
+    for weights in LLAMA_CPP_TYPES:
+        yield from (case(weights, 16, False), case(weights, 512, False), case(weights, 512, True))
+
+
+def smollm2(**arguments: object) -> nnc.Graph:
     from huggingface_hub import hf_hub_download
 
-    repository = exports.PRETRAINED["smollm2"]
-    weights = hf_hub_download(repository, "model.safetensors")
-    ours = _in_session(nnc.load(LLAMA, weights=weights).compile())
-    peers = {
-        name: functools.partial(_greedy, llama_peer.load(repository, exports.CACHE, flash))
-        for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True))
-    }
+    weights = hf_hub_download(exports.PRETRAINED["smollm2"], "model.safetensors")
+    return nnc.load(LLAMA, weights=weights, arguments=arguments)
+
+
+def _against_llama_cpp() -> Iterator[Case]:
+    ours, peers = _in_session(smollm2().compile()), _llama_cpp("F16")
     for length in (16, 512):
         yield _case("llama.yaml in bfloat16", "smollm2", length, ours, peers, target=1)
     yield _case("llama.yaml in bfloat16", "smollm2", 512, ours, peers, 1, times_prompt=True)
+
+
+@functools.cache
+def _llama_cpp(kind: str) -> dict[str, Generator]:
+    path = llama_peer.gguf_file(exports.PRETRAINED["smollm2"], kind)
+    return {
+        f"llama.cpp at {kind}{note}": functools.partial(_greedy, llama_peer.load(path, flash))
+        for note, flash in (("", False), (", flash attention", True))
+    }
+
+
+def _name(title: str, length: int, times_prompt: bool) -> str:
+    return title + (f": a prompt of {length}" if times_prompt else f": a token after {length}")
 
 
 def _case(
@@ -84,8 +117,9 @@ def _case(
     peers: Mapping[str, Generator],
     target: float,
     times_prompt: bool = False,
+    exact: bool = True,
 ) -> Case:
-    title += f": a prompt of {length}" if times_prompt else f": a token after {length}"
+    title = _name(title, length, times_prompt)
     answers: list[list[int]] = []
 
     def seconds(generate: Generator) -> float:
@@ -93,7 +127,7 @@ def _case(
         prepare.cache_clear()  # so that no round profits from the lengths of an earlier one
         result = generate(_prompt(model, length), 2 if times_prompt else NEW_TOKENS)
         answers.append(result.tokens)
-        if result.tokens != answers[0]:
+        if exact and result.tokens != answers[0]:
             raise AssertionError(f"{title}: the tokens differ: {answers[0]} and {result.tokens}")
         return result.prompt_seconds if times_prompt else result.token_seconds
 

@@ -36,6 +36,8 @@ class Case:
     """The lowest acceptable ratio."""
     returns_bytes: bool = False
     """Whether contenders return their peak memory in bytes, which is compared instead of time."""
+    returns_nats: bool = False
+    """Whether contenders return a KL divergence, which is compared instead of time."""
     returns_seconds: bool = False
     """Whether contenders time themselves, and return the seconds."""
     rounds: int | None = None
@@ -99,7 +101,7 @@ def random_size(rng: Random, low: int, high: int) -> int:
 def measure(case: Case) -> Result:
     """Finds each contender's best round. A round's time is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
-    if case.returns_bytes or case.returns_seconds:
+    if case.returns_bytes or case.returns_nats or case.returns_seconds:
         turns = [{name: run() for name, run in contenders.items()} for _ in range(case.rounds or 1)]
         return Result(case, {name: min(turn[name] for turn in turns) for name in contenders})
     if case.tolerance is not None:

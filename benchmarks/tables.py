@@ -59,7 +59,7 @@ def _cells(result: Result, limit: Limit | None) -> list[str]:
         unit = "GFLOP/s" if case.flops else "GB/s"
         rate = f"{(case.flops or case.nbytes) / ours / 1e9:.0f} {unit}"
         share = f"{limit(case.flops, case.nbytes) / ours:.0%}" if limit else ""
-    as_text = _megabytes if case.returns_bytes else _duration
+    as_text = _megabytes if case.returns_bytes else _nats if case.returns_nats else _duration
     peer = f"{result.best_peer} {as_text(result.seconds[result.best_peer])}"
     ratio = f"{result.ratio:.2f}", _target(case.target, result.ratio)
     return [case.name, as_text(ours), rate, share, peer, *ratio]
@@ -76,6 +76,10 @@ def _row(*cells: object) -> None:
 
 def _target(target: float | None, ratio: float) -> str:
     return "" if target is None else f"{target:.2f}{' MISSED' * (ratio < target)}"
+
+
+def _nats(divergence: float) -> str:
+    return f"{divergence:.3g} nats"
 
 
 def _megabytes(nbytes: float) -> str:
