@@ -14,6 +14,9 @@
 // convolution, or its gradient, is then a product with an overlapping view of its input (implicit
 // im2col), and needs no buffer.
 //
+// A deep product with packed weights, as in a transformer, instead keeps a band of A's rows in the
+// L2 cache, and takes one panel of B at a time (partition_into_bands).
+//
 // The epilogue is fused. Addends, such as a bias or a residual, are added with the first block of
 // the depth, and ReLU is applied with the last, while the tile is still in registers. Other
 // activations run on each few finished rows while those are in the cache.
@@ -35,7 +38,9 @@
 
 #include "cpu/decoding.h"
 #include "cpu/halves.h"
+#include "cpu/successors.h"
 #include "cpu/tile.h"
+#include "runtime/processor.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 
@@ -61,7 +66,23 @@ typedef struct {
     const char *b, *scales, *offsets;
     range panels, depth;
     int64_t row_count, run_count;
+    range next_panels;               // of this thread's next task, if it has one in this matrix
+    const first_block *next_product; // set in a thread's last task, if there is a prediction
+    bool has_cold_rows;              // another core may have written them
 } block;
+
+static _Thread_local successors weight_history;
+
+// Returns true for the usual product of a layer: many rows, and packed weights that need no
+// decoding.
+INLINE bool streams_weights(const nnc_contract *contract) {
+    return contract->kind == NNC_OUTER && contract->b_source == NNC_B_PACKED &&
+           contract->b_dtype == REAL_DTYPE && contract->batch.count == 1;
+}
+
+INLINE range panels_of(const partition *work, int64_t column_block) {
+    return split_evenly((range){0, work->panel_count}, work->column_blocks, column_block);
+}
 
 INLINE int64_t columns_of(const partition *work, int64_t panel) {
     return piece_of(work->contract->columns.size, work->panel_columns, panel).count;
@@ -213,7 +234,7 @@ static block next_block(const partition *work, block now) {
     now.depth = range_after(now.depth, contract->depth.count);
     if (now.depth.count == 0) {
         now.depth = piece_of(contract->depth.count, contract->block_depth, 0);
-        now.panels = range_after(now.panels, work->panel_count);
+        now.panels = now.next_panels;
     }
     return now;
 }
@@ -257,6 +278,13 @@ static void prefetch_b(const partition *work, const block *next, int64_t count, 
         else
             queue_rows(&memory->prefetches, start, across, columns.count, run->length * step);
     }
+}
+
+static void prefetch_next_product(const first_block *next, int64_t count, int64_t index,
+                                  prefetch_list *list) {
+    range lines = split_evenly((range){0, next->panel_bytes / CACHE_LINE}, count, index);
+    queue_rows(list, next->start + lines.first * CACHE_LINE, next->panel_stride, next->panels,
+               lines.count * CACHE_LINE);
 }
 
 // Sets up the prefetches of row tile `index` of `count`, for the microkernel for few rows. Only the
@@ -317,10 +345,12 @@ static void multiply_block(const partition *work, const block *now, workspace *m
     for (int64_t row_tile = 0; row_tile < row_tiles; row_tile++, tile.rows += tile.row_count) {
         tile.row_count = height + (row_tile < taller);
         clear_prefetches(&memory->prefetches);
-        if (contract->prefetches_rows && row_tile + 1 < row_tiles)
+        if ((contract->prefetches_rows || now->has_cold_rows) && row_tile + 1 < row_tiles)
             prefetch_rows(&memory->prefetches, &tile, tile.rows + tile.row_count,
                           height + (row_tile + 1 < taller), columns);
-        if (contract->prefetches_b && next.panels.count > 0)
+        if (is_last && now->next_product)
+            prefetch_next_product(now->next_product, row_tiles, row_tile, &memory->prefetches);
+        else if (contract->prefetches_b && next.panels.count > 0)
             prefetch_b(work, &next, row_tiles, row_tile, memory);
         if (contract->kind == NNC_FEW_ROWS) prefetch_stream(&tile, work, now, row_tiles, row_tile);
         tile.prefetches =
@@ -337,6 +367,25 @@ static void multiply_block(const partition *work, const block *now, workspace *m
     }
 }
 
+// Returns true if the thread pool's range for some thread ends with this task.
+static bool ends_range(const partition *work, int64_t task) {
+    int64_t tasks = work->row_blocks * work->column_blocks, threads = nnc_thread_count();
+    int64_t least = tasks / threads, in_longer = tasks % threads * (least + 1);
+    return task < in_longer ? (task + 1) % (least + 1) == 0 : (task + 1 - in_longer) % least == 0;
+}
+
+// Arranges the prefetches at the two ends of a thread's share of a product.
+static void bridge_products(const partition *work, int64_t task, block *now) {
+    const nnc_contract *contract = work->contract;
+    first_block first = {(uintptr_t)prepacked_panel(work, now, now->panels.first),
+                         now->panels.count, contract->depth.count * PANEL_BYTES,
+                         min64(contract->block_depth, contract->depth.count) * PANEL_BYTES};
+    bool is_first = note_weights(&weight_history, now->b, first);
+    // Several panels give the rows enough arithmetic to hide the wait.
+    now->has_cold_rows = now->panels.count == 1 && (is_first || now->panels.first == 0);
+    if (ends_range(work, task)) now->next_product = predicted_block(&weight_history);
+}
+
 static void contract_task(const void *job, int64_t task) {
     const partition *work = job;
     const nnc_contract *contract = work->contract;
@@ -350,7 +399,7 @@ static void contract_task(const void *job, int64_t task) {
                                work->row_blocks, row_block);
     range rows = {tiles.first * TILE_ROWS, 0};
     rows.count = min64(tiles.count * TILE_ROWS, contract->rows.count - rows.first);
-    range panels = split_evenly((range){0, work->panel_count}, work->column_blocks, column_block);
+    range panels = panels_of(work, column_block);
     if (HAS_CODES(contract) && contract->kind == NNC_DOT)
         return multiply_by_dots(work, &batch, rows, panels);
     list_rows(work, &batch, rows, memory->rows);
@@ -361,6 +410,9 @@ static void contract_task(const void *job, int64_t task) {
         .panels = {panels.first, contract->kind == NNC_FEW_ROWS ? 1 : panels.count},
         .row_count = rows.count,
     };
+    if (column_block + 1 < work->column_blocks || row_block + 1 < work->row_blocks)
+        now.next_panels = panels_of(work, (column_block + 1) % work->column_blocks);
+    if (streams_weights(contract)) bridge_products(work, task, &now);
     for (; now.panels.count > 0; now.panels = range_after(now.panels, end_of(panels))) {
         now.depth = piece_of(contract->depth.count, contract->block_depth, 0);
         for (; now.depth.count > 0; now.depth = range_after(now.depth, contract->depth.count)) {
@@ -369,6 +421,32 @@ static void contract_task(const void *job, int64_t task) {
             multiply_block(work, &now, memory);
         }
     }
+}
+
+// Cuts a deep product with packed weights into bands of rows that fit the L2 cache, and each band
+// into a task for each panel. A thread then keeps the same rows from layer to layer, while the
+// weights stream past them. Reading rows that another core has just written is slower than reading
+// weights, which are prefetched. Returns false if the product does not suit that.
+static bool partition_into_bands(partition *work) {
+    // With fewer rows to a band, memory cannot supply the weights at the rate of the arithmetic.
+    // A band of half as many is still better than an idle core.
+    enum { BAND_ROWS = 48, MIN_DEPTH = 256, TASKS_PER_THREAD = 4 };
+    const nnc_contract *contract = work->contract;
+    int64_t rows = contract->rows.count, most = rows / BAND_ROWS, threads = nnc_thread_count();
+    if (!streams_weights(contract) || contract->depth.count < MIN_DEPTH || most < 2) return false;
+    int64_t bytes = rows * contract->depth.count * REAL_BYTES, cache = nnc_cache_bytes();
+    int64_t bands = ceil_div(bytes, cache / 2);
+    if (bands < work->row_blocks) bands = work->row_blocks;
+    bands = min64(ceil_div(bands, threads) * threads, most);
+    if (bands > threads) bands -= bands % threads;
+    if (bytes / bands > cache * 3 / 4) return false;
+    for (; bands < 2 * most; bands++) {
+        int64_t tasks = bands * work->panel_count;
+        if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads) break;
+    }
+    if (ceil_div(rows, bands) > NNC_MAX_BLOCK_ROWS - TILE_ROWS) return false;
+    work->row_blocks = bands, work->column_blocks = work->panel_count;
+    return true;
 }
 
 // Halves the blocks until every thread has a few tasks, so that one slow core does not delay the
@@ -422,7 +500,7 @@ EXPORTED int VARIANT(contract)(const nnc_contract *contract, char *const *operan
     work.panel_count = ceil_div(contract->columns.size, work.panel_columns);
     work.row_blocks = ceil_div(contract->rows.count, contract->block_rows);
     work.column_blocks = ceil_div(work.panel_count, contract->block_columns / work.panel_columns);
-    partition_for_threads(&work);
+    if (!partition_into_bands(&work)) partition_for_threads(&work);
     nnc_parallel_for(contract->batch.count * work.row_blocks * work.column_blocks, contract_task,
                      &work);
     return NNC_OK;

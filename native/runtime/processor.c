@@ -36,13 +36,17 @@ bool nnc_has_feature(const char *name) {
     return false;
 }
 
-int64_t nnc_cache_bytes(void) {
+static int64_t cache_bytes = 512 << 10;
+
+// Kernels ask often, and sysconf may run an instruction that a virtual machine must emulate.
+__attribute__((constructor)) static void find_cache_bytes(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-    if (reported > 0) return reported;
+    if (reported > 0) cache_bytes = reported;
 #endif
-    return 512 << 10;
 }
+
+int64_t nnc_cache_bytes(void) { return cache_bytes; }
 
 // Two cores of a Xeon wrote 30 MB at 47 GB/s with non-temporal stores, and at 16 to 38 GB/s with
 // ordinary ones. An EPYC's last-level cache is so fast that non-temporal stores took three times as
