@@ -33,7 +33,7 @@ def test_examples(page, monkeypatch):
     run_examples(page)
 
 
-@pytest.mark.parametrize("page", ["tutorial", "layers", "pytorch"])
+@pytest.mark.parametrize("page", ["tutorial", "layers", "pytorch", "onnx-export"])
 def test_examples_that_write_files(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")

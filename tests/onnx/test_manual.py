@@ -48,6 +48,9 @@ def test_fine_tuning(ranking, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", ["fine_tune_minilm.py", "--steps=15", f"--output={tmp_path}"])
     runpy.run_path(str(EXAMPLES / "fine_tune_minilm.py"), run_name="__main__")
-    first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert "48 of 48 answers are the same" in printed
+    assert float(re.findall(r"at most (\S+)", printed)[0]) < 1e-4
     assert last < first / 3
-    assert "head.weight" in nnc.load(tmp_path / "model.yaml").parameters
+    assert "head.weight" in nnc.load(tmp_path / "model.onnx").parameters

@@ -281,6 +281,13 @@ def language_model():
     return graph, {"ids": np.array([[3, 159, 0], [7, 7, -1]])}
 
 
+def test_norm_takes_its_narrow_scale_again(path):
+    graph = nnc.Graph()
+    scale = graph.parameter("scale", noise(8).astype("float16")).astype("float32")
+    graph.output("y", cmd.rmsnorm()(graph.input("x", ["n", 8]), scale))
+    assert commands(check(graph, path, {"x": noise(2, 8)})) == commands(graph)
+
+
 def test_lora(path):
     graph, feed = language_model()
     tuned = nnc.lora(graph, ["w"], rank=2, dropout=0.5)

@@ -35,7 +35,8 @@ def scale_or_bias(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
     for command, slot in ((cmd.mul(), "scale"), (cmd.add(), "bias")):
         for first, operand in matcher.commuted(y, command):
             node = matcher.producer(first)
-            if not (node and operand.variable and matcher.has_one_reader(first)):
+            (stored,) = matcher.inputs(operand, cmd.datatype_conversion) or [operand]
+            if not (node and stored.variable and matcher.has_one_reader(first)):
                 continue
             if not isinstance(node.operation, NormOverAxes | cmd.gemm):
                 continue

@@ -1,4 +1,4 @@
-"""Branches and loops. A scan is a Loop too, since a Scan fails on an empty sequence."""
+"""Branches and loops. A scan is a Loop too, since only that operator can stop early."""
 
 from __future__ import annotations
 
