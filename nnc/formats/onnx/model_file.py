@@ -31,7 +31,7 @@ _DTYPES = {
     ): each
     for each in DType
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES: dict[DType, int] = {dtype: code for code, dtype in _DTYPES.items()}
 # The lists that hold values where there is no `raw_data`. All other dtypes are in `int32_data`.
 _LISTS = {
     DType.FLOAT32: "float_data",

@@ -319,6 +319,23 @@ def test_quantized_weights_stay_small(path, options, share, operator):
     check(nnc.quantize(graph, **options), path, feed, tolerance=1e-3)
     assert path.stat().st_size < share * size
     assert operator in operators(path)
+    assert onnx.load(path).opset_import[0].version == (21 if operator == "DequantizeLinear" else 14)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_decoder_splits_its_bytes_and_joins_them_again(path, dtype):
+    graph, rng = nnc.Graph(), np.random.default_rng(0)
+    codes, zero = (rng.integers(0, 256, shape).astype(dtype) for shape in ((5, 41), (5, 3)))
+    arrays = {"codes": codes, "scale": noise(5, 3) / 256, "zero": zero}
+    table = cmd.dequantize(group=16)(*(graph.constant(*each) for each in arrays.items()))
+    x = cmd.index_select()(table, graph.input("ids", ["n"], "int64")) + graph.add_state("s", [41])
+    graph.output("y", cmd.gemm(transpose_b=True)(x, table))
+    feed, state = {"ids": np.array([4, 1])}, {"s": np.zeros(41, np.float32)}
+    session, again = exported(graph, path), nnc.load(path)
+    expected = graph.compile().session().run(feed)["y"].numpy()
+    for found in (run(session, feed | state), again.compile().run(feed | state)):
+        np.testing.assert_allclose(np.asarray(found["y"]), expected, 1e-5, 1e-5)
+    assert (operators(path).count("MatMulNBits"), commands(again).count("gemm")) == (2, 1)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

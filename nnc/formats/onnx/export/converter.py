@@ -22,6 +22,7 @@ from nnc.core.errors import Error, ParameterError
 from nnc.core.shapes import Spec
 from nnc.formats.onnx.export.emitter import Emitter, OnnxValue, Operand
 from nnc.ir.control import OpenBody
+from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 
@@ -51,8 +52,9 @@ def converts(*kinds: type[Operation], widens: bool = True) -> Callable[[F], F]:
 class Op(Emitter):
     """Converts nodes, and has the compositions that many converters need."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, function: Function, opset: int) -> None:
         super().__init__(opset)
+        self.function = function
         self.values: dict[Value, OnnxValue] = {}
         self.producers: dict[Value | None, Node] = {}
         self.refused: dict[str, list[str]] = {}

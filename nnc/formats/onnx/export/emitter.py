@@ -115,6 +115,10 @@ class OnnxNode(NamedTuple):
     outputs: Sequence[OnnxValue]
     attributes: dict[str, Any]
 
+    @property
+    def bodies(self) -> list[OnnxGraph]:
+        return [each for each in self.attributes.values() if isinstance(each, OnnxGraph)]
+
 
 @dataclasses.dataclass(eq=False)
 class OnnxGraph:
@@ -124,18 +128,35 @@ class OnnxGraph:
     nodes: list[OnnxNode] = dataclasses.field(default_factory=list)
     outputs: list[OnnxValue] = dataclasses.field(default_factory=list)
 
+    def values_read(self) -> Iterator[OnnxValue]:
+        yield from self.inputs
+        for node in self.nodes:
+            yield from filter(None, node.inputs)
+            for body in node.bodies:
+                yield from body.values_read()
+        yield from self.outputs
+
+    def prune(self, live: set[OnnxValue | None] | None = None) -> None:
+        """Drops the nodes that no output needs. A body adds what it reads to the outer `live`."""
+        live = set() if live is None else live
+        live.update(self.outputs)
+        kept = []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                kept.append(node)
+                live.update(node.inputs)
+                for body in node.bodies:
+                    body.prune(live)
+        self.nodes = kept[::-1]
+
 
 class Emitter:
     def __init__(self, opset: int) -> None:
-        self.opset = self.needed_opset = opset
+        self.opset = opset
         self.graph = OnnxGraph()
         self.dimensions = ChainMap[str, OnnxValue]()
         """The int64 scalar that holds each named dimension."""
         self._emitted = ChainMap[Hashable, list[OnnxValue]]()
-
-    def require(self, opset: int) -> None:
-        """Notes that the model needs `opset`. If that is a later one, the export starts again."""
-        self.needed_opset = max(self.needed_opset, opset)
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> OnnxValue:
         """Adds a standard operator, and returns its first output."""

@@ -17,13 +17,12 @@ from nnc.formats.onnx.export import commands  # noqa: F401
 from nnc.formats.onnx.export.converter import Op
 from nnc.formats.onnx.export.emitter import OnnxValue, Stored
 from nnc.formats.onnx.export.model_writer import write_file
+from nnc.formats.onnx.export.opsets import LOWEST_OPSET, needed_opset
 from nnc.formats.onnx.export.serialisation import serialise
 from nnc.ir.function import Function
 from nnc.ir.states import State
 from nnc.ir.values import Kind, Value, variable_of
 
-# The first with Reshape's `allowzero`, without which a named size could not be 0.
-LOWEST_OPSET = 14
 _NAMES_SHOWN = 3
 
 
@@ -35,8 +34,8 @@ def export_model(function: Function, path: Path) -> None:
     op = _converted(function, updates, LOWEST_OPSET)
     if op.refused:
         raise GraphError(_refusal(path, op.refused))
-    if op.needed_opset > op.opset:
-        op = _converted(function, updates, op.needed_opset)
+    if (opset := needed_opset(op.graph)) > op.opset:  # some operators take another form there
+        op = _converted(function, updates, opset)
     with files.attempt("write it", path):
         model, initializers = serialise(op.graph, op.opset, path.stem)
         own_metadata.record(model, function, {value.name for value in initializers}, updates)
@@ -44,7 +43,7 @@ def export_model(function: Function, path: Path) -> None:
 
 
 def _converted(function: Function, updates: dict[str, str], opset: int) -> Op:
-    op = Op(opset)
+    op = Op(function, opset)
     for name, value in function.inputs.items():
         op.values[value] = OnnxValue(op, value.dtype, name, value.shape)
     for name, state in function.states.items():
@@ -67,6 +66,7 @@ def _converted(function: Function, updates: dict[str, str], opset: int) -> Op:
             y = op.copy(y)
         y.name = name
         op.graph.outputs.append(y.shaped(value.shape))
+    op.graph.prune()
     return op
 
 

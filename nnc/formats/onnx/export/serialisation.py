@@ -20,10 +20,8 @@ _FIELDS = {int: ("INT", "i"), float: ("FLOAT", "f"), bytes: ("STRING", "s")}
 
 
 def serialise(graph: OnnxGraph, opset: int, title: str) -> tuple[ModelProto, list[OnnxValue]]:
-    """Returns the model, and the values that it needs as initializers. It changes `graph`."""
-    live = dict.fromkeys(graph.inputs)
-    _prune(graph, live)
-    initializers = [value for value in reversed(live) if value.stored]
+    """Returns the model, and the values that it needs as initializers."""
+    initializers = [value for value in dict.fromkeys(graph.values_read()) if value.stored]
     version = max(number for first, number in _IR_VERSIONS.items() if first <= opset)
     model = ModelProto(ir_version=version, producer_name="nnc")
     writer = _Writer([*graph.inputs, *graph.outputs, *initializers])
@@ -32,20 +30,6 @@ def serialise(graph: OnnxGraph, opset: int, title: str) -> tuple[ModelProto, lis
     for domain in sorted(writer.domains - {""}):
         model.opset_import.add(domain=domain, version=1)
     return model, initializers
-
-
-def _prune(graph: OnnxGraph, live: dict[OnnxValue, None]) -> None:
-    """Drops the dead nodes, and adds the values that the others read to `live`."""
-    live.update(dict.fromkeys(graph.outputs))
-    kept = []
-    for node in reversed(graph.nodes):
-        if any(y in live for y in node.outputs):
-            kept.append(node)
-            live.update(dict.fromkeys(filter(None, node.inputs[::-1])))
-            for body in node.attributes.values():
-                if isinstance(body, OnnxGraph):
-                    _prune(body, live)
-    graph.nodes = kept[::-1]
 
 
 class _Writer:

@@ -23,6 +23,7 @@ from nnc.ir.symbols import Symbol
 
 _PATTERNS = (
     quantization.scaled_integer_product,
+    quantization.split_bytes,
     activations.gelu,
     activations.swish,
     normalization.layer_or_rms_norm,

@@ -18,7 +18,6 @@ _OPERATORS: dict[type[Forward], str] = {
 
 @converts(*_OPERATORS)
 def _same(op: Op, command: Forward, *inputs: OnnxValue) -> OnnxValue:
-    op.require(18)
     return op(_OPERATORS[type(command)], *inputs)
 
 

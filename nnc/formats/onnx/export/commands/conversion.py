@@ -19,7 +19,6 @@ def _bitcast(op: Op, command: cmd.bitcast, x: OnnxValue) -> OnnxValue:
     dtype = op.result.dtype
     if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
         return x.to(dtype)  # which keeps the bits of an integer
-    op.require(26)
     return op.node("BitCast", [x], [dtype], to=code_of(dtype))[0]
 
 

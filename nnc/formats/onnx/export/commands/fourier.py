@@ -38,7 +38,6 @@ def _dft(op: Op, command: cmd.dft, x: OnnxValue) -> OnnxValue:
 
 
 def _transform(op: Op, signal: OnnxValue, axis: int, inverse: bool) -> OnnxValue:
-    op.require(17)
     batched = op("Unsqueeze", signal, [0])  # DFT cannot transform the first axis
     if op.opset >= 20:
         return op("Squeeze", op("DFT", batched, None, axis + 1, inverse=inverse), [0])

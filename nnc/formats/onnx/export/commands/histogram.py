@@ -19,7 +19,6 @@ def _histogram(
     (count,), size = op.result.shape, dims.product(x.shape)
     x = op.reshape(x.to(DType.FLOAT64), [size])
     cells = op("Where", op("IsNaN", x), count - 1, _cells(op, command, x, edges, count))
-    op.require(16)
     zeros, ones = op.full([count], 0, DType.INT64), op.full([size], 1, DType.INT64)
     counts = op("ScatterElements", zeros, cells.to(DType.INT64), ones, reduction="add")
     names = ("ReduceMin", "ReduceMax", "ReduceSum", "ReduceSumSquare")

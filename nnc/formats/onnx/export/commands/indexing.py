@@ -49,7 +49,6 @@ def _scatter(
     updates: OnnxValue,
 ) -> OnnxValue:
     reduction = command.params["reduction"]
-    op.require({"none": 11, "add": 16, "mul": 16}.get(reduction, 18))
     # The operator runs in int64, so the range of uint64 moves down to keep its order.
     shift = 2**63 if x.dtype is DType.UINT64 and reduction in ("min", "max") else 0
     x, updates = (each + shift if shift else each for each in (x, updates))

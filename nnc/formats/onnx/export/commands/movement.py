@@ -47,7 +47,5 @@ def _pad(op: Op, command: cmd.pad, x: OnnxValue) -> OnnxValue:
         return op.pad(x, command.padding, command.value)
     if all(side == 0 for sides in command.padding for side in sides):
         return x
-    if command.mode == "wrap":
-        op.require(19)
     pads = [sides[end] for end in (0, 1) for sides in command.padding]
     return op("Pad", x, pads, mode="edge" if command.mode == "replicate" else command.mode)

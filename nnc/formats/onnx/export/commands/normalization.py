@@ -55,7 +55,6 @@ def _norm(
     if 0 in x.shape:
         return x
     if command.centres and is_last and x.dtype is DType.FLOAT32:
-        op.require(17)
         scale = scale or op.full(x.shape[axes[0] :], 1, x.dtype)
         epsilon = float(command.epsilon)
         return op("LayerNormalization", x, scale, bias, axis=from_end[0], epsilon=epsilon)

@@ -71,8 +71,6 @@ def _average_pool(op: Op, command: cmd.average_pool, x: OnnxValue) -> OnnxValue:
         return op.full(op.result.shape, 0, x.dtype)
     image, attributes = channels_first(op, command.layout, x), _attributes(op, command, x)
     sweeps, counts_padding = _covered(command, x), command.count_include_pad
-    if any(each.dilation > 1 for each in sweeps):
-        op.require(19)
     if attributes and not (command.ceil_mode and counts_padding):
         y = op("AveragePool", image, count_include_pad=counts_padding, **attributes)
         return in_layout(op, command.layout, y)

@@ -108,7 +108,6 @@ def _stored_blocks(
             )
 
         codes = _four_bits(op, codes, shape, unpacked)
-    op.require(21)
     inputs = [codes, op.expand(scale.widened(), blocks), offset and op.expand(offset, blocks)]
     return op.node("DequantizeLinear", inputs, [DType.FLOAT32], axis=axis, block_size=group)[0]
 
@@ -192,6 +191,7 @@ def _dynamic_quantize(op: Op, command: cmd.dynamic_quantize, x: OnnxValue) -> li
     is_signed, group = command.dtype == "int8", command.group
     if not is_signed and command.axis is None and x.dtype is DType.FLOAT32 and 0 not in x.shape:
         return op.node("DynamicQuantizeLinear", [x], [DType.UINT8, DType.FLOAT32, DType.UINT8])
+    shape: Shape
     # Each range includes 0, so padding changes none, and gives one to an empty row.
     if command.axis is None:
         rows, axis, shape = op.pad(op.reshape(x, [dims.product(x.shape)]), [(0, 1)]), 0, ()

@@ -6,6 +6,9 @@ matrix in every run or rounds the other operand too. So groups use its own MatMu
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +50,7 @@ class _Blocks(NamedTuple):
     """Packed like the codes. Without them, the middle code stands for 0."""
     minimums: OnnxValue | None
     """What that middle code stands for instead."""
+    bits: int
     size: int
     """The codes in a block."""
 
@@ -74,15 +78,31 @@ def _read(x: OnnxValue) -> Array:
     return x.stored.read()
 
 
-def _blocks(op: Op, matrix: _Matrix) -> _Blocks | None:
-    """A group that is longer than the longest block becomes several blocks with equal scales."""
+def _splits_bytes(op: Op) -> bool:
+    """Whether 8-bit codes become two matrices, of their high and of their low four bits.
+
+    Unless it may round the other operand, ONNX Runtime decodes all 8-bit codes in each run. Two
+    products with 4 bits take twice the arithmetic, but are many times as quick on a single row,
+    which is what a model with state usually has.
+    """
+    nodes = op.function.nodes
+    return bool(op.function.states) and not any(
+        isinstance(node.operation, cmd.dynamic_quantize) for node in nodes
+    )
+
+
+def _blocks(op: Op, matrix: _Matrix) -> list[_Blocks]:
+    """Returns terms whose sum is the matrix, or none if MatMulNBits cannot take it.
+
+    A group that is longer than the longest block becomes several blocks with equal scales.
+    """
     command, shape, codes, scale, offset = matrix
     bits, axis = command.bits, command.axis
     columns, depth = shape[1 - axis], shape[axis]
     group = command.group or depth
     fitting = [size for size in _BLOCK_SIZES if group % size == 0]
     if not fitting and group < depth:
-        return None
+        return []
     block, middle = max(fitting, default=_BLOCK_SIZES[0]), 2 ** (bits - 1)
     count, width = -(-depth // block), block * bits // 8
     groups, of_block = (columns, -(-depth // group)), np.arange(count) * block // group
@@ -98,30 +118,40 @@ def _blocks(op: Op, matrix: _Matrix) -> _Blocks | None:
 
     def code_rows() -> Array:
         rows = np.moveaxis(_read(codes), axis, 1).view(np.uint8)
-        rows = rows ^ (shift * (0x11 if bits == 4 else 1))
-        return np.pad(rows, [(0, 0), (0, count * width - rows.shape[1])])
+        padded = np.pad(rows, [(0, 0), (0, count * width - rows.shape[1])])
+        padded ^= np.uint8(shift * (0x11 if bits == 4 else 1))
+        return padded
 
-    scales, zero_points, minimums = per_block(scale), None, None
+    scales, minimums, points = per_block(scale), None, np.full((1, 1), middle)
     if offset and offset.dtype.is_float:
         minimums = per_block(offset)
         minimums = minimums if shift else (minimums + scales * middle).shaped(scales.shape)
     else:
         points = np.atleast_2d(_read(offset) if offset else 0).astype(np.int16) + shift
         if points.min() < 0 or points.max() >= 2 * middle:
-            return None
-        if (points != middle).any():
-            rows = np.broadcast_to(points if axis else points.T, groups)[:, of_block].astype(
-                np.uint8
-            )
-            packed = pack_nibbles(rows) if bits == 4 else rows
-            name = offset.name if offset else f"{codes.name}.zero_points"
+            return []
+    points = np.broadcast_to(points if axis else points.T, groups)[:, of_block].astype(np.uint8)
+
+    def term(ending: str, field: Callable[[Array], Array], factor: int) -> _Blocks:
+        """`field` takes this term's part of each code. Only a part needs packing again."""
+        own_bits, zero_points = 4 if ending else bits, None
+        if (field(points) != 2 ** (own_bits - 1)).any():
+            packed = pack_nibbles(field(points)) if own_bits == 4 else points
+            name = f"{offset.name if offset else f'{codes.name}.zero_points'}{ending}"
             zero_points = op.initializer(
-                name, DType.UINT8, Stored(packed.shape, lambda: packed), command
+                name, DType.UINT8, Stored(packed.shape, packed.view), command
             )
-    stored = op.initializer(
-        codes.name, DType.UINT8, Stored((columns, count, width), code_rows), command
-    )
-    return _Blocks(stored, scales, zero_points, minimums, block)
+        read = (lambda: pack_nibbles(field(code_rows()))) if ending else code_rows
+        stored = Stored((columns, count, block * own_bits // 8), read)
+        rows = op.initializer(codes.name + ending, DType.UINT8, stored, command)
+        return _Blocks(
+            rows, scales.scaled(factor).shaped(scales.shape), zero_points, None, own_bits, block
+        )
+
+    terms = [term("", lambda x: x, 1)]
+    if bits == 8 and _splits_bytes(op):
+        terms = [term(".high", lambda x: x >> 4, 16), term(".low", lambda x: x & 15, 1)]
+    return [terms[0]._replace(minimums=minimums), *terms[1:]]
 
 
 def quantized_product(op: Op, command: cmd.gemm) -> OnnxValue | None:
@@ -143,31 +173,33 @@ def quantized_product(op: Op, command: cmd.gemm) -> OnnxValue | None:
         and not (rounding or matrix.command.group)
     ):
         return None  # runtimes fuse the standard form of static quantisation
-    if not (blocks := _blocks(op, matrix)):
+    if not (terms := _blocks(op, matrix)):
         return None
-    (columns, count), depth, group = blocks.scale.shape, matrix.shape[depth_axis], blocks.size
-    is_rounded = rounding in (
+    (columns, count), depth, group = terms[0].scale.shape, matrix.shape[depth_axis], terms[0].size
+    is_rounded = rounding in [
         cmd.dynamic_quantize("int8", axis, group) for axis in (-1, a.ndim - 1)
-    )
+    ]
     x = op.values[a]
-    inputs = [op.values[source] if source and is_rounded else x, *blocks[:3]]
-    (y,) = op.node(
-        "com.microsoft.MatMulNBits",
-        inputs,
-        [DType.FLOAT32],
-        K=depth,
-        N=columns,
-        bits=matrix.command.bits,
-        block_size=group,
-        accuracy_level=_INT8_LEVEL if is_rounded else None,
-    )
-    y.shaped(op.result.shape)
-    if not blocks.minimums:
+    products = [
+        op.node(
+            "com.microsoft.MatMulNBits",
+            [op.values[source] if source and is_rounded else x, *term[:3]],
+            [DType.FLOAT32],
+            K=depth,
+            N=columns,
+            bits=term.bits,
+            block_size=group,
+            accuracy_level=_INT8_LEVEL if is_rounded else None,
+        )[0].shaped(op.result.shape)
+        for term in terms
+    ]
+    y = functools.reduce(operator.add, products)
+    if not (minimums := terms[0].minimums):
         return y
     # A minimum adds the same to its whole group, so it multiplies the sum of that group of `x`.
     padded = op.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, count * group - depth)])
     sums = op.reduce("ReduceSum", op.reshape(padded, (*x.shape[:-1], count, group)), [-1], False)
-    return y + op("MatMul", sums, op.swap_last(blocks.minimums))
+    return y + op("MatMul", sums, op.swap_last(minimums))
 
 
 def _dynamically_quantized(op: Op, a: Value) -> tuple[cmd.dynamic_quantize | None, Value | None]:
@@ -221,28 +253,23 @@ def quantized_lookup(op: Op, axis: int, indices: OnnxValue) -> OnnxValue | None:
         return op.reshape(op("Gather", x, indices), (*indices.shape, dims.product(x.shape[1:])))
 
     command = command.replace(axis=-1)
-    if not (blocks := _blocks(op, matrix)):
+    if not (terms := _blocks(op, matrix)):
         return decoded(op, command, op.result, picked(codes), rows(scale), offset and rows(offset))
     # A table that is tied to a product is stored once, as that needs it.
-    count, bits, group = blocks.scale.shape[1], command.bits, blocks.size
-    zero = op.tensor(2 ** (bits - 1), DType.UINT8)
-    if blocks.zero_points:
-        spec, one = Spec((*indices.shape, count), DType.FLOAT32), op.tensor(1, DType.FLOAT32)
-        unpack = cmd.dequantize(bits, length=count if bits == 4 and count % 2 else None)
-        zero = (
-            decoded(op, unpack, spec, picked(blocks.zero_points), one, None)
-            .to(DType.UINT8)
-            .shaped(spec.shape)
-        )
-    whole = Spec((*indices.shape, count * group), DType.FLOAT32)
-    y = decoded(
-        op,
-        command.replace(group=group, length=None),
-        whole,
-        picked(blocks.codes),
-        picked(blocks.scale),
-        zero,
-    )
-    if blocks.minimums:
-        y += op("Gather", picked(blocks.minimums), op.arange(count * group) / group, axis=-1)
+    count, group = terms[0].scale.shape[1], terms[0].size
+
+    def term_rows(term: _Blocks) -> OnnxValue:
+        zero = op.tensor(2 ** (term.bits - 1), DType.UINT8)
+        if term.zero_points:
+            spec, one = Spec((*indices.shape, count), DType.FLOAT32), op.tensor(1, DType.FLOAT32)
+            unpack = cmd.dequantize(term.bits, length=count if term.bits == 4 else None)
+            zero = decoded(op, unpack, spec, picked(term.zero_points), one, None)
+            zero = zero.to(DType.UINT8).shaped(spec.shape)
+        whole = Spec((*indices.shape, count * group), DType.FLOAT32)
+        decode = cmd.dequantize(term.bits, group=group)
+        return decoded(op, decode, whole, picked(term.codes), picked(term.scale), zero)
+
+    y = functools.reduce(operator.add, map(term_rows, terms))
+    if minimums := terms[0].minimums:
+        y += op("Gather", picked(minimums), op.arange(count * group) / group, axis=-1)
     return y if count * group == length else op.slice(y, -1, 0, length)

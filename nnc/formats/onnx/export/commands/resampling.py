@@ -97,10 +97,7 @@ def _resize(op: Op, command: cmd.upsample, image: OnnxValue, outputs: Shape) -> 
     if command.exclude_outside and (mode == "cubic" or command.antialias):
         attributes["exclude_outside"] = 1
     if command.antialias:
-        op.require(18)
         attributes["antialias"] = 1
-    if rule == "half_pixel_symmetric":
-        op.require(19)
     roi = None
     if command.roi:
         starts, ends = zip(*command.roi, strict=True)
@@ -108,7 +105,6 @@ def _resize(op: Op, command: cmd.upsample, image: OnnxValue, outputs: Shape) -> 
         attributes["extrapolation_value"] = float(command.extrapolation)
     attributes["coordinate_transformation_mode"] = rule
     if command.aspect != "stretch":
-        op.require(18)
         attributes |= {
             "axes": list(range(2, 2 + count)),
             "keep_aspect_ratio_policy": command.aspect,
@@ -139,7 +135,6 @@ def _regions(
         return op.full(op.result.shape, 0, x.dtype)
     if command.sampling_ratio is None:
         return op("MaxRoiPool", x, rois, pooled_shape=[height, width], spatial_scale=scale)
-    op.require(16)
     y = op(
         "RoiAlign",
         channels_first(op, layout, x),
@@ -175,7 +170,6 @@ def _grid_sample(op: Op, command: cmd.grid_sample, x: OnnxValue, grid: OnnxValue
     rank = max(count, 2)
     if len(points) != rank:
         grid = op.reshape(grid, (batch, *[1] * (rank - 1), dims.product(points), rank))
-    op.require(16 if rank == 2 else 20)
     name = mode if op.opset >= 20 or mode == "nearest" else f"bi{mode}"
     y = op("GridSample", x, grid, mode=name, padding_mode=command.padding, align_corners=aligns)
     return y if len(points) == rank else op.reshape(y, op.result.shape)

@@ -87,7 +87,6 @@ def _positions(op: Op, shape: Shape, strides: Sequence[Size], offset: Size) -> O
 
 @converts(cmd.strided_sum)
 def _strided_sum(op: Op, command: cmd.strided_sum, x: list[OnnxValue]) -> OnnxValue:
-    op.require(16)
     y = op.full([dims.product(op.result.shape)], 0, x[0].dtype)
     for term, strides, offset in zip(x, command.strides, command.offsets, strict=True):
         flat = [dims.product(term.shape)]
