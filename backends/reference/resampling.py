@@ -54,7 +54,7 @@ def _weights(taps: Filter, distances: Array) -> Array:
     return np.asarray(np.where(d <= 1, near, far))
 
 
-def taps_of(sampling: Sampling) -> _Taps:
+def _taps(sampling: Sampling) -> _Taps:
     outputs, last, taps = np.array(sampling.outputs, int), sampling.inputs - 1, sampling.filter
     positions = (np.arange(outputs.size) * sampling.step + sampling.shift) / sampling.divisor
     if rounding := sampling.in_float32:
@@ -78,7 +78,7 @@ def taps_of(sampling: Sampling) -> _Taps:
 def _upsample(command: cmd.upsample, x: Array, y: Array) -> None:
     inside = [slice(None)] * y.ndim
     for axis, sampling in samplings_of(command, x.shape, y.shape).items():
-        x = taps_of(sampling).apply(x, axis, y.shape[axis])
+        x = _taps(sampling).apply(x, axis, y.shape[axis])
         inside[axis] = slice(sampling.outputs.start, sampling.outputs.stop)
     y[...] = command.extrapolation
     y[*inside] = x[*inside]
@@ -87,7 +87,7 @@ def _upsample(command: cmd.upsample, x: Array, y: Array) -> None:
 @backward(cmd.upsample)
 def _upsample_backward(command: cmd.upsample, dy: Array, dx: Array) -> None:
     for axis, sampling in samplings_of(command, dx.shape, dy.shape).items():
-        dy = taps_of(sampling).transposed().apply(dy, axis, sampling.inputs)
+        dy = _taps(sampling).transposed().apply(dy, axis, sampling.inputs)
     dx[...] = dy
 
 

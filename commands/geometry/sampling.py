@@ -18,8 +18,8 @@ from nnc.commands.resampling import upsample
 
 HALF = Fraction(1, 2)
 # Rounding to the nearest is rounding up or down after a move by a half.
-_TIE_OFFSETS = {"round_prefer_ceil": HALF, "round_prefer_floor": -HALF}
-_UPWARDS = ("ceil", "round_prefer_floor")
+TIE_OFFSETS = {"round_prefer_ceil": HALF, "round_prefer_floor": -HALF}
+UPWARDS = ("ceil", "round_prefer_floor")
 
 
 class Filter(NamedTuple):
@@ -99,8 +99,8 @@ class Line(NamedTuple):
 
     def rounded(self, rounding: str) -> tuple[float, float, float]:
         """Returns `terms` of a line whose floor is this line's position under `rounding`."""
-        shift = self.shift + _TIE_OFFSETS.get(rounding, 0)
-        if rounding in _UPWARDS:
+        shift = self.shift + TIE_OFFSETS.get(rounding, 0)
+        if rounding in UPWARDS:
             shift += 1 - Fraction(1, math.lcm(self.step.denominator, shift.denominator))
         return Line(self.step, shift).terms()
 
@@ -162,6 +162,6 @@ def _nearest_in_float32(
     if rule not in ("asymmetric", "half_pixel", "tf_half_pixel_for_nn"):
         return None
     shift = 0 if rule == "asymmetric" else 0.5
-    offset = _TIE_OFFSETS.get(rounding, 0) - (rule == "half_pixel") * HALF
-    last_step = Float32Rounding(float(offset), rounding in _UPWARDS)
+    offset = TIE_OFFSETS.get(rounding, 0) - (rule == "half_pixel") * HALF
+    last_step = Float32Rounding(float(offset), rounding in UPWARDS)
     return Sampling(inputs, range(outputs), 1, shift, float(np.float32(scale)), None, last_step)

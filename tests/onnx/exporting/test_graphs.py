@@ -92,6 +92,10 @@ def test_windows_on_named_sizes(path):
             cmd.upsample(scale=2)(x),
             cmd.upsample(scale=0.7, mode="linear")(x),
             cmd.upsample(size=(5, 9), mode="cubic")(x),
+            cmd.upsample(scale=(0.4, 1.1))(x),
+            cmd.upsample(scale=(1.7, 1.1), mode="linear")(x),
+            cmd.upsample(size=6, mode="linear", roi=[[-0.3, 0.8], [0, 1.5]], extrapolation=7)(x),
+            cmd.upsample(size=3, mode="cubic", antialias=True, aspect="not_smaller")(x),
             cmd.group_norm(2)(x),
             cmd.reduce_var((2, 3))(x),
         )

@@ -16,9 +16,6 @@ _SINCE: dict[tuple[str, ...], int] = {
     ("GridSample",): 16,
     ("LayerNormalization",): 17,
     ("Pad", "mode", "wrap"): 19,
-    ("Resize", "antialias"): 18,
-    ("Resize", "axes"): 18,
-    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
     ("RoiAlign",): 16,
     **{
         (name, "reduction", reduction): opset
