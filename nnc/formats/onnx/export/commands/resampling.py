@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from nnc import cmd
@@ -96,7 +97,12 @@ def _scales(op: Op, command: cmd.upsample, inputs: Shape) -> list[OnnxValue]:
 
 
 def _positions(
-    op: Op, command: cmd.upsample, old: Size, new: Size, scale: OnnxValue, extent: Any
+    op: Op,
+    command: cmd.upsample,
+    old: Size,
+    new: Size,
+    scale: OnnxValue,
+    extent: Sequence[float] | None,
 ) -> OnnxValue:
     """Where each output of an axis reads, as `commands.geometry.sampling` defines that."""
     inputs, outputs = (op.tensor(size, DType.FLOAT64) for size in (old, new))
