@@ -76,13 +76,23 @@ def preamble() -> str:
     return subprocess.check_output(command, text=True)
 
 
+def is_defined(macro: str) -> bool:
+    return f"#define __{macro}__ " in preamble()
+
+
+def target_flags() -> list[str]:
+    # On Arm, gcc 12 moves loads to the top of a loop before it allocates registers. A tile
+    # of 6 by 4 vectors has only four registers to spare, so its sums would be spilled.
+    return ["-fno-schedule-insns"] if is_defined("aarch64") and not is_defined("clang") else []
+
+
 def units() -> Iterator[Any]:
-    extensions = X86_EXTENSIONS if "#define __x86_64__ " in preamble() else {}
+    extensions = X86_EXTENSIONS if is_defined("x86_64") else {}
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
         for isa, flags in {"baseline": [], **extensions}.items():
             yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
     for name, (machine, isa, flag, stem) in SOURCES["FEATURES"].items():
-        if f"#define __{machine}__ " in preamble():
+        if is_defined(machine):
             macros = [f"-DNNC_ISA={isa}", f"-DNNC_FEATURE={name}", "-DNNC_REAL_F32"]
             flags = [*extensions.get(isa, []), flag, *macros]
             yield Unit(f"{stem}_{name}", ROOT / f"cpu/{stem}.c", flags)
@@ -115,7 +125,7 @@ def included(path: Path, found: set[Path]) -> set[Path]:
 def compile_unit(unit: Any, folder: Path) -> str:
     """Return the unit's object file, which is cached by its sources, flags and compiler."""
     paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
-    command = [*compiler(), *FLAGS, *unit.flags, *users_flags(), *paths]
+    command = [*compiler(), *FLAGS, *target_flags(), *unit.flags, *users_flags(), *paths]
     text = SOURCES["checksum"](sorted(included(unit.source, set())))
     stamp = zlib.crc32(repr((command, preamble())).encode(), text)
     target = folder / f"{unit.name}-{stamp:08x}.o"

@@ -9,7 +9,7 @@ INLINE vec add_pairs(vec sum, integers a, integers b) {
 #if defined(__x86_64__)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
-    return vbfdotq_f32(sum, vreinterpretq_bf16_s32(a), vreinterpretq_bf16_s32(b));
+    return vbfdotq_laneq_f32(sum, vreinterpretq_bf16_s32(b), vreinterpretq_bf16_s32(a), 0);
 #endif
 }
 #endif
@@ -29,7 +29,7 @@ INLINE void bfloat16_product(const dot_tile *tile, int rows, int vectors, int bi
             integers pairs[TILE_VECTORS];
             EACH_VECTOR pairs[v] = (integers)load(b + v * VECTOR_BYTES);
             EACH_ROW
-                EACH_VECTOR sum[r][v] = add_pairs(sum[r][v], broadcast_word(a[r] + k), pairs[v]);
+                EACH_VECTOR sum[r][v] = add_pairs(sum[r][v], load_word(a[r] + k), pairs[v]);
         }
         EACH_ROW
             EACH_VECTOR tile->totals[r][v] = sum[r][v] + (group ? tile->totals[r] : tile->bias)[v];

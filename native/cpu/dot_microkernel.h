@@ -91,4 +91,14 @@ INLINE const char *staged_row(const dot_tile *tile, int r) {
     return row;
 }
 
-INLINE integers broadcast_word(const char *from) { return (integers){0} + *(const int32_t *)from; }
+// Loads a word of A for every lane to multiply by. NEON's instructions multiply by one lane of a
+// register, so there the word fills only the first, which saves a broadcast for each row.
+INLINE integers load_word(const char *from) {
+#ifdef __aarch64__
+    integers word;
+    __asm__("ldr %s0, %1" : "=w"(word) : "m"(*(const int32_t *)from));
+    return word;
+#else
+    return (integers){0} + *(const int32_t *)from;
+#endif
+}

@@ -26,6 +26,8 @@ INLINE words zero_extend(halves x) {
     return (words)_mm256_cvtepu16_epi32((__m128i)x);
 #elif defined(__x86_64__)
     return (words)_mm_unpacklo_epi16(_mm_cvtsi64_si128((int64_t)x), _mm_setzero_si128());
+#elif defined(__aarch64__)
+    return vmovl_u16(x);
 #else
     return __builtin_convertvector(x, words);
 #endif

@@ -22,7 +22,7 @@ typedef long long x86_integers __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 
 // `add_bytes` adds four products to each lane: of a signed byte of `a` and an unsigned one of `b`.
-// gcc 12 moves the sums between registers around VNNI's intrinsic, which assembly avoids.
+// gcc 12 moves the sums between registers around the intrinsics, which assembly avoids.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 enum { WIDEST_BYTE_CODES = 8, B_SHIFT = 0 };
 
@@ -39,7 +39,8 @@ INLINE integers add_bytes(integers sum, integers a, integers b) {
 enum { WIDEST_BYTE_CODES = 8, B_SHIFT = 128 };
 
 INLINE integers add_bytes(integers sum, integers a, integers b) {
-    return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b);
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a));
+    return sum;
 }
 #elif VECTOR_BYTES > 16
 enum { WIDEST_BYTE_CODES = 4, B_SHIFT = 0 };
@@ -62,6 +63,11 @@ INLINE integers add_shorts(integers sum, integers a, integers b) {
     sum += (integers)X86_INTEGERS(madd_epi16)((x86_integers)a, (x86_integers)b);
     __asm__("" : "+v"(sum));
     return sum;
+#elif defined(__aarch64__)
+    // The rows of a tile share this shuffle, which puts each lane's first integer in the low half.
+    int16x8_t apart = vshrn_high_n_s32(vmovn_s32(b), b, 16);
+    sum = vmlal_laneq_s16(sum, vget_low_s16(apart), (int16x8_t)a, 0);
+    return vmlal_high_laneq_s16(sum, apart, (int16x8_t)a, 1);
 #else
     return sum + (a << 16 >> 16) * (b & 0xffff) + (a >> 16) * (b >> 16);
 #endif
@@ -141,7 +147,7 @@ INLINE void integer_product(const dot_tile *tile, int rows, int vectors, int bit
                         codes[v] = part_of((words)load(b + v * VECTOR_BYTES), nibble, odd, bits);
                     EACH_ROW {
                         integers row =
-                            broadcast_word(a[r] + k + nibble * WORD_BYTES + odd * ODD_ELEMENTS);
+                            load_word(a[r] + k + nibble * WORD_BYTES + odd * ODD_ELEMENTS);
                         EACH_VECTOR
                             sum[r][v] = (widens ? add_shorts : add_bytes)(sum[r][v], row, codes[v]);
                     }

@@ -22,7 +22,8 @@ from tests.promises.process import run_python
 ISA_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-march=skylake-avx512"]}
 ADD_PAIRS = """
 #define add_pairs(sum, a, b) \\
-    ((sum) + (vec)((a) << 16) * (vec)((b) << 16) + (vec)((a) >> 16 << 16) * (vec)((b) >> 16 << 16))
+    ((sum) + ((vec)((a) << 16))[0] * (vec)((b) << 16) \\
+           + ((vec)((a) >> 16 << 16))[0] * (vec)((b) >> 16 << 16))
 """
 
 
