@@ -13,26 +13,29 @@ enum { PREFETCH_BYTES = 2048 };
 typedef void lanewise(vec *results, const vec *arguments);
 
 INLINE void apply_at(lanewise *function, int outputs, int inputs, vec *arguments, real *const *rows,
-                     int64_t column, int64_t count) {
+                     int64_t column, int64_t left) {
     vec results[NNC_LOOP_OPERANDS];
-    UNROLLED
-        for (int i = 0; i < inputs; i++) {
-            const real *from = rows[outputs + i] + column;
-            arguments[i] = count == LANES ? load(from) : load_first(from, count);
-        }
+    if (__builtin_expect(left >= LANES, 1)) {
+        UNROLLED
+            for (int i = 0; i < inputs; i++) arguments[i] = load(rows[outputs + i] + column);
+    } else {
+        UNROLLED
+            for (int i = 0; i < inputs; i++)
+                arguments[i] = load_first(rows[outputs + i] + column, left);
+    }
     // A long formula fills the processor's out-of-order window, which then cannot start the next
     // cache misses early.
     UNROLLED
         for (int i = 0; i < outputs + inputs; i++)
             __builtin_prefetch((const char *)(rows[i] + column) + PREFETCH_BYTES);
     function(results, arguments);
-    UNROLLED
-        for (int i = 0; i < outputs; i++) {
-            if (count == LANES)
-                store(rows[i] + column, results[i]);
-            else
-                store_first(rows[i] + column, results[i], count);
-        }
+    if (__builtin_expect(left >= LANES, 1)) {
+        UNROLLED
+            for (int i = 0; i < outputs; i++) store(rows[i] + column, results[i]);
+    } else {
+        UNROLLED
+            for (int i = 0; i < outputs; i++) store_first(rows[i] + column, results[i], left);
+    }
 }
 
 INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
@@ -49,10 +52,10 @@ INLINE void apply(lanewise *function, int outputs, int inputs, int arity,
         UNROLLED
             for (int i = 0; i < outputs + inputs; i++)
                 row[i] = (real *)(operands[i].data + r * operands[i].row_stride);
-        int64_t c = 0;
-        for (; c + LANES <= columns; c += LANES)
-            apply_at(function, outputs, inputs, arguments, row, c, LANES);
-        if (c < columns) apply_at(function, outputs, inputs, arguments, row, c, columns - c);
+        // The partial vector at a row's end goes through the same loop. A second copy of each
+        // formula for it would make the extension a tenth larger.
+        for (int64_t c = 0; c < columns; c += LANES)
+            apply_at(function, outputs, inputs, arguments, row, c, columns - c);
     }
 }
 
