@@ -238,7 +238,7 @@ def _start(size: int | None) -> MpiGroup:
     except (ImportError, RuntimeError) as error:
         raise RankError(
             f"this is one of {processes} that a launcher started, but they cannot work "
-            f"together without mpi4py and an MPI library: pip install 'nnc-graph[mpi]' ({error})"
+            f"together without mpi4py and an MPI library: pip install mpi4py mpich ({error})"
         ) from None
     count = MPI.COMM_WORLD.size
     # A library that does not speak the launcher's protocol makes each process a job of its own.

@@ -41,7 +41,7 @@ def write_log(path: Path, history: Sequence[Epoch]) -> None:
 
 def require_plotting(path: Path) -> None:
     if not importlib.util.find_spec("matplotlib"):
-        raise FileError(f"{path}: a plot needs matplotlib: pip install 'nnc-graph[plot]'")
+        raise FileError(f"{path}: a plot needs matplotlib: pip install matplotlib")
 
 
 def write_plot(path: Path, history: Sequence[Epoch]) -> None:

@@ -84,9 +84,9 @@ def test_a_launch_without_the_extra_is_refused(variable, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert main(["train", "unread.yaml"]) == 1
     assert "one of 4 processes" in (errors := capsys.readouterr().err)
-    assert "pip install 'nnc-graph[mpi]'" in errors
+    assert "pip install mpi4py mpich" in errors
     g = nnc.Graph()
-    with pytest.raises(nnc.RankError, match=r"nnc-graph\[mpi\]"):
+    with pytest.raises(nnc.RankError, match="pip install mpi4py mpich"):
         g.minimize(g.parameter("w", 1.0), cmd.sgd(0.1), data_parallel=True)
 
 
@@ -154,7 +154,7 @@ def test_what_a_launcher_has_announced(variables, size, monkeypatch):
     ("variable", "value", "start", "cause"),
     [
         ("PMIX_RANK", "0", "", "built without PMIx"),
-        ("PMI_RANK", "0", "sys.modules['mpi4py'] = None", "pip install 'nnc-graph[mpi]'"),
+        ("PMI_RANK", "0", "sys.modules['mpi4py'] = None", "pip install mpi4py mpich"),
         ("PALS_RANKID", "0", "", "MPI counts 1 and has not heard from it"),
         ("PALS_RANKID", "1", "", "MPI counts 1 and has not heard from it"),
     ],

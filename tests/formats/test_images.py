@@ -268,5 +268,5 @@ def test_preprocessing_is_never_guessed(read):
 
 def test_without_pillow_the_message_names_the_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(nnc.FileError, match=r"nnc-graph\[images\]"):
+    with pytest.raises(nnc.FileError, match="pip install pillow"):
         read("rgb.png")

@@ -202,4 +202,4 @@ def test_the_command_line(split, tmp_path, capsys):
             print(error)
     """)
     assert printed.startswith("(7, 3)")
-    assert printed.endswith("pip install 'nnc-graph[onnx]'")
+    assert printed.endswith("pip install onnx")

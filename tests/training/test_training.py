@@ -191,7 +191,7 @@ def test_a_plot_without_matplotlib_is_refused_before_training(cli, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     status, _, err = cli("train g.yaml --output out --plot")
     assert (status, Path("out").exists()) == (1, False)
-    assert "nnc-graph[plot]" in err
+    assert "pip install matplotlib" in err
 
 
 def test_files_that_training_did_not_write_are_not_replaced(cli):

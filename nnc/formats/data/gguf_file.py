@@ -68,9 +68,7 @@ def _read_header(path: Path, file: BinaryIO) -> Any:
     try:
         import gguf
     except ImportError:
-        raise FileError(
-            f"{path}: GGUF files need the gguf package: pip install 'nnc-graph[gguf]'"
-        ) from None
+        raise FileError(f"{path}: GGUF files need the gguf package: pip install gguf") from None
     size = os.fstat(file.fileno()).st_size
 
     def require(end: int) -> None:

@@ -50,7 +50,7 @@ class Pictures:
             )
         files = [file for path in paths for file in _images_in(path)]
         if not importlib.util.find_spec("PIL"):
-            raise FileError(f"{files[0]}: images need Pillow: pip install 'nnc-graph[images]'")
+            raise FileError(f"{files[0]}: images need Pillow: pip install pillow")
         return Pictures(files, spec, ImageForm.of(spec, preprocessing.image))
 
     def __len__(self) -> int:

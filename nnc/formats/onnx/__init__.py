@@ -54,4 +54,4 @@ def write_model(function: Function, path: Path) -> None:
 
 def _require_onnx(path: Path) -> None:
     if not importlib.util.find_spec("onnx"):
-        raise FileError(f"{path}: ONNX models need the onnx package: pip install 'nnc-graph[onnx]'")
+        raise FileError(f"{path}: ONNX models need the onnx package: pip install onnx")
