@@ -5,6 +5,7 @@ import runpy
 from setuptools import setup
 
 native = runpy.run_path("native/build.py")
+native["require_supported_python"]()
 setup(
     ext_modules=[native["EXTENSION"]],
     cmdclass={"build_ext": native["BuildNative"]},

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import runpy
 import shlex
 import subprocess
+import sys
 import sysconfig
 import zlib
 from collections.abc import Iterator
@@ -61,6 +63,30 @@ INTERFACE = [
 ]
 
 
+def require_supported_python() -> None:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        sys.exit(
+            "nnc does not run on a free-threaded Python, which lacks the limited API: install it "
+            "with an ordinary build of Python 3.11 or newer."
+        )
+
+
+def require_python_headers() -> None:
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        sys.exit(
+            "Building nnc from source needs Python's C headers, and this Python has none: install "
+            "them (python3-dev on Debian and Ubuntu, python3-devel on Fedora)."
+        )
+
+
+def announce(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+    # pip hides what a build prints, and minutes of silence look like a hang.
+    if not sys.stderr.isatty():
+        with contextlib.suppress(OSError), open("/dev/tty", "w", encoding="utf-8") as terminal:
+            print(f"\n{text}", file=terminal)
+
+
 def compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
 
@@ -73,7 +99,13 @@ def users_flags() -> list[str]:
 def preamble() -> str:
     """Return the compiler's predefined macros, which identify its version and its target."""
     command = [*compiler(), *users_flags(), "-dD", "-P", "-E", "-x", "c", os.devnull]
-    return subprocess.check_output(command, text=True)
+    try:
+        return subprocess.check_output(command, text=True)
+    except (OSError, subprocess.CalledProcessError):
+        sys.exit(
+            f"Building nnc from source needs a C compiler, and `{command[0]}` could not be run: "
+            "install gcc or clang, or name your compiler in the variable CC."
+        )
 
 
 def is_defined(macro: str) -> bool:
@@ -122,33 +154,51 @@ def included(path: Path, found: set[Path]) -> set[Path]:
     return found
 
 
-def compile_unit(unit: Any, folder: Path) -> str:
-    """Return the unit's object file, which is cached by its sources, flags and compiler."""
+def command_for(unit: Any) -> list[str]:
     paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
-    command = [*compiler(), *FLAGS, *target_flags(), *unit.flags, *users_flags(), *paths]
+    return [*compiler(), *FLAGS, *target_flags(), *unit.flags, *users_flags(), *paths]
+
+
+def object_name(unit: Any) -> str:
+    """Return a name that changes with the unit's sources, flags and compiler."""
     text = SOURCES["checksum"](sorted(included(unit.source, set())))
-    stamp = zlib.crc32(repr((command, preamble())).encode(), text)
-    target = folder / f"{unit.name}-{stamp:08x}.o"
-    if not target.exists():
-        for outdated in folder.glob(f"{unit.name}-*.o"):
-            outdated.unlink()
-        partial = target.with_suffix(".partial")
-        subprocess.run([*command, "-o", str(partial)], cwd=ROOT.parent, check=True)
-        partial.replace(target)
-    return str(target)
+    stamp = zlib.crc32(repr((command_for(unit), preamble())).encode(), text)
+    return f"{unit.name}-{stamp:08x}.o"
+
+
+def compile_unit(unit: Any, target: Path) -> None:
+    for outdated in target.parent.glob(f"{unit.name}-*.o"):
+        outdated.unlink()
+    partial = target.with_suffix(".partial")
+    subprocess.run([*command_for(unit), "-o", str(partial)], cwd=ROOT.parent, check=True)
+    partial.replace(target)
+
+
+def compile_objects(folder: Path) -> list[str]:
+    """Return every object file, and compile those that `folder` does not hold yet."""
+    objects = {folder / object_name(unit): unit for unit in units()}
+    missing = {path: unit for path, unit in objects.items() if not path.exists()}
+    if missing:
+        announce(
+            f"Compiling nnc's C code with {compiler()[0]}: {len(missing)} of {len(objects)} "
+            "units. All of them take a few minutes."
+        )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(cores) as threads:
+        list(threads.map(compile_unit, missing.values(), missing))
+    return [str(path) for path in objects]
 
 
 class BuildNative(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        require_python_headers()
         # A folder that outlasts the build makes the next one quick.
         folder = Path(os.environ.get("NNC_BUILD_DIR") or self.build_temp).resolve()
         bindings = Path(self.build_temp, "bindings.c")
         for needed in (folder, bindings.parent):
             needed.mkdir(parents=True, exist_ok=True)
+        ext.extra_objects = compile_objects(folder)
         write_bindings(bindings)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        with ThreadPoolExecutor(cores) as threads:
-            ext.extra_objects = list(threads.map(lambda unit: compile_unit(unit, folder), units()))
         ext.sources = [str(bindings)]
         self.force = True
         super().build_extension(ext)
