@@ -5,7 +5,7 @@ export NNC_BUILD_DIR := $(CURDIR)/build/objects
 
 C_SOURCES := $(wildcard native/*/*.[ch] native/cuda/*.cu*)
 EXTENSION := nnc/_native.abi3.so
-OTHER_BUILDS := test-sanitized test-races test-clang test-aarch64
+OTHER_BUILDS := test-sanitized test-races test-clang test-aarch64 test-macos
 # pip skips compiling bytecode, to save time. Python must then be allowed to cache it on first use.
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
@@ -14,7 +14,7 @@ requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
 .PHONY: demo classify chat test test-cuda $(OTHER_BUILDS) test-oldest test-package \
-	gpu-wheels gpu-check lint soak fuzz benchmark build clean
+	wheels gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
@@ -40,13 +40,20 @@ test-cuda: build .venv/.test .venv/.cuda
 
 # Runs the kernel tests on another build of the extension. docs/testing.md says what each needs.
 $(OTHER_BUILDS): test-%: .venv/.test
-	$(BIN)/python -m tests.builds $* -n auto $(ARGS)
+	$(BIN)/python -m tests.builds $* $(ARGS)
+
+test-aarch64 test-macos: .venv/.wheels
 
 # Runs the tests with the oldest release of each dependency that pyproject.toml allows.
 test-oldest: build .venv/.test .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -n auto $(ARGS)
 
-test-package: build
+# Writes the sdist and manylinux wheels to dist. docs/installing.md says what that needs.
+MACHINES ?= x86_64 aarch64
+wheels: .venv/.wheels
+	.ci/wheels dist $(MACHINES)
+
+test-package: build .venv/.wheels
 	.ci/packages
 
 # For a GPU machine without a network: run this on a machine that has one, then copy .wheels.
@@ -78,6 +85,7 @@ $(EXTENSION): .venv/.installed $(C_SOURCES) native/build.py native/sources.py
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 .venv/.installed: pyproject.toml
+	@echo "Setting up .venv and compiling nnc, which takes a few minutes the first time."
 	$(PYTHON) -m venv .venv
 	$(PIP_INSTALL) "setuptools>=77" --editable .
 	touch $@

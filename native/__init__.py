@@ -22,7 +22,9 @@ EXTENSION_PATH = str(_extension.__file__)
 ffi: Any = _extension.ffi
 lib: Any = _extension.lib
 
-if sources.checksum(sources.extension_files()) != lib.NNC_SOURCE_CHECKSUM:
+# Only a checkout can fall out of step with its extension, and only it has the CPU's sources.
+_is_checkout = (sources.ROOT / "cpu").exists()
+if _is_checkout and sources.checksum(sources.extension_files()) != lib.NNC_SOURCE_CHECKSUM:
     raise ImportError(f"nnc's C extension was built from other sources than these: {_REBUILD}")
 
 # runtime/calls.c, which lies in the same file.

@@ -144,7 +144,7 @@ else:
         return {*globals(), *_DEFERRED, *_SUBMODULES}
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BoundsError",

@@ -5,10 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.builds import emulated_arm, sanitizers
+from tests.builds import emulated_arm, macos, sanitizers
 
 ROOT = Path(__file__).parents[2]
 COPIED = [
@@ -26,6 +27,15 @@ QUANTIZED = [
     for name in ("quantized_weights", "integer_products", "processor_features")
 ]
 KERNELS = ["tests/commands", "tests/conformance", "tests/promises/test_threads.py", *QUANTIZED]
+# Emulation is too slow for all of those.
+TILE_EDGES = [
+    "tests/conformance",
+    "tests/commands/test_nodes.py::test_packed_weights_at_tile_edges",
+    "tests/commands/test_overlap.py::test_in_place_at_tile_edges",
+    "tests/commands/test_values.py::test_tile_edges",
+    "tests/commands/test_values.py::test_tile_edges_of_other_dtypes",
+    *QUANTIZED,
+]
 WATCHED = "-Og -g1 -include tests/builds/watched.h"
 
 
@@ -34,6 +44,7 @@ class Build(NamedTuple):
     flags: str = ""
     sanitizer: str | None = None
     options: tuple[str, ...] = ()
+    linker: str | None = None
 
 
 BUILDS = {
@@ -47,7 +58,7 @@ BUILDS = {
     ),
     "races": Build("gcc", f"{WATCHED} -fsanitize=thread", "tsan"),
     "clang": Build("clang"),
-    "aarch64": Build("aarch64-linux-gnu-gcc"),
+    "macos": Build(macos.COMPILER, linker=macos.LINKER),
 }
 
 
@@ -67,43 +78,52 @@ def compile_extension(build, tree):
         "CFLAGS": f"-Werror {build.flags}",
         "NNC_BUILD_DIR": str(tree.with_name("objects")),
     }
+    if build.linker:
+        settings["LDSHARED"] = build.linker
     command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
     subprocess.run(command, cwd=tree, env=os.environ | settings, check=True)
 
 
+def take_extension_from_wheel(machine, tree):
+    subprocess.run([ROOT / ".ci/wheels", tree / "dist", machine], check=True)
+    (wheel,) = tree.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extract("nnc/_native.abi3.so", tree)
+
+
 def run_tests(name, tree, arguments):
     search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
-    build, python, settings = BUILDS[name], [sys.executable], {"PYTHONPATH": search_path}
-    if name == "aarch64":
-        python = [emulated_arm.python(tree.parent)]
-    if build.sanitizer:
-        settings |= sanitizers.environment(build.sanitizer)
-        python = [*sanitizers.steady_addresses(), *python]
-    chosen = any(argument.startswith("tests/") for argument in arguments)
+    environment = os.environ | {"PYTHONPATH": search_path}
+    if not any(argument.startswith("tests/") for argument in arguments):
+        arguments = [*(TILE_EDGES if name == "aarch64" else KERNELS), *arguments]
     # pytest must not capture a sanitizer's report, which would be lost when the process dies.
-    options = ["--capture=sys", "-k", "not reference", *build.options]
-
-    def run(tests, **more):
-        command = [*python, "-m", "pytest", *options, *tests, *arguments]
-        return subprocess.call(command, cwd=tree, env=os.environ | settings | more)
-
-    status = run([] if chosen else KERNELS)
-    if name == "aarch64" and not chosen:
-        # The first processor has no dot products, and this one has those of bytes and bfloat16.
-        status = status or run(QUANTIZED, QEMU_CPU="max,sve=off,pauth=off")
-    return status
+    pytest = ["-m", "pytest", "--capture=sys", "-k", "not reference"]
+    if name == "aarch64":
+        return emulated_arm.run_on_each_processor([*pytest, *arguments], tree, environment)
+    build, python = BUILDS[name], [sys.executable]
+    if build.sanitizer:
+        environment |= sanitizers.environment(build.sanitizer)
+        python = [*sanitizers.steady_addresses(), *python]
+    command = [*python, *pytest, "-n", "auto", *build.options, *arguments]
+    return subprocess.call(command, cwd=tree, env=environment)
 
 
 def main():
     parser = argparse.ArgumentParser(
         "python -m tests.builds", description=__doc__, epilog="Other arguments go to pytest."
     )
-    parser.add_argument("name", choices=BUILDS)
+    parser.add_argument("name", choices=[*BUILDS, "aarch64"])
     parser.add_argument("--build-only", action="store_true")
     chosen, arguments = parser.parse_known_args()
     tree = ROOT / "build" / chosen.name / "checkout"
     copy_checkout(tree)
-    compile_extension(BUILDS[chosen.name], tree)
+    if chosen.name == "aarch64":
+        take_extension_from_wheel(chosen.name, tree)
+    else:
+        compile_extension(BUILDS[chosen.name], tree)
+    if chosen.name == "macos":
+        print("The extension compiles and links for arm64 macOS. It has not been run.")
+        return 0
     return 0 if chosen.build_only else run_tests(chosen.name, tree, arguments)
 
 

@@ -1,16 +1,39 @@
 """Debian's Python for AArch64 under qemu-user, unpacked into a folder and not installed."""
 
+import compileall
+import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 DEBIAN_PACKAGES = ["python3", "libstdc++6"]
 WHEELS = ["cffi", "ml_dtypes", "numpy", "pytest", "pytest-xdist", "pyyaml", "safetensors", "tqdm"]
 LAUNCHER = """#!/bin/sh
 export PYTHONPATH="$PYTHONPATH":{folder}/wheels
-export QEMU_CPU="${{QEMU_CPU:-cortex-a72}}"
 exec qemu-aarch64 -L {folder}/root -0 "$0" {folder}/root/usr/bin/python3 "$@"
 """
+# Each processor, by qemu's name for it, and the features that nnc must find there. Emulating SVE
+# and pointer authentication would only cost time.
+PROCESSORS = {"cortex-a72": (), "max,sve=off,pauth=off": ("dotprod", "bf16")}
+FEATURES = "from nnc.backends import cpu; print(cpu.backend_for().features)"
+
+
+def run_on_each_processor(arguments, tree, environment):
+    """Runs Python with `arguments` on all the processors at once, and returns the worst status."""
+    launcher = python(tree.parent)
+
+    def run(processor):
+        settings = {"cwd": tree, "env": environment | {"QEMU_CPU": processor}, "text": True}
+        found = subprocess.check_output([launcher, "-c", FEATURES], **settings).strip()
+        assert found == str(PROCESSORS[processor]), f"{processor} has the features {found}"
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run([launcher, *arguments], **output, **settings)
+        print(f"== {processor}, with the features {found}\n{done.stdout}", flush=True)
+        return abs(done.returncode)
+
+    with ThreadPoolExecutor(len(PROCESSORS)) as threads:
+        return max(threads.map(run, PROCESSORS))
 
 
 def python(folder):
@@ -19,6 +42,9 @@ def python(folder):
     if not launcher.exists():
         unpack_debian(folder / "apt", folder / "root")
         install_wheels(folder / "wheels", (folder / "root/usr/bin/python3").resolve().name)
+        # Python compiles several times faster here than under emulation.
+        for modules in (*folder.glob("root/usr/lib/python3.*"), folder / "wheels"):
+            compileall.compile_dir(modules, rx=re.compile("numpy/.*/tests/"), quiet=2)
         launcher.write_text(LAUNCHER.format(folder=shlex.quote(str(folder))))
         launcher.chmod(0o755)
     return str(launcher)
