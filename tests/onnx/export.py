@@ -13,10 +13,25 @@ import torch
 from benchmarks import exports
 
 FOLDER = Path(__file__).with_name("exports")
+
+
+class _Idioms(torch.nn.Module):
+    def forward(self, x):
+        y = x.squeeze(1) * 2
+        y[y < 0] = 0
+        return y
+
+
+def idioms(small, attention):
+    """Two plain lines, which an exporter may write as an If and as a scatter at nonzero indices."""
+    named = {"x": {0: "batch", 1: "channels", 2: "length"}}
+    return exports.Subject(_Idioms(), {"x": torch.randn(2, 1, 5)}, named, ["y"])
+
+
 SUBJECTS = [
     *((a, kind) for a in (exports.bert, exports.gpt2) for kind in ("sdpa", "eager")),
     *((a, "sdpa") for a in (exports.vit, exports.llama)),
-    *((a, "") for a in (exports.resnet50, exports.unet)),
+    *((a, "") for a in (exports.resnet50, exports.unet, idioms)),
 ]
 
 if __name__ == "__main__":

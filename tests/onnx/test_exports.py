@@ -66,6 +66,11 @@ def test_unet(path):
     check(path, {"volume": noise(1, 1, 8, 12, 16)}, {"volume": noise(2, 1, 16, 8, 8)})
 
 
+@exports("idioms")
+def test_a_squeeze_and_an_assignment_through_a_mask(path):
+    check(path, {"x": noise(2, 1, 5)}, {"x": noise(3, 1, 8)}, {"x": np.ones((4, 1, 2), "float32")})
+
+
 @exports("vit")
 def test_vit(path):
     require_fused_layers(
