@@ -60,6 +60,7 @@ FAMILIES = {
         Family(generation.quantized_generation),
         Family(divergence.divergence),
         Family(serving.serving, serving.drawn),
+        Family(serving.speech, serving.drawn_speech),
         Family(attention.attention),
         Family(recurrence.recurrence, recurrence.drawn),
         Family(activations.activations),

@@ -122,13 +122,16 @@ def _tagger(batch: int, length: int) -> LazyCase:
 
 
 def _piper(length: int) -> LazyCase:
-    feed = {
+    return _case(f"Piper, {length} phonemes", exports.piper, phonemes(length))
+
+
+def phonemes(length: int) -> Feed:
+    return {
         "input": np.random.default_rng(length).integers(3, 120, (1, length)),
         "input_lengths": np.array([length]),
         # Both scales of noise are zero, so that the runtimes' waveforms can be compared.
         "scales": np.array([0, 1, 0], np.float32),
     }
-    return _case(f"Piper, {length} phonemes", exports.piper, feed)
 
 
 def pictures(batch: int, height: int, width: int, seed: int = 0) -> np.typing.NDArray[np.float32]:

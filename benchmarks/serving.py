@@ -1,12 +1,14 @@
-"""MiniLM on a stream of requests whose shapes it has mostly not met before."""
+"""MiniLM and a voice, on streams of requests whose shapes they have mostly not met before."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -15,11 +17,11 @@ import numpy as np
 import nnc
 from benchmarks import exports
 from benchmarks.harness import PAUSE_SECONDS, Case
-from benchmarks.models import sentences
+from benchmarks.models import phonemes, sentences
 from benchmarks.runtimes import Feed, Runner, onnx_runtime
 from nnc.compiler.preparation import prepare
 
-REQUESTS, ROUNDS, CLIENTS = 200, 3, 8
+REQUESTS, SENTENCES, ROUNDS, CLIENTS = 200, 60, 3, 8
 
 
 class Served(NamedTuple):
@@ -37,25 +39,41 @@ def drawn(rng: Random) -> Iterator[Case]:
     def size(low: int, high: int) -> int:
         return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
 
-    feeds, path = [sentences(size(1, 8), size(8, 256)) for _ in range(REQUESTS)], exports.minilm()
+    feeds = [sentences(size(1, 8), size(8, 256)) for _ in range(REQUESTS)]
+    title = f"MiniLM, {REQUESTS} requests"
+    rounds = functools.partial(_rounds, exports.minilm(), sentences(2, 7), feeds)
+    alone = rounds(clients=1)
+    yield _case(f"{title}: total", alone, lambda served: served.total, 1.05)
+    yield _case(f"{title}: median", alone, lambda served: np.median(served.latencies))
+    yield _case(f"{title}: 99th percentile", alone, lambda x: np.percentile(x.latencies, 99), 1)
+    yield _case(f"{title}: total for {CLIENTS} clients", rounds(CLIENTS), lambda x: x.total)
+
+
+def speech() -> Iterator[Case]:
+    return drawn_speech(Random(0))
+
+
+def drawn_speech(rng: Random) -> Iterator[Case]:
+    """No two sentences have the same number of phonemes, so each meets first-seen sizes."""
+    feeds = [phonemes(length) for length in rng.sample(range(20, 200), SENTENCES)]
+    title = f"Piper, {SENTENCES} first-seen lengths"
+    alone = _rounds(exports.piper(), phonemes(15), feeds, clients=1)
+    yield _case(f"{title}: total", alone, lambda served: served.total, 1.05)
+    yield _case(f"{title}: median", alone, lambda served: np.median(served.latencies), 1.05)
+    yield _case(f"{title}: the first ten", alone, lambda served: sum(served.latencies[:10]))
+
+
+def _rounds(path: Path, first: Feed, feeds: list[Feed], clients: int) -> list[dict[str, Served]]:
     starts = {
         "nnc": lambda: nnc.load(path).compile().run,
         "ONNX Runtime": lambda: onnx_runtime(path),
     }
     _require_agreement(*(start() for start in starts.values()), feeds[:10])
-
-    def rounds(clients: int) -> list[dict[str, Served]]:
-        return [{n: _serve(starts[n](), feeds, clients) for n in starts} for _ in range(ROUNDS)]
-
-    alone = rounds(1)
-    yield _case("total", alone, lambda served: served.total, 1.05)
-    yield _case("median", alone, lambda served: np.median(served.latencies))
-    yield _case("99th percentile", alone, lambda served: np.percentile(served.latencies, 99), 1)
-    yield _case(f"total for {CLIENTS} clients", rounds(CLIENTS), lambda served: served.total)
+    return [{n: _serve(starts[n](), first, feeds, clients) for n in starts} for _ in range(ROUNDS)]
 
 
 def _case(
-    title: str,
+    name: str,
     rounds: list[dict[str, Served]],
     statistic: Callable[[Served], Any],
     target: float | None = None,
@@ -63,11 +81,10 @@ def _case(
     best = {
         n: functools.partial(min, [float(statistic(each[n])) for each in rounds]) for n in rounds[0]
     }
-    name = f"MiniLM, {REQUESTS} requests: {title}"
     return Case(name, best.pop("nnc"), dict(best), target=target, returns_seconds=True)
 
 
-def _serve(run: Runner, feeds: list[Feed], clients: int) -> Served:
+def _serve(run: Runner, first: Feed, feeds: list[Feed], clients: int) -> Served:
     """Times a model that has just been loaded, and has answered only one request."""
 
     def latency(feed: Feed) -> float:
@@ -75,9 +92,11 @@ def _serve(run: Runner, feeds: list[Feed], clients: int) -> Served:
         run(feed)
         return time.perf_counter() - started
 
-    prepare.cache_clear()  # so that no round profits from the shapes of an earlier one
+    # No round may profit from an earlier one's lowerings, or from the traces of its plan.
+    prepare.cache_clear()
+    gc.collect()
     time.sleep(PAUSE_SECONDS)
-    run(sentences(2, 7))
+    run(first)
     with ThreadPoolExecutor(clients) as threads:
         started = time.perf_counter()
         latencies = list(threads.map(latency, feeds))
