@@ -137,8 +137,9 @@ def _cycles(mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant
     columns = mapping.columns.size
     height = smaller(rows, registers.tile_rows)
     if mapping.kind == lib.NNC_INNER:
-        width = smaller(columns, smaller(registers.tile_vectors, registers.lanes))
-        panels = ceil_div(columns, width)
+        most = min(registers.tile_vectors, registers.lanes)
+        width: float = smaller(columns, most)
+        panels = ceil_div(columns, most)
         run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
         # Both operands need unaligned loads, and every sum ends by adding up its lanes.
         step = larger(larger(0.7 * height * width, height + width), 4)

@@ -165,7 +165,7 @@ def tracer_for(request: Request, declared: Command, outputs: Hashable) -> Tracer
     backend, _, inputs, constants, wanted, is_in_place = request
     if not (backend.is_traceable and is_built_in(type(declared.forward))):
         return None
-    kinds = tuple(x and (type(x), len(x.shape), x.dtype) for x in (*inputs, *wanted))
+    kinds = tuple(x and (type(x) is Layout, len(x.shape), x.dtype) for x in (*inputs, *wanted))
     weights = tuple((position, inputs[position]) for position in constants)
     key = backend, declared, outputs, kinds, weights, is_in_place
     return _tracers.setdefault(key, Tracer(declared.names_sizes))

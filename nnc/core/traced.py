@@ -87,7 +87,8 @@ def _arithmetic(
         value = function(plain, self.value) if reflected else function(self.value, plain)
         if needs_integers and type(value) is not int:
             raise UntraceableError
-        return self.trace.compute(opcode, *((other, self) if reflected else (self, other)), value)
+        a, b = (other, self) if reflected else (self, other)
+        return self.trace.compute(opcode, a, b, value)
 
     return apply
 
@@ -113,7 +114,7 @@ class Traced:
         self.trace, self.register, self.value = trace, register, value
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Makes `isinstance` take this for a number, as shape rules must."""
         return type(self.value)
 
@@ -195,14 +196,14 @@ def value_of(number: Any) -> Any:
 
 def smaller(a: Number, b: Number) -> Number:
     """`min(a, b)`, without a guard on which of them that is."""
-    if type(a) is Traced or type(b) is Traced:  # type: ignore[comparison-overlap]
+    if type(a) is Traced or type(b) is Traced:
         return cast(Number, _extreme(lib.NNC_SMALLER, min, a, b))
     return b if b < a else a
 
 
 def larger(a: Number, b: Number) -> Number:
     """`max(a, b)`, without a guard on which of them that is."""
-    if type(a) is Traced or type(b) is Traced:  # type: ignore[comparison-overlap]
+    if type(a) is Traced or type(b) is Traced:
         return cast(Number, _extreme(lib.NNC_LARGER, max, a, b))
     return b if b > a else a
 
@@ -244,7 +245,7 @@ class _Range:
 
 def range_of(start: int, stop: int, step: int = 1) -> range:
     """`range(start, stop, step)`, without guards that its ends stay the same."""
-    if Traced in (type(start), type(stop), type(step)):
+    if type(start) is Traced or type(stop) is Traced or type(step) is Traced:
         return cast(range, _Range(start, stop, step))
     return range(start, stop, step)
 
