@@ -4,7 +4,8 @@ Commands are lowered for exact shapes, so a node cannot be prepared before the s
 are known. The level of a dimension is the length of the longest chain of dimensions that must be
 read before it. One stage computes all dimensions of a level, so there are as few stages as
 possible. Each computes only what its dimensions need. The last stage has all the rest, including
-every write to a variable, and so a size that is refused changes nothing.
+every write to a variable, and so a size that is refused changes nothing. Earlier stages may append
+to a state, which leaves its old contents as they are.
 
 A branch or loop whose shapes vary as it runs belongs to no stage. The host runs it between two.
 """
@@ -61,10 +62,14 @@ def split_into_stages(function: Function) -> list[Stage]:
         own = function.with_nodes(nodes)
         on_host = [value for node in level for value in host_operands(node)]
         if level:
-            made = (v for n in nodes if not n.operation.is_view for v in n.results)
+            made = [v for n in nodes if not n.operation.is_view for v in n.results]
             kept = dict.fromkeys([*wanted, *(value for value in made if value in read_later)])
-            outputs = {str(position): value for position, value in enumerate(kept)}
-            own = dataclasses.replace(function.returning(), nodes=nodes, outputs=outputs)
+            appends = {v: function.aliases[v] for v in made if v in function.aliases}
+            returned = (value for value in kept if value not in appends)
+            outputs = {str(position): value for position, value in enumerate(returned)}
+            own = dataclasses.replace(
+                function.returning(), nodes=nodes, outputs=outputs, aliases=appends
+            )
         released = [value for value in (*carried, *on_host) if value not in read_later]
         read_later.update(carried, on_host)
         # A carried value may have to be copied, and a copy is lowered from its spec.

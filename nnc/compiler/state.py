@@ -10,8 +10,8 @@ There are three ways, of which the first that applies is taken:
   refused run must leave the state as it was.
 - Any other update becomes an extra output of the function, which then replaces the state.
 
-A function with computed dimensions always takes the last way. Its shapes, and whether they will be
-refused, are known only part of the way through a run.
+In a function that runs in stages, any stage may append. Only the last may overwrite, since each
+stage's sizes can still be refused.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from nnc import cmd
 from nnc.backends.base import Backend
 from nnc.commands.framework.base import Command, is_built_in
 from nnc.commands.indexing import Scatter
+from nnc.compiler.stages import host_operands, split_into_stages
 from nnc.core.layout import Layout
-from nnc.ir.dimensions import definitions
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, last_uses, view_roots
@@ -100,11 +100,14 @@ class _InPlace:
         self._nodes, self._roots = function.nodes, view_roots(function.nodes)
         self._last_uses = last_uses(function.nodes, function.results)
         self._last_refusal = _last_refusal(function.nodes)
-        is_staged = bool(definitions(function.nodes))
+        stages = split_into_stages(function)[:-1]
+        self._early = {v for stage in stages for node in stage.function.nodes for v in node.results}
+        # A loop that the host drives may hand on a state's own tensor as its result.
+        self._early.update(v for s in stages for node in s.then for v in host_operands(node))
         self._producers = {
             value: index
             for index, node in enumerate(function.nodes)
-            if not (is_staged or node.operation.is_view) and _is_our_own(node.operation, backend)
+            if not node.operation.is_view and _is_our_own(node.operation, backend)
             for value in node.results
         }
 
@@ -122,13 +125,15 @@ class _InPlace:
         if index is None or not isinstance(self._nodes[index].operation, Scatter):
             return None
         grown = self._nodes[index].operands[0]
-        is_last_reader = self._last_uses.get(state, -1) < index
+        is_last_reader = self._last_uses.get(state, -1) < index and state not in self._early
         is_append = self.growing_axis(state, grown) is not None
         return grown if is_append and is_last_reader and self.may_overwrite(grown, update) else None
 
     def may_overwrite(self, state: Value, update: Value) -> bool:
         index = self._producers.get(update, -1)
         if index < max(self._last_refusal, 0) or self._last_uses.get(state, -1) != index:
+            return False
+        if state in self._early or update in self._early:
             return False
         node = self._nodes[index]
         return state.spec == update.spec and all(

@@ -15,7 +15,7 @@ from nnc.ir.values import Value
 from nnc.runtime import states
 from nnc.runtime.executor import Arguments, Executor
 
-# Runs a plan's function, and returns its outputs followed by the updates that are not in place.
+# Runs a plan's function, and returns its outputs followed by the states' new tensors.
 Execute: TypeAlias = Callable[[Arguments, Stream | None], list[Tensor]]
 
 
@@ -70,18 +70,6 @@ class Session:
         self._require_whole()
         executor = self._executor
         tensors = self._tensors or executor.initial_state(inputs)
-        appended = {}
-        if any(slot.alias is not None for slot in executor.states):
-            executable = executor.executable_for_arguments(inputs | tensors)
-        for slot in executor.states:
-            if slot.alias is not None and slot.growing_axis is not None:
-                value, layout = slot.state.value, executable.aliases[slot.alias]
-                try:
-                    tensors[value] = states.with_room(tensors[value], layout.nbytes)
-                except Error as error:
-                    raise error.within(f"state {value.name!r}") from None
-                appended[value] = Tensor(tensors[value].storage, layout, 0, True)
-
         # An append writes only behind the old contents, so only an overwrite can leave a mixture.
         self._is_torn = executor.overwrites_state
         try:
@@ -95,6 +83,7 @@ class Session:
         replaced = {
             s.state.value: results[s.output] for s in executor.states if s.output is not None
         }
+        appended = dict(zip(reversed(executor.appends), reversed(results), strict=False))
         self._tensors, self._is_torn = tensors | appended | replaced, False
         return results
 

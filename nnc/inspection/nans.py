@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,12 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
     tracer = ProvenanceTracer(plan)
     aliases = _aliases(plan.nodes)
     infinities: dict[Value | None, str] = {}  # for each symbol with one, where it began
-    for task, symbol, value in _values(plan, runner, inputs or {}):
+    for step in _values(plan, runner, inputs or {}):
+        if isinstance(step, int):
+            if found := _search_bodies(runner, step, tracer):
+                return found
+            continue
+        task, symbol, value = step
         if not symbol.dtype.is_float or np.isfinite(array := _on_host(value)).all():
             continue
         name, read = tracer.name(symbol), task.node.operands if task else []
@@ -86,13 +91,27 @@ def find_nan(subject: Graph | Plan, inputs: Mapping[str, Any] | None = None) -> 
         if task is None:
             return FirstNaN(name, _kind(symbol, plan.graph), None, index, int(nans.sum()), infinity)
         command = tracer.within(task.path).of(task.node).command
-        inside = tuple(_place(node, role, runner, tracer) for node, role in task.path)
+        inside = tuple(
+            _place(node, role, runner.rounds.get(node.results[0]), tracer)
+            for node, role in task.path
+        )
         return FirstNaN(name, "node", command, index, int(nans.sum()), infinity, inside)
     return None
 
 
-def _place(node: Node, role: str, runner: NodeRunner, tracer: ProvenanceTracer) -> str:
-    if (finished := runner.rounds.get(node.results[0])) is not None:
+def _search_bodies(runner: NodeRunner, task: int, tracer: ProvenanceTracer) -> FirstNaN | None:
+    """Searches each run of a body of a branch or a loop that the host drives."""
+    node = runner.host_node(task)
+    for call, body, feed in runner.body_calls(task):
+        if found := find_nan(body, feed):
+            finished = call.rounds if isinstance(node.operation, Loop) else None
+            return replace(found, inside=(_place(node, call.role, finished, tracer), *found.inside))
+    return None
+
+
+def _place(node: Node, role: str, finished: int | None, tracer: ProvenanceTracer) -> str:
+    """`finished` counts the rounds, if `node` is a loop."""
+    if finished is not None:
         role = f"round {finished}" if role == "body" else f"the test before round {finished}"
     return f"{node.operation.title} {tracer.name(node.results[0])!r}, {role}"
 
@@ -121,8 +140,11 @@ def _aliases(nodes: Sequence[Node]) -> dict[Value, list[Value]]:
 
 def _values(
     plan: Plan, runner: NodeRunner, inputs: Mapping[str, Any]
-) -> Iterator[tuple[Task | None, Value, Tensor]]:
-    """Yields the run's inputs, weights and states, then runs each node and yields its outputs."""
+) -> Iterator[tuple[Task | None, Value, Tensor] | int]:
+    """Yields the run's inputs, weights and states, then runs each node and yields its outputs.
+
+    Before the outputs of a branch or a loop that the host drives, it yields that task's number.
+    """
     source = plan.executor.source
     first_contents = {state.value: state.initial for state in source.states.values()}
     read = (symbol for node in source.nodes for symbol in node.inputs)
@@ -134,6 +156,8 @@ def _values(
         elif symbol and (initial := first_contents.get(symbol)) is not None:
             yield None, symbol, initial
     for index, _, _ in runner.walk():
+        if index in runner.on_host:
+            yield index
         for symbol, value in runner.run(index).items():
             yield runner.executable.tasks[index], symbol, value
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,9 +12,14 @@ from nnc.backends.program import Program, last_error
 from nnc.commands.indexing import Scatter
 from nnc.core.tensor import Tensor
 from nnc.execute import cmd_exec
+from nnc.graph.graph import Graph
 from nnc.graph.plan import Plan
+from nnc.ir.emitter import NameSupply
+from nnc.ir.function import Function
+from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 from nnc.native import CData, ffi, lib
+from nnc.runtime.host_control import BodyCall
 
 _IN_PLACE = (cmd.concat, Scatter)
 
@@ -23,7 +30,7 @@ class NodeRunner:
     def __init__(
         self, plan: Plan, inputs: Mapping[str, Any], sizes: Mapping[str, int] | None = None
     ) -> None:
-        rehearsal = plan.rehearsal(inputs, sizes)
+        self._plan, rehearsal = plan, plan.rehearsal(inputs, sizes)
         self.executable, self._buffers, self.queue, states, self.computed_sizes, work = rehearsal
         firsts = enumerate(task.node.results[0] for task in self.executable.tasks)
         self.on_host = {task: work[value].repeat for task, value in firsts if value in work}
@@ -45,6 +52,27 @@ class NodeRunner:
             for bindings in self._bindings
         ]
         """For each program, the addresses of its buffers."""
+
+    def body_calls(self, task: int) -> Iterator[tuple[BodyCall, Plan, dict[str, Tensor]]]:
+        """If the host drives a task, yields each run of a body, with a plan and its inputs."""
+        calls: list[BodyCall] = []
+        if task in self.on_host:
+            self.on_host[task](calls.append)
+        options = self._plan.executor.options
+
+        @functools.cache
+        def plan_of(body: Function) -> Plan:
+            graph = _as_graph(body)
+            return Plan(graph, graph.outputs, graph.store, options)
+
+        for call in calls:
+            plan = plan_of(call.function)
+            yield call, plan, dict(zip(plan.inputs, call.inputs, strict=True))
+
+    def host_node(self, task: int) -> Node:
+        """The branch or the loop that one of `on_host` stands for."""
+        first = self.executable.tasks[task].node.results[0]
+        return next(node for node in self._plan.nodes if first in node.results)
 
     def restore_states(self) -> None:
         """Undoes the runs so far. Otherwise a position, say, would soon pass its table's end."""
@@ -98,3 +126,16 @@ class NodeRunner:
                 device = self._buffers[0].device
                 written[symbol] = Tensor.borrow(address, layout, device, self._buffers, False)
         return written
+
+
+def _as_graph(body: Function) -> Graph:
+    """A graph knows its values by their names, which in a body may repeat."""
+    names = NameSupply(taken := {value.name for value in body.variables})
+
+    def renamed(value: Value) -> Value:
+        taken.add(name := names.fresh(value.name) if value.name in taken else value.name)
+        return Value(name, value.spec, value.kind, origin=value.origin)
+
+    own = body.clone(lambda value: value if value.variable else renamed(value))
+    inputs, outputs = ({v.name: v for v in side.values()} for side in (own.inputs, own.outputs))
+    return Graph.from_function(dataclasses.replace(own, inputs=inputs, outputs=outputs))

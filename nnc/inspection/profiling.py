@@ -7,7 +7,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter_ns
 from typing import Any
 
@@ -31,6 +31,7 @@ from nnc.ir.nodes import Node
 # Unless told how many runs to time, a profile takes about this long, within these counts.
 _BUDGET_NANOSECONDS, _FEWEST_RUNS, _MOST_RUNS = 10**9, 3, 200
 _MOST_TRACED_RUNS = 10
+_AMOUNTS = ("seconds", "flops", "moved_bytes", "calls")
 _FIGURES = ("nodes", "ms", "share", "GFLOP/s", "GB/s")
 
 
@@ -147,9 +148,19 @@ def profile(
     stamps, whole, calls = _measure(runner, rows, runs)
     medians, tracer = np.median(np.diff(stamps), axis=0) / 1e9, ProvenanceTracer(plan)
     chosen |= runner.computed_sizes
-    nodes = []
+    nodes: list[NodeTime] = []
     for row, seconds in zip(rows, medians.tolist(), strict=True):
         node, call, _, path, is_overhead = tasks[row[0]]
+        if inner := _inside_bodies(runner, row[0], tracer):
+            # They were timed apart, so they get their share of the time that the whole node took.
+            shares = np.cumsum([each.seconds for each in inner])
+            shares /= max(shares[-1], seconds)
+            start, end = stamps[:, len(nodes), None], stamps[:, len(nodes) + 1, None]
+            between = start + ((end - start) * shares).astype(np.int64)
+            stamps = np.insert(stamps, [len(nodes) + 1] * len(inner), between, axis=1)
+            parts = np.diff(shares, prepend=0) * seconds
+            nodes += [replace(n, seconds=s) for n, s in zip(inner, parts.tolist(), strict=True)]
+            seconds *= 1 - float(shares[-1])
         counted = [(calls[task], each) for task in row if (each := tasks[task].call)]
         specs = call.outputs if call and not is_overhead else [node.results[0].spec]
         nodes.append(
@@ -163,6 +174,18 @@ def profile(
             )
         )
     return Profile(nodes, whole, chosen, runner.executable.arena_bytes, stamps)
+
+
+def _inside_bodies(runner: NodeRunner, task: int, tracer: ProvenanceTracer) -> list[NodeTime]:
+    """Times the nodes in the bodies of a task that the host drives, summed over their runs."""
+    totals: dict[object, NodeTime] = {}
+    for call, body, feed in runner.body_calls(task):
+        around = f"{tracer.name(runner.host_node(task).results[0])} {call.role}"
+        for position, node in enumerate(profile(body, feed, runs=1).nodes):
+            known = totals.get(key := (call.role, position, node.name))
+            amounts = {name: getattr(node, name) + getattr(known, name, 0) for name in _AMOUNTS}
+            totals[key] = replace(node, inside=(around, *node.inside), **amounts)
+    return list(totals.values())
 
 
 def _rows(tasks: Sequence[Task]) -> list[list[int]]:

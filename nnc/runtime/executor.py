@@ -87,11 +87,14 @@ class Executor:
         )
         if options.recompute:
             optimised = recompute_activations(optimised)
-        self._options = options
+        self.options = options
         self.function, self.states = lower_states(optimised, self.backend)
         self.stages = split_into_stages(self.function)
         """Empty unless the function uses computed dimensions."""
         self.overwrites_state = any(slot.is_overwritten for slot in self.states)
+        growing = (slot.state for slot in self.states if slot.growing_axis is not None)
+        self.appends = {state.value: state.update for state in growing if state.update}
+        """The states that grow in place, with their updates. Those end the results of a run."""
         self.updated = list(map(variable_of, source.aliases.values()))
 
         operands = (value for node in (*folded, *self.function.nodes) for value in node.operands)
@@ -108,7 +111,7 @@ class Executor:
         self._store, self._queue = store, self.backend.queue(self.device)
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
-        self._stage_runner = StageRunner(self.stages, self.device, self.variant)
+        self._stage_runner = StageRunner(self.stages, self.appends, self.device, self.variant)
         self._forget_executables()
         on_new_implementation(self._forget_executables)
         if not source.dimensions:
@@ -117,7 +120,7 @@ class Executor:
 
     def variant(self, function: Function) -> Executor:
         """An executor that takes turns with this one, and so shares its working memory."""
-        other = Executor(function, self._store, self._options)
+        other = Executor(function, self._store, self.options)
         other._arenas = self._arenas
         return other
 
@@ -147,16 +150,16 @@ class Executor:
             sizes = self._specialiser.sizes(dict(layouts))
             results, self.latest = self._stage_runner.run(self._launch, tensors, sizes, stream)
             return results
-        return self._launch(self._specialisations(*layouts), tensors, addresses, stream)
+        chosen = self._specialisations(*layouts)
+        if not self.appends:
+            return self._launch(chosen, tensors, addresses, stream)
+        grown = states.make_room(tensors, self.appends, self.function.aliases, chosen.executable)
+        results = self._launch(chosen, tensors, [x.address for x in tensors.values()], stream)
+        return [*results, *(grown[update] for update in self.appends.values())]
 
     def executable_for(self, sizes: Mapping[str, int]) -> Executable:
         """All of the function as one executable. `sizes` must include the computed dimensions."""
         return self._for_row_major(sizes).executable
-
-    def executable_for_arguments(self, arguments: Arguments) -> Executable:
-        """The executable that `run` would use. The arguments must be on the device."""
-        captured = {value: variable.tensor for value, variable in self._captured.items()}
-        return self._for_tensors(arguments | self.on_device(captured)).executable
 
     def initial_state(self, inputs: Arguments, sizes: Mapping[str, int] | None = None) -> Arguments:
         """New tensors for the states, as a session's first run on `inputs` reads them."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from nnc.commands.framework import rules
@@ -26,7 +26,19 @@ from nnc.ir.values import Kind, Value
 
 
 class Runner(Protocol):
+    source: Function
+
     def run(self, arguments: dict[Value, Tensor]) -> list[Tensor]: ...
+
+
+class BodyCall(NamedTuple):
+    """One run of a body, for inspection."""
+
+    role: str
+    rounds: int
+    """How many rounds a loop has finished."""
+    function: Function
+    inputs: Sequence[Tensor]
 
 
 class _Body(NamedTuple):
@@ -50,18 +62,33 @@ class HostControl:
         ]
         self._sized = functools.lru_cache(64)(lambda *sizes: operation.sized(dict(sizes)))
 
-    def run(self, tensors: Mapping[Value, Tensor], sizes: MutableMapping[str, int]) -> list[Tensor]:
-        """Returns the node's results, and adds the sizes that those show to `sizes`."""
+    def run(
+        self,
+        tensors: Mapping[Value, Tensor],
+        sizes: MutableMapping[str, int],
+        observe: Callable[[BodyCall], None] | None = None,
+    ) -> list[Tensor]:
+        """Returns the node's results, and adds the sizes that those show to `sizes`.
+
+        `observe` is called before each run of a body.
+        """
         operation = self._sized(*[(name, sizes[name]) for name in self._names])
         sizers = {
             value: Tensor.allocate(Layout.dense((sizes[name], 0), DType.BOOL), self._device)
             for name, value in zip(self._names, self._sizers, strict=True)
         }
 
+        calls = [0] * len(self._bodies)
+
         def call(body: Function, given: list[Any]) -> list[Tensor]:
-            runner, arguments = self._bodies[operation.bodies.index(body)]
+            runner, arguments = self._bodies[index := operation.bodies.index(body)]
             pairs = zip(arguments, given, strict=True)
-            return runner.run({v: x for v, x in pairs if v.kind is Kind.INPUT} | sizers)
+            bound = {v: x for v, x in pairs if v.kind is Kind.INPUT} | sizers
+            if observe:
+                ordered = [bound[value] for value in runner.source.inputs.values()]
+                observe(BodyCall(operation.roles[index], calls[index], runner.source, ordered))
+                calls[index] += 1
+            return runner.run(bound)
 
         inputs = [None if v in self._weights else tensors[v] for v in self._node.operands]
         with error_context(f"{self._node.title}: {operation.title}"):

@@ -23,6 +23,7 @@ from nnc.ir.nodes import Node
 from nnc.ir.values import Value
 from nnc.runtime.host_control import HostControl, Runner
 from nnc.runtime.specialisation import MOST_SPECIALISATIONS, Specialisation, Specialiser
+from nnc.runtime.states import make_room
 
 Tensors: TypeAlias = dict[Value, Tensor]
 Launch: TypeAlias = Callable[[Specialisation, Tensors, list[int], Stream | None], list[Tensor]]
@@ -32,14 +33,20 @@ class HostWork(NamedTuple):
     """A branch or a loop that the host has driven."""
 
     results: Sequence[Tensor]
-    repeat: Callable[[], object]
+    repeat: Callable[..., object]
+    """Does the work again. It takes the `observe` of `HostControl.run`."""
 
 
 class StageRunner:
     def __init__(
-        self, stages: Sequence[Stage], device: str, compile_body: Callable[[Function], Runner]
+        self,
+        stages: Sequence[Stage],
+        appends: Mapping[Value, Value],
+        device: str,
+        compile_body: Callable[[Function], Runner],
     ) -> None:
-        self._stages = stages
+        """`appends` has the states that grow in place, with their updates."""
+        self._stages, self._appends = stages, appends
         self._controls = {
             node.results[0]: HostControl(node, device, compile_body)
             for stage in stages
@@ -76,12 +83,16 @@ class StageRunner:
                 computed=tuple([(name, sizes[name]) for name in stage.uses]),
             )
             executables.append(chosen.executable)
+            grown = make_room(tensors, self._appends, stage.function.aliases, chosen.executable)
+            arguments = arguments | {state: tensors[state] for state in self._appends}
             results = launch(chosen, tensors, [x.address for x in tensors.values()], stream)
             if not stage.then:
+                results += [grown[update] for update in self._appends.values()]
                 break
             if stream is not None:
                 stream.synchronize()
             known.update(zip(stage.function.outputs.values(), results, strict=True))
+            known.update(grown)
             for node in stage.then:
                 if (control := self._controls.get(first := node.results[0])) is None:
                     sizes.update(_read_dimension(node, known[first]))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from nnc.commands.communication import data_transfer
 from nnc.compiler.executable import Executable
 from nnc.compiler.state import StateSlot
 from nnc.core.creation import zeros
 from nnc.core.dims import Dim
-from nnc.core.errors import OutOfMemoryError, ShapeError
+from nnc.core.errors import Error, OutOfMemoryError, ShapeError
 from nnc.core.layout import Layout
 from nnc.core.shapes import format_shape
 from nnc.core.storage import Storage
@@ -76,6 +76,27 @@ def with_room(state: Tensor, needed: int) -> Tensor:
         return copied(state, 2 * needed)
     except OutOfMemoryError:
         return copied(state, needed)
+
+
+def make_room(
+    tensors: dict[Value, Tensor],
+    growing: Container[Value],
+    aliases: Mapping[Value, Value],
+    executable: Executable,
+) -> dict[Value, Tensor]:
+    """Moves the states in `tensors` that are too small for the executable's appends.
+
+    Returns the tensor that each append will give, in the order of `aliases`.
+    """
+    grown = {}
+    for (update, state), layout in zip(aliases.items(), executable.aliases, strict=True):
+        if state in growing:
+            try:
+                tensors[state] = with_room(tensors[state], layout.nbytes)
+            except Error as error:
+                raise error.within(f"state {state.name!r}") from None
+            grown[update] = Tensor(tensors[state].storage, layout, 0, True)
+    return grown
 
 
 def next_layout(slot: StateSlot, executable: Executable) -> Layout | None:

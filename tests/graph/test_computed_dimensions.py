@@ -218,6 +218,43 @@ def test_a_state_grows_by_a_computed_size_and_survives_a_refusal():
     assert (session.state["seen"].tolist(), session.state["runs"].item()) == ([3, 7, 11], 2)
 
 
+@pytest.mark.one_isa
+def test_states_stay_in_place_whichever_stage_updates_them(target):
+    g = nnc.Graph()
+    x, total = g.input("x", (2, "n")), g.add_state("total", (2,))
+    cache, kept = g.add_state("cache", (2, "past")), g.add_state("kept", ("m",))
+    longer = nnc.concat([cache, x], 1)  # the first stage needs this append
+    chosen = longer[longer > 0].reshape(-1, 2).sum(1)
+    g.update(cache, longer)
+    g.update(kept, nnc.concat([kept, chosen]))
+    g.update(total, total + chosen.sum())
+    g.output("chosen", chosen)
+    plan = target.compile(g)
+    assert [slot.output for slot in plan.executor.states] == [None] * 3
+    session, seen, sums = plan.session(), np.zeros((2, 0), "float32"), []
+    for step in range(12):
+        with pytest.raises(nnc.ShapeError):
+            session.run({"x": np.float32([[1], [-1]])})
+        new = np.float32([[step + 1, -1], [-2, 2 * step + 1]])
+        seen = np.concatenate([seen, new], 1)
+        sums.append(seen[seen > 0].reshape(-1, 2).sum(1))
+        assert read(session.run({"x": new})["chosen"]).tolist() == sums[-1].tolist()
+    assert session.state["cache"].tolist() == seen.tolist()
+    assert session.state["kept"].tolist() == np.concatenate(sums).tolist()
+    assert session.state["total"].tolist() == [np.concatenate(sums).sum()] * 2
+    assert nnc.profile(plan, {"x": new}, runs=1).nodes
+
+
+def test_a_state_that_a_loop_hands_on_is_not_overwritten_under_it():
+    g = nnc.Graph()
+    count = g.add_state("count", (3,), value=-1)
+    rest = nnc.while_loop(lambda r: r.sum() > 0, lambda r: r[1:], count, varying_shapes=True)
+    g.update(count, count - 1)
+    g.output("y", rest + (count - 1).sum())
+    session = g.compile().session()
+    assert [session.run()["y"].tolist() for _ in range(2)] == [[-7] * 3, [-11] * 3]
+
+
 def test_compiled_functions_trace_once_and_return_sizes():
     traces, outer = [], nnc.tensor([1.0, 0, 2])
 

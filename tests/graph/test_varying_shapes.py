@@ -128,14 +128,35 @@ def test_bodies_follow_the_weights_and_a_trainer_may_read_their_results():
     assert plan.run(feed)["y"].tolist() == [[-9, 3]]
 
 
-def test_inspection_counts_what_the_host_drives_as_one_node():
+def test_inspection_enters_a_branch_that_the_host_drives():
     def roots(x):
         return nnc.cond(x[0] > 0, lambda: nnc.sqrt(x[x != 0]), lambda: x[1:]) * 2
 
     g, feed = graph_of(roots, x=[("n",)]), {"x": np.float32([1, 0, -1])}
     found = nnc.find_nan(g, feed)
-    assert (found.command, found.index) == ("cond", (1,))
+    assert (found.command, found.index, len(found.inside)) == ("ewsqrt", (1,), 1)
     assert nnc.find_nan(g, {"x": np.float32([1, 0, 4])}) is None
     profile = nnc.profile(g, feed, runs=1)
     assert [str(node.output) for node in profile.nodes if node.command == "cond"] == ["float32[2]"]
+    assert [(n.calls, len(n.inside)) for n in profile.nodes if n.command == "ewsqrt"] == [(1, 1)]
     assert nnc.describe(g).flops is None
+
+
+def test_inspection_counts_the_rounds_of_a_loop_that_the_host_drives(tmp_path):
+    g = nnc.Graph()
+    x, w = g.input("x", ("n",)), g.parameter("w", np.float32([1]))
+
+    def shrink(rest):
+        return nnc.where(nnc.log(rest[1:] - w) > 9, 0, rest[1:] - w)
+
+    g.output("y", nnc.while_loop(lambda r: r.sum() > 0, shrink, x, varying_shapes=True))
+    # The NaN never leaves the body.
+    found = nnc.find_nan(g, {"x": np.float32([9, 9, 9, 9, 2.5])})
+    assert (found.command, found.index) == ("ewlog", (1,))
+    assert "round 2" in str(found)
+    profile = nnc.profile(g, {"x": np.float32([9, 9, 9, 9])}, runs=2)
+    assert [node.calls for node in profile.nodes if "ewlog" in node.commands] == [4]
+    assert [node.calls for node in profile.nodes if "reduce_sum" in node.commands] == [5]
+    assert profile.stamps.shape == (2, len(profile.nodes) + 1)
+    assert (np.diff(profile.stamps) >= 0).all()
+    profile.save_trace(tmp_path / "trace.json")
