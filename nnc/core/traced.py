@@ -175,7 +175,8 @@ class Traced:
 
     def bit_length(self) -> int:
         length: int = self.value.bit_length()
-        assert (1 << length) >> 1 <= abs(self) < 1 << length  # which records the guards
+        self.trace.guard(lib.NNC_NOT_BELOW, abs(self), (1 << length) >> 1)
+        self.trace.guard(lib.NNC_BELOW, abs(self), 1 << length)
         return length
 
     def _pinned(self) -> Any:
