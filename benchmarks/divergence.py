@@ -27,7 +27,7 @@ def divergence() -> Iterator[Case]:
     tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
     ids = np.array([tokenizer.encode(topics[topic]).ids[:TOKENS] for topic in TOPICS])
     original = smollm2(positions=":")
-    exact = nnc.log_softmax(original(ids), -1).numpy()
+    exact = nnc.log_softmax(_logits(original, ids), -1).numpy()
 
     def nats(predict: Any) -> float:
         """The mean KL divergence from float32."""
@@ -40,7 +40,7 @@ def divergence() -> Iterator[Case]:
         theirs = functools.partial(nats, functools.partial(llama_peer.all_logits, path))
         yield Case(
             f"SmolLM2 in {weights}: KL divergence",
-            functools.partial(nats, small),
+            functools.partial(nats, functools.partial(_logits, small)),
             {peer: theirs},
             target=1,
             returns_nats=True,
@@ -52,6 +52,10 @@ def divergence() -> Iterator[Case]:
             target=1 / 1.15,
             returns_bytes=True,
         )
+
+
+def _logits(graph: nnc.Graph, ids: Any) -> nnc.Tensor:
+    return graph.compile().run({"input_ids": ids})["logits"]
 
 
 def _tensor_bytes(path: Any) -> int:
