@@ -36,6 +36,7 @@ def main() -> int:
     # variables were inherited, they could restrict NumPy to older kernels.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path("build/torchinductor").resolve()))
     os.environ.update(AVX2_ONLY if arguments.avx2 else {})
     from benchmarks import chart, limits, tables
     from benchmarks.families import FAMILIES

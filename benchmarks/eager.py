@@ -31,10 +31,15 @@ def drawn(rng: Random) -> Iterator[Case]:
     yield _case(rng.randint(1, 24), rng.randint(8, 96), width, heads, rng.randint(1, 5))
 
 
-def _case(batch: int, context: int, width: int, heads: int, layers: int) -> Case:
+def gpt(batch: int, context: int, width: int, heads: int, layers: int) -> tuple[Any, Any]:
+    """Returns the example's model and a batch for it."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/gpt.py"))
     model = example["GPT"](VOCABULARY, context, width, heads, layers)
-    windows = np.random.default_rng(0).integers(VOCABULARY, size=(batch, context + 1))
+    return model, np.random.default_rng(0).integers(VOCABULARY, size=(batch, context + 1))
+
+
+def _case(batch: int, context: int, width: int, heads: int, layers: int) -> Case:
+    model, windows = gpt(batch, context, width, heads, layers)
     peers = {
         "PyTorch": their_step(model, heads, windows, fused=False),
         "PyTorch, fused AdamW": their_step(model, heads, windows, fused=True),
@@ -54,13 +59,14 @@ def our_step(model: Any, windows: Any) -> Contender:
     return step
 
 
-def their_step(ours: Any, heads: int, windows: Any, fused: bool) -> Contender:
+def their_step(ours: Any, heads: int, windows: Any, fused: bool, compiles: bool = False) -> Contender:
     import torch
 
     model, logits_of = _their_model(ours, heads)
     model.load_state_dict({k: torch.tensor(x.numpy()) for k, x in ours.state_dict().items()})
     parameters, batch = list(model.parameters()), torch.from_numpy(windows)
     optimizer = torch.optim.AdamW(parameters, RATE, fused=fused)
+    logits_of = torch.compile(logits_of, dynamic=False) if compiles else logits_of
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()

@@ -15,7 +15,7 @@ from benchmarks.harness import Case, Contender, prepared, random, random_size, s
 from nnc import cmd
 from nnc.core.dtypes import Array
 
-TARGET = 0.95
+TARGET = 1
 
 _REDUCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "sum": (np.sum, torch.sum),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -76,6 +77,33 @@ def resnet(depth: int) -> nn.Sequential:
     for name, part in parts.items():
         network.add_module(name, part)
     return network.eval()
+
+
+def mobilenet_v2(layers: Any) -> Any:
+    """Builds the network from the modules in `layers`, which is `torch.nn` or `nnc.nn`."""
+
+    class Shortcut(layers.Sequential):  # type: ignore[misc]
+        def forward(self, x: Any) -> Any:
+            return x + super().forward(x)
+
+    def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[Any]:
+        conv = layers.Conv2d(
+            inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False
+        )
+        return [conv, layers.BatchNorm2d(outputs), layers.ReLU6(inplace=True)]
+
+    parts, channels = unit(3, 32, 3, 2), 32
+    stages = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), strict=True)
+    for outputs, count in stages:
+        for index in range(count):
+            stride = 2 if outputs in (24, 32, 64, 160) and not index else 1
+            wide = channels if outputs == 16 else 6 * channels
+            block = unit(channels, wide, 1) if wide != channels else []
+            block += unit(wide, wide, 3, stride, wide) + unit(wide, outputs, 1)[:-1]
+            parts.append((Shortcut if index else layers.Sequential)(*block))
+            channels = outputs
+    head = layers.AdaptiveAvgPool2d(1), layers.Flatten(), layers.Linear(1280, 1000)
+    return layers.Sequential(*parts, *unit(channels, 1280, 1), *head)
 
 
 def graph_of(network: nn.Module, name: str) -> nnc.Graph:

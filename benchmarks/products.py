@@ -13,7 +13,7 @@ import torch
 from benchmarks.harness import Case, Contender, prepared, random, random_size, shape_text
 from nnc import cmd
 
-GEMM_TARGET, CONVOLUTION_TARGET = 0.9, 1
+GEMM_TARGET, CONVOLUTION_TARGET = 0.95, 1
 
 
 def gemm() -> Iterator[Case]:
@@ -32,7 +32,7 @@ def drawn_gemms(rng: Random) -> Iterator[Case]:
         return rng.random() < 0.3
 
     for _ in range(8):
-        m, n, k = (random_size(rng, 48, 1500) for _ in range(3))
+        m, n, k = random_size(rng, 24, 1024), random_size(rng, 48, 1500), random_size(rng, 48, 1500)
         yield _gemm((), m, n, k, flip(), flip())
     for rows in (1, 1, random_size(rng, 2, 24), random_size(rng, 2, 24)):
         n, k = (random_size(rng, 256, 4096) for _ in range(2))

@@ -13,30 +13,29 @@ import numpy as np
 import torch
 
 import nnc
-from benchmarks.harness import Case, random, random_size
+from benchmarks.harness import Case, LazyCase, random, random_size
 from benchmarks.runtimes import model_case
 from nnc import cmd
 
 WORDS, FEATURES, HIDDEN, TAGS, LENGTH, RATE = 5000, 128, 256, 17, 50, 1e-3
 
 
-def recurrence() -> Iterator[Case]:
+def recurrence() -> Iterator[Case | LazyCase]:
     for kind in ("LSTM", "GRU"):
         for exporter in ("TorchScript", "dynamo", "packed"):
             yield from _taggers(kind, exporter)
     yield _layer("LSTM", 100, 1, 640, 256, bidirectional=True)  # as in Kokoro's text encoder
     yield _layer("LSTM", 100, 1, 128, 128)
     yield _layer("LSTM", 100, 32, 256, 256)
-    for kind in ("LSTM", "GRU"):
-        yield _training_step(kind, 64, 32, 256)
+    yield training_step("GRU", 64, 32, 256)
 
 
-def drawn(rng: Random) -> Iterator[Case]:
+def drawn(rng: Random) -> Iterator[Case | LazyCase]:
     for kind in ("LSTM", "GRU", "RNN"):
         steps, batch = random_size(rng, 8, 200), random_size(rng, 1, 64)
         features, hidden = (random_size(rng, 32, 768) for _ in range(2))
         yield _layer(kind, steps, batch, features, hidden, bidirectional=rng.random() < 0.5)
-        yield _training_step(kind, steps, batch, hidden)
+        yield training_step(kind, steps, batch, hidden)
 
 
 class _Tagger(torch.nn.Module):
@@ -99,7 +98,12 @@ def _layer(
     )
 
 
-def _training_step(kind: str, steps: int, batch: int, hidden: int) -> Case:
+def training_step(kind: str, steps: int, batch: int, hidden: int) -> LazyCase:
+    name = f"2-layer {kind}'s training step, {steps} steps, batch {batch}, {hidden} units"
+    return LazyCase(name, lambda: _training_case(name, kind, steps, batch, hidden))
+
+
+def _training_case(name: str, kind: str, steps: int, batch: int, hidden: int) -> Case:
     ours, theirs = _pair(kind, hidden, hidden, 2)
     feed = {"x": random(steps, batch, hidden), "wanted": random(steps, batch, hidden, seed=1)}
     graph = nnc.Graph()
@@ -116,5 +120,4 @@ def _training_step(kind: str, steps: int, batch: int, hidden: int) -> Case:
         optimizer.step()
         return loss.detach()
 
-    name = f"2-layer {kind}'s training step, {steps} steps, batch {batch}, {hidden} units"
     return Case(name, lambda: plan.run(feed), {"PyTorch": their_step}, target=1.3)

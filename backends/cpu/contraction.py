@@ -188,7 +188,7 @@ def _launch(
         mapping, real.itemsize
     ):
         b, mapping = _copied(builder, b, B, mapping, real, b.dtype, dense_depth=True)
-    elif _strides_across_pages(mapping, real):
+    elif _copies_a(mapping, real):
         a, mapping = _copied(builder, a, A, mapping, real, real, dense_depth=True)
     if a.dtype is not real:
         a, mapping = _copied(builder, a, A, mapping, real, real)
@@ -291,7 +291,7 @@ def _ordered_depth(mapping: LoopMapping, real: DType) -> list[Axis]:
     return sorted(mapping.depth, key=precedence) or [single(OPERANDS)]
 
 
-def _strides_across_pages(mapping: LoopMapping, real: DType) -> bool:
+def _copies_a(mapping: LoopMapping, real: DType) -> bool:
     """Return True if A is read often, and with so long a stride that a dense copy pays."""
     elements = count(mapping.depth) * count(
         axis for axis in (*mapping.rows, *mapping.batch) if axis.strides[A]
