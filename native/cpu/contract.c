@@ -449,6 +449,39 @@ static bool partition_into_bands(partition *work) {
     return true;
 }
 
+// Estimates the cycles until the last task of a product that packs its blocks of B has ended.
+static double finishing_time(const partition *work, int64_t row_blocks, int64_t column_blocks) {
+    // Packing a panel takes as long as multiplying it by PACKING_TILES tiles of rows. Reading rows
+    // adds READING_PANELS of a panel's time. A slow core delays the end by LATENESS of a task.
+    const double PACKING_TILES = 2, READING_PANELS = 0.1, LATENESS = 0.25, TASK_CYCLES = 2000;
+    const nnc_contract *contract = work->contract;
+    int64_t tasks = contract->batch.count * row_blocks * column_blocks;
+    double tiles = ceil_div(contract->rows.count, row_blocks * TILE_ROWS) + PACKING_TILES;
+    double panels = ceil_div(work->panel_count, column_blocks) + READING_PANELS;
+    double task = tiles * panels * contract->depth.count * TILE_ROWS * TILE_VECTORS / 2;
+    return tasks == 1 ? task
+                      : (ceil_div(tasks, nnc_thread_count()) + LATENESS) * (task + TASK_CYCLES);
+}
+
+// Cuts a product whose tasks pack their own blocks of B. Cutting its rows repeats the packing, so
+// it gets few tasks, which must then divide evenly among the threads.
+static void partition_evenly(partition *work) {
+    enum { MOST_TASKS_PER_THREAD = 4 };
+    const nnc_contract *contract = work->contract;
+    int64_t threads = nnc_thread_count(), row_tiles = ceil_div(contract->rows.count, TILE_ROWS);
+    int64_t fewest_rows = work->row_blocks, fewest_columns = work->column_blocks;
+    int64_t most_columns = min64(work->panel_count, fewest_columns + 2 * threads);
+    double least = finishing_time(work, fewest_rows, fewest_columns);
+    for (int64_t columns = fewest_columns; threads > 1 && columns <= most_columns; columns++) {
+        for (int64_t each = 1; each <= MOST_TASKS_PER_THREAD; each++) {
+            int64_t rows = min64(each * threads / (contract->batch.count * columns), row_tiles);
+            if (rows < fewest_rows) rows = fewest_rows;
+            double time = finishing_time(work, rows, columns);
+            if (time < least) least = time, work->row_blocks = rows, work->column_blocks = columns;
+        }
+    }
+}
+
 // Halves the blocks until every thread has a few tasks, so that one slow core does not delay the
 // rest. Cutting rows makes more tasks read the same B, and cutting columns the same A, so blocks
 // are kept roughly square. A product of few rows has small tasks, which cost it no extra reads.
@@ -456,7 +489,7 @@ static void partition_for_threads(partition *work) {
     const nnc_contract *contract = work->contract;
     int64_t threads = nnc_thread_count(), row_tiles = ceil_div(contract->rows.count, TILE_ROWS);
     bool has_few_rows = contract->kind == NNC_FEW_ROWS;
-    int64_t tasks_per_thread = has_few_rows ? 32 : contract->b_source == NNC_B_BLOCKS ? 2 : 4;
+    int64_t tasks_per_thread = has_few_rows ? 32 : 4;
     // Every task of dot products stages its rows of A, which cutting the columns repeats.
     bool stages_rows = contract->kind == NNC_DOT;
     int64_t wanted = threads == 1 ? 1 : threads * tasks_per_thread;
@@ -500,7 +533,10 @@ EXPORTED int VARIANT(contract)(const nnc_contract *contract, char *const *operan
     work.panel_count = ceil_div(contract->columns.size, work.panel_columns);
     work.row_blocks = ceil_div(contract->rows.count, contract->block_rows);
     work.column_blocks = ceil_div(work.panel_count, contract->block_columns / work.panel_columns);
-    if (!partition_into_bands(&work)) partition_for_threads(&work);
+    if (contract->b_source == NNC_B_BLOCKS)
+        partition_evenly(&work);
+    else if (!partition_into_bands(&work))
+        partition_for_threads(&work);
     nnc_parallel_for(contract->batch.count * work.row_blocks * work.column_blocks, contract_task,
                      &work);
     return NNC_OK;

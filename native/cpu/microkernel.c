@@ -7,6 +7,10 @@
 #include "cpu/tile_epilogue.h"
 #include "shared/compensated_sum.h"
 
+// The hardware does not prefetch an A whose steps are far apart, as in a weight's gradient. So each
+// step prefetches a later one into the L1 cache, if it lasts long enough to afford the instruction.
+enum { STEPS_AHEAD = 8, MIN_VECTORS_TO_PREFETCH = 3 };
+
 INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
                                int vectors, bool lanewise, int64_t tail, nnc_dtype dtype) {
     __asm__("" : "+r"(*k)); // otherwise the compiler advances a pointer for each row
@@ -34,12 +38,18 @@ INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool
     prefetcher prefetches = tile->prefetches;
     int64_t a_step = tile->a_step, b_step = tile->b_step;
     int64_t tail = tile->column_count - (vectors - 1) * LANES;
+    // x86 has no general registers left for these. Unless they are volatile, the compiler keeps
+    // them in vector registers, and moving one from there delays a multiply-add in each step.
+    const char *volatile a_ahead = a[rows - 1] + STEPS_AHEAD * a_step;
+    volatile uint64_t pace = prefetches.pace;
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         if (tile->b_follows_runs) b = tile->b + run->b_offset;
         int64_t k = tile->a_offset + run->a_offset, left = run->length;
         if (left < 1) __builtin_unreachable();
         for (; left >= STEPS_PER_PREFETCH; left -= STEPS_PER_PREFETCH) {
+            prefetches.pace = pace;
             prefetch_next(&prefetches);
+            if (vectors >= MIN_VECTORS_TO_PREFETCH) __builtin_prefetch(a_ahead + k);
             UNROLLED
                 for (int step = 0; step < STEPS_PER_PREFETCH; step++, k += a_step, b += b_step)
                     outer_product_step(sum, a, &k, b, rows, vectors, lanewise, tail, REAL_DTYPE);
