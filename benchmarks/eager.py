@@ -59,7 +59,9 @@ def our_step(model: Any, windows: Any) -> Contender:
     return step
 
 
-def their_step(ours: Any, heads: int, windows: Any, fused: bool, compiles: bool = False) -> Contender:
+def their_step(
+    ours: Any, heads: int, windows: Any, fused: bool, compiles: bool = False
+) -> Contender:
     import torch
 
     model, logits_of = _their_model(ours, heads)

@@ -35,7 +35,7 @@ from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.traced import larger, smaller
-from nnc.native import ffi, lib
+from nnc.native import CData, ffi, lib
 
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
@@ -44,6 +44,14 @@ if TYPE_CHECKING:
 BLOCK_DEPTH = 512
 # Split-K: a long sum into few results is split, so that there is work for many cores.
 SPLIT_DEPTH, WANTED_TASKS = 4096, 32
+# With fewer than FEW_TASKS, threads would share panels of B, and each would read or pack them again.
+# Much shorter splits then pay, if they have at least SPLIT_WORK multiplications.
+FEW_TASKS, SHORT_SPLIT_DEPTH, SPLIT_WORK = 8, 384, 1 << 17
+# Up to this many rows, B is read too few times for packing to pay. A task then needs long pieces of
+# B's rows, for the hardware prefetcher to follow.
+UNPACKED_ROWS, STREAMED_COLUMNS = 12, 1024
+# A wide B is read in place this many rows at a time: few enough streams for that prefetcher.
+STREAMED_DEPTH = 32
 # Within a split, the blocks' sums are added one after another, so the rounding error grows with its
 # depth. The splits are then added in float64.
 MAX_SPLIT_DEPTH = 512 * BLOCK_DEPTH
@@ -143,13 +151,21 @@ def _choose_mapping(
 
 
 def _k_splits(mapping: LoopMapping, panel: int) -> int:
+    rows, columns, depth = count(mapping.rows), mapping.columns.size, count(mapping.depth)
     # The splits of a weight are part of its packed form, which must not depend on the rows.
-    row_blocks = 1 if mapping.is_linear_layer else ceil_div(count(mapping.rows), 256)
-    tasks = count(mapping.batch) * row_blocks * ceil_div(mapping.columns.size, panel)
-    depth = count(mapping.depth)
-    return larger(
+    row_tasks = count(mapping.batch) * (1 if mapping.is_linear_layer else ceil_div(rows, 256))
+    tasks = row_tasks * ceil_div(columns, panel)
+    splits = larger(
         smaller(WANTED_TASKS // tasks, depth // SPLIT_DEPTH), ceil_div(depth, MAX_SPLIT_DEPTH)
     )
+    if mapping.is_linear_layer or mapping.kind != lib.NNC_OUTER or depth < 2 * SHORT_SPLIT_DEPTH:
+        return splits
+    if rows <= UNPACKED_ROWS:
+        tasks = row_tasks * ceil_div(columns, STREAMED_COLUMNS)
+    work = larger(rows, UNPACKED_ROWS) * columns * depth
+    most = smaller(FEW_TASKS // tasks, smaller(depth // SHORT_SPLIT_DEPTH, work // SPLIT_WORK))
+    # A power of two keeps most numbers of cores equally busy.
+    return larger(splits, next((n for n in (8, 4, 2) if n <= most), 1))
 
 
 def _emit_split_k(
@@ -161,7 +177,7 @@ def _emit_split_k(
     """
     axis = next((i for i, size in enumerate(depth) if size >= splits), depth.index(max(depth)))
     size = depth[axis]
-    step = ceil_div(size, splits)
+    step = larger(size // splits, 1)  # the remainder runs by itself, so it should be short
     whole = size // step
     partial = builder.scratch((ceil_div(size, step), *c.shape), c.dtype)
 
@@ -188,12 +204,12 @@ def _launch(
         mapping, real.itemsize
     ):
         b, mapping = _copied(builder, b, B, mapping, real, b.dtype, dense_depth=True)
-    elif _copies_a(mapping, real):
+    elif _copies_a(mapping, real, panel):
         a, mapping = _copied(builder, a, A, mapping, real, real, dense_depth=True)
     if a.dtype is not real:
         a, mapping = _copied(builder, a, A, mapping, real, real)
     is_constant = builder.is_constant(b)
-    source = _b_source(mapping, real, panel, is_constant)
+    source = _b_source(mapping, real, registers, is_constant)
     if source == lib.NNC_B_PACKED:
         b, mapping = _packed(builder, b, mapping, real)
     elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
@@ -208,13 +224,16 @@ def _launch(
         if mapping.kind == lib.NNC_OUTER and count(mapping.rows) == 1:
             mapping = mapping._replace(kind=lib.NNC_GEMV)
         else:
-            deepest = 32  # reads B as few enough streams for the hardware prefetcher
+            deepest = STREAMED_DEPTH
     depth = even_step(count(mapping.depth), deepest, registers.lanes)
     columns = larger(block_bytes(builder) // (depth * real.itemsize) // panel, 1) * panel
     if mapping.kind == lib.NNC_GEMV:
         columns = lib.NNC_MAX_GEMV_COLUMNS
     elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
         columns = ceil_div(mapping.columns.size, panel) * panel
+    # With one block of the depth, C is not read again. Taller blocks then pack B less often.
+    is_tall = source == lib.NNC_B_BLOCKS and depth == count(mapping.depth)
+    rows = block_rows(builder, 1 if is_tall else smaller(columns, mapping.columns.size), real)
     prefetches = _prefetch_fields(builder, mapping, source, c, a, b)
     if b.dtype is not real:
         mapping = _with_stored_strides(mapping, real, b.dtype)
@@ -226,7 +245,7 @@ def _launch(
         "kind": mapping.kind,
         "b_source": source,
         "b_dtype": DTYPE_CODES[b.dtype],
-        "block_rows": block_rows(builder, smaller(columns, mapping.columns.size), real),
+        "block_rows": rows,
         "block_columns": columns,
         "block_depth": depth,
         **prefetches,
@@ -251,22 +270,26 @@ def block_rows(builder: CpuBuilder, columns: int, real: DType) -> int:
 def _prefetch_fields(
     builder: CpuBuilder, mapping: LoopMapping, source: int, c: Region, a: Region, b: Region
 ) -> dict[str, bool]:
-    """Enable prefetching for large operands that get little arithmetic, since it costs 2 to 5%."""
+    """Enable prefetching for operands that are unlikely to be in the L2 cache."""
     if mapping.kind != lib.NNC_OUTER:
         return {}
-    rows, columns, depth = count(mapping.rows), mapping.columns.size, count(mapping.depth)
+    if source == lib.NNC_B_BLOCKS:
+        return {
+            "prefetches_rows": exceed_cache(builder, a, c, times=1),
+            "prefetches_b": exceed_cache(builder, b, times=1),
+        }
+    columns, depth = mapping.columns.size, count(mapping.depth)
     reuse = MIN_REUSE * builder.library.registers(c.dtype).lanes
     thin = columns * depth < reuse * (columns + depth)
     return {
         "prefetches_rows": thin and exceed_cache(builder, a, c),
-        "prefetches_b": source == lib.NNC_B_PACKED
-        or (source == lib.NNC_B_BLOCKS and rows < reuse and exceed_cache(builder, b)),
+        "prefetches_b": source == lib.NNC_B_PACKED,
     }
 
 
-def exceed_cache(builder: CpuBuilder, *operands: Region) -> bool:
+def exceed_cache(builder: CpuBuilder, *operands: Region, times: int = FAR_CACHES) -> bool:
     spans = ((x.layout.extent[1] - x.layout.extent[0]) * x.dtype.itemsize for x in operands)
-    return sum(spans) > FAR_CACHES * builder.library.cache_bytes
+    return sum(spans) > times * builder.library.cache_bytes
 
 
 def activation_fields(builder: CpuBuilder, epilogue: Epilogue, real: DType) -> dict[str, object]:
@@ -291,17 +314,17 @@ def _ordered_depth(mapping: LoopMapping, real: DType) -> list[Axis]:
     return sorted(mapping.depth, key=precedence) or [single(OPERANDS)]
 
 
-def _copies_a(mapping: LoopMapping, real: DType) -> bool:
-    """Return True if A is read often, and with so long a stride that a dense copy pays."""
+def _copies_a(mapping: LoopMapping, real: DType, panel: int) -> bool:
+    """Return True if A is read so often, and with so long a stride, that a dense copy pays."""
+    stride = abs(mapping.depth[0].strides[A])
+    if mapping.kind != lib.NNC_OUTER or stride < 256:
+        return False
     elements = count(mapping.depth) * count(
         axis for axis in (*mapping.rows, *mapping.batch) if axis.strides[A]
     )
-    return (
-        mapping.kind == lib.NNC_OUTER
-        and abs(mapping.depth[0].strides[A]) >= 2048
-        and mapping.columns.size >= 128
-        and elements * real.itemsize <= MAX_COPY_BYTES
-    )
+    # Steps that are whole pages apart all fall into one set of the L1 cache.
+    panels = 2 if stride % 4096 == 0 else 6 if stride >= 2048 else 32
+    return mapping.columns.size >= panels * panel and elements * real.itemsize <= MAX_COPY_BYTES
 
 
 def _has_few_rows(mapping: LoopMapping, widens: bool) -> bool:
@@ -342,7 +365,7 @@ def _with_stored_strides(mapping: LoopMapping, real: DType, stored: DType) -> Lo
     return mapping.with_loops(restrided(mapping.loops, B, strides, stored))
 
 
-def _b_source(mapping: LoopMapping, real: DType, panel: int, is_constant: bool) -> int:
+def _b_source(mapping: LoopMapping, real: DType, registers: CData, is_constant: bool) -> int:
     rows, matrix_bytes = (
         count(mapping.rows),
         count(mapping.depth) * mapping.columns.size * real.itemsize,
@@ -352,7 +375,7 @@ def _b_source(mapping: LoopMapping, real: DType, panel: int, is_constant: bool) 
         source = lib.NNC_B_IN_PLACE
     elif is_constant:
         source = lib.NNC_B_PACKED
-    elif dense_rows and (rows <= 12 or 0 <= mapping.depth[0].strides[B] <= panel * real.itemsize):
+    elif dense_rows and _suits_in_place(mapping, real, registers):
         source = lib.NNC_B_IN_PLACE
     else:
         scattered = not dense_rows and mapping.depth[0].strides[B] != real.itemsize
@@ -360,6 +383,20 @@ def _b_source(mapping: LoopMapping, real: DType, panel: int, is_constant: bool) 
         fits = count(mapping.batch) * matrix_bytes <= MAX_COPY_BYTES
         source = lib.NNC_B_PACKED if worth_it and fits else lib.NNC_B_BLOCKS
     return int(source)
+
+
+def _suits_in_place(mapping: LoopMapping, real: DType, registers: CData) -> bool:
+    """Return True if a B with dense rows is read too seldom to gain from packing.
+
+    Packing also aligns B, which matters because a NumPy array seldom starts on a cache line.
+    """
+    rows, depth = count(mapping.rows), count(mapping.depth)
+    if rows > FEW_ROWS or mapping.columns.size % registers.lanes:
+        return rows <= UNPACKED_ROWS
+    # With more rows, B's own rows must be few or close together, to stay in the cache.
+    widest = 4 * registers.tile_vectors * registers.lanes * real.itemsize
+    is_compact = depth <= 4 * STREAMED_DEPTH or 0 <= mapping.depth[0].strides[B] <= widest
+    return bool(is_compact or rows <= 3 * registers.tile_rows)
 
 
 def _packed(

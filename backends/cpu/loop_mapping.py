@@ -7,7 +7,8 @@ may play B, and the strides decide which microkernels can run.
 Every such mapping is costed, and the cheapest wins. Its cost is the number of register tiles times
 the cycles of one, which are bound by multiply-adds, by loads or by latency. To that come fixed
 overheads, the packing of a B that is not constant, and a copy if the columns are not adjacent in C.
-Nothing is timed, so the choice and the result's bits are reproducible.
+Nothing is timed, so the choice and the result's bits are reproducible. The constants were fitted to
+timings of random shapes, and benchmarks/cost_model.py shows how often they mislead.
 
 A linear layer is an exception. Its weights always play B, and are costed for a fixed number of
 rows. So one packed copy of them serves a prompt as well as a single token.
@@ -20,12 +21,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nnc.backends.axes import Axis, ceil_div, coalesce, count, single
-from nnc.core.traced import larger, smaller
+from nnc.core.traced import larger
 from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
 OPERANDS = ADDENDS + 2
 _TYPICAL_ROWS = 48
+_STEP_CYCLES = 3000  # to start one more kernel on all threads
 
 
 class LoopMapping(NamedTuple):
@@ -133,48 +135,64 @@ def _mappings(kept: list[Axis], summed: list[Axis], itemsize: int) -> Iterator[L
 
 def _cycles(mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant: bool) -> float:
     """Estimate the time, assuming two multiply-adds and two loads a cycle and a latency of four."""
-    batch, rows, depth = map(count, (mapping.batch, mapping.rows, mapping.depth))
-    columns = mapping.columns.size
-    height = smaller(rows, registers.tile_rows)
-    if mapping.kind == lib.NNC_INNER:
-        most = min(registers.tile_vectors, registers.lanes)
-        width: float = smaller(columns, most)
-        panels = ceil_div(columns, most)
-        run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
-        # Both operands need unaligned loads, and every sum ends by adding up its lanes.
-        step = larger(larger(0.7 * height * width, height + width), 4)
-        tile: float = (
-            depth // run * (ceil_div(run, registers.lanes) * step + 8) + 8 * height * width
-        )
-        in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
-        copying = 0.0 if in_place else 2.0 * batch * depth * columns
-    else:
-        vectors = ceil_div(columns, registers.lanes)
-        panels = ceil_div(vectors, registers.tile_vectors)
-        width = vectors / panels
-        loads = width + height * (width if mapping.kind == lib.NNC_LANEWISE else 1)
-        dense_depth = any(axis.strides[A] == itemsize for axis in mapping.depth)
-        strided = mapping.kind == lib.NNC_OUTER and not dense_depth
-        tile = depth * larger(larger(height * width, loads), 8) / 2 * (1.1 if strided else 1)
-        copying = 0 if b_is_constant else batch * depth * columns * _packing_cost(mapping, itemsize)
+    batch, rows, columns = count(mapping.batch), count(mapping.rows), mapping.columns.size
+    estimate = _inner_cycles if mapping.kind == lib.NNC_INNER else _outer_cycles
+    cycles = batch * (200 + estimate(mapping, registers, itemsize, b_is_constant))
     if columns > 1 and mapping.columns.strides[C] != itemsize:
-        copying += 0.6 * batch * rows * columns
-    return batch * (200 + math.ceil(rows / height) * panels * (tile + 60)) + copying
+        cycles += _STEP_CYCLES + 1.2 * batch * rows * columns
+    return cycles
+
+
+def _inner_cycles(
+    mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant: bool
+) -> float:
+    rows, depth, columns = count(mapping.rows), count(mapping.depth), mapping.columns.size
+    # The microkernel computes whole tiles, unless there is a single row or a single column.
+    widest = min(registers.tile_vectors, registers.lanes)
+    height = 1 if rows == 1 else registers.tile_rows
+    width = 1 if columns == 1 and rows > 1 else widest
+    run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
+    # Both operands need unaligned loads, and every sum ends by adding up its lanes.
+    step = 1.2 * max(height * width / 2, 1.2 * max(height, width))
+    tile = depth // run * (ceil_div(run, registers.lanes) * step + 4) + 5 * height * width
+    in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
+    copying = 0.04 * depth * columns if in_place else _STEP_CYCLES + depth * columns
+    # Each tile of rows lists its pointers, and each row is stored by itself.
+    cycles: float = ceil_div(rows, height) * (ceil_div(columns, widest) * tile + 60) + copying
+    return cycles
+
+
+def _outer_cycles(
+    mapping: LoopMapping, registers: CData, itemsize: int, b_is_constant: bool
+) -> float:
+    rows, depth = count(mapping.rows), count(mapping.depth)
+    vectors = ceil_div(mapping.columns.size, registers.lanes)
+    row_tiles = ceil_div(rows, registers.tile_rows)
+    panels = ceil_div(vectors, registers.tile_vectors)
+    height, width = rows / row_tiles, vectors / panels
+    inner = min(
+        mapping.depth, key=lambda axis: abs(axis.strides[A]) or math.inf, default=single(OPERANDS)
+    )
+    loads = width + height * (width if mapping.kind == lib.NNC_LANEWISE else 1)
+    is_strided = mapping.kind == lib.NNC_OUTER and inner.strides[A] != itemsize
+    step = larger(larger(height * width, 1.15 * loads), 9) / 2 * (1.12 if is_strided else 1)
+    tile = depth * step + 20 * (depth // inner.size) + 75
+    # B is read packed, or is packed by whole vectors, by transposing squares, or one by one.
+    lanes = vectors * registers.lanes
+    if b_is_constant or mapping.columns.strides[B] == itemsize:
+        packing = 0.125 * depth * lanes
+    elif inner.strides[B] == itemsize:
+        squares = depth // inner.size * ceil_div(inner.size, registers.lanes)
+        packing = 0.38 * squares * registers.lanes * lanes
+    else:
+        packing = _STEP_CYCLES + 1.9 * depth * mapping.columns.size
+    cycles: float = row_tiles * panels * tile + 0.16 * rows * depth + packing
+    return cycles
 
 
 def shares_dense_depth(mapping: LoopMapping, itemsize: int) -> bool:
     """Return True if the inner-product microkernel can read B in place."""
     return any(axis.strides[A] == axis.strides[B] == itemsize for axis in mapping.depth)
-
-
-def _packing_cost(mapping: LoopMapping, itemsize: int) -> float:
-    """Cycles to pack an element of B: by whole vectors, by transposing, or one by one."""
-    if mapping.columns.strides[B] == itemsize:
-        return 0.15
-    inner = min(
-        mapping.depth, key=lambda axis: abs(axis.strides[A]) or math.inf, default=mapping.columns
-    )
-    return 0.5 if inner.strides[B] == itemsize else 1.5
 
 
 def _swap(axis: Axis) -> Axis:

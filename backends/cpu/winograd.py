@@ -31,6 +31,7 @@ REAL = DType.FLOAT32
 POINTS, LINE_BYTES = lib.NNC_POINTS, 64
 # With fewer channels, the sums are too short to average out the transforms' rounding errors.
 MIN_CHANNELS = 12
+SHORTEST_SUM = 24
 # Transforming the filters once and sharing them between cores costs as much as this many passes.
 SHARING_PASSES = 2.5
 # Split-K for the gradient: each split has at least SPLIT_TILES tiles, and the aim is WANTED_TASKS.
@@ -158,7 +159,9 @@ def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) ->
     )
     # With few accumulators in flight, a product is bound by the latency of multiply-adds.
     in_flight = min(shape.tiles, 6) * shape.panel // shape.lanes
-    products = POINTS * shape.tiles * filter_vectors * max(0.55, 4.4 / in_flight)
+    # Starting and storing a tile takes so long that very short sums save nothing.
+    depth = max(shape.channels * shape.plane_taps, SHORTEST_SUM)
+    products = POINTS * shape.tiles * depth * filters * max(0.55, 4.4 / in_flight)
     return float(products + transformed * shape.transform_cycles)
 
 
@@ -191,7 +194,7 @@ def _gradient_blocks(shape: _Shape) -> _Blocks:
     channels = shape.channel_block(most)
     room = shape.budget - channels * shape.plane_taps * sums
     tiles = shape.tile_block(room, shape.panel, channels)
-    passes = ceil_div(all_panels, panels), 1.5, ceil_div(shape.channels, channels)
+    passes = ceil_div(all_panels, panels), 2.5, ceil_div(shape.channels, channels)
     return _Blocks(_cycles(shape, *passes) if tiles else math.inf, tiles, channels, panels)
 
 

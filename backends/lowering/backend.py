@@ -76,6 +76,8 @@ class NativeBackend(Backend):
             forward, scaled_dot_product_attention | rotary_embedding | Coding | dynamic_quantize
         ):
             inputs = inputs[:1]  # follow q or x, so that a view can merge the heads again
+        elif isinstance(forward, scaled_dot_product_attention):
+            inputs = inputs[1:2]  # likewise for the gradients, where q comes after dy
         elif not isinstance(
             forward, Elementwise | Norm | batch_norm | concat | dropout | keyed | upsample
         ):

@@ -35,8 +35,8 @@ from nnc.core.traced import length_of, range_of
 # The least share of the rewritten taps that must be real, and not zero fill. With less, as for
 # three taps at stride 2, the copies cost more than Winograd gains.
 LEAST_SHARE = 0.6
-# With fewer output channels, a direct convolution leaves its vectors so empty that it takes twice
-# as long.
+# With fewer output channels, a direct transposed convolution runs as inner products. Those fill
+# their vectors, and so take about half the time that is assumed for direct convolution.
 FEW_CHANNELS = 8
 
 
@@ -104,9 +104,10 @@ def _is_faster(builder: Primitives, slab: Slab, gradient: bool, transposed: bool
     if not (is_plain and cells > 1 and x.size and w.size):
         return False
     filters = _placeholder(w, (y.shape[1], x.shape[1] * (1 if transposed else cells), *taps))
-    worth = w.size / filters.size * (2 if transposed and w.shape[1] < FEW_CHANNELS else 1)
+    share = w.size / filters.size
+    worth = share / 2 if transposed and w.shape[1] < FEW_CHANNELS else share
     job = UnitStrideConv(y, x, filters, (0,) * len(slides))
-    return worth >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
+    return share >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
 
 
 def _placeholder(region: Region, shape: Sequence[int]) -> Region:
