@@ -40,7 +40,7 @@ class CpuBackend(NativeBackend):
             return [indexing.gather_from_panels]
         shared = super().candidates(declaration, backward)
         is_narrow = issubclass(declaration, QuantizedFusion | IntegerProduct | dynamic_quantize)
-        if is_narrow or (declaration is fused and self.multiplies_bfloat16):
+        if not backward and (is_narrow or (declaration is fused and self.multiplies_bfloat16)):
             own = lazy.import_module(f"{__package__}.quantization").IMPLEMENTATIONS[declaration]
             return [own, *shared]
         return shared

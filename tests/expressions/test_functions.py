@@ -248,12 +248,19 @@ def test_bad_arguments_are_refused(text):
             evaluate(text, nnc, x, x)
 
 
+DOMAINS = {
+    **dict.fromkeys(["m.asin(x)", "m.acos(x)", "m.atanh(x)"], (-0.9, 0.9)),
+    "m.acosh(x)": (1.1, 3),
+}
+
+
 @pytest.mark.parametrize(
     "text", [*ANY_SHAPE[: len(UNARY)], *ANY_SHAPE[len(UNARY) + len(BINARY) :], *RANK_3[:-3]]
 )
 def test_gradients_agree_with_differences(text):
     rng, g = np.random.default_rng(0), nnc.Graph()
-    feed = {name: rng.uniform(0.1, 1.4, (2, 3, 4)) for name in ("x", "y")}
+    domain = DOMAINS.get(text.replace("m.arc", "m.a"), (0.1, 1.4))
+    feed = {name: rng.uniform(*domain, (2, 3, 4)) for name in ("x", "y")}
     x, y = (g.input(name, ("n", 3, 4), "float64") for name in feed)
 
     def total(x, y):

@@ -25,7 +25,8 @@ def test_a_command_without_one_result_declares_its_own_return_type():
     for declaration in filter(is_built_in, registered.values()):
         required = [slot for slot in slots.parse(declaration.outputs) if not slot.optional]
         if len(required) > 1:
-            assert issubclass(declaration, cmd.top_k | nnc.commands.optimizers.Optimizer)
+            typed = cmd.top_k | cmd.dynamic_quantize | nnc.commands.optimizers.Optimizer
+            assert issubclass(declaration, typed)
 
 
 @pytest.mark.parametrize(

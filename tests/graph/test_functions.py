@@ -9,7 +9,8 @@ import nnc
 from nnc import cmd
 from nnc.backends.base import find_backend
 from nnc.compiler.pipeline import optimise
-from nnc.compiler.training import training_step
+from nnc.compiler.training import Choice, training_step
+from nnc.compiler.updates import UpdateRule
 from nnc.ir import fingerprint
 from nnc.ir.values import Kind, Value
 from tests.formats.describe import describe
@@ -19,6 +20,11 @@ from tests.graph.random_graphs import random_graph
 
 def described(function):
     return list(fingerprint.describe(function.nodes, None, lambda v: (v.name, v.kind)))
+
+
+def adam_step(function, clip_norm=None):
+    choice, rule = Choice(cmd.adam(), None, ()), UpdateRule(clip_norm, 1, None)
+    return training_step(function, function["loss"], choice, rule, None, None)
 
 
 def test_a_function_cannot_be_changed():
@@ -53,13 +59,13 @@ def test_transforms_leave_their_input_unchanged(seed):
     function = random_graph(seed).graph.function()
     before = described(function)
     optimise(function, find_backend(None, "cpu"))
-    training_step(function, function["loss"], cmd.adam(), None, 1.0, None)
+    adam_step(function, clip_norm=1.0)
     assert described(function) == before
 
 
 def test_a_training_step_writes_each_value_once_and_its_aliases_last():
     function = random_graph(1).graph.function()
-    step, operands = training_step(function, function["loss"], cmd.adam(), None, None, None)
+    step, operands = adam_step(function)
     written = [value for node in step.nodes for value in node.results]
     assert len(set(written)) == len(written)
     assert [value for node in step.updates for value in node.results] == list(step.aliases)

@@ -110,7 +110,7 @@ def test_arguments(name):
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if getattr(cmd, name).parameters])
 def test_parameters(name, target):
-    trial = small_trials(name)[2]
+    trial = small_trials(name)[:3][-1]
     trial.check(trial.run(target))  # Otherwise every attempt could be refused for another reason.
 
     def attempt(parameter, value):

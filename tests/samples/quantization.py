@@ -163,7 +163,7 @@ samples(
         for depth in around(4, 2048)
     ],
     refused=[(Case(cmd.gemm_integer(), (2, 2), (2, 2)), "a must be int8 or uint8")],
-    dtypes=["int8"],
+    dtypes=["uint8", "int8"],
     converts=True,
     magnitudes=exact,
 )
@@ -180,7 +180,7 @@ samples(
         ),
     ],
     edges=[integer_product(cmd.convolution_integer(1, 1), (1, 65, 14, 14), (33, 65, 3, 3), (), ())],
-    dtypes=["int8"],
+    dtypes=["uint8", "int8"],
     converts=True,
     magnitudes=exact,
 )
