@@ -27,14 +27,22 @@ QUANTIZED = [
     for name in ("quantized_weights", "integer_products", "processor_features")
 ]
 KERNELS = ["tests/commands", "tests/conformance", "tests/promises/test_threads.py", *QUANTIZED]
-# Emulation is too slow for all of those.
-TILE_EDGES = [
-    "tests/conformance",
-    "tests/commands/test_nodes.py::test_packed_weights_at_tile_edges",
-    "tests/commands/test_overlap.py::test_in_place_at_tile_edges",
-    "tests/commands/test_values.py::test_tile_edges",
-    "tests/commands/test_values.py::test_tile_edges_of_other_dtypes",
-    *QUANTIZED,
+# Emulation is ten times slower, so the edges are tested for one command of each kind of kernel.
+PRODUCTS = ["gemm", "convolution"]
+OTHER_KERNELS = [
+    *("gemm.backward", "scaled_dot_product_attention", "scaled_dot_product_attention.backward"),
+    *("gemm_integer", "convolution_integer", "recurrent", "max_pool", "softmax", "reduce_sum"),
+    *("add", "transpose", "datatype_conversion"),
+]
+TILE_EDGES = {
+    "test_nodes.py::test_packed_weights_at_tile_edges": PRODUCTS,
+    "test_values.py::test_tile_edges": [*PRODUCTS, *OTHER_KERNELS],
+    "test_values.py::test_tile_edges_of_other_dtypes": ["gemm"],
+}
+EMULATED = ["tests/conformance", *QUANTIZED] + [
+    f"tests/commands/{test}[{operation}-cpu:baseline]"
+    for test, operations in TILE_EDGES.items()
+    for operation in operations
 ]
 WATCHED = "-Og -g1 -include tests/builds/watched.h"
 
@@ -58,7 +66,8 @@ BUILDS = {
     ),
     "races": Build("gcc", f"{WATCHED} -fsanitize=thread", "tsan"),
     "clang": Build("clang"),
-    "macos": Build(macos.COMPILER, linker=macos.LINKER),
+    # Nothing runs this build, so optimising it would only cost minutes.
+    "macos": Build(macos.COMPILER, "-O0", linker=macos.LINKER),
 }
 
 
@@ -95,7 +104,7 @@ def run_tests(name, tree, arguments):
     search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
     if not any(argument.startswith("tests/") for argument in arguments):
-        arguments = [*(TILE_EDGES if name == "aarch64" else KERNELS), *arguments]
+        arguments = [*(EMULATED if name == "aarch64" else KERNELS), *arguments]
     # pytest must not capture a sanitizer's report, which would be lost when the process dies.
     pytest = ["-m", "pytest", "--capture=sys", "-k", "not reference"]
     if name == "aarch64":

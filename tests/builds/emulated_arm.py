@@ -22,6 +22,7 @@ FEATURES = "from nnc.backends import cpu; print(cpu.backend_for().features)"
 def run_on_each_processor(arguments, tree, environment):
     """Runs Python with `arguments` on all the processors at once, and returns the worst status."""
     launcher = python(tree.parent)
+    compileall.compile_dir(tree, quiet=2)
 
     def run(processor):
         settings = {"cwd": tree, "env": environment | {"QEMU_CPU": processor}, "text": True}
