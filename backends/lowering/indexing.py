@@ -40,7 +40,9 @@ class Selection:
 
     @classmethod
     def along(cls, builder: Primitives, axis: int, indices: Region) -> Self:
-        return cls(builder, indices.shape, axis % indices.rank, [indices])
+        # Exporters broadcast one index over a whole slice, and it need be checked only once.
+        distinct = indices[tuple(slice(None if step else 1) for step in indices.strides)]
+        return cls(builder, indices.shape, axis % indices.rank, [distinct])
 
     @classmethod
     def of(cls, builder: Primitives, command: Indexed, table: Region, indices: Region) -> Self:

@@ -19,7 +19,7 @@ from nnc.core.layout import Layout
 from nnc.core.shapes import Spec
 from nnc.core.tensor import Tensor
 from nnc.expressions.control import run_control
-from nnc.ir.control import ControlFlow
+from nnc.ir.control import ControlFlow, Loop
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
@@ -72,7 +72,10 @@ class HostControl:
 
         `observe` is called before each run of a body.
         """
-        operation = self._sized(*[(name, sizes[name]) for name in self._names])
+        operation = self._node.operation
+        assert isinstance(operation, ControlFlow)
+        if isinstance(operation, Loop):  # sizing copies the bodies, and a branch does not need it
+            operation = self._sized(*[(name, sizes[name]) for name in self._names])
         sizers = {
             value: Tensor.allocate(Layout.dense((sizes[name], 0), DType.BOOL), self._device)
             for name, value in zip(self._names, self._sizers, strict=True)
