@@ -1,5 +1,8 @@
 """Folds an inference batch norm into the weights and bias of the convolution or gemm before it.
 
+A frozen norm is exported as a product and a sum with one number for each channel. After a
+convolution, those are folded too.
+
 The pass only adds the nodes that compute the new weights. Constant folding then takes those out of
 the runs, and they are evaluated again whenever a parameter changes.
 """
@@ -9,6 +12,8 @@ from __future__ import annotations
 import functools
 
 from nnc import cmd
+from nnc.commands.convolution import ConvolutionBase
+from nnc.commands.framework.operation import Operation
 from nnc.compiler.passes.constant_folding import constant_values
 from nnc.compiler.passes.rewriting import Rewriter
 from nnc.core import shapes
@@ -24,9 +29,15 @@ from nnc.ir.views import Reshape
 def fold_batch_norm(function: Function) -> Function:
     rewriter, fixed = Rewriter(function), constant_values(function)
     for node in function.nodes:
-        is_norm = isinstance(node.operation, cmd.batch_norm)
-        product = rewriter.sole_producer(node.inputs[0]) if is_norm else None
-        if product and (folded := _folded(product, node, fixed)):
+        product, folded = None, []
+        if isinstance(node.operation, cmd.batch_norm):
+            product = rewriter.sole_producer(node.inputs[0])
+            folded = _folded(product, node, fixed) if product else []
+        elif node.operation in (cmd.mul(), cmd.add()) and not fixed.isdisjoint(node.operands):
+            x, numbers = sorted(node.operands, key=fixed.__contains__)
+            product = rewriter.sole_producer(x)
+            folded = _folded_step(product, node, numbers, fixed) if product else []
+        if folded:
             rewriter.append(*folded, replacing=product)
             fixed.update(folded[-1].operands[1:])
         else:
@@ -75,6 +86,39 @@ def _folded(product: Node, node: Node, fixed: set[Value]) -> list[Node]:
         Node(cmd.mul(), (w, factors), (new_w,)),
         Node(product.operation, (x, new_w, new_bias), (y,)),
     ]
+
+
+def _folded_step(product: Node, node: Node, numbers: Value, fixed: set[Value]) -> list[Node]:
+    """Folds a product or a sum with `numbers`."""
+    (y,), axes = node.results, _channel_axes(product, node.results[0])
+    if not (axes and isinstance(product.operation, ConvolutionBase)) or y.dtype.itemsize < 4:
+        return []
+    x, w, bias = product.inputs
+    assert w
+
+    def spread(along: int) -> Shape:
+        return tuple(w.shape[axes[1]] if axis == along else 1 for axis in range(w.ndim))
+
+    is_per_channel = (1,) * (w.ndim - numbers.ndim) + numbers.shape == spread(axes[0])
+    if not (is_per_channel and fixed.issuperset(product.operands[1:])):
+        return []
+    nodes = []
+
+    def computed(what: str, operation: Operation, shape: Shape, *inputs: Value) -> Value:
+        result = Value(f"{y.name} {what}", Spec(shape, y.dtype))
+        nodes.append(Node(operation, inputs, (result,)))
+        return result
+
+    channels, weights = (w.shape[axes[1]],), w
+    vector = computed("vector", Reshape(channels), channels, numbers)
+    if node.operation == cmd.mul():
+        factors = computed("factors", Reshape(spread(axes[1])), spread(axes[1]), numbers)
+        weights = computed("weights", cmd.mul(), w.shape, w, factors)
+    if bias:
+        bias = computed("bias", node.operation, channels, bias, vector)
+    elif node.operation == cmd.add():
+        bias = vector
+    return [*nodes, Node(product.operation, (x, weights, bias), (y,))]
 
 
 @functools.lru_cache(maxsize=256)
