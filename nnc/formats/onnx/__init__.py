@@ -4,7 +4,8 @@
 translates the model in one pass over its nodes:
 
 1. `inlining` inlines the model's local functions, and makes the names in sub-graphs unique.
-   `node_passes` drops dead nodes and sorts the rest.
+   `node_passes` drops dead nodes and sorts the rest, and `class_loops` batches a detector's
+   loop over its classes.
 2. `input_specs` declares the inputs, with symbolic sizes for their named dimensions.
 3. `initializers` turns the stored tensors into variables. It unties those that the exporter merged
    because they were equal, and decides which are trainable.

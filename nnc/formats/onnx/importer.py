@@ -18,6 +18,7 @@ from nnc.core.tensor import Tensor
 from nnc.formats.data.archive import Archive
 from nnc.formats.onnx import own_metadata
 from nnc.formats.onnx.builder import Builder
+from nnc.formats.onnx.class_loops import batch_class_loops
 from nnc.formats.onnx.constant_propagation import InputValues
 from nnc.formats.onnx.diagnostics import NEEDS_A_RUN, Diagnostics, Problem
 from nnc.formats.onnx.digest import has_stable_translation, model_digest
@@ -116,7 +117,9 @@ class _Importer:
         self._add_variables(weights)
         stored = [self._graph[name] for name, source in self._stored_as.items() if name == source]
         digest = model_digest(self._model, stored)
-        for problem in self._translator.translate(self._initializers.rewire(self._steps)):
+        steps, outputs = self._initializers.rewire(self._steps), self._source.output
+        steps = batch_class_loops(steps, self._source.initializer, [each.name for each in outputs])
+        for problem in self._translator.translate(steps):
             self._diagnostics.add(*problem)
         for output in self._source.output:
             if output.name not in self._values:

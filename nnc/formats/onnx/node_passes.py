@@ -10,8 +10,8 @@ import dataclasses
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nnc.core.errors import GraphError
 from nnc.formats.onnx.protos import AttributeProto, NodeProto, StringStringEntryProto, TensorProto
@@ -34,6 +34,8 @@ class OnnxNode:
     metadata_props: Sequence[StringStringEntryProto] = ()
     graphs: dict[str, Subgraph] = dataclasses.field(default_factory=dict)
     """The attributes that are graphs."""
+    converter: Callable[..., Any] | None = None
+    """Set for a node that a rewrite has made, and that no operator of ONNX's stands for."""
 
     @property
     def reads(self) -> list[str]:

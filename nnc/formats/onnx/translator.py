@@ -15,7 +15,7 @@ from nnc.formats.onnx.model_file import ModelFile
 from nnc.formats.onnx.node_passes import STANDARD_DOMAINS, OnnxNode, Step, Subgraph, label_of
 from nnc.formats.onnx.patterns.matching import PatternMatcher
 from nnc.formats.onnx.protos import AttributeProto
-from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, find_schema
+from nnc.formats.onnx.schemas import NEWEST_OPSET, Schema, Slots, find_schema
 from nnc.formats.onnx.sequences import OnnxValue
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Kind
@@ -132,6 +132,9 @@ class Translator:
 
     def _schema(self, node: OnnxNode, opset: int) -> Schema:
         name = node.operator
+        if node.converter:
+            sides = (Slots(len(names), len(names), names) for names in (node.input, node.output))
+            return Schema(opset, next(sides), next(sides), {})
         if node.domain not in STANDARD_DOMAINS:
             opset = 1  # ONNX Runtime changes its own operators without numbering their versions
         if name not in OPERATORS:
@@ -171,7 +174,7 @@ class Translator:
             for name, graph in node.graphs.items()
         }
         op = Op(self._builder, node, schema, self._file, bodies)
-        made = converter.function(op, *inputs)
+        made = (node.converter or converter.function)(op, *inputs)
         results: list[OnnxValue | None] = list(made) if isinstance(made, Sequence) else [made]
         results += [None] * (len(node.output) - len(results))
         if op.unread:
