@@ -53,6 +53,32 @@ class fused(Fusion):
         return product + after * y.size
 
 
+class expanded_depthwise(Fusion):
+    """A 1×1 convolution and the depthwise one that alone reads it, each with its activation."""
+
+    expansion: Annotated[fused, unchecked]
+    depthwise: Annotated[fused, unchecked]
+    inputs = "x, expansion_w, expansion_bias?, w, bias?"
+
+    @property
+    def title(self) -> str:
+        return self.depthwise.title
+
+    def expanded(self, x: Spec, w: Spec, bias: Spec | None = None) -> Spec:
+        return self.expansion.infer(x, w, bias)
+
+    def infer(
+        self, x: Spec, expansion_w: Spec, expansion_bias: Spec | None, w: Spec, bias: Spec | None
+    ) -> Spec:
+        return self.depthwise.infer(self.expanded(x, expansion_w, expansion_bias), w, bias)
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        x, w, bias = known["x"], known["expansion_w"], known["expansion_bias"]
+        expanded, addends = self.expanded(x, w), {"first": None, "second": None}
+        first = self.expansion.count_flops({"x": x, "w": w, "bias": bias, "y": expanded} | addends)
+        return first + self.depthwise.count_flops({**known, "x": expanded, **addends})
+
+
 class tied_embedding(Fusion):
     """`index_select` of rows, from a constant table that a product also reads, transposed.
 

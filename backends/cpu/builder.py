@@ -45,6 +45,7 @@ class CpuBuilder(Primitives, FusesAttention):
     emit_winograd = winograd.emit
     emit_winograd_gradient = winograd.emit_gradient
     emit_depthwise = depthwise.emit
+    emit_expanded_depthwise = depthwise.emit_expanded
     emit_depthwise_gradient = depthwise.emit_gradient
     emit_attention = attention.emit
     emit_attention_gradients = attention.emit_gradients

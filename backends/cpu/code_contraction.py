@@ -23,12 +23,13 @@ from nnc.backends.axes import (
     single,
 )
 from nnc.backends.cpu import contraction
+from nnc.backends.cpu.activations import activation_fields
 from nnc.backends.cpu.code_matrices import GROUP_MULTIPLE, REAL, CodeMatrix, whole_group
 from nnc.backends.cpu.loop_mapping import A
-from nnc.backends.lowering.primitives import Epilogue
+from nnc.backends.lowering.primitives import Activation, Epilogue
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
-from nnc.native import ffi, lib
+from nnc.native import lib
 
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
@@ -56,7 +57,7 @@ class CodeEpilogue(NamedTuple):
     """At most two, or one if there is a `residual`."""
     rounding: Coding | None = None
     residual: tuple[Region, Coding] | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     limits: tuple[float, float] | None = None
     result: Coding | None = None
 
@@ -166,7 +167,7 @@ def emit_decoding(
         "block_depth": block_depth,
         "block_rows": contraction.block_rows(builder, min(blocks["block_columns"], columns), REAL),
         "prefetches_b": blocks["kind"] == lib.NNC_OUTER,
-        **contraction.activation_fields(builder, epilogue, REAL),
+        "activation": activation_fields(builder, epilogue.activation, REAL),
     }
     fields = {"product": product, "b": b.fields}
     builder.launch("contract", REAL, "nnc_quantized_contract", fields, *operands)
@@ -221,13 +222,13 @@ def emit_dots(
     if loops["depth"]["axes"][0].strides[A] != x.dtype.itemsize:
         loops["depth"] = loop_nest([single(len(operands)), *loops["depth"]["axes"]])
 
-    panel, formula = builder.library.panel_columns(REAL), f"formula_{epilogue.activation}"
+    panel = builder.library.panel_columns(REAL)
     product = {
         **loops,
         "kind": lib.NNC_DOT,
         "block_rows": _staged_rows(builder, count(b.depth), x.dtype, group),
         "block_columns": ceil_div(count(b.columns), panel) * panel,
-        "activation": builder.library.symbol(formula, REAL) if epilogue.activation else ffi.NULL,
+        "activation": activation_fields(builder, epilogue.activation, REAL),
     }
     fields = {
         "product": product,

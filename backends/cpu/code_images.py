@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nnc import cmd
 from nnc.backends.axes import DTYPE_CODES
 from nnc.backends.cpu import depthwise
+from nnc.backends.cpu.activations import activation_fields
 from nnc.backends.cpu.code_contraction import CodeEpilogue, Coding
 from nnc.backends.cpu.code_matrices import REAL
 from nnc.backends.lowering.backend import lower
@@ -106,8 +107,7 @@ def emit_depthwise(
     x = padded_codes(builder, job.x) if source else job.x
     fields = {**depthwise.kernel_fields(job._replace(y=y, x=x)), **epilogue.clamp_fields}
     fields["w_dtype"] = DTYPE_CODES[job.w.dtype]
-    if epilogue.activation:
-        fields["activation"] = builder.library.symbol(f"formula_{epilogue.activation}", REAL)
+    fields["activation"] = activation_fields(builder, epilogue.activation, REAL)
     w = builder.converted(job.w, job.w.dtype, (*range(1, job.w.rank), 0))
     operands = [y, x, w, bias and builder.dense_input(bias, REAL)]
     for coding in (epilogue.result, source):

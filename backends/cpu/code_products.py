@@ -25,7 +25,7 @@ from nnc.backends.cpu.code_matrices import REAL, Coded, CodeMatrix, bfloat16_mat
 from nnc.backends.lowering import convolution
 from nnc.backends.lowering.backend import lower
 from nnc.backends.lowering.common.images import as_image
-from nnc.backends.lowering.common.maps import formula_of
+from nnc.backends.lowering.common.maps import activation_of
 from nnc.backends.lowering.convolution.phases import direct_phases, padded
 from nnc.backends.lowering.matrix import ProductAxes
 from nnc.backends.lowering.primitives import Depthwise, Epilogue
@@ -99,7 +99,7 @@ def product(
         tuple(filter(None, (first, None if residual else second))),
         coding("rounding", command.rounding) if command.rounding else None,
         residual,
-        formula_of(activation)[0] if activation else None,
+        activation_of(activation, REAL),
         limits,
         coding("y", command.result) if command.result else None,
     )
@@ -138,7 +138,7 @@ def bfloat16_product(
         return NotImplemented
     epilogue = CodeEpilogue(
         tuple(axes.result(each.broadcast_to(y.shape)) for each in addends if each),
-        activation=formula_of(command.activation)[0] if command.activation else None,
+        activation=activation_of(command.activation, REAL),
     )
     emit_dots(builder, c, Rows(_with_adjacent_depth(builder, a)), matrix, roles, epilogue)
     return None

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from nnc.backends.axes import (
@@ -29,13 +29,14 @@ from nnc.backends.axes import (
     single,
 )
 from nnc.backends.cpu import loop_mapping
+from nnc.backends.cpu.activations import activation_fields
 from nnc.backends.cpu.loop_mapping import ADDENDS, OPERANDS, A, B, C, LoopMapping
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, compute_dtype
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.traced import larger, smaller
-from nnc.native import CData, ffi, lib
+from nnc.native import CData, lib
 
 if TYPE_CHECKING:
     from nnc.backends.cpu.builder import CpuBuilder
@@ -64,6 +65,10 @@ FAR_CACHES, MIN_REUSE = 4, 10
 # Up to this many rows, the time to read a packed weight from memory matters more than arithmetic.
 # 16-bit weights have the lower limit, since each tile of rows widens them again.
 FEW_ROWS, FEW_ROWS_OF_HALVES = 64, 24
+# Strips need this many evenly spaced rows, or most would fall to their short tiles.
+STRIP_ROWS = 24
+# With this depth and more than two panels, the driver's usual tiles are as fast as strips.
+THIN_DEPTH = 256
 
 
 def emit(
@@ -214,8 +219,11 @@ def _launch(
         b, mapping = _packed(builder, b, mapping, real)
     elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
         b, mapping = _copied(builder, b, B, mapping, real, real)
+    is_packed_float32 = source == lib.NNC_B_PACKED and b.dtype is real is DType.FLOAT32
     if is_constant and _has_few_rows(mapping, widens=b.dtype is not real):
         mapping = mapping._replace(kind=lib.NNC_FEW_ROWS)
+    elif is_packed_float32 and _suits_strips(mapping, len(epilogue.addends), panel):
+        mapping = mapping._replace(kind=lib.NNC_STRIPS)
 
     deepest = BLOCK_DEPTH
     if mapping.kind == lib.NNC_INNER:
@@ -249,7 +257,7 @@ def _launch(
         "block_columns": columns,
         "block_depth": depth,
         **prefetches,
-        **activation_fields(builder, epilogue, real),
+        "activation": activation_fields(builder, epilogue.activation, real),
     }
     addends = [*epilogue.addends, None, None][:2]
     builder.launch("contract", real, "nnc_contract", fields, c, a, b, *addends)
@@ -292,14 +300,6 @@ def exceed_cache(builder: CpuBuilder, *operands: Region, times: int = FAR_CACHES
     return sum(spans) > times * builder.library.cache_bytes
 
 
-def activation_fields(builder: CpuBuilder, epilogue: Epilogue, real: DType) -> dict[str, object]:
-    formula = epilogue.activation not in (None, "relu") and f"formula_{epilogue.activation}"
-    return {
-        "fuses_relu": epilogue.activation == "relu",
-        "activation": builder.library.symbol(formula, real) if formula else ffi.NULL,
-    }
-
-
 def _ordered_depth(mapping: LoopMapping, real: DType) -> list[Axis]:
     """The summed axes, starting with the one that the kernel's innermost loop runs along."""
 
@@ -331,6 +331,18 @@ def _has_few_rows(mapping: LoopMapping, widens: bool) -> bool:
     """Return True if reading B matters most. With more rows than depth, writing C matters more."""
     most = min(FEW_ROWS_OF_HALVES if widens else FEW_ROWS, count(mapping.depth))
     return mapping.kind == lib.NNC_OUTER and count(mapping.rows) <= most
+
+
+def _suits_strips(mapping: LoopMapping, addends: int, panel: int) -> bool:
+    """Return True if a float32 product is thin, and the microkernel of strip.h can compute it."""
+    depth, columns, rows = count(mapping.depth), mapping.columns, coalesce(mapping.rows)
+    dense = [mapping.depth[0].strides[A], *columns.strides[ADDENDS : ADDENDS + addends]]
+    if mapping.kind != lib.NNC_OUTER or set(dense) != {DType.FLOAT32.itemsize}:
+        return False
+    is_thin = depth <= BLOCK_DEPTH if columns.size <= 2 * panel else depth < THIN_DEPTH
+    # Strips do not prefetch B, so many rows must share the wait for it.
+    least = larger(depth // 2, columns.size)
+    return is_thin and bool(rows) and rows[0].size >= STRIP_ROWS and count(rows) >= least
 
 
 def _has_adjacent_elements(mapping: LoopMapping, real: DType) -> bool:
@@ -411,22 +423,35 @@ def _packed(
     return packed, mapping._replace(batch=batch, depth=depth)
 
 
-def packed_panels(builder: CpuBuilder, b: Region, batch_rank: int, dtype: DType) -> Region:
-    """Pack B from [*batch, *depth, columns] into [*batch, panels of [*depth, whole vectors]]."""
+def packed_panels(
+    builder: CpuBuilder, b: Region, batch_rank: int, dtype: DType, width: int | None = None
+) -> Region:
+    """Pack B from [*batch, *depth, columns] into [*batch, panels of [*depth, whole vectors]].
+
+    A panel has `width` columns, or by default those of a register tile.
+    """
     lanes = builder.library.registers(compute_dtype(dtype, DType.FLOAT32)).lanes
     length = math.prod(b.shape[batch_rank:-1]) * ceil_div(b.shape[-1], lanes) * lanes
     layout = Layout.dense((*b.shape[:batch_rank], length), dtype)
-    return builder.packed(b, layout, _pack_panels, functools.partial(_pack_panels, inverse=True))
+    return builder.packed(b, layout, _packer(width, False), _packer(width, True))
+
+
+@functools.cache  # packs are shared only if they have the very same function
+def _packer(width: int | None, inverse: bool) -> Callable[[CpuBuilder, Region, Region], None]:
+    return functools.partial(_pack_panels, width=width, inverse=inverse)
 
 
 def _pack_panels(
-    builder: CpuBuilder, source: Region, target: Region, inverse: bool = False
+    builder: CpuBuilder, source: Region, target: Region, width: int | None, inverse: bool
 ) -> None:
     def move(packed: Region, plain: Region) -> None:
         builder.copy(*((plain, packed) if inverse else (packed, plain)))
 
     real, batch = compute_dtype(target.dtype, DType.FLOAT32), target.shape[:-1]
-    lanes, panel = builder.library.registers(real).lanes, builder.library.panel_columns(real)
+    lanes, panel = (
+        builder.library.registers(real).lanes,
+        width or builder.library.panel_columns(real),
+    )
     depth, columns = source.shape[len(batch) : -1], source.shape[-1]
     whole, rest = divmod(columns, panel)
     boundary = math.prod(depth) * whole * panel

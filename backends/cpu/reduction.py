@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from nnc.backends import reductions
 from nnc.backends.axes import Axis, ceil_div, count, even_step, loop_nest
 from nnc.backends.cpu.tiling import STAGED_ELEMENTS, WIDEST_VECTOR
-from nnc.backends.lowering.primitives import Reduction, compute_dtype
+from nnc.backends.lowering.primitives import Primitives, Reduction, compute_dtype
 from nnc.backends.reductions import X, Y
 from nnc.core.dtypes import DType
 from nnc.core.traced import larger, smaller
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # In elements. A longer task spends less of its time starting the hardware prefetchers.
 MIN_TASK_WORK, MAX_TASK_WORK = 1 << 15, 1 << 18
@@ -25,7 +20,7 @@ WANTED_TASKS = 128
 STREAMS = 8
 
 
-def emit(builder: CpuBuilder, job: Reduction) -> None:
+def emit(builder: Primitives, job: Reduction) -> None:
     kept, reduced = reductions.loops(job)
     across = _runs_across(kept[0], reduced[0])
     inputs = {index: region for index, region in ((X, job.x), (Y, job.y)) if region}

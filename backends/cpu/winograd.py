@@ -14,7 +14,8 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnc.backends.axes import ceil_div, even_step
-from nnc.backends.cpu.contraction import activation_fields, exceed_cache, packed_panels
+from nnc.backends.cpu.activations import activation_fields
+from nnc.backends.cpu.contraction import exceed_cache, packed_panels
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, UnitStrideConv
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
@@ -222,7 +223,7 @@ def emit(builder: CpuBuilder, job: UnitStrideConv, epilogue: Epilogue) -> None:
     operands = y, job.x, *[*epilogue.addends, None, None][:2], w, shared, job.present
     if job.present:
         fields["present"] = _filter_strides(job.present)
-    fields |= activation_fields(builder, epilogue, REAL)
+    fields["activation"] = activation_fields(builder, epilogue.activation, REAL)
     builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
 
 

@@ -13,6 +13,7 @@ from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.elementwise import Elementwise
 from nnc.commands.framework.base import Command, Forward, is_built_in
 from nnc.commands.fusion import (
+    expanded_depthwise,
     fused,
     fused_elementwise,
     quantized_gradient,
@@ -68,6 +69,8 @@ class NativeBackend(Backend):
         forward = command.forward
         if isinstance(command, fused | quantized_product | quantized_gradient | IntegerProduct):
             forward = command.product
+        elif isinstance(command, expanded_depthwise):
+            forward = command.depthwise.product
         elif isinstance(command, quantized_pool):
             forward = command.pool
         if isinstance(forward, ConvolutionBase | Pool):

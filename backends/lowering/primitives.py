@@ -27,13 +27,19 @@ from nnc.core.storage import host_array
 from nnc.core.traced import larger
 
 
+class Activation(NamedTuple):
+    """A formula of one input, with its scalars."""
+
+    formula: str
+    scalars: tuple[float, ...] = ()
+
+
 class Epilogue(NamedTuple):
     """The additions and the activation that are applied to a product before it is stored."""
 
     addends: tuple[Region, ...] = ()
     """At most two regions. They broadcast to the result, and may be the same view as it."""
-    activation: str | None = None
-    """A formula of one input."""
+    activation: Activation | None = None
 
     def plus(self, addend: Region | None) -> Epilogue:
         return self._replace(addends=(addend, *self.addends)) if addend else self
@@ -65,6 +71,14 @@ class Depthwise(NamedTuple):
     w: Region
     slides: Sequence[Slide]
     transposed: bool = False
+
+
+class Expansion(NamedTuple):
+    """A 1×1 convolution that makes the input of a depthwise one: `w` is [output, input]."""
+
+    w: Region
+    bias: Region | None
+    activation: Activation | None
 
 
 class Recurrence(NamedTuple):
@@ -266,13 +280,14 @@ class Primitives(Builder):
         `product` is scratch, and is overwritten.
         """
         addends, activation = epilogue
-        rest = None if activation == "relu" and addends else activation
+        floors = activation == Activation("relu")
+        rest = None if floors and addends else activation
         if addends:
-            floor = 0 if activation == "relu" else -math.inf
+            floor = 0 if floors else -math.inf
             formula = f"floored_sum_{1 + len(addends)}"
             self.map(formula, product if rest else c, [product, *addends], floor)
         if rest:
-            self.map(rest, c, [product])
+            self.map(rest.formula, c, [product], *rest.scalars)
         elif not addends:
             self.copy(c, product)
 
@@ -385,6 +400,12 @@ class Primitives(Builder):
 
     def emit_depthwise(self, job: Depthwise, epilogue: Epilogue) -> bool:
         """Emits a depthwise kernel, or returns False if the device has none for `job`."""
+        return False
+
+    def emit_expanded_depthwise(
+        self, job: Depthwise, expansion: Expansion, epilogue: Epilogue
+    ) -> bool:
+        """As `emit_depthwise`, where `job.x` is the input of `expansion`."""
         return False
 
     def emit_depthwise_gradient(self, job: Depthwise) -> bool:

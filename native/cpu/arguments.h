@@ -7,6 +7,21 @@ typedef struct {
     int64_t lanes, tile_rows, tile_vectors;
 } nnc_registers;
 
+typedef enum {
+    NNC_IDENTITY,
+    NNC_CLAMP, // ReLU too
+    NNC_LEAKY_RELU,
+    NNC_HARD_SWISH,
+    NNC_BY_FORMULA, // any other
+} nnc_activation_kind;
+
+// See activation.h. Every kind but the identity has a formula, which takes the scalars.
+typedef struct {
+    nnc_activation_kind kind;
+    void *formula;
+    nnc_scalar scalars[2];
+} nnc_activation;
+
 // The most elements of one operand that a tile may stage in a thread's workspace.
 enum { NNC_TILE_CAPACITY = 4096 };
 

@@ -23,23 +23,6 @@ typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1)));
 
 INLINE vec to_floats(integers x) { return __builtin_convertvector(x, vec); }
 
-// These return `x` where either is NaN. That is one instruction on x86, unlike `maximum`.
-INLINE vec at_least(vec x, vec low) {
-#if VECTOR_BYTES > 16
-    return X86(max)(low, x);
-#else
-    return choose(x < low, low, x);
-#endif
-}
-
-INLINE vec at_most(vec x, vec high) {
-#if VECTOR_BYTES > 16
-    return X86(min)(high, x);
-#else
-    return choose(x > high, high, x);
-#endif
-}
-
 // Reads `count` codes of int8 or uint8. Intrinsics are used because gcc 12 converts a generic
 // vector one lane at a time.
 INLINE integers load_codes(const char *from, int64_t count, nnc_dtype dtype) {

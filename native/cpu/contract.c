@@ -18,8 +18,9 @@
 // L2 cache, and takes one panel of B at a time (partition_into_bands).
 //
 // The epilogue is fused. Addends, such as a bias or a residual, are added with the first block of
-// the depth, and ReLU is applied with the last, while the tile is still in registers. Other
-// activations run on each few finished rows while those are in the cache.
+// the depth, and the activation is applied with the last (activation.h).
+//
+// A thin product of many rows takes taller tiles, and many of them in one call (strip.h).
 //
 // A product of few rows is bound by reading B, so B is read once and in memory order. One row times
 // a wide B that is not packed takes the GEMV microkernel. A packed B is taken a panel at a time
@@ -315,9 +316,14 @@ static void prefetch_rows(prefetch_list *list, const register_tile *tile, const 
 }
 
 static void activate(const nnc_contract *contract, const register_tile *tile, range columns) {
-    for (int64_t r = 0; r < tile->row_count; r++) {
-        plain_tile row = {tile->rows[r].c + columns.first * REAL_BYTES, 0};
-        ((formula *)contract->activation)((plain_tile[]){row, row}, 1, columns.count, NULL);
+    const row_pointers *rows = tile->rows;
+    for (int64_t first = 0, end; first < tile->row_count; first = end) {
+        int64_t stride = rows[first + 1].c - rows[first].c;
+        for (end = first + 1; end < tile->row_count && rows[end].c - rows[end - 1].c == stride;)
+            end++;
+        apply_formula(&contract->activation,
+                      (plain_tile){rows[first].c + columns.first * REAL_BYTES, stride}, end - first,
+                      columns.count);
     }
 }
 
@@ -332,7 +338,7 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         .b_column_stride = contract->columns.strides[B],
         .b_dtype = contract->b_dtype,
         .accumulates = now->depth.first > 0,
-        .fuses_relu = is_last && contract->fuses_relu,
+        .activation = is_last && contract->activation.kind ? &contract->activation : NULL,
         .addend_count = !!work->operands[ADDENDS] + !!work->operands[ADDENDS + 1],
         .addend_strides = {contract->columns.strides[ADDENDS],
                            contract->columns.strides[ADDENDS + 1]},
@@ -363,7 +369,8 @@ static void multiply_block(const partition *work, const block *now, workspace *m
                 choose_microkernel(contract->kind, tile.row_count, tile.column_count)(&tile);
             advance_prefetcher(&tile.prefetches, now->depth.count);
         }
-        if (is_last && contract->activation) activate(contract, &tile, columns);
+        if (is_last && contract->activation.kind == NNC_BY_FORMULA)
+            activate(contract, &tile, columns);
     }
 }
 
@@ -402,6 +409,8 @@ static void contract_task(const void *job, int64_t task) {
     range panels = panels_of(work, column_block);
     if (HAS_CODES(contract) && contract->kind == NNC_DOT)
         return multiply_by_dots(work, &batch, rows, panels);
+    if (REAL_DTYPE == NNC_FLOAT32 && contract->kind == NNC_STRIPS)
+        return multiply_by_strips(work, &batch, rows, panels);
     list_rows(work, &batch, rows, memory->rows);
     block now = {
         .b = operand_at(work, &batch, B),

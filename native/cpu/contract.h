@@ -1,4 +1,4 @@
-// What the GEMM driver in contract.c shares with its tasks for dot-product instructions.
+// What the GEMM driver in contract.c shares with the tasks that other files run.
 #pragma once
 #include "cpu/iterator.h"
 #include "cpu/microkernel.h"
@@ -72,3 +72,8 @@ static inline int64_t list_runs(const nnc_loop_nest *depth, range chosen, depth_
 
 // Computes a task's block of C, for the kind NNC_DOT.
 void multiply_by_dots(const partition *work, const iterator *batch, range rows, range panels);
+
+#define multiply_by_strips VARIANT(multiply_by_strips)
+
+// The same for the kind NNC_STRIPS, whose depth is a single block.
+void multiply_by_strips(const partition *work, const iterator *batch, range rows, range panels);

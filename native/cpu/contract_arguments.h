@@ -8,6 +8,7 @@ typedef enum {
     NNC_INNER,    // inner product: vectors run along the depth, for few columns
     NNC_GEMV,     // a single row of A, times a B that is read in place
     NNC_FEW_ROWS, // an outer product that streams a packed B from memory, a panel at a time
+    NNC_STRIPS,   // an outer product that is thin, on evenly spaced rows and a packed B
     NNC_DOT,      // an outer product by dot-product instructions, of bytes or of bfloat16
 } nnc_microkernel_kind;
 
@@ -32,6 +33,5 @@ typedef struct {
     nnc_dtype b_dtype; // the compute type, or under float32 also a 16-bit float
     int64_t block_rows, block_columns, block_depth;
     bool prefetches_rows, prefetches_b; // set where the data is unlikely to be in the L2 cache
-    bool fuses_relu;
-    void *activation; // a formula, or null
+    nnc_activation activation;
 } nnc_contract;

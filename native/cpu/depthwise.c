@@ -10,60 +10,43 @@
 // gradient stages x and dy in the same way and writes one partial sum for each block, which the
 // planner adds up.
 //
+// The usual windows have faster inner loops (depthwise_rows.h), and a task can compute its inputs
+// instead of reading them (depthwise_expansion.c).
+//
 // Quantised operands are decoded as they are staged, and encoded as they are stored. The commonest
 // quantised case stages nothing (sliding_window.h).
+#include "cpu/depthwise.h"
+
 #include "cpu/code_vectors.h"
-#include "cpu/depthwise_arguments.h"
-#include "cpu/ranges.h"
-#include "cpu/tile.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
 #ifdef NNC_REAL_F32
 #include "cpu/sliding_window.h"
 #endif
 
-enum { Y, X, W, BIAS, Y_SCALE, Y_ZERO, X_SCALE, X_ZERO, W_SCALE, W_ZERO };
-enum { CELL_VECTORS = NNC_CELL_CHANNELS / LANES };
 // Several outputs, or several taps of a gradient, are summed at once to hide the latency of a
 // multiply-add.
 enum { OUTPUT_UNROLL = CELL_VECTORS == 1 ? 7 : 8 / CELL_VECTORS };
 enum { TAP_UNROLL = CELL_VECTORS == 1 ? 9 : CELL_VECTORS == 2 ? 5 : 1 };
 
-#define EACH_VECTOR UNROLLED for (int v = 0; v < CELL_VECTORS; v++)
 #define EACH_UNROLLED_OUTPUT UNROLLED for (int i = 0; i < OUTPUT_UNROLL; i++)
 #define EACH_TAP UNROLLED for (int i = 0; i < TAP_UNROLL; i++)
-
-// NNC_CELL_CHANNELS channels of one pixel.
-typedef vec cell[CELL_VECTORS];
 
 typedef struct {
     int64_t offset; // in bytes, from where an output's window starts
     const vec *weights;
 } tap;
 
+// Outputs are stored whenever there are about this many, while they are in the L1 cache.
+enum { OUTPUTS_AT_ONCE = 64 };
+
 typedef struct {
-    cell x[NNC_MAX_STAGED_CELLS], y[NNC_MAX_STAGED_CELLS], w[NNC_MAX_DEPTHWISE_TAPS], bias;
+    cell x[NNC_EXPANDED_CHANNELS / NNC_CELL_CHANNELS * (NNC_MAX_STAGED_CELLS + ROW_SLACK)];
+    cell y[NNC_MAX_STAGED_CELLS + ROW_SLACK], w[NNC_MAX_DEPTHWISE_TAPS], bias;
     tap taps[NNC_MAX_DEPTHWISE_TAPS];
 } workspace;
 
 _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a block must fit a thread's workspace");
-
-typedef struct {
-    const nnc_depthwise *plan;
-    char *const *operands;
-    int64_t groups, blocks_down, blocks_across;
-} job;
-
-// The part of one axis that a task covers. `inputs` may reach outside the image.
-typedef struct {
-    range outputs, inputs;
-} axis_block;
-
-typedef struct {
-    int64_t number, image; // the number counts the blocks of all images
-    range channels;
-    axis_block down, across;
-} block;
 
 INLINE int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 
@@ -89,30 +72,25 @@ static block block_of(const job *work, int64_t task) {
     int64_t index = is_planar ? rest % per_image : rest / work->groups;
     int64_t group = is_planar ? rest / per_image : rest % work->groups;
     return (block){image * per_image + index, image,
-                   piece_of(plan->channels.size, NNC_CELL_CHANNELS, group),
+                   piece_of(plan->channels.size, work->group_channels, group),
                    axis_block_at(&plan->height, index / work->blocks_across),
                    axis_block_at(&plan->width, index % work->blocks_across)};
 }
 
-// Returns a tile with a row for each pixel from the given one on, and a column for each channel.
-static strided_tile image_tile(const job *work, const block *at, int operand, int64_t row,
-                               int64_t column) {
-    const nnc_depthwise *plan = work->plan;
-    int64_t down = operand == X ? plan->height.x_stride : plan->height.y_stride;
-    int64_t across = operand == X ? plan->width.x_stride : plan->width.y_stride;
-    int64_t channel = plan->channels.strides[operand];
-    return (strided_tile){work->operands[operand] + at->image * plan->images.strides[operand] +
-                              at->channels.first * channel + row * down + column * across,
-                          across, channel, operand == X ? plan->x_dtype : plan->y_dtype};
+INLINE bool has_adjacent_reals(strided_tile pixels) {
+    return pixels.dtype == REAL_DTYPE && pixels.column_stride == REAL_BYTES;
 }
 
-INLINE plain_tile as_tile(cell *cells) { return (plain_tile){(char *)cells, sizeof(cell)}; }
-
-INLINE void clear(cell *cells, int64_t count) {
-    for (int64_t i = 0; i < count; i++) EACH_VECTOR cells[i][v] = splat(0);
+// Returns how many lanes of a cell's vector hold channels.
+INLINE int64_t lanes_of(range channels, int vector) {
+    return channels.count > vector * LANES ? min64(channels.count - vector * LANES, LANES) : 0;
 }
 
 static void load_cells(cell *to, strided_tile from, int64_t count, range channels) {
+    if (has_adjacent_reals(from)) {
+        for (int64_t i = 0; i < count; i++, from.data += from.row_stride) EACH_VECTOR to[i][v] = load_first(from.data + v * VECTOR_BYTES, lanes_of(channels, v));
+        return;
+    }
     // Stale lanes could be subnormal, which would slow the arithmetic.
     if (channels.count < NNC_CELL_CHANNELS) clear(to, count);
     load_tile(as_tile(to), &from, count, channels.count);
@@ -140,9 +118,40 @@ static void load_inputs(const job *work, cell *to, strided_tile from, int64_t co
     load_cells(to, from, count, channels);
 }
 
-// Stores a row of pixels of y. Codes have adjacent channels.
+// With a constant `kind`, the loop has no branches.
+INLINE void store_pixels(char *to, int64_t stride, const vec *from, int64_t count, int64_t lanes,
+                         nnc_activation activation, nnc_activation_kind kind) {
+    activation.kind = kind;
+    for (; count > 0; count--, to += stride, from += CELL_VECTORS) {
+        vec value = *from;
+        ACTIVATE_IN_REGISTERS(&activation, , value);
+        __builtin_prefetch(to + OUTPUTS_AT_ONCE * stride, 1, 2);
+        store_first(to, value, lanes);
+    }
+}
+
+// Activates and stores a row of pixels of y. Codes have adjacent channels.
 static void store_outputs(const job *work, strided_tile to, cell *from, int64_t count,
                           range channels) {
+    const nnc_activation activation = work->plan->activation; // which no store can change
+    if (has_adjacent_reals(to)) {
+        activate_in_cache(&activation, as_tile(from), count, NNC_CELL_CHANNELS);
+        EACH_VECTOR {
+            char *pixel = to.data + v * VECTOR_BYTES;
+            int64_t lanes = lanes_of(channels, v);
+            if (activation.kind == NNC_CLAMP)
+                store_pixels(pixel, to.row_stride, &from[0][v], count, lanes, activation,
+                             NNC_CLAMP);
+            else if (activation.kind == NNC_HARD_SWISH)
+                store_pixels(pixel, to.row_stride, &from[0][v], count, lanes, activation,
+                             NNC_HARD_SWISH);
+            else
+                store_pixels(pixel, to.row_stride, &from[0][v], count, lanes, activation,
+                             activation.kind);
+        }
+        return;
+    }
+    if (activation.kind) apply_formula(&activation, as_tile(from), count, NNC_CELL_CHANNELS);
 #ifdef NNC_REAL_F32
     if (holds_codes(to.dtype)) {
         coding how = coding_at(work->operands[Y_SCALE], work->operands[Y_ZERO], to.dtype);
@@ -161,7 +170,6 @@ static void store_outputs(const job *work, strided_tile to, cell *from, int64_t 
         return;
     }
 #endif
-    (void)work;
     store_tile(&to, as_tile(from), count, channels.count);
 }
 
@@ -282,7 +290,7 @@ INLINE bool is_small_window(const nnc_depthwise_axis *axis) {
 // Computes a block by sliding_window.h, or returns false if that does not suit it.
 static bool slid_window(const job *work, const block *at, const workspace *memory) {
     const nnc_depthwise *plan = work->plan;
-    if (!holds_codes(plan->x_dtype) || !holds_codes(plan->y_dtype) || plan->activation ||
+    if (!holds_codes(plan->x_dtype) || !holds_codes(plan->y_dtype) || plan->activation.kind ||
         !is_small_window(&plan->height) || !is_small_window(&plan->width) ||
         plan->width.stride > 2 || at->channels.count < NNC_CELL_CHANNELS)
         return false;
@@ -329,9 +337,55 @@ static bool slid_window(const job *work, const block *at, const workspace *memor
 }
 #endif
 
+static void convolve_by_taps(const job *work, const block *at, cell *staged, workspace *memory) {
+    const nnc_depthwise_axis *height = &work->plan->height, *width = &work->plan->width;
+    int64_t rows = at->down.outputs.count, columns = at->across.outputs.count;
+    for (int64_t row = 0; row < min64(height->input_dilation, rows); row++)
+        for (int64_t column = 0; column < min64(width->input_dilation, columns); column++) {
+            int64_t tap_count = list_taps(work->plan, at, row, column, memory);
+            int64_t count = ceil_div(columns - column, width->input_dilation);
+            cell *x = staged;
+            for (int64_t r = row; r < rows; r += height->input_dilation) {
+                convolve_row(memory->y + r * columns + column, width->input_dilation, x,
+                             width->stride, count, memory, tap_count);
+                x += height->stride * at->across.inputs.count;
+            }
+        }
+    move_outputs(work, at, memory->y, true);
+}
+
+// Computes and stores one cell of channels of a block, whose inputs and weights are staged.
+static void convolve_block(const job *work, const block *at, cell *staged, workspace *memory) {
+    const nnc_depthwise_axis *height = &work->plan->height;
+    int64_t columns = at->across.outputs.count, line = at->across.inputs.count;
+    row_kernel *kernel = choose_row_kernel(&work->plan->width, columns);
+    if (!kernel || height->input_dilation > 1 || height->dilation < 0)
+        return convolve_by_taps(work, at, staged, memory);
+
+    // Stale cells could be subnormal, which would slow the arithmetic. The next cell of channels
+    // may lie there, if there is an expansion.
+    if (!work->plan->expansion.depth) clear(staged + at->down.inputs.count * line, ROW_SLACK);
+    window_rows rows = {memory->y,
+                        staged,
+                        memory->w,
+                        &memory->bias,
+                        columns,
+                        height->taps,
+                        height->dilation * line};
+    block band = *at;
+    range *outputs = &band.down.outputs;
+    outputs->count = min64(ceil_div(OUTPUTS_AT_ONCE, columns), outputs->count);
+    for (; outputs->count > 0; *outputs = range_after(*outputs, end_of(at->down.outputs))) {
+        for (int64_t r = 0; r < outputs->count; r++, rows.x += height->stride * line) {
+            rows.y = memory->y + r * columns;
+            kernel(&rows);
+        }
+        move_outputs(work, &band, memory->y, true);
+    }
+}
+
 static void convolve_task(const void *argument, int64_t task) {
     const job *work = argument;
-    const nnc_depthwise_axis *height = &work->plan->height, *width = &work->plan->width;
     workspace *memory = nnc_workspace();
     block at = block_of(work, task);
     stage_weights(work, at.channels, memory);
@@ -339,24 +393,24 @@ static void convolve_task(const void *argument, int64_t task) {
     if (slid_window(work, &at, memory)) return;
 #endif
     stage_inputs(work, &at, memory->x);
-
-    int64_t rows = at.down.outputs.count, columns = at.across.outputs.count;
-    for (int64_t row = 0; row < min64(height->input_dilation, rows); row++)
-        for (int64_t column = 0; column < min64(width->input_dilation, columns); column++) {
-            int64_t tap_count = list_taps(work->plan, &at, row, column, memory);
-            int64_t count = ceil_div(columns - column, width->input_dilation);
-            cell *x = memory->x;
-            for (int64_t r = row; r < rows; r += height->input_dilation) {
-                convolve_row(memory->y + r * columns + column, width->input_dilation, x,
-                             width->stride, count, memory, tap_count);
-                x += height->stride * at.across.inputs.count;
-            }
-        }
-    if (work->plan->activation)
-        ((formula *)work->plan->activation)((plain_tile[]){as_tile(memory->y), as_tile(memory->y)},
-                                            1, rows * columns * NNC_CELL_CHANNELS, NULL);
-    move_outputs(work, &at, memory->y, true);
+    convolve_block(work, &at, memory->x, memory);
 }
+
+#ifdef NNC_REAL_F32
+static void expand_and_convolve_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    workspace *memory = nnc_workspace();
+    block at = block_of(work, task);
+    stage_expansion(work, &at, memory->x);
+    int64_t end = end_of(at.channels);
+    at.channels.count = min64(at.channels.count, NNC_CELL_CHANNELS);
+    for (cell *x = memory->x; at.channels.count > 0; x += staged_cells(&at)) {
+        stage_weights(work, at.channels, memory);
+        convolve_block(work, &at, x, memory);
+        at.channels = range_after(at.channels, end);
+    }
+}
+#endif
 
 // The filter gradient. Several taps share each load of dy, and each row is summed separately to
 // limit the rounding error.
@@ -396,7 +450,11 @@ static void filter_gradient_task(const void *argument, int64_t task) {
 }
 
 static int run(const nnc_depthwise *plan, char *const *operands, nnc_task task) {
-    job work = {plan, operands, ceil_div(plan->channels.size, NNC_CELL_CHANNELS),
+    int64_t group = plan->expansion.depth ? NNC_EXPANDED_CHANNELS : NNC_CELL_CHANNELS;
+    job work = {plan,
+                operands,
+                group,
+                ceil_div(plan->channels.size, group),
                 ceil_div(plan->height.outputs, plan->height.block),
                 ceil_div(plan->width.outputs, plan->width.block)};
     nnc_parallel_for(plan->images.size * work.groups * work.blocks_down * work.blocks_across, task,
@@ -405,6 +463,9 @@ static int run(const nnc_depthwise *plan, char *const *operands, nnc_task task) 
 }
 
 EXPORTED int VARIANT(depthwise)(const nnc_depthwise *plan, char *const *operands) {
+#ifdef NNC_REAL_F32
+    if (plan->expansion.depth) return run(plan, operands, expand_and_convolve_task);
+#endif
     return run(plan, operands, convolve_task);
 }
 

@@ -1,6 +1,6 @@
 // The argument block of the depthwise convolution and of its filter gradient.
 #pragma once
-#include "shared/arguments.h"
+#include "cpu/arguments.h"
 
 // A cell is NNC_CELL_CHANNELS channels of one pixel, which in float32 fill a cache line. A task
 // stages at most NNC_MAX_STAGED_CELLS cells of the input, and as many of the output.
@@ -16,6 +16,18 @@ typedef struct {
     int64_t y_stride, x_stride; // in bytes
 } nnc_depthwise_axis;
 
+// A task with an expansion takes this many channels.
+enum { NNC_EXPANDED_CHANNELS = 32 };
+
+// A 1 by 1 convolution that computes the depthwise convolution's input, in float32. x is then the
+// input of this one, and is channels-last. Two more operands follow all others: its filters, as
+// panels of `panel_columns`, and its optional dense bias.
+typedef struct {
+    int64_t depth; // the channels of x, or 0 if there is no expansion
+    int64_t panel_columns;
+    nnc_activation activation;
+} nnc_expansion;
+
 // Operands: y, x, a dense w of [row][column][channel], and an optional dense bias. The gradient
 // reads dy as y, and writes one such w for each block of each image.
 //
@@ -26,7 +38,8 @@ typedef struct {
     nnc_axis images, channels;
     nnc_depthwise_axis height, width;
     nnc_dtype y_dtype, x_dtype, w_dtype;
-    void *activation; // a formula, or null
-    bool clamps;      // applies only to codes
+    nnc_activation activation;
+    bool clamps; // applies only to codes
     float low, high;
+    nnc_expansion expansion;
 } nnc_depthwise;

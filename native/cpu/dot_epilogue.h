@@ -60,17 +60,18 @@ INLINE void finish_run(const dot_epilogue *given, const row_pointers *rows, int6
     // The compiler can keep copies in registers, since no store to C changes those.
     const dot_epilogue how = *given;
     const int vectors = run.vectors;
-    formula *activation = (formula *)how.plan->product.activation;
+    const nnc_activation *activation = &how.plan->product.activation;
+    bool activates = activation->kind != NNC_IDENTITY;
     vec x[TILE_VECTORS];
-    if (activation) {
+    if (activates) {
         for (int64_t r = 0; r < count; r++)
             add_addends(totals + r * TILE_VECTORS, &how, rows + r, run);
         plain_tile tile = {(char *)totals, PANEL_BYTES};
-        activation((plain_tile[]){tile, tile}, count, vectors * LANES, NULL);
+        apply_formula(activation, tile, count, vectors * LANES);
     }
     for (int64_t r = 0; r < count; r++) {
         EACH_VECTOR x[v] = totals[r * TILE_VECTORS + v];
-        if (!activation) add_addends(x, &how, rows + r, run);
+        if (!activates) add_addends(x, &how, rows + r, run);
         store_results(x, &how, rows + r, run);
     }
 }

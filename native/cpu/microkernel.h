@@ -1,6 +1,7 @@
 // The interface between the GEMM microkernels and their callers: the GEMM driver, Winograd
 // convolution and flash attention.
 #pragma once
+#include "cpu/activation.h"
 #include "cpu/contract_arguments.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
@@ -38,15 +39,12 @@ typedef struct {
     uintptr_t ahead;
     int64_t ahead_step;
 
-    bool accumulates; // add to C; if false, add the addends instead
-    bool fuses_relu;
+    bool accumulates;                 // add to C; if false, add the addends instead
+    const nnc_activation *activation; // applied only if that is done in registers, or null
     int64_t addend_count, addend_strides[2];
 } register_tile;
 
 INLINE int64_t packed_row_bytes(int64_t columns) { return ceil_div(columns, LANES) * VECTOR_BYTES; }
-
-// NaN stays NaN.
-INLINE vec relu(vec x) { return choose(x < 0, splat(0), x); }
 
 typedef void microkernel(const register_tile *tile);
 

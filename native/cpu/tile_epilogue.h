@@ -38,10 +38,7 @@ INLINE void apply_epilogue(const register_tile *tile, sums sum, int rows, int ve
             }
         }
     }
-    if (tile->fuses_relu) {
-        EACH_ROW
-            EACH_VECTOR sum[r][v] = relu(sum[r][v]);
-    }
+    if (tile->activation) ACTIVATE_IN_REGISTERS(tile->activation, EACH_ROW EACH_VECTOR, sum[r][v]);
     int64_t stored = tile->row_count;
     EACH_ROW
         if (r < stored) {

@@ -235,6 +235,23 @@ INLINE vec multiply_add(vec a, vec b, vec c) {
 #endif
 }
 
+// These return `x` where either is NaN. That is one instruction on x86, unlike `maximum`.
+INLINE vec at_least(vec x, vec low) {
+#if VECTOR_BYTES > 16
+    return X86(max)(low, x);
+#else
+    return choose(x < low, low, x);
+#endif
+}
+
+INLINE vec at_most(vec x, vec high) {
+#if VECTOR_BYTES > 16
+    return X86(min)(high, x);
+#else
+    return choose(x > high, high, x);
+#endif
+}
+
 INLINE vec magnitude(vec x) { return (vec)((mask)x & ~(mask)splat(-0.0)); }
 
 INLINE vec square_root(vec x) {

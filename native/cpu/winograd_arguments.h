@@ -1,7 +1,6 @@
 // The argument block of Winograd's convolution and of its filter gradient.
 #pragma once
-#include <stdbool.h>
-#include <stdint.h>
+#include "cpu/arguments.h"
 
 // A patch of NNC_SIDE² inputs is transformed into as many points.
 enum { NNC_SIDE = 6, NNC_POINTS = 36, NNC_MAX_BLOCK_TILES = 192, NNC_MAX_PLANE_TAPS = 7 };
@@ -33,6 +32,5 @@ typedef struct {
     int64_t x_spacing, w_spacing, y_spacing;
     int64_t part_count;     // for the gradient's split-K: each part sums some of the tiles
     bool prefetches_images; // set where the images are unlikely to be in the L2 cache
-    bool fuses_relu;
-    void *activation; // a formula, or null
+    nnc_activation activation;
 } nnc_winograd;

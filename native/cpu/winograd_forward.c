@@ -95,17 +95,15 @@ typedef struct {
     UNROLLED for (int r = 0; r < SIDE - 1; r++)                                                    \
         UNROLLED for (int c = 0; c < SIDE - 1; c++) if (r < rows && c < columns)
 
-// Applies the addends and ReLU, and stores a tile. The `patch` structs are copied, since the
-// compiler would otherwise reload them after every store.
+// Applies the addends and the activation, and stores a tile. The `patch` structs are copied, since
+// the compiler would otherwise reload them after every store.
 INLINE void store_outputs(const job *work, const destination *to, line *values, int64_t rows,
                           int64_t columns, lanes at) {
     for (int64_t i = 0; i < to->addend_count; i++) {
         patch addend = to->addends[i];
         EACH_OUTPUT values[r][c] += read_cell(&addend, r, c, at);
     }
-    if (work->plan->fuses_relu) {
-        EACH_OUTPUT values[r][c] = relu(values[r][c]);
-    }
+    ACTIVATE_IN_REGISTERS(&work->plan->activation, EACH_OUTPUT, values[r][c]);
     patch y = to->y;
     EACH_OUTPUT
         if (at.whole || has_cell(&y, r, c))
@@ -190,12 +188,10 @@ static void finish_tile(const job *work, points sums, int64_t tile, int64_t pane
     for (; c < filters.count; c += LANES)
         transform_outputs(work, &to, sums, work->tile_rows, work->tile_columns,
                           lanes_at(c, filters.count));
-    for (int64_t r = 0; plan->activation && r < min64(work->tile_rows, to.y.end_row); r++) {
-        plain_tile row = {cell_of(&to.y, r, 0), to.y.column_stride};
-        ((formula *)plan->activation)((plain_tile[]){row, row},
-                                      min64(work->tile_columns, to.y.end_column), filters.count,
-                                      NULL);
-    }
+    if (plan->activation.kind != NNC_BY_FORMULA) return;
+    for (int64_t r = 0; r < min64(work->tile_rows, to.y.end_row); r++)
+        apply_formula(&plan->activation, (plain_tile){cell_of(&to.y, r, 0), to.y.column_stride},
+                      min64(work->tile_columns, to.y.end_column), filters.count);
 }
 
 // A task's tiles and panels, and the panel and block of channels that it has reached.

@@ -60,7 +60,9 @@ FORMULA(hard_sigmoid_gradient, 2, vec dy, vec x, vec alpha, vec beta) {
     return choose((line > 0) & (line < 1), alpha * dy, splat(0));
 }
 
-FORMULA(hard_swish, 1, vec x) { return x * (formula_clamp(x + 3, splat(0), splat(6)) / 6); }
+FORMULA(hard_swish, 1, vec x) {
+    return x * (formula_clamp(x + 3, splat(0), splat(6)) * (real)(1.0 / 6));
+}
 
 FORMULA(hard_swish_gradient, 2, vec dy, vec x) {
     return choose(x <= -3, splat(0), choose(x >= 3, dy, dy * ((x + (real)1.5) / 3)));

@@ -22,6 +22,7 @@ from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.passes.dequantize_fusion import fuse_dequantize
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
+from nnc.compiler.passes.expansion_fusion import fuse_expansions
 from nnc.compiler.passes.masks import simplify_masks
 from nnc.compiler.passes.quantize_fusion import fuse_quantize
 from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
@@ -72,7 +73,7 @@ def _apply_passes(function: Function, backend: Backend) -> Optimised:
     function, folded = fold_constants(function)
     function = fuse_quantize(function)
     if backend.supports(fused):
-        function = fuse_epilogues(function)
+        function = fuse_expansions(fuse_epilogues(function))
     if backend.supports(tied_embedding):
         function = share_tied_embeddings(function)
     if backend.supports(fused_elementwise):

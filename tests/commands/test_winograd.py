@@ -34,6 +34,9 @@ CASES = {
     "blocks of a volume": (cmd.convolution(2, 1), (1, 2, 9, 12, 13), (16, 2, 4, 7, 4)),
     "spread blocks": (cmd.convolution_transpose(2, 2, 1), (2, 20, 9, 10), (20, 3, 5, 5)),
     "slabs of blocks": (cmd.convolution(2, 2), (1, 4, 701, 530), (16, 4, 5, 5)),
+    "signal": (cmd.convolution(padding=3), (2, 33, 250), (20, 33, 10)),
+    "dilated signal": (cmd.convolution(1, [[25, 3]], 5), (1, 32, 1003), (40, 32, 11)),
+    "signal of whole rows": (cmd.convolution(layout="nhwc"), (1, 308, 16), (16, 9, 16)),
     "slabs": (cmd.convolution(padding=1), (1, 16, 530, 510), (16, 16, 3, 3)),
 }
 
@@ -98,7 +101,9 @@ def test_extreme_values_reach_only_their_windows(value, shape, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("name", ["stem", "uneven blocks", "blocks of a volume", "spread blocks"])
+@pytest.mark.parametrize(
+    "name", ["stem", "uneven blocks", "blocks of a volume", "spread blocks", "dilated signal"]
+)
 def test_taps_that_fill_up_a_block_pass_nothing_on(name, value, backend):
     (x, w, dy), _ = operands_and_truth(name)
     x, dy = x.copy(), dy.copy()
@@ -122,14 +127,15 @@ def test_inputs_that_no_window_holds_leave_the_filters_gradient_alone(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("activation", [cmd.relu(), cmd.tanh()])
-@pytest.mark.parametrize("skip", [(2, 24, 10, 11), (2, 1, 10, 11)])
+@pytest.mark.parametrize("activation", [cmd.relu(), cmd.tanh(), cmd.leaky_relu(0.1)])
+@pytest.mark.parametrize("skip", [(2, 24, 10, 11), (2, 1, 10, 11), (2, 24, 200)])
 def test_epilogues(skip, activation, backend):
-    graph, feed = nnc.Graph(), {"x": noise((2, 24, 10, 11)), "skip": noise(skip, 3)}
+    graph, feed = nnc.Graph(), {"x": noise((2, 24, *skip[2:])), "skip": noise(skip, 3)}
+    taps = (3, 3) if len(skip) == 4 else (11,)
     x, skip = (graph.input(name, array.shape) for name, array in feed.items())
-    w, bias = graph.parameter("w", noise((24, 24, 3, 3)) / 16), graph.parameter("b", noise(24))
+    w, bias = graph.parameter("w", noise((24, 24, *taps)) / 16), graph.parameter("b", noise(24))
     for _ in range(3):
-        product = graph.add(cmd.convolution(padding=1), [x, w, bias])
+        product = graph.add(cmd.convolution(padding="same"), [x, w, bias])
         skip, x = x, graph.add(activation, [graph.add(cmd.add(), [product, skip])])
     graph.output("y", x)
     found, expected = (graph.compile(backend=b).run(feed)["y"] for b in (backend, "reference"))
@@ -139,7 +145,15 @@ def test_epilogues(skip, activation, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name",
-    ["many blocks of channels", "volume", "phases", "channels-last", "stem", "spread blocks"],
+    [
+        "many blocks of channels",
+        "volume",
+        "phases",
+        "channels-last",
+        "stem",
+        "spread blocks",
+        "signal",
+    ],
 )
 def test_filters_that_a_plan_has_packed(name, backend, uses):
     (x, w, _), (truth, *_) = operands_and_truth(name)

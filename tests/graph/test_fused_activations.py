@@ -11,7 +11,8 @@ from tests.graph.helpers import noise, operations
 from tests.targets import read
 
 FUSIBLE = [d() for d in registered.values() if issubclass(d, Unary) and not d.parameters]
-FUSIBLE += [cmd.gelu(), cmd.gelu("tanh")]
+FUSIBLE += [cmd.gelu(), cmd.gelu("tanh"), cmd.leaky_relu(-0.3), cmd.elu(2), cmd.hard_sigmoid(0.1)]
+FUSIBLE += [cmd.clamp(0, 6), cmd.clamp(min=-1), cmd.clamp(max=0)]
 
 
 @pytest.mark.native

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from nnc import cmd
 from nnc.backends.base import Implementation
-from nnc.backends.lowering.primitives import Primitives, compute_dtype
+from nnc.backends.lowering.primitives import Activation, Primitives, compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.framework.base import Forward
+from nnc.core.dtypes import DType
 
 
 def formula_of(command: Forward) -> tuple[str, list[float]]:
@@ -19,6 +21,16 @@ def formula_of(command: Forward) -> tuple[str, list[float]]:
     values = command.params.values()
     name = "_".join([command.name, *(v for v in values if isinstance(v, str) and v != "none")])
     return name, [value for value in values if not isinstance(value, str)]
+
+
+def activation_of(command: Forward | None, dtype: DType) -> Activation | None:
+    """Returns the formula with which an epilogue applies `command` to results of `dtype`."""
+    if isinstance(command, cmd.clamp):
+        return Activation("clamp", command.bounds(dtype))
+    if command is None:
+        return None
+    name, scalars = formula_of(command)
+    return Activation(name, tuple(scalars))
 
 
 def unbroadcast(

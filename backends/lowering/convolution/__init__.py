@@ -7,7 +7,8 @@ a copy. It is contracted with the filters over the axes [image, group, output ch
 Large inputs are cut into slabs, which bounds the padded copy. A backend's depthwise or Winograd
 kernel replaces the contraction where it is faster. The modules of this package reduce harder cases
 to these: `phases` and `phase_groups` for transposed convolutions, `space_to_depth` for Winograd
-with a stride, and `im2col` for windows that skip most of the input.
+with a stride, `folding` for Winograd in one dimension, and `im2col` for windows that skip most of
+the input.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from nnc import cmd
 from nnc.backends.axes import ceil_div, even_step
 from nnc.backends.lowering.common.images import as_image
-from nnc.backends.lowering.convolution import im2col, phase_groups, space_to_depth
+from nnc.backends.lowering.convolution import folding, im2col, phase_groups, space_to_depth
 from nnc.backends.lowering.convolution.phases import (
     Phase,
     Slab,
@@ -191,6 +192,8 @@ def _convolve(
             )
             winograd = _prefers_winograd(builder, slab.y, x, w, phases, gradient=False)
             if not winograd and without_stride(builder, slab, slab_epilogue):
+                continue
+            if not transposed and folding.convolve(builder, slab, slab_epilogue):
                 continue
             if not transposed:
                 image, phase = im2col.expand(builder, slab.x, [only for (only,) in phases])

@@ -33,7 +33,9 @@ def fuse_epilogues(function: Function) -> Function:
 
 
 def is_activation(operation: Operation) -> bool:
-    """An epilogue has no numeric parameters. A text parameter is fine, as it selects a formula."""
+    """Whether an epilogue can apply this. A text parameter only selects a formula."""
+    if isinstance(operation, cmd.clamp | cmd.leaky_relu | cmd.hard_sigmoid | cmd.elu):
+        return not operation.names_sizes
     return isinstance(operation, Unary) and all(
         isinstance(value, str) for value in operation.params.values()
     )

@@ -61,7 +61,7 @@ def _fused(
         inputs["y_scale"], inputs["y_offset"] = node.inputs[1:]
     elif isinstance(command, quantized_pool):
         return None
-    elif is_open and (is_activation(follower) or isinstance(follower, cmd.clamp)):
+    elif is_open and is_activation(follower):
         command = command.replace(activation=follower)
     elif is_plain_sum(node, value) and not inputs["second"]:
         other = node.inputs[node.inputs[0] is value]
