@@ -189,21 +189,30 @@ def _least_seconds(runs: dict[str, Callable[[], None]], rounds: int) -> dict[str
     return seconds
 
 
-def loss(problem: Problem) -> tuple[float, str, float]:
-    """Returns the planner's loss, the best candidate's name, and the planner's time in seconds."""
+class Outcome(NamedTuple):
+    seconds: float
+    loss: float
+    best: str
+    slower: list[str]
+    """The candidates that are clearly slower than the planner's choice."""
+
+
+def outcome(problem: Problem) -> Outcome:
     runs = _candidates(problem)
     seconds = _least_seconds(runs, 2)
     best = min(seconds, key=seconds.__getitem__)
+    slower = [name for name in runs if seconds[name] > (1 + 2 * TOLERATED_LOSS) * seconds[""]]
     # The fastest of many noisy timings is partly luck, so the winner is timed afresh.
     seconds = _least_seconds({name: runs[name] for name in ("", best)}, 6 if best else 1)
-    return max(seconds[""] / seconds[best] - 1, 0), best, seconds[""]
+    return Outcome(seconds[""], max(seconds[""] / seconds[best] - 1, 0), best, slower)
 
 
 def report(title: str, problems: list[Problem]) -> None:
     print(f"\n## {title}\n\n| Case | Time | Loss | Best candidate |\n| --- | --- | --- | --- |")
-    losses, winners = [], Counter[str]()
+    losses, winners, losers = [], Counter[str](), Counter[str]()
     for problem in problems:
-        lost, best, seconds = loss(problem)
+        seconds, lost, best, slower = outcome(problem)
+        losers.update(slower)
         losses.append(lost)
         if lost > TOLERATED_LOSS:
             winners[best] += 1
@@ -214,7 +223,8 @@ def report(title: str, problems: list[Problem]) -> None:
         f"Mean loss {np.mean(losses):.1%}, median {median:.1%}, "
         f"90th percentile {ninetieth:.1%}, worst {worst:.0%}."
     )
-    print("; ".join(f"{name}: {times}" for name, times in winners.most_common()))
+    for heading, counts in (("Faster than the planner", winners), ("Clearly slower", losers)):
+        print(f"\n{heading}:", "; ".join(f"{name} {n}" for name, n in counts.most_common()))
 
 
 def main() -> int:

@@ -45,8 +45,8 @@ if TYPE_CHECKING:
 BLOCK_DEPTH = 512
 # Split-K: a long sum into few results is split, so that there is work for many cores.
 SPLIT_DEPTH, WANTED_TASKS = 4096, 32
-# With fewer than FEW_TASKS, threads would share panels of B, and each would read or pack them again.
-# Much shorter splits then pay, if they have at least SPLIT_WORK multiplications.
+# With fewer than FEW_TASKS, threads would share panels of B, and each would read or pack them
+# again. Much shorter splits then pay, if they have at least SPLIT_WORK multiplications.
 FEW_TASKS, SHORT_SPLIT_DEPTH, SPLIT_WORK = 8, 384, 1 << 17
 # Up to this many rows, B is read too few times for packing to pay. A task then needs long pieces of
 # B's rows, for the hardware prefetcher to follow.
@@ -59,8 +59,8 @@ MAX_SPLIT_DEPTH = 512 * BLOCK_DEPTH
 # Operands up to this size may be rearranged whole before the product.
 MAX_COPY_BYTES = 32 << 20
 IM2COL_CYCLES = 2  # for each element
-# Prefetching pays for operands larger than FAR_CACHES times the L2 cache, unless each of their
-# elements takes part in at least MIN_REUSE vector multiply-adds.
+# With a packed B, prefetching pays for operands larger than FAR_CACHES times the L2 cache, unless
+# each of their elements takes part in at least MIN_REUSE vector multiply-adds.
 FAR_CACHES, MIN_REUSE = 4, 10
 # Up to this many rows, the time to read a packed weight from memory matters more than arithmetic.
 # 16-bit weights have the lower limit, since each tile of rows widens them again.

@@ -156,7 +156,7 @@ def _inner_cycles(
     step = 1.2 * max(height * width / 2, 1.2 * max(height, width))
     tile = depth // run * (ceil_div(run, registers.lanes) * step + 4) + 5 * height * width
     in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
-    copying = 0.04 * depth * columns if in_place else _STEP_CYCLES + depth * columns
+    copying = 0 if in_place else _STEP_CYCLES + depth * columns
     # Each tile of rows lists its pointers, and each row is stored by itself.
     cycles: float = ceil_div(rows, height) * (ceil_div(columns, widest) * tile + 60) + copying
     return cycles

@@ -32,7 +32,6 @@ REAL = DType.FLOAT32
 POINTS, LINE_BYTES = lib.NNC_POINTS, 64
 # With fewer channels, the sums are too short to average out the transforms' rounding errors.
 MIN_CHANNELS = 12
-SHORTEST_SUM = 24
 # Transforming the filters once and sharing them between cores costs as much as this many passes.
 SHARING_PASSES = 2.5
 # Split-K for the gradient: each split has at least SPLIT_TILES tiles, and the aim is WANTED_TASKS.
@@ -149,7 +148,9 @@ def _filter_strides(w: Region) -> dict[str, int]:
     return {name: count * REAL.itemsize for name, count in elements.items()}
 
 
-def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) -> float:
+def _cycles(
+    shape: _Shape, x_passes: float, w_passes: float, y_passes: float, gradient: bool = False
+) -> float:
     """Estimate the time. Each pass transforms one whole operand, and is bound by the L2 cache."""
     channels, filters = (ceil_div(n, shape.lanes) for n in (shape.channels, shape.filters))
     filter_vectors = shape.channels * shape.plane_taps * filters
@@ -161,8 +162,9 @@ def _cycles(shape: _Shape, x_passes: float, w_passes: float, y_passes: float) ->
     # With few accumulators in flight, a product is bound by the latency of multiply-adds.
     in_flight = min(shape.tiles, 6) * shape.panel // shape.lanes
     # Starting and storing a tile takes so long that very short sums save nothing.
-    depth = max(shape.channels * shape.plane_taps, SHORTEST_SUM)
-    products = POINTS * shape.tiles * depth * filters * max(0.55, 4.4 / in_flight)
+    tiles, taps, lanes = shape.tiles, shape.channels * shape.plane_taps, shape.lanes
+    terms = max(tiles, lanes) * taps if gradient else tiles * max(taps, lanes * 3 // 2)
+    products = POINTS * terms * filters * max(0.55, 4.4 / in_flight)
     return float(products + transformed * shape.transform_cycles)
 
 
@@ -195,8 +197,8 @@ def _gradient_blocks(shape: _Shape) -> _Blocks:
     channels = shape.channel_block(most)
     room = shape.budget - channels * shape.plane_taps * sums
     tiles = shape.tile_block(room, shape.panel, channels)
-    passes = ceil_div(all_panels, panels), 2.5, ceil_div(shape.channels, channels)
-    return _Blocks(_cycles(shape, *passes) if tiles else math.inf, tiles, channels, panels)
+    passes = ceil_div(all_panels, panels), 1.5, ceil_div(shape.channels, channels)
+    return _Blocks(_cycles(shape, *passes, True) if tiles else math.inf, tiles, channels, panels)
 
 
 def emit(builder: CpuBuilder, job: UnitStrideConv, epilogue: Epilogue) -> None:
