@@ -44,6 +44,8 @@ class Case:
     """How many turns each contender takes. By default 1 if it measures itself, and else ROUNDS."""
     tolerance: float | None = 1e-4
     """How far results may differ, in relative norm. None if the peer does different work."""
+    normalise: Callable[[list[Array]], list[Array]] = list
+    """Brings a contender's flattened results into the form in which they are compared."""
 
 
 class LazyCase(NamedTuple):
@@ -130,9 +132,9 @@ def _round(contender: Contender) -> Iterator[float]:
 
 
 def _require_agreement(case: Case, tolerance: float) -> None:
-    ours = _arrays(case.ours())
+    ours = case.normalise(_arrays(case.ours()))
     for name, peer in case.peers.items():
-        for found, expected in zip(ours, _arrays(peer()), strict=True):
+        for found, expected in zip(ours, case.normalise(_arrays(peer())), strict=True):
             error = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
             if not error <= tolerance:
                 raise AssertionError(f"{case.name}: nnc and {name} differ by {error:.1e}")
