@@ -40,31 +40,7 @@ typedef struct {
 // The weight of a score that is `x` below the maximum. As formula_attention_exp, in two thirds of
 // the steps: it works in base 2, and rounding the exponent costs only small weights some digits.
 INLINE vec weight_of(vec x) {
-#if REAL_BYTES == 8
-    return formula_attention_exp(x, splat(0));
-#else
-    // The minimax polynomial of 2^f for |f| <= 1/2 that is exact at 0, within a relative 1.1e-7.
-    static const real POWER[] = {0.00132647273, 0.00967151299, 0.0555073358,
-                                 0.240222424,   0.693147004,   1};
-    const real negligible = -86; // 2^-86 is e^-60
-    vec exponent = x * (real)M_LOG2E, series = splat(POWER[0]);
-#if VECTOR_BYTES == 64
-    vec fraction = X86(reduce)(exponent, _MM_FROUND_NO_EXC);
-#else
-    mask vanishes = exponent < negligible;
-    vec kept = (vec)((mask)exponent & ~vanishes), shifted = kept + (SHIFTER + EXPONENT_BIAS);
-    vec fraction = kept - (shifted - (SHIFTER + EXPONENT_BIAS));
-#endif
-    UNROLLED
-        for (size_t k = 1; k < sizeof POWER / sizeof *POWER; k++)
-            series = multiply_add(series, fraction, splat(POWER[k]));
-#if VECTOR_BYTES == 64
-    __mmask16 survives = _mm512_cmp_ps_mask(exponent, splat(negligible), _CMP_NLT_UQ);
-    return X86(maskz_scalef)(survives, series, exponent - fraction);
-#else
-    return series * (vec)((mask)shifted << MANTISSA_BITS & ~vanishes);
-#endif
-#endif
+    return exp2_nonpositive_above(x * (real)M_LOG2E, (real)(NEGLIGIBLE_SCORE * M_LOG2E));
 }
 
 // One step of the online softmax: replaces a block of scores by their exponentials, and rescales

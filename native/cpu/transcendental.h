@@ -19,6 +19,9 @@ static const real EXP_IS_ZERO_BELOW = -104, EXP_IS_INFINITE_ABOVE = 89;
 enum { LOG_TERMS = 4 };
 // This many bring the series of erf within a relative 2e-8, below ERF_SERIES_BELOW.
 enum { ERF_TERMS = 7 };
+// The minimax polynomial of 2^f for |f| <= 1/2 that is exact at 0, within a relative 1.1e-7.
+static const real POWER_POLYNOMIAL[] = {0.00132647273, 0.00967151299, 0.0555073358,
+                                        0.240222424,   0.693147004,   1};
 // See normal_tail. Interpolated at Chebyshev's nodes for 0 <= x <= 14.5, to within 6e-8.
 static const real TAIL_PIVOT = 3,
                   TAIL_POLYNOMIAL[] = {-0.000291022107, -0.000931665,  0.00109480195,
@@ -32,6 +35,14 @@ static const real EXP_IS_ZERO_BELOW = -746, EXP_IS_INFINITE_ABOVE = 710;
 enum { LOG_TERMS = 10 };
 // The series of erf is within 5e-18.
 enum { ERF_TERMS = 14 };
+// Taylor's series of 2^f, within 5e-18 for |f| <= 1/2.
+static const real POWER_POLYNOMIAL[] = {1.3691488853904128e-12, 2.5678435993488206e-11,
+                                        4.4455382718708116e-10, 7.054911620801123e-09,
+                                        1.01780860092397e-07,   1.321548679014431e-06,
+                                        1.5252733804059841e-05, 0.0001540353039338161,
+                                        0.0013333558146428443,  0.009618129107628477,
+                                        0.05550410866482158,    0.24022650695910072,
+                                        0.6931471805599453,     1};
 // For 0 <= x <= 39, to within 2e-17.
 static const real TAIL_PIVOT = 5,
                   TAIL_POLYNOMIAL[] = {
@@ -51,6 +62,14 @@ static const real ERF_SERIES_BELOW = 0.75;
 static const real LN2_HEAD = 0x1.62ep-1, LN2_TAIL = (real)3.194618494530941723e-05;
 // Adding this rounds to a whole number, and leaves it in the low bits.
 static const real SHIFTER = (real)(3ll << (MANTISSA_BITS - 1));
+
+// The coefficient of the highest power comes first.
+INLINE vec polynomial(const real *coefficients, int count, vec x) {
+    vec sum = splat(coefficients[0]);
+    _Pragma("GCC unroll 32") for (int k = 1; k < count; k++) sum =
+        multiply_add(sum, x, splat(coefficients[k]));
+    return sum;
+}
 
 // The whole number nearest to x/ln 2, plus SHIFTER.
 INLINE vec shifted_exponent(vec x) { return multiply_add(x, splat((real)M_LOG2E), splat(SHIFTER)); }
@@ -154,34 +173,40 @@ INLINE vec logarithm_1p(vec x) {
     return choose(sum == 1, x, logarithm(sum) + choose(is_nan(lost), splat(0), lost));
 }
 
-// e^(-x²/2). Rounding the exponent costs x² units in the last place, so it needs no more care.
-INLINE vec gaussian(vec x) {
+// 2^x for x <= 0, in fewer steps than `exp_nonpositive_above`. Returns 0 where x is below `least`,
+// which must be above the exponent of the subnormal numbers.
+INLINE vec exp2_nonpositive_above(vec x, real least) {
 #if VECTOR_BYTES == 64
-    // In base 2, one instruction finds the fraction of the exponent, and an infinity has none.
-    vec exponent = x * x * (real)(-M_LOG2E / 2),
-        fraction = X86(reduce)(exponent, _MM_FROUND_NO_EXC);
-    double coefficient = 1;
-    UNROLLED
-        for (int k = 1; k <= EXP_DEGREE; k++) coefficient *= M_LN2 / k;
-    vec series = splat((real)coefficient);
-    UNROLLED
-        for (int k = EXP_DEGREE; k > 0; k--) {
-            coefficient *= k / M_LN2;
-            series = multiply_add(series, fraction, splat(k == 1 ? 1 : (real)coefficient));
-        }
-    return X86(scalef)(series, exponent - fraction);
+    // One instruction finds the fraction, and an infinity has none.
+    vec fraction = X86(reduce)(x, _MM_FROUND_NO_EXC);
 #else
-    return exp_nonpositive(x * x * (real)-0.5);
+    const real shifter = SHIFTER + EXPONENT_BIAS;
+    mask vanishes = x < least;
+    vec kept = (vec)((mask)x & ~vanishes), shifted = kept + shifter;
+    vec fraction = kept - (shifted - shifter);
 #endif
+    vec series = polynomial(POWER_POLYNOMIAL, sizeof POWER_POLYNOMIAL / sizeof(real), fraction);
+#if VECTOR_BYTES == 64
+    __auto_type survives = JOIN(X86(cmp), _mask)(x, splat(least), _CMP_NLT_UQ);
+    return X86(maskz_scalef)(survives, series, x - fraction);
+#else
+    return series * (vec)((mask)shifted << MANTISSA_BITS & ~vanishes);
+#endif
+}
+
+// e^(-x²/2). Rounding the exponent costs x² units in the last place, so it needs no more care.
+// Far below 0, GELU is 2^-1.33 times this. It is 0 where GELU would be subnormal, since such a
+// factor slows the next matrix product: to a third of its speed in Whisper's encoder.
+INLINE vec gaussian(vec x) {
+    const real least = (real)(1 - EXPONENT_BIAS + 1.34);
+    return exp2_nonpositive_above(x * x * (real)(-M_LOG2E / 2), least);
 }
 
 // The probability that a standard normal variable exceeds |x|. It is computed as e^(-x²/2)·t·P(u),
 // where t = 1/(|x| + TAIL_PIVOT) and u = (|x| - TAIL_PIVOT)·t lies in [-1, 1].
 INLINE vec normal_tail(vec x) {
     vec t = 1 / (magnitude(x) + TAIL_PIVOT), u = multiply_add(t, splat(-2 * TAIL_PIVOT), splat(1));
-    vec series = splat(TAIL_POLYNOMIAL[0]);
-    _Pragma("GCC unroll 32") for (size_t k = 1; k < sizeof TAIL_POLYNOMIAL / sizeof(real); k++)
-        series = multiply_add(series, u, splat(TAIL_POLYNOMIAL[k]));
+    vec series = polynomial(TAIL_POLYNOMIAL, sizeof TAIL_POLYNOMIAL / sizeof(real), u);
     return gaussian(x) * (t * series);
 }
 

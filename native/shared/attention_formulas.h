@@ -12,10 +12,11 @@ FORMULA(causal_score, 3, vec score, vec query, vec key, vec causal_offset, vec f
 // An exponential that is far too small to matter is flushed to 0. Otherwise it would bring
 // subnormal numbers into the products, which made sharply peaked attention 60 times slower on a
 // Xeon.
+enum { NEGLIGIBLE_SCORE = REAL_BYTES == 4 ? -60 : -600 };
+
 FORMULA(attention_exp, 2, vec score, vec row_max) {
-    const real negligible = REAL_BYTES == 4 ? -60 : -600;
     vec exponent = score - choose(row_max == REAL_LOWEST, splat(0), row_max);
-    return exp_nonpositive_above(exponent, negligible);
+    return exp_nonpositive_above(exponent, NEGLIGIBLE_SCORE);
 }
 
 // A row maximum of NaN or +infinity would make the whole softmax NaN. Here it makes every

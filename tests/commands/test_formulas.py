@@ -11,6 +11,7 @@ from nnc import cmd
 from nnc.backends.lowering.registry import lowerings
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import unchecked
+from tests.targets import native_targets
 
 pytestmark = [pytest.mark.native, pytest.mark.parametrize("dtype", ["float32", "float64"])]
 
@@ -81,10 +82,19 @@ def test_error_function(dtype, target):
 
 def test_gelu_keeps_its_digits_far_below_zero(dtype, target):
     """Its product adds a unit to those of the normal distribution."""
-    x = both_signs(dtype, 12 if dtype == "float32" else 37)
+    x = both_signs(dtype, 13.1 if dtype == "float32" else 37.6)
     exact, doubt = from_libm(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, x)
     units = 7 + doubt + np.minimum(x, 0) ** 2 * (1 + doubt)
     assert_within(units, target.compute(cmd.gelu(), x), exact)
+
+
+@pytest.mark.parametrize("cpu", native_targets(every_isa=True), ids=lambda cpu: cpu.backend)
+def test_gelu_and_its_slope_are_never_subnormal_on_the_cpu(dtype, cpu):
+    """Subnormal factors would slow the matrix product that follows."""
+    x = np.linspace(-40, -10, 30_001, dtype=dtype)
+    for y in cpu.compute(cmd.gelu(), x), cpu.compute(cmd.gelu().backward, x**0, x):
+        assert y[0] == 0
+        assert abs(y[y != 0]).min() >= np.finfo(dtype).tiny
 
 
 @pytest.mark.parametrize(
