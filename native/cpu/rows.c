@@ -11,8 +11,9 @@ typedef struct {
 
 #include "shared/row.h"
 
-// A task takes several microseconds, which is well above the cost of handing it out.
-enum { TASK_ELEMENTS = 16384, PREFETCH_BYTES = 2048 };
+// Fewer than SHARED_ELEMENTS take too little time to involve another core. Beyond that, tasks are
+// short, so that each thread gets nearly the rows that it has just computed.
+enum { SHARED_ELEMENTS = 16384, TASK_ELEMENTS = 4096, PREFETCH_BYTES = 2048 };
 
 INLINE vec fetch(const real *data, span at) {
     return at.count == LANES ? load(data + at.first) : load_first(data + at.first, at.count);
@@ -110,7 +111,9 @@ INLINE vec row_maximum(const row *r) {
 }
 
 INLINE int64_t rows_per_task(const nnc_rows *arguments) {
-    return ceil_div(TASK_ELEMENTS, arguments->rows_per_part * arguments->length) *
+    bool is_shared = arguments->rows.count * arguments->length > SHARED_ELEMENTS;
+    int64_t elements = is_shared ? TASK_ELEMENTS : SHARED_ELEMENTS;
+    return ceil_div(elements, arguments->rows_per_part * arguments->length) *
            arguments->rows_per_part;
 }
 
