@@ -10,6 +10,7 @@ from benchmarks import (
     activations,
     attention,
     chains,
+    cores,
     divergence,
     eager,
     fine_tuning,
@@ -43,6 +44,7 @@ FAMILIES = {
     for family in (
         Family(models.models, models.drawn, 1.35),
         Family(models.held_out, target=1.35),
+        Family(cores.cores),
         Family(modules.modules),
         Family(training.training, training.drawn, 1.9),
         Family(fine_tuning.fine_tuning),
