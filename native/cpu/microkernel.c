@@ -60,6 +60,49 @@ INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool
     apply_epilogue(reread(tile), sum, rows, vectors);
 }
 
+// With constant strides, an unrolled loop needs few other instructions beside its multiply-adds.
+enum { DENSE_STEPS = 4, DENSE_STEPS_PER_PREFETCH = 2 };
+
+// Returns true for a dense row of A times a whole packed panel, with few lines to prefetch.
+INLINE bool is_dense(const register_tile *tile) {
+    return tile->a_step == REAL_BYTES && tile->b_step == PANEL_BYTES && !tile->b_follows_runs &&
+           tile->runs + 1 == tile->runs_end && tile->runs->length % DENSE_STEPS == 0 &&
+           tile->prefetches.pace * DENSE_STEPS_PER_PREFETCH <= 1 << PACE_BITS;
+}
+
+// `outer_product` for a dense tile, bit for bit.
+INLINE void dense_product(const register_tile *tile, int rows) {
+    const int vectors = TILE_VECTORS;
+    prefetch_outputs(reread(tile), rows, vectors);
+    sums sum;
+    const char *a[TILE_ROWS], *b = tile->b;
+    EACH_ROW
+        EACH_VECTOR sum[r][v] = splat(0);
+    EACH_ROW a[r] = tile->rows[r].a;
+
+    prefetcher prefetches = tile->prefetches;
+    prefetches.pace *= DENSE_STEPS_PER_PREFETCH / STEPS_PER_PREFETCH;
+    int64_t k = tile->a_offset + tile->runs->a_offset, end = k + tile->runs->length * REAL_BYTES;
+    do {
+        __asm__("" : "+r"(k));
+        UNROLLED
+            for (int step = 0; step < DENSE_STEPS; step++, k += REAL_BYTES, b += PANEL_BYTES) {
+                if (step % DENSE_STEPS_PER_PREFETCH == 0) prefetch_next(&prefetches);
+                vec b_row[TILE_VECTORS];
+                EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+                EACH_ROW {
+                    vec factor = splat(*(const real *)(a[r] + k));
+                    EACH_VECTOR sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
+                }
+            }
+    } while (k < end);
+    apply_epilogue(reread(tile), sum, rows, vectors);
+}
+
+static __attribute__((noinline)) void dense_5(const register_tile *tile) { dense_product(tile, 5); }
+
+static __attribute__((noinline)) void dense_6(const register_tile *tile) { dense_product(tile, 6); }
+
 // The outer product of a few rows and a whole panel of a packed B, which is bound by memory. B is
 // widened in registers. It is read in memory order, so prefetching needs only a pointer. The sums
 // are those of `outer_product`, bit for bit.
@@ -176,7 +219,10 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
 // tables.
 #define DEFINE_TILE(name, rows, vectors, lanewise)                                                 \
     static void name##_##rows##x##vectors(const register_tile *tile) {                             \
-        if (vectors <= TILE_VECTORS) outer_product(tile, rows, vectors, lanewise);                 \
+        if (rows >= 5 && vectors == TILE_VECTORS && !lanewise && is_dense(tile))                   \
+            (rows == 5 ? dense_5 : dense_6)(tile);                                                 \
+        else if (vectors <= TILE_VECTORS)                                                          \
+            outer_product(tile, rows, vectors, lanewise);                                          \
     }
 #define DEFINE_TILES(name, rows, lanewise)                                                         \
     DEFINE_TILE(name, rows, 1, lanewise)                                                           \
