@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from nnc.commands import creation
 from nnc.commands.conversion import datatype_conversion
+from nnc.commands.elementwise import clamp
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType
@@ -34,6 +35,8 @@ from nnc.ir.varying_shapes import Varying, branch_results, trace_loop, with_name
 
 # Adds a body's nodes to the graph. It takes the body's arguments, and returns its results.
 Build: TypeAlias = Callable[[list[Symbol]], Sequence[Symbol]]
+# Amends the traced branches of one node, for results that depend on the other branches.
+Complete: TypeAlias = Callable[[Sequence[OpenBody]], list[OpenBody]]
 
 
 def trace_body(graph: Builder, build: Build, arguments: Sequence[Spec] = ()) -> OpenBody:
@@ -57,12 +60,13 @@ def add_cond(
     if_false: Build,
     out: Sequence[Out] | None = None,
     varying: Varying = False,
+    complete: Complete = list,
 ) -> list[Symbol]:
     """Adds a node that runs one of two branches. A number is true unless it is zero."""
     with graph.all_or_nothing():
         operands = [_converted(graph, predicate, DType.BOOL)]
         outer = set(graph.dimensions)
-        bodies = [trace_body(graph, if_true), trace_body(graph, if_false)][::-1]
+        bodies = complete([trace_body(graph, if_true), trace_body(graph, if_false)])[::-1]
         operation = Cond(**branch_results(graph, bodies, outer, varying))
         return add_control(graph, operation, operands, bodies, out)
 
@@ -74,6 +78,7 @@ def add_case(
     default: Build | Sequence[Symbol] | None = None,
     out: Sequence[Out] | None = None,
     varying: Varying = False,
+    complete: Complete = list,
 ) -> list[Symbol]:
     """Adds a node that runs one of `branches`, or `default` if the index is negative.
 
@@ -85,7 +90,7 @@ def add_case(
     with graph.all_or_nothing():
         operands = [_whole_number(graph, index, "case: the index")]
         outer = set(graph.dimensions)
-        bodies = [trace_body(graph, branch) for branch in branches]
+        bodies = complete([trace_body(graph, branch) for branch in branches])
         if callable(default):
             bodies.insert(0, trace_body(graph, default))
         elif default is not None and _are_alike(default, bodies[0].results, bool(varying)):
@@ -213,6 +218,8 @@ def _are_alike(values: Sequence[Any], others: Sequence[Any], may_vary: bool) -> 
 def _whole_number(graph: Builder, x: Symbol, name: str) -> Symbol:
     if x.dtype.is_float:
         raise DTypeError(f"{name} must be a whole number, found {x.dtype}")
+    if x.dtype is DType.UINT64:  # which must not wrap around to a negative number
+        x = graph.add(clamp(max=2**63 - 1), [x])
     return _converted(graph, x, DType.INT64)
 
 

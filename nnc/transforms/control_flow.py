@@ -25,18 +25,25 @@ from nnc.core.errors import (
     error_context,
 )
 from nnc.core.shapes import Spec
-from nnc.core.tensor import Tensor
 from nnc.expressions.control import branch_number
 from nnc.expressions.creation import zeros
 from nnc.expressions.dispatch import device_of, graph_for, graph_within, traced_graph
 from nnc.expressions.manipulation import stack
-from nnc.expressions.promotion import NUMBERS, as_operand, kind_of, result_type, scalar
 from nnc.ir import bodies
 from nnc.ir.control import row_of
 from nnc.ir.shared import SharedTensor, tracing
 from nnc.ir.symbols import Symbol
 from nnc.transforms import trees
-from nnc.transforms.trees import Structure
+from nnc.transforms.control_values import (
+    Branches,
+    Carried,
+    Tree,
+    as_symbol,
+    as_symbols,
+    is_array,
+    is_data,
+    is_number,
+)
 
 _ROUNDS = optional(or_size(between(0, 2**63 - 1, integer)))
 
@@ -51,21 +58,23 @@ def cond(
     """`if_true(*operands)` if `predicate`, which has one element, is not zero, else `if_false`'s.
 
     In a graph, both must return the same structure and dtypes, and without `varying_shapes` the
-    same shapes.
+    same shapes. A number there takes the dtype of the other branch's result.
     """
     _require_functions(if_true=if_true, if_false=if_false)
     graph = _graph_of(predicate, operands)
-    if graph is None or _is_number(predicate):
+    if graph is None or is_number(predicate):
         is_true = _number(predicate, "cond: the predicate")
         result = (if_true if is_true else if_false)(*operands)
         if (graph := _graph_to_follow(predicate, result)) is None:
             return _result_of(result, operands)
-    branches = _Branches(graph, "cond", operands)
+    branches = Branches(graph, "cond", operands)
     with _tracing(graph):
-        chooser = _symbol(graph, predicate)
+        chooser = as_symbol(graph, predicate)
         _require_one_element(chooser, "cond: the predicate")
         first, second = map(branches.build, (if_true, if_false))
-        results = bodies.add_cond(graph, chooser, first, second, varying=bool(varying_shapes))
+        results = bodies.add_cond(
+            graph, chooser, first, second, varying=bool(varying_shapes), complete=branches.complete
+        )
     return branches.rebuilt(results)
 
 
@@ -81,7 +90,7 @@ def case(
     _require_functions(**{f"branch {number}": each for number, each in enumerate(branches)})
     unchanged = operands[0] if len(operands) == 1 else operands
     graph = _graph_of(index, operands)
-    if graph is None or _is_number(index):
+    if graph is None or is_number(index):
         if isinstance(number := _number(index, "case: the index"), float):
             raise DTypeError(f"case: the index must be a whole number, found {number}")
         with error_context("case"):
@@ -89,13 +98,18 @@ def case(
         result = unchanged if number < 0 else branches[number](*operands)
         if (graph := _graph_to_follow(index, result)) is None:
             return _result_of(result, operands)
-    traced = _Branches(graph, "case", operands)
+    traced = Branches(graph, "case", operands)
     with _tracing(graph):
         leaves = [x for x in trees.flatten(unchanged)[0] if x is not None]
-        default = [_symbol(graph, x) for x in leaves] if all(map(_is_data, leaves)) else None
+        default = [as_symbol(graph, x) for x in leaves] if all(map(is_data, leaves)) else None
         builds = list(map(traced.build, branches))
         results = bodies.add_case(
-            graph, _symbol(graph, index), builds, default, varying=bool(varying_shapes)
+            graph,
+            as_symbol(graph, index),
+            builds,
+            default,
+            varying=bool(varying_shapes),
+            complete=traced.complete,
         )
     return traced.rebuilt(results)
 
@@ -115,8 +129,18 @@ def while_loop(
     """
     _require_functions(test=test, body=body)
     max_rounds = checked("max_rounds", max_rounds, _ROUNDS)
-    values = _Carried("while_loop", carried)
-    graph = _graph_of(max_rounds, carried)
+    values = Carried("while_loop", carried)
+    return values.settled(lambda: _while_loop(test, body, values, max_rounds, bool(varying_shapes)))
+
+
+def _while_loop(
+    test: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    values: Carried,
+    max_rounds: Any,
+    varying: bool,
+) -> Any:
+    graph = _graph_of(max_rounds, values.leaves)
     if graph is None:
         current = values.initial
         for _ in itertools.count() if max_rounds is None else range(max_rounds):
@@ -134,20 +158,15 @@ def while_loop(
     # Either an operand is a symbol, or the functions have turned out to use one from outside.
 
     def build_test(arguments: list[Symbol]) -> list[Symbol]:
-        return [_symbol(graph, test(values.rebuilt(arguments)))]
+        return [as_symbol(graph, test(values.rebuilt(arguments)))]
 
     def build_body(arguments: list[Symbol]) -> list[Symbol]:
-        return _symbols(graph, values.next(body(values.rebuilt(arguments))))
+        return as_symbols(graph, values.next(body(values.rebuilt(arguments))))
 
     with _tracing(graph):
-        initial = _symbols(graph, values.initial)
+        initial = as_symbols(graph, values.initial)
         results = bodies.add_loop(
-            graph,
-            build_body,
-            initial,
-            test=build_test,
-            length=max_rounds,
-            varying=bool(varying_shapes),
+            graph, build_body, initial, test=build_test, length=max_rounds, varying=varying
         )
     return values.rebuilt(results)
 
@@ -169,20 +188,34 @@ def scan(
     _require_functions(body=body)
     length = checked("length", length, _ROUNDS)
     reverse = checked("reverse", reverse, flag)
-    values, scanned = _Carried("scan", carried), _Tree(xs, carried)
+    values, scanned = Carried("scan", carried), Tree(xs, carried)
     if length is None and not scanned.initial:
         raise OperandError("scan: there is nothing to scan over: pass xs, or a length")
-    stacked: list[_Tree] = []
+    return values.settled(
+        lambda: _scan(body, values, scanned, length, reverse, bool(varying_shapes))
+    )
+
+
+def _scan(
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    values: Carried,
+    scanned: Tree,
+    length: Any,
+    reverse: bool,
+    varying: bool,
+) -> tuple[Any, Any]:
+    stacked: list[Tree] = []
 
     def one_round(current: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
         pair = body(values.rebuilt(current), scanned.rebuilt(rows))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise OperandError(f"scan: the body must return (carried, y), found {brief(pair)}")
-        stacked[1:] = [y := _Tree(pair[1], current)]
-        stacked[0].require_alike(y, "scan: each round's y")
+        if not stacked:
+            stacked.append(Tree(pair[1]))
+        y = stacked[0].alike(pair[1], "scan: each round's y", current)
         return [*values.next(pair[0]), *y.initial]
 
-    count, graph = len(values.initial), _graph_of(length, (carried, xs))
+    count, graph = len(values.initial), _graph_of(length, (values.leaves, scanned.leaves))
     results = None
     if graph is None:
         results = _scan_at_once(one_round, values.initial, scanned.initial, length, reverse)
@@ -191,12 +224,12 @@ def scan(
         with _tracing(graph):
             results = bodies.add_loop(
                 graph,
-                lambda given: _symbols(graph, one_round(given[:count], given[count:])),
-                _symbols(graph, values.initial),
-                _symbols(graph, scanned.initial),
+                lambda given: as_symbols(graph, one_round(given[:count], given[count:])),
+                as_symbols(graph, values.initial),
+                as_symbols(graph, scanned.initial),
                 length=length,
                 is_reversed=reverse,
-                varying=bool(varying_shapes),
+                varying=varying,
             )
     assert results is not None
     return values.rebuilt(results[:count]), stacked[0].rebuilt(results[count:])
@@ -227,98 +260,16 @@ def _scan_at_once(
         if graph_within(results) is not None:
             return results
         carried = results[:count]
-        rounds.append(results[count:])
+        # The next round may write to a carried value in place, as in `total += x`.
+        writable = [x.storage for x in carried]
+        rounds.append([y.copy() if y.storage in writable else y for y in results[count:]])
     with error_context("scan"):
         return [*carried, *(stack(list(rows)) for rows in zip(*rounds[order], strict=True))]
 
 
-class _Tree:
-    """The tensors in nested tuples, lists and dicts. None may stand anywhere, and stays None."""
-
-    def __init__(self, tree: Any, beside: Any = ()) -> None:
-        leaves, self._structure = trees.flatten(tree)
-        self._is_present = [x is not None for x in leaves]
-        peers = [*leaves, *trees.flatten(beside)[0]]
-        self.leaves = [x for x in leaves if x is not None]
-        self._peers = [x for x in peers if isinstance(x, Tensor | Symbol)]
-
-    @property
-    def initial(self) -> list[Any]:
-        return [_operand(x, self._peers) for x in self.leaves]
-
-    def rebuilt(self, leaves: Sequence[Any]) -> Any:
-        rest = iter(leaves)
-        found = [next(rest) if is_present else None for is_present in self._is_present]
-        return trees.unflatten(self._structure, found)
-
-    def require_alike(self, other: _Tree, name: str) -> None:
-        if self._outline() != other._outline():
-            expected, found = (each._outline() for each in (self, other))  # noqa: SLF001
-            raise OperandError(f"{name} must have the structure {expected}, found {found}")
-
-    def _outline(self) -> str:
-        """Lists and tuples count as the same, since functions mix them freely."""
-        marks = iter(["tensor" if is_present else "None" for is_present in self._is_present])
-
-        def text(structure: Structure | None) -> str:
-            if structure is None:
-                return next(marks)
-            parts = list(map(text, structure.children))
-            if structure.keys is None:
-                return f"({', '.join(parts)})"
-            return "{" + ", ".join(map("{!r}: {}".format, structure.keys, parts)) + "}"
-
-        return text(self._structure)
-
-
-class _Carried(_Tree):
-    def __init__(self, title: str, carried: Any) -> None:
-        super().__init__(carried)
-        self._title = title
-        self.leaves = self.initial
-
-    def next(self, result: Any) -> list[Any]:
-        """Checks what a body has returned. A number takes the dtype of the value it replaces."""
-        new = _Tree(result)
-        self.require_alike(new, f"{self._title}: the carried value that the body returns")
-        found = []
-        for position, (old, x) in enumerate(zip(self.leaves, new.leaves, strict=True)):
-            if isinstance(x, NUMBERS) and kind_of(result_type(x)) <= kind_of(old.dtype):
-                x = scalar(x, old.dtype, old)
-            found.append(x := _operand(x, [old]))
-            if x.dtype is not old.dtype:
-                raise DTypeError(
-                    f"{self._title}: carried value {position} starts as {old.dtype}, but the body "
-                    f"returns {x.dtype}"
-                )
-        return found
-
-
-class _Branches:
-    """Traces the branches of one node, which must all return the structure of the first."""
-
-    def __init__(self, graph: Any, title: str, operands: Sequence[Any]) -> None:
-        self._graph, self._title, self._operands = graph, title, operands
-        self._results: list[_Tree] = []
-
-    def build(self, branch: Callable[..., Any]) -> bodies.Build:
-        def traced(_: list[Symbol]) -> list[Symbol]:
-            # As symbols, the operands make the branch add nodes where it would compute at once.
-            leaves, structure = trees.flatten(tuple(self._operands))
-            given = [_symbol(self._graph, x) if _is_array(x) else x for x in leaves]
-            self._results.append(result := _Tree(branch(*trees.unflatten(structure, given))))
-            self._results[0].require_alike(result, f"{self._title}: each branch's result")
-            return _symbols(self._graph, result.leaves)
-
-        return traced
-
-    def rebuilt(self, results: Sequence[Symbol]) -> Any:
-        return self._results[0].rebuilt(results)
-
-
 def _result_of(result: Any, operands: Any) -> Any:
     """Turns a branch's numbers and arrays into tensors, as a graph would."""
-    tree = _Tree(result, operands)
+    tree = Tree(result, operands)
     return tree.rebuilt(tree.initial)
 
 
@@ -341,41 +292,10 @@ def _tracing(graph: Any) -> Iterator[None]:
         yield
 
 
-def _operand(x: Any, peers: Sequence[Any]) -> Any:
-    if not _is_data(x):
-        raise OperandError(
-            "branches and loops take and return tensors and numbers, or tuples, lists and dicts "
-            f"of them, found {brief(x)}"
-        )
-    return as_operand(x, *peers)
-
-
-def _symbol(graph: Any, x: Any) -> Symbol:
-    x = _operand(x, ())
-    symbol: Symbol = graph.symbol(x) if isinstance(x, Symbol) else graph.capture(x)
-    return symbol
-
-
-def _symbols(graph: Any, values: Sequence[Any]) -> list[Symbol]:
-    return [_symbol(graph, x) for x in values]
-
-
-def _is_array(x: object) -> bool:
-    return isinstance(x, Tensor | np.ndarray)
-
-
-def _is_number(x: object) -> bool:
-    return isinstance(x, NUMBERS) and not isinstance(x, Dim)
-
-
-def _is_data(x: object) -> bool:
-    return isinstance(x, (Tensor, Symbol, np.ndarray, *NUMBERS))
-
-
 def _number(x: Any, name: str) -> Any:
-    if _is_number(x):
+    if is_number(x):
         return x.item() if isinstance(x, np.generic) else x
-    if not _is_array(x):
+    if not is_array(x):
         raise OperandError(f"{name} must be a tensor or a number, found {brief(x)}")
     _require_one_element(x, name)
     return x.item()

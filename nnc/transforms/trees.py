@@ -24,6 +24,18 @@ def unflatten(structure: Structure | None, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
 
 
+def in_order_of(structure: Structure | None, tree: Any) -> Any:
+    """Gives the dicts in `tree` the order of keys that `structure` has, where the two agree."""
+    if structure is None:
+        return tree
+    _, keys, children = structure
+    if keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):
+        return {key: in_order_of(each, tree[key]) for key, each in zip(keys, children, strict=True)}
+    if keys is None and isinstance(tree, tuple | list) and len(tree) == len(children):
+        return tuple(map(in_order_of, children, tree))
+    return tree
+
+
 def _collect(tree: Any, leaves: list[Any]) -> Structure | None:
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):

@@ -142,7 +142,10 @@ def leak(x):
         (lambda x: nnc.cond(x.sum() > 0, x, abs), "if_true must be a function"),
         (lambda x: nnc.case(x.sum(), [abs], x), "the index must be a whole number"),
         (lambda x: nnc.while_loop(nnc.any, lambda v: v[0], x), "carried value 0 must have shape"),
-        (lambda x: nnc.while_loop(lambda v: v < 3, lambda v: v + x.sum(), 0), "starts as int64"),
+        (
+            lambda x: nnc.while_loop(lambda v: v < 3, lambda v: v + x.sum(), nnc.tensor(0)),
+            "starts as int64",
+        ),
         (lambda x: nnc.while_loop(nnc.any, abs, x, -1), "max_rounds"),
         (lambda x: nnc.scan(lambda h, row: h, x, x), r"must return \(carried, y\)"),
         (lambda x: nnc.scan(lambda h, row: (h, h), x, (x, x.T)), "must have 2 rows"),
