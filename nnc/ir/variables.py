@@ -129,13 +129,17 @@ class Variable:
     def __reduce__(self) -> tuple[Callable[..., Variable], tuple[Any, ...]]:
         """Leaves out `written`, since a copy belongs to a new store, whose versions start at 0."""
         tensor = self.tensor
-        return _unpickle, (tensor, tensor.writable, self.trainable, self.aliases)
+        return _unpickle, (tensor, tensor.writable, self.trainable, self.aliases, type(self))
 
 
 def _unpickle(
-    tensor: Tensor, writable: bool, trainable: bool, aliases: tuple[str, ...] = ()
+    tensor: Tensor,
+    writable: bool,
+    trainable: bool,
+    aliases: tuple[str, ...] = (),
+    kind: type[Variable] = Variable,
 ) -> Variable:
-    return Variable(tensor if writable else tensor.read_only(), trainable, aliases)
+    return kind(tensor if writable else tensor.read_only(), trainable, aliases)
 
 
 def _reset_lock() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from nnc.commands.framework.parameters import checked, count, one_of, optional
+from nnc.compiler.lora import adapters_of
 from nnc.compiler.parameter_groups import matching, with_aliases
 from nnc.compiler.passes.bodies import has_bodies, transform_bodies
 from nnc.core import shapes
@@ -14,7 +15,6 @@ from nnc.core.errors import GraphError, ParameterError, brief, error_context
 from nnc.graph.graph import Graph
 from nnc.ir.function import Function
 from nnc.ir.values import Kind, Value
-from nnc.ir.variables import Variable
 from nnc.quantization import activations as rounded
 from nnc.quantization.calibration import find_ranges
 from nnc.quantization.folding import fold_into_weights
@@ -86,11 +86,15 @@ def _check_calibration(calibration: object, activations: str | None) -> None:
 
 
 def _chooser(function: Function, exclude: object) -> Chooser:
-    """Returns a function that lists the weights which no pattern excludes."""
+    """Returns a function that lists the weights which no pattern excludes.
+
+    LoRA's adapters are small, and must stay as they are to be trained, saved or merged.
+    """
     names = with_aliases(function.variables)
     names |= {w.value: (w.value.name, *w.aliases) for w in find_weights(function)}
     patterns = exclude if isinstance(exclude, set | frozenset) else shapes.listed(exclude)
     excluded = {value.name for pattern in patterns for value in matching(pattern, names)}
+    excluded |= {value.name for adapter in adapters_of(function).values() for value in adapter}
     return lambda each: [w for w in find_weights(each) if w.value.name not in excluded]
 
 
@@ -121,7 +125,7 @@ def _detached(function: Function, original: Function) -> Function:
     def copy(value: Value) -> Value:
         variable = value.variable
         if variable in shared and variable and value.kind is not Kind.BOUND:
-            variable = Variable(
+            variable = type(variable)(
                 variable.tensor.copy("cpu").read_only(), value.trainable, variable.aliases
             )
         # A checkpoint of the imported model does not fit this graph, so the origins go.

@@ -1,5 +1,6 @@
 """Low-rank adapters: they act as `W + scale·B·A` however a weight is read."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +240,20 @@ def test_refusals(tmp_path):
     ]:
         with pytest.raises(nnc.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+def test_quantising_leaves_the_adapters_to_be_trained_and_merged(weights):
+    rng, g = np.random.default_rng(0), nnc.Graph()
+    w = g.parameter("fc.weight", rng.normal(size=(4, 32)).astype(np.float32))
+    bias = g.parameter("fc.bias", np.ones(4, np.float32))
+    g.output("y", g.input("x", (3, 32)) @ w.T + bias)
+    tuned = nnc.lora(g, "fc.weight", rank=2)
+    tuned.assign("fc.lora_B.weight", rng.normal(size=(4, 2)).astype(np.float32))
+    small = pickle.loads(pickle.dumps(nnc.quantize(tuned, weights)))
+    for name in ("fc.lora_A.weight", "fc.lora_B.weight"):
+        assert np.array_equal(small.parameters[name], tuned.parameters[name])
+        assert small[name].trainable
+    merged, x = nnc.merge_lora(small), rng.normal(size=(3, 32)).astype(np.float32)
+    assert {name for name in merged.parameters if merged[name].trainable} == set(g.parameters)
+    np.testing.assert_allclose(merged(x).numpy(), small(x).numpy(), atol=1e-5)
