@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -69,12 +69,7 @@ class Plan:
         """
         if self.executor.states:
             return self.session().run(inputs, stream=stream)
-        if self._step is None:
-            results = self._store.read(
-                self.executor.run, self.executor.arguments(inputs, stream), stream
-            )
-        else:
-            results = self._step.run(self.executor, lambda: self.executor.arguments(inputs, stream))
+        results = self._execute(lambda: self.executor.arguments(inputs, stream), stream)
         return dict(zip(self._outputs, results, strict=False))
 
     def session(self) -> Session:
@@ -102,9 +97,11 @@ class Plan:
 
         return self._store.hold(prepare)
 
-    def _execute(self, arguments: Arguments, stream: Stream | None) -> list[Tensor]:
+    def _execute(self, feed: Callable[[], Arguments], stream: Stream | None) -> list[Tensor]:
+        """A step calls `feed` itself, so that all its ranks learn of a refused input."""
         if self._step:
-            return self._step.run(self.executor, lambda: arguments)
+            return self._step.run(self.executor, feed)
+        arguments = feed()
         if self.executor.overwrites_state:  # so the store must not repeat the run
             return self._store.hold(lambda: self.executor.run(arguments, stream))
         return self._store.read(self.executor.run, arguments, stream)

@@ -16,7 +16,7 @@ from nnc.runtime import states
 from nnc.runtime.executor import Arguments, Executor
 
 # Runs a plan's function, and returns its outputs followed by the states' new tensors.
-Execute: TypeAlias = Callable[[Arguments, Stream | None], list[Tensor]]
+Execute: TypeAlias = Callable[[Callable[[], Arguments], Stream | None], list[Tensor]]
 
 
 class Session:
@@ -50,7 +50,7 @@ class Session:
             with self._lock:
                 results = self._advance(executor.on_device(arguments), stream)
         else:
-            results = self._execute(arguments, stream)
+            results = self._execute(lambda: arguments, stream)
         return dict(zip(executor.source.outputs, results, strict=False))
 
     def reset(self) -> None:
@@ -73,7 +73,7 @@ class Session:
         # An append writes only behind the old contents, so only an overwrite can leave a mixture.
         self._is_torn = executor.overwrites_state
         try:
-            results = self._execute(inputs | tensors, stream)
+            results = self._execute(lambda: inputs | tensors, stream)
             if stream is not None:
                 stream.synchronize()
         except Error as error:
