@@ -85,7 +85,7 @@ def _reverse_case(
     for number, body in enumerate(case.opened(node.inputs)):
         seeds = [(y, dy) for y, dy in zip(body.results, incoming, strict=True) if dy]
         pulled = autodiff.pull_back(body.nodes, seeds, wrt)
-        again = [each for each in pulled.forward if _is_repeatable(each)]
+        again = [each for each in pulled.forward if _is_pure(each)]
         backward = OpenBody((), [*again, *pulled.backward], pulled.gradients).without_dead_nodes()
         own = {value for each in pulled.forward for value in each.results}
         residuals = {v: outer.value("saved", v.spec) for v in backward.captures if v in own}
@@ -212,7 +212,7 @@ def _cheap_to_repeat(nodes: Sequence[Node], arguments: Sequence[Value]) -> list[
     """The views, and the loop-invariant nodes, which the optimiser hoists."""
     varying, found = set(arguments), []
     for node in nodes:
-        is_invariant = _is_repeatable(node) and varying.isdisjoint(node.inputs)
+        is_invariant = _is_pure(node) and varying.isdisjoint(node.inputs)
         if not is_invariant:
             varying.update(node.results)
         if is_invariant or node.operation.is_view:
@@ -220,7 +220,7 @@ def _cheap_to_repeat(nodes: Sequence[Node], arguments: Sequence[Value]) -> list[
     return found
 
 
-def _is_repeatable(node: Node) -> bool:
+def _is_pure(node: Node) -> bool:
     return all(
         each.operation.is_pure or isinstance(each.operation, ControlFlow)
         for each in all_nodes([node])

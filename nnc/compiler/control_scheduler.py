@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from nnc.backends.base import Backend
 from nnc.commands import creation
@@ -216,9 +217,9 @@ class _ControlScheduler(Scheduler):
         return Location(Row(row), 0, layout)
 
     def _control(
-        self, node: Node, action: int, operand: Location | None = None, **fields: Size
+        self, node: Node, action: int, operand: Location | None = None, **fields: Any
     ) -> None:
-        query = ControlQuery(action, operand and operand.layout, **fields)  # type: ignore[arg-type]
+        query = ControlQuery(action, operand and operand.layout, **fields)
         number, _, _ = self._ask(query, ())
         self._append(self._part(node, is_overhead=True), number, [None, operand])
 

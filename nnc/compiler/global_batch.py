@@ -23,7 +23,7 @@ from nnc.ir.control import ControlFlow
 from nnc.ir.dimensions import definitions
 from nnc.ir.emitter import Emitter
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node, specs_of
+from nnc.ir.nodes import Node, producers_of, specs_of
 from nnc.ir.values import Kind, Value
 from nnc.ir.views import Reshape
 
@@ -48,7 +48,7 @@ class Batch:
         self.axis = self.input.shape.index(self.size) if self.input and self.size else 0
         self.counts: dict[str, Value] = {}
         """The computed dimensions that count a selection of the batch, each with its sum."""
-        producers = {value: node for node in nodes for value in node.results}
+        producers = producers_of(nodes)
         for name, node in definitions(nodes).items():
             source: Node | None = node
             while source and (source.operation.is_view or isinstance(source.operation, _COPIES)):

@@ -56,11 +56,11 @@ def adapters_of(function: Function) -> dict[Value, Adapter]:
     stored = {value.name: value for value in function.variables}
     if not any(name.endswith(SUFFIXES[-1]) for name in stored):
         return {}
+    names = {weight: adapter_names(weight) for weight in WeightUses(function).names}
     return {
-        weight: Adapter(*(stored[name] for name in names))
-        for weight in WeightUses(function).names
-        if all(name in stored for name in adapter_names(weight))
-        for names in [adapter_names(weight)]
+        weight: Adapter(*(stored[name] for name in parts))
+        for weight, parts in names.items()
+        if all(name in stored for name in parts)
     }
 
 

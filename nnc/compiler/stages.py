@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnc.commands.dimensions import dimension
@@ -22,7 +22,7 @@ from nnc.core import dims
 from nnc.ir.control import ControlFlow
 from nnc.ir.dimensions import definitions, names_used
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, needed_nodes, producers_of
 from nnc.ir.values import Kind, Value
 
 
@@ -46,9 +46,11 @@ def split_into_stages(function: Function) -> list[Stage]:
     bodies = []
     for level in (*levels, []):
         wanted = [v for node in level for v in host_operands(node)] if level else function.results
-        nodes = _needed(function.nodes, wanted, done)
+        nodes = needed_nodes(function.nodes, wanted, done)
         written = {value for node in nodes for value in node.results}
-        read = [*(value for node in nodes for value in node.operands), *wanted * (not level)]
+        read = [value for node in nodes for value in node.operands]
+        if not level:
+            read += wanted
         carried = [value for value in dict.fromkeys(read) if value in done and value not in written]
         new = [v for v in wanted if _is_weight(v) or (v.kind is Kind.COMPUTED and v not in done)]
         bodies.append((level, nodes, carried, new))
@@ -98,8 +100,8 @@ def _levels(nodes: Sequence[Node]) -> list[list[Node]]:
     """Groups the nodes that the host must attend to, by the first stage after which it can."""
     if not (defined := definitions(nodes)):
         return []
-    producers = {value: node for node in nodes for value in node.results}
-    earliest: dict[Value, int] = {}
+    producers = producers_of(nodes)
+    earliest: dict[Value | None, int] = {}
     used: set[str] = set()
     # Passes order nodes by their operands alone, so a use may precede its definition.
     pending = list(producers)[::-1]
@@ -121,12 +123,3 @@ def _levels(nodes: Sequence[Node]) -> list[list[Node]]:
         if _is_for_host(node) or (isinstance(operation, dimension) and operation.called in used):
             levels[earliest[node.results[0]]].append(node)
     return [levels[level] for level in sorted(levels)]
-
-
-def _needed(nodes: Sequence[Node], wanted: Iterable[Value], done: Container[Value]) -> list[Node]:
-    live, kept = set(wanted), []
-    for node in reversed(nodes):
-        if any(value in live and value not in done for value in node.results):
-            live.update(node.operands)
-            kept.append(node)
-    return kept[::-1]

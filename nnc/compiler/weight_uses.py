@@ -44,6 +44,13 @@ class WeightUses:
         if self.is_derivation(node):
             self.uses.setdefault(node.results[0], _derived(self.uses[node.operands[0]], node))
 
+    def views_to(self, value: Value) -> list[Node]:
+        """The views that lead from a weight to this use of it, in their order."""
+        if (node := self.uses[value].producer) is None:
+            return []
+        before = self.views_to(node.operands[0])
+        return [*before, node] if node.operation.is_view else before
+
     def is_derivation(self, node: Node) -> bool:
         """True for a view of a use, and for its conversion to another float dtype."""
         is_conversion = isinstance(node.operation, cmd.datatype_conversion)
@@ -53,7 +60,11 @@ class WeightUses:
 
 def _weights(function: Function) -> Iterator[tuple[Value, tuple[str, ...]]]:
     """Yields the stored and the dequantised float tensors that have at least two axes."""
-    stored = {value: value for value in function.variables if value.kind is not Kind.BOUND}
+    # The body of a branch or a loop reads variables without declaring any.
+    read = (value for node in function.nodes for value in node.operands if value.variable)
+    stored = {
+        value: value for value in (*function.variables, *read) if value.kind is not Kind.BOUND
+    }
     for node in function.nodes:
         if isinstance(node.operation, cmd.dequantize) and node.operands[0].variable:
             (codes, *others), (weight,) = node.operands, node.results

@@ -23,7 +23,7 @@ from nnc.core.errors import DTypeError, OperandError, ShapeError
 from nnc.core.shapes import Spec
 from nnc.ir.dimensions import definitions
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, needed_nodes
 from nnc.ir.values import Kind, Value
 
 
@@ -43,12 +43,7 @@ class OpenBody(NamedTuple):
     def without_dead_nodes(self) -> OpenBody:
         # A node may use the size that a `dimension` node defines, without reading its result.
         sizes = (value for node in definitions(self.nodes).values() for value in node.results)
-        live, kept = {*self.results, *sizes}, []
-        for node in reversed(self.nodes):
-            if not live.isdisjoint(node.results):
-                live.update(node.operands)
-                kept.append(node)
-        return self._replace(nodes=kept[::-1])
+        return self._replace(nodes=needed_nodes(self.nodes, [*self.results, *sizes]))
 
     def renamed(self, replacements: Mapping[Value, Value]) -> OpenBody:
         return OpenBody.of(self.function().clone(lambda value: replacements.get(value, value)))

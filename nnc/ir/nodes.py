@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from nnc.commands.framework.base import Call, Command
@@ -63,6 +63,26 @@ class Node(NamedTuple, Generic[V]):
 
 def specs_of(values: Iterable[Value | None]) -> tuple[Spec | None, ...]:
     return tuple([None if value is None else value.spec for value in values])
+
+
+def producers_of(nodes: Iterable[Node[V]]) -> dict[Value | None, Node[V]]:
+    """Maps each result to the node that computes it."""
+    return {value: node for node in nodes for value in node.results}
+
+
+def needed_nodes(
+    nodes: Sequence[Node], wanted: Iterable[Value], known: Container[Value] = ()
+) -> list[Node]:
+    """The nodes that compute `wanted` from the values in `known`, unchanged and in their order.
+
+    This follows operands only. Dead-code elimination also follows computed dimensions.
+    """
+    live, kept = set(wanted), []
+    for node in reversed(nodes):
+        if any(value in live and value not in known for value in node.results):
+            live.update(node.operands)
+            kept.append(node)
+    return kept[::-1]
 
 
 def view_roots(nodes: Iterable[Node]) -> dict[Value | None, Value | None]:

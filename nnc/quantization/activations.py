@@ -14,11 +14,11 @@ from nnc.core.creation import tensor
 from nnc.core.dtypes import DType
 from nnc.ir.emitter import Emitter, NameSupply
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, producers_of
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
 from nnc.quantization.storage import DEFAULT_GROUP
-from nnc.quantization.weights import Weight, producers_of, summed_axis
+from nnc.quantization.weights import Weight, summed_axis
 
 # Between two quantised layers, these commands read 8 bits too.
 _JOINS = (cmd.add, cmd.concat, cmd.average_pool, cmd.max_pool, cmd.reduce_mean)

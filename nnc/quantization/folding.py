@@ -10,9 +10,10 @@ from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.ir.function import Function
 from nnc.ir.interpreter import evaluate_stored
+from nnc.ir.nodes import producers_of
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
-from nnc.quantization.weights import Weight, producers_of, unused_name
+from nnc.quantization.weights import Weight, unused_name
 
 
 def fold_into_weights(function: Function, weights: Iterable[Weight]) -> Function:

@@ -17,10 +17,10 @@ from nnc.core.dtypes import Array, DType
 from nnc.graph.graph import Graph
 from nnc.inspection import text
 from nnc.ir.emitter import Emitter, NameSupply
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, producers_of
 from nnc.ir.values import Value
 from nnc.quantization.folding import fold_into_weights
-from nnc.quantization.weights import find_weights, producers_of
+from nnc.quantization.weights import find_weights
 
 Feed = Mapping[str, Any]
 _LAYERS_SHOWN = 5

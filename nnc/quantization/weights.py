@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
+from nnc.compiler.weight_uses import WeightUses
 from nnc.core import shapes
 from nnc.core.errors import Error
 from nnc.ir.control import all_nodes
 from nnc.ir.function import Function
 from nnc.ir.interpreter import dense_layout
-from nnc.ir.nodes import Node
+from nnc.ir.nodes import Node, producers_of
 from nnc.ir.values import Kind, Value, variable_of
 
 _STORED = (Kind.PARAMETER, Kind.CONSTANT)
 
 
-class Use(NamedTuple):
+class Reader(NamedTuple):
     """A node that reads a weight. The axes are those of the weight, before any views."""
 
     node: Node
@@ -45,7 +46,7 @@ class Weight:
     """A variable, or the result of `decoder`."""
     decoder: Node | None
     """The `dequantize` of a weight that is quantised already."""
-    uses: list[Use]
+    uses: list[Reader]
     gives_logits: bool = False
     """Whether the last product reads it, and it is an embedding or has the sizes of one."""
 
@@ -56,7 +57,7 @@ class Weight:
         return variable_of(stored).aliases
 
     @property
-    def main_use(self) -> Use:
+    def main_use(self) -> Reader:
         """The use that decides the format. Products are choosier than lookups."""
         return min(self.uses, key=lambda use: use.is_lookup)
 
@@ -65,21 +66,20 @@ def unused_name(name: str, taken: Container[str]) -> str:
     return unused_name(f"{name}'", taken) if name in taken else name
 
 
-def producers_of(nodes: Sequence[Node]) -> dict[Value | None, Node]:
-    return {value: node for node in nodes for value in node.results}
-
-
 def find_weights(function: Function) -> list[Weight]:
     """The uses include those in the bodies of branches and loops, as copies of their nodes."""
-    nodes, outermost = list(all_nodes(function.nodes)), producers_of(function.nodes)
-    producers, weights = producers_of(nodes), dict[Value, Weight]()
+    found, outermost = WeightUses(function), producers_of(function.nodes)
+    weights: dict[Value, Weight] = {}
     last: Weight | None = None
-    for node in nodes:
+    for node in all_nodes(function.nodes):
+        found.follow(node)
         for slot, depth, channel in _weight_slots(node):
-            root, views = _source(node.operands[slot], producers)
+            if (operand := node.operands[slot]) not in found.uses:
+                continue
+            root, views = found.uses[operand].weight, found.views_to(operand)
             decoder = outermost.get(root)
             is_stored = root.kind in _STORED or (decoder is not None and is_decoder(decoder))
-            if not (is_stored and root.dtype.is_float and root.ndim > 1 and root.spec.size):
+            if not (is_stored and root.spec.size):
                 continue
             own_depth, own_channel = (_axis_behind(root, views, axis) for axis in (depth, channel))
             own_depth = root.ndim - 1 if own_depth is None else own_depth
@@ -87,7 +87,7 @@ def find_weights(function: Function) -> list[Weight]:
             if isinstance(node.operation, ConvolutionBase):
                 channels = (own_channel or 0,)
             weight = weights.setdefault(root, Weight(root, decoder, []))
-            weight.uses.append(Use(node, slot, own_depth, channels))
+            weight.uses.append(Reader(node, slot, own_depth, channels))
             last = last if weight.uses[-1].is_lookup else weight
             break
     if last:
@@ -126,18 +126,6 @@ def _weight_slots(node: Node) -> Iterator[tuple[int, int, int]]:
     elif isinstance(command, cmd.index_select) and not operands[1].dtype.is_float:
         axis, last = shapes.axis_of(command.axis, operands[0].ndim), operands[0].ndim - 1
         yield 0, 0 if axis == last else last, axis
-
-
-def _source(value: Value, producers: Mapping[Value | None, Node]) -> tuple[Value, list[Node]]:
-    """Looks back through views and conversions. Returns what they start from, and the views."""
-    views: list[Node] = []
-    while node := producers.get(value):
-        if node.operation.is_view:
-            views.insert(0, node)
-        elif not isinstance(node.operation, cmd.datatype_conversion):
-            break
-        value = node.operands[0]
-    return value, views
 
 
 def _axis_behind(root: Value, views: Sequence[Node], axis: int) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from nnc.core import dims
 from nnc.ir.dimensions import definitions, names_used
 from nnc.ir.function import Function
-from nnc.ir.nodes import Node, V
+from nnc.ir.nodes import Node, V, producers_of
 from nnc.ir.states import State
 from nnc.ir.values import Kind, Value
 
@@ -75,7 +75,7 @@ def _needed_with_definitions(
     nodes: Sequence[Node], results: Iterable[Value | None], defined: Mapping[str, Node]
 ) -> set[Value | None]:
     """Follows names as well as operands. After a pass, a use may precede its definition."""
-    producers: dict[Value | None, Node] = {v: node for node in nodes for v in node.results}
+    producers = producers_of(nodes)
     needed, pending = set(), list(results)
     while pending:
         if (value := pending.pop()) not in needed and (node := producers.get(value)):

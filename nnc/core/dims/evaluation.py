@@ -46,7 +46,10 @@ def substitute(value: Any, sizes: Mapping[str, Size]) -> Any:
 
 
 def mentioned(value: object) -> bool:
-    """Returns True if `value` is a `Dim`, or a tuple or slice that contains one."""
+    """Returns True if `value` is a `Dim`, or a tuple or slice that contains one.
+
+    Unlike `names`, this builds no sets, which matters where tensors are indexed in a loop.
+    """
     if isinstance(value, slice):
         return mentioned((value.start, value.stop))
     return any(map(mentioned, value)) if isinstance(value, tuple) else isinstance(value, Dim)
