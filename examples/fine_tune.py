@@ -26,17 +26,7 @@ DIGITS, DIGIT_SIDE = 600, 64
 Samples = dict[str, npt.NDArray[np.generic]]
 
 
-def read_folder(folder: Path, graph: nnc.Graph) -> tuple[Samples, list[str]]:
-    """Returns the labelled photos and the class names. Each subfolder is one class."""
-    classes = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
-    if len(classes) < 2:
-        raise OSError(f"{folder}: expected a subfolder of photos for each of two or more classes")
-    images = [nnc.read_input(graph, "image", path) for path in classes]
-    labels = np.repeat(np.arange(len(classes)), [len(batch) for batch in images])
-    return {"image": np.concatenate(images), "label": labels}, [path.name for path in classes]
-
-
-def read_digits(graph: nnc.Graph) -> tuple[Samples, list[str]]:
+def read_digits(graph: nnc.Graph) -> Samples:
     """Returns some digits as small pictures, and sets the graph's preprocessing to that size."""
     stated = graph.preprocessing["image"].image
     graph.preprocess("image", image=stated | {"resize": DIGIT_SIDE, "crop": DIGIT_SIDE})
@@ -44,7 +34,7 @@ def read_digits(graph: nnc.Graph) -> tuple[Samples, list[str]]:
         for index, digit in enumerate(digits["image"][:DIGITS, 0]):
             Image.fromarray(15 * digit).save(Path(folder, f"{index}.png"))
         images, labels = nnc.read_input(graph, "image", folder), digits["label"][:DIGITS]
-    return {"image": images, "label": labels}, list("0123456789")
+    return {"image": images, "label": labels}
 
 
 def with_new_head(resnet: nnc.Graph, classes: int) -> nnc.Graph:
@@ -66,10 +56,10 @@ def main() -> None:
 
     try:
         resnet = nnc.load(HERE / "resnet18.yaml", weights=download_weights("resnet18"))
-        photos = arguments.photos
-        data, classes = read_folder(photos, resnet) if photos else read_digits(resnet)
+        data = arguments.photos or read_digits(resnet)
+        # Until the recipe has found the folder's classes, the head has ImageNet's size.
         recipe = nnc.Recipe(
-            with_new_head(resnet, len(classes)),
+            with_new_head(resnet, 1000),
             "loss",
             cmd.adamw(rate=3e-3),
             data,
@@ -77,7 +67,11 @@ def main() -> None:
             validation=0.25,
             freeze=FROZEN,
         )
-        recipe = dataclasses.replace(recipe, schedule=nnc.schedules.cosine(recipe.steps))
+        classes = recipe.classes or list("0123456789")
+        graph = with_new_head(resnet, len(classes))
+        recipe = dataclasses.replace(
+            recipe, graph=graph, schedule=nnc.schedules.cosine(recipe.steps)
+        )
         nnc.train(recipe, arguments.output, device=arguments.device)
     except (OSError, nnc.Error) as error:
         sys.exit(str(error))
