@@ -26,6 +26,7 @@ class Signal:
 
     @property
     def done(self) -> bool:
+        """Whether the work before the signal has finished."""
         return self.event.is_done()
 
     def synchronize(self) -> None:

@@ -197,6 +197,13 @@ class Backend(base.Backend):
         return PreparedModel(model, _device(device), options)
 
     @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """Prepare the model, and run it once."""
+        return super().run_model(model, inputs, device, **kwargs)
+
+    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,

@@ -16,6 +16,7 @@ from nnc.core.errors import ParameterError, brief
 __all__ = ["Schedule", "cosine", "linear", "step", "warmup"]
 
 Schedule: TypeAlias = Callable[[int], float]
+"""A function from the step, counted from 1, to a factor for the learning rate."""
 
 
 def warmup(steps: int, then: Schedule | None = None) -> Schedule:

@@ -46,6 +46,7 @@ class Kernel:
         self._parameters = parameters or (lambda command: command.params.values())
 
     def accepts(self, operands: Iterable[Region | None]) -> bool:
+        """Whether the kernel takes a call with these operands."""
         return all(_passed_dtype(region) in self._dtypes for region in operands if region)
 
     def emit(

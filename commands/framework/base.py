@@ -93,6 +93,7 @@ class Command(Operation):
 
     @property
     def forward(self) -> Forward:
+        """The command itself, or for a backward the command that it differentiates."""
         raise NotImplementedError
 
     @property
@@ -257,6 +258,7 @@ class Forward(Command, metaclass=Declaration):
 
     @property
     def writes(self) -> tuple[Slot, ...]:
+        """The slots of the outputs."""
         return slots.parse(self.outputs)
 
     @property

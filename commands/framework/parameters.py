@@ -113,6 +113,7 @@ def unchecked(value: object) -> object:
 
 
 def between(low: float, high: float, kind: Converter = number) -> Converter:
+    """Restrict a parameter to the range from `low` to `high`, both included."""
     limits = {key: end for key, end in (("minimum", low), ("maximum", high)) if abs(end) < 2**53}
 
     @accepts(**schema_of(kind) | limits)
@@ -126,6 +127,8 @@ def between(low: float, high: float, kind: Converter = number) -> Converter:
 
 
 def one_of(*choices: str) -> Converter:
+    """Restrict a parameter to these strings."""
+
     @accepts(enum=list(choices))
     def convert(value: object) -> str:
         if not isinstance(value, str) or value not in choices:

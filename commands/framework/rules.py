@@ -20,6 +20,7 @@ def require_present(slots: Sequence[Slot], operands: Sequence[object]) -> None:
 
 
 def require_shape(name: str, found: Spec | None, expected: Shape) -> None:
+    """Raise ShapeError if the operand `name` is present and has another shape."""
     if found is not None and shapes.differ(found.shape, expected):
         raise ShapeError(
             f"{name} must have shape {format_shape(expected)}, found {format_shape(found.shape)}"
@@ -43,6 +44,7 @@ def common_dtype(allowed: Sequence[DType] = FLOATS, /, **operands: Spec | None) 
 
 
 def broadcast_shape(**operands: Spec) -> Shape:
+    """The shape to which the operands broadcast. Raises ShapeError if there is none."""
     result: Shape | None = ()
     for spec in operands.values():
         result = None if result is None else shapes.broadcast(result, spec.shape)

@@ -34,14 +34,17 @@ class DType(enum.StrEnum):
 
     @functools.cached_property
     def itemsize(self) -> int:
+        """The number of bytes in one element."""
         return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
 
     @functools.cached_property
     def is_float(self) -> bool:
+        """Whether this is a floating-point dtype."""
         return "float" in self.value
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        """NumPy's dtype. That of bfloat16 needs the package ml_dtypes."""
         if self is not DType.BFLOAT16:
             return np.dtype(self.value)
         try:

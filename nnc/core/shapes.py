@@ -41,6 +41,7 @@ class Spec(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property

@@ -55,10 +55,12 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The step along each axis, counted in elements."""
         return self._layout.strides
 
     @property
@@ -68,14 +70,17 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._layout.dtype
 
     @property
     def device(self) -> str:
+        """Where the memory lies, such as "cpu" or "cuda:0"."""
         return self._storage.device
 
     @property
     def layout(self) -> Layout:
+        """The dtype, shape and strides as one value."""
         return self._layout
 
     @property
@@ -89,18 +94,22 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
 
     @property
     def writable(self) -> bool:
+        """Whether writes through this view are allowed."""
         return self._writable
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._layout.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._layout.size
 
     @property
     def nbytes(self) -> int:
+        """The number of elements times the size of each."""
         return self._layout.nbytes
 
     @property
@@ -178,6 +187,7 @@ class Tensor(MutableExpression["Tensor", "Tensor | Array | float"]):
         return host_array(self._address, self._layout, writable=self._writable, owner=owner)
 
     def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
         return self._elements().tolist()
 
     def item(self) -> Any:

@@ -23,6 +23,7 @@ class Forward(base.Forward):
     """Shown by `nnc commands`, which says "unknown" unless the declaration lists them."""
 
     def output_specs(self, input_slots: Sequence[Slot], inputs: base.Specs) -> list[Spec | None]:
+        """The shape and dtype of each output, for these inputs."""
         found = self.infer(**slots.by_name(input_slots, inputs))
         specs: list[Any] = list(found) if type(found) in (list, tuple) else [found]
         if not all(spec is None or isinstance(spec, Spec) for spec in specs):

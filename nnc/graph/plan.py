@@ -47,6 +47,7 @@ class Plan:
 
     @property
     def outputs(self) -> Mapping[str, Symbol]:
+        """The symbols whose values a run returns, by name."""
         return MappingProxyType(self._outputs)
 
     @property

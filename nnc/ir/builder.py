@@ -62,6 +62,7 @@ class Builder(SymbolTable):
 
     @property
     def inputs(self) -> Mapping[str, Symbol]:
+        """The inputs, by name."""
         return MappingProxyType(self._inputs)
 
     @property
@@ -81,10 +82,12 @@ class Builder(SymbolTable):
 
     @property
     def outputs(self) -> Mapping[str, Symbol]:
+        """The outputs, by name."""
         return MappingProxyType(self._outputs)
 
     @property
     def nodes(self) -> tuple[Node[Symbol], ...]:
+        """The nodes, in an order in which they can run."""
         return tuple(self._nodes)
 
     @property

@@ -50,6 +50,7 @@ class SymbolTable:
 
     @property
     def constants(self) -> Mapping[str, Tensor]:
+        """The constants, by name."""
         return TensorsByName(self._constants, _tensor_of)
 
     def __getitem__(self, name: str) -> Symbol:

@@ -54,6 +54,7 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as an integer or an expression in named sizes."""
         # This lets `nnc.arange(x.shape[0])` find its graph, which a named size does not know.
         _recent.graphs.pop(self.graph, None)
         _recent.graphs[self.graph] = None
@@ -76,6 +77,7 @@ class Symbol(Value, Expression["Symbol", "Symbol | Tensor | Array | float | Dim"
         return self._add(Reshape(shapes.unpacked(shape)))
 
     def permute(self, *axes: ShapeLike) -> Symbol:
+        """A view with its axes in the given order."""
         return self._add(Permute(shapes.unpacked(axes)))
 
     def expand(self, *shape: ShapeLike) -> Symbol:

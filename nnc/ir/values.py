@@ -62,10 +62,12 @@ class Value:
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self.spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.spec.rank
 
     @property

@@ -38,48 +38,70 @@ class _Fixed(Module):
 
 
 class ReLU(_Fixed):
+    """`max(x, 0)`."""
+
     _command = cmd.relu()
 
 
 class ReLU6(_Fixed):
+    """Clamps to the range from 0 to 6."""
+
     _command = cmd.clamp(0, 6)
 
 
 class Sigmoid(_Fixed):
+    """`1 / (1 + exp(-x))`."""
+
     _command = cmd.sigmoid()
 
 
 class Tanh(_Fixed):
+    """The hyperbolic tangent."""
+
     _command = cmd.tanh()
 
 
 class SiLU(_Fixed):
+    """`x·sigmoid(x)`, also called swish."""
+
     _command = cmd.swish()
 
 
 class Mish(_Fixed):
+    """`x·tanh(softplus(x))`."""
+
     _command = cmd.mish()
 
 
 class Hardswish(_Fixed):
+    """`x` times its hard sigmoid."""
+
     _command = cmd.hard_swish()
 
 
 class Hardsigmoid(_Fixed):
+    """`x / 6 + 1 / 2`, clamped to the range from 0 to 1."""
+
     _command = cmd.hard_sigmoid()
 
 
 class LogSigmoid(Module):
+    """`log(sigmoid(x))`, computed without overflow."""
+
     def forward(self, input: Any) -> Any:
         return -apply(cmd.softplus(), -operand(input))
 
 
 class Softsign(Module):
+    """`x / (1 + |x|)`."""
+
     def forward(self, input: Any) -> Any:
         return (x := operand(input)) / (1 + abs(x))
 
 
 class SELU(_Fixed):
+    """The scaled ELU of self-normalising networks."""
+
     # These two keep a mean of 0 and a variance of 1 (Klambauer et al., 2017).
     _command, _scale = cmd.elu(1.6732632423543772), 1.0507009873554805
 
@@ -88,6 +110,8 @@ class SELU(_Fixed):
 
 
 class GELU(Module):
+    """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
+
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = check(self, "approximate", approximate, one_of("none", "tanh"))
 
@@ -99,6 +123,8 @@ class GELU(Module):
 
 
 class LeakyReLU(Module):
+    """`x` where it is positive, and `negative_slope·x` elsewhere."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = check(self, "negative_slope", negative_slope, finite)
 
@@ -112,6 +138,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """`x` where it is positive, and `alpha·(exp(x) - 1)` elsewhere."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = check(self, "alpha", alpha, finite)
 
@@ -123,6 +151,8 @@ class ELU(Module):
 
 
 class Hardtanh(Module):
+    """Clamps to the range from `min_val` to `max_val`."""
+
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         self.min_val = check(self, "min_val", min_val, number)
         self.max_val = check(self, "max_val", max_val, between(min_val, float("inf")))
@@ -194,10 +224,14 @@ class _OverAxis(Module):
 
 
 class Softmax(_OverAxis):
+    """`exp(x)`, divided by its sum along the axis `dim`."""
+
     _command = cmd.softmax
 
 
 class LogSoftmax(_OverAxis):
+    """The logarithm of the softmax along the axis `dim`."""
+
     _command = cmd.log_softmax
 
 
@@ -249,12 +283,18 @@ class _ChannelDropout(Dropout):
 
 
 class Dropout1d(_ChannelDropout):
+    """Dropout of whole channels of `[N, C, L]`."""
+
     _rank = 1
 
 
 class Dropout2d(_ChannelDropout):
+    """Dropout of whole channels of `[N, C, H, W]`."""
+
     _rank = 2
 
 
 class Dropout3d(_ChannelDropout):
+    """Dropout of whole channels of `[N, C, D, H, W]`."""
+
     _rank = 3

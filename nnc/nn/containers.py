@@ -138,16 +138,22 @@ class Sequential(_List[Module]):
 
 
 class ModuleList(_List[Module]):
+    """A list of modules, whose parameters belong to the module that holds it."""
+
     def __init__(self, modules: Iterable[object] | None = None) -> None:
         self.extend(() if modules is None else modules)
 
 
 class ModuleDict(_Dict[Module]):
+    """A dict of modules, whose parameters belong to the module that holds it."""
+
     def __init__(self, modules: Any = None) -> None:
         self.update(() if modules is None else modules)
 
 
 class ParameterList(_List[Parameter]):
+    """A list of parameters, which belong to the module that holds it."""
+
     _kind = Parameter
 
     def __init__(self, values: Iterable[object] | None = None) -> None:
@@ -155,6 +161,8 @@ class ParameterList(_List[Parameter]):
 
 
 class ParameterDict(_Dict[Parameter]):
+    """A dict of parameters, which belong to the module that holds it."""
+
     _kind = Parameter
 
     def __init__(self, parameters: Any = None) -> None:

@@ -155,24 +155,36 @@ def compact(sizes: Any) -> Any:
 
 
 class Conv1d(_Convolution):
+    """A convolution of `[N, C, L]` with learned filters."""
+
     _rank = 1
 
 
 class Conv2d(_Convolution):
+    """A convolution of `[N, C, H, W]` with learned filters."""
+
     _rank = 2
 
 
 class Conv3d(_Convolution):
+    """A convolution of `[N, C, D, H, W]` with learned filters."""
+
     _rank = 3
 
 
 class ConvTranspose1d(_TransposedConvolution):
+    """A transposed convolution of `[N, C, L]` with learned filters."""
+
     _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
+    """A transposed convolution of `[N, C, H, W]` with learned filters."""
+
     _rank = 2
 
 
 class ConvTranspose3d(_TransposedConvolution):
+    """A transposed convolution of `[N, C, D, H, W]` with learned filters."""
+
     _rank = 3

@@ -34,37 +34,45 @@ _GAINS |= {f"conv{kind}{rank}d": 1 for kind in ("", "_transpose") for rank in (1
 
 
 def uniform_(tensor: T, a: float = 0, b: float = 1) -> T:
+    """Fill `tensor` with uniform numbers from `a` to `b`."""
     return _filled(tensor, cmd.random_uniform(a, b))
 
 
 def normal_(tensor: T, mean: float = 0, std: float = 1) -> T:
+    """Fill `tensor` with normally distributed numbers."""
     return _filled(tensor, cmd.random_normal(mean, std))
 
 
 def constant_(tensor: T, val: float) -> T:
+    """Fill `tensor` with `val`."""
     return _filled(tensor, cmd.set(val))
 
 
 def zeros_(tensor: T) -> T:
+    """Fill `tensor` with zeros."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: T) -> T:
+    """Fill `tensor` with ones."""
     return constant_(tensor, 1)
 
 
 def xavier_uniform_(tensor: T, gain: float = 1) -> T:
+    """Fill `tensor` with uniform numbers of variance `2·gain² / (fan_in + fan_out)`."""
     bound = gain * math.sqrt(6 / sum(_fans(tensor)))
     return uniform_(tensor, -bound, bound)
 
 
 def xavier_normal_(tensor: T, gain: float = 1) -> T:
+    """Fill `tensor` with normal numbers of variance `2·gain² / (fan_in + fan_out)`."""
     return normal_(tensor, 0, gain * math.sqrt(2 / sum(_fans(tensor))))
 
 
 def kaiming_uniform_(
     tensor: T, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> T:
+    """Fill `tensor` with uniform numbers of variance `gain² / fan`. `a` is a negative slope."""
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound)
 
@@ -72,6 +80,7 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: T, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> T:
+    """Fill `tensor` with normal numbers of variance `gain² / fan`. `a` is a negative slope."""
     return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity))
 
 

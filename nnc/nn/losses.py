@@ -30,16 +30,22 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
+    """The squared error, by default its mean."""
+
     def forward(self, input: Any, target: Any) -> Any:
         return apply(cmd.mse(self.reduction), input, target)
 
 
 class L1Loss(_Loss):
+    """The absolute error, by default its mean."""
+
     def forward(self, input: Any, target: Any) -> Any:
         return apply(cmd.smooth_l1(0, self.reduction), input, target)
 
 
 class SmoothL1Loss(_Loss):
+    """The absolute error less `beta / 2`, which turns quadratic below an error of `beta`."""
+
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.beta = check(self, "beta", beta, between(0, float("inf")))
@@ -49,6 +55,8 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
+    """Half the squared error up to an error of `delta`, and linear beyond that."""
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = check(self, "delta", delta, positive)

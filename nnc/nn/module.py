@@ -73,6 +73,7 @@ class Module:
     else:
 
         def forward(self, *arguments, **options):
+            """Compute the module's result. A subclass defines this."""
             raise ParameterError(
                 f"{type(self).__name__} has no forward method, so cannot be called"
             )
@@ -103,6 +104,7 @@ class Module:
         self._register(name, module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter under a name that need not be an identifier."""
         if not isinstance(param, Parameter | None):
             raise ParameterError(f"expected an nn.Parameter or None, found {brief(param)}")
         self._register(name, param)
@@ -113,6 +115,7 @@ class Module:
         self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly below this one, with their names."""
         return _first_names(self._members(Module))
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
@@ -124,21 +127,27 @@ class Module:
         return (pair for pair in _first_names(self._tensors()) if not isinstance(pair[1], Buffer))
 
     def named_buffers(self) -> Iterator[tuple[str, Parameter]]:
+        """The buffers by dotted name."""
         return (pair for pair in _first_names(self._tensors()) if isinstance(pair[1], Buffer))
 
     def children(self) -> Iterator[Module]:
+        """The modules directly below this one."""
         return (module for _, module in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it. Each comes once."""
         return (module for _, module in self.named_modules())
 
     def parameters(self) -> Iterator[Parameter]:
+        """The parameters of this module and all below it, frozen ones too."""
         return (parameter for _, parameter in self.named_parameters())
 
     def buffers(self) -> Iterator[Parameter]:
+        """The buffers of this module and all below it."""
         return (buffer for _, buffer in self.named_buffers())
 
     def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
         found = {prefix[:-1]: module for prefix, module in self._walk()}
         if target not in found:
             raise ParameterError(f"unknown module {brief(target)}{suggestion(target, found)}")
@@ -163,6 +172,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Have dropout and batch norm, here and below, behave as in inference."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

@@ -114,14 +114,20 @@ class _BatchNorm(_Norm):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of each channel of `[N, C]` or `[N, C, L]`."""
+
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """Batch normalisation of each channel of `[N, C, H, W]`."""
+
     _ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
+    """Batch normalisation of each channel of `[N, C, D, H, W]`."""
+
     _ranks = (5,)
 
 
@@ -160,14 +166,20 @@ class _InstanceNorm(_Norm):
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of `[N, C, L]`."""
+
     _rank = 1
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each sample of `[N, C, H, W]`."""
+
     _rank = 2
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of `[N, C, D, H, W]`."""
+
     _rank = 3
 
 
@@ -222,6 +234,8 @@ class _TrailingNorm(_Norm):
 
 
 class LayerNorm(_TrailingNorm):
+    """Normalises the last axes, of the sizes `normalized_shape`, to mean 0 and variance 1."""
+
     def __init__(
         self,
         normalized_shape: Sizes,

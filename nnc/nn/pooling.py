@@ -146,48 +146,72 @@ class _AdaptiveMaxPool(_AdaptivePool):
 
 
 class MaxPool1d(_MaxPool):
+    """The largest element of each window of `[N, C, L]`."""
+
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
+    """The largest element of each window of `[N, C, H, W]`."""
+
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
+    """The largest element of each window of `[N, C, D, H, W]`."""
+
     _rank = 3
 
 
 class AvgPool1d(_AveragePool):
+    """The mean of each window of `[N, C, L]`."""
+
     _rank = 1
 
 
 class AvgPool2d(_AveragePool):
+    """The mean of each window of `[N, C, H, W]`."""
+
     _rank = 2
 
 
 class AvgPool3d(_AveragePool):
+    """The mean of each window of `[N, C, D, H, W]`."""
+
     _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """Max pooling of `[N, C, L]` to `output_size`, in which None keeps an axis."""
+
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Max pooling of `[N, C, H, W]` to `output_size`, in which None keeps an axis."""
+
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Max pooling of `[N, C, D, H, W]` to `output_size`, in which None keeps an axis."""
+
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAveragePool):
+    """Average pooling of `[N, C, L]` to `output_size`, in which None keeps an axis."""
+
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAveragePool):
+    """Average pooling of `[N, C, H, W]` to `output_size`, in which None keeps an axis."""
+
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAveragePool):
+    """Average pooling of `[N, C, D, H, W]` to `output_size`, in which None keeps an axis."""
+
     _rank = 3

@@ -26,6 +26,8 @@ _MODES: dict[str, tuple[Any, ...]] = {
 
 
 class Identity(Module):
+    """Returns its input."""
+
     def __init__(self, *ignored: object, **also_ignored: object) -> None:
         pass
 

@@ -27,6 +27,17 @@ def test_every_listed_name_exists(owner):
     assert [name for name in PUBLIC[owner] if not hasattr(pkgutil.resolve_name(owner), name)] == []
 
 
+@pytest.mark.parametrize("owner", PUBLIC)
+def test_every_listed_class_and_function_has_a_docstring(owner):
+    """The API reference is made of them. Operators are described in the manual instead."""
+    for name in PUBLIC[owner]:
+        value = getattr(pkgutil.resolve_name(owner), name)
+        if inspect.isclass(value):
+            assert value.__doc__, name
+        elif not name.startswith("__") and (inspect.isroutine(value) or type(value) is property):
+            assert inspect.getdoc(value), name
+
+
 @pytest.mark.parametrize("owner", sorted(PUBLIC.keys() - MODULES))
 def test_every_listed_class_is_in_a_listed_module(owner):
     module, _, name = owner.rpartition(".")
