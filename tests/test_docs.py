@@ -1,51 +1,67 @@
-"""The manual's examples run."""
+"""The manual's examples run, and what it says about the code is true."""
 
 import re
-import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import nnc
 from nnc.cli import main
-
-ROOT = Path(__file__).parents[1]
-
-
-def run_examples(page):
-    exec(compile("\n".join(blocks_of(page, "python")), page, "exec"), {})
+from tests.extending.conftest import _forget_registrations  # noqa: F401
+from tests.manual import PAGES, ROOT, blocks_of, run_examples
 
 
-def blocks_of(page, language):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert found
-    return found
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
+    """A folder outside the checkout, with the files that the pages take their reader to have."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    for name, export in (("model", "bert"), ("decoder", "llama")):
+        shutil.copy(ROOT / f"tests/onnx/exports/{export}-sdpa-script.onnx", f"{name}.onnx")
+    ids = np.arange(2, 26).reshape(4, 6)
+    np.savez("samples.npz", input_ids=ids, attention_mask=np.ones_like(ids))
+    for folder in ("train/dark", "train/light", "test/dark", "test/light"):
+        (path := Path("examples/photos", folder)).mkdir(parents=True)
+        Image.new("L", (16, 12), 200 * folder.endswith("light")).save(path / "1.png")
 
 
-PAGES = ["tensors", "running-commands", "graphs", "sessions", "mpi", "inspecting", "input-files"]
-PAGES += ["gradients", "functions", "control-flow", "data-dependent-shapes"]
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_examples(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+# The page on CUDA needs a device, so tests/cuda runs it. Forking beside threads warns since 3.12.
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/cuda.md"])
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.usefixtures("readers_folder")
+def test_examples(page):
     run_examples(page)
 
 
-@pytest.mark.parametrize("page", ["tutorial", "layers", "pytorch", "onnx-export"])
-def test_examples_that_write_files(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("examples").symlink_to(ROOT / "examples")
-    run_examples(f"docs/{page}.md")
-    for line in re.findall(r"^    nnc (.*)", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.M):
-        assert main(shlex.split(line)) == 0
+@pytest.mark.parametrize(
+    "markdown",
+    [
+        "```python\n1 / 0\n```",
+        "- In a list:\n  ~~~python\n  1 / 0\n  ~~~",
+        "```sh\ntrue\nnnc check absent.yaml\n```",
+        "```sh\nmake absent\n```",
+        "Indented:\n\n    false",
+        "```yaml\nnnc: 1\nnodes: [{cmd: absent}]\noutputs: []\n```",
+        "```yaml\ntrain: {freeze: absent}\n```",
+        "```py\nprint()\n```",
+    ],
+)
+@pytest.mark.usefixtures("readers_folder")
+def test_a_broken_example_is_noticed(markdown, tmp_path):
+    (page := tmp_path / "page.md").write_text(f"{markdown}\n")
+    failures = (AssertionError, ZeroDivisionError, subprocess.CalledProcessError, nnc.Error)
+    with pytest.raises(failures):
+        run_examples(page)
 
 
-def test_fine_tuning_examples(tmp_path, monkeypatch):
-    """The page's command line downloads weights, so only its Python runs here."""
-    monkeypatch.chdir(tmp_path)
-    run_examples("docs/fine-tuning.md")
+def graph_file_of(page, folder):
+    (text,) = (block.text for block in blocks_of(page) if block.language == "yaml")
+    (folder / "g.yaml").write_text(text)
+    return folder / "g.yaml"
 
 
 def test_pytorch_maps_to_names_that_exist():
@@ -56,26 +72,16 @@ def test_pytorch_maps_to_names_that_exist():
         assert hasattr(owners[owner], name), f"{owner}.{name}"
 
 
-def test_command_lines(tmp_path, monkeypatch):
-    """The pages share a folder, so the second to train the digits only resumes."""
-    monkeypatch.chdir(tmp_path)
-    Path("examples").symlink_to(ROOT / "examples")
-    for page in ("command-line", "training", "inspecting"):
-        for line in "".join(blocks_of(f"docs/{page}.md", "sh")).splitlines():
-            if not line.endswith(".svg") or shutil.which("dot"):
-                assert main(shlex.split(line)[1:]) == 0, line
-
-
-def test_inputs_from_files(tmp_path):
-    for text in blocks_of("docs/input-files.md", "yaml"):
-        (tmp_path / "g.yaml").write_text(f"nnc: 1\n{text}outputs: []")
-        assert nnc.load(tmp_path / "g.yaml").preprocessing
-
-
 def test_a_file_with_a_computed_size(tmp_path):
-    (text,) = blocks_of("docs/data-dependent-shapes.md", "yaml")
-    (tmp_path / "g.yaml").write_text(text)
-    assert nnc.load(tmp_path / "g.yaml")([1.0, 3, 2], 2).tolist() == [3, 2]
+    path = graph_file_of("docs/data-dependent-shapes.md", tmp_path)
+    assert nnc.load(path)([1.0, 3, 2], 2).tolist() == [3, 2]
+
+
+def test_the_graph_file_with_control_flow_runs(tmp_path):
+    path = graph_file_of("docs/control-flow.md", tmp_path)
+    assert main(["check", str(path)]) == 0
+    y, every = nnc.load(path)(40, [2, 3])
+    assert (y.item(), every.tolist()) == (30, [80, 240])
 
 
 def anchors(page):
@@ -84,7 +90,7 @@ def anchors(page):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", ROOT / "examples/README.md", *ROOT.glob("docs/*.md")]:
+    for page in (ROOT / name for name in PAGES):
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
@@ -92,25 +98,16 @@ def test_links_lead_somewhere():
 
 
 def test_the_architecture_page_follows_a_real_graph(tmp_path):
-    (text,) = blocks_of("docs/architecture.md", "yaml")
-    (tmp_path / "g.yaml").write_text(text)
-    executable = nnc.load(tmp_path / "g.yaml").compile().schedule_for({"batch": 8})
+    plan = nnc.load(graph_file_of("docs/architecture.md", tmp_path)).compile()
+    executable = plan.schedule_for({"batch": 8})
     (part,) = executable.program.parts
     assert (len(part.subprogram.steps), executable.arena_bytes) == (1, 0)
     assert [each.symbol.name for each in executable.constants if each.pack] == ["w"]
 
 
-def test_the_architecture_page_names_real_files():
+def test_the_architecture_pages_name_real_files():
     tops = ("nnc", "commands", "backends", "native", "tests")
     files = [path.as_posix() for top in tops for path in (ROOT / top).rglob("*")]
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    for name in re.findall(r"`(\w+/[\w/.]+?)/?`", page):
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/architecture*.md"))
+    for name in re.findall(r"`(\w+/[\w/.]+?)/?`", pages):
         assert any(file.endswith(f"/{name}") for file in files), name
-
-
-def test_the_graph_file_with_control_flow_runs(tmp_path):
-    (text,) = blocks_of("docs/control-flow.md", "yaml")
-    (tmp_path / "g.yaml").write_text(text)
-    assert main(["check", str(tmp_path / "g.yaml")]) == 0
-    y, every = nnc.load(tmp_path / "g.yaml")(40, [2, 3])
-    assert (y.item(), every.tolist()) == (30, [80, 240])

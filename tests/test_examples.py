@@ -1,4 +1,3 @@
-import re
 import runpy
 import sys
 import types
@@ -69,15 +68,6 @@ def test_the_resnet_module_compiles_to_the_steps_of_the_graph_file(monkeypatch):
     expected = nnc.load(EXAMPLES / "resnet18.yaml", weights=net.state_dict())(image).tolist()
     assert g(image).tolist() == nnc.compile(net)(image).tolist() == expected
     assert steps == [steps[0]] * 3
-
-
-def test_the_training_page_runs(tmp_path, monkeypatch):
-    page = (EXAMPLES.parent / "docs" / "training.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["history"][-1].validation_accuracy >= 0.9
-    assert names["state"]["step"].item() == 20
 
 
 @pytest.fixture(scope="module")

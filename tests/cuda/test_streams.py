@@ -8,8 +8,8 @@ import pytest
 import nnc
 from nnc import cmd
 from tests.cuda.process import emulated_only
+from tests.manual import run_examples
 from tests.targets import CUDA, read
-from tests.test_docs import run_examples
 
 DOUBLE = cmd.scalar_mul(2)
 
@@ -99,4 +99,4 @@ def test_bad_streams():
 
 
 def test_the_manuals_examples():
-    run_examples("docs/cuda.md")
+    run_examples("docs/cuda.md", only="python")

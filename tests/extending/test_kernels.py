@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -86,15 +85,8 @@ def test_misused_kernels(library, declared):
         cmd.data_transfer()(*[nnc.zeros(1)] * 9, backend="mine")
 
 
-def test_the_manual(tmp_path, monkeypatch):
+def test_the_manual_mentions_every_name():
     page = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-    (source,) = re.findall(r"(?s)```c\n(.*?)```", page)
-    compile_library(source, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": __name__}
-    for block in re.findall(r"(?s)```python\n(.*?)```", page):
-        exec(block, names)
-    assert names["y"].tolist() == [-1.5, 0, 1]
     assert [name for name in extend.__all__ if name not in page] == []
 
 

@@ -1,25 +1,14 @@
-"""The page on ONNX and the MiniLM examples run."""
+"""The MiniLM examples run."""
 
 import re
 import runpy
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 import nnc
 from tests.onnx.models import assert_close, peer
-from tests.test_docs import run_examples
 from tests.test_examples import EXAMPLES, downloaded
-
-
-def test_the_page(tmp_path, monkeypatch):
-    for name, export in (("model", "bert"), ("decoder", "llama")):
-        source = Path(__file__).parent / f"exports/{export}-sdpa-script.onnx"
-        shutil.copy(source, tmp_path / f"{name}.onnx")
-    monkeypatch.chdir(tmp_path)
-    run_examples("docs/onnx.md")
 
 
 @pytest.fixture(scope="module")

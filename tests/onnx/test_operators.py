@@ -159,7 +159,7 @@ def test_attention_gives_a_learned_bias_its_gradient(tmp_path):
 
 
 def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "onnx-operators.md").read_text(encoding="utf-8")
     rows = manual.partition("| Family | Operators |")[2].split("\n\n")[0].splitlines()[2:]
     assert {name for row in rows for name in row.split("|")[2].strip().split(", ")} == set(
         OPERATORS

@@ -9,7 +9,6 @@ import nnc
 from nnc import cmd, nn
 from nnc.cli import main
 from tests.onnx.models import commands, noise
-from tests.test_docs import run_examples
 
 
 @pytest.fixture
@@ -57,8 +56,3 @@ def test_a_refusal_writes_nothing(options, message, folder, capsys):
     assert main(["quantize", "model.yaml", "small.yaml", *options]) == 1
     assert message in capsys.readouterr().err
     assert not list(folder.glob("small*"))
-
-
-def test_the_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_examples("docs/quantization.md")
