@@ -13,7 +13,7 @@ import functools
 
 from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
-from nnc.commands.framework.operation import Operation
+from nnc.commands.framework.base import Command
 from nnc.compiler.passes.constant_folding import constant_values
 from nnc.compiler.passes.rewriting import Rewriter
 from nnc.core import shapes
@@ -23,7 +23,7 @@ from nnc.ir.function import Function
 from nnc.ir.nodes import Node
 from nnc.ir.values import Kind, Value
 from nnc.ir.variables import Variable
-from nnc.ir.views import Reshape
+from nnc.ir.views import Reshape, View
 
 
 def fold_batch_norm(function: Function) -> Function:
@@ -104,7 +104,7 @@ def _folded_step(product: Node, node: Node, numbers: Value, fixed: set[Value]) -
         return []
     nodes = []
 
-    def computed(what: str, operation: Operation, shape: Shape, *inputs: Value) -> Value:
+    def computed(what: str, operation: Command | View, shape: Shape, *inputs: Value) -> Value:
         result = Value(f"{y.name} {what}", Spec(shape, y.dtype))
         nodes.append(Node(operation, inputs, (result,)))
         return result

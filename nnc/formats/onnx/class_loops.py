@@ -159,7 +159,7 @@ class _Rewriter:
             return name
         attributes = self._made_by(name, "Constant", value=None).attribute
         _require([tuple(each.t.dims) for each in attributes] == [shape])
-        return attributes[0].t.SerializeToString()
+        return bytes(attributes[0].t.SerializeToString())
 
 
 def _require(holds: bool) -> None:
