@@ -121,7 +121,10 @@ def target_flags() -> list[str]:
 def units() -> Iterator[Any]:
     extensions = X86_EXTENSIONS if is_defined("x86_64") else {}
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
-        for isa, flags in {"baseline": [], **extensions}.items():
+        # Few x86 processors lack AVX2, so their kernels are compiled for size, which keeps the
+        # package under 15 MB. Only the products, where a model spends its time, are exempt.
+        baseline = ["-Os"] if extensions and "microkernel" not in source.stem else []
+        for isa, flags in {"baseline": baseline, **extensions}.items():
             yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
     for name, (machine, isa, flag, stem) in SOURCES["FEATURES"].items():
         if is_defined(machine):
@@ -180,8 +183,8 @@ def compile_objects(folder: Path) -> list[str]:
     missing = {path: unit for path, unit in objects.items() if not path.exists()}
     if missing:
         announce(
-            f"Compiling nnc's C code with {compiler()[0]}: {len(missing)} of {len(objects)} "
-            "units. All of them take a few minutes."
+            f"Compiling nnc's C code ({len(missing)} of {len(objects)} units). "
+            "A whole build takes a few minutes."
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ThreadPoolExecutor(cores) as threads:
