@@ -220,7 +220,9 @@ def _padding(value: object) -> object:
 
 
 Flag: TypeAlias = Annotated[bool, flag]
+"""A parameter that is true or false."""
 Number: TypeAlias = Annotated[float, number]
+"""A parameter that is a real number."""
 NumberOrSize: TypeAlias = Annotated[Any, or_size(number, floats=True)]
 NonNegative: TypeAlias = Annotated[float, between(0, float("inf"))]
 Fraction: TypeAlias = Annotated[float, between(0, 1)]
@@ -230,9 +232,12 @@ DecayRate: TypeAlias = Annotated[float, _decay_rate]
 Step: TypeAlias = Annotated[int | None, optional(between(1, math.inf, integer))]
 Seed: TypeAlias = Annotated[int | None, optional(integer)]
 Count: TypeAlias = Annotated[int, count]
+"""A parameter that is a positive integer."""
 Extent: TypeAlias = Annotated[Any, or_size(margin)]
 Axis: TypeAlias = Annotated[int, integer]
+"""A parameter that names one axis."""
 Axes: TypeAlias = Annotated[int | Sequence[int] | None, optional(one_or_list(integer))]
+"""A parameter that names one axis, a list of them, or None for all."""
 Mode: TypeAlias = Annotated[bool | None, optional(flag)]
 Counts: TypeAlias = Annotated[int | Sequence[int], one_or_list(count)]
 OptionalCounts: TypeAlias = Annotated[int | Sequence[int] | None, optional(one_or_list(count))]

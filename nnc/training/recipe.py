@@ -75,22 +75,31 @@ class Recipe:
     """An array for each input, a source of samples or batches, or a folder of pictures."""
     _: dataclasses.KW_ONLY
     epochs: int = 1
+    """How many times the run goes through `data`."""
     batch_size: int = 32
+    """The number of samples in a batch, over all ranks together."""
     validation: Any = None
     """The share of `data` to hold out, or other data."""
     shuffle: bool = True
+    """Whether each epoch takes the samples in a new order."""
     schedule: Schedule | None = None
+    """Gives a factor for the learning rate at each step."""
     clip_norm: float | None = None
+    """The global norm to which the gradients are clipped."""
     freeze: Sequence[str] | str = ()
     """Patterns, such as "layer1.*", for the parameters to leave as they are."""
     seed: int = 0
+    """Decides the validation split, the shuffling and dropout."""
     unfreeze: Sequence[str] | str = ()
     """Patterns for parameters to train although they are frozen, buffers, masks or soft labels."""
     accumulate: int = 1
+    """The number of batches whose mean gradient makes one update."""
     recompute: bool = False
+    """Whether the backward pass computes activations again, which saves memory."""
     ema: float | None = None
     """The decay of a moving average of the weights, which is then validated and returned."""
     product_dtype: str | None = None
+    """With "bfloat16", matrix products round both operands to that."""
     padding: Mapping[str, float] | None = None
     """For each input whose samples vary in length, the number that fills up the shorter ones."""
     shapes: Mapping[str, Sequence[int | str]] | None = None
@@ -104,7 +113,9 @@ class Recipe:
     monitor: str | None = None
     """The column of the log by which `keep_best` and `patience` judge an epoch."""
     mode: str | None = None
+    """Whether the "min" or the "max" of `monitor` is best."""
     keep_best: bool = False
+    """Whether the run returns the model of the best epoch instead of the last."""
     patience: int | None = None
     """The run stops after this many epochs without an improvement."""
 
