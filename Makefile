@@ -14,7 +14,7 @@ requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
 .PHONY: demo classify chat test test-cuda $(OTHER_BUILDS) test-oldest test-package \
-	wheels gpu-wheels gpu-check lint soak fuzz benchmark build clean
+	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
@@ -75,6 +75,10 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(wildcard tests/cuda/emulator/* tests/builds/*.[ch])
+
+# Builds the manual as a site in build/site. Any warning is an error.
+docs: build .venv/.docs
+	$(BIN)/mkdocs build
 
 benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
