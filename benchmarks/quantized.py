@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import nnc
 from benchmarks import exports
@@ -14,8 +17,6 @@ from benchmarks.runtimes import Feed, onnx_runtime
 from nnc.backends.cpu.library import available_isas, chosen_isa
 
 TARGET = 0.9
-# A value halfway between two codes may be rounded either way, and later layers amplify that.
-TOLERANCE = 0.1
 NETWORKS = {"ResNet-50": "resnet50", "MobileNetV2": "mobilenet_v2"}
 
 
@@ -32,14 +33,25 @@ def _case(name: str, small: Callable[[], Path], large: Callable[[], Path], feed:
     """ONNX Runtime cannot be held to an instruction set, so then nnc's float32 is the peer."""
 
     def make() -> Case:
-        ours = partial(nnc.load(small()).compile().run, feed)
+        ours, exact = (partial(nnc.load(path()).compile().run, feed) for path in (small, large))
+        theirs = partial(onnx_runtime(small()), feed)
+        _require_accuracy(name, *exact().values(), *ours().values(), *theirs())
         if chosen_isa() == available_isas()[-1]:
-            peers = {"ONNX Runtime": partial(onnx_runtime(small()), feed)}
-            return Case(name, ours, peers, target=TARGET, tolerance=TOLERANCE)
-        peers = {"nnc in float32": partial(nnc.load(large()).compile().run, feed)}
-        return Case(name, ours, peers, tolerance=None)
+            return Case(name, ours, {"ONNX Runtime": theirs}, target=TARGET, tolerance=None)
+        return Case(name, ours, {"nnc in float32": exact}, tolerance=None)
 
     return LazyCase(name, make)
+
+
+def _require_accuracy(name: str, exact: Any, ours: Any, theirs: Any) -> None:
+    """Checks that nnc's answer is about as close to the float32 model's as ONNX Runtime's is.
+
+    The two cannot be compared directly. A value halfway between two codes may be rounded either
+    way, and later layers amplify that: ONNX Runtime's own optimisation levels differ by a tenth.
+    """
+    own, peer = (np.linalg.norm(np.asarray(x) - np.asarray(exact)) for x in (ours, theirs))
+    if not own <= 1.25 * peer:
+        raise AssertionError(f"{name}: nnc's error is {own / peer:.2f} times ONNX Runtime's")
 
 
 def _published_minilm() -> Path:
