@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Call, Command, Forward, Specs
 from nnc.commands.framework.parameters import unchecked
+from nnc.commands.normalization import batch_norm
 from nnc.commands.quantization import dequantize
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
@@ -77,6 +79,48 @@ class expanded_depthwise(Fusion):
         expanded, addends = self.expanded(x, w), {"first": None, "second": None}
         first = self.expansion.count_flops({"x": x, "w": w, "bias": bias, "y": expanded} | addends)
         return first + self.depthwise.count_flops({**known, "x": expanded, **addends})
+
+
+class fused_norm(Fusion):
+    """A `norm` of `total`, which is a GEMM with a bias and a residual. Only `y` need be stored."""
+
+    product: Annotated[fused, unchecked]
+    norm: Annotated[Forward, unchecked]
+    inputs = "x, w, bias?, first?, second?, scale?, shift?"
+    outputs = "y, total?"
+
+    @property
+    def title(self) -> str:
+        return f"{self.product.title} + {self.norm.title}"
+
+    def infer(self, scale: Spec | None, shift: Spec | None, **operands: Any) -> Specs:
+        total = self.product.infer(**operands)
+        inputs = [total, scale, shift][: len(self.norm.reads)]
+        return [*self.norm.output_specs(self.norm.reads, inputs), total]
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        y: Spec = known["y"]
+        return self.product.count_flops(known) + self.norm.flops_per_element * y.size
+
+
+class fused_batch_norm(Fusion):
+    """`activation(norm(x) + residual)` for a batch norm in training, which cannot be folded."""
+
+    norm: Annotated[batch_norm, unchecked]
+    activation: Annotated[Forward | None, unchecked] = None
+    inputs = "x, scale?, bias?, mean?, var?, residual?"
+    outputs = batch_norm.outputs
+    in_place = "y=x, y=residual, new_mean=mean, new_var=var"
+    flops_per_element = batch_norm.flops_per_element + 2
+
+    @property
+    def title(self) -> str:
+        return self.norm.title
+
+    def infer(self, x: Spec, residual: Spec | None, **per_channel: Spec | None) -> Specs:
+        if residual:
+            rules.broadcast_shape(y=x, residual=residual)
+        return self.norm.infer(x, **per_channel)
 
 
 class tied_embedding(Fusion):
@@ -283,6 +327,34 @@ class fused_elementwise(Fusion):
 
     def count_flops(self, known: Mapping[str, Any]) -> int:
         return sum(call.flops for call in self.calls(tuple(known["x"])))
+
+
+class fused_horizontally(Fusion):
+    """Horizontal fusion: commands that do not depend on each other, and may share their launches.
+
+    Operands are numbered as in `fused_elementwise`. Each output has a shape of its own, which the
+    caller gives.
+    """
+
+    members: Annotated[tuple[GroupMember, ...], unchecked]
+    inputs = "x..."
+    outputs = "y..."
+
+    @property
+    def title(self) -> str:
+        counts = Counter(member.command.title for member in self.members)
+        return " + ".join(f"{count} × {title}" for title, count in counts.items())
+
+    def calls(self, x: Sequence[Spec]) -> Iterator[Call]:
+        """Yields the checked call of each member."""
+        for command, inputs, _, _ in self.members:
+            yield command.resolve([None if value is None else x[value] for value in inputs], None)
+
+    def infer(self, x: list[Spec]) -> Specs:
+        return [spec for call in self.calls(x) for spec in call.outputs]
+
+    def count_flops(self, known: Mapping[str, Any]) -> int:
+        return sum(call.flops for call in self.calls(known["x"]))
 
 
 @cached_unless_traced(1024)

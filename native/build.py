@@ -60,6 +60,7 @@ INTERFACE = [
     *(f"cpu/{path.name}" for path in sorted(ROOT.glob("cpu/*arguments.h"))),
     "cuda/cublas.h",
     "cuda/interface.h",
+    "cuda/fused_arguments.h",
 ]
 
 
@@ -148,15 +149,6 @@ def write_bindings(path: Path) -> None:
     ffi.emit_c_code(str(path))
 
 
-def included(path: Path, found: set[Path]) -> set[Path]:
-    """`path` and every header of ours that it includes."""
-    if path not in found:
-        found.add(path)
-        for name in re.findall(r'#include "(.+)"', path.read_text(encoding="utf-8")):
-            included(ROOT / name, found)
-    return found
-
-
 def command_for(unit: Any) -> list[str]:
     paths = [f"-I{ROOT.name}", "-c", str(unit.source.relative_to(ROOT.parent))]
     return [*compiler(), *FLAGS, *target_flags(), *unit.flags, *users_flags(), *paths]
@@ -164,7 +156,7 @@ def command_for(unit: Any) -> list[str]:
 
 def object_name(unit: Any) -> str:
     """Return a name that changes with the unit's sources, flags and compiler."""
-    text = SOURCES["checksum"](sorted(included(unit.source, set())))
+    text = SOURCES["checksum"](sorted(SOURCES["included"](unit.source, set())))
     stamp = zlib.crc32(repr((command_for(unit), preamble())).encode(), text)
     return f"{unit.name}-{stamp:08x}.o"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +14,15 @@ _COMPUTE_TYPES = {
     **dict.fromkeys(
         ("tile", "map", "work_items", "reduce", "transpose"), ("f32", "f64", "i64", "u64")
     ),
-    **dict.fromkeys(("runtime", "gemm"), ("",)),
+    **dict.fromkeys(("runtime", "gemm", "checks"), ("",)),
     **dict.fromkeys(("winograd", "winograd_forward", "winograd_gradient"), ("f32",)),
     **dict.fromkeys(("decoding", "code_packing", "code_images", "dynamic_quantization"), ("f32",)),
     **dict.fromkeys(("dot_products", "integer_microkernel"), ("f32",)),
     **dict.fromkeys(("strip", "strip_products", "depthwise_expansion"), ("f32",)),
     "bfloat16_microkernel": (),  # only FEATURES have it
+    **dict.fromkeys(("fusion", "multi_tensor", "gemv", "attention_rows", "decode"), ("f32",)),
     "gather": ("i64",),
+    "batch_norm": ("f64",),
     "scatter": ("f64",),
 }
 
@@ -59,6 +62,15 @@ def units(pattern: str) -> Iterator[Unit]:
 
 def files(*folders: str) -> list[Path]:
     return [path for folder in folders for path in sorted((ROOT / folder).glob("*.[ch]*"))]
+
+
+def included(path: Path, found: set[Path]) -> set[Path]:
+    """`path` and every header of ours that it includes."""
+    if path not in found:
+        found.add(path)
+        for name in re.findall(r'#include "(.+)"', path.read_text(encoding="utf-8")):
+            included(ROOT / name, found)
+    return found
 
 
 def checksum(paths: list[Path]) -> int:

@@ -2,50 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Self
 
 import numpy as np
 
-from nnc.backends import reductions
-from nnc.backends.axes import (
-    axes_of,
-    ceil_div,
-    coalesce,
-    count,
-    dtype_codes,
-    loop_nest,
-    scalar_fields,
-    scatter_fields,
-    single,
-    transposed_axis,
-)
+from nnc.backends.axes import axes_of, ceil_div, coalesce, count, loop_nest, scatter_fields
+from nnc.backends.builder import Step
 from nnc.backends.callbacks import emit_python
-from nnc.backends.cuda import contraction, runtime
+from nnc.backends.cuda import attention, contraction, maps, reduction, runtime
 from nnc.backends.libraries import SharedLibrary
-from nnc.backends.lowering.primitives import Map, Primitives, Reduction
-from nnc.backends.reductions import X
+from nnc.backends.lowering.attention import FusesAttention
+from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
 from nnc.backends.region import Region
 from nnc.core.dtypes import Array, DType
 from nnc.core.storage import address_of
 from nnc.native import CData, lib
 
-BLOCK, WARP = lib.NNC_CUDA_BLOCK, 32
-# Reductions are split until they have this many blocks, which is two waves on the largest cards.
-# The number is not read from the card, so that every card gives the same bits.
-WANTED_BLOCKS = 2048
 _CURRENT_DEVICE = -1
 
 
-class CudaBuilder(Primitives):
+class CudaBuilder(Primitives, FusesAttention):
     slab_bytes = 256 << 20
     run_length = 1  # so that neighbouring threads touch neighbouring memory
+    row_check = "require_rows"
+    attends_in_16_bits = True
 
     def __init__(
         self, tf32: bool, operand_count: int, constants: frozenset[int] = frozenset()
     ) -> None:
         super().__init__(operand_count, constants)
         self.tf32 = tf32
+        self.joins_launches = False
+        """True within `side_by_side`, where maps prefer the kernel that several can share."""
+        self._joinable: dict[CData, tuple[Hashable, int]] = {}
 
     @property
     def library(self) -> SharedLibrary:
@@ -58,6 +48,37 @@ class CudaBuilder(Primitives):
     def fresh(self, operand_count: int) -> Self:
         return type(self)(self.tf32, operand_count)
 
+    def launch_joinable(
+        self,
+        kernel: str,
+        struct: str,
+        fields: dict[str, object],
+        operands: Sequence[Region | None],
+        most: int,
+        key: Hashable = None,
+    ) -> None:
+        """Emits a step whose launch up to `most` steps of this kernel and `key` can share."""
+        self.launch(kernel, DType.FLOAT32, struct, {**fields, "is_last": True}, *operands)
+        self._joinable[self._steps[-1].arguments] = (kernel, key), most
+
+    def side_by_side(self, lowerings: Iterable[Callable[[], None]]) -> None:
+        """Runs lowerings of independent work. Those that give one joinable step share launches."""
+        held: dict[tuple[Hashable, int], list[Step]] = {}
+        self.joins_launches = True
+        for lower in lowerings:
+            before = len(self._steps)
+            with self.scope():
+                lower()
+            if len(self._steps) == before + 1 and (
+                kind := self._joinable.get(self._steps[-1].arguments)
+            ):
+                held.setdefault(kind, []).append(self._steps.pop())
+        self.joins_launches = False
+        for (_, most), steps in held.items():
+            for number, step in enumerate(steps, 1):
+                step.arguments.is_last = number % most == 0 or number == len(steps)
+            self._steps += steps
+
     def on_host(self, dense: Region, function: Callable[[Array], None]) -> None:
         def step(addresses: list[int]) -> None:
             # These copies are ordered with every stream of the device that the program runs on.
@@ -68,54 +89,21 @@ class CudaBuilder(Primitives):
 
         emit_python(self, step, [dense])
 
-    def emit_map(self, job: Map) -> None:
-        formula, real, outputs, inputs, scalars = job
-        operands = [*outputs, *inputs]
-        axes = coalesce(axes_of(outputs[0].shape, operands), by=0)
-        inner, *outer = axes or [single(len(operands))]
-        fields: dict[str, object] = {"dtypes": dtype_codes(operands)}
-        rows = transposed_axis(inner, outer, operands)
-        if formula is None and rows and min(inner.size, rows.size) >= 8:
-            outer.remove(rows)
-            tiles = [inner.tiles(lib.NNC_CUDA_TILE), rows.tiles(lib.NNC_CUDA_TILE), *outer]
-            fields |= {"columns": inner, "rows": rows, "tiles": loop_nest(tiles)}
-            self.launch("transpose", real, "nnc_cuda_transpose", fields, *operands)
-        else:
-            fields |= {
-                "inner": inner,
-                "outer": loop_nest(outer),
-                "scalars": scalar_fields(scalars, real),
-            }
-            self.launch(f"formula_{formula or 'copy'}", real, "nnc_cuda_map", fields, *operands)
+    def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
+        reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
 
-    def emit_reduce(self, job: Reduction) -> None:
-        kept, (inner, *outer) = reductions.loops(job)
-        outputs = count(kept)
-        team = min(_power_of_two(ceil_div(inner.size, lib.NNC_CUDA_TERMS)), BLOCK)
-        across = 0 < abs(kept[0].strides[X]) < abs(inner.strides[X]) and kept[0].size > 1
-        if across:
-            # Neighbouring threads take neighbouring outputs, a warp's worth if there are that many.
-            team = min(team, BLOCK // min(_power_of_two(outputs), WARP))
-        elif outputs >= WANTED_BLOCKS * BLOCK // WARP:
-            team = min(team, WARP)  # there is work for all without barriers
-        rounds = [inner.tiles(team * lib.NNC_CUDA_TERMS), *outer]
-        blocks = ceil_div(outputs, BLOCK // team)
-        # A few rounds are over sooner than a second launch.
-        parts = max(min(WANTED_BLOCKS // blocks, count(rounds) // 4), 1)
-        rounds_per_part = ceil_div(count(rounds), parts)
-        parts = ceil_div(count(rounds), rounds_per_part)
-        with reductions.two_stage(self, job, kept, parts) as stage:
-            fields = stage.fields | {
-                "kept": loop_nest(stage.kept),
-                "reduced": inner,
-                "rounds": loop_nest(rounds),
-                "rounds_per_part": rounds_per_part,
-                "team": team,
-                "spacing": BLOCK // team if across else 1,
-            }
-            kernel = f"reducer_{job.reducer}"
-            self.launch(kernel, job.wide, "nnc_cuda_reduce", fields, *stage.operands)
+    def stages_rows(self, real: DType, length: int, count: int) -> bool:
+        padded = ceil_div(length, 4) * 4 * real.itemsize
+        return real is DType.FLOAT32 and count * padded <= lib.NNC_CUDA_SHARED_BYTES
 
+    def apply_epilogue(self, c: Region, product: Region, epilogue: Epilogue) -> None:
+        if not maps.emit_epilogue(self, c, product, epilogue):
+            super().apply_epilogue(c, product, epilogue)
+
+    emit_map = maps.emit
+    emit_reduce = reduction.emit
+    emit_attention = attention.emit
+    emit_attention_gradients = attention.emit_gradients
     emit_contract = contraction.emit
 
     def emit_gather(
@@ -139,7 +127,3 @@ class CudaBuilder(Primitives):
         sums = self.scratch((indices.size // lib.NNC_CUDA_CHUNK, count(columns)), DType.FLOAT64)
         operands = (dx, dy, indices, weights, hits, sums if sums.size else None)
         self.launch("scatter", DType.FLOAT64, "nnc_cuda_scatter", fields, *operands)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

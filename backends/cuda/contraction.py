@@ -2,7 +2,7 @@
 
 An operand that is not a strided matrix, such as a convolution's windows, is first copied into one
 (im2col), a bounded piece at a time. Contractions whose results share almost no data, such as
-depthwise convolutions, have kernels of their own.
+depthwise convolutions, have kernels of their own, as have products of a few rows with a weight.
 
 cuBLAS adds in the compute type, so its error grows with the depth. Long sums are therefore split
 along the depth (split-K), and a float64 reduction adds up the partial sums.
@@ -28,7 +28,7 @@ from nnc.backends.axes import (
     restrided,
     single,
 )
-from nnc.backends.cuda import installation
+from nnc.backends.cuda import gemv, installation
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, compute_dtype
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
@@ -112,6 +112,8 @@ class Matrix(NamedTuple):
 
 
 def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
+    if gemv.emit_floats(builder, c, a, b, epilogue):
+        return
     real, roles = compute_dtype(c.dtype), Roles.of(c, a, b)
     thin = count(roles.batch) > 1 and min(count(roles.m), count(roles.n)) <= 2
     direct = thin and bool(_copy_bytes(roles, a, b))
@@ -121,22 +123,69 @@ def emit(builder: CudaBuilder, c: Region, a: Region, b: Region, epilogue: Epilog
 
     max_depth = MAX_SPLIT_DEPTH_16_BITS if c.dtype.itemsize == 2 else MAX_SPLIT_DEPTH
     plain = not direct and count(roles.k) <= max_depth
+    if plain and _emit_in_place(builder, roles, (c, a, b), epilogue):
+        return
 
     # A sum in pieces must not be rounded in between, and an addend may be C itself.
     whole = plain and _copy_bytes(roles, a, b) <= WORKSPACE_BYTES
     writable = c.dtype is real or (whole and c.dtype is a.dtype)
-    if writable and epilogue == NO_EPILOGUE and (not plain or _matrix(roles, C, c.dtype)):
+    fits = writable and (not plain or _matrix(roles, C, c.dtype))
+    accumulates = bool(plain and fits and _preload(builder, c, epilogue))
+    if accumulates or (fits and epilogue == NO_EPILOGUE):
         product = c
     else:
         product = _dense_result(builder, (c, a, b), real) if plain else builder.like(c, real)
+    operands = product, a, b
     if direct:
-        _emit_direct(builder, product, a, b)
+        _emit_direct(builder, *operands)
     elif not plain:
-        _emit_split_k(builder, product, a, b, max_depth)
-    else:
-        _emit_in_pieces(builder, Roles.of(product, a, b), (product, a, b), accumulates=False)
+        _emit_split_k(builder, *operands, max_depth)
+    elif product is c or not _emit_in_place(builder, Roles.of(*operands), operands, NO_EPILOGUE):
+        _emit_in_pieces(builder, Roles.of(*operands), operands, accumulates)
     if product is not c:
         builder.apply_epilogue(c, product, epilogue)
+
+
+def _preload(builder: CudaBuilder, c: Region, epilogue: Epilogue) -> bool:
+    """Copies an epilogue that is one addend into C, or returns False.
+
+    cuBLAS then adds its product before it rounds, so that needs no scratch memory.
+    """
+    addends, activation = epilogue
+    if activation or len(addends) != 1 or c.dtype not in (addends[0].dtype, compute_dtype(c.dtype)):
+        return False
+    if addends[0] != c.broadcast_to(c.shape):
+        builder.copy(c, addends[0])
+    return True
+
+
+def _emit_in_place(
+    builder: CudaBuilder, roles: Roles, operands: Sequence[Region], epilogue: Epilogue
+) -> bool:
+    """Emits a batch that has several axes through a table of addresses, or returns False.
+
+    That saves the copies which would bring such a batch, as of attention's heads, to one stride.
+    """
+    c, a, _ = operands
+    single_product = roles._replace(batch=[])
+    result, left, right = (_matrix(single_product, i, x.dtype) for i, x in enumerate(operands))
+    if not (len(roles.batch) > 1 and result and left and right):
+        return False
+    is_aligned = all(stride % 16 == 0 for axis in roles.batch for stride in axis.strides)
+    if not is_aligned or any(x.offset % 16 for x in operands):
+        return False
+    if c.dtype not in (a.dtype, compute_dtype(a.dtype)):
+        return False
+    if epilogue != NO_EPILOGUE and not _preload(builder, c, epilogue):
+        return False
+    fields, order = _gemm_fields(builder, roles, (result, left, right), epilogue != NO_EPILOGUE)
+    batches = [Axis(size, tuple(strides[i] for i in order)) for size, strides in roles.batch]
+    table = builder.scratch((3, count(batches)), DType.INT64)
+    regions = (*(operands[i] for i in order), table)
+    builder.launch(
+        "batched_gemm", None, "nnc_cuda_batched_gemm", (fields, loop_nest(batches)), *regions
+    )
+    return True
 
 
 def _dense_result(builder: CudaBuilder, operands: Sequence[Region], real: DType) -> Region:
@@ -319,13 +368,23 @@ def _emit_gemm(
     (a, left), (b, right) = _as_matrix(builder, roles, A, a), _as_matrix(builder, roles, B, b)
     result = _matrix(roles, C, c.dtype)
     assert result
-    m, n = count(roles.m), count(roles.n)
+    fields, order = _gemm_fields(builder, roles, (result, left, right), accumulates)
+    builder.launch("gemm", None, "nnc_cuda_gemm", fields, *((c, a, b)[i] for i in order))
+
+
+def _gemm_fields(
+    builder: CudaBuilder, roles: Roles, matrices: Sequence[Matrix], accumulates: bool
+) -> tuple[dict[str, object], tuple[int, int, int]]:
+    """Returns the fields of an `nnc_cuda_gemm`, and the order in which it takes the operands."""
+    (result, left, right), m, n, order = matrices, count(roles.m), count(roles.n), (C, A, B)
     if result.operation == lib.NNC_CUBLAS_OP_T:
         # C is row-major, so its transpose, Bᵀ·Aᵀ, is the column-major matrix that cuBLAS writes.
-        a, b, m, n = b, a, n, m
+        m, n, order = n, m, (C, B, A)
         result, left, right = result.transposed(), right.transposed(), left.transposed()
-    compute = lib.NNC_CUBLAS_COMPUTE_64F if a.dtype is DType.FLOAT64 else lib.NNC_CUBLAS_COMPUTE_32F
-    if builder.tf32 and a.dtype is DType.FLOAT32:
+    compute = lib.NNC_CUBLAS_COMPUTE_32F
+    if left.type == lib.NNC_CUDA_R_64F:
+        compute = lib.NNC_CUBLAS_COMPUTE_64F
+    elif builder.tf32 and left.type == lib.NNC_CUDA_R_32F:
         compute = lib.NNC_CUBLAS_COMPUTE_32F_FAST_TF32
     fields = {
         "cublas": installation.cublas(),
@@ -339,7 +398,7 @@ def _emit_gemm(
         "compute": compute,
         "accumulates": accumulates,
     }
-    builder.launch("gemm", None, "nnc_cuda_gemm", fields, c, a, b)
+    return fields, order
 
 
 def _as_matrix(

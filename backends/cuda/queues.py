@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 
 from nnc.backends.cuda import runtime
 from nnc.backends.queues import Event, Queue
 from nnc.core.devices import index_of
+from nnc.core.layout import Layout
+from nnc.core.tensor import Tensor
 from nnc.native import CData, ffi
+
+# Up to this size, an input goes through a second buffer on the host, and its copy needs no wait.
+QUEUED_UPLOAD_BYTES = 64 << 10
 
 
 class CudaEvent(Event):
@@ -34,6 +40,20 @@ class CudaQueue(Queue):
         runtime.check(api.open_queue(self._index, own, opened))
         self._handle = ffi.gc(opened[0], api.close_queue) if own else opened[0]
         self.run = functools.partial(api.run, self._handle)
+
+    def with_late_checks(self) -> Queue:
+        twin = copy.copy(self)
+        twin.run = functools.partial(runtime.api().run_with_late_checks, self._handle)
+        return twin
+
+    def upload(self, tensor: Tensor, device: str) -> Tensor:
+        if tensor.device != "cpu" or not 0 < tensor.nbytes <= QUEUED_UPLOAD_BYTES:
+            return tensor.to(device)
+        source = tensor.contiguous()
+        result = Tensor.allocate(Layout.dense(source.shape, source.dtype), device)
+        status = runtime.api().upload(self._index, result.address, source.address, source.nbytes)
+        runtime.check(status)
+        return result
 
     def record(self) -> Event:
         event = ffi.new("void **")

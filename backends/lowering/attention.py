@@ -51,6 +51,22 @@ class Attention(NamedTuple):
         """The formula that divides by the sum of a query's exponentials, under `guard`."""
         return _NORMALIZE_FORMULAS[self.guard]
 
+    def widened(self, builder: Primitives) -> Attention:
+        """Converts `k` and `v` to the compute dtype."""
+        k, v = (builder.converted(x, compute_dtype(x.dtype)) for x in (self.k, self.v))
+        return self._replace(k=k, v=v)
+
+    def query_blocks(self, most_bytes: int, shortest: int) -> Iterator[tuple[int, int]]:
+        """Yields the start and stop of each block of queries, whose scores fit `most_bytes`."""
+        batch, key_heads, group, queries, _ = self.q.shape
+        keys, itemsize = self.k.shape[3], compute_dtype(self.k.dtype).itemsize
+        most = most_bytes // max(batch * key_heads * group * keys * itemsize, 1)
+        if self.causal_offset < keys - 1:
+            most = min(most, max(max(queries, self.causal_offset) // _CAUSAL_BLOCKS, shortest))
+        step = even_step(max(queries, 1), max(most, _SHORTEST_BLOCK))
+        for first in range(0, queries, step):
+            yield first, min(first + step, queries)
+
     @staticmethod
     def of(
         builder: Primitives,
@@ -61,8 +77,13 @@ class Attention(NamedTuple):
         mask: Region | None,
         keep: Region | None = None,
     ) -> Attention:
-        """Groups a call's operands by key head, and converts `k` and `v` to the compute dtype."""
+        """Groups a call's operands by key head.
+
+        `k` and `v` are converted to the compute dtype, unless the builder's kernels take 16 bits.
+        """
         (queries, depth), keys, real = q.shape[-2:], k.shape[-2], compute_dtype(q.dtype)
+        if isinstance(builder, FusesAttention) and builder.attends_in_16_bits:
+            real = k.dtype
         if mask and mask.dtype is DType.BOOL:
             keep, mask = mask, None
         keep, bias = (
@@ -85,6 +106,8 @@ class Attention(NamedTuple):
 class FusesAttention:
     """A builder that has fused attention kernels."""
 
+    attends_in_16_bits = False
+
     def emit_attention(self, y: Region, job: Attention) -> bool:
         """Emits the forward as a fused kernel, or returns False if none suits."""
         raise NotImplementedError
@@ -105,15 +128,15 @@ def _grouped(x: Region, k: Region) -> Region:
     return x.strided((batch, key_heads, group, *sizes), (outer, group * step, step, *steps))
 
 
-def _multiply(
+def multiply(
     builder: Primitives, c: Region, a: Region, b: Region, epilogue: Epilogue = NO_EPILOGUE
 ) -> None:
     """Emits `c = a @ b`. If `c` has one head for each key head, it sums over the group."""
     epilogue = epilogue.viewed(c.shape, lambda addend: addend[..., None])
-    builder.contract(c[..., None], a[..., None, :], _transposed(b)[..., None, :, :], epilogue)
+    builder.contract(c[..., None], a[..., None, :], transposed(b)[..., None, :, :], epilogue)
 
 
-def _transposed(x: Region) -> Region:
+def transposed(x: Region) -> Region:
     return x.permute((0, 1, 2, 4, 3))
 
 
@@ -127,7 +150,7 @@ class _QueryBlock:
         self.scaled_q = builder.scratch(self.queries(job.q).shape, self._real)
         builder.map("scale", self.scaled_q, [self.queries(job.q)], job.scale)
 
-        self.exponentials = scores = self.product(self.scaled_q, _transposed(self.keys(job.k)))
+        self.exponentials = scores = self.product(self.scaled_q, transposed(self.keys(job.k)))
         self.apply_keep_mask(scores, job.fill)
         if job.bias:
             builder.map("biased_score", scores, [scores, self.scores(job.bias)])
@@ -151,7 +174,7 @@ class _QueryBlock:
 
     def product(self, a: Region, b: Region) -> Region:
         c = self._builder.scratch((*a.shape[:-1], b.shape[-1]), self._real)
-        _multiply(self._builder, c, a, b)
+        multiply(self._builder, c, a, b)
         return c
 
     def apply_keep_mask(self, scores: Region, fill: float) -> None:
@@ -172,15 +195,9 @@ class _QueryBlock:
 
 def _blocks(builder: Primitives, job: Attention) -> Iterator[_QueryBlock]:
     """Yields the blocks of queries. Scratch memory is released after each one."""
-    batch, key_heads, group, queries, _ = job.q.shape
-    keys = job.k.shape[3]
-    most = builder.slab_bytes // max(batch * key_heads * group * keys * job.k.dtype.itemsize, 1)
-    if job.causal_offset < keys - 1:
-        most = min(most, max(queries, job.causal_offset) // _CAUSAL_BLOCKS)
-    step = even_step(max(queries, 1), max(most, _SHORTEST_BLOCK))
-    for first in range(0, queries, step):
+    for first, stop in job.query_blocks(builder.slab_bytes, _SHORTEST_BLOCK):
         with builder.scope():
-            yield _QueryBlock(builder, job, first, min(first + step, queries))
+            yield _QueryBlock(builder, job, first, stop)
 
 
 @lowerings.forward(cmd.scaled_dot_product_attention)
@@ -190,6 +207,7 @@ def _attention(
     job, y = Attention.of(builder, command, **inputs), _grouped(y, inputs["k"])
     if isinstance(builder, FusesAttention) and builder.emit_attention(y, job):
         return
+    job = job.widened(builder)
     for block in _blocks(builder, job):
         weighted_values = block.product(block.exponentials, block.keys(job.v))
         builder.map(job.normalize_formula, block.queries(y), [weighted_values, block.totals])
@@ -220,6 +238,7 @@ def _attention_backward(
         and builder.emit_attention_gradients(job, _grouped(dy, k), gradients)
     ):
         return
+    job = job.widened(builder)
     # Every block adds to these gradients. They accumulate in the compute dtype, so that they are
     # rounded only once.
     summed = dk, dv, dmask
@@ -232,7 +251,7 @@ def _attention_backward(
 
     def accumulate(total: Region, block: _QueryBlock, per_score: Region, per_query: Region) -> None:
         part = block.keys(_grouped(total, k))
-        _multiply(builder, part, _transposed(per_score), per_query, Epilogue((part,)))
+        multiply(builder, part, transposed(per_score), per_query, Epilogue((part,)))
 
     for block in _blocks(builder, job):
         weights = block.exponentials
@@ -242,7 +261,7 @@ def _attention_backward(
             accumulate(v_sum, block, weights, block_dy)
         if not (dq or dk or dmask):
             continue
-        dscores = dweights = block.product(block_dy, _transposed(block.keys(job.v)))
+        dscores = dweights = block.product(block_dy, transposed(block.keys(job.v)))
         weighted = builder.reduced("products", block.totals.shape, real, dweights, y=weights)
         builder.map("softmax_gradient", dscores, [dweights, weights, weighted])
         block.apply_causal_mask(dscores, 0)

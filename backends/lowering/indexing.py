@@ -230,7 +230,10 @@ def _index_select(
 ) -> None:
     axis = command.axis % x.rank
     rows, row_stride, inner = x.shape[axis], x.strides[axis], (None,) * (x.rank - 1 - axis)
-    _check_rows(builder, indices, rows)
+    if rows and not indices.dtype.is_float:
+        builder.require_range("indices", indices, -rows, rows, kernel=builder.row_check)
+    else:
+        _check_rows(builder, indices, rows)
     if not y.size:
         return
     first_row = x.strided(

@@ -190,7 +190,7 @@ def _batch_norm_backward(
         builder.map("mul", dx, [dy, factor], 1)
 
 
-def _row_fields(command: Norm) -> dict[str, Any]:
+def row_fields(command: Norm) -> dict[str, Any]:
     return {"epsilon": command.params["epsilon"], "centres": command.centres}
 
 
@@ -214,7 +214,7 @@ def _norm(
     x, y = x.reshape(grouping.shape), y.reshape(grouping.shape)
     scale, bias = (region and region.reshape(grouping.scale_shape) for region in (scale, bias))
     if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).are_faster:
-        rows.run("norm_rows", y, affine=(scale, bias), **_row_fields(command))
+        rows.run("norm_rows", y, affine=(scale, bias), **row_fields(command))
         return
     statistics = _norm_statistics(builder, command, x, grouping.statistics_shape)
     scale = scale or builder.filled((), statistics.real, 1)
@@ -243,7 +243,7 @@ def _norm_backward(
         return
     if (rows := Rows(builder, x, grouping.axes, grouping.channel_axis)).are_faster:
         rows.run(
-            "norm_gradient_rows", dx, dy, (scale, None), (dscale, dbias), **_row_fields(command)
+            "norm_gradient_rows", dx, dy, (scale, None), (dscale, dbias), **row_fields(command)
         )
         return
     if dbias:

@@ -6,7 +6,7 @@ rank 0. A prepared step then serves every iteration.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from nnc import cmd
@@ -19,7 +19,7 @@ from nnc.core.dtypes import DType
 Regions: TypeAlias = list[Region]
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     """Mirrors `step_factors` in shared/optimizer_kernels.h."""
 
     gain: Region
@@ -35,18 +35,31 @@ class _Factors(NamedTuple):
 def _step(
     builder: Primitives, command: Optimizer, controls: Region | None = None, **operands: Any
 ) -> None:
-    params, real = command.params, compute_dtype(operands["x"].dtype)
+    real = compute_dtype(operands["x"].dtype)
+    update(builder, command, step_factors(builder, command, controls, real), operands)
+
+
+def step_factors(
+    builder: Primitives, command: Optimizer, controls: Region | None, real: DType
+) -> Factors:
+    """Derives the factors of one step, which serve all tensors that have the compute dtype."""
+    params = command.params
     fields = {name: params.get(name, 0) for name in ("scale", "beta1", "beta2", "dampening")}
     fields["decay"] = params["decay"] if command.decouples_decay else 0
     if controls:
         fields["controls_stride"] = controls.strides[0]
     else:
         fields["controls"] = (params.get("step", 1), params["rate"], 1)
-    table = builder.scratch((len(_Factors._fields),), real)
+    table = builder.scratch((len(Factors._fields),), real)
     builder.for_each(
         "derive_step_factors", real, "nnc_step_settings", fields, 1, 1, table, controls
     )
-    factors = _Factors(*(table[index] for index in range(table.size)))
+    return Factors(*(table[index] for index in range(table.size)))
+
+
+def update(
+    builder: Primitives, command: Optimizer, factors: Factors, operands: Mapping[str, Any]
+) -> None:
     inputs, outputs = (
         [region for slot in side if (region := operands.get(slot.name))]
         for side in (command.reads, command.writes)
@@ -63,7 +76,7 @@ def _scheduled(builder: Primitives, command: scheduled, **operands: Any) -> None
 
 
 def _sgd(
-    builder: Primitives, command: cmd.sgd, factors: _Factors, inputs: Regions, outputs: Regions
+    builder: Primitives, command: cmd.sgd, factors: Factors, inputs: Regions, outputs: Regions
 ) -> None:
     (g, x, *m), (new_x, *new_m) = inputs, outputs
     if not command.momentum and not new_m:
@@ -80,7 +93,7 @@ def _moment_scalars(command: AdamBase) -> tuple[float, ...]:
 
 
 def _adam(
-    builder: Primitives, command: cmd.adam, factors: _Factors, inputs: Regions, outputs: Regions
+    builder: Primitives, command: cmd.adam, factors: Factors, inputs: Regions, outputs: Regions
 ) -> None:
     g, x, *state = inputs
     others = [*state, factors.gain, factors.pace, factors.v_boost]
@@ -95,7 +108,7 @@ def _adam(
 
 
 def _lamb(
-    builder: Primitives, command: cmd.lamb, factors: _Factors, inputs: Regions, outputs: Regions
+    builder: Primitives, command: cmd.lamb, factors: Factors, inputs: Regions, outputs: Regions
 ) -> None:
     x, (new_x, *new_state) = inputs[1], outputs
     direction = builder.like(x, compute_dtype(x.dtype))
@@ -111,7 +124,7 @@ def _lamb(
 
 
 def _rmsprop(
-    builder: Primitives, command: cmd.rmsprop, factors: _Factors, inputs: Regions, outputs: Regions
+    builder: Primitives, command: cmd.rmsprop, factors: Factors, inputs: Regions, outputs: Regions
 ) -> None:
     scalars = (command.decay, command.alpha, 1 - command.alpha, command.momentum, command.epsilon)
     builder.map("rmsprop", outputs, [*inputs, factors.gain, factors.rate], *scalars)

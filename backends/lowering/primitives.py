@@ -166,6 +166,8 @@ class Primitives(Builder):
     """Bounds working memory: larger images are padded and convolved a slab at a time."""
     run_length = 1024
     """The number of adjacent elements that one item of `for_each` should take: a power of 2."""
+    row_check = "require_range"
+    """The kernel that checks the indices of a gather. A device may report its answer late."""
 
     def map(
         self, formula: str, y: Region | Sequence[Region], inputs: Sequence[Region], *scalars: float
@@ -195,7 +197,13 @@ class Primitives(Builder):
             self.launch(kernel, real, struct, {**fields, "items": items}, *operands)
 
     def require_range(
-        self, name: str, values: Region, low: float, high: float, rule: str = ""
+        self,
+        name: str,
+        values: Region,
+        low: float,
+        high: float,
+        rule: str = "",
+        kernel: str = "require_range",
     ) -> None:
         """Makes the run fail, before any later step writes, unless `values` lie in [low, high).
 
@@ -207,7 +215,7 @@ class Primitives(Builder):
             shape = [1] * values.rank
             ends = [self.reduced(end, shape, DType.FLOAT64, values) for end in ("min", "max")]
             check = ((low, high), name.encode(), rule.encode())
-            self.launch("require_range", DType.INT64, "nnc_range_check", check, *ends)
+            self.launch(kernel, DType.INT64, "nnc_range_check", check, *ends)
 
     def random_key(self) -> Region:
         """Returns two int64 from the process's generator, which differ from run to run."""
@@ -383,6 +391,13 @@ class Primitives(Builder):
 
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         raise NotImplementedError
+
+    def stages_rows(self, real: DType, length: int, count: int) -> bool:
+        """Returns True if a row kernel can hold `count` rows, and so convert their dtypes itself.
+
+        A device that can return True has `staged_...` kernels, which take `nnc_cuda_staged_rows`.
+        """
+        return False
 
     def prefers_winograd(self, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
         """Returns True if Winograd is faster than `worth` times a direct convolution of `job`.

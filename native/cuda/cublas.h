@@ -40,4 +40,10 @@ typedef struct {
         const void *alpha, const void *a, blas_data, int64_t lda, long long a_stride, const void *b,
         blas_data, int64_t ldb, long long b_stride, const void *beta, void *c, blas_data,
         int64_t ldc, long long c_stride, int64_t count, blas_compute, blas_algorithm);
+    blas_status (*cublasGemmBatchedEx_64)(blas_handle, blas_operation, blas_operation, int64_t m,
+                                          int64_t n, int64_t k, const void *alpha,
+                                          const void *const *a, blas_data, int64_t lda,
+                                          const void *const *b, blas_data, int64_t ldb,
+                                          const void *beta, void *const *c, blas_data, int64_t ldc,
+                                          int64_t count, blas_compute, blas_algorithm);
 } nnc_cublas;

@@ -1,26 +1,9 @@
-// Checks indices, and gathers rows of any dtype by them.
+// Gathers rows of any dtype.
 #include "cuda/kernel.cuh"
 
 namespace VARIANT(gathering) {
 
 enum { Y, X, INDICES, OPERANDS };
-
-// The host waits for the answer here, so that no later step can write after a bad index.
-EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *operands) {
-    const nnc_index_range *range = &check->range;
-    cudaStream_t stream = current_queue().stream;
-    double found[2];
-    cudaError_t error = cudaSuccess;
-    for (int i = 0; i < 2 && !error; i++)
-        error =
-            cudaMemcpyAsync(&found[i], operands[i], sizeof(double), cudaMemcpyDeviceToHost, stream);
-    if (int status = status_of(error ? error : cudaStreamSynchronize(stream))) return status;
-    if (found[0] >= range->low && found[1] < range->high) return NNC_OK;
-    double bad = found[found[0] >= range->low];
-    if (*check->rule)
-        return fail(NNC_BAD_INDEX, NNC_BROKEN_RULE_FORMAT, check->name, check->rule, bad);
-    return fail(NNC_BAD_INDEX, NNC_BAD_INDEX_FORMAT, check->name, range->low, range->high, bad);
-}
 
 template <class Word>
 KERNEL gather_kernel(JOB(nnc_cuda_gather) job) {
@@ -31,8 +14,11 @@ KERNEL gather_kernel(JOB(nnc_cuda_gather) job) {
         locate(gather.runs, run, offsets);
         int64_t row = *(const int64_t *)(job.operands[INDICES] + offsets[INDICES]);
         if (row < 0) row += gather.row_count;
+        // The check of a lookup may still be on its way, so a bad index must do no harm.
+        bool exists = !gather.row_count || (uint64_t)row < (uint64_t)gather.row_count;
         ((Word *)(job.operands[Y] + offsets[Y]))[word] =
-            ((const Word *)(job.operands[X] + offsets[X] + row * gather.row_stride))[word];
+            exists ? ((const Word *)(job.operands[X] + offsets[X] + row * gather.row_stride))[word]
+                   : Word();
     }
 }
 

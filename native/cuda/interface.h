@@ -20,12 +20,18 @@ typedef struct {
     int (*allocate)(int device, int64_t bytes, uintptr_t *address);
     void (*release)(int device, uintptr_t address);
     int (*copy)(int device, uintptr_t target, uintptr_t source, int64_t bytes);
+    // Queues a copy from the host on the legacy stream. The source may change once this returns.
+    int (*upload)(int device, uintptr_t target, uintptr_t source, int64_t bytes);
     int (*synchronize)(int device);
 
     // Without a stream of its `own`, a queue uses the legacy one, and waits for each run.
     int (*open_queue)(int device, bool own, nnc_cuda_queue **queue);
     void (*close_queue)(nnc_cuda_queue *queue);
     int (*run)(nnc_cuda_queue *queue, const nnc_program *program, const uintptr_t *buffers);
+    // Reports a bad index of a lookup only when the run has ended, which saves a wait. The program
+    // must have no branches, and must overwrite nothing that matters after a failure.
+    int (*run_with_late_checks)(nnc_cuda_queue *queue, const nnc_program *program,
+                                const uintptr_t *buffers);
 
     int (*record)(nnc_cuda_queue *queue, void **event);
     int (*wait)(nnc_cuda_queue *queue, void *event);
@@ -58,11 +64,13 @@ typedef struct {
     nnc_axis reduced;
     nnc_loop_nest rounds; // its first axis counts the pieces of `reduced`
     int64_t part_count, rounds_per_part, part_stride;
+    int64_t result_stride; // between the outputs of a reducer that has several
     int32_t team;
     int32_t spacing; // from one member's thread to the next: 1, or the outputs in a block
     nnc_dtype dtypes[4];
     double divisor;
     bool takes_root;
+    bool needs_finite_centre; // any other centre then counts as 0
 } nnc_cuda_reduce;
 
 // One thread for each result. Operands: C, A and B, all of the compute type.
@@ -85,6 +93,13 @@ typedef struct {
     blas_compute compute;
     bool accumulates;
 } nnc_cuda_gemm;
+
+// A batch that no single stride describes, such as the heads of several sequences. Operands: C, A,
+// B, and scratch for three addresses per product. The strides of `batches` are multiples of 16.
+typedef struct {
+    nnc_cuda_gemm gemm;
+    nnc_loop_nest batches;
+} nnc_cuda_batched_gemm;
 
 // Operands: y, x and int64 indices. Each position of `runs` copies `run_bytes` adjacent bytes.
 typedef struct {

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "cuda/queue.cuh"
-#include "shared/messages.h"
 #include "shared/preprocessor.h"
 #include "shared/real.h"
 
@@ -13,16 +12,22 @@
 // The exported name of this build of a kernel, by which Python looks it up.
 #define VARIANT(name) JOIN(nnc_##name##_, REAL_NAME)
 
+#ifdef __CUDACC__
+#include "cuda/device.cuh"
+#endif
 #include "shared/elements.h"
 
 constexpr int BLOCK = NNC_CUDA_BLOCK, WARP = 32;
 
 // A kernel's one parameter. It stays in constant memory, however it is indexed.
-template <class Arguments> struct job {
+template <class Arguments, int OPERANDS = NNC_MAX_OPERANDS> struct job {
     Arguments arguments;
-    char *operands[NNC_MAX_OPERANDS];
+    char *operands[OPERANDS];
 };
 #define KERNEL __global__ void __launch_bounds__(BLOCK)
+// Left to itself, ptxas may spill a few registers to fit one more block on a multiprocessor. This
+// asks for only so many blocks: three allow 80 registers, and two 128.
+#define KERNEL_IN(blocks) __global__ void __launch_bounds__(BLOCK, blocks)
 #define JOB(Arguments) const __grid_constant__ job<Arguments>
 
 #define EACH_BLOCK(block, count)                                                                   \
@@ -39,17 +44,35 @@ static __host__ __device__ inline int64_t min64(int64_t a, int64_t b) { return a
 
 // Launches at most enough blocks to fill the card several times over. Kernels cover the rest with
 // grid-stride loops.
-template <class Arguments>
-static int launch(void (*kernel)(job<Arguments>), int64_t blocks, const Arguments &arguments,
-                  char *const *operands) {
+template <class Job>
+static int launch_job(void (*kernel)(Job), int64_t blocks, Job &parameter,
+                      size_t shared_bytes = 0) {
     if (blocks == 0) return NNC_OK;
     const nnc_cuda_queue &queue = current_queue();
+    void *parameters[] = {&parameter};
+    dim3 grid((unsigned)min64(blocks, queue.multiprocessors * 128));
+    return status_of(
+        cudaLaunchKernel(kernel, grid, dim3(BLOCK), parameters, shared_bytes, queue.stream));
+}
+
+template <class Arguments>
+static int launch(void (*kernel)(job<Arguments>), int64_t blocks, const Arguments &arguments,
+                  char *const *operands, size_t shared_bytes = 0) {
     job<Arguments> parameter;
     parameter.arguments = arguments;
     memcpy(parameter.operands, operands, sizeof parameter.operands);
-    void *parameters[] = {&parameter};
-    dim3 grid((unsigned)min64(blocks, queue.multiprocessors * 128));
-    return status_of(cudaLaunchKernel(kernel, grid, dim3(BLOCK), parameters, 0, queue.stream));
+    return launch_job(kernel, blocks, parameter, shared_bytes);
+}
+
+// Returns the parameter of a launch that consecutive steps share, and the position of this step
+// among them. The first step finds the parameter zeroed.
+template <class Job> static Job &joint_job(bool is_last, int &position) {
+    run_state &run = current_run();
+    static_assert(sizeof(Job) <= sizeof run.joint_job, "a kernel's parameter is limited to 4 KiB");
+    position = run.joined;
+    run.joined = is_last ? 0 : position + 1;
+    if (position == 0) memset(run.joint_job, 0, sizeof(Job));
+    return *(Job *)run.joint_job;
 }
 
 // Divides `position` by `base`, and returns the remainder.

@@ -33,13 +33,16 @@ template <class Reducer> INLINE real combine_team(real value, int team, int spac
 }
 
 template <class Reducer>
-INLINE real reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&kept)[OPERANDS],
-                             int64_t part, int member) {
+INLINE void reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&kept)[OPERANDS],
+                             int64_t part, int member, real (&totals)[Reducer::RESULTS]) {
     const nnc_cuda_reduce &reduce = job.arguments;
     real centre = job.operands[CENTRE]
                       ? read_element(job.operands[CENTRE] + kept[CENTRE], reduce.dtypes[CENTRE])
                       : 0;
-    compensated_sum so_far = {Reducer::identity(), 0};
+    if (reduce.needs_finite_centre && centre - centre != 0) centre = 0;
+    compensated_sum so_far[Reducer::RESULTS];
+    UNROLLED
+        for (int r = 0; r < Reducer::RESULTS; r++) so_far[r] = {Reducer::identity(), 0};
     int64_t end = min64((part + 1) * reduce.rounds_per_part, reduce.rounds.count);
     for (int64_t round = part * reduce.rounds_per_part; round < end; round++) {
         int64_t offsets[CENTRE] = {0, kept[X], kept[Y]}, position = round;
@@ -50,7 +53,7 @@ INLINE real reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&ke
         int left = (int)min64(reduce.reduced.size - first, reduce.team * TERMS);
         int count = left > 0 ? (left + reduce.team - 1) / reduce.team : 0;
 
-        real inputs[Reducer::INPUTS][TERMS], group = Reducer::identity();
+        real inputs[Reducer::INPUTS][TERMS];
         UNROLLED
             for (int s = 0; s < Reducer::INPUTS; s++) {
                 int64_t stride = reduce.reduced.strides[X + s];
@@ -58,15 +61,21 @@ INLINE real reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&ke
                              reduce.team * stride, count, reduce.dtypes[X + s]);
             }
         UNROLLED
-            for (int i = 0; i < TERMS; i++) {
-                term_inputs at = {inputs[0][i], inputs[Reducer::INPUTS - 1][i], centre,
-                                  (real)(first + i * reduce.team)};
-                if (i < count) group = Reducer::combine(group, Reducer::term(at));
+            for (int r = 0; r < Reducer::RESULTS; r++) {
+                real group = Reducer::identity();
+                UNROLLED
+                    for (int i = 0; i < TERMS; i++) {
+                        term_inputs at = {inputs[0][i], inputs[Reducer::INPUTS - 1][i], centre,
+                                          (real)(first + i * reduce.team)};
+                        if (i < count) group = Reducer::combine(group, Reducer::term(at, r));
+                    }
+                so_far[r] = Reducer::COMPENSATES
+                                ? compensated_add(so_far[r], group)
+                                : compensated_sum{Reducer::combine(so_far[r].total, group), 0};
             }
-        so_far = Reducer::COMPENSATES ? compensated_add(so_far, group)
-                                      : compensated_sum{Reducer::combine(so_far.total, group), 0};
     }
-    return compensated_value(so_far);
+    UNROLLED
+        for (int r = 0; r < Reducer::RESULTS; r++) totals[r] = compensated_value(so_far[r]);
 }
 
 template <class Reducer>
@@ -81,17 +90,28 @@ KERNEL reduce_kernel(JOB(nnc_cuda_reduce) job) {
                 kept[OPERANDS] = {};
         bool exists = output < reduce.kept.count;
         if (exists) locate(reduce.kept, output, kept);
-        real total =
-            exists ? reduce_own_terms<Reducer>(job, kept, part, member) : Reducer::identity();
-        total = combine_team<Reducer>(total, reduce.team, reduce.spacing);
-        if (!exists || member != 0) continue;
+        real totals[Reducer::RESULTS];
+        if (exists) reduce_own_terms<Reducer>(job, kept, part, member, totals);
+        UNROLLED
+            for (int r = 0; r < Reducer::RESULTS; r++) {
+                real total = combine_team<Reducer>(exists ? totals[r] : Reducer::identity(),
+                                                   reduce.team, reduce.spacing);
+                if (!exists || member != 0) continue;
 #ifdef NNC_REAL_F64
-        if (reduce.divisor != 1) total /= reduce.divisor;
-        if (reduce.takes_root) total = sqrt(total);
+                if (reduce.divisor != 1) total /= reduce.divisor;
+                if (reduce.takes_root) total = sqrt(total);
 #endif
-        write_element(job.operands[OUTPUT] + kept[OUTPUT] + part * reduce.part_stride,
-                      reduce.dtypes[OUTPUT], total);
+                int64_t offset =
+                    kept[OUTPUT] + part * reduce.part_stride + r * reduce.result_stride;
+                write_element(job.operands[OUTPUT] + offset, reduce.dtypes[OUTPUT], total);
+            }
     }
+}
+
+template <class Reducer>
+static int launch_reducer(const nnc_cuda_reduce &reduce, char *const *operands) {
+    int64_t blocks = ceil_div(reduce.kept.count, BLOCK / reduce.team) * reduce.part_count;
+    return launch(reduce_kernel<Reducer>, blocks, reduce, operands);
 }
 
 enum {
@@ -104,17 +124,37 @@ enum {
 #define REDUCER(name, inputs, combiner, identity_value)                                            \
     INLINE vec term_##name(term_inputs at);                                                        \
     struct name##_reducer {                                                                        \
-        static constexpr int INPUTS = inputs, COMPENSATES = COMPENSATES_##combiner;                \
+        static constexpr int INPUTS = inputs, RESULTS = 1, COMPENSATES = COMPENSATES_##combiner;   \
         INLINE vec identity() { return identity_value; }                                           \
         INLINE vec combine(vec a, vec b) { return combiner(a, b); }                                \
-        INLINE vec term(term_inputs at) { return term_##name(at); }                                \
+        INLINE vec term(term_inputs at, int) { return term_##name(at); }                           \
     };                                                                                             \
     EXPORTED int VARIANT(reducer_##name)(const nnc_cuda_reduce *reduce, char *const *operands) {   \
-        int64_t blocks = ceil_div(reduce->kept.count, BLOCK / reduce->team) * reduce->part_count;  \
-        return launch(reduce_kernel<name##_reducer>, blocks, *reduce, operands);                   \
+        return launch_reducer<name##_reducer>(*reduce, operands);                                  \
     }                                                                                              \
     INLINE vec term_##name(term_inputs at)
 
 #include "shared/reducers.h"
+
+#ifdef NNC_REAL_F64
+// The sums of a normalisation in one pass: two of x, and with four also those of its gradient.
+template <int COUNT> struct moments_reducer : sum_reducer {
+    static constexpr int INPUTS = COUNT / 2, RESULTS = COUNT;
+    INLINE vec term(term_inputs at, int result) {
+        if (result < 2) return result == 0 ? term_deviations(at) : term_squares(at);
+        return result == 2 ? term_weights(at) : term_products(at);
+    }
+};
+
+EXPORTED int VARIANT(reducer_deviations_squares)(const nnc_cuda_reduce *reduce,
+                                                 char *const *operands) {
+    return launch_reducer<moments_reducer<2>>(*reduce, operands);
+}
+
+EXPORTED int VARIANT(reducer_deviations_squares_weights_products)(const nnc_cuda_reduce *reduce,
+                                                                  char *const *operands) {
+    return launch_reducer<moments_reducer<4>>(*reduce, operands);
+}
+#endif
 
 } // namespace

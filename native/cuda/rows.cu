@@ -1,7 +1,11 @@
 // Runs the row kernels of shared/rows.h. A team of threads, either a warp or a block, shares each
 // row.
-#include "cuda/scalar.cuh"
-#include "shared/row_arguments.h"
+//
+// A row that fits is staged in shared memory. It is then read and written only once, in vectors and
+// in its own dtype, and a product's bias and residual are added on the way in.
+#include "cuda/fused_arguments.h"
+#include "cuda/packets.cuh"
+#include "cuda/teams.cuh"
 
 namespace VARIANT(rows) {
 
@@ -10,17 +14,18 @@ typedef int64_t span;
 #include "shared/compensated_sum.h"
 #include "shared/row.h"
 
-static __shared__ real warp_totals[BLOCK / WARP];
+enum { FIRST = ROW_OPERANDS, SECOND, SUM, STAGED_OPERANDS };
+
+struct planned_rows : nnc_rows {
+    int team;
+    nnc_dtype dtypes[STAGED_OPERANDS];
+};
 
 static __host__ __device__ inline int64_t part_count(const nnc_rows &rows) {
     return ceil_div(rows.rows.count, rows.rows_per_part);
 }
 
-// A warp needs no barriers. A block takes rows that are long, or too few to fill a card with warps.
-static __host__ __device__ inline int team_size(const nnc_rows &rows) {
-    bool few = rows.rows.count < 4096 * rows.rows_per_part;
-    return rows.length > (few ? BLOCK : 32 * WARP) ? BLOCK : WARP;
-}
+INLINE int team_of(const row *r) { return static_cast<const planned_rows *>(r->arguments)->team; }
 
 INLINE vec fetch(const real *data, span at) { return data[at]; }
 
@@ -40,35 +45,20 @@ INLINE vec leading_sum(const row *r) {
     return sum;
 }
 
-// Every member of the team ends with the same result.
-INLINE vec combine_members(vec value, int team, vec (*combine)(vec, vec)) {
-    UNROLLED
-        for (int distance = 1; distance < WARP; distance *= 2)
-            value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
-    if (team == WARP) return value;
-    if (threadIdx.x % WARP == 0) warp_totals[threadIdx.x / WARP] = value;
-    __syncthreads(); // all have written
-    value = warp_totals[0];
-    UNROLLED
-        for (int warp = 1; warp < BLOCK / WARP; warp++) value = combine(value, warp_totals[warp]);
-    __syncthreads(); // all have read
-    return value;
-}
-
 // A thread handles the same elements in every pass, so it never reads another thread's results.
 INLINE span first_place(int team) { return threadIdx.x & (team - 1); }
 
 INLINE void put_sum(const row *r, real *to, vec sum) {
-    if (first_place(team_size(*r->arguments)) == 0) *to = sum;
+    if (first_place(team_of(r)) == 0) *to = sum;
 }
 
 INLINE void sweep(const row *r, pass *visit) {
-    int team = team_size(*r->arguments);
+    int team = team_of(r);
     for (span at = first_place(team); at < r->length; at += team) visit(r, at, nullptr);
 }
 
 INLINE void sum_along(const row *r, pass *visit, int count, vec *sums) {
-    int team = team_size(*r->arguments);
+    int team = team_of(r);
     compensated_sum so_far[MAX_SUMS] = {};
     for (span at = first_place(team); at < r->length;) {
         vec plain[MAX_SUMS] = {}, terms[MAX_SUMS];
@@ -86,17 +76,16 @@ INLINE void sum_along(const row *r, pass *visit, int count, vec *sums) {
 }
 
 INLINE vec row_maximum(const row *r) {
-    int team = team_size(*r->arguments);
+    int team = team_of(r);
     vec row_max = REAL_LOWEST;
     for (span at = first_place(team); at < r->length; at += team)
         row_max = maximum(row_max, r->data[SOURCE][at]);
     return combine_members(row_max, team, maximum);
 }
 
-template <class Kernel>
-KERNEL rows_kernel(JOB(nnc_rows) job) {
-    const nnc_rows &rows = job.arguments;
-    int team = team_size(rows), teams = BLOCK / team;
+template <class Kernel> KERNEL_IN(3) rows_kernel(JOB(planned_rows) job) {
+    const planned_rows &rows = job.arguments;
+    int team = rows.team, teams = BLOCK / team;
     EACH_BLOCK (block, ceil_div(part_count(rows), teams)) {
         int64_t part = block * teams + threadIdx.x / team, first = part * rows.rows_per_part;
         for (int64_t index = 0; index < min64(rows.rows_per_part, rows.rows.count - first);
@@ -109,17 +98,28 @@ KERNEL rows_kernel(JOB(nnc_rows) job) {
     }
 }
 
+// A warp needs no barriers. A block takes rows that are long, or too few to fill a card with warps.
+static planned_rows plan(const nnc_rows &rows) {
+    bool few = rows.rows.count < 4096 * rows.rows_per_part;
+    return {rows, rows.length > (few ? BLOCK : 32 * WARP) ? BLOCK : WARP, {}};
+}
+
 #define ROW_KERNEL(name)                                                                           \
     INLINE void row_##name(row *r);                                                                \
     struct name##_kernel {                                                                         \
         INLINE void run(row *r) { row_##name(r); }                                                 \
     };                                                                                             \
     EXPORTED int VARIANT(name)(const nnc_rows *rows, char *const *operands) {                      \
-        int64_t blocks = ceil_div(part_count(*rows), BLOCK / team_size(*rows));                    \
-        return launch(rows_kernel<name##_kernel>, blocks, *rows, operands);                        \
+        planned_rows planned = plan(*rows);                                                        \
+        int64_t blocks = ceil_div(part_count(*rows), BLOCK / planned.team);                        \
+        return launch(rows_kernel<name##_kernel>, blocks, planned, operands);                      \
     }                                                                                              \
     INLINE void row_##name(row *r)
 
 #include "shared/rows.h"
+
+#ifdef NNC_REAL_F32
+#include "cuda/staged_rows.cuh"
+#endif
 
 } // namespace

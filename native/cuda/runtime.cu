@@ -10,10 +10,12 @@
 static nnc_fault *(*last_fault)(void);
 static int (*run_steps)(const nnc_program *, const uintptr_t *);
 static nnc_cuda_contexts contexts;
-static thread_local nnc_cuda_queue *running;
+static thread_local run_state *running;
 static bool forked;
 
-nnc_cuda_queue &current_queue() { return *running; }
+run_state &current_run() { return *running; }
+
+nnc_cuda_queue &current_queue() { return *running->queue; }
 
 int fail(nnc_status status, const char *format, ...) {
     nnc_fault *fault = last_fault();
@@ -85,9 +87,20 @@ static void release(int device, uintptr_t address) {
 
 static int copy(int device, uintptr_t target, uintptr_t source, int64_t bytes) {
     return on_device(device, [&] {
+        // A step of a run copies for the host, which must not see what followed from a bad index.
+        if (int status = device < 0 && running ? settle_checks(*running) : NNC_OK) return status;
         cudaError_t error = cudaMemcpyAsync((void *)target, (void *)source, (size_t)bytes,
                                             cudaMemcpyDefault, cudaStreamLegacy);
         return status_of(error ? error : cudaStreamSynchronize(cudaStreamLegacy));
+    });
+}
+
+static int upload(int device, uintptr_t target, uintptr_t source, int64_t bytes) {
+    return on_device(device, [&] {
+        // CUDA has read pageable memory by the time it returns, but the source might be pinned.
+        std::vector<char> pageable((char *)source, (char *)source + bytes);
+        return status_of(cudaMemcpyAsync((void *)target, pageable.data(), (size_t)bytes,
+                                         cudaMemcpyDefault, cudaStreamLegacy));
     });
 }
 
@@ -106,7 +119,7 @@ static int open_queue(int device, bool own, nnc_cuda_queue **opened) {
         if (own && !error) error = cudaStreamCreate(&stream);
         if (error) return status_of(error);
         *opened = new (std::nothrow)
-            nnc_cuda_queue{device, multiprocessors, stream, nullptr, nullptr, {}};
+            nnc_cuda_queue{device, multiprocessors, stream, nullptr, nullptr, {}, {}, {}};
         return *opened ? NNC_OK : fail(NNC_NO_MEMORY, "cannot allocate a stream");
     });
 }
@@ -115,22 +128,32 @@ static void close_queue(nnc_cuda_queue *queue) {
     quietly_on_device(queue->device, [&] {
         cudaError_t error = cudaStreamSynchronize(queue->stream);
         if (queue->blas) queue->destroy_blas(queue->blas);
+        for (double *ends : queue->spare_ends) cudaFreeHost(ends);
         if (queue->stream != cudaStreamLegacy) cudaStreamDestroy(queue->stream);
         delete queue;
         return error;
     });
 }
 
+template <bool ALLOWS_LATE_CHECKS>
 static int run(nnc_cuda_queue *queue, const nnc_program *program, const uintptr_t *buffers) {
     return on_device(queue->device, [&] {
-        nnc_cuda_queue *interrupted = running; // a signal handler may run a program of its own
-        running = queue;
+        run_state state, *interrupted = running; // a signal handler may run a program of its own
+        state.queue = queue, state.allows_late_checks = ALLOWS_LATE_CHECKS;
+        state.check_count = state.checks_passed = state.joined = 0;
+        state.ends = nullptr, state.check_failed = false;
+        running = &state;
         int status = run_steps(program, buffers);
         running = interrupted;
-        if (queue->stream != cudaStreamLegacy) return status;
         // Wait even after a failure, since the caller is about to free what the earlier steps use.
-        cudaError_t error = cudaStreamSynchronize(queue->stream);
-        return status ? status : status_of(error);
+        if (queue->stream == cudaStreamLegacy || state.check_count) {
+            cudaError_t error = cudaStreamSynchronize(queue->stream);
+            if (!status) status = error ? status_of(error) : judge_checks(state);
+        }
+        if (ALLOWS_LATE_CHECKS && state.check_failed)
+            last_fault()->step = step_of_failed_check(state, *program);
+        return_ends(state);
+        return status;
     });
 }
 
@@ -166,6 +189,6 @@ static void drop_event(int device, void *event) {
 }
 
 EXPORTED const nnc_cuda_runtime nnc_cuda = {
-    connect,     allocate, release, copy,     synchronize, open_queue,
-    close_queue, run,      record,  wait_for, check_event, drop_event,
+    connect,     allocate,   release,   copy,   upload,   synchronize, open_queue,
+    close_queue, run<false>, run<true>, record, wait_for, check_event, drop_event,
 };

@@ -15,7 +15,7 @@ INLINE float float_of_bits(uint32_t bits) {
     memcpy(&value, &bits, sizeof value);
     return value;
 }
-
+#ifndef NNC_CONVERTS_HALVES // which a device defines if it has instructions for these three
 INLINE float float_of_half(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = half & 0x7fff;
     uint32_t normal = (rest << 13) + (rest >= 0x7c00 ? 224u << 23 : 112u << 23);
@@ -38,7 +38,7 @@ INLINE uint16_t bfloat_of_float(float value) {
     return (uint16_t)(value != value ? bits >> 16 | 0x40
                                      : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
-
+#endif
 // Converts to float with round-to-odd, so that a second rounding to 16 bits gives the correctly
 // rounded result.
 INLINE float narrowed(real value) {

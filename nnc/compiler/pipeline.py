@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnc.backends.base import Backend
-from nnc.commands.fusion import fused, fused_elementwise, fused_mask, tied_embedding
+from nnc.commands.fusion import (
+    fused,
+    fused_batch_norm,
+    fused_elementwise,
+    fused_horizontally,
+    fused_mask,
+    fused_norm,
+    tied_embedding,
+)
 from nnc.commands.rotary import rotary_tables
 from nnc.compiler.passes.batch_norm_folding import fold_batch_norm
 from nnc.compiler.passes.bodies import (
@@ -23,7 +31,9 @@ from nnc.compiler.passes.dequantize_fusion import fuse_dequantize
 from nnc.compiler.passes.elementwise_fusion import fuse_elementwise
 from nnc.compiler.passes.epilogue_fusion import fuse_epilogues
 from nnc.compiler.passes.expansion_fusion import fuse_expansions
+from nnc.compiler.passes.horizontal_fusion import fuse_horizontally
 from nnc.compiler.passes.masks import simplify_masks
+from nnc.compiler.passes.norm_fusion import fuse_batch_norms, fuse_norms
 from nnc.compiler.passes.quantize_fusion import fuse_quantize
 from nnc.compiler.passes.rotary_tables import hoist_rotary_tables
 from nnc.compiler.passes.tied_embeddings import share_tied_embeddings
@@ -74,10 +84,16 @@ def _apply_passes(function: Function, backend: Backend) -> Optimised:
     function = fuse_quantize(function)
     if backend.supports(fused):
         function = fuse_expansions(fuse_epilogues(function))
+    if backend.supports(fused_norm):
+        function = fuse_norms(function)
+    if backend.supports(fused_batch_norm):
+        function = fuse_batch_norms(function)
     if backend.supports(tied_embedding):
         function = share_tied_embeddings(function)
     if backend.supports(fused_elementwise):
         function = fuse_elementwise(function)
+    if backend.supports(fused_horizontally):
+        function = fuse_horizontally(function)
     return Optimised(function, folded, replacements)
 
 

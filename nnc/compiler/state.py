@@ -26,6 +26,7 @@ from nnc.commands.framework.base import Command, is_built_in
 from nnc.commands.indexing import Scatter
 from nnc.compiler.stages import host_operands, split_into_stages
 from nnc.core.layout import Layout
+from nnc.ir.control import ControlFlow
 from nnc.ir.emitter import NameSupply
 from nnc.ir.function import Function
 from nnc.ir.nodes import Node, last_uses, view_roots
@@ -74,6 +75,19 @@ def lower_states(function: Function, backend: Backend) -> tuple[Function, list[S
             slots.append(StateSlot(state, output=len(outputs)))
             outputs[names.fresh(name)] = update
     return dataclasses.replace(function, outputs=outputs, aliases=aliases), slots
+
+
+def can_check_late(function: Function, slots: Sequence[StateSlot]) -> bool:
+    """True if a run may go on after a bad index, since it then only wastes its work.
+
+    Its outputs are dropped, and an append writes only behind a state's contents. But an overwrite
+    cannot be undone, and a loop might never end.
+    """
+    appended = {slot.state.value for slot in slots if not slot.is_overwritten}
+    return appended.issuperset(function.aliases.values()) and not any(
+        isinstance(node.operation, ControlFlow) or any(value.variable for value in node.results)
+        for node in function.nodes
+    )
 
 
 def keeps_first_input(node: Node, aliases: Mapping[Value, Value]) -> bool:

@@ -16,7 +16,7 @@ from nnc.compiler.passes.dead_code import eliminate_dead_code
 from nnc.compiler.passes.recomputation import recompute_activations
 from nnc.compiler.pipeline import Optimised, in_mode, optimise
 from nnc.compiler.stages import split_into_stages
-from nnc.compiler.state import lower_states
+from nnc.compiler.state import can_check_late, lower_states
 from nnc.core import dims, recording
 from nnc.core.devices import as_device
 from nnc.core.dims.evaluation import look_up
@@ -109,6 +109,8 @@ class Executor:
         store.adopt(function.parameters)
         self._constants = ConstantPool(folded, weights, store.root, self.device, options.backend)
         self._store, self._queue = store, self.backend.queue(self.device)
+        if can_check_late(self.function, self.states):
+            self._queue = self._queue.with_late_checks()
         self._arenas = ScratchPool()
         self.latest: Executable | None = None
         self._stage_runner = StageRunner(self.stages, self.appends, self.device, self.variant)
@@ -267,7 +269,7 @@ class Executor:
             raise DeviceError(
                 f"{value.name!r} is on {tensor.device}, but the plan is on {self.device}"
             )
-        return tensor.to(self.device)
+        return self._queue.upload(tensor, self.device)
 
     def _forget_executables(self) -> None:
         # The cache must not refer to `self`: a cycle would delay freeing a dropped plan's memory.

@@ -53,9 +53,9 @@ def _compile(unit, fault):
     if fault and unit.source.name == fault[0]:
         assert fault[1] in text, f"{fault[0]} no longer has the place for this fault"
         text = text.replace(*fault[1:])
-    headers = [
-        path for path in sources.files("runtime", "shared", "cuda") if path.suffix.endswith("h")
-    ]
+    # Of our headers, the stand-ins include only some that cuBLAS's caller has too.
+    model = sources.ROOT / "cuda/gemm.cu" if unit.source.parent == EMULATOR else unit.source
+    headers = sorted(sources.included(model, set()))
     stamp = sources.checksum([*headers, EMULATOR / "cuda_runtime.h"])
     command = ["g++", *FLAGS, *unit.flags, "-x", "c++", "-c", "-"]
     return _made(unit.name, ".o", command, f'// {stamp}\n#line 1 "{unit.source}"\n{text}')

@@ -1,6 +1,7 @@
 """Prepares operands for the fused row kernels of softmax and the norms, in shared/rows.h.
 
-Those kernels need each row to be contiguous and of the compute dtype.
+Those kernels need each row to be contiguous and of the compute dtype unless the device stages
+rows in fast memory.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nnc.backends.axes import axes_of, ceil_div, coalesce, loop_nest
+from nnc.backends.axes import DTYPE_CODES, axes_of, ceil_div, coalesce, loop_nest
 from nnc.backends.lowering.common.maps import unbroadcast
 from nnc.backends.lowering.primitives import Primitives, compute_dtype
 from nnc.backends.region import Region
+from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 
 # A row costs some 40 ns however short it is. At 16 elements, reductions and maps are still faster.
@@ -50,6 +52,12 @@ class Rows:
         innermost = [axis for axis in x.layout.order if x.shape[axis] > 1][-1]
         return innermost in self._axes and innermost != self._channel_axis
 
+    def are_staged(self, count: int = 1) -> bool:
+        """True if the kernel can stage `count` rows, which may then have any float dtype."""
+        return self._channel_axis is None and self._builder.stages_rows(
+            self._real, self._length, count
+        )
+
     def run(
         self,
         kernel: str,
@@ -57,22 +65,35 @@ class Rows:
         dy: Region | None = None,
         affine: Sequence[Region | None] = (None, None),
         gradients: Sequence[Region | None] = (None, None),
+        addends: Sequence[Region] = (),
+        total: Region | None = None,
         **fields: Any,
     ) -> None:
         """Emits a row kernel.
 
         `affine` holds the scale and the bias, and `gradients` their gradients. All have the rank of
-        `x`.
+        `x`. Staged rows may have up to two `addends`. Their sum with `x` then takes its place,
+        rounded to the dtype of `result`, and is also written to `total`.
         """
         builder, real, by_channel = self._builder, self._real, self._channel_axis is not None
-        inputs = [region and self._as_row_input(region) for region in (self._x, dy, *affine)]
-        target = result
-        if result and not self._fits(result):
-            target = builder.scratch(result.shape, real, self._order)
+        count = 2 if dy else 1
+        staged = self.are_staged(count)
+        # A scale and bias are staged once for many rows, so they must be the same for all.
+        stages_affine = self.are_staged(count + 2) and all(
+            self._starts(region).size == 1 for region in affine if region
+        )
+        inputs = [region and self._as_row_input(region, staged) for region in (self._x, dy)]
+        inputs += [region and self._as_row_input(region, stages_affine) for region in affine]
+        target, sum_target = (
+            region and self._as_target(region, staged) for region in (result, total)
+        )
         rows_per_part = _ROWS_PER_PART if any(gradients) and not by_channel else 1
         partials = [gradient and self._partial_sums(gradient) for gradient in gradients]
 
         operands = [target, *inputs, *(partial and partial[0] for partial in partials)]
+        if addends:
+            first, second, *_ = *(self._as_row_input(each, staged) for each in addends), None
+            operands += [first, second, sum_target]
         starts = [region and self._starts(region) for region in operands]
         fields |= {
             "rows": loop_nest(coalesce(axes_of(self._outer, starts), by=1)),
@@ -81,9 +102,16 @@ class Rows:
             "rows_per_part": rows_per_part,
             "part_stride": 0 if by_channel else self._length * real.itemsize,
         }
-        builder.launch("channel_" * by_channel + kernel, real, "nnc_rows", fields, *operands)
-        if result and target:
-            builder.copy(result, target)
+        if staged:
+            dtypes = [DTYPE_CODES[region.dtype if region else real] for region in operands]
+            builder.launch(
+                f"staged_{kernel}", real, "nnc_cuda_staged_rows", (fields, dtypes), *operands
+            )
+        else:
+            builder.launch("channel_" * by_channel + kernel, real, "nnc_rows", fields, *operands)
+        for wanted, written in ((result, target), (total, sum_target)):
+            if wanted and written:
+                builder.copy(wanted, written)
         for gradient, partial in zip(gradients, partials, strict=True):
             if gradient and partial:
                 unbroadcast(builder, gradient, partial)
@@ -96,17 +124,24 @@ class Rows:
             shape = (1, *map(max, self._outer, gradient.shape))
         return self._builder.scratch(shape, self._real, (0, *(axis + 1 for axis in self._order)))
 
-    def _as_row_input(self, region: Region) -> Region:
-        if self._fits(region):
+    def _as_row_input(self, region: Region, staged: bool) -> Region:
+        dtype = region.dtype if staged else self._real
+        if self._fits(region, dtype):
             return region
-        return self._builder.converted(region, self._real, self._order)
+        return self._builder.converted(region, dtype, self._order)
+
+    def _as_target(self, region: Region, staged: bool) -> Region:
+        dtype = region.dtype if staged else self._real
+        if self._fits(region, dtype):
+            return region
+        return self._builder.scratch(region.shape, dtype, self._order)
 
     def _starts(self, region: Region) -> Region:
         return region.strided(region.shape_reduced(self._axes), region.strides)
 
-    def _fits(self, region: Region) -> bool:
-        dense = Layout.dense(region.shape, self._real, self._order)
-        return region.dtype is self._real and all(
+    def _fits(self, region: Region, dtype: DType) -> bool:
+        dense = Layout.dense(region.shape, dtype, self._order)
+        return region.dtype is dtype and all(
             region.strides[axis] == dense.strides[axis] or region.shape[axis] == 1
             for axis in self._axes
         )

@@ -44,7 +44,7 @@ class _Decoded(NamedTuple):
 def fuse_dequantize(function: Function, backend: Backend) -> Function:
     if not any(isinstance(node.operation, cmd.dequantize) for node in function.nodes):
         return function
-    fuser, fuses = _Fuser(constant_values(function)), backend.supports(quantized_product)
+    fuser, fuses = _Fuser(constant_values(function), backend), backend.supports(quantized_product)
     for node in function.body:
         fuser.add(node, fuses)
     return eliminate_dead_code(function.with_nodes([*fuser.nodes, *function.updates]))
@@ -72,7 +72,9 @@ def codes_whole_tensor(node: Node) -> bool:
 
 
 class _Fuser:
-    def __init__(self, constants: set[Value]) -> None:
+    def __init__(self, constants: set[Value], backend: Backend) -> None:
+        # A backend without pools of codes has no integer kernels, and takes only weights as codes.
+        self._takes_codes = backend.supports(quantized_pool)
         self.nodes: list[Node] = []
         self._constants = constants
         self._decoded: dict[Value | None, _Decoded] = {}
@@ -84,7 +86,7 @@ class _Fuser:
             is_weight = decodes_weight(node) and self._constants.issuperset(node.operands)
             self._decoded[outputs[0]] = _Decoded(node, (), is_weight)
         elif isinstance(operation, cmd.datatype_conversion | cmd.max_pool) and (
-            pool := fuses and self._pool_of_bytes(node)
+            pool := self._takes_codes and self._pool_of_bytes(node)
         ):
             node = pool
         elif operation.is_view and (source := self._decoded.get(inputs[0])):
@@ -114,7 +116,7 @@ class _Fuser:
             takes_rows = table.ndim == 2 and operation.axis in (0, -2)
             if takes_rows and not indices.dtype.is_float and (weight := self._weight(table)):
                 return Node(quantized_embedding(weight[0]), (indices, *weight[1]), outputs)
-        elif _is_pool(node) and (source := self._whole_tensor(inputs[0])):
+        elif self._takes_codes and _is_pool(node) and (source := self._whole_tensor(inputs[0])):
             return Node(quantized_pool(forward), (*source, None, None), outputs)
         return None
 
@@ -132,7 +134,7 @@ class _Fuser:
 
     def _product(self, product: Forward, node: Node) -> Node | None:
         x, w, bias = node.inputs
-        source = self._source(x)
+        source = self._source(x) if self._takes_codes else None
         weight = self._weight(w)
         if not weight and source and (other := self._source(w)):
             weight = QuantizedWeight(other[0], None), other[1]

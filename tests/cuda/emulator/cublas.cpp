@@ -32,6 +32,7 @@ struct matrix {
     blas_operation operation;
     int64_t rows, columns; // after the operation
     int64_t leading, batch_stride;
+    bool is_table; // `data` then has the address of each matrix of the batch
 
     int64_t stored_rows() const { return operation ? columns : rows; }
     int64_t stored_columns() const { return operation ? rows : columns; }
@@ -44,10 +45,13 @@ struct matrix {
     int64_t size() const { return size_of_dtype(dtype()); }
 
     char *resolved(int64_t batch) const {
-        if ((uintptr_t)data % size()) die("cuBLAS was given a misaligned matrix");
+        const char *start = (const char *)data + batch * batch_stride * size();
+        if (is_table)
+            start = *(char **)emulator::resolve((char **)data + batch, sizeof(char *), "cuBLAS");
+        if ((uintptr_t)start % (is_table ? 16 : size()))
+            die("cuBLAS was given a misaligned matrix");
         int64_t span = (stored_columns() - 1) * leading + stored_rows();
-        return emulator::resolve((const char *)data + batch * batch_stride * size(), span * size(),
-                                 "cuBLAS");
+        return emulator::resolve(start, span * size(), "cuBLAS");
     }
 
     int64_t offset(int64_t row, int64_t column) const {
@@ -124,29 +128,24 @@ EXPORTED const char *cublasGetStatusName(blas_status status) {
     return status == INVALID_VALUE ? "CUBLAS_STATUS_INVALID_VALUE" : "CUBLAS_STATUS_NOT_SUPPORTED";
 }
 
-EXPORTED blas_status cublasGemmStridedBatchedEx_64(
-    blas_handle handle, blas_operation a_operation, blas_operation b_operation, int64_t m,
-    int64_t n, int64_t k, const void *alpha, const void *a, blas_data a_type, int64_t lda,
-    long long a_stride, const void *b, blas_data b_type, int64_t ldb, long long b_stride,
-    const void *beta, void *c, blas_data c_type, int64_t ldc, long long c_stride, int64_t count,
-    blas_compute compute, blas_algorithm algorithm) {
+static blas_status submit(blas_handle handle, matrix left, matrix right, matrix result,
+                          int64_t count, const void *alpha, const void *beta, blas_compute compute,
+                          blas_algorithm algorithm) {
     int device;
     cudaGetDevice(&device);
     if (device != handle->device) die("a cuBLAS handle was used on another device than its own");
-    if (m < 1 || n < 1 || k < 1 || count < 1) die("empty products must be settled before cuBLAS");
-    if (count > 1 && (a_stride <= 0 || b_stride <= 0 || c_stride <= 0))
-        die("the stride of a batch must be positive");
-    matrix left = {a, a_type, a_operation, m, k, lda, a_stride},
-           right = {b, b_type, b_operation, k, n, ldb, b_stride};
-    matrix result = {c, c_type, 0, m, n, ldc, c_stride};
+    if (result.rows < 1 || result.columns < 1 || left.columns < 1 || count < 1)
+        die("empty products must be settled before cuBLAS");
     for (const matrix &each : {left, right, result})
         if (each.operation & ~1 || each.leading < each.stored_rows()) return INVALID_VALUE;
-    if (!is_supported(a_type, b_type, c_type, compute) || algorithm != -1) return NOT_SUPPORTED;
+    if (!is_supported(left.type, right.type, result.type, compute) || algorithm != -1)
+        return NOT_SUPPORTED;
     if (result.size() == 2 && !(handle->math & 16)) die("partial sums might be rounded to 16 bits");
 
     auto scalar = [=](const void *host) {
         return compute == 70 ? *(const double *)host : *(const float *)host;
     };
+    emulator::count_launch();
     emulator::enqueue(handle->stream, [=, alpha = scalar(alpha), beta = scalar(beta)] {
         if (compute == 70)
             multiply<double>(left, right, result, count, alpha, beta, false);
@@ -154,6 +153,30 @@ EXPORTED blas_status cublasGemmStridedBatchedEx_64(
             multiply<float>(left, right, result, count, (float)alpha, (float)beta, compute == 77);
     });
     return SUCCESS;
+}
+
+EXPORTED blas_status cublasGemmStridedBatchedEx_64(
+    blas_handle handle, blas_operation a_operation, blas_operation b_operation, int64_t m,
+    int64_t n, int64_t k, const void *alpha, const void *a, blas_data a_type, int64_t lda,
+    long long a_stride, const void *b, blas_data b_type, int64_t ldb, long long b_stride,
+    const void *beta, void *c, blas_data c_type, int64_t ldc, long long c_stride, int64_t count,
+    blas_compute compute, blas_algorithm algorithm) {
+    if (count > 1 && (a_stride <= 0 || b_stride <= 0 || c_stride <= 0))
+        die("the stride of a batch must be positive");
+    return submit(handle, {a, a_type, a_operation, m, k, lda, a_stride, false},
+                  {b, b_type, b_operation, k, n, ldb, b_stride, false},
+                  {c, c_type, 0, m, n, ldc, c_stride, false}, count, alpha, beta, compute,
+                  algorithm);
+}
+
+EXPORTED blas_status cublasGemmBatchedEx_64(
+    blas_handle handle, blas_operation a_operation, blas_operation b_operation, int64_t m,
+    int64_t n, int64_t k, const void *alpha, const void *const *a, blas_data a_type, int64_t lda,
+    const void *const *b, blas_data b_type, int64_t ldb, const void *beta, void *const *c,
+    blas_data c_type, int64_t ldc, int64_t count, blas_compute compute, blas_algorithm algorithm) {
+    return submit(handle, {a, a_type, a_operation, m, k, lda, 0, true},
+                  {b, b_type, b_operation, k, n, ldb, 0, true}, {c, c_type, 0, m, n, ldc, 0, true},
+                  count, alpha, beta, compute, algorithm);
 }
 
 EXPORTED blas_status cublasGemmEx_64(blas_handle handle, blas_operation a_operation,

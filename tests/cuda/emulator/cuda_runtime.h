@@ -9,7 +9,7 @@
 #define __host__
 #define __device__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __forceinline__ inline
 #define __noinline__
 // One block runs at a time, and this section is poisoned before each.
@@ -37,6 +37,9 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance);
 // them.
 char *resolve(const void *address, size_t bytes, const char *user);
 
+// Memory of exactly the size that the launch has asked for. It is poisoned before each block.
+extern char *dynamic_shared;
+
 [[noreturn]] __attribute__((format(printf, 1, 2))) void die(const char *format, ...);
 
 } // namespace
@@ -48,6 +51,10 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     memcpy(&value, &bits, sizeof value);
     return value;
 }
+
+inline void __syncwarp() { emulator::shuffle_xor(0xffffffffu, 0, 1); }
+
+inline char *dynamic_shared() { return emulator::dynamic_shared; }
 
 enum cudaError_t {
     cudaSuccess = 0,
@@ -77,6 +84,8 @@ cudaError_t cudaDeviceGetAttribute(int *, cudaDeviceAttr, int device);
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaMalloc(void **, size_t);
 cudaError_t cudaFree(void *);
+cudaError_t cudaMallocHost(void **, size_t);
+cudaError_t cudaFreeHost(void *);
 cudaError_t cudaMemcpyAsync(void *, const void *, size_t, cudaMemcpyKind, cudaStream_t);
 cudaError_t cudaStreamCreate(cudaStream_t *);
 cudaError_t cudaStreamDestroy(cudaStream_t);
@@ -93,7 +102,10 @@ namespace emulator {
 // Work runs as late as CUDA's rules allow, so that a missing synchronisation causes a failure.
 void enqueue(cudaStream_t stream, std::function<void()> work);
 
-void run_grid(dim3 grid, dim3 block, const std::function<void()> &thread);
+// Counts a kernel, a call of cuBLAS or a copy, for the tests of the budget.
+void count_launch();
+
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &thread);
 
 } // namespace
 
@@ -102,14 +114,16 @@ template <class Job>
 cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 grid, dim3 block, void **parameters,
                              size_t shared_bytes, cudaStream_t stream) {
     static_assert(sizeof(Job) <= 4096, "a kernel's parameters are limited to 4 KiB");
-    if (grid.x < 1 || grid.x > INT32_MAX || block.x < 1 || block.x > 1024)
+    if (grid.x < 1 || grid.x > INT32_MAX || block.x < 1 || block.x > 1024 ||
+        shared_bytes > 47 << 10) // static variables need the rest of the 48 KiB
         return cudaErrorInvalidConfiguration;
-    if (grid.y * grid.z * block.y * block.z != 1 || block.x % 32 || shared_bytes)
+    if (grid.y * grid.z * block.y * block.z != 1 || block.x % 32)
         emulator::die("only one-dimensional launches of whole warps are emulated");
+    emulator::count_launch();
     emulator::enqueue(stream, [=, job = *(Job *)parameters[0]]() mutable {
         for (char *&operand : job.operands)
             if (operand) operand = emulator::resolve(operand, 1, "a kernel");
-        emulator::run_grid(grid, block, [&] { kernel(job); });
+        emulator::run_grid(grid, block, shared_bytes, [&] { kernel(job); });
     });
     return cudaSuccess;
 }

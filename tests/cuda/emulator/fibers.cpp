@@ -152,14 +152,19 @@ uint64_t shuffle_xor(unsigned mask, uint64_t bits, int distance) {
     return self.received;
 }
 
-void run_grid(dim3 grid, dim3 block, const std::function<void()> &thread) {
+char *dynamic_shared;
+
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &thread) {
     // Launches alternate too: blocks may run in any order, and some launches have only one.
     static bool backwards;
     backwards = !backwards;
     body = &thread;
     gridDim = grid;
+    std::vector<char> shared(shared_bytes);
+    dynamic_shared = shared.data();
     for (unsigned turn = 0; turn < grid.x; turn++) {
         blockIdx.x = backwards ? grid.x - 1 - turn : turn;
+        shared.assign(shared_bytes, (char)0xff);
         run_block(block.x, backwards != turn % 2);
     }
 }

@@ -41,6 +41,8 @@ struct allocation {
 auto &turn = *new std::recursive_mutex;
 auto &allocations = *new std::map<uintptr_t, allocation>;
 auto &streams = *new std::map<cudaStream_t, std::shared_ptr<CUstream_st>>;
+auto &pinned = *new std::map<const char *, size_t>;
+int64_t launches, waits;
 size_t used[DEVICES];
 bool has_context[DEVICES];
 thread_local int current;
@@ -82,6 +84,11 @@ void drain_device() {
         if (stream->device == current) drain(*stream, stream->queued);
 }
 
+bool is_pinned(const void *address) {
+    auto found = pinned.upper_bound((const char *)address);
+    return found != pinned.begin() && (--found, address < found->first + found->second);
+}
+
 CUstream_st &own_stream(cudaStream_t stream) {
     if (!streams.count(stream)) die("%p is no stream", (void *)stream);
     if (stream->device != current)
@@ -103,6 +110,11 @@ void die(const char *format, ...) {
 char *resolve(const void *address, size_t bytes, const char *user) {
     ALONE;
     return locate(address, bytes, current, user);
+}
+
+void count_launch() {
+    ALONE;
+    launches++;
 }
 
 // The legacy stream waits for all others, so its own work may as well run at once.
@@ -166,10 +178,25 @@ cudaError_t cudaFree(void *address) {
     return cudaSuccess;
 }
 
+cudaError_t cudaMallocHost(void **address, size_t bytes) {
+    ALONE;
+    pinned[(char *)(*address = memset(malloc(bytes), 0xff, bytes))] = bytes;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *address) {
+    ALONE;
+    if (!pinned.erase((char *)address)) die("%p is not pinned", address);
+    return free(address), cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     if (kind == cudaMemcpyDeviceToHost && (is_device(to) || !is_device(from)))
         die("a copy goes the wrong way");
+    ALONE;
+    launches++;
+    waits += !is_device(to) && !is_pinned(to); // such a copy has ended when it returns
     enqueue(stream, [=] {
         memcpy(is_device(to) ? locate(to, bytes, -1, "a copy") : to,
                is_device(from) ? locate(from, bytes, -1, "a copy") : from, bytes);
@@ -194,6 +221,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     ALONE;
+    waits++;
     if (stream == cudaStreamLegacy)
         drain_device();
     else
@@ -229,6 +257,10 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     drain(*event->stream, event->position);
     return cudaSuccess;
 }
+
+EXPORTED int64_t emulated_launches() { return launches; }
+
+EXPORTED int64_t emulated_waits() { return waits; }
 
 // The driver, as far as Python asks it. Tests choose its version and its devices.
 
