@@ -1,5 +1,8 @@
 """Compares nnc on a GPU with PyTorch and with the copy bandwidth. Every call is synchronous.
 
+PyTorch keeps its own defaults, under which it convolves in TF32. nnc's convolutional networks are
+therefore allowed TF32 too.
+
 The exit status is 1 for a wrong result or an error, and otherwise 3 if a speed target is missed.
 """
 
@@ -9,23 +12,27 @@ import argparse
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 import nnc
-from benchmarks import networks
+from benchmarks import budget_models, networks, transformer_peers
 from benchmarks.harness import Case, Contender
 from benchmarks.tables import report
 from nnc import cmd
 
 WRONG, SLOW = 1, 3
+RATE, VOCABULARY = 1e-5, 30522
+# TF32 keeps 10 bits of each factor.
+TF32_TOLERANCE = 1e-2
 
 
 class Bench:
     def __init__(self, device: str, shrink: int) -> None:
         self.device, self.shrink = device, shrink
+        self.convolver = None if device == "cpu" else "cuda:tf32"
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
@@ -48,7 +55,11 @@ class Bench:
         )
 
     def gemm(self) -> Iterator[Case]:
-        for dtype, tolerance in ((torch.float32, 1e-4), (torch.float16, 2e-3)):
+        for dtype, tolerance in (
+            (torch.float32, 1e-4),
+            (torch.float16, 2e-3),
+            (torch.bfloat16, 1e-2),
+        ):
             for batch, size in (((), 1024), ((), 4096), ((64,), 512)):
                 shape = (*batch, size // self.shrink, size // self.shrink)
                 a, b, y = (self.random(*shape, dtype=dtype) for _ in range(3))
@@ -104,7 +115,9 @@ class Bench:
     def models(self) -> Iterator[Case]:
         for depth, batch in ((18, 1), (50, 1), (50, max(32 // self.shrink**2, 2))):
             network = networks.resnet(depth)
-            plan = networks.graph_of(network, f"resnet{depth}").compile(self.device)
+            plan = networks.graph_of(network, f"resnet{depth}").compile(
+                self.device, backend=self.convolver
+            )
             image = self.random(batch, 3, 224, 224)
             yield Case(
                 f"ResNet-{depth}, batch {batch}",
@@ -115,7 +128,94 @@ class Bench:
                     )
                 },
                 target=1 if (depth, batch) == (50, 1) else None,
+                tolerance=TF32_TOLERANCE,
             )
+
+    def transformer(self) -> Iterator[Case]:
+        """BERT-base with random weights: its forward pass, and its AdamW step."""
+        layers, batch, length = (12, 32, 512) if self.shrink == 1 else (1, 2, 32)
+        ids = torch.randint(2, (3, batch, length), device=self.device)
+        feed = dict(zip(("words", "types", "positions"), ids, strict=True))
+        feed["words"] = torch.randint(VOCABULARY // self.shrink, ids.shape[1:], device=self.device)
+        feed["mask"] = torch.rand(batch, length, device=self.device) > 0.1
+        for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 5e-2)):
+            peer = transformer_peers.Weights(self.device, dtype)
+            graph = budget_models.bert_graph(
+                peer.make, layers, vocabulary=VOCABULARY // self.shrink
+            )
+            forward = functools.partial(transformer_peers.bert, peer, layers, feed)
+            name, inputs = f"BERT, {batch}×{length} {dtype}", _lent(feed)
+            plan = graph.compile(self.device)
+            theirs = self.synchronous(torch.inference_mode()(forward))
+            yield Case(
+                name, functools.partial(plan.run, inputs), {"PyTorch": theirs}, tolerance=tolerance
+            )
+
+            labels = torch.randint(2, (batch,), device=self.device)
+            plan = budget_models.training_step(graph, cmd.adamw(rate=RATE), self.device)
+            optimizer = torch.optim.AdamW([each.requires_grad_() for each in peer.values()], RATE)
+            yield Case(
+                f"{name}, AdamW step",
+                functools.partial(plan.run, inputs | _lent({"labels": labels})),
+                {"PyTorch": self.synchronous(_step, forward, labels, optimizer)},
+                tolerance=tolerance,
+            )
+
+    def generation(self) -> Iterator[Case]:
+        """A decoder with SmolLM2-135M's sizes and random weights, which is fed fixed tokens."""
+        layers, prompt, count = (30, 128, 64) if self.shrink == 1 else (2, 8, 3)
+        shapes = budget_models.llama_shapes(layers, vocabulary=49152 // self.shrink)
+        peer = transformer_peers.Weights(self.device, torch.bfloat16)
+        weights = {name: peer.make(name, shape) for name, shape in shapes.items()}
+        graph = nnc.load(
+            networks.EXAMPLES / "llama.yaml", weights=weights, arguments={"layers": layers}
+        )
+        ids = torch.randint(1000, (1, prompt + count))
+        pieces = [ids[:, :prompt], *ids[:, prompt:].split(1, dim=1)]
+
+        def ours(plan: nnc.Plan) -> Any:
+            session = plan.session()
+            return [session.run({"input_ids": x.numpy()})["logits"].to("cpu") for x in pieces][-1]
+
+        @torch.inference_mode()
+        def theirs() -> Any:
+            decoder = transformer_peers.Llama(peer, layers)
+            return [decoder(x.to(self.device)).cpu() for x in pieces][-1]
+
+        name = f"{count} tokens after {prompt}"
+        generate = functools.partial(ours, graph.compile(self.device))
+        yield Case(f"{name}, bfloat16", generate, {"PyTorch": theirs}, target=1, tolerance=0.1)
+        generate = functools.partial(ours, nnc.quantize(graph, "int4").compile(self.device))
+        yield Case(f"{name}, int4 beside bfloat16", generate, {"PyTorch": theirs}, tolerance=None)
+
+    def training(self) -> Iterator[Case]:
+        batch, side = (32, 224) if self.shrink == 1 else (4, 64)
+        network = networks.resnet(50)
+        graph, sgd = networks.graph_of(network, "resnet50"), cmd.sgd(RATE, momentum=0.9)
+        plan = budget_models.training_step(graph, sgd, self.device, self.convolver)
+        image, labels = self.random(batch, 3, side, side), torch.arange(batch, device=self.device)
+        forward = functools.partial(network.to(self.device).train(), image)
+        optimizer = torch.optim.SGD(network.parameters(), RATE, 0.9)
+        yield Case(
+            f"ResNet-50, batch {batch}, SGD step",
+            functools.partial(plan.run, _lent({"image": image, "labels": labels})),
+            {"PyTorch": self.synchronous(_step, forward, labels, optimizer)},
+            tolerance=TF32_TOLERANCE,
+        )
+
+
+def _lent(tensors: Mapping[str, torch.Tensor]) -> dict[str, nnc.Tensor]:
+    return {name: nnc.from_dlpack(each) for name, each in tensors.items()}
+
+
+def _step(
+    forward: Callable[[], torch.Tensor], labels: torch.Tensor, optimizer: torch.optim.Optimizer
+) -> torch.Tensor:
+    optimizer.zero_grad()
+    loss = torch.nn.functional.cross_entropy(forward(), labels)
+    loss.backward()  # type: ignore[no-untyped-call]
+    optimizer.step()
+    return loss.detach()
 
 
 def run(families: Sequence[Callable[[], Iterator[Case]]]) -> int:
@@ -140,12 +240,19 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="'cpu' rehearses on small operands")
     device = parser.parse_args().device
-    # PyTorch convolves in TF32 unless told not to.
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     name = "rehearsal on the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"{name}; torch {torch.__version__}")
     bench = Bench(device, shrink=16 if device == "cpu" else 1)
-    return run([bench.gemm, bench.bandwidth, bench.models])
+    return run(
+        [
+            bench.gemm,
+            bench.bandwidth,
+            bench.models,
+            bench.transformer,
+            bench.generation,
+            bench.training,
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -149,4 +149,11 @@ def _arrays(result: Any) -> list[np.typing.NDArray[np.float64]]:
         else [result]
     )
     hosted = (part.to("cpu") if hasattr(part, "to") else part for part in parts if part is not None)
-    return [np.asarray(np.asarray(part), np.float64).ravel() for part in hosted]
+    return [np.asarray(np.asarray(_readable(part)), np.float64).ravel() for part in hosted]
+
+
+def _readable(part: Any) -> Any:
+    """NumPy has no bfloat16 of its own."""
+    if not str(getattr(part, "dtype", "")).endswith("bfloat16"):
+        return part
+    return nnc.cmd.datatype_conversion("float32")(nnc.from_dlpack(part))
