@@ -13,7 +13,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
 requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
-.PHONY: demo classify chat test test-cuda $(OTHER_BUILDS) test-oldest test-package \
+.PHONY: demo classify chat test test-cuda cuda-budget $(OTHER_BUILDS) test-oldest test-package \
 	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark build clean
 
 demo: build
@@ -35,8 +35,12 @@ test: build .venv/.test
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
 # Compiles for real GPUs, and runs the kernels under host emulation. Needs g++ but no GPU.
-test-cuda: build .venv/.test .venv/.cuda
+test-cuda: build .venv/.test .venv/.cuda .venv/.sass
 	$(BIN)/python -m tests.cuda -n auto $(ARGS)
+
+# Counts the launches, bytes and waits of real models on a GPU. Needs neither a GPU nor nvcc.
+cuda-budget: build
+	$(BIN)/python -m benchmarks.cuda_budget $(ARGS)
 
 # Runs the kernel tests on another build of the extension. docs/testing.md says what each needs.
 $(OTHER_BUILDS): test-%: .venv/.test
@@ -74,7 +78,7 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(wildcard tests/cuda/emulator/* tests/builds/*.[ch])
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES) $(wildcard tests/cuda/emulator/* tests/cuda/*.cu tests/builds/*.[ch])
 
 # Builds the manual as a site in build/site. Any warning is an error.
 docs: build .venv/.docs
