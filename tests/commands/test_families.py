@@ -65,9 +65,10 @@ def test_a_command_is_registered_by_the_module_of_its_family(registrations, pack
         for declaration in declarations(family)
         for backward in (False, True)[: 1 + (declaration.backward_reads is not None)]
     }
-    # Only the CPU backend has these, and the reference rewrites nothing.
+    # Only the backends of single devices have these, and the reference rewrites nothing.
     quantized = [f"quantized_{name}" for name in ("product", "gradient", "embedding", "pool")]
-    for name in ("fused_elementwise", "tied_embedding", *quantized):
+    fused = [f"fused_{name}" for name in ("elementwise", "horizontally", "norm", "batch_norm")]
+    for name in ("tied_embedding", *fused, *quantized):
         del expected[f"{package} {name} False"]
     if package == "reference":
         for name in ("fused", "fused_mask", "rotary_tables"):
