@@ -135,7 +135,7 @@ def test_joint_updates_change_no_bit(optimizer, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
-@pytest.mark.parametrize("activation", [cmd.relu(), cmd.mish(), None], ids=repr)
+@pytest.mark.parametrize("activation", [cmd.relu(), cmd.clamp(0, 1), cmd.mish(), None], ids=repr)
 def test_batch_norm_takes_its_residual_and_activation(dtype, activation):
     model = Model(dtype)
     x, affine = model.input(6, 5, 3, 3), [model.weight(5) for _ in range(2)]
