@@ -79,7 +79,8 @@ INLINE void reduce_own_terms(const job<nnc_cuda_reduce> &job, const int64_t (&ke
 }
 
 template <class Reducer>
-KERNEL reduce_kernel(JOB(nnc_cuda_reduce) job) {
+KERNEL_IN(Reducer::INPUTS + Reducer::RESULTS > 2 ? 2 : 3)
+reduce_kernel(JOB(nnc_cuda_reduce) job) {
     const nnc_cuda_reduce &reduce = job.arguments;
     int thread = (int)threadIdx.x, outputs = BLOCK / reduce.team;
     int member = thread / reduce.spacing % reduce.team;
