@@ -82,7 +82,7 @@ lint: .venv/.lint
 
 # Builds the manual as a site in build/site. Any warning is an error.
 docs: build .venv/.docs
-	$(BIN)/mkdocs build
+	$(BIN)/python -m mkdocs build
 
 benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

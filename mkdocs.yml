@@ -35,7 +35,6 @@ plugins:
             docstring_style: null
             filters: ["!.*"]
             inherited_members: true
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true

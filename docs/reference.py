@@ -3,8 +3,6 @@
 import inspect
 import logging
 import pkgutil
-import tomllib
-from pathlib import Path
 
 import griffe
 import yaml
@@ -12,18 +10,19 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
-_LISTED = (Path(__file__).parents[1] / "tests/compatibility/public.toml").read_text("utf-8")
+from tests.compatibility import interface
+
 # commands.md covers nnc.cmd, and tensors.md the operators.
 PUBLIC = {
-    owner: sorted((name for name in names.split() if not name.startswith("__")), key=str.lower)
-    for owner, names in sorted(tomllib.loads(_LISTED).items())
+    owner: sorted((name for name in names if not name.startswith("__")), key=str.lower)
+    for owner, names in sorted(interface.PUBLIC.items())
     if owner != "nnc.cmd"
 }
 PAGES = {f"api/{owner}.md": owner for owner in PUBLIC}
 
 
 class RuntimeNames(griffe.Extension):
-    """Adds what reading the source misses: synonyms, and the docstrings of deferred methods."""
+    """Adds what reading the source misses: synonyms, bound methods and deferred docstrings."""
 
     def on_package(self, *, pkg: griffe.Module, **_: object) -> None:
         for owner in PUBLIC:
@@ -36,7 +35,10 @@ class RuntimeNames(griffe.Extension):
                 if original != name and original in PUBLIC[owner]:
                     page.set_member(name, griffe.Alias(name, f"{owner}.{original}"))
                 elif inspect.ismethod(value) and inspect.ismodule(holder):
-                    page.set_member(name, griffe.Alias(name, f"{owner}.{value.__qualname__}"))
+                    method = page[value.__qualname__]
+                    bound = griffe.Parameters(*list(method.parameters)[1:])
+                    function = griffe.Function(name, parameters=bound, docstring=method.docstring)
+                    page.set_member(name, function)
                 elif not (entry := page[name]).docstring:
                     entry.docstring = griffe.Docstring(inspect.getdoc(value) or "", parent=entry)
 
@@ -48,6 +50,7 @@ def on_config(config: MkDocsConfig) -> None:
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     for uri, owner in PAGES.items():
         options = {"members": _members(owner), "heading_level": 1}
+        options["merge_init_into_class"] = pkgutil.resolve_name(owner) not in interface.GIVEN
         block = yaml.safe_dump({"options": options}, default_flow_style=True, width=float("inf"))
         files.append(File.generated(config, uri, content=f"::: {owner}\n    {block}"))
     return files
