@@ -142,7 +142,7 @@ def test_running_a_graph_file_imports_only_what_it_uses():
             for name, x in graph.inputs.items()
         }}
         graph.compile().run(feed)
-        unused = {{"nnc.compiler.autodiff", "nnc.training", "nnc.backends.cuda", "numpy.random"}}
+        unused = {{"nnc.compiler.gradients", "nnc.training", "nnc.backends.cuda", "numpy.random"}}
         print(sorted((unused | {{"nnc.backends.lowering.recurrence"}}) & set(sys.modules)))
     """)
     assert printed == "[]"

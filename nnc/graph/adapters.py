@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from nnc.commands.framework import parameters, rules
 from nnc.commands.framework.parameters import Converter, between, checked
-from nnc.compiler.lora import (
+from nnc.compiler.passes.dead_code import live_nodes
+from nnc.compiler.training.lora import (
     SUFFIXES,
     Adapter,
     adapted,
@@ -17,9 +18,8 @@ from nnc.compiler.lora import (
     adapters_of,
     merged,
 )
-from nnc.compiler.parameter_groups import matching
-from nnc.compiler.passes.dead_code import live_nodes
-from nnc.compiler.training import with_frozen_statistics
+from nnc.compiler.training.parameter_groups import matching
+from nnc.compiler.training.step import with_frozen_statistics
 from nnc.compiler.weight_uses import WeightUses
 from nnc.core import shapes
 from nnc.core.creation import full, zeros

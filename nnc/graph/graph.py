@@ -11,8 +11,8 @@ from nnc import formats
 from nnc.commands.framework import rules
 from nnc.commands.framework.base import Command
 from nnc.commands.logic import Predicate
-from nnc.compiler.parameter_groups import matches, matching, with_aliases
 from nnc.compiler.passes.dead_code import remove_unused
+from nnc.compiler.training.parameter_groups import matches, matching, with_aliases
 from nnc.core import shapes
 from nnc.core.creation import tensor
 from nnc.core.deferred import deferred
@@ -29,7 +29,7 @@ from nnc.runtime.store import ParameterStore
 from nnc.schedules import Schedule
 
 if TYPE_CHECKING:
-    from nnc.compiler.parameter_groups import Optimizers
+    from nnc.compiler.training.parameter_groups import Optimizers
     from nnc.core.dtypes import DTypeLike
     from nnc.graph.calling import Caller
     from nnc.graph.trainer import Trainer
@@ -121,7 +121,7 @@ class Graph(Builder):
 
     def backward_from(self, start: int, loss: Symbol | str, wrt: References) -> tuple[Symbol, ...]:
         """Works as `backward`, but takes the results of the nodes before `start` for constants."""
-        from nnc.compiler.autodiff import differentiate
+        from nnc.compiler.gradients.autodiff import differentiate
 
         whole = self.function()
         targets = [whole[symbol.name] for symbol in resolve(self, wrt)]

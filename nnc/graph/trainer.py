@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from nnc.backends import distributed
 from nnc.backends.distributed.group import ProcessGroup
 from nnc.commands.framework.parameters import between, checked, flag, integer
-from nnc.compiler.mixed_precision import product_dtype_name
-from nnc.compiler.parameter_groups import Optimizers, checked_optimizers
-from nnc.compiler.training import Choice, training_step
-from nnc.compiler.updates import UpdateRule
+from nnc.compiler.training.mixed_precision import product_dtype_name
+from nnc.compiler.training.parameter_groups import Optimizers, checked_optimizers
+from nnc.compiler.training.step import Choice, training_step
+from nnc.compiler.training.updates import UpdateRule
 from nnc.core import shapes
 from nnc.core.dtypes import DTypeLike, as_dtype
 from nnc.core.errors import GraphError

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nnc.commands.framework.rules import require_spec
-from nnc.compiler.parameter_groups import Optimizers, assigned, checked_optimizers
-from nnc.compiler.training import update_step
-from nnc.compiler.updates import UpdateRule
+from nnc.compiler.training.parameter_groups import Optimizers, assigned, checked_optimizers
+from nnc.compiler.training.step import update_step
+from nnc.compiler.training.updates import UpdateRule
 from nnc.core import recording
 from nnc.core.creation import as_tensor, zeros
 from nnc.core.errors import (

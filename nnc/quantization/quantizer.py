@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from nnc.commands.framework.parameters import checked, count, one_of, optional
-from nnc.compiler.lora import adapters_of
-from nnc.compiler.parameter_groups import matching, with_aliases
 from nnc.compiler.passes.bodies import has_bodies, transform_bodies
+from nnc.compiler.training.lora import adapters_of
+from nnc.compiler.training.parameter_groups import matching, with_aliases
 from nnc.core import shapes
 from nnc.core.errors import GraphError, ParameterError, brief, error_context
 from nnc.graph.graph import Graph

@@ -10,7 +10,7 @@ from nnc.backends.distributed.buckets import Buckets
 from nnc.backends.distributed.mpi import mpi_group
 from nnc.commands.framework import rules
 from nnc.commands.random import keyed
-from nnc.compiler.data_parallel import Exchange
+from nnc.compiler.training.data_parallel import Exchange
 from nnc.core import dims, shapes
 from nnc.core.creation import tensor, zeros
 from nnc.core.devices import as_device, driver_of

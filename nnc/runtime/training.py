@@ -15,8 +15,8 @@ from nnc.backends.lowering import NativeBackend
 from nnc.commands.framework import rules
 from nnc.commands.framework.parameters import between, checked
 from nnc.commands.optimizers import AdamBase
-from nnc.compiler.parameter_groups import Optimizers, first_optimizer
-from nnc.compiler.updates import ACCUMULATED, AVERAGE, STEP, StepOperands, accumulating
+from nnc.compiler.training.parameter_groups import Optimizers, first_optimizer
+from nnc.compiler.training.updates import ACCUMULATED, AVERAGE, STEP, StepOperands, accumulating
 from nnc.core.creation import as_tensor, tensor, zeros
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error, GraphError, ParameterError, brief, suggestion

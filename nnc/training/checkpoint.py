@@ -26,7 +26,7 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
-from nnc.compiler.updates import ACCUMULATED
+from nnc.compiler.training.updates import ACCUMULATED
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, FileError, brief
 from nnc.formats import files

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc.backends.distributed.group import ProcessGroup
-from nnc.compiler.parameter_groups import first_optimizer
-from nnc.compiler.updates import MASTER
+from nnc.compiler.training.parameter_groups import first_optimizer
+from nnc.compiler.training.updates import MASTER
 from nnc.core.dtypes import Array
 from nnc.core.errors import Error, GraphError, error_context
 from nnc.core.tensor import Tensor

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from nnc import cmd
-from nnc.compiler.updates import MASTER
+from nnc.compiler.training.updates import MASTER
 from nnc.core import dims
 from nnc.core.dtypes import Array
 from nnc.ir import fingerprint

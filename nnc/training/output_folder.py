@@ -7,7 +7,7 @@ import fcntl
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nnc.compiler.lora import adapters_of
+from nnc.compiler.training.lora import adapters_of
 from nnc.core.errors import FileError
 from nnc.formats import files
 from nnc.graph.adapters import save_lora

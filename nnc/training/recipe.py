@@ -13,18 +13,18 @@ from typing import Any
 from nnc import cmd
 from nnc.commands.framework import parameters
 from nnc.commands.framework.parameters import Converter, checked
-from nnc.compiler.autodiff import upstream
-from nnc.compiler.global_batch import with_named_batch
-from nnc.compiler.mixed_precision import product_dtype_name
-from nnc.compiler.parameter_groups import (
+from nnc.compiler.gradients.autodiff import upstream
+from nnc.compiler.passes.dead_code import live_nodes
+from nnc.compiler.training.global_batch import with_named_batch
+from nnc.compiler.training.mixed_precision import product_dtype_name
+from nnc.compiler.training.parameter_groups import (
     Optimizers,
     assigned,
     checked_optimizers,
     matches,
     with_aliases,
 )
-from nnc.compiler.passes.dead_code import live_nodes
-from nnc.compiler.training import with_frozen_statistics
+from nnc.compiler.training.step import with_frozen_statistics
 from nnc.core import shapes
 from nnc.core.errors import Error, GraphError, ParameterError, ShapeError, brief, suggestion
 from nnc.formats import as_path

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnc.commands.optimizers import Optimizer
-from nnc.compiler.lora import adapters_of
 from nnc.compiler.passes.dead_code import live_nodes
+from nnc.compiler.training.lora import adapters_of
 from nnc.core import shapes
 from nnc.core.dtypes import Array
 from nnc.ir.fingerprint import declaration, describe, digest

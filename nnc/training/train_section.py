@@ -12,7 +12,7 @@ from typing import Any
 from nnc import schedules
 from nnc.commands.framework.registry import registered
 from nnc.commands.optimizers import Optimizer
-from nnc.compiler.parameter_groups import Optimizers
+from nnc.compiler.training.parameter_groups import Optimizers
 from nnc.core.dtypes import Array
 from nnc.core.errors import brief, suggestion
 from nnc.formats import Weights

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from nnc.commands.framework.base import Command
-from nnc.compiler.autodiff import differentiate
+from nnc.compiler.gradients.autodiff import differentiate
 from nnc.core.creation import zeros
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from nnc import cmd
 from nnc.commands.communication import Communication
 from nnc.commands.framework.base import Command
-from nnc.compiler import autodiff, tangents
+from nnc.compiler.gradients import autodiff, tangents
 from nnc.core.dtypes import DType
 from nnc.core.errors import Error
 from nnc.core.layout import Layout

@@ -17,7 +17,7 @@ from typing import Any
 from nnc import cmd
 from nnc.backends.streams import Stream
 from nnc.commands.framework.base import Command
-from nnc.compiler import straight_through
+from nnc.compiler.gradients import straight_through
 from nnc.core import recording
 from nnc.core.errors import OperandError
 from nnc.core.layout import Layout

@@ -9,8 +9,8 @@ import nnc
 from nnc import cmd
 from nnc.backends.base import find_backend
 from nnc.compiler.pipeline import optimise
-from nnc.compiler.training import Choice, training_step
-from nnc.compiler.updates import UpdateRule
+from nnc.compiler.training.step import Choice, training_step
+from nnc.compiler.training.updates import UpdateRule
 from nnc.ir import fingerprint
 from nnc.ir.values import Kind, Value
 from tests.formats.describe import describe

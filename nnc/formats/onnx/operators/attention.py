@@ -7,7 +7,7 @@ import math
 
 from nnc import cmd
 from nnc.commands.framework import rules
-from nnc.compiler.autodiff import upstream
+from nnc.compiler.gradients.autodiff import upstream
 from nnc.core import dims
 from nnc.core.dims import Size
 from nnc.core.dtypes import DType

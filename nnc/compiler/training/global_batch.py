@@ -12,7 +12,7 @@ from nnc import cmd
 from nnc.commands.communication import Collective
 from nnc.commands.data_parallel import pooled
 from nnc.commands.losses import ClassLoss, Loss
-from nnc.compiler.autodiff import upstream
+from nnc.compiler.gradients.autodiff import upstream
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.core import dims
 from nnc.core.dims import Dim, Size

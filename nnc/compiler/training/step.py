@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from nnc import cmd
 from nnc.commands.optimizers import Optimizer
-from nnc.compiler.autodiff import differentiate, upstream
-from nnc.compiler.control_training import Latest, with_random_key, with_statistics
-from nnc.compiler.data_parallel import Gradients, all_reduced_gradients
-from nnc.compiler.mixed_precision import with_rounded_products
-from nnc.compiler.parameter_groups import Optimizers, assigned
+from nnc.compiler.gradients.autodiff import differentiate, upstream
 from nnc.compiler.passes.dead_code import live_nodes
 from nnc.compiler.pipeline import in_mode
-from nnc.compiler.updates import StepOperands, UpdateRule, Updates
+from nnc.compiler.training.control_flow import Latest, with_random_key, with_statistics
+from nnc.compiler.training.data_parallel import Gradients, all_reduced_gradients
+from nnc.compiler.training.mixed_precision import with_rounded_products
+from nnc.compiler.training.parameter_groups import Optimizers, assigned
+from nnc.compiler.training.updates import StepOperands, UpdateRule, Updates
 from nnc.core.dtypes import DType
 from nnc.core.errors import GraphError
 from nnc.ir.control import ControlFlow, OpenBody, all_nodes, inside_bodies

@@ -17,8 +17,8 @@ from nnc.commands.framework import parameters
 from nnc.commands.framework.base import Forward
 from nnc.commands.framework.parameters import between, checked
 from nnc.commands.optimizers import Optimizer, clipped, scheduled
-from nnc.compiler.data_parallel import Exchange, Gradients
-from nnc.compiler.sparse_gradients import RowGradient, row_gradients
+from nnc.compiler.training.data_parallel import Exchange, Gradients
+from nnc.compiler.training.sparse_gradients import RowGradient, row_gradients
 from nnc.core.creation import tensor, zeros
 from nnc.core.dtypes import DType
 from nnc.core.errors import ParameterError

@@ -13,8 +13,8 @@ from nnc import cmd
 from nnc.commands.convolution import ConvolutionBase
 from nnc.commands.data_parallel import collected, contributed
 from nnc.commands.geometry.windows import channels_last
-from nnc.compiler.autodiff import differentiate
-from nnc.compiler.global_batch import Batch, reduce_across_ranks
+from nnc.compiler.gradients.autodiff import differentiate
+from nnc.compiler.training.global_batch import Batch, reduce_across_ranks
 from nnc.core.creation import zeros
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout

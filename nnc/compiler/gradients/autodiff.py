@@ -4,7 +4,7 @@ The nodes are visited last to first. Each one passes the gradients of its output
 through its command's own backward. A value with several readers gets the sum of their gradients.
 Only active values take part: those that depend on `wrt` and on which the loss depends.
 A backward node is differentiated again by the rules in `tangents`, and a branch or loop by those in
-`control_gradients`.
+`control_flow`.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from typing import cast
 from nnc import cmd
 from nnc.commands.framework import slots
 from nnc.commands.framework.base import Call, Command
-from nnc.compiler import control_gradients, straight_through, tangents
-from nnc.compiler.control_gradients import Pullback, Seeds
+from nnc.compiler.gradients import control_flow, straight_through, tangents
+from nnc.compiler.gradients.control_flow import Pullback, Seeds
 from nnc.core import dims, shapes
 from nnc.core.errors import DTypeError, Error, GraphError, ShapeError
 from nnc.core.shapes import Shape, Spec
@@ -274,7 +274,7 @@ class _Backward(Emitter):
         active = {
             s for s in differentiable(node)[0] if s and s in self._active and s.dtype.is_float
         }
-        found = control_gradients.reverse(node, incoming, active, self._mode, self.names)
+        found = control_flow.reverse(node, incoming, active, self._mode, self.names)
         self.nodes += found.backward
         for source, gradient in found.gradients:
             self._accumulate(source, gradient)

@@ -1,0 +1,1 @@
+"""Automatic differentiation of functions, in reverse and in forward mode."""

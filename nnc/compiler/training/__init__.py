@@ -1,0 +1,1 @@
+"""Rewrites a model for training: the step with its updates, data parallelism and LoRA."""
