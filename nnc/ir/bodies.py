@@ -17,7 +17,7 @@ from nnc.core.dims import Size
 from nnc.core.dtypes import DType
 from nnc.core.errors import DTypeError, GraphError, OperandError, error_context
 from nnc.core.shapes import Spec
-from nnc.ir.builder import Builder, Out
+from nnc.ir.builder import Builder
 from nnc.ir.control import (
     Case,
     Cond,
@@ -28,6 +28,7 @@ from nnc.ir.control import (
     with_bodies,
     with_carried,
 )
+from nnc.ir.node_list import Out
 from nnc.ir.nodes import Node
 from nnc.ir.symbols import Symbol
 from nnc.ir.values import Value
