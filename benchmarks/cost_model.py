@@ -163,7 +163,7 @@ def _candidates(problem: Problem) -> dict[str, Callable[[], None]]:
     distinct = {}
     for name, overruling in {"": None, **OVERRULINGS}.items():
         with overruling.applied() if overruling else contextlib.nullcontext():
-            subprogram = named_backend("cpu").prepare(call, *padded)
+            subprogram = named_backend("cpu").prepare(call, padded[0], padded[1])
         key = tuple((step.kernel, ffi.buffer(step.arguments)[:]) for step in subprogram.steps)
         if key not in distinct:
             distinct[key] = name, subprogram

@@ -107,7 +107,7 @@ def _their_model(ours: Any, heads: int) -> tuple[Any, Callable[[Any], Any]]:
 
     def attend(layer: Any, x: Any) -> Any:
         """Is faster than the layer's own forward, which copies to put the batch second."""
-        joint = nn.functional.linear(x, layer.in_proj_weight, layer.in_proj_bias)
+        joint: Any = nn.functional.linear(x, layer.in_proj_weight, layer.in_proj_bias)
         q, k, v = (y.unflatten(2, (heads, -1)).transpose(1, 2) for y in joint.split(width, 2))
         y = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return layer.out_proj(y.transpose(1, 2).flatten(2))
