@@ -87,6 +87,9 @@ docs: build .venv/.docs
 benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
+cost-model: build
+	$(BIN)/python -m benchmarks.cost_model $(ARGS)
+
 build: $(EXTENSION)
 
 $(EXTENSION): .venv/.installed $(C_SOURCES) native/build.py native/sources.py
