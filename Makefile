@@ -14,7 +14,7 @@ requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
 .PHONY: demo classify chat test test-cuda cuda-budget $(OTHER_BUILDS) test-oldest test-package \
-	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark build clean
+	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark cost-model build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
