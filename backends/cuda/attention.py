@@ -105,7 +105,7 @@ def _emit_decode(builder: Primitives, y: Region, job: Attention) -> None:
     fields = {"keys_per_part": keys_per_part, "part_count": parts}
     _launch(builder, "decode_attention", job, own, shared=(3, 4), **fields)
     if partial:
-        _launch(builder, "merge_attention", job, [None] * 3 + own[3:], **fields)
+        _launch(builder, "merge_attention", job, [None] * 3 + own[3:], shared=(), **fields)
     builder.copy(y, result)
 
 
@@ -207,7 +207,7 @@ def emit_gradients(
             multiply(
                 builder, dq.along(3, first, stop), dscores, finite_k.along(3, 0, dscores.shape[4])
             )
-    for gradient, total in zip((dk, dv), sums, strict=True):
-        if gradient and total:
-            builder.copy(gradient, total)
+    for target, summed in zip((dk, dv), sums, strict=True):
+        if target and summed:
+            builder.copy(target, summed)
     return True

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     def of(c: Region, a: Region, b: Region, epilogue: Epilogue) -> Shape | None:
         """Returns None unless the kernel suits this contraction, in which `b` is the weight."""
         operands = [c, a, b, *epilogue.addends]
-        rows, columns, depth = roles = [], [], []
+        rows, columns, depth = roles = list[Axis](), list[Axis](), list[Axis]()
         for axis in axes_of(list(map(max, c.shape, a.shape, b.shape)), operands):
             in_y, in_x, in_w = axis.strides[:3]
             if in_y and in_x and in_w:

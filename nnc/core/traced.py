@@ -246,7 +246,7 @@ class _Range:
 
 def range_of(start: int, stop: int, step: int = 1) -> range:
     """`range(start, stop, step)`, without guards that its ends stay the same."""
-    if type(start) is Traced or type(stop) is Traced or type(step) is Traced:
+    if type(start) is Traced or type(stop) is Traced or type(step) is Traced:  # type: ignore[comparison-overlap]
         return cast(range, _Range(start, stop, step))
     return range(start, stop, step)
 

@@ -7,7 +7,7 @@ one token with several weights, such as the projections to queries, keys and val
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from nnc import cmd
 from nnc.commands.framework.base import Command
@@ -66,10 +66,10 @@ def _update_groups(function: Function) -> list[list[Node]]:
     roots = view_roots(function.nodes)
     written: dict[Value, int] = {}
     read: dict[Value, int] = {}
-    groups: dict[tuple[int, Hashable], list[Node]] = {}
+    groups: dict[tuple[int, type | int], list[Node]] = {}
 
     def memory(value: Value) -> Value:
-        value = roots.get(value, value)
+        value = roots.get(value) or value
         return function.aliases.get(value, value)
 
     for index, node in enumerate(function.updates):

@@ -31,6 +31,8 @@ def fuse_norms(function: Function) -> Function:
             if is_ready and _is_sum_of_product(product):
                 position = positions[total]
                 outputs = node.outputs[0], total if uses[total] > 1 else None
+                assert isinstance(product.operation, fused)
+                assert isinstance(node.operation, Forward)
                 command = fused_norm(product.operation, node.operation)
                 nodes[position] = Node(command, (*product.inputs, *affine), outputs)
         if position == len(nodes):

@@ -299,7 +299,7 @@ class _Loop:
         goes_on, results, rows = self._add_round(number, carried, list(rest))
         before = dict(self._forms), self._has_test, self._has_stacks
         self._has_test |= goes_on is not None and not op.fixed(goes_on)
-        self._appended, items = {}, []
+        self._appended, items = {}, list[Symbol]()
         for position, result in enumerate(results):
             if position in self._forms:
                 self._forms[position] = join(self._forms[position], form_of(result, self._outer))
