@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def _without_values() -> Iterator[None]:
     """Leaves weights and the optimiser's state as pages that were never touched."""
     with (
-        mock.patch("nnc.compiler.updates.zeros", nnc.empty),
+        mock.patch("nnc.compiler.training.updates.zeros", nnc.empty),
         mock.patch.object(nnc.Tensor, "copy", lambda tensor, _device=None: tensor),
     ):
         yield
