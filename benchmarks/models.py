@@ -71,10 +71,12 @@ def held_out() -> Iterator[LazyCase]:
     yield _text("DistilBERT", partial(exports.pretrained, "distilbert", "script"), 1, 128)
 
 
-def _case(name: str, export: Callable[[], Path], feed: Feed) -> LazyCase:
+def exported_case(
+    name: str, export: Callable[[], Path], feed: Feed, target: float = TARGET
+) -> LazyCase:
     def make() -> Case:
         path = export()
-        return model_case(name, nnc.load(path).compile(), path, feed, target=TARGET)
+        return model_case(name, nnc.load(path).compile(), path, feed, target=target)
 
     return LazyCase(name, make)
 
@@ -82,7 +84,7 @@ def _case(name: str, export: Callable[[], Path], feed: Feed) -> LazyCase:
 def _vision(title: str, name: str, batch: int, height: int, width: int) -> LazyCase:
     feed = {"image": pictures(batch, height, width)}
     title = f"{title}, batch {batch}, {height}×{width}"
-    return _case(title, partial(exports.torchvision, name), feed)
+    return exported_case(title, partial(exports.torchvision, name), feed)
 
 
 def _detector(title: str, name: str, height: int, width: int) -> LazyCase:
@@ -112,32 +114,34 @@ def _by_position(detections: list[Array]) -> list[Array]:
 
 def _dinov2(batch: int) -> LazyCase:
     export, feed = partial(exports.pretrained, "dinov2", "script"), pictures(batch, 224, 224)
-    return _case(f"DINOv2-small, batch {batch}", export, {"image": feed})
+    return exported_case(f"DINOv2-small, batch {batch}", export, {"image": feed})
 
 
 def _text(title: str, export: Callable[[], Path], batch: int, length: int) -> LazyCase:
     feed = dict(sentences(batch, length))
     del feed["token_type_ids"]
-    return _case(f"{title}, batch {batch}, {length} tokens", export, feed)
+    return exported_case(f"{title}, batch {batch}, {length} tokens", export, feed)
 
 
 def _minilm(batch: int, length: int) -> LazyCase:
     name = f"MiniLM, batch {batch}, {length} tokens"
-    return _case(name, exports.minilm, sentences(batch, length))
+    return exported_case(name, exports.minilm, sentences(batch, length))
 
 
 def _unet(*sides: int) -> LazyCase:
     export = partial(exports.cached, exports.unet, "script")
-    return _case(f"3-D U-Net, {shape_text(sides)}", export, {"volume": random(1, 1, *sides)})
+    return exported_case(
+        f"3-D U-Net, {shape_text(sides)}", export, {"volume": random(1, 1, *sides)}
+    )
 
 
 def _tagger(batch: int, length: int) -> LazyCase:
     export, feed = partial(exports.cached, exports.tagger, "script"), tokens(batch, length)
-    return _case(f"LSTM tagger, batch {batch}, {length} words", export, {"words": feed})
+    return exported_case(f"LSTM tagger, batch {batch}, {length} words", export, {"words": feed})
 
 
 def _piper(length: int) -> LazyCase:
-    return _case(f"Piper, {length} phonemes", exports.piper, phonemes(length))
+    return exported_case(f"Piper, {length} phonemes", exports.piper, phonemes(length))
 
 
 def phonemes(length: int) -> Feed:
