@@ -43,7 +43,7 @@ def models() -> Iterator[LazyCase]:
     yield _text("BERT-base", _BERT, 1, 128)
     yield _minilm(1, 128)
     whisper = partial(exports.pretrained, "whisper", "script")
-    yield _case("Whisper-tiny's encoder", whisper, {"spectrogram": random(1, 80, 3000)})
+    yield exported_case("Whisper-tiny's encoder", whisper, {"spectrogram": random(1, 80, 3000)})
     yield _unet(48, 48, 48)
     yield _tagger(1, 50)
     yield _piper(100)
