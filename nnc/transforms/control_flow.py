@@ -25,10 +25,12 @@ from nnc.core.errors import (
     error_context,
 )
 from nnc.core.shapes import Spec
+from nnc.core.tensor import Tensor
 from nnc.expressions.control import branch_number
 from nnc.expressions.creation import zeros
 from nnc.expressions.dispatch import device_of, graph_for, graph_within, traced_graph
 from nnc.expressions.manipulation import stack
+from nnc.expressions.promotion import result_type, scalar
 from nnc.ir import bodies
 from nnc.ir.control import row_of
 from nnc.ir.shared import SharedTensor, tracing
@@ -97,7 +99,7 @@ def case(
             number = branch_number(int(number), len(branches), True)
         result = unchanged if number < 0 else branches[number](*operands)
         if (graph := _graph_to_follow(index, result)) is None:
-            return _result_of(result, operands)
+            return _result_of(_like_operand(result, unchanged), operands)
     traced = Branches(graph, "case", operands)
     with _tracing(graph):
         leaves = [x for x in trees.flatten(unchanged)[0] if x is not None]
@@ -271,6 +273,13 @@ def _result_of(result: Any, operands: Any) -> Any:
     """Turns a branch's numbers and arrays into tensors, as a graph would."""
     tree = Tree(result, operands)
     return tree.rebuilt(tree.initial)
+
+
+def _like_operand(result: Any, operand: Any) -> Any:
+    """Promotes a number with the operand, if a negative index could return that in its place."""
+    if is_number(result) and isinstance(operand, Tensor) and operand.size == 1:
+        return scalar(result, result_type(operand, result), operand).reshape(operand.shape)
+    return result
 
 
 def _graph_to_follow(chooser: object, result: object) -> Any:

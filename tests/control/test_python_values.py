@@ -24,7 +24,7 @@ def compiled(f, x):
 everywhere = pytest.mark.parametrize("run", [at_once, in_graph, compiled])
 
 
-@pytest.mark.parametrize("run", [in_graph, compiled])
+@everywhere
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_numbers_in_branches_take_the_dtype_of_the_other_branches(run, shape):
     def f(x):
