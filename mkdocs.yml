@@ -94,4 +94,7 @@ nav:
       - onnx-operators.md
   - Internals:
       - architecture.md
+      - architecture-kernels.md
+      - architecture-compiler.md
+      - architecture-eager.md
       - testing.md
