@@ -21,11 +21,15 @@ def _eliminate(builder: Primitives, kernel: str, first: Region, x: Region) -> Re
 
 @lowerings.forward(cmd.det)
 def _det(builder: Primitives, command: cmd.det, x: Region, y: Region) -> None:
+    if not x.size:
+        builder.fill(y, 1)
+        return
     with builder.dense_output(y, WIDE) as determinants:
         _eliminate(builder, "determinant", determinants, x)
 
 
 @lowerings.backward(cmd.det)
 def _det_backward(builder: Primitives, command: cmd.det, dy: Region, x: Region, dx: Region) -> None:
-    cofactors = _eliminate(builder, "cofactors", builder.scratch((2, x.size), WIDE), x)
-    builder.map("ewprod", dx, [cofactors, dy[..., None, None]])
+    if x.size:
+        cofactors = _eliminate(builder, "cofactors", builder.scratch((2, x.size), WIDE), x)
+        builder.map("ewprod", dx, [cofactors, dy[..., None, None]])
