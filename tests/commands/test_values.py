@@ -111,7 +111,7 @@ def with_repeating_gradient(trial):
 )
 def test_dtypes(operation, dtype, target):
     for trial in some(small_trials(operation, dtype)):
-        check_on_views(trial, target, *STYLES)
+        check_on_views(trial.on(target), target, *STYLES)
 
 
 @pytest.mark.one_isa
@@ -168,7 +168,7 @@ def edges_in_turn(operation):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_tile_edges_of_other_dtypes(operation, target):
     for trial in some(edges_in_turn(operation)):
-        check_on_views(trial, target, "dense", *STYLES)
+        check_on_views(trial.on(target), target, "dense", *STYLES)
 
 
 large_trial = functools.lru_cache(maxsize=1)(draw)

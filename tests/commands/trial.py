@@ -1,5 +1,6 @@
 """A sample call with values in it, and the answer that it must give."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -15,8 +16,18 @@ from tests.samples import SAMPLES
 from tests.samples.record import FLOATS, Operand
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trial(nnc.testing.sample_call.SampleCall):
     """Takes its tolerances from the command's samples."""
+
+    has_narrow_products: bool = False
+    """Whether the factors of a command's inner products are rounded to its operands' 16 bits."""
+
+    def on(self, target):
+        """CUDA's attention hands its weights to cuBLAS in the dtype of the values."""
+        if target.device == "cpu" or self.command.name != "scaled_dot_product_attention":
+            return self
+        return self.replace(has_narrow_products=self.inputs[0].itemsize == 2)
 
     @property
     def named(self):

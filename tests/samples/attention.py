@@ -2,6 +2,7 @@ import numpy as np
 
 from nnc import cmd
 from nnc.backends.reference.common.sums import sum_into
+from nnc.testing.arrays import ROUNDINGS
 from tests.samples.record import Case, Operand, around, samples, scaled
 
 attention = cmd.scaled_dot_product_attention
@@ -28,6 +29,12 @@ def attending(
     return Case(attention(**params), q, k, (*v, features[1]), mask, *[keep] * bool(keep))
 
 
+def one_rounding(x, dtype):
+    """The magnitude whose tolerance is the error of rounding `x` once, to a 16-bit dtype."""
+    half_ulp = np.maximum(x, 2.0**-14) * 2.0**-11 if dtype == np.float16 else x * 2.0**-8
+    return half_ulp / (ROUNDINGS * np.finfo(np.float32).eps)
+
+
 def attention_terms(trial):
     """The same products on absolute values. A rounded score is a relative error of its weight."""
     command, named = trial.command.forward, trial.named
@@ -41,7 +48,8 @@ def attention_terms(trial):
     weights = command(q, k, identity, mask, keep, backend="reference").numpy()
     q, k, v = abs(factor * q), abs(k), abs(v)
     exponents = q @ k.mT + (0 if mask is None else np.nan_to_num(abs(mask), posinf=0))
-    weights = weights * (1 + exponents + (weights * exponents).sum(-1, keepdims=True))
+    narrowing = one_rounding(weights, trial.inputs[0].dtype) if trial.has_narrow_products else 0
+    weights = weights * (1 + exponents + (weights * exponents).sum(-1, keepdims=True)) + narrowing
     # In float32 a weight below e^-60 may be dropped, which is all of it and not a rounding.
     weights += (trial.inputs[0].dtype != np.float64) * np.exp(-60) / np.finfo(np.float32).eps
     if not trial.command.is_backward:
