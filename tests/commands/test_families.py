@@ -71,7 +71,7 @@ def test_a_command_is_registered_by_the_module_of_its_family(registrations, pack
     for name in ("tied_embedding", *fused, *quantized):
         del expected[f"{package} {name} False"]
     if package == "reference":
-        for name in ("fused", "fused_mask", "rotary_tables"):
+        for name in ("fused", "fused_mask", "expanded_depthwise", "rotary_tables"):
             del expected[f"reference {name} False"]
     assert {key: m for key, m in registrations.items() if key.startswith(package)} == expected
 

@@ -224,7 +224,7 @@ def test_a_failed_save_changes_nothing(tmp_path, monkeypatch, owner, name, fault
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("name", ["m.safetensors", "m.onnx", "absent/m.yaml", "."])
+@pytest.mark.parametrize("name", ["m.safetensors", "absent/m.onnx", "absent/m.yaml", "."])
 def test_bad_destinations(tmp_path, name):
     with pytest.raises(nnc.FileError):
         linear().save(tmp_path / name)

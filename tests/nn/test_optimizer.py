@@ -30,20 +30,23 @@ def test_steps_are_those_of_minimize(command, dtype, target):
     twin, feed = copy.deepcopy(net), {"x": nnc.tensor(X, dtype)}
     options = {"schedule": lambda step: 1 / step, "clip_norm": 0.1}
 
-    def loss_of(module):
-        x = nnc.Graph().input("x", X.shape, dtype)
-        return cmd.mse()(module(x), x)
+    # The weights are inputs here. As parameters they would be packed, which a trainer's are not,
+    # and the products would add in another order.
+    g, linear = nnc.Graph(), cmd.gemm(transpose_b=True)
+    x = g.input("x", X.shape, dtype)
+    weights = {name: g.input(name, p.shape, dtype) for name, p in net.named_parameters()}
+    hidden = cmd.tanh()(linear(x, weights["0.weight"], weights["0.bias"]))
+    loss = cmd.mse()(linear(hidden, weights["2.weight"], weights["2.bias"]), x)
+    backward = g.compile(device, g.backward(loss, list(weights.values())))
 
-    loss, other = loss_of(net), loss_of(twin)
-    names = list(net.state_dict())
-    backward = loss.graph.compile(device, loss.graph.backward(loss, names))
-    optimizer, trainer = (
-        nnc.Optimizer(net, command, **options),
-        other.graph.minimize(other, command, **options),
-    )
+    x = nnc.Graph().input("x", X.shape, dtype)
+    other = cmd.mse()(twin(x), x)
+    optimizer = nnc.Optimizer(net, command, **options)
+    trainer = other.graph.minimize(other, command, **options)
     step = trainer.compile(device, [other])
     for _ in range(3):
-        optimizer.step(dict(zip(names, backward.run(feed).values(), strict=True)))
+        gradients = backward.run(feed | dict(net.named_parameters()))
+        optimizer.step(dict(zip(weights, gradients.values(), strict=True)))
         step.run(feed)
     assert values(net) == values(twin)
     assert (optimizer.steps, optimizer.rate) == (3, trainer.rate)
