@@ -14,6 +14,7 @@ CUDA_TESTS = Path(__file__).parent / "cuda"
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="test the CUDA backend, and nothing else")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
 def pytest_report_header(config):
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(config, items):
     def is_for_cuda(item):
         return CUDA_TESTS in item.path.parents
 
+    if not config.getoption("slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip("slow: pass --slow"))
     if not config.getoption("cuda"):
         reason = "needs nvcc, g++ and cuBLAS: `make test-cuda` installs and runs them"
         for item in filter(is_for_cuda, items):
@@ -48,6 +53,7 @@ def pytest_configure(config):
     if emulation.is_active():
         emulation.install(os.environ[emulation.VARIABLE])
     config.addinivalue_line("markers", "large: too much work for an emulated device")
+    config.addinivalue_line("markers", "slow: runs only with --slow")
     config.addinivalue_line("markers", "native: `target` leaves out the reference backend")
     config.addinivalue_line("markers", "one_isa: `target` has each backend's default ISA only")
 

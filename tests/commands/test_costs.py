@@ -151,6 +151,7 @@ def test_padding_that_no_window_reads_takes_no_memory(command, groups, target):
     assert read(y).any()
 
 
+@pytest.mark.slow
 @pytest.mark.native
 @pytest.mark.parametrize(
     ("command", "w"),

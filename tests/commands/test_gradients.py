@@ -24,6 +24,7 @@ def test_finite_differences(name, target):
     assert compared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", BACKWARDS)
 def test_every_subset_of_gradients(operation, target):
     for trial in small_trials(operation):

@@ -34,6 +34,7 @@ def check_as_node(trial, target, fed, optimize=True):
             feed.assert_untouched()
 
 
+@pytest.mark.slow
 @pytest.mark.one_isa
 @pytest.mark.parametrize("operation", WRITERS)
 def test_node(operation, target):

@@ -39,6 +39,7 @@ def check_shared(trial, target, output, source, shift, backwards=False):
         trial.check([None if y is None else read(y) for y in outputs])
 
 
+@pytest.mark.slow
 @pytest.mark.one_isa
 @pytest.mark.parametrize("operation", READERS)
 def test_outputs_over_inputs(operation, target):

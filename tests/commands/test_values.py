@@ -86,6 +86,7 @@ def test_views(operation, target):
         compare_backends(*call, **target._asdict(), magnitude=trial.magnitude)
 
 
+@pytest.mark.slow
 @pytest.mark.one_isa
 @pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_AXES])
 def test_zero_strides(operation, target):
@@ -128,6 +129,7 @@ def can_hold_nan(trial):
     return any(map(is_float, trial.inputs)) and all(x is None or x.size for x in trial.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", [op for op in OPERATIONS if op not in WITHOUT_FLOAT_INPUTS])
 def test_nan_reaches_exactly_what_depends_on_it(operation, target):
     for trial in some(filter(can_hold_nan, small_trials(operation))):
@@ -174,6 +176,7 @@ def test_tile_edges_of_other_dtypes(operation, target):
 large_trial = functools.lru_cache(maxsize=1)(draw)
 
 
+@pytest.mark.slow
 @pytest.mark.one_isa
 @pytest.mark.large
 @pytest.mark.native

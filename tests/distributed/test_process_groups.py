@@ -33,6 +33,7 @@ print("finished")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 def test_ranks_train_as_one_process_and_exchange_tensors(count):
     run_checks(count, "tests.distributed.checks", "cpu")

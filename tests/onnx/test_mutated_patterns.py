@@ -57,6 +57,7 @@ def operations(graph):
     return [(node.operation.name, len(list(filter(None, node.inputs)))) for node in graph.nodes]
 
 
+@pytest.mark.slow
 @pytest.mark.one_isa
 @pytest.mark.parametrize("draw", PATTERNS, ids=lambda draw: draw.__name__)
 def test_recognition_changes_nothing(draw, target, tmp_path, monkeypatch):

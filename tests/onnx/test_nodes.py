@@ -171,6 +171,7 @@ def test_expanded_functions_are_recognised(name, command, tmp_path):
     assert command in commands(load(cases()[name], tmp_path))
 
 
+@pytest.mark.slow
 def test_with_a_named_size_after_conversion(tmp_path):
     def attempt(case):
         load(case, tmp_path, named=True).save(tmp_path / "model.yaml")
