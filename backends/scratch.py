@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 
 from nnc.core.devices import memory_release
 from nnc.core.storage import Storage
@@ -10,6 +11,9 @@ from nnc.core.storage import Storage
 # A spare block is freed once this many runs in a row have not needed a quarter of it. Touching
 # fresh pages costs about as much as one run, so a rare large request loses little.
 _IDLE_RUNS = 64
+# Graphs are reference cycles, so one that has been replaced, as by `g = nnc.lora(g, ...)`, keeps
+# its weights until Python next collects. Before a first block this large, that is worth a pause.
+_COLLECTION_BYTES = 32 << 20
 
 
 class ScratchPool:
@@ -34,6 +38,8 @@ class ScratchPool:
         try:
             block, needed = self._spare[device].pop()
         except LookupError:
+            if run == 1 and nbytes >= _COLLECTION_BYTES and gc.isenabled():
+                gc.collect()
             return Storage.allocate(nbytes, device), run
         if block.nbytes < nbytes or run - needed > _IDLE_RUNS:
             del block  # so that the two never exist together

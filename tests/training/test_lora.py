@@ -1,6 +1,8 @@
 """Low-rank adapters: they act as `W + scale·B·A` however a weight is read."""
 
+import gc
 import pickle
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -257,3 +259,18 @@ def test_quantising_leaves_the_adapters_to_be_trained_and_merged(weights):
     merged, x = nnc.merge_lora(small), rng.normal(size=(3, 32)).astype(np.float32)
     assert {name for name in merged.parameters if merged[name].trainable} == set(g.parameters)
     np.testing.assert_allclose(merged(x).numpy(), small(x).numpy(), atol=1e-5)
+
+
+def test_a_large_plan_first_frees_the_graph_that_lora_has_replaced():
+    g = nnc.Graph()
+    h = g.input("x", ("batch", 1)) @ g.parameter("w", np.ones((1, 1024), np.float32))
+    g.output("y", h.sum(axis=1))
+    original, g = weakref.ref(g), nnc.lora(g, ["w"], rank=1)
+    del h
+    plan, threshold = g.compile(), gc.get_threshold()
+    gc.set_threshold(0)  # so that no automatic collection can do it
+    try:
+        plan.run({"x": np.ones((10_000, 1), np.float32)})
+        assert original() is None
+    finally:
+        gc.set_threshold(*threshold)
