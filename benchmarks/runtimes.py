@@ -18,11 +18,13 @@ Feed: TypeAlias = Mapping[str, np.typing.NDArray[Any]]
 Runner: TypeAlias = Callable[[Feed], Any]
 
 
-def onnx_runtime(path: Path) -> Runner:
+def onnx_runtime(path: Path, optimises: bool = True) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = nnc.get_num_threads()
+    if not optimises:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return functools.partial(session.run, None)
 

@@ -68,7 +68,7 @@ def _rounds(path: Path, first: Feed, feeds: list[Feed], clients: int) -> list[di
         "nnc": lambda: nnc.load(path).compile().run,
         "ONNX Runtime": lambda: onnx_runtime(path),
     }
-    _require_agreement(*(start() for start in starts.values()), feeds[:10])
+    _require_agreement(path, feeds[:10])
     return [{n: _serve(starts[n](), first, feeds, clients) for n in starts} for _ in range(ROUNDS)]
 
 
@@ -103,6 +103,10 @@ def _serve(run: Runner, first: Feed, feeds: list[Feed], clients: int) -> Served:
         return Served(time.perf_counter() - started, latencies)
 
 
-def _require_agreement(ours: Runner, peer: Runner, feeds: list[Feed]) -> None:
+def _require_agreement(path: Path, feeds: list[Feed]) -> None:
+    """A voice magnifies rounding errors, so ONNX Runtime's own spread sets the tolerance."""
+    ours, peer, plain = nnc.load(path).compile().run, onnx_runtime(path), onnx_runtime(path, False)
     for feed in feeds:
-        np.testing.assert_allclose(*ours(feed).values(), *peer(feed), atol=1e-4)
+        (expected,), (unoptimised,) = peer(feed), plain(feed)
+        spread = abs(unoptimised - expected).max()
+        np.testing.assert_allclose(*ours(feed).values(), expected, atol=max(1e-4, 4 * spread))
