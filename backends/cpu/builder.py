@@ -10,6 +10,7 @@ from nnc.backends.cpu import (
     contraction,
     depthwise,
     indexing,
+    linear_gradients,
     maps,
     recurrence,
     reduction,
@@ -41,6 +42,7 @@ class CpuBuilder(Primitives, FusesAttention):
         reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
 
     emit_contract = contraction.emit
+    emit_linear_gradients = linear_gradients.emit
     prefers_winograd = winograd.is_faster
     emit_winograd = winograd.emit
     emit_winograd_gradient = winograd.emit_gradient

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nnc.backends.axes import (
     DTYPE_CODES,
@@ -71,8 +71,22 @@ STRIP_ROWS = 24
 THIN_DEPTH = 256
 
 
+class Skip(NamedTuple):
+    """Lets a product of two matrices leave out what an `nnc_row_list` does not name."""
+
+    kind: int
+    """An `nnc_skipped`."""
+    row_list: Region
+
+
 def emit(
-    builder: CpuBuilder, c: Region, a: Region, b: Region, epilogue: Epilogue, split: bool = True
+    builder: CpuBuilder,
+    c: Region,
+    a: Region,
+    b: Region,
+    epilogue: Epilogue,
+    skip: Skip | None = None,
+    split: bool = True,
 ) -> None:
     real = compute_dtype(c.dtype)
     # Only one operand can stay at 16 bits. The weights are constant, or else probably the larger.
@@ -85,13 +99,14 @@ def emit(
     axes = axes_of(shape, [region and region.reinterpreted(real) for region in operands])
     mapping, a, b = _choose_mapping(builder, axes, a, b, real)
     a, b = (b, a) if mapping.swapped else (a, b)
+    skip = skip if skip and _can_skip(mapping, skip.kind) else None
 
     splits = _k_splits(mapping, builder.library.panel_columns(real)) if split else 1
     strides = mapping.columns.strides if mapping.columns.size > 1 else (real.itemsize, 0, 0, 0, 0)
     direct = c.dtype is real and strides[C] == real.itemsize and splits == 1
     dense_addends = all(stride in (0, real.itemsize) for stride in strides[ADDENDS:])
     if direct and dense_addends and all(x.dtype is real for x in epilogue.addends):
-        _launch(builder, mapping, c, a, b, epilogue)
+        _launch(builder, mapping, c, a, b, epilogue, skip)
         return
 
     # Outermost first, with the columns adjacent.
@@ -104,7 +119,8 @@ def emit(
     addends = [_over(x, loops, index, real) for index, x in enumerate(epilogue.addends, ADDENDS)]
     product = builder.scratch(c.shape, real)
     if splits > 1:
-        _emit_split_k(builder, product, a, b, [axis.size for axis in mapping.depth[::-1]], splits)
+        depth = [axis.size for axis in mapping.depth[::-1]]
+        _emit_split_k(builder, product, a, b, depth, splits, skip)
     else:
         dense = restrided(outer, C, product.strides[len(mapping.depth) :], real)
         mapping = mapping._replace(
@@ -112,8 +128,13 @@ def emit(
             rows=dense[len(mapping.batch) : -1][::-1],
             columns=dense[-1],
         )
-        _launch(builder, mapping, product, a, b, NO_EPILOGUE)
+        _launch(builder, mapping, product, a, b, NO_EPILOGUE, skip)
     builder.apply_epilogue(c, product, epilogue._replace(addends=tuple(addends)))
+
+
+def _can_skip(mapping: LoopMapping, kind: int) -> bool:
+    is_plain = mapping.kind == lib.NNC_OUTER and mapping.columns.size > 1
+    return is_plain and not (mapping.swapped and kind == lib.NNC_ZERO_ROWS)
 
 
 def _readable(builder: CpuBuilder, x: Region, real: DType) -> Region:
@@ -174,7 +195,13 @@ def _k_splits(mapping: LoopMapping, panel: int) -> int:
 
 
 def _emit_split_k(
-    builder: CpuBuilder, c: Region, a: Region, b: Region, depth: list[int], splits: int
+    builder: CpuBuilder,
+    c: Region,
+    a: Region,
+    b: Region,
+    depth: list[int],
+    splits: int,
+    skip: Skip | None,
 ) -> None:
     """Split-K: turn part of a summed axis into a batch axis, and add up the partial results.
 
@@ -195,12 +222,19 @@ def _emit_split_k(
     for first, number, length in ((0, whole, step), (whole, 1, size % step)):
         if length:
             left, right = (pieces(x, first, number, length) for x in (a, b))
-            emit(builder, partial.along(0, first, first + number), left, right, NO_EPILOGUE, False)
+            sums = partial.along(0, first, first + number)
+            emit(builder, sums, left, right, NO_EPILOGUE, None if first else skip, split=False)
     builder.reduce("sum", c[None], partial)
 
 
 def _launch(
-    builder: CpuBuilder, mapping: LoopMapping, c: Region, a: Region, b: Region, epilogue: Epilogue
+    builder: CpuBuilder,
+    mapping: LoopMapping,
+    c: Region,
+    a: Region,
+    b: Region,
+    epilogue: Epilogue,
+    skip: Skip | None,
 ) -> None:
     real, registers = c.dtype, builder.library.registers(c.dtype)
     panel = builder.library.panel_columns(real)
@@ -215,6 +249,8 @@ def _launch(
         a, mapping = _copied(builder, a, A, mapping, real, real)
     is_constant = builder.is_constant(b)
     source = _b_source(mapping, real, registers, is_constant)
+    if source == lib.NNC_B_PACKED and skip and skip.kind == lib.NNC_ZERO_STEPS:
+        source = lib.NNC_B_BLOCKS  # a B that is packed whole can only be read straight through
     if source == lib.NNC_B_PACKED:
         b, mapping = _packed(builder, b, mapping, real)
     elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
@@ -222,7 +258,7 @@ def _launch(
     is_packed_float32 = source == lib.NNC_B_PACKED and b.dtype is real is DType.FLOAT32
     if is_constant and _has_few_rows(mapping, widens=b.dtype is not real):
         mapping = mapping._replace(kind=lib.NNC_FEW_ROWS)
-    elif is_packed_float32 and _suits_strips(mapping, len(epilogue.addends), panel):
+    elif is_packed_float32 and not skip and _suits_strips(mapping, len(epilogue.addends), panel):
         mapping = mapping._replace(kind=lib.NNC_STRIPS)
 
     deepest = BLOCK_DEPTH
@@ -252,6 +288,7 @@ def _launch(
         "columns": mapping.columns,
         "kind": mapping.kind,
         "b_source": source,
+        "skips": skip.kind if skip else lib.NNC_NOTHING,
         "b_dtype": DTYPE_CODES[b.dtype],
         "block_rows": rows,
         "block_columns": columns,
@@ -260,7 +297,7 @@ def _launch(
         "activation": activation_fields(builder, epilogue.activation, real),
     }
     addends = [*epilogue.addends, None, None][:2]
-    builder.launch("contract", real, "nnc_contract", fields, c, a, b, *addends)
+    builder.launch("contract", real, "nnc_contract", fields, c, a, b, *addends, skip and skip.row_list)
 
 
 def block_bytes(builder: CpuBuilder) -> int:

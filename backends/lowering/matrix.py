@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nnc import cmd
 from nnc.backends.lowering.common.maps import unbroadcast
-from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, Primitives
+from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, LinearGradients, Primitives
 from nnc.backends.lowering.registry import lowerings
 from nnc.backends.region import Region
 
@@ -64,10 +64,27 @@ def _gemm_backward(
     db: Region | None,
     dbias: Region | None,
 ) -> None:
-    axes = ProductAxes(command, a, b)
-    if da:
-        builder.contract(axes.left(da), axes.result(dy), axes.right(b))
-    if db:
-        builder.contract(axes.right(db), axes.left(a), axes.result(dy))
+    layer = _as_linear_layer(command, dy, a, b, da, db)
+    if not (layer and builder.emit_linear_gradients(layer)):
+        axes = ProductAxes(command, a, b)
+        if da:
+            builder.contract(axes.left(da), axes.result(dy), axes.right(b))
+        if db:
+            builder.contract(axes.right(db), axes.left(a), axes.result(dy))
     if dbias:
         unbroadcast(builder, dbias, dy)
+
+
+def _as_linear_layer(
+    command: cmd.gemm, dy: Region, a: Region, b: Region, da: Region | None, db: Region | None
+) -> LinearGradients | None:
+    """Returns the gradients' operands as matrices, if the batch axes can join the rows."""
+    if command.transpose_a or b.rank != 2 or not (dy.size and (da or db)):
+        return None
+    rows = dy.size // dy.shape[-1]
+    if not all(x.layout.reshape((rows, x.shape[-1])) for x in (dy, a, da) if x):
+        return None
+    if command.transpose_b:
+        b, db = _swapped(b), db and _swapped(db)
+    dy, a = (x.reshape((rows, x.shape[-1])) for x in (dy, a))
+    return LinearGradients(dy, a, b, da and da.reshape(a.shape), db)

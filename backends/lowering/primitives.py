@@ -49,6 +49,16 @@ class Epilogue(NamedTuple):
         return self._replace(addends=tuple(view(a.broadcast_to(shape)) for a in self.addends))
 
 
+class LinearGradients(NamedTuple):
+    """The gradients of `y = x·w`, where all three are matrices. At least one is wanted."""
+
+    dy: Region
+    x: Region
+    w: Region
+    dx: Region | None
+    dw: Region | None
+
+
 class UnitStrideConv(NamedTuple):
     """A convolution with one group, stride 1 and no dilation, which Winograd can compute.
 
@@ -391,6 +401,10 @@ class Primitives(Builder):
 
     def emit_contract(self, c: Region, a: Region, b: Region, epilogue: Epilogue) -> None:
         raise NotImplementedError
+
+    def emit_linear_gradients(self, job: LinearGradients) -> bool:
+        """Emits both gradients, or returns False if two contractions would do as well."""
+        return False
 
     def stages_rows(self, real: DType, length: int, count: int) -> bool:
         """Returns True if a row kernel can hold `count` rows, and so convert their dtypes itself.

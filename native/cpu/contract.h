@@ -1,5 +1,6 @@
 // What the GEMM driver in contract.c shares with the tasks that other files run.
 #pragma once
+#include "cpu/halves.h"
 #include "cpu/iterator.h"
 #include "cpu/microkernel.h"
 #include "cpu/quantized_arguments.h"
@@ -15,6 +16,30 @@ typedef struct {
     int64_t panel_columns, panel_count;
     int64_t row_blocks, column_blocks;
 } partition;
+
+#define partition_product VARIANT(partition_product)
+
+partition partition_product(const nnc_contract *contract, char *const *operands);
+
+// Only the float32 driver reads codes. In the other this is a constant, so nothing refers to them.
+#define HAS_CODES(contract) (REAL_DTYPE == NNC_FLOAT32 && (contract)->b_source == NNC_B_CODES)
+
+INLINE bool is_narrow(const nnc_contract *contract) {
+    return is_half(contract->b_dtype) || HAS_CODES(contract);
+}
+
+// Returns true if tasks copy all of B into their workspaces, a block at a time.
+INLINE bool packs_blocks(const nnc_contract *contract) {
+    bool reads_reals = contract->kind == NNC_OUTER || contract->kind == NNC_LANEWISE;
+    return contract->b_source == NNC_B_BLOCKS || (reads_reals && is_narrow(contract));
+}
+
+// Returns true for the usual product of a layer: many rows, and packed weights that need no
+// decoding.
+INLINE bool streams_weights(const nnc_contract *contract) {
+    return contract->kind == NNC_OUTER && contract->b_source == NNC_B_PACKED &&
+           contract->b_dtype == REAL_DTYPE && contract->batch.count == 1;
+}
 
 INLINE const nnc_quantized_contract *quantized(const partition *work) {
     return (const nnc_quantized_contract *)work->contract;

@@ -19,6 +19,13 @@ typedef enum {
     NNC_B_CODES,    // packed codes; the argument block is then an nnc_quantized_contract
 } nnc_b_source;
 
+// What a product leaves out, unless an nnc_row_list names it. The list follows the addends.
+typedef enum {
+    NNC_NOTHING,
+    NNC_ZERO_ROWS,  // rows of A and C, which lie along one axis; there is no addend
+    NNC_ZERO_STEPS, // steps of the depth, which is one axis and runs on through the batch
+} nnc_skipped;
+
 enum { NNC_MAX_BLOCK_ROWS = 1536, NNC_MAX_BLOCK_DEPTH = 4096, NNC_MAX_BLOCK_BYTES = 1048576 };
 
 enum { NNC_MAX_GEMV_COLUMNS = 4096 };
@@ -30,8 +37,22 @@ typedef struct {
     nnc_axis columns;
     nnc_microkernel_kind kind;
     nnc_b_source b_source;
+    nnc_skipped skips;
     nnc_dtype b_dtype; // the compute type, or under float32 also a 16-bit float
     int64_t block_rows, block_columns, block_depth;
     bool prefetches_rows, prefetches_b; // set where the data is unlikely to be in the L2 cache
     nnc_activation activation;
 } nnc_contract;
+
+// See nonzero_rows.h.
+typedef struct {
+    int64_t count;
+    int64_t zero_row; // the one row of zeros that is listed, if there are any
+    int64_t rows[];   // in ascending order
+} nnc_row_list;
+
+// Operands: an nnc_row_list with room for all rows, dy, and an optional x. Their rows are dense.
+typedef struct {
+    int64_t row_count;
+    int64_t lengths[2], row_strides[2]; // of dy and x; the strides are in bytes
+} nnc_nonzero_rows;
