@@ -48,11 +48,14 @@ SPLIT_DEPTH, WANTED_TASKS = 4096, 32
 # With fewer than FEW_TASKS, threads would share panels of B, and each would read or pack them
 # again. Much shorter splits then pay, if they have at least SPLIT_WORK multiplications.
 FEW_TASKS, SHORT_SPLIT_DEPTH, SPLIT_WORK = 8, 384, 1 << 17
-# Up to this many rows, B is read too few times for packing to pay. A task then needs long pieces of
-# B's rows, for the hardware prefetcher to follow.
-UNPACKED_ROWS, STREAMED_COLUMNS = 12, 1024
+# Up to this many rows, the time to read B matters more than the arithmetic. A task then needs long
+# pieces of B's rows, for the hardware prefetcher to follow.
+STREAMING_ROWS, STREAMED_COLUMNS = 12, 1024
 # A wide B is read in place this many rows at a time: few enough streams for that prefetcher.
 STREAMED_DEPTH = 32
+# With up to L1_ROWS rows, a packed block of B is used too briefly to be worth a trip through the L2
+# cache. A block is then one panel of L1_DEPTH steps, which fits the L1 cache.
+L1_ROWS, L1_DEPTH = 96, 128
 # Within a split, the blocks' sums are added one after another, so the rounding error grows with its
 # depth. The splits are then added in float64.
 MAX_SPLIT_DEPTH = 512 * BLOCK_DEPTH
@@ -186,9 +189,9 @@ def _k_splits(mapping: LoopMapping, panel: int) -> int:
     )
     if mapping.is_linear_layer or mapping.kind != lib.NNC_OUTER or depth < 2 * SHORT_SPLIT_DEPTH:
         return splits
-    if rows <= UNPACKED_ROWS:
+    if rows <= STREAMING_ROWS:
         tasks = row_tasks * ceil_div(columns, STREAMED_COLUMNS)
-    work = larger(rows, UNPACKED_ROWS) * columns * depth
+    work = larger(rows, STREAMING_ROWS) * columns * depth
     most = smaller(FEW_TASKS // tasks, smaller(depth // SHORT_SPLIT_DEPTH, work // SPLIT_WORK))
     # A power of two keeps most numbers of cores equally busy.
     return larger(splits, next((n for n in (8, 4, 2) if n <= most), 1))
@@ -262,8 +265,16 @@ def _launch(
         mapping = mapping._replace(kind=lib.NNC_STRIPS)
 
     deepest = BLOCK_DEPTH
+    stays_in_l1 = (
+        source == lib.NNC_B_BLOCKS
+        and mapping.kind == lib.NNC_OUTER
+        and _has_adjacent_elements(mapping, real)
+        and count(mapping.rows) <= L1_ROWS
+    )
     if mapping.kind == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
+    elif stays_in_l1:
+        deepest = L1_DEPTH
     elif source == lib.NNC_B_IN_PLACE and mapping.columns.size > 4 * panel:
         if mapping.kind == lib.NNC_OUTER and count(mapping.rows) == 1:
             mapping = mapping._replace(kind=lib.NNC_GEMV)
@@ -273,12 +284,14 @@ def _launch(
     columns = larger(block_bytes(builder) // (depth * real.itemsize) // panel, 1) * panel
     if mapping.kind == lib.NNC_GEMV:
         columns = lib.NNC_MAX_GEMV_COLUMNS
+    elif stays_in_l1:
+        columns = L1_DEPTH // depth * panel
     elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
         columns = ceil_div(mapping.columns.size, panel) * panel
     # With one block of the depth, C is not read again. Taller blocks then pack B less often.
     is_tall = source == lib.NNC_B_BLOCKS and depth == count(mapping.depth)
     rows = block_rows(builder, 1 if is_tall else smaller(columns, mapping.columns.size), real)
-    prefetches = _prefetch_fields(builder, mapping, source, c, a, b)
+    prefetches = {} if stays_in_l1 else _prefetch_fields(builder, mapping, source, c, a, b)
     if b.dtype is not real:
         mapping = _with_stored_strides(mapping, real, b.dtype)
     fields = {
@@ -360,7 +373,7 @@ def _copies_a(mapping: LoopMapping, real: DType, panel: int) -> bool:
         axis for axis in (*mapping.rows, *mapping.batch) if axis.strides[A]
     )
     # Steps that are whole pages apart all fall into one set of the L1 cache.
-    panels = 2 if stride % 4096 == 0 else 6 if stride >= 2048 else 32
+    panels = 2 if stride % 4096 == 0 else 5
     return mapping.columns.size >= panels * panel and elements * real.itemsize <= MAX_COPY_BYTES
 
 
@@ -424,7 +437,7 @@ def _b_source(mapping: LoopMapping, real: DType, registers: CData, is_constant: 
         source = lib.NNC_B_IN_PLACE
     elif is_constant:
         source = lib.NNC_B_PACKED
-    elif dense_rows and _suits_in_place(mapping, real, registers):
+    elif dense_rows and rows <= registers.tile_rows:  # each element is read once
         source = lib.NNC_B_IN_PLACE
     else:
         scattered = not dense_rows and mapping.depth[0].strides[B] != real.itemsize
@@ -432,20 +445,6 @@ def _b_source(mapping: LoopMapping, real: DType, registers: CData, is_constant: 
         fits = count(mapping.batch) * matrix_bytes <= MAX_COPY_BYTES
         source = lib.NNC_B_PACKED if worth_it and fits else lib.NNC_B_BLOCKS
     return int(source)
-
-
-def _suits_in_place(mapping: LoopMapping, real: DType, registers: CData) -> bool:
-    """Return True if a B with dense rows is read too seldom to gain from packing.
-
-    Packing also aligns B, which matters because a NumPy array seldom starts on a cache line.
-    """
-    rows, depth = count(mapping.rows), count(mapping.depth)
-    if rows > FEW_ROWS or mapping.columns.size % registers.lanes:
-        return rows <= UNPACKED_ROWS
-    # With more rows, B's own rows must be few or close together, to stay in the cache.
-    widest = 4 * registers.tile_vectors * registers.lanes * real.itemsize
-    is_compact = depth <= 4 * STREAMED_DEPTH or 0 <= mapping.depth[0].strides[B] <= widest
-    return bool(is_compact or rows <= 3 * registers.tile_rows)
 
 
 def _packed(

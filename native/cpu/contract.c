@@ -48,14 +48,29 @@ INLINE range panels_of(const partition *work, int64_t column_block) {
     return split_evenly((range){0, work->panel_count}, work->column_blocks, column_block);
 }
 
+// Merges runs that continue each other in A, and returns how many are left. B's offsets no longer
+// matter once it is packed.
+static int64_t merge_runs(depth_run *runs, int64_t count, int64_t a_step) {
+    depth_run *last = runs;
+    for (const depth_run *run = runs + 1; run < runs + count; run++) {
+        if (run->a_offset == last->a_offset + last->length * a_step)
+            last->length += run->length;
+        else
+            *++last = *run;
+    }
+    return last + 1 - runs;
+}
+
 INLINE void select_panel(register_tile *tile, const partition *work, const block *block,
-                         int64_t panel, workspace *memory) {
+                         int64_t panel, bool is_first_tile, workspace *memory) {
     const nnc_contract *contract = work->contract;
     tile->first_column = panel * work->panel_columns;
     tile->column_count = columns_of(work, panel);
     tile->b_step = packed_row_bytes(tile->column_count);
     tile->b_follows_runs = false;
-    if (packs_panel(work, panel)) {
+    bool packs_now = is_first_tile && is_packed_by_first_tile(work, panel);
+    tile->packed = packs_now ? packed_panel(work, block, panel, memory) : NULL;
+    if (packs_panel(work, panel) && !packs_now) {
         tile->b = packed_panel(work, block, panel, memory);
     } else if (contract->b_source == NNC_B_PACKED) {
         tile->b = prepacked_panel(work, block, panel);
@@ -113,8 +128,10 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         tile.prefetches =
             paced_prefetcher(&memory->prefetches, now->panels.count * now->steps);
         for (int64_t panel = now->panels.first; panel < end_of(now->panels); panel++) {
-            select_panel(&tile, work, now, panel, memory);
-            if (HAS_CODES(contract) && !packs_panel(work, panel))
+            select_panel(&tile, work, now, panel, row_tile == 0, memory);
+            if (tile.packed)
+                packing_product(&tile);
+            else if (HAS_CODES(contract) && !packs_panel(work, panel))
                 multiply_by_codes(&tile, (code_panel[]){codes_of(work, now, panel)}, now->depth);
             else
                 choose_microkernel(contract->kind, tile.row_count, tile.column_count)(&tile);
@@ -122,6 +139,8 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         }
         if (is_last && contract->activation.kind == NNC_BY_FORMULA)
             activate(contract, &tile, columns);
+        if (row_tile == 0 && packs_blocks(contract) && now->run_count > 1)
+            tile.runs_end = tile.runs + merge_runs(memory->runs, now->run_count, tile.a_step);
     }
 }
 

@@ -47,6 +47,14 @@ INLINE bool packs_panel(const partition *work, int64_t panel) {
            columns_of(work, panel) % LANES != 0;
 }
 
+// Returns true if this panel is packed by the microkernel of the task's first rows.
+INLINE bool is_packed_by_first_tile(const partition *work, int64_t panel) {
+    const nnc_contract *contract = work->contract;
+    return contract->b_source == NNC_B_BLOCKS && contract->kind == NNC_OUTER &&
+           contract->b_dtype == REAL_DTYPE && contract->columns.strides[B] == REAL_BYTES &&
+           columns_of(work, panel) == PANEL_COLUMNS;
+}
+
 INLINE char *packed_panel(const partition *work, const block *block, int64_t panel,
                           workspace *memory) {
     int64_t slot = packs_blocks(work->contract) ? panel - block->panels.first : 0;
@@ -70,5 +78,5 @@ INLINE code_panel codes_of(const partition *work, const block *block, int64_t pa
 
 #define pack_block VARIANT(pack_block)
 
-// Packs those of the block's panels that need it, and may then merge its runs.
-void pack_block(const partition *work, block *block, workspace *memory);
+// Packs those of the block's panels that must be packed before the first microkernel runs.
+void pack_block(const partition *work, const block *block, workspace *memory);

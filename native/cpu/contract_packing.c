@@ -3,19 +3,6 @@
 #include "cpu/contract_block.h"
 #include "cpu/tile.h"
 
-// Merges runs that continue each other in A, and returns how many are left. B's offsets no longer
-// matter once it is packed.
-static int64_t merge_runs(depth_run *runs, int64_t count, int64_t a_step) {
-    depth_run *last = runs;
-    for (const depth_run *run = runs + 1; run < runs + count; run++) {
-        if (run->a_offset == last->a_offset + last->length * a_step)
-            last->length += run->length;
-        else
-            *++last = *run;
-    }
-    return last + 1 - runs;
-}
-
 // 16-bit floats come in rows of adjacent elements.
 static void pack_rows(plain_tile to, strided_tile from, int64_t rows, int64_t columns) {
     if (!is_half(from.dtype)) return load_tile(to, &from, rows, columns);
@@ -40,10 +27,10 @@ static void decode_block(const partition *work, const block *block, workspace *m
     }
 }
 
-void pack_block(const partition *work, block *block, workspace *memory) {
+void pack_block(const partition *work, const block *block, workspace *memory) {
     const nnc_contract *contract = work->contract;
     int64_t last = end_of(block->panels) - 1, last_columns = columns_of(work, last);
-    if (!packs_panel(work, last) || block->steps == 0) return;
+    if (!packs_panel(work, last) || is_packed_by_first_tile(work, last)) return;
     if (HAS_CODES(contract)) return decode_block(work, block, memory);
     if (contract->b_source == NNC_B_PACKED) return widen_prepacked(work, block, memory);
     // Stale lanes could be subnormal, which would slow the arithmetic.
@@ -51,13 +38,14 @@ void pack_block(const partition *work, block *block, workspace *memory) {
         memset(packed_panel(work, block, last, memory), 0,
                block->steps * packed_row_bytes(last_columns));
 
+    int64_t first = block->panels.first;
+    if (!packs_panel(work, first) || is_packed_by_first_tile(work, first)) first = last;
     int64_t step = contract->depth.axes[0].strides[B], across = contract->columns.strides[B];
     // Where B's rows are dense, a few at a time are read across all the panels.
     int64_t band = across == stored_bytes(contract->b_dtype) ? 8 : block->depth.count, done = 0;
     for (const depth_run *run = memory->runs; run < memory->runs + block->run_count; run++) {
         for (int64_t k = 0; k < run->length; k += band) {
-            for (int64_t panel = block->panels.first; panel <= last; panel++) {
-                if (!packs_panel(work, panel)) continue;
+            for (int64_t panel = first; panel <= last; panel++) {
                 int64_t columns = columns_of(work, panel), row_bytes = packed_row_bytes(columns);
                 const char *from =
                     block->b + run->b_offset + k * step + panel * PANEL_COLUMNS * across;
@@ -70,7 +58,4 @@ void pack_block(const partition *work, block *block, workspace *memory) {
         }
         done += run->length;
     }
-    if (packs_blocks(contract))
-        block->run_count =
-            merge_runs(memory->runs, block->run_count, contract->depth.axes[0].strides[A]);
 }

@@ -24,6 +24,37 @@ INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const
         }
 }
 
+// `outer_product` for a whole panel that is not packed yet, bit for bit. It stores each row of B as
+// it reads it, so that the packing hides behind the arithmetic.
+void packing_product(const register_tile *tile) {
+    const int rows = TILE_ROWS, vectors = TILE_VECTORS;
+    prefetch_outputs(reread(tile), rows, vectors);
+    sums sum;
+    const char *a[TILE_ROWS];
+    EACH_ROW
+        EACH_VECTOR sum[r][v] = splat(0);
+    EACH_ROW a[r] = tile->rows[r].a;
+
+    char *packed = tile->packed;
+    int64_t a_step = tile->a_step, b_step = tile->b_step;
+    for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
+        const char *b = tile->b + run->b_offset, *end = packed + run->length * PANEL_BYTES;
+        for (int64_t k = run->a_offset; packed < end; k += a_step, packed += PANEL_BYTES) {
+            __asm__("" : "+r"(k));
+            prefetch_lines(b + STEPS_AHEAD * b_step + CACHE_LINE - 1, vectors);
+            vec b_row[TILE_VECTORS];
+            EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+            EACH_VECTOR store(packed + v * VECTOR_BYTES, b_row[v]);
+            EACH_ROW {
+                vec factor = splat(*(const real *)(a[r] + k));
+                EACH_VECTOR sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
+            }
+            b += b_step;
+        }
+    }
+    apply_epilogue(reread(tile), sum, rows, vectors);
+}
+
 // The outer-product microkernel, whose vectors run along the columns of B. If `lanewise`, A has
 // columns too, and is loaded instead of broadcast.
 INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool lanewise) {
@@ -133,12 +164,15 @@ INLINE void few_rows_product(const register_tile *tile, int rows, nnc_dtype dtyp
 
 INLINE void add_rows(vec *totals, const vec *factors, const char *const *rows, int count,
                      int64_t whole, int64_t tail, nnc_dtype dtype) {
+    enum { BYTES_AHEAD = 512 };
     for (int64_t v = 0; v < whole; v++) {
         vec total = totals[v];
         UNROLLED
-            for (int s = 0; s < count; s++)
+            for (int s = 0; s < count; s++) {
+                __builtin_prefetch(rows[s] + v * LANES * stored_bytes(dtype) + BYTES_AHEAD);
                 total =
                     multiply_add(factors[s], load_stored(rows[s], v * LANES, LANES, dtype), total);
+            }
         totals[v] = total;
     }
     for (int s = 0; tail && s < count; s++)
@@ -195,6 +229,9 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
     sums sum;
     EACH_ROW
         EACH_VECTOR sum[r][v] = splat(0);
+    // A single row is bound by reading B, whose columns are streams too short for the hardware to
+    // prefetch. So each load prefetches the same place in the next tile.
+    int64_t ahead = vectors * tile->b_column_stride;
     for (const depth_run *run = tile->runs; run < tile->runs_end; run++) {
         const char *a[TILE_ROWS], *b[TILE_VECTORS];
         EACH_ROW a[r] = tile->rows[r].a + run->a_offset;
@@ -202,8 +239,10 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
             b[v] =
                 tile->b + run->b_offset + min64(v, tile->column_count - 1) * tile->b_column_stride;
         int64_t k = 0;
-        for (; k + LANES <= run->length; k += LANES)
+        for (; k + LANES <= run->length; k += LANES) {
+            if (rows == 1) EACH_VECTOR __builtin_prefetch(b[v] + k * stored_bytes(dtype) + ahead);
             inner_product_step(sum, a, b, rows, vectors, k, LANES, dtype);
+        }
         if (k < run->length)
             inner_product_step(sum, a, b, rows, vectors, k, run->length - k, dtype);
     }

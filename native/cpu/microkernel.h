@@ -31,6 +31,7 @@ typedef struct {
     int64_t a_offset;       // from the rows' pointers
     int64_t a_step, b_step; // in bytes, along a run
     const char *b;
+    char *packed;            // where packing_product leaves a packed copy of B
     bool b_follows_runs;     // if false, B is packed and the runs lie end to end in it
     int64_t b_column_stride; // of an inner product
     nnc_dtype b_dtype;       // the outer-product microkernel ignores this, and reads only `real`s
@@ -51,3 +52,7 @@ typedef void microkernel(const register_tile *tile);
 #define choose_microkernel VARIANT(choose_microkernel)
 
 microkernel *choose_microkernel(nnc_microkernel_kind kind, int64_t rows, int64_t columns);
+
+#define packing_product VARIANT(packing_product)
+
+microkernel packing_product;
