@@ -155,7 +155,7 @@ INLINE void few_rows_product(const register_tile *tile, int rows, nnc_dtype dtyp
         for (; b < end; k += a_step, b += b_step, ahead += ahead_step) {
             UNROLLED
                 for (int line = 0; line < b_step; line += CACHE_LINE)
-                    __builtin_prefetch((const void *)(ahead + line), 0, 2);
+                    __builtin_prefetch((const void *)(ahead + line));
             outer_product_step(sum, a, &k, b, rows, vectors, false, LANES, dtype);
         }
     }
