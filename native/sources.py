@@ -24,6 +24,7 @@ _COMPUTE_TYPES = {
     "gather": ("i64",),
     "batch_norm": ("f64",),
     "scatter": ("f64",),
+    "suppression": ("f64",),
 }
 
 

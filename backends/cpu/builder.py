@@ -19,6 +19,7 @@ from nnc.backends.cpu import (
 from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import FusesAttention
 from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
+from nnc.backends.region import Region
 
 
 class CpuBuilder(Primitives, FusesAttention):
@@ -40,6 +41,14 @@ class CpuBuilder(Primitives, FusesAttention):
 
     def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
         reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
+
+    def emit_suppression(
+        self, indices: Region, boxes: Region, order: Region, threshold: float
+    ) -> None:
+        lists, length, _ = order.shape
+        fields = {"items": (lists, 1), "length": length, "threshold": threshold}
+        operands = boxes, order, indices, self.like(boxes)
+        self.launch("suppress", boxes.dtype, "nnc_suppression", fields, *operands)
 
     emit_contract = contraction.emit
     emit_linear_gradients = linear_gradients.emit

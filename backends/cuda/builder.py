@@ -10,7 +10,7 @@ import numpy as np
 from nnc.backends.axes import axes_of, ceil_div, coalesce, count, loop_nest, scatter_fields
 from nnc.backends.builder import Step
 from nnc.backends.callbacks import emit_python
-from nnc.backends.cuda import attention, contraction, maps, reduction, runtime
+from nnc.backends.cuda import attention, contraction, maps, reduction, runtime, suppression
 from nnc.backends.libraries import SharedLibrary
 from nnc.backends.lowering.attention import FusesAttention
 from nnc.backends.lowering.primitives import Epilogue, Primitives, Reduction
@@ -105,6 +105,7 @@ class CudaBuilder(Primitives, FusesAttention):
     emit_attention = attention.emit
     emit_attention_gradients = attention.emit_gradients
     emit_contract = contraction.emit
+    emit_suppression = suppression.emit
 
     def emit_gather(
         self, y: Region, x: Region, indices: Region, rows: int, row_stride: int

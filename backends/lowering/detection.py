@@ -8,10 +8,8 @@ from nnc.backends.lowering.registry import lowerings
 from nnc.backends.lowering.sorting import argsort
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
-from nnc.native import lib
 
 INDEX = DType.INT64
-GROUP = lib.NNC_NMS_GROUP
 
 
 def _as_lists(region: Region, indices: Region) -> Region:
@@ -29,26 +27,6 @@ def _gather_rows(builder: Primitives, rows: Region, source: Region, indices: Reg
         builder.emit_gather(rows, padded[:, :1], indices, length + 1, fields)
 
 
-def _suppress(builder: Primitives, boxes: Region, order: Region, threshold: float) -> Region:
-    """Runs greedy suppression on boxes in score order, `GROUP` at a time. Returns those kept."""
-    lists, length, _ = order.shape
-    ranked, kept = (builder.scratch(boxes.shape, WIDE) for _ in range(2))
-    _gather_rows(builder, ranked, boxes, order)
-    indices, latest = builder.filled(order.shape, INDEX, -1), builder.scratch((lists, 2), INDEX)
-    rivals, dropped = builder.like(order), builder.like(order, DType.UINT8)
-    operands = (ranked, rivals, dropped, order, indices, kept, latest)
-
-    def launch(kernel: str, first: int, count: int) -> None:
-        fields = {"length": length, "first": first, "threshold": threshold}
-        builder.for_each(kernel, WIDE, "nnc_suppression", fields, count, GROUP, *operands)
-
-    launch("nms_overlap_masks", 0, order.size)
-    for first in range(0, length, GROUP):
-        launch("nms_select_group", first, lists)
-        launch("drop_later_boxes", first, lists * max(length - first - GROUP, 0))
-    return indices
-
-
 @lowerings.forward(cmd.nms)
 def _nms(
     builder: Primitives,
@@ -63,7 +41,9 @@ def _nms(
         return
     boxes, scores = _as_lists(boxes, indices), _as_lists(scores, indices)
     order = argsort(builder, scores[..., 0], scores.shape[1])[..., None]
-    chosen = _suppress(builder, boxes, order, command.iou_threshold)
+    ranked, chosen = builder.scratch(boxes.shape, WIDE), builder.filled(order.shape, INDEX, -1)
+    _gather_rows(builder, ranked, boxes, order)
+    builder.emit_suppression(chosen, ranked, order, command.iou_threshold)
     builder.copy(_as_lists(indices, indices), chosen)
     for rows, source in ((kept_boxes, boxes), (kept_scores, scores)):
         if rows:

@@ -467,6 +467,16 @@ class Primitives(Builder):
         """
         raise NotImplementedError
 
+    def emit_suppression(
+        self, indices: Region, boxes: Region, order: Region, threshold: float
+    ) -> None:
+        """Greedy non-maximum suppression of float64 boxes that are sorted by score.
+
+        All three are dense [list, box, field]. Each list of `indices` starts with the entries of
+        `order` for the boxes that are kept, and its other entries stay as they are.
+        """
+        raise NotImplementedError
+
 
 def _copy(builder: Primitives, source: Region, target: Region) -> None:
     builder.copy(target, source)

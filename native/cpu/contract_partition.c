@@ -99,6 +99,20 @@ static void partition_for_threads(partition *work) {
     }
 }
 
+// A few panels seldom divide evenly among the threads, least of all if the last one is narrow. If
+// there are rows enough to pay for reading the weights twice, the threads share each panel.
+static void even_out_panels(partition *work) {
+    enum { FEW_TASKS_PER_THREAD = 4, LEAST_ROWS = 2 * TILE_ROWS };
+    const nnc_contract *contract = work->contract;
+    int64_t threads = nnc_thread_count(), columns = contract->columns.size;
+    int64_t tasks = contract->batch.count * work->column_blocks;
+    bool is_even = tasks % threads == 0 && columns % (work->column_blocks * PANEL_COLUMNS) == 0;
+    if (threads > 1 && work->row_blocks == 1 && tasks < FEW_TASKS_PER_THREAD * threads &&
+        tasks > 1 && !is_even && contract->b_source == NNC_B_PACKED &&
+        contract->rows.count >= 2 * LEAST_ROWS)
+        work->row_blocks = 2;
+}
+
 static int64_t panel_width(const nnc_contract *contract) {
     if (contract->kind == NNC_INNER) return INNER_COLUMNS;
     if (contract->kind != NNC_GEMV) return PANEL_COLUMNS;
@@ -119,6 +133,6 @@ partition partition_product(const nnc_contract *contract, char *const *operands)
     if (contract->b_source == NNC_B_BLOCKS)
         partition_evenly(&work);
     else if (!partition_into_bands(&work))
-        partition_for_threads(&work);
+        partition_for_threads(&work), even_out_panels(&work);
     return work;
 }

@@ -19,6 +19,10 @@ namespace VARIANT(items) {
 
 #include "shared/item_kernels.h"
 
+#ifdef NNC_REAL_F64
+#include "cuda/suppression.cuh"
+#endif
+
 struct key {
     uint64_t words[2];
 };

@@ -55,7 +55,7 @@ typedef struct {
     int64_t height, width;
 } nnc_tiled_planes;
 
-// detection_kernels.h
+// cuda/suppression.cuh, and cpu/suppression.c, whose items are whole lists
 
 // Boxes are decided in groups of 64, so that a bit mask of a group fits one word.
 enum { NNC_NMS_GROUP = 64 };

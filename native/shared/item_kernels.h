@@ -28,7 +28,6 @@ INLINE bool is_not_a_number(real x) {
 
 #ifndef NNC_REAL_I64
 #include "shared/compression_kernels.h"
-#include "shared/detection_kernels.h"
 #include "shared/fourier_kernels.h"
 #include "shared/grid_kernels.h"
 #include "shared/histogram_kernels.h"

@@ -71,7 +71,25 @@ ITEM_KERNEL(cumulative_sum, nnc_scan) {
     run_scan(arguments, operands, item, totals);
 }
 
-ITEM_KERNEL(scatter_along_axis, nnc_scan) { run_scan(arguments, operands, item, NULL); }
+// Where one index serves a whole row of adjacent elements, replacing that row is a plain copy.
+INLINE void replace_rows(const nnc_scan *scan, char *const *operands, int64_t item, int64_t size) {
+    int64_t at[SCAN_OPERANDS], width = locate_lines(scan, item, at);
+    for (int64_t step = 0; step < scan->along.size; step++) {
+        int64_t offset = *(const int64_t *)(operands[SCAN_OFFSETS] + at[SCAN_OFFSETS]);
+        memcpy(operands[SCAN_TARGET] + at[SCAN_TARGET] + offset * size,
+               operands[SCAN_SOURCE] + at[SCAN_SOURCE], width * size);
+        for (int i = 0; i < SCAN_OPERANDS; i++) at[i] += scan->along.strides[i];
+    }
+}
+
+ITEM_KERNEL(scatter_along_axis, nnc_scan) {
+    const int64_t *across = arguments->across.strides, size = size_of_dtype(arguments->dtype);
+    if (arguments->update == NNC_REPLACE && across[SCAN_OFFSETS] == 0 &&
+        across[SCAN_TARGET] == size && across[SCAN_SOURCE] == size)
+        replace_rows(arguments, operands, item, size);
+    else
+        run_scan(arguments, operands, item, NULL);
+}
 
 typedef real scan_step(real total, real value, real factor);
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -88,7 +89,11 @@ class Reshape(View):
         return shapes.reshaped(source.shape, dims.substitute(self.shape, sizes))
 
     def apply(self, source: Layout, sizes: Sizes) -> tuple[Layout, int] | None:
-        layout = source.reshape(shapes.concrete(self.shape_of(source.spec, sizes)))
+        shape = dims.substitute(self.shape, sizes)
+        # This runs for every new size, so the usual case goes without the general checks.
+        if not (0 < math.prod(shape) == source.size and min(shape, default=1) > 0):
+            shape = shapes.concrete(shapes.reshaped(source.shape, shape))
+        layout = source.reshape(shape)
         return layout and (layout, 0)
 
     def is_identity(self, x: Spec) -> bool:

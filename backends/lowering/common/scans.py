@@ -20,7 +20,9 @@ def scan(builder: Primitives, kernel: str, axis: int, *operands: Region, **field
     across, *outer = coalesce(axes_of(firsts[1].shape, firsts), by=1) or [single(len(operands))]
     along = [region.strides[axis] * region.dtype.itemsize for region in whole]
     are_neighbours = source.shape[axis] == 1 or abs(across.strides[1]) < abs(along[1])
-    run = min(builder.run_length, lib.NNC_SCAN_LINES) if are_neighbours else 1
+    # A scatter keeps no total for each line, so it can take as many as the device likes.
+    most = builder.run_length if "update" in fields else lib.NNC_SCAN_LINES
+    run = min(builder.run_length, most) if are_neighbours else 1
     starts = [across.tiles(run), *outer]
     fields |= {
         "along": (source.shape[axis], along),
