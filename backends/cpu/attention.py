@@ -92,17 +92,21 @@ def emit_gradients(
         smaller(WANTED_TASKS // (batch * key_heads), group * queries // QUERIES_PER_SPLIT), 1
     )
     dq, *summed = gradients
+    runs = ceil_div(max(job.k.shape[-1], job.v.shape[-1]), panel)
+    if splits == 1 and (1 + runs) * keys * panel * real.itemsize <= lib.NNC_ATTENTION_WEIGHT_BYTES:
+        _emit_flash(builder, "flash_attention_gradient", dq, job, [dy, *summed])
+        return True
     tasks = (batch, key_heads, splits)
     sums = [
         x and builder.scratch((*tasks, ceil_div(x.shape[-1], panel), keys, panel), real)
         for x in summed
     ]
-    _emit_flash(builder, "flash_attention_gradient", dq, job, dy, sums, splits)
-    for gradient, runs in zip(summed, sums, strict=True):
-        if gradient and runs:
+    _emit_flash(builder, "flash_attention_gradient", dq, job, [dy], sums, splits)
+    for gradient, partial in zip(summed, sums, strict=True):
+        if gradient and partial:
             for run, first in enumerate(range(0, gradient.shape[-1], panel)):
                 target = gradient[..., first : first + panel]
-                terms = runs[:, :, :, run, :, : target.shape[-1]]
+                terms = partial[:, :, :, run, :, : target.shape[-1]]
                 if splits > 1:
                     builder.reduce("sum", target, terms)
                 else:
@@ -115,17 +119,19 @@ def _emit_flash(
     kernel: str,
     y: Region | None,
     job: Attention,
-    dy: Region | None = None,
+    others: Sequence[Region | None] = (),
     sums: Sequence[Region | None] = (),
     splits: int = 1,
 ) -> None:
-    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.keep, job.bias, dy)
+    """The gradient's `others` are dy, and then dk and dv unless it has partial `sums` for those."""
+    real, operands = job.k.dtype, (y, job.q, job.k, job.v, job.keep, job.bias, *others)
     panel = min(job.q.shape[3], builder.library.panel_columns(real))
     multiplications = panel * max(job.k.shape[3], 1) * (job.k.shape[4] + job.v.shape[4])
     fields = {
         **_fields(job, operands, head_axes=3),
         "panels_per_task": max(MIN_TASK_WORK // multiplications, 1),
         "query_splits": splits,
+        "sums_in_scratch": bool(sums),
     }
     builder.launch(kernel, real, "nnc_attention", fields, *operands, *sums)
 

@@ -21,16 +21,17 @@ typedef struct {
 } nnc_head;
 
 // Operands: y, q, k, v, and an optional keep and bias. k and v have the compute type. The gradient
-// kernel takes an optional dq in place of y, and three more operands: dy, and optional partial sums
-// for dk and dv. The decode kernel takes a null dy, and then scratch memory.
+// kernel takes an optional dq in place of y, and three more operands: dy, and an optional dk and
+// dv. The decode kernel takes a null dy, and then scratch memory.
 typedef struct {
     nnc_loop_nest heads; // query heads, or for the decode kernel key heads
-    nnc_head operands[7];
+    nnc_head operands[9];
     int64_t queries, keys, key_features, value_features;
     int64_t causal_offset; // query i sees no key beyond i + causal_offset
     int64_t panels_per_task;
     int64_t group;        // the query heads that share a key head
     int64_t query_splits; // for the gradients: tasks per key head
+    bool sums_in_scratch; // for the gradients: dk and dv are each task's partial sums
     int64_t split_keys;   // for the decode kernel: keys per task
     double factor;
     double fill; // replaces the scores that are not kept

@@ -59,17 +59,18 @@ static inline void list_rows(const partition *work, const iterator *batch, range
     iterator at;
     seek(&at, loops, OPERANDS, chosen.first);
     for (int64_t r = 0; r < chosen.count; advance(&at, loops, OPERANDS)) {
-        uintptr_t places[OPERANDS];
-        for (int i = 0; i < OPERANDS; i++)
-            places[i] = (uintptr_t)operand_at(work, batch, i) + at.offset[i];
+        // A row's pointers advance together, as one vector.
+        typedef uintptr_t pointers __attribute__((vector_size(sizeof(row_pointers)), aligned(8)));
+        pointers places, steps;
+        UNROLLED
+            for (int i = 0; i < OPERANDS - 1; i++) {
+                int operand = i < B ? i : i + 1;
+                places[i] = (uintptr_t)operand_at(work, batch, operand) + at.offset[operand];
+                steps[i] = strides[operand];
+            }
         int64_t taken =
             loops->rank ? min64(chosen.count - r, loops->axes[0].size - at.index[0]) : 1;
-        for (int64_t end = r + taken; r < end; r++) {
-            rows[r] = (row_pointers){(char *)places[C],
-                                     (char *)places[A],
-                                     {(char *)places[ADDENDS], (char *)places[ADDENDS + 1]}};
-            for (int i = 0; i < OPERANDS; i++) places[i] += strides[i];
-        }
+        for (int64_t end = r + taken; r < end; r++, places += steps) *(pointers *)&rows[r] = places;
         if (loops->rank) at.index[0] += taken - 1;
         for (int i = 0; i < OPERANDS; i++) at.offset[i] += (taken - 1) * strides[i];
     }

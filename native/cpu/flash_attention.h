@@ -9,6 +9,8 @@
 #include "cpu/ranges.h"
 #include "cpu/tile_epilogue.h"
 
+// Only the gradient has the last two operands.
+enum { DK = OPERANDS, DV, PANEL_OPERANDS };
 // The scores of this many keys fit the first-level cache, beside the queries.
 enum { KEY_BLOCK = 64 };
 
@@ -23,7 +25,7 @@ typedef struct {
 // Neighbouring queries of one head.
 typedef struct {
     const nnc_attention *attention;
-    char *operands[OPERANDS];
+    char *operands[PANEL_OPERANDS];
     int64_t first_query, queries, vectors;
     staging *memory;
 } panel;
@@ -73,12 +75,15 @@ typedef struct {
     int64_t stride, count, bytes;
 } upcoming;
 
-static inline upcoming upcoming_rows(const panel *panel, int operand, range rows) {
-    const nnc_attention *attention = panel->attention;
+static inline upcoming upcoming_rows(const panel *panel, int operand, range rows, int64_t features) {
     strided_tile block = tile_at(panel, operand, rows.first, 0);
-    int64_t features = operand == K ? attention->key_features : attention->value_features;
-    return (upcoming){(uintptr_t)block.data, block.row_stride,
-                      block.column_stride == REAL_BYTES ? rows.count : 0, features * REAL_BYTES};
+    bool has_dense_rows = panel->operands[operand] && block.column_stride == REAL_BYTES;
+    return (upcoming){(uintptr_t)block.data, block.row_stride, has_dense_rows ? rows.count : 0,
+                      features * REAL_BYTES};
+}
+
+static inline range queries_of(const panel *panel) {
+    return (range){panel->first_query, panel->queries};
 }
 
 // The keys of the block from `first` on, among the first `end`. There may be none.
@@ -236,9 +241,9 @@ static inline panel panel_at(const kernel_call *call, int64_t index, staging *st
     const nnc_attention *attention = call->arguments;
     int64_t per_head = ceil_div(attention->queries, PANEL_COLUMNS);
     iterator head;
-    seek(&head, &attention->heads, OPERANDS, index / per_head);
+    seek(&head, &attention->heads, PANEL_OPERANDS, index / per_head);
     panel panel = {.attention = attention, .memory = staging};
-    for (int i = 0; i < OPERANDS; i++)
+    for (int i = 0; i < PANEL_OPERANDS; i++)
         panel.operands[i] = call->operands[i] ? call->operands[i] + head.offset[i] : NULL;
     // Panels are of nearly equal width, since a very narrow one would leave the multipliers idle.
     range vectors = split_evenly((range){0, ceil_div(attention->queries, LANES)}, per_head,

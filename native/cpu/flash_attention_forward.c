@@ -132,11 +132,13 @@ static void attend_band(const kernel_call *call, range panels, workspace *memory
         for (int64_t i = 0; i < panels.count; i++) {
             const panel *panel = &band[i].panel;
             range share = split_evenly(next, panels.count, i);
-            upcoming rows[] = {upcoming_rows(panel, V, share), upcoming_rows(panel, K, share)};
+            upcoming rows[] = {upcoming_rows(panel, V, share, attention->value_features),
+                               upcoming_rows(panel, K, share, attention->key_features)};
             // Nothing has prefetched the very first values. After the last keys, y is next.
-            if (first == 0 && i == 0) rows[0] = upcoming_rows(panel, V, key_block(0, end));
+            if (first == 0 && i == 0)
+                rows[0] = upcoming_rows(panel, V, key_block(0, end), attention->value_features);
             if (next.count == 0)
-                rows[1] = upcoming_rows(panel, Y, (range){panel->first_query, panel->queries});
+                rows[1] = upcoming_rows(panel, Y, queries_of(panel), attention->value_features);
             attend(&band[i], memory->scores, first, rows);
         }
     }

@@ -45,7 +45,8 @@ struct partition {
     step_function *take_step;
     int64_t step_count, panel_count;
     int64_t blocks; // for each direction, of either the sequences or the panels
-    int64_t step;   // the current one, if threads share the panels
+    // If threads share the panels: the current step, and the first direction that is being run.
+    int64_t step, direction;
     bool streams;   // set if a task's weights do not fit its core's cache
 };
 
@@ -316,26 +317,32 @@ static void panels_task(const void *job, int64_t task) {
     range own = split_evenly((range){0, work->panel_count}, work->blocks, task % work->blocks);
     // Counted from the end, so that the last panel, which may be narrow, is in a longer block.
     own.first = work->panel_count - end_of(own);
-    step_in_blocks(work, task / work->blocks, (range){0, work->layer->batch}, own, work->step);
+    step_in_blocks(work, work->direction + task / work->blocks, (range){0, work->layer->batch}, own,
+ work->step);
 }
 
 static void run_steps(partition *work) {
     const nnc_recurrence *layer = work->layer;
     work->panel_count = ceil_div(layer->hidden, PANEL_COLUMNS);
-    int64_t threads = ceil_div(nnc_thread_count(), layer->directions);
     int64_t weights = layer->gate_count * layer->hidden * layer->hidden;
     int64_t step_work = weights * (layer->batch + ROWS_PER_READ);
+    int64_t most_blocks = min64(work->panel_count, step_work / MIN_TASK_WORK);
+    // Pages fall unevenly on the cache's sets, so reading slows well before the cache is full.
+    bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes * 2 / 3;
+    // Large weights are shared among all threads, one direction after the other.
+    int64_t at_once = fits_cache || most_blocks < nnc_thread_count() ? layer->directions : 1;
+    int64_t threads = ceil_div(nnc_thread_count(), at_once);
     int64_t by_sequences = min64(threads, ceil_div(layer->batch, ROWS_PER_READ + 1));
-    int64_t by_panels = min64(min64(threads, work->panel_count), step_work / MIN_TASK_WORK);
-    bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes;
+    int64_t by_panels = min64(threads, most_blocks);
     if (by_panels > (fits_cache ? by_sequences : 1)) {
         work->blocks = by_panels;
         work->streams = weights * REAL_BYTES > by_panels * layer->cache_bytes;
-        for (; work->step < work->step_count; work->step++)
-            nnc_parallel_for(layer->directions * work->blocks, panels_task, work);
+        for (; work->direction < layer->directions; work->direction += at_once)
+            for (work->step = 0; work->step < work->step_count; work->step++)
+                nnc_parallel_for(at_once * work->blocks, panels_task, work);
     } else {
         work->blocks = by_sequences;
-        work->streams = !fits_cache;
+        work->streams = weights * REAL_BYTES > layer->cache_bytes;
         nnc_parallel_for(layer->directions * work->blocks, sequences_task, work);
     }
 }

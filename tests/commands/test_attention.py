@@ -20,7 +20,7 @@ def normal(*shapes):
 @pytest.mark.native
 @pytest.mark.one_isa
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(("shortest", "features"), [(512, 64), (1024, 320)], ids=["fused", "wide"])
+@pytest.mark.parametrize(("shortest", "features"), [(256, 64), (1024, 320)], ids=["fused", "wide"])
 def test_memory_is_linear_in_the_length(backward, shortest, features, target):
     command, backend = attention(is_causal=True), find_backend(target.backend, target.device)
 
