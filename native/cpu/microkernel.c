@@ -101,7 +101,8 @@ INLINE bool is_dense(const register_tile *tile) {
            tile->prefetches.pace * DENSE_STEPS_PER_PREFETCH <= 1 << PACE_BITS;
 }
 
-// `outer_product` for a dense tile, bit for bit.
+// `outer_product` for a dense tile, bit for bit. A single row, as in a recurrent layer, is bound by
+// its loads, and so prefetches nothing.
 INLINE void dense_product(const register_tile *tile, int rows) {
     const int vectors = TILE_VECTORS;
     prefetch_outputs(reread(tile), rows, vectors);
@@ -118,7 +119,7 @@ INLINE void dense_product(const register_tile *tile, int rows) {
         __asm__("" : "+r"(k));
         UNROLLED
             for (int step = 0; step < DENSE_STEPS; step++, k += REAL_BYTES, b += PANEL_BYTES) {
-                if (step % DENSE_STEPS_PER_PREFETCH == 0) prefetch_next(&prefetches);
+                if (rows > 1 && step % DENSE_STEPS_PER_PREFETCH == 0) prefetch_next(&prefetches);
                 vec b_row[TILE_VECTORS];
                 EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
                 EACH_ROW {
@@ -129,6 +130,8 @@ INLINE void dense_product(const register_tile *tile, int rows) {
     } while (k < end);
     apply_epilogue(reread(tile), sum, rows, vectors);
 }
+
+static __attribute__((noinline)) void dense_1(const register_tile *tile) { dense_product(tile, 1); }
 
 static __attribute__((noinline)) void dense_5(const register_tile *tile) { dense_product(tile, 5); }
 
@@ -258,8 +261,8 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
 // tables.
 #define DEFINE_TILE(name, rows, vectors, lanewise)                                                 \
     static void name##_##rows##x##vectors(const register_tile *tile) {                             \
-        if (rows >= 5 && vectors == TILE_VECTORS && !lanewise && is_dense(tile))                   \
-            (rows == 5 ? dense_5 : dense_6)(tile);                                                 \
+        if ((rows == 1 || rows >= 5) && vectors == TILE_VECTORS && !lanewise && is_dense(tile))                   \
+            (rows == 1 ? dense_1 : rows == 5 ? dense_5 : dense_6)(tile);                                                 \
         else if (vectors <= TILE_VECTORS)                                                          \
             outer_product(tile, rows, vectors, lanewise);                                          \
     }
