@@ -18,7 +18,8 @@ _COMPUTE_TYPES = {
     **dict.fromkeys(("winograd", "winograd_forward", "winograd_gradient"), ("f32",)),
     **dict.fromkeys(("decoding", "code_packing", "code_images", "dynamic_quantization"), ("f32",)),
     **dict.fromkeys(("dot_products", "integer_microkernel"), ("f32",)),
-    **dict.fromkeys(("strip", "strip_products", "depthwise_expansion"), ("f32",)),
+    **dict.fromkeys(("strip", "strip_products"), ("f32",)),
+    **dict.fromkeys(("depthwise_rows", "depthwise_expansion"), ("f32",)),
     "bfloat16_microkernel": (),  # only FEATURES have it
     **dict.fromkeys(("fusion", "multi_tensor", "gemv", "attention_rows", "decode"), ("f32",)),
     "gather": ("i64",),

@@ -56,6 +56,7 @@ class CpuBuilder(Primitives, FusesAttention):
     emit_winograd = winograd.emit
     emit_winograd_gradient = winograd.emit_gradient
     emit_depthwise = depthwise.emit
+    emit_grouped = depthwise.emit_grouped
     emit_expanded_depthwise = depthwise.emit_expanded
     emit_depthwise_gradient = depthwise.emit_gradient
     emit_attention = attention.emit

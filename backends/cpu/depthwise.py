@@ -1,4 +1,4 @@
-"""Plans depthwise convolutions of one and two dimensions."""
+"""Plans convolutions of one and two dimensions that are depthwise, or in small groups."""
 
 from __future__ import annotations
 
@@ -74,7 +74,30 @@ class _Axis(NamedTuple):
 def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
     if not (fields := kernel_fields(job)):
         return False
-    real, y = compute_dtype(job.y.dtype), job.y
+    w = builder.converted(job.w, compute_dtype(job.y.dtype), (*range(1, job.w.rank), 0))
+    _launch(builder, job, w, fields, epilogue)
+    return True
+
+
+def emit_grouped(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
+    (groups, group, _, *kernel), across = job.w.shape, job.slides[-1]
+    real, cell = compute_dtype(job.y.dtype), lib.NNC_CELL_CHANNELS
+    has_row_kernel = across.kernel == 3 and across.dilation == 1 and across.stride <= 2
+    if not (has_row_kernel and real is DType.FLOAT32 and cell % group == groups * group % cell == 0):
+        return False
+    if not (fields := kernel_fields(job._replace(w=job.w[:, 0]))):
+        return False
+    # The axes are [cell, group of the cell, output, input, row, column].
+    cells = job.w.reshape((groups * group // cell, cell // group, group, group, *(1, *kernel)[-2:]))
+    w = builder.converted(cells, real, (0, 4, 3, 5, 1, 2))
+    _launch(builder, job, w, {**fields, "group": group}, epilogue)
+    return True
+
+
+def _launch(
+    builder: Primitives, job: Depthwise, w: Region, fields: dict[str, Any], epilogue: Epilogue
+) -> None:
+    real, y = w.dtype, job.y
     addends, bias = [addend.broadcast_to(y.shape) for addend in epilogue.addends], None
     if addends and _is_per_channel(addends[0]):
         first = addends.pop(0)
@@ -84,11 +107,9 @@ def emit(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> bool:
         fields |= kernel_fields(job)
     else:
         fields["activation"] = activation_fields(builder, epilogue.activation, real)
-    w = builder.converted(job.w, real, (*range(1, job.w.rank), 0))
     builder.launch("depthwise", real, "nnc_depthwise", fields, job.y, job.x, w, bias)
     if addends:
         builder.apply_epilogue(y, job.y, epilogue._replace(addends=tuple(addends)))
-    return True
 
 
 def emit_expanded(

@@ -431,6 +431,13 @@ class Primitives(Builder):
         """Emits a depthwise kernel, or returns False if the device has none for `job`."""
         return False
 
+    def emit_grouped(self, job: Depthwise, epilogue: Epilogue) -> bool:
+        """As `emit_depthwise` for a plain convolution in groups of as many inputs as outputs.
+
+        `job.w` is [group, output channel, input channel, *tap].
+        """
+        return False
+
     def emit_expanded_depthwise(
         self, job: Depthwise, expansion: Expansion, epilogue: Epilogue
     ) -> bool:

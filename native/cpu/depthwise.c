@@ -10,8 +10,10 @@
 // gradient stages x and dy in the same way and writes one partial sum for each block, which the
 // planner adds up.
 //
-// The usual windows have faster inner loops (depthwise_rows.h), and a task can compute its inputs
-// instead of reading them (depthwise_expansion.c).
+// The usual windows have faster inner loops (depthwise_rows.h). Those of three taps can read a
+// channels-last image without staging it, and also serve a convolution in small groups, whose
+// products would be too narrow for the GEMM driver. A task can compute its inputs instead of
+// reading them (depthwise_expansion.c).
 //
 // Quantised operands are decoded as they are staged, and encoded as they are stored. The commonest
 // quantised case stages nothing (sliding_window.h).
@@ -354,34 +356,77 @@ static void convolve_by_taps(const job *work, const block *at, cell *staged, wor
     move_outputs(work, at, memory->y, true);
 }
 
-// Computes and stores one cell of channels of a block, whose inputs and weights are staged.
-static void convolve_block(const job *work, const block *at, cell *staged, workspace *memory) {
+// Returns the kernel of depthwise_rows.h for a block, or null.
+static row_kernel *kernel_for(const job *work, const block *at, row_source source) {
     const nnc_depthwise_axis *height = &work->plan->height;
-    int64_t columns = at->across.outputs.count, line = at->across.inputs.count;
-    row_kernel *kernel = choose_row_kernel(&work->plan->width, columns);
-    if (!kernel || height->input_dilation > 1 || height->dilation < 0)
-        return convolve_by_taps(work, at, staged, memory);
+    if (REAL_DTYPE != NNC_FLOAT32 || height->input_dilation > 1 || height->dilation < 0) return NULL;
+    return choose_row_kernel(&work->plan->width, at->across.outputs.count, source);
+}
 
-    // Stale cells could be subnormal, which would slow the arithmetic. The next cell of channels
-    // may lie there, if there is an expansion.
-    if (!work->plan->expansion.depth) clear(staged + at->down.inputs.count * line, ROW_SLACK);
-    window_rows rows = {memory->y,
-                        staged,
-                        memory->w,
-                        &memory->bias,
-                        columns,
-                        height->taps,
-                        height->dilation * line};
+// Returns true if a kernel of depthwise_rows.h can load or store the block's cells in the image.
+INLINE bool has_whole_cells(const job *work, const block *at, int operand) {
+    return at->channels.count == NNC_CELL_CHANNELS &&
+           has_adjacent_reals(image_tile(work, at, operand, 0, 0));
+}
+
+// Takes a kernel down the rows of a block. `line` is the stride from one row of x to the next.
+static void convolve_by_rows(const job *work, const block *at, row_kernel *kernel, window_rows rows,
+                             int64_t line, workspace *memory) {
+    const nnc_depthwise *plan = work->plan;
+    const nnc_depthwise_axis *height = &plan->height;
+    bool stores_directly = has_whole_cells(work, at, Y) && plan->activation.kind != NNC_BY_FORMULA;
+    rows.bias = &memory->bias, rows.activation = stores_directly ? &plan->activation : NULL;
+    rows.count = at->across.outputs.count;
+    rows.y_step = stores_directly ? plan->width.y_stride : (int64_t)sizeof(cell);
+    rows.tap_rows = height->taps, rows.x_stride = height->dilation * line;
+    // The first rows take turns to prefetch the next cell's weights, which follow this one's.
+    int64_t share = height->taps * plan->group * CACHE_LINE, taps = plan->width.taps;
     block band = *at;
     range *outputs = &band.down.outputs;
-    outputs->count = min64(ceil_div(OUTPUTS_AT_ONCE, columns), outputs->count);
+    outputs->count = min64(ceil_div(OUTPUTS_AT_ONCE, rows.count), outputs->count);
     for (; outputs->count > 0; *outputs = range_after(*outputs, end_of(at->down.outputs))) {
-        for (int64_t r = 0; r < outputs->count; r++, rows.x += height->stride * line) {
-            rows.y = memory->y + r * columns;
+        for (int64_t r = outputs->first; r < end_of(*outputs); r++) {
+            rows.y = stores_directly ? image_tile(work, at, Y, r, at->across.outputs.first).data
+                                     : (char *)(memory->y + (r - outputs->first) * rows.count);
+            rows.ahead = (uintptr_t)rows.w + (taps + min64(r - at->down.outputs.first, taps - 1)) * share;
             kernel(&rows);
+            rows.x += height->stride * line, rows.row += height->stride;
         }
-        move_outputs(work, &band, memory->y, true);
+        if (!stores_directly) move_outputs(work, &band, memory->y, true);
     }
+}
+
+// Computes and stores one cell of channels of a block, whose inputs and weights are staged.
+static void convolve_staged(const job *work, const block *at, cell *staged, const cell *w,
+                            workspace *memory) {
+    row_kernel *kernel = kernel_for(work, at, work->plan->group ? GROUPED : STAGED);
+    if (!kernel) return convolve_by_taps(work, at, staged, memory);
+    // Stale cells could be subnormal, which would slow the arithmetic. The next cell of channels
+    // may lie there, if there is an expansion.
+    int64_t line = at->across.inputs.count;
+    if (!work->plan->expansion.depth) clear(staged + at->down.inputs.count * line, ROW_SLACK);
+    window_rows rows = {.x = (const char *)staged, .w = w, .group = work->plan->group};
+    convolve_by_rows(work, at, kernel, rows, line * sizeof(cell), memory);
+}
+
+// Computes a block straight from the image, or returns false if that does not suit it.
+static bool convolved_in_place(const job *work, const block *at, workspace *memory) {
+    const nnc_depthwise *plan = work->plan;
+    row_kernel *kernel = has_whole_cells(work, at, X) ? kernel_for(work, at, IN_PLACE) : NULL;
+    if (!kernel) return false;
+    int64_t row = at->down.inputs.first, column = at->across.inputs.first;
+    window_rows rows = {
+        .x = image_tile(work, at, X, row, column).data,
+        .w = memory->w,
+        .x_step = plan->width.x_stride,
+        .row = row,
+        .column = column,
+        .height = plan->height.inputs,
+        .width = plan->width.inputs,
+        .dilation = plan->height.dilation,
+    };
+    convolve_by_rows(work, at, kernel, rows, plan->height.x_stride, memory);
+    return true;
 }
 
 static void convolve_task(const void *argument, int64_t task) {
@@ -392,8 +437,21 @@ static void convolve_task(const void *argument, int64_t task) {
 #ifdef NNC_REAL_F32
     if (slid_window(work, &at, memory)) return;
 #endif
+    if (convolved_in_place(work, &at, memory)) return;
     stage_inputs(work, &at, memory->x);
-    convolve_block(work, &at, memory->x, memory);
+    convolve_staged(work, &at, memory->x, memory->w, memory);
+}
+
+static void convolve_groups_task(const void *argument, int64_t task) {
+    const job *work = argument;
+    const nnc_depthwise *plan = work->plan;
+    workspace *memory = nnc_workspace();
+    block at = block_of(work, task);
+    int64_t cells = plan->height.taps * plan->group * plan->width.taps;
+    const cell *w = (const cell *)work->operands[W] + at.channels.first / NNC_CELL_CHANNELS * cells;
+    load_channels(work, BIAS, at.channels, &memory->bias, 0);
+    stage_inputs(work, &at, memory->x);
+    convolve_staged(work, &at, memory->x, w, memory);
 }
 
 #ifdef NNC_REAL_F32
@@ -406,7 +464,7 @@ static void expand_and_convolve_task(const void *argument, int64_t task) {
     at.channels.count = min64(at.channels.count, NNC_CELL_CHANNELS);
     for (cell *x = memory->x; at.channels.count > 0; x += staged_cells(&at)) {
         stage_weights(work, at.channels, memory);
-        convolve_block(work, &at, x, memory);
+        convolve_staged(work, &at, x, memory->w, memory);
         at.channels = range_after(at.channels, end);
     }
 }
@@ -466,7 +524,7 @@ EXPORTED int VARIANT(depthwise)(const nnc_depthwise *plan, char *const *operands
 #ifdef NNC_REAL_F32
     if (plan->expansion.depth) return run(plan, operands, expand_and_convolve_task);
 #endif
-    return run(plan, operands, convolve_task);
+    return run(plan, operands, plan->group ? convolve_groups_task : convolve_task);
 }
 
 EXPORTED int VARIANT(depthwise_gradient)(const nnc_depthwise *plan, char *const *operands) {

@@ -173,8 +173,12 @@ def _convolve(
 ) -> None:
     """Emits a convolution or its transpose, one slab at a time, by the best method for each."""
     if is_depthwise(w) and x.size and y.size:
-        job = Depthwise(y, x, w[:, 0, 0], slides, transposed)
+        job = _as_plain(Depthwise(y, x, w[:, 0, 0], slides, transposed))
         if builder.emit_depthwise(job, epilogue):
+            return
+    if w.shape[0] > 1 and w.shape[1] == w.shape[2] > 1 and x.size and y.size:
+        job = _as_plain(Depthwise(y, x, w, slides, transposed))
+        if not job.transposed and builder.emit_grouped(job, epilogue):
             return
     without_stride = space_to_depth.convolve_transposed if transposed else space_to_depth.convolve
     in_groups = transposed and phase_groups.are_needed(slides, x.shape[2:], y.shape[2:])
@@ -199,6 +203,15 @@ def _convolve(
                 image, phase = im2col.expand(builder, slab.x, [only for (only,) in phases])
                 slab, phases = slab._replace(x=image), [[only] for only in phase]
             _convolve_phases(builder, slab, phases, slab_epilogue, winograd)
+
+
+def _as_plain(job: Depthwise) -> Depthwise:
+    """A transposed convolution without a stride is a plain one with the flipped filters."""
+    if not job.transposed or any(slide.stride > 1 for slide in job.slides):
+        return job
+    w = job.w.flipped(*range(job.w.rank - len(job.slides), job.w.rank))
+    slides = [s._replace(before=(s.kernel - 1) * s.dilation - s.before) for s in job.slides]
+    return Depthwise(job.y, job.x, w, slides)
 
 
 def _convolve_phases(
