@@ -39,6 +39,9 @@ class scaled_dot_product_attention(Forward):
     `guard` chooses the queries whose weights become zeros where the softmax would be NaN.
     `"hidden"` chooses those that see no key. `"nan"` also chooses those that have a NaN or +inf
     score. `"none"` chooses none.
+
+    Training leaves the parameters behind a mask alone, unless `wrt` names them. `learns_mask` has
+    it train them like any others, as a learned position bias needs.
     """
 
     scale: Annotated[float | None, optional(finite)] = None
@@ -48,10 +51,15 @@ class scaled_dot_product_attention(Forward):
     ] = "top_left"
     fill: Annotated[float | None, optional(number)] = None
     guard: Annotated[Literal["hidden", "nan", "none"], one_of("hidden", "nan", "none")] = "hidden"
+    learns_mask: Flag = False
     inputs = "q, k, v, mask?, keep?"
     backward_reads = "dy, q, k, v, mask?, keep?"
     no_gradient = "keep"
     auxiliary = "mask"
+
+    @property
+    def untrained(self) -> str:
+        return "" if self.learns_mask else self.auxiliary
 
     def input_slots(self, operand_count: int) -> tuple[Slot, ...]:
         """Omits `keep` without `fill`, so that the backward's positions stay as released."""

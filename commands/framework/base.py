@@ -266,6 +266,11 @@ class Forward(Command, metaclass=Declaration):
         """The number of operands in the variadic input slot, if the parameters fix it."""
         return None
 
+    @property
+    def untrained(self) -> str:
+        """The auxiliary inputs through which training reaches only the parameters in `wrt`."""
+        return self.auxiliary
+
     def input_slots(self, operand_count: int) -> tuple[Slot, ...]:
         """Returns one slot for each position. A variadic slot repeats to fill `operand_count`."""
         if self.variadic_count is not None:

@@ -152,7 +152,6 @@ def test_attention_with_every_kind_of_mask(scores, tmp_path):
     [
         ("z = Where(keep, qk, large)", 2),
         ("t = Add(qk, bias) z = Mul(t, half)", 2),
-        ("z = Add(qk, learned)", 2),
         ("z = Identity(qk)", 1),
     ],
 )
@@ -283,9 +282,27 @@ def test_attention_without_keys_gives_zeros(weights, tmp_path):
 def test_a_learned_bias_trains_without_being_named(tmp_path):
     body = "s = MatMul(q, kt) z = Add(s, bias) p = Softmax(z) y = MatMul(p, v)"
     graph = nnc.load(write(tmp_path, f"({OPERANDS}) => (float[] y) {{ {body} }}", bias=noise(2, 6)))
+    assert ATTENTION in commands(graph)
     loss = graph.add(cmd.reduce_sum(keepdims=False), ["y"])
     graph.minimize(loss, cmd.sgd(rate=1)).compile(outputs=[loss]).run(operands(2, 6))
     assert (graph.parameters["bias"].numpy() != noise(2, 6)).all()
+
+
+@pytest.mark.parametrize("split", [(2, 3), (1, 6)])
+def test_attention_with_a_mask_for_each_window(split, tmp_path):
+    """As in Swin, whose windows have joined the batch axis."""
+    inputs = "float[6, 2, 5, 4] q, float[6, 2, 4, 5] kt, float[6, 2, 5, 4] v"
+    body = """s = MatMul(q, kt) b = Add(s, bias) w = Reshape(b, split) m = Add(w, mask)
+        z = Reshape(m, merged) p = Softmax(z) y = MatMul(p, v)"""
+    weights = {
+        "bias": noise(2, 5, 5),
+        "mask": np.where(noise(split[1], 1, 5, 5) > 0, -100, 0).astype(np.float32),
+        "split": np.array([*split, 2, 5, 5]),
+        "merged": np.array([6, 2, 5, 5]),
+    }
+    feed = {"q": noise(6, 2, 5, 4), "kt": noise(6, 2, 4, 5), "v": -noise(6, 2, 5, 4)}
+    path = write(tmp_path, f"({inputs}) => (float[] y) {{ {body} }}", **weights)
+    assert "softmax" not in commands(check(path, feed))
 
 
 def test_an_epsilon_that_is_computed_from_a_weight_stays_a_weight(tmp_path):

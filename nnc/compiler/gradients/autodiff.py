@@ -108,7 +108,7 @@ def differentiable(
         names = (slot.name for slot in node.call().input_slots)
         pairs = zip(names, node.inputs, strict=False)
         return [value if name == "dy" else None for name, value in pairs], node.outputs
-    declared = command.forward.no_gradient + ("" if auxiliary else f" {command.forward.auxiliary}")
+    declared = command.forward.no_gradient + ("" if auxiliary else f" {command.forward.untrained}")
     if not (inert := {slot.name for slot in slots.parse(declared)}):
         return node.inputs, node.outputs
     call = node.call()

@@ -85,7 +85,8 @@ def attend(
     q, k, v = qkv
     queries, keys = q.shape[2], k.shape[2]
     sources = upstream(op.graph.nodes, mask) if mask and mask.dtype.is_float else ()
-    is_fused = cap <= 0 and not gives_scores and not sinks and not is_learned(sources)
+    command = command.replace(learns_mask=is_learned(sources))
+    is_fused = cap <= 0 and not gives_scores and not sinks
     # nnc computes softmax in at least float32, so only a wider precision matters.
     dtype = DType.FLOAT64 if op.attribute("softmax_precision") == TensorProto.DOUBLE else q.dtype
     dtype = dtype if dtype.itemsize >= 4 or (is_fused and v.dtype is dtype) else DType.FLOAT32

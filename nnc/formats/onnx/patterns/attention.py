@@ -62,8 +62,6 @@ def attention(matcher: PatternMatcher, y: Symbol) -> Symbol | None:
     q, keys = (_strip_scales(matcher, operand, parts) for operand in product)
     if not (_shapes_fit(q, keys, v, scores, parts.masks) and math.isfinite(parts.scale)):
         return None
-    if is_learned(source for mask in parts.masks for source in matcher.ancestors(mask)):
-        return None
     if parts.guarding_mask and parts.fill:  # both would need the command's one `keep`
         return None
 
@@ -88,6 +86,7 @@ def _emit(matcher: PatternMatcher, parts: _Match, q: Symbol, k: Symbol, v: Symbo
     command = cmd.scaled_dot_product_attention(
         _scale(parts.scale, q),
         guard="nan" if parts.zeroes_nan else "hidden" if parts.zeroes_hidden else "none",
+        learns_mask=is_learned(each for mask in parts.masks for each in matcher.ancestors(mask)),
     )
     terms = parts.added[::-1]
     bias = functools.reduce(functools.partial(apply, cmd.add()), terms) if terms else None
@@ -150,12 +149,27 @@ def _negated(matcher: PatternMatcher, condition: Symbol) -> Symbol:
     return matcher.builder.apply(cmd.logical_not(), condition)
 
 
+def _masked(matcher: PatternMatcher, scores: Symbol) -> tuple[Symbol, Symbol] | None:
+    """Splits a sum into the scores and the mask."""
+    if not (terms := matcher.inputs(scores, cmd.add())):
+        return None
+    leads_to_product = any(matcher.inputs(s, cmd.gemm()) for s in matcher.ancestors(terms[0], 4))
+    return (terms[0], terms[1]) if leads_to_product else (terms[1], terms[0])
+
+
+def _masked_in_windows(matcher: PatternMatcher, scores: Symbol) -> tuple[Symbol, Symbol] | None:
+    """As `_masked`, where the sum has its own shape. Swin thus gives each window a mask."""
+    for total in matcher.inputs(scores, Reshape):
+        for windows, mask in matcher.commuted(total, cmd.add()):
+            for plain in matcher.inputs(windows, Reshape):
+                if plain.shape == scores.shape and windows.shape == total.shape:
+                    return plain, mask.expand(total.shape).reshape(scores.shape)
+    return None
+
+
 def _strip_masks(matcher: PatternMatcher, scores: Symbol, parts: _Match) -> Symbol:
-    while terms := matcher.inputs(scores, cmd.add()):
-        leads_to_product = any(
-            matcher.inputs(s, cmd.gemm()) for s in matcher.ancestors(terms[0], 4)
-        )
-        scores, mask = terms if leads_to_product else terms[::-1]
+    while terms := _masked(matcher, scores) or _masked_in_windows(matcher, scores):
+        scores, mask = terms
         parts.added.append(mask)
     if choice := matcher.inputs(scores, cmd.where()):
         condition, *branches = choice

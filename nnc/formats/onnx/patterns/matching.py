@@ -101,7 +101,7 @@ class PatternMatcher:
 
 
 def is_learned(sources: Iterable[Value]) -> bool:
-    """Returns True if a mask's sources include weights. Fused attention trains those on request."""
+    """Returns True if a mask's sources include weights, as those of a position bias do."""
     return any(each.kind is Kind.PARAMETER and not is_scalar(each) for each in sources)
 
 
