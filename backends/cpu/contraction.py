@@ -53,9 +53,9 @@ FEW_TASKS, SHORT_SPLIT_DEPTH, SPLIT_WORK = 8, 384, 1 << 17
 STREAMING_ROWS, STREAMED_COLUMNS = 12, 1024
 # A wide B is read in place this many rows at a time: few enough streams for that prefetcher.
 STREAMED_DEPTH = 32
-# With up to L1_ROWS rows, a packed block of B is used too briefly to be worth a trip through the L2
-# cache. A block is then one panel of L1_DEPTH steps, which fits the L1 cache.
-L1_ROWS, L1_DEPTH = 96, 128
+# With up to L1_ROWS rows for each vector of a panel, a packed block of B is used too briefly to be worth a trip through the L2
+# cache. A block then has up to L1_DEPTH steps and L1_VECTORS vectors, and fits the L1 cache.
+L1_ROWS, L1_DEPTH, L1_VECTORS = 8, 128, 512
 # Within a split, the blocks' sums are added one after another, so the rounding error grows with its
 # depth. The splits are then added in float64.
 MAX_SPLIT_DEPTH = 512 * BLOCK_DEPTH
@@ -269,7 +269,7 @@ def _launch(
         source == lib.NNC_B_BLOCKS
         and mapping.kind == lib.NNC_OUTER
         and _has_adjacent_elements(mapping, real)
-        and count(mapping.rows) <= L1_ROWS
+        and count(mapping.rows) <= L1_ROWS * registers.tile_vectors
     )
     if mapping.kind == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
@@ -285,7 +285,7 @@ def _launch(
     if mapping.kind == lib.NNC_GEMV:
         columns = lib.NNC_MAX_GEMV_COLUMNS
     elif stays_in_l1:
-        columns = L1_DEPTH // depth * panel
+        columns = L1_VECTORS // (depth * registers.tile_vectors) * panel
     elif mapping.kind == lib.NNC_FEW_ROWS:  # takes its panels one by one, however many there are
         columns = ceil_div(mapping.columns.size, panel) * panel
     # With one block of the depth, C is not read again. Taller blocks then pack B less often.

@@ -94,17 +94,28 @@ INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool
 // With constant strides, an unrolled loop needs few other instructions beside its multiply-adds.
 enum { DENSE_STEPS = 4, DENSE_STEPS_PER_PREFETCH = 2 };
 
-// Returns true for a dense row of A times a whole packed panel, with few lines to prefetch.
-INLINE bool is_dense(const register_tile *tile) {
-    return tile->a_step == REAL_BYTES && tile->b_step == PANEL_BYTES && !tile->b_follows_runs &&
-           tile->runs + 1 == tile->runs_end && tile->runs->length % DENSE_STEPS == 0 &&
+// Returns true for a dense row of A times a packed panel, with few lines to prefetch.
+INLINE bool is_dense(const register_tile *tile, int vectors) {
+    return tile->a_step == REAL_BYTES && tile->b_step == vectors * VECTOR_BYTES &&
+           !tile->b_follows_runs && tile->runs + 1 == tile->runs_end &&
+ tile->runs->length >= DENSE_STEPS &&
            tile->prefetches.pace * DENSE_STEPS_PER_PREFETCH <= 1 << PACE_BITS;
+}
+
+INLINE void dense_step(sums sum, const char *const *a, int64_t k, const char *b, int rows,
+                       int vectors) {
+    vec b_row[TILE_VECTORS];
+    EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
+    EACH_ROW {
+        vec factor = splat(*(const real *)(a[r] + k));
+        EACH_VECTOR sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
+    }
 }
 
 // `outer_product` for a dense tile, bit for bit. A single row, as in a recurrent layer, is bound by
 // its loads, and so prefetches nothing.
-INLINE void dense_product(const register_tile *tile, int rows) {
-    const int vectors = TILE_VECTORS;
+INLINE void dense_product(const register_tile *tile, int rows, int vectors) {
+    const int b_step = vectors * VECTOR_BYTES;
     prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS], *b = tile->b;
@@ -115,27 +126,26 @@ INLINE void dense_product(const register_tile *tile, int rows) {
     prefetcher prefetches = tile->prefetches;
     prefetches.pace *= DENSE_STEPS_PER_PREFETCH / STEPS_PER_PREFETCH;
     int64_t k = tile->a_offset + tile->runs->a_offset, end = k + tile->runs->length * REAL_BYTES;
+    _Pragma("GCC unroll 1") for (; (end - k) % (DENSE_STEPS * REAL_BYTES); k += REAL_BYTES) {
+        __asm__("" : "+r"(k));
+        dense_step(sum, a, k, b, rows, vectors), b += b_step;
+    }
     do {
         __asm__("" : "+r"(k));
         UNROLLED
-            for (int step = 0; step < DENSE_STEPS; step++, k += REAL_BYTES, b += PANEL_BYTES) {
+            for (int step = 0; step < DENSE_STEPS; step++, k += REAL_BYTES, b += b_step) {
                 if (rows > 1 && step % DENSE_STEPS_PER_PREFETCH == 0) prefetch_next(&prefetches);
-                vec b_row[TILE_VECTORS];
-                EACH_VECTOR b_row[v] = load(b + v * VECTOR_BYTES);
-                EACH_ROW {
-                    vec factor = splat(*(const real *)(a[r] + k));
-                    EACH_VECTOR sum[r][v] = multiply_add(factor, b_row[v], sum[r][v]);
-                }
+                dense_step(sum, a, k, b, rows, vectors);
             }
     } while (k < end);
     apply_epilogue(reread(tile), sum, rows, vectors);
 }
 
-static __attribute__((noinline)) void dense_1(const register_tile *tile) { dense_product(tile, 1); }
-
-static __attribute__((noinline)) void dense_5(const register_tile *tile) { dense_product(tile, 5); }
-
-static __attribute__((noinline)) void dense_6(const register_tile *tile) { dense_product(tile, 6); }
+// The tiles that have a dense version: those that are nearly full, and a recurrent layer's.
+INLINE bool has_dense_version(int rows, int vectors) {
+    return REAL_DTYPE == NNC_FLOAT32 && vectors <= TILE_VECTORS &&
+           (rows >= 5 ? vectors > 1 : rows == 1 && vectors == TILE_VECTORS);
+}
 
 // The outer product of a few rows and a whole panel of a packed B, which is bound by memory. B is
 // widened in registers. It is read in memory order, so prefetching needs only a pointer. The sums
@@ -260,9 +270,13 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
 // Tiles too wide for the registers are never chosen. They compile to empty functions that fill the
 // tables.
 #define DEFINE_TILE(name, rows, vectors, lanewise)                                                 \
+    static __attribute__((noinline)) void dense_##name##_##rows##x##vectors(               \
+        const register_tile *tile) {                                                               \
+        if (has_dense_version(rows, vectors)) dense_product(tile, rows, vectors);                  \
+    }                                                                                              \
     static void name##_##rows##x##vectors(const register_tile *tile) {                             \
-        if ((rows == 1 || rows >= 5) && vectors == TILE_VECTORS && !lanewise && is_dense(tile))                   \
-            (rows == 1 ? dense_1 : rows == 5 ? dense_5 : dense_6)(tile);                                                 \
+        if (!lanewise && has_dense_version(rows, vectors) && is_dense(tile, vectors))              \
+            dense_##name##_##rows##x##vectors(tile);                                               \
         else if (vectors <= TILE_VECTORS)                                                          \
             outer_product(tile, rows, vectors, lanewise);                                          \
     }

@@ -15,26 +15,38 @@ INLINE void clear_prefetches(prefetch_list *list) {
     list->count = 0, list->lines[0] = (uintptr_t)list;
 }
 
-// Adds a range of memory to the list. Any address is safe, since a prefetch never faults. Lines
-// that do not fit the list are dropped.
-INLINE void queue_lines(prefetch_list *list, uintptr_t start, int64_t bytes) {
-    if (bytes <= 0) return;
+// Adds `count` evenly spaced addresses to the list. Any address is safe, since a prefetch never
+// faults. Those that do not fit the list are dropped.
+INLINE void queue_strided(prefetch_list *list, uintptr_t start, int64_t stride, int64_t count) {
     typedef uint64_t addresses __attribute__((vector_size(VECTOR_BYTES), aligned(8)));
     addresses next;
     UNROLLED
-        for (int i = 0; i < LINES_AT_ONCE; i++) next[i] = i * CACHE_LINE;
+        for (int i = 0; i < LINES_AT_ONCE; i++) next[i] = i * stride;
     next += start;
-    int64_t lines = (start % CACHE_LINE + bytes + CACHE_LINE - 1) / CACHE_LINE;
-    int64_t end = min64(list->count + lines, MAX_PREFETCHES);
-    for (int64_t i = list->count; i < end; i += LINES_AT_ONCE, next += LINES_AT_ONCE * CACHE_LINE)
+    int64_t end = min64(list->count + count, MAX_PREFETCHES);
+    for (int64_t i = list->count; i < end; i += LINES_AT_ONCE, next += LINES_AT_ONCE * stride)
         *(addresses *)(list->lines + i) = next;
     list->count = end;
+}
+
+INLINE int64_t lines_in(uintptr_t start, int64_t bytes) {
+    return bytes > 0 ? (start % CACHE_LINE + bytes + CACHE_LINE - 1) / CACHE_LINE : 0;
+}
+
+INLINE void queue_lines(prefetch_list *list, uintptr_t start, int64_t bytes) {
+    queue_strided(list, start, CACHE_LINE, lines_in(start, bytes));
 }
 
 INLINE void queue_rows(prefetch_list *list, uintptr_t start, int64_t stride, int64_t rows,
                        int64_t bytes) {
     // Rows that overlap or touch are one stretch of memory.
     if (rows > 1 && stride >= 0 && stride <= bytes) bytes += (rows - 1) * stride, rows = 1;
+    // Short rows are listed a column of lines at a time, which takes far fewer instructions.
+    if (lines_in(start, bytes) < min64(rows, LINES_AT_ONCE + 1)) {
+        for (int64_t line = 0; line < lines_in(start, bytes); line++)
+            queue_strided(list, start + line * CACHE_LINE, stride, rows);
+        return;
+    }
     for (; rows > 0; rows--, start += stride) queue_lines(list, start, bytes);
 }
 
