@@ -68,6 +68,9 @@ FAR_CACHES, MIN_REUSE = 4, 10
 # Up to this many rows, the time to read a packed weight from memory matters more than arithmetic.
 # 16-bit weights have the lower limit, since each tile of rows widens them again.
 FEW_ROWS, FEW_ROWS_OF_HALVES = 64, 24
+# Beyond MANY_ROWS, threads share the rows, and each would pack B again. It is then packed whole if
+# that is slow, or if the product is so shallow that it gains from strips.
+MANY_ROWS, SHALLOW_DEPTH = 160, 64
 # Strips need this many evenly spaced rows, or most would fall to their short tiles.
 STRIP_ROWS = 24
 # With this depth and more than two panels, the driver's usual tiles are as fast as strips.
@@ -333,8 +336,9 @@ def _prefetch_fields(
         return {}
     if source == lib.NNC_B_BLOCKS:
         return {
-            "prefetches_rows": exceed_cache(builder, a, c, times=1),
-            "prefetches_b": exceed_cache(builder, b, times=1),
+            "prefetches_rows": exceed_cache(builder, a, c, times=2),
+            # A transposed B is packed along long rows, which the hardware prefetches.
+            "prefetches_b": _has_adjacent_elements(mapping, c.dtype) and exceed_cache(builder, b, times=1),
         }
     columns, depth = mapping.columns.size, count(mapping.depth)
     reuse = MIN_REUSE * builder.library.registers(c.dtype).lanes
@@ -437,14 +441,24 @@ def _b_source(mapping: LoopMapping, real: DType, registers: CData, is_constant: 
         source = lib.NNC_B_IN_PLACE
     elif is_constant:
         source = lib.NNC_B_PACKED
-    elif dense_rows and rows <= registers.tile_rows:  # each element is read once
+    elif dense_rows and _suits_in_place(mapping, real, registers):
         source = lib.NNC_B_IN_PLACE
     else:
         scattered = not dense_rows and mapping.depth[0].strides[B] != real.itemsize
-        worth_it = scattered or rows > lib.NNC_MAX_BLOCK_ROWS
+        is_shallow = count(mapping.depth) <= SHALLOW_DEPTH and not mapping.batch
+        worth_it = rows > (MANY_ROWS if scattered or is_shallow else lib.NNC_MAX_BLOCK_ROWS)
         fits = count(mapping.batch) * matrix_bytes <= MAX_COPY_BYTES
         source = lib.NNC_B_PACKED if worth_it and fits else lib.NNC_B_BLOCKS
     return int(source)
+
+
+def _suits_in_place(mapping: LoopMapping, real: DType, registers: CData) -> bool:
+    """Return True if a B with dense rows is read only once, or is nearly as compact as if packed."""
+    rows, columns = count(mapping.rows), mapping.columns.size
+    panel = registers.tile_vectors * registers.lanes
+    is_compact = 0 <= mapping.depth[0].strides[B] <= 3 * panel * real.itemsize
+    is_brief = columns <= registers.lanes or rows <= L1_ROWS * registers.tile_vectors
+    return bool(rows <= registers.tile_rows or (is_compact and is_brief and not columns % registers.lanes))
 
 
 def _packed(

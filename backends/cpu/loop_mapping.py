@@ -26,7 +26,8 @@ from nnc.native import CData, lib
 
 C, A, B, ADDENDS = range(4)
 OPERANDS = ADDENDS + 2
-_TYPICAL_ROWS = 48
+_TYPICAL_ROWS, _STRIPPED_ROWS = 48, 2048
+_L1_BYTES = 32 << 10
 _STEP_CYCLES = 3000  # to start one more kernel on all threads
 
 
@@ -154,6 +155,8 @@ def _inner_cycles(
     run = max(axis.size for axis in mapping.depth if axis.strides[A] == itemsize)
     # Both operands need unaligned loads, and every sum ends by adding up its lanes.
     step = 1.2 * max(height * width / 2, 1.2 * max(height, width))
+    if height > 1 and width > 1:  # B is read again for each tile of rows, from L1 only if it fits
+        step *= 1.3 if depth * columns * itemsize <= _L1_BYTES else 1.6
     tile = depth // run * (ceil_div(run, registers.lanes) * step + 4) + 5 * height * width
     in_place = b_is_constant or shares_dense_depth(mapping, itemsize)
     copying = 0 if in_place else _STEP_CYCLES + depth * columns
@@ -177,6 +180,8 @@ def _outer_cycles(
     is_strided = mapping.kind == lib.NNC_OUTER and inner.strides[A] != itemsize
     step = larger(larger(height * width, 1.15 * loads), 9) / 2 * (1.12 if is_strided else 1)
     tile = depth * step + 20 * (depth // inner.size) + 75
+    if mapping.kind == lib.NNC_OUTER and not is_strided and rows >= _STRIPPED_ROWS and panels == 1:
+        tile = depth * step + 8 * (depth // inner.size) + 30  # strips start their tiles faster
     # B is read packed, or is packed by whole vectors, by transposing squares, or one by one.
     lanes = vectors * registers.lanes
     if b_is_constant or mapping.columns.strides[B] == itemsize:

@@ -47,6 +47,9 @@ from nnc.core.traced import larger, length_of, range_of, smaller
 # A padded copy with this many times an image's elements is mostly padding. Slabs are then sized by
 # that copy, and not by the image.
 _MOSTLY_PADDING = 16
+# From this many elements on, copying a signal takes longer than convolving its two ends separately.
+# The ends have enough outputs to be planned like the rest, and so to share its packed filters.
+_LONG_SIGNAL, _SHORTEST_EDGE = 1 << 18, 96
 
 
 def _slabs(
@@ -54,7 +57,8 @@ def _slabs(
 ) -> Iterator[tuple[range, range]]:
     """Returns each slab as a range of images and a range of `y`'s first spatial axis."""
     images, lines, slab_bytes = y.shape[0], y.shape[2], builder.slab_bytes
-    if 1 not in (x.strides[1], y.strides[1]):
+    is_pointwise = all(slide.kernel == slide.stride == 1 for slide in slides)
+    if 1 not in (x.strides[1], y.strides[1]) and not is_pointwise:
         # Both `x` and `y` get transposed to channels-last, which is faster for a slab that fits the
         # cache. But each slab packs `w` again, so it must not be too small.
         slab_bytes = smaller(larger(slab_bytes // 4, 16 * w.layout.nbytes), slab_bytes)
@@ -75,7 +79,24 @@ def _slabs(
         while not transposed and line_step > 1 and padded_bytes(line_step) > builder.slab_bytes:
             line_step = ceil_div(line_step, 2)
         image_step = smaller(image_step, larger(builder.slab_bytes // padded_bytes(line_step), 1))
+    if not transposed and (edge := _edge_length(x, y, slides)):
+        parts = range_of(0, edge), range_of(edge, lines - edge), range_of(lines - edge, lines)
+        return itertools.product([range_of(0, images)], parts)
     return itertools.product(_cut(images, image_step), _cut(lines, line_step))
+
+
+def _edge_length(x: Region, y: Region, slides: list[Slide]) -> int:
+    """Returns how many outputs to cut off each end of a long signal, or 0 for none.
+
+    The windows of the rest then need no padding, and so read the signal in place.
+    """
+    slide, real = slides[0], compute_dtype(x.dtype)
+    needs_copy = any(r.dtype is not real or 1 not in (r.strides[1], r.shape[1]) for r in (x, y))
+    if len(slides) > 1 or needs_copy or slide.kernel >= folding.LEAST_TAPS:
+        return 0
+    padding = ceil_div(max(slide.before, slide.after), slide.stride)
+    edge = max(padding, _SHORTEST_EDGE)
+    return edge if padding > 0 and x.size >= _LONG_SIGNAL and y.shape[2] >= 8 * edge else 0
 
 
 def _cut(size: int, step: int) -> list[range]:
@@ -181,7 +202,7 @@ def _convolve(
         if not job.transposed and builder.emit_grouped(job, epilogue):
             return
     without_stride = space_to_depth.convolve_transposed if transposed else space_to_depth.convolve
-    in_groups = transposed and phase_groups.are_needed(slides, x.shape[2:], y.shape[2:])
+    in_groups = transposed and phase_groups.are_faster(builder, y, x, w, slides)
     for images, lines in _slabs(builder, x, y, w, slides, transposed) if y.size else ():
         cut = functools.partial(_slab, images=images, lines=lines)
         slab = Slab(cut(y), part(x, images), w, slides, lines.start)
@@ -249,20 +270,36 @@ def _convolve_groups(builder: Primitives, slab: Slab, epilogue: Epilogue) -> Non
         max([size, *(group.span.stop for group in axis)]) - low
         for axis, size, low in zip(axes, y.shape[2:], lows, strict=True)
     ]
-    padded = builder.scratch((*y.shape[:2], *sizes), compute_dtype(y.dtype), channels_last(y.rank))
-    builder.fill(padded, 0)
-    kept = (range(-low, size - low) for low, size in zip(lows, y.shape[2:], strict=True))
-    product = part(padded, *kept, first_axis=2)
-    x, starts = padded_input(builder, x, [[g.phase for g in axis] for axis in axes], zeros=True)
+    is_covered = all(map(phase_groups.covers, axes, y.shape[2:]))
+    direct = is_covered and sizes == list(y.shape[2:]) and y.strides[1] == 1
+    product, real = y, compute_dtype(y.dtype)
+    if not direct:
+        whole = builder.scratch((*y.shape[:2], *sizes), real, channels_last(y.rank))
+        if not is_covered:
+            builder.fill(whole, 0)
+        kept = (range_of(-low, size - low) for low, size in zip(lows, y.shape[2:], strict=True))
+        product = part(whole, *kept, first_axis=2)
+    phases = [[group.phase for group in axis] for axis in axes]
+    x, starts = padded_input(builder, x, phases, zeros=True, is_reread=True)
     for groups in itertools.product(*axes):
-        phases, counts = [group.phase for group in groups], [group.size for group in groups]
-        spacings = [g.spacing * step for g, step in zip(groups, product.strides[2:], strict=True)]
+        results = functools.partial(_results_of_groups, groups=groups, channel_groups=w.shape[0])
+        phase, counts = [group.phase for group in groups], [group.size for group in groups]
         builder.contract(
-            _with_leading_axes(results_of(product, phases, w.shape[0]), counts, spacings),
-            windows_of(x, starts, phases, w.shape[0])[(None,) * len(axes)],
-            _with_leading_axes(filters_of(w, phases), counts, w.strides[3:]),
+            results(product),
+            windows_of(x, starts, phase, w.shape[0])[(None,) * len(axes)],
+            _with_leading_axes(filters_of(w, phase), counts, w.strides[3:]),
+            epilogue.viewed(y.shape, results) if direct else NO_EPILOGUE,
         )
-    builder.apply_epilogue(y, product, epilogue)
+    if not direct:
+        builder.apply_epilogue(y, product, epilogue)
+
+
+def _results_of_groups(
+    y: Region, groups: Sequence[phase_groups.Group], channel_groups: int
+) -> Region:
+    spacings = [group.spacing * step for group, step in zip(groups, y.strides[2:], strict=True)]
+    results = results_of(y, [group.phase for group in groups], channel_groups)
+    return _with_leading_axes(results, [group.size for group in groups], spacings)
 
 
 def _with_leading_axes(region: Region, counts: Sequence[int], strides: Sequence[int]) -> Region:

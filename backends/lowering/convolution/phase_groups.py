@@ -1,4 +1,4 @@
-"""Transposed convolutions with a large stride or dilation, in a few contractions.
+"""Transposed convolutions whose phases are many or all alike, in a few contractions.
 
 Input `i` contributes to position `i·stride + tap·dilation`. So the phases of neighbouring taps read
 the same inputs, and write outputs that lie a dilation apart. Such phases form a group, which
@@ -14,10 +14,14 @@ from typing import NamedTuple
 
 from nnc.backends.axes import ceil_div
 from nnc.backends.lowering.convolution.phases import Phase
+from nnc.backends.lowering.primitives import Primitives
+from nnc.backends.region import Region
 from nnc.commands.geometry.windows import Slide
 
-# Up to this many phases are emitted one by one, which needs no margin and allows Winograd.
+# Up to this many phases may be emitted one by one, which needs no margin and allows Winograd.
 _FEW_PHASES = 32
+# So many output channels fill the widest register tile by themselves.
+_WIDE_PRODUCT = 64
 
 
 class Group(NamedTuple):
@@ -36,10 +40,24 @@ class Group(NamedTuple):
         return range(outputs.start, outputs[-1] + (self.size - 1) * self.spacing + 1)
 
 
-def are_needed(slides: Sequence[Slide], inputs: Sequence[int], outputs: Sequence[int]) -> bool:
-    """Returns True if separate phases would be too many, or would read mostly padding."""
-    phases = math.prod(min(slide.stride, size) for slide, size in zip(slides, outputs, strict=True))
-    return phases > _FEW_PHASES or any(map(is_sparse, slides, inputs))
+def are_faster(builder: Primitives, y: Region, x: Region, w: Region, slides: list[Slide]) -> bool:
+    """Returns True if separate phases would be too many or too narrow, or read mostly padding.
+
+    Phases that are all alike can join the output channels in one wide product. That takes a copy of
+    the filters in another order, whereas constant filters are packed straight from their own.
+    """
+    phases = math.prod(map(min, (slide.stride for slide in slides), y.shape[2:]))
+    are_alike = all(slide.kernel % slide.stride == 0 and slide.dilation == 1 for slide in slides)
+    widens = are_alike and w.shape[1] < _WIDE_PRODUCT and not builder.is_constant(w)
+    return phases > (1 if widens else _FEW_PHASES) or any(map(is_sparse, slides, x.shape[2:]))
+
+
+def covers(groups: Sequence[Group], outputs: int) -> bool:
+    """Returns True if these are one group that writes every output, and perhaps a margin."""
+    if len(groups) != 1:
+        return False
+    ((phase, size, spacing),), span = groups, groups[0].span
+    return spacing == 1 and size == phase.outputs.step and span.start <= 0 and span.stop >= outputs
 
 
 def is_sparse(slide: Slide, inputs: int) -> bool:

@@ -89,19 +89,24 @@ def part(region: Region, *ranges: range, first_axis: int = 0) -> Region:
 
 
 def padded_input(
-    builder: Primitives, x: Region, phases: Sequence[list[Phase]], zeros: bool
+    builder: Primitives,
+    x: Region,
+    phases: Sequence[list[Phase]],
+    zeros: bool,
+    is_reread: bool = False,
 ) -> tuple[Region, list[int]]:
     """Returns the part of `x` that `phases` read, and its start on each spatial axis.
 
-    Reads outside `x` are padded with zeros if `zeros` is set, and are else left out.
+    Reads outside `x` are padded with zeros if `zeros` is set, and are else left out. A single
+    pointwise phase may get `x` in any order, unless it `is_reread` for several phases of a group.
     """
     reads = [[phase for phase in axis if phase.taps] for axis in phases]
     if not all(reads):
         return x, [0] * len(phases)
     spans = [range_of(min(p.first for p in axis), max(p.end for p in axis)) for axis in reads]
     spans = spans if zeros else _inside(x, spans)
-    pointwise = all(len(p.taps) == p.stride == 1 for axis in reads for p in axis)
-    return padded(builder, x, spans, any_order=pointwise), [span.start for span in spans]
+    pointwise = all(len(axis) == len(axis[0].taps) == axis[0].stride == 1 for axis in reads)
+    return padded(builder, x, spans, pointwise and not is_reread), [span.start for span in spans]
 
 
 def padded(builder: Primitives, x: Region, spans: list[range], any_order: bool = False) -> Region:

@@ -35,9 +35,6 @@ from nnc.core.traced import length_of, range_of
 # The least share of the rewritten taps that must be real, and not zero fill. With less, as for
 # three taps at stride 2, the copies cost more than Winograd gains.
 LEAST_SHARE = 0.6
-# With fewer output channels, a direct transposed convolution runs as inner products. Those fill
-# their vectors, and so take about half the time that is assumed for direct convolution.
-FEW_CHANNELS = 8
 # The filters' gradient is rearranged as well as the input, so Winograd must win by more.
 GRADIENT_WORTH = 0.7
 
@@ -108,8 +105,6 @@ def _is_faster(builder: Primitives, slab: Slab, gradient: bool, transposed: bool
     filters = _placeholder(w, (y.shape[1], x.shape[1] * (1 if transposed else cells), *taps))
     share = w.size / filters.size
     worth = share * (GRADIENT_WORTH if gradient else 1)
-    if transposed and w.shape[1] < FEW_CHANNELS:
-        worth /= 2
     job = UnitStrideConv(y, x, filters, (0,) * len(slides))
     return share >= LEAST_SHARE and builder.prefers_winograd(job, gradient, worth)
 
