@@ -178,9 +178,10 @@ def _outer_cycles(
     )
     loads = width + height * (width if mapping.kind == lib.NNC_LANEWISE else 1)
     is_strided = mapping.kind == lib.NNC_OUTER and inner.strides[A] != itemsize
-    step = larger(larger(height * width, 1.15 * loads), 9) / 2 * (1.12 if is_strided else 1)
+    step = larger(larger(height * width, 1.15 * loads), 11) / 2 * (1.12 if is_strided else 1)
     tile = depth * step + 20 * (depth // inner.size) + 75
-    if mapping.kind == lib.NNC_OUTER and not is_strided and rows >= _STRIPPED_ROWS and panels == 1:
+    is_dense = not is_strided and mapping.columns.strides[C] == itemsize
+    if mapping.kind == lib.NNC_OUTER and is_dense and rows >= _STRIPPED_ROWS and panels == 1:
         tile = depth * step + 8 * (depth // inner.size) + 30  # strips start their tiles faster
     # B is read packed, or is packed by whole vectors, by transposing squares, or one by one.
     lanes = vectors * registers.lanes

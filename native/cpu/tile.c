@@ -19,6 +19,11 @@ INLINE void transpose_square(plain_tile to, plain_tile from, int64_t rows, int64
     UNROLLED
         for (int c = 0; c < LANES; c++)
             square[c] = c < columns ? load_first(from.data + c * from.row_stride, rows) : splat(0);
+    // The stores go to more rows at once than the hardware can prefetch. Long rows continue in a
+    // later square to the right, and short ones are followed by the square below.
+    int64_t ahead = to.row_stride > 16 * CACHE_LINE ? 2 * CACHE_LINE : LANES * to.row_stride;
+    UNROLLED
+        for (int r = 0; r < LANES; r++) __builtin_prefetch(to.data + r * to.row_stride + ahead, 1);
     transpose(square);
     UNROLLED
         for (int r = 0; r < LANES; r++)
