@@ -122,11 +122,12 @@ def target_flags() -> list[str]:
 def units() -> Iterator[Any]:
     extensions = X86_EXTENSIONS if is_defined("x86_64") else {}
     for name, source, macros in SOURCES["units"]("cpu/*.c"):
-        # Few x86 processors lack AVX2, so their kernels are compiled for size, which keeps the
-        # package under 15 MB. Only the products, where a model spends its time, are exempt.
+        # Kernels that few need are compiled for size, which keeps the package under 15 MB: those
+        # for uint64, and those for x86 processors without AVX2, apart from their products.
         baseline = ["-Os"] if extensions and "microkernel" not in source.stem else []
+        rare = ["-Os"] if name.endswith("u64") else []
         for isa, flags in {"baseline": baseline, **extensions}.items():
-            yield Unit(f"{name}_{isa}", source, [*flags, f"-DNNC_ISA={isa}", *macros])
+            yield Unit(f"{name}_{isa}", source, [*flags, *rare, f"-DNNC_ISA={isa}", *macros])
     for name, (machine, isa, flag, stem) in SOURCES["FEATURES"].items():
         if is_defined(machine):
             macros = [f"-DNNC_ISA={isa}", f"-DNNC_FEATURE={name}", "-DNNC_REAL_F32"]

@@ -22,7 +22,7 @@ _COMPUTE_TYPES = {
     **dict.fromkeys(("depthwise_rows", "depthwise_expansion"), ("f32",)),
     "bfloat16_microkernel": (),  # only FEATURES have it
     **dict.fromkeys(("fusion", "multi_tensor", "gemv", "attention_rows", "decode"), ("f32",)),
-    "gather": ("i64",),
+    **dict.fromkeys(("gather", "range_checks"), ("i64",)),
     "batch_norm": ("f64",),
     "scatter": ("f64",),
     "suppression": ("f64",),

@@ -20,6 +20,7 @@ from nnc.backends.cpu.library import Library
 from nnc.backends.lowering.attention import FusesAttention
 from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
 from nnc.backends.region import Region
+from nnc.core.dtypes import DType
 
 
 class CpuBuilder(Primitives, FusesAttention):
@@ -41,6 +42,13 @@ class CpuBuilder(Primitives, FusesAttention):
 
     def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
         reduction.emit(self, job._replace(reducer="_".join(reducers), results=len(reducers)))
+
+    def emit_range_check(self, values: Region, check: object, kernel: str) -> None:
+        if values.dtype is DType.INT64 and values.layout.is_contiguous:
+            fields = {"check": check, "count": values.size}
+            self.launch("require_indices", DType.INT64, "nnc_index_check", fields, values)
+        else:
+            super().emit_range_check(values, check, kernel)
 
     def emit_suppression(
         self, indices: Region, boxes: Region, order: Region, threshold: float

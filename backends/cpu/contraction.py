@@ -313,7 +313,9 @@ def _launch(
         "activation": activation_fields(builder, epilogue.activation, real),
     }
     addends = [*epilogue.addends, None, None][:2]
-    builder.launch("contract", real, "nnc_contract", fields, c, a, b, *addends, skip and skip.row_list)
+    builder.launch(
+        "contract", real, "nnc_contract", fields, c, a, b, *addends, skip and skip.row_list
+    )
 
 
 def block_bytes(builder: CpuBuilder) -> int:
@@ -338,7 +340,8 @@ def _prefetch_fields(
         return {
             "prefetches_rows": exceed_cache(builder, a, c, times=2),
             # A transposed B is packed along long rows, which the hardware prefetches.
-            "prefetches_b": _has_adjacent_elements(mapping, c.dtype) and exceed_cache(builder, b, times=1),
+            "prefetches_b": _has_adjacent_elements(mapping, c.dtype)
+            and exceed_cache(builder, b, times=1),
         }
     columns, depth = mapping.columns.size, count(mapping.depth)
     reuse = MIN_REUSE * builder.library.registers(c.dtype).lanes
@@ -458,7 +461,9 @@ def _suits_in_place(mapping: LoopMapping, real: DType, registers: CData) -> bool
     panel = registers.tile_vectors * registers.lanes
     is_compact = 0 <= mapping.depth[0].strides[B] <= 3 * panel * real.itemsize
     is_brief = columns <= registers.lanes or rows <= L1_ROWS * registers.tile_vectors
-    return bool(rows <= registers.tile_rows or (is_compact and is_brief and not columns % registers.lanes))
+    return bool(
+        rows <= registers.tile_rows or (is_compact and is_brief and not columns % registers.lanes)
+    )
 
 
 def _packed(

@@ -83,7 +83,9 @@ def emit_grouped(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> boo
     (groups, group, _, *kernel), across = job.w.shape, job.slides[-1]
     real, cell = compute_dtype(job.y.dtype), lib.NNC_CELL_CHANNELS
     has_row_kernel = across.kernel == 3 and across.dilation == 1 and across.stride <= 2
-    if not (has_row_kernel and real is DType.FLOAT32 and cell % group == groups * group % cell == 0):
+    if not (
+        has_row_kernel and real is DType.FLOAT32 and cell % group == groups * group % cell == 0
+    ):
         return False
     if not (fields := kernel_fields(job._replace(w=job.w[:, 0]))):
         return False

@@ -219,13 +219,9 @@ class Primitives(Builder):
 
         The message says that `name` must lie in that range, or must follow `rule` if one is given.
         """
-        if not values.size:
-            return
-        with self.scope():
-            shape = [1] * values.rank
-            ends = [self.reduced(end, shape, DType.FLOAT64, values) for end in ("min", "max")]
-            check = ((low, high), name.encode(), rule.encode())
-            self.launch(kernel, DType.INT64, "nnc_range_check", check, *ends)
+        if values.size:
+            with self.scope():
+                self.emit_range_check(values, ((low, high), name.encode(), rule.encode()), kernel)
 
     def random_key(self) -> Region:
         """Returns two int64 from the process's generator, which differ from run to run."""
@@ -392,6 +388,12 @@ class Primitives(Builder):
 
     def emit_reduce(self, job: Reduction) -> None:
         raise NotImplementedError
+
+    def emit_range_check(self, values: Region, check: object, kernel: str) -> None:
+        """`check` has the fields of an `nnc_range_check`. A device may make a single pass."""
+        shape = [1] * values.rank
+        ends = [self.reduced(end, shape, DType.FLOAT64, values) for end in ("min", "max")]
+        self.launch(kernel, DType.INT64, "nnc_range_check", check, *ends)
 
     def emit_sums(self, reducers: Sequence[str], job: Reduction) -> None:
         """Runs `job` for each reducer, into consecutive outputs. A device may fuse the passes."""

@@ -125,8 +125,7 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         else if (contract->prefetches_b && next.panels.count > 0)
             prefetch_b(work, &next, row_tiles, row_tile, memory);
         if (contract->kind == NNC_FEW_ROWS) prefetch_stream(&tile, work, now, row_tiles, row_tile);
-        tile.prefetches =
-            paced_prefetcher(&memory->prefetches, now->panels.count * now->steps);
+        tile.prefetches = paced_prefetcher(&memory->prefetches, now->panels.count * now->steps);
         for (int64_t panel = now->panels.first; panel < end_of(now->panels); panel++) {
             select_panel(&tile, work, now, panel, row_tile == 0, memory);
             if (tile.packed)

@@ -359,7 +359,8 @@ static void convolve_by_taps(const job *work, const block *at, cell *staged, wor
 // Returns the kernel of depthwise_rows.h for a block, or null.
 static row_kernel *kernel_for(const job *work, const block *at, row_source source) {
     const nnc_depthwise_axis *height = &work->plan->height;
-    if (REAL_DTYPE != NNC_FLOAT32 || height->input_dilation > 1 || height->dilation < 0) return NULL;
+    if (REAL_DTYPE != NNC_FLOAT32 || height->input_dilation > 1 || height->dilation < 0)
+        return NULL;
     return choose_row_kernel(&work->plan->width, at->across.outputs.count, source);
 }
 
@@ -388,7 +389,8 @@ static void convolve_by_rows(const job *work, const block *at, row_kernel *kerne
         for (int64_t r = outputs->first; r < end_of(*outputs); r++) {
             rows.y = stores_directly ? image_tile(work, at, Y, r, at->across.outputs.first).data
                                      : (char *)(memory->y + (r - outputs->first) * rows.count);
-            rows.ahead = (uintptr_t)rows.w + (taps + min64(r - at->down.outputs.first, taps - 1)) * share;
+            rows.ahead =
+                (uintptr_t)rows.w + (taps + min64(r - at->down.outputs.first, taps - 1)) * share;
             kernel(&rows);
             rows.x += height->stride * line, rows.row += height->stride;
         }

@@ -32,8 +32,9 @@ typedef struct {
 // reads dy as y, and writes one such w for each block of each image.
 //
 // With a `group`, the channels come in groups of that size, and each output channel sums over its
-// group. It must divide NNC_CELL_CHANNELS, and the window must be one of 3 taps in depthwise_rows.h.
-// w is then [cell][row][channel of the group][column][channel of the cell], in whole cells.
+// group. It must divide NNC_CELL_CHANNELS, and the window must be one of 3 taps in
+// depthwise_rows.h. w is then [cell][row][channel of the group][column][channel of the cell], in
+// whole cells.
 //
 // In the float32 convolution, any of y, x and w may be 8-bit codes. Three more pairs of operands
 // then give their scales and zero points, which may be null. Those of w are float32 for each

@@ -13,7 +13,8 @@ typedef struct {
 
 #define EACH_OUTPUT UNROLLED for (int i = 0; i < shape.outputs; i++)
 #define EACH_INPUT                                                                                 \
-    _Pragma("GCC unroll 32") for (int j = 0; j < (shape.outputs - 1) * shape.stride + shape.taps; j++)
+    _Pragma("GCC unroll 32") for (int j = 0; j < (shape.outputs - 1) * shape.stride + shape.taps;  \
+                                  j++)
 
 INLINE void load_weights(vec *weights, const cell *w, int v, window shape) {
     UNROLLED
@@ -91,7 +92,8 @@ INLINE void add_grouped(vec *sums, const window_rows *rows, int64_t first, int v
             for (; w < end; w += shape.taps, channel++, ahead += CACHE_LINE) {
                 __builtin_prefetch((const void *)ahead, 0, 2);
                 load_weights(weights, w, v, shape);
-                EACH_INPUT add_input(sums, splat(channel[j * NNC_CELL_CHANNELS]), j, weights, shape);
+                EACH_INPUT add_input(sums, splat(channel[j * NNC_CELL_CHANNELS]), j, weights,
+                                     shape);
             }
             continue;
         }
@@ -149,8 +151,9 @@ DEFINE_KERNELS(IN_PLACE, 3)
 DEFINE_KERNELS(GROUPED, 3)
 
 row_kernel *choose_row_kernel(const nnc_depthwise_axis *width, int64_t count, row_source source) {
-    static row_kernel *const(*const kernels[][3])[3] = {
-        [STAGED] = {STAGED_3, STAGED_5, STAGED_7}, [IN_PLACE] = {IN_PLACE_3}, [GROUPED] = {GROUPED_3}};
+    static row_kernel *const(*const kernels[][3])[3] = {[STAGED] = {STAGED_3, STAGED_5, STAGED_7},
+                                                        [IN_PLACE] = {IN_PLACE_3},
+                                                        [GROUPED] = {GROUPED_3}};
     if (width->dilation != 1 || width->input_dilation != 1 || width->stride > 2) return NULL;
     if (width->taps != 3 && width->taps != 5 && width->taps != 7) return NULL;
     row_kernel *const(*by_stride)[3] = kernels[source][width->taps / 2 - 1];

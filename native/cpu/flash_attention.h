@@ -75,7 +75,8 @@ typedef struct {
     int64_t stride, count, bytes;
 } upcoming;
 
-static inline upcoming upcoming_rows(const panel *panel, int operand, range rows, int64_t features) {
+static inline upcoming upcoming_rows(const panel *panel, int operand, range rows,
+                                     int64_t features) {
     strided_tile block = tile_at(panel, operand, rows.first, 0);
     bool has_dense_rows = panel->operands[operand] && block.column_stride == REAL_BYTES;
     return (upcoming){(uintptr_t)block.data, block.row_stride, has_dense_rows ? rows.count : 0,

@@ -52,7 +52,8 @@ static void load_rows(const panel *panel, panel_row *to, int operand, int64_t fe
         load_tile((plain_tile){(char *)to, sizeof *to}, &run, panel->queries, count);
         real factor = (real)panel->attention->factor;
         for (int64_t i = 0; operand == Q && i < panel->queries; i++)
-            for (int64_t v = 0; v * LANES < count; v++) to[i][v] = finite_or_zero(to[i][v] * factor);
+            for (int64_t v = 0; v * LANES < count; v++)
+                to[i][v] = finite_or_zero(to[i][v] * factor);
     }
 }
 
@@ -122,7 +123,8 @@ static void sum_finite_keys(const panel *panel, workspace *memory, int64_t keys)
         }
 }
 
-static void differentiate(const panel *panel, workspace *memory, panel_row *dk, panel_row *dv, prefetches *ahead) {
+static void differentiate(const panel *panel, workspace *memory, panel_row *dk, panel_row *dv,
+                          prefetches *ahead) {
     const nnc_attention *attention = panel->attention;
     int64_t key_features = attention->key_features, value_features = attention->value_features;
     load_queries(panel, memory->q);
@@ -164,8 +166,11 @@ static void differentiate(const panel *panel, workspace *memory, panel_row *dk, 
             apply_causal_mask(panel, dscores, first, keys, 0);
         }
         if (dv)
-            add_over_queries(*panel, dv + first, weights, memory->dy_rows, keys, value_features, &ahead->dv);
-        if (dk) add_over_queries(*panel, dk + first, dscores, memory->q_rows, keys, key_features, &ahead->dk);
+            add_over_queries(*panel, dv + first, weights, memory->dy_rows, keys, value_features,
+                             &ahead->dv);
+        if (dk)
+            add_over_queries(*panel, dk + first, dscores, memory->q_rows, keys, key_features,
+                             &ahead->dk);
         multiply(panel, memory->dq, transposed(tile_at(panel, K, first, 0)), dscores, key_features,
                  keys, true, taken(&ahead->next_k));
     }

@@ -1,27 +1,10 @@
-// Checks indices, and gathers rows of any dtype by them.
-#include <stdio.h>
+// Gathers rows of any dtype by their indices.
 #include <stdlib.h>
 
 #include "cpu/iterator.h"
 #include "cpu/streaming.h"
 #include "runtime/run.h"
 #include "runtime/thread_pool.h"
-#include "shared/messages.h"
-
-EXPORTED int VARIANT(require_range)(const nnc_range_check *check, char *const *operands) {
-    const nnc_index_range *range = &check->range;
-    double least = *(double *)operands[0], greatest = *(double *)operands[1];
-    if (least >= range->low && greatest < range->high) return NNC_OK;
-    nnc_fault *fault = nnc_last_fault();
-    double bad = least >= range->low ? greatest : least;
-    if (*check->rule)
-        snprintf(fault->message, sizeof fault->message, NNC_BROKEN_RULE_FORMAT, check->name,
-                 check->rule, bad);
-    else
-        snprintf(fault->message, sizeof fault->message, NNC_BAD_INDEX_FORMAT, check->name,
-                 range->low, range->high, bad);
-    return NNC_BAD_INDEX;
-}
 
 enum { Y, X, INDICES, GATHER_OPERANDS };
 // Rows are scattered, so no hardware prefetcher sees the next ones coming.

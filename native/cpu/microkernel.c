@@ -98,7 +98,7 @@ enum { DENSE_STEPS = 4, DENSE_STEPS_PER_PREFETCH = 2 };
 INLINE bool is_dense(const register_tile *tile, int vectors) {
     return tile->a_step == REAL_BYTES && tile->b_step == vectors * VECTOR_BYTES &&
            !tile->b_follows_runs && tile->runs + 1 == tile->runs_end &&
- tile->runs->length >= DENSE_STEPS &&
+           tile->runs->length >= DENSE_STEPS &&
            tile->prefetches.pace * DENSE_STEPS_PER_PREFETCH <= 1 << PACE_BITS;
 }
 
@@ -141,10 +141,11 @@ INLINE void dense_product(const register_tile *tile, int rows, int vectors) {
     apply_epilogue(reread(tile), sum, rows, vectors);
 }
 
-// The tiles that have a dense version: those that are nearly full, and a recurrent layer's.
+// Full tiles have a dense version. In float32, so do nearly full ones and a recurrent layer's.
 INLINE bool has_dense_version(int rows, int vectors) {
-    return REAL_DTYPE == NNC_FLOAT32 && vectors <= TILE_VECTORS &&
-           (rows >= 5 ? vectors > 1 : rows == 1 && vectors == TILE_VECTORS);
+    if (vectors == TILE_VECTORS && rows >= 5) return true;
+    if (REAL_DTYPE != NNC_FLOAT32 || vectors > TILE_VECTORS) return false;
+    return rows >= 5 ? vectors > 1 : rows == 1 && vectors == TILE_VECTORS;
 }
 
 // The outer product of a few rows and a whole panel of a packed B, which is bound by memory. B is
@@ -270,7 +271,7 @@ INLINE void inner_product(const register_tile *tile, int rows, int vectors, nnc_
 // Tiles too wide for the registers are never chosen. They compile to empty functions that fill the
 // tables.
 #define DEFINE_TILE(name, rows, vectors, lanewise)                                                 \
-    static __attribute__((noinline)) void dense_##name##_##rows##x##vectors(               \
+    static __attribute__((noinline)) void dense_##name##_##rows##x##vectors(                       \
         const register_tile *tile) {                                                               \
         if (has_dense_version(rows, vectors)) dense_product(tile, rows, vectors);                  \
     }                                                                                              \

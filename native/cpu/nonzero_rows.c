@@ -51,7 +51,8 @@ static int64_t count_before(const nnc_row_list *list, int64_t row) {
     return low;
 }
 
-void list_nonzero_rows(const partition *work, const iterator *batch, range chosen, row_pointers *rows) {
+void list_nonzero_rows(const partition *work, const iterator *batch, range chosen,
+                       row_pointers *rows) {
     const int64_t *listed = row_list_in(work->operands)->rows + chosen.first;
     const int64_t *strides = work->contract->rows.axes[0].strides;
     for (int64_t r = 0; r < chosen.count + TILE_ROWS; r++) {
@@ -96,6 +97,6 @@ static void copy_task(const void *job, int64_t task) {
 
 void copy_zero_rows(const nnc_contract *contract, char *const *operands) {
     if (row_list_in(operands)->count < contract->rows.count)
-        nnc_parallel_for(contract->batch.count * ceil_div(contract->rows.count, ROWS_PER_TASK), copy_task,
-                         &(kernel_call){contract, operands});
+        nnc_parallel_for(contract->batch.count * ceil_div(contract->rows.count, ROWS_PER_TASK),
+                         copy_task, &(kernel_call){contract, operands});
 }

@@ -17,7 +17,8 @@ INLINE const nnc_row_list *row_list_in(char *const *operands) {
 #define copy_zero_rows VARIANT(copy_zero_rows)
 
 // As list_rows, where `chosen` counts only the listed rows.
-void list_nonzero_rows(const partition *work, const iterator *batch, range chosen, row_pointers *rows);
+void list_nonzero_rows(const partition *work, const iterator *batch, range chosen,
+                       row_pointers *rows);
 
 // As list_runs, for the listed ones among the chosen steps of one matrix of the batch.
 int64_t list_nonzero_runs(const partition *work, int64_t matrix, range chosen, depth_run *runs);

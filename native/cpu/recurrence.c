@@ -47,7 +47,7 @@ struct partition {
     int64_t blocks; // for each direction, of either the sequences or the panels
     // If threads share the panels: the current step, and the first direction that is being run.
     int64_t step, direction;
-    bool streams;   // set if a task's weights do not fit its core's cache
+    bool streams; // set if a task's weights do not fit its core's cache
 };
 
 INLINE int64_t length_of(const partition *work, int64_t sequence) {
@@ -318,7 +318,7 @@ static void panels_task(const void *job, int64_t task) {
     // Counted from the end, so that the last panel, which may be narrow, is in a longer block.
     own.first = work->panel_count - end_of(own);
     step_in_blocks(work, work->direction + task / work->blocks, (range){0, work->layer->batch}, own,
- work->step);
+                   work->step);
 }
 
 static void run_steps(partition *work) {

@@ -13,8 +13,11 @@ SHAPES = {
     "splits of one row": (1, 300, 1601),
     "panels that threads do not divide": (163, 448, 530),
     "a tall block": (1700, 200, 20),
-    "a compact B in place": (40, 96, 700),
-    "a shallow B in place": (60, 640, 24),
+    "a compact B in place": (14, 32, 700),
+    "a shallow B": (60, 640, 24),
+    "blocks in the first-level cache": (15, 333, 301),
+    "a shallow B that is packed whole": (200, 90, 31),
+    "narrow panels and a depth with a remainder": (47, 109, 203),
     "steps of A a page apart": (1024, 130, 70),
     "inner products": (130, 7, 450),
 }
