@@ -25,7 +25,7 @@ import nnc
 from benchmarks.harness import random_size, shape_text
 from nnc import cmd
 from nnc.backends.base import named_backend
-from nnc.backends.cpu import contraction, loop_mapping
+from nnc.backends.cpu import blocking, contraction, loop_mapping
 from nnc.backends.cpu.builder import CpuBuilder
 from nnc.backends.cpu.loop_mapping import B, LoopMapping
 from nnc.backends.program import Program
@@ -82,7 +82,7 @@ def _b_from(source: int) -> Overruling:
 
         return chosen
 
-    return Overruling(contraction, "_b_source", change)
+    return Overruling(blocking, "_b_source", change)
 
 
 def _winograd(prefers: Callable[..., bool]) -> Any:
@@ -98,15 +98,15 @@ OVERRULINGS = {
     "B in place": _b_from(lib.NNC_B_IN_PLACE),
     "B packed by blocks": _b_from(lib.NNC_B_BLOCKS),
     "B packed whole": _b_from(lib.NNC_B_PACKED),
-    "A copied": Overruling(contraction, "_copies_a", _always(True)),
-    "A in place": Overruling(contraction, "_copies_a", _always(False)),
-    "shallower blocks": Overruling(contraction, "BLOCK_DEPTH", lambda depth: depth // 2),
-    "wider blocks": Overruling(contraction, "block_bytes", lambda size: lambda b: 2 * size(b)),
+    "A copied": Overruling(blocking, "_copies_a", _always(True)),
+    "A in place": Overruling(blocking, "_copies_a", _always(False)),
+    "shallower blocks": Overruling(blocking, "BLOCK_DEPTH", lambda depth: depth // 2),
+    "wider blocks": Overruling(blocking, "block_bytes", lambda size: lambda b: 2 * size(b)),
     "more split-K": Overruling(contraction, "SPLIT_DEPTH", lambda depth: depth // 8),
     "more short split-K": Overruling(contraction, "FEW_TASKS", lambda tasks: 4 * tasks),
     "no split-K": Overruling(contraction, "_k_splits", _always(1)),
-    "prefetching": Overruling(contraction, "exceed_cache", _always(True)),
-    "no prefetching": Overruling(contraction, "_prefetch_fields", _always({})),
+    "prefetching": Overruling(blocking, "exceed_cache", _always(True)),
+    "no prefetching": Overruling(blocking, "_prefetch_fields", _always({})),
     "im2col": Overruling(contraction, "IM2COL_CYCLES", lambda _: 0),
     "no im2col": Overruling(contraction, "IM2COL_CYCLES", lambda _: 1e9),
     "Winograd": Overruling(CpuBuilder, "prefers_winograd", _winograd),

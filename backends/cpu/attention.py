@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from nnc.backends.axes import DTYPE_CODES, Axis, ceil_div, coalesce, even_step, loop_nest
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.cpu.tiling import WIDEST_VECTOR
 from nnc.backends.lowering.attention import Attention
 from nnc.backends.region import Region
@@ -13,9 +13,6 @@ from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.traced import larger, smaller
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # Below this many multiplications, a task costs less than handing it to another core.
 MIN_TASK_WORK = 1 << 17
@@ -33,7 +30,7 @@ CONFLICTING_STRIDE, MIN_COPY_READERS = 2048, 128
 _ABSENT = Layout((1,) * 5, (0,) * 5, DType.FLOAT32)
 
 
-def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
+def emit(builder: CpuPrimitives, y: Region, job: Attention) -> bool:
     """Emit fused attention, or return False if neither kernel suits.
 
     The flash kernel needs enough queries to fill half of its vector lanes. The decode kernel takes
@@ -55,7 +52,7 @@ def emit(builder: CpuBuilder, y: Region, job: Attention) -> bool:
     return True
 
 
-def _without_conflicts(builder: CpuBuilder, x: Region, readers: int) -> Region:
+def _without_conflicts(builder: CpuPrimitives, x: Region, readers: int) -> Region:
     """Return keys or values, or a dense copy if their rows would evict each other from L2."""
     keys, features = x.shape[3:]
     stride = x.strides[3] * x.dtype.itemsize
@@ -64,7 +61,7 @@ def _without_conflicts(builder: CpuBuilder, x: Region, readers: int) -> Region:
     return builder.copied(x, x.dtype) if evicts and readers >= MIN_COPY_READERS else x
 
 
-def _emit_decode(builder: CpuBuilder, y: Region, job: Attention) -> None:
+def _emit_decode(builder: CpuPrimitives, y: Region, job: Attention) -> None:
     batch, key_heads, group, queries, features = y.shape
     keys, real = job.k.shape[3], job.k.dtype
     longest = larger(batch * key_heads * keys // DECODE_TASKS, MIN_SPLIT_KEYS)
@@ -77,7 +74,7 @@ def _emit_decode(builder: CpuBuilder, y: Region, job: Attention) -> None:
 
 
 def emit_gradients(
-    builder: CpuBuilder, job: Attention, dy: Region, gradients: Sequence[Region | None]
+    builder: CpuPrimitives, job: Attention, dy: Region, gradients: Sequence[Region | None]
 ) -> bool:
     """Emit the `gradients` of q, k and v, or return False if the flash kernel does not suit."""
     (batch, key_heads, group, queries, _), keys, real = job.q.shape, job.k.shape[-2], job.k.dtype
@@ -115,7 +112,7 @@ def emit_gradients(
 
 
 def _emit_flash(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     kernel: str,
     y: Region | None,
     job: Attention,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
 
 from nnc.backends.cpu import (
     attention,
@@ -16,27 +15,14 @@ from nnc.backends.cpu import (
     reduction,
     winograd,
 )
-from nnc.backends.cpu.library import Library
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.attention import FusesAttention
-from nnc.backends.lowering.primitives import Map, Primitives, Reduction, UnitStrideConv
+from nnc.backends.lowering.primitives import Map, Reduction, UnitStrideConv
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 
 
-class CpuBuilder(Primitives, FusesAttention):
-    def __init__(
-        self, library: Library, operand_count: int, constants: frozenset[int] = frozenset()
-    ) -> None:
-        super().__init__(operand_count, constants)
-        self._library = library
-
-    @property
-    def library(self) -> Library:
-        return self._library
-
-    def fresh(self, operand_count: int) -> Self:
-        return type(self)(self.library, operand_count)
-
+class CpuBuilder(CpuPrimitives, FusesAttention):
     def emit_map(self, job: Map) -> None:
         maps.emit(self, [job])
 

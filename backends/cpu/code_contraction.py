@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nnc.backends.axes import (
     DTYPE_CODES,
@@ -22,17 +22,15 @@ from nnc.backends.axes import (
     loop_nest,
     single,
 )
-from nnc.backends.cpu import contraction
+from nnc.backends.cpu import blocking
 from nnc.backends.cpu.activations import activation_fields
 from nnc.backends.cpu.code_matrices import GROUP_MULTIPLE, REAL, CodeMatrix, whole_group
 from nnc.backends.cpu.loop_mapping import A
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.primitives import Activation, Epilogue
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # The most rows for which codes are decoded in registers. The sums of more rows would leave too few
 # registers for that, and it is faster to decode a block into the cache.
@@ -46,7 +44,7 @@ class Coding(NamedTuple):
     scale: Region | None = None
     zero: Region | None = None
 
-    def operands(self, builder: CpuBuilder) -> list[Region | None]:
+    def operands(self, builder: CpuPrimitives) -> list[Region | None]:
         return [self.scale and builder.converted(self.scale, REAL), self.zero]
 
 
@@ -126,7 +124,7 @@ class Rows(NamedTuple):
 
 
 def _with_adjacent_columns(
-    builder: CpuBuilder, x: Region, roles: Roles, dtype: DType, may_broadcast: bool = True
+    builder: CpuPrimitives, x: Region, roles: Roles, dtype: DType, may_broadcast: bool = True
 ) -> Region:
     stride = x.strides[roles.columns] if x.shape[roles.columns] > 1 else 1
     if x.dtype is dtype and (stride == 1 or (stride == 0 and may_broadcast)):
@@ -136,14 +134,14 @@ def _with_adjacent_columns(
     return copy.broadcast_to(x.shape)
 
 
-def _target(builder: CpuBuilder, c: Region, roles: Roles) -> Region:
+def _target(builder: CpuPrimitives, c: Region, roles: Roles) -> Region:
     """Returns `c` if its columns are adjacent, and else scratch to copy to it."""
     is_direct = c.shape[roles.columns] == 1 or c.strides[roles.columns] == 1
     return c if is_direct else builder.scratch(c.shape, c.dtype, roles.order(c.rank))
 
 
 def emit_decoding(
-    builder: CpuBuilder, c: Region, a: Region, b: CodeMatrix, roles: Roles, epilogue: Epilogue
+    builder: CpuPrimitives, c: Region, a: Region, b: CodeMatrix, roles: Roles, epilogue: Epilogue
 ) -> None:
     """Emits `c = epilogue(Σ a·b)` for a float32 `a` and `c`."""
     target, packs = _target(builder, c, roles), b.packs(builder)
@@ -158,14 +156,14 @@ def emit_decoding(
         block_depth = even_step(depth, lib.NNC_MAX_BLOCK_DEPTH, GROUP_MULTIPLE)
         blocks = {"kind": lib.NNC_FEW_ROWS, "block_columns": ceil_div(columns, panel) * panel}
     else:
-        block_depth = even_step(depth, contraction.BLOCK_DEPTH, GROUP_MULTIPLE)
-        panels = contraction.block_bytes(builder) // (block_depth * REAL.itemsize * panel)
+        block_depth = even_step(depth, blocking.BLOCK_DEPTH, GROUP_MULTIPLE)
+        panels = blocking.block_bytes(builder) // (block_depth * REAL.itemsize * panel)
         blocks = {"kind": lib.NNC_OUTER, "block_columns": max(panels, 1) * panel}
     product = {
         **loops,
         **blocks,
         "block_depth": block_depth,
-        "block_rows": contraction.block_rows(builder, min(blocks["block_columns"], columns), REAL),
+        "block_rows": blocking.block_rows(builder, min(blocks["block_columns"], columns), REAL),
         "prefetches_b": blocks["kind"] == lib.NNC_OUTER,
         "activation": activation_fields(builder, epilogue.activation, REAL),
     }
@@ -178,7 +176,7 @@ def _shared_group(a: Rows, b: CodeMatrix) -> int:
     """Returns the depth over which neither operand's scale changes."""
     depth = count(b.depth)
     if b.bits == 16:
-        return contraction.BLOCK_DEPTH
+        return blocking.BLOCK_DEPTH
     groups = [group for group in (a.group, b.group) if group and group < depth]
     return math.gcd(*groups) or whole_group(depth)
 
@@ -197,7 +195,7 @@ def fits_dots(a: Rows, b: CodeMatrix, roles: Roles) -> bool:
 
 
 def emit_dots(
-    builder: CpuBuilder, c: Region, a: Rows, b: CodeMatrix, roles: Roles, epilogue: CodeEpilogue
+    builder: CpuPrimitives, c: Region, a: Rows, b: CodeMatrix, roles: Roles, epilogue: CodeEpilogue
 ) -> None:
     """Emits a product of codes or of bfloat16. `c` is float32, int32, or the epilogue's codes."""
     x, group, target = a.elements, _shared_group(a, b), _target(builder, c, roles)
@@ -250,7 +248,7 @@ def emit_dots(
     builder.copy(c, target)
 
 
-def _staged_rows(builder: CpuBuilder, depth: int, dtype: DType, group: int) -> int:
+def _staged_rows(builder: CpuPrimitives, depth: int, dtype: DType, group: int) -> int:
     """Returns how many rows a task takes. A last tile reads two more than it has."""
     tile_rows, row_bytes = builder.library.registers(REAL).tile_rows, depth * dtype.itemsize
     most = min(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from nnc import cmd
 from nnc.backends.axes import DTYPE_CODES
@@ -12,6 +11,7 @@ from nnc.backends.cpu import depthwise
 from nnc.backends.cpu.activations import activation_fields
 from nnc.backends.cpu.code_contraction import CodeEpilogue, Coding
 from nnc.backends.cpu.code_matrices import REAL
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.backend import lower
 from nnc.backends.lowering.common.images import as_image
 from nnc.backends.lowering.pooling import pool_arguments, pool_fields
@@ -20,9 +20,6 @@ from nnc.backends.region import Region
 from nnc.commands.fusion import quantized_pool
 from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.commands.pooling import Pool
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # The pool's kernel sums in float32, which is exact for this many differences of two codes.
 _EXACT_CELLS = 2**24 // 255
@@ -33,7 +30,7 @@ def _has_adjacent_channels(x: Region) -> bool:
 
 
 def padded_codes(
-    builder: CpuBuilder, x: Region, zero: Region | None = None, spans: Sequence[range] = ()
+    builder: CpuPrimitives, x: Region, zero: Region | None = None, spans: Sequence[range] = ()
 ) -> Region:
     """Returns `spans` of the spatial axes as channels-last, with `zero` outside `x`.
 
@@ -51,13 +48,13 @@ def padded_codes(
     return y
 
 
-def _target(builder: CpuBuilder, y: Region) -> Region:
+def _target(builder: CpuPrimitives, y: Region) -> Region:
     fits = _has_adjacent_channels(y)
     return y if fits else builder.scratch(y.shape, y.dtype, channels_last(y.rank))
 
 
 def pool(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     command: quantized_pool,
     x: Region,
     x_scale: Region | None,
@@ -90,7 +87,7 @@ def pool(
 
 
 def emit_depthwise(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     job: Depthwise,
     source: Coding | None,
     filters: Coding,

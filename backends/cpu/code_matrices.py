@@ -9,19 +9,17 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nnc.backends.axes import DTYPE_CODES, Axis, ceil_div, coalesce, count, loop_nest
-from nnc.backends.cpu.contraction import packed_panels
+from nnc.backends.cpu.panels import packed_panels
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.region import Region
 from nnc.commands.quantization import dequantize, grouped_shape
 from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.shapes import concrete
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 REAL = DType.FLOAT32
 # The buffer of regions that only describe a view of decoded numbers, and have no memory.
@@ -73,7 +71,7 @@ class _Packer:
     loops: tuple[tuple[Axis, ...], ...]
     first: int
 
-    def __call__(self, builder: CpuBuilder, source: Region, target: Region) -> None:
+    def __call__(self, builder: CpuPrimitives, source: Region, target: Region) -> None:
         fields = (self.matrix, *map(loop_nest, self.loops), self.first)
         builder.launch(self.kernel, REAL, "nnc_code_packing", fields, target, source)
 
@@ -101,7 +99,7 @@ class CodeMatrix(NamedTuple):
         dtypes = {name: DTYPE_CODES[x.dtype if x else DType.INT8] for name, x in entries.items()}
         return {**self._sizes(self.group), **dtypes}
 
-    def packs(self, builder: CpuBuilder) -> list[Region | None]:
+    def packs(self, builder: CpuPrimitives) -> list[Region | None]:
         """Returns the packed codes, scales and offsets, each as [*batch, elements of a matrix]."""
         total = count(self.batch) * count(self.columns) * count(self.depth)
         is_whole = total * self.bits == 8 * self.codes.layout.nbytes and not self._repeats()
@@ -114,12 +112,12 @@ class CodeMatrix(NamedTuple):
             *(x and packed_panels(builder, x, len(self.batch), x.dtype) for x in self[-2:]),
         ]
 
-    def sums(self, builder: CpuBuilder, group: int) -> Region:
+    def sums(self, builder: CpuPrimitives, group: int) -> Region:
         """Returns the sum of each column's packed codes in each `group` of the depth."""
         layout = self._layout(builder, ceil_div(count(self.depth), group), DType.INT32)
         return builder.packed(self.codes, layout, self._packer("sum_codes", group))
 
-    def decode(self, builder: CpuBuilder, columns: range) -> Region:
+    def decode(self, builder: CpuPrimitives, columns: range) -> Region:
         """Returns some columns of the only matrix as floats. They start at a whole panel."""
         panel = builder.library.panel_columns(REAL)
         first, number = columns.start // panel, ceil_div(len(columns), panel)
@@ -137,7 +135,7 @@ class CodeMatrix(NamedTuple):
         loops = tuple(tuple(coalesce(axes)) for axes in (self.batch, self.columns, self.depth))
         return _Packer(kernel, tuple(self._sizes(group).values()), loops, self.first)
 
-    def _layout(self, builder: CpuBuilder, height: int, dtype: DType) -> Layout:
+    def _layout(self, builder: CpuPrimitives, height: int, dtype: DType) -> Layout:
         lanes = builder.library.registers(REAL).lanes
         length = height * ceil_div(count(self.columns), lanes) * lanes
         return Layout.dense((*(axis.size for axis in self.batch[::-1]), length), dtype)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nnc import cmd
 from nnc.backends.cpu import code_images
@@ -22,6 +22,7 @@ from nnc.backends.cpu.code_contraction import (
     fits_dots,
 )
 from nnc.backends.cpu.code_matrices import REAL, Coded, CodeMatrix, bfloat16_matrix, code_matrix
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering import convolution
 from nnc.backends.lowering.backend import lower
 from nnc.backends.lowering.common.images import as_image
@@ -41,9 +42,6 @@ from nnc.commands.fusion import (
 from nnc.commands.quantization import IntegerProduct
 from nnc.core.dtypes import DType
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # A padded copy may have this many times the elements of its image and of the result. Beyond that,
 # the plain convolution does better, since it skips what no window reads.
@@ -70,7 +68,7 @@ def _weight(how: QuantizedWeight, *operands: Region | None) -> tuple[Coded, Regi
     return weight, weight.numbers.viewed(*how.view) if how.view else weight.numbers
 
 
-def _decoded(builder: CpuBuilder, x: Coded, view: Region | None = None) -> Region:
+def _decoded(builder: CpuPrimitives, x: Coded, view: Region | None = None) -> Region:
     """Decodes all of `x` into scratch memory, and returns a view of that."""
     y = builder.scratch(x.shape, REAL, None if view else x.codes.layout.order)
     with builder.scope():
@@ -79,7 +77,7 @@ def _decoded(builder: CpuBuilder, x: Coded, view: Region | None = None) -> Regio
 
 
 def product(
-    builder: CpuBuilder, command: quantized_product, y: Region, **inputs: Region | None
+    builder: CpuPrimitives, command: quantized_product, y: Region, **inputs: Region | None
 ) -> None:
     def entries(name: str) -> tuple[Region | None, Region | None]:
         return inputs[f"{name}_scale"], inputs[f"{name}_offset"]
@@ -111,7 +109,7 @@ def product(
 
 
 def integer_product(
-    builder: CpuBuilder, command: IntegerProduct, y: Region, **inputs: Region | None
+    builder: CpuPrimitives, command: IntegerProduct, y: Region, **inputs: Region | None
 ) -> object:
     x, w, x_offset, w_offset = inputs.values()
     assert x is not None
@@ -125,7 +123,7 @@ def integer_product(
 
 
 def bfloat16_product(
-    builder: CpuBuilder, command: fused, y: Region, **inputs: Region | None
+    builder: CpuPrimitives, command: fused, y: Region, **inputs: Region | None
 ) -> object:
     x, w, *addends = inputs.values()
     if not (command.widens and isinstance(command.product, cmd.gemm) and x and w and x.size):
@@ -144,11 +142,11 @@ def bfloat16_product(
     return None
 
 
-def _with_adjacent_depth(builder: CpuBuilder, a: Region) -> Region:
+def _with_adjacent_depth(builder: CpuPrimitives, a: Region) -> Region:
     return a if a.shape[-1] == 1 or a.strides[-1] == 1 else builder.copied(a, a.dtype)
 
 
-def _emit_from_codes(builder: CpuBuilder, job: _Job) -> bool:
+def _emit_from_codes(builder: CpuPrimitives, job: _Job) -> bool:
     """Emits a kernel that reads `job.x` as it is, or returns False if there is none for the job."""
     x = job.x.codes if isinstance(job.x, Coded) else job.x
     if not (x.size and job.w.size):
@@ -157,7 +155,7 @@ def _emit_from_codes(builder: CpuBuilder, job: _Job) -> bool:
     return emit(builder, job)
 
 
-def _emit_from_floats(builder: CpuBuilder, job: _Job) -> None:
+def _emit_from_floats(builder: CpuPrimitives, job: _Job) -> None:
     """Runs the parts of a job that no kernel has taken on as steps of their own."""
     addends, rounding, residual, activation, limits, result = job.epilogue
     x = _decoded(builder, job.x) if isinstance(job.x, Coded) else job.x
@@ -182,7 +180,7 @@ def _emit_from_floats(builder: CpuBuilder, job: _Job) -> None:
 
 
 def _contract(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     job: _Job,
     results: Callable[[Region], Region],
     a: Region | Rows,
@@ -212,7 +210,7 @@ def _needs_dots(job: _Job) -> bool:
     return bool(job.epilogue.limits or job.epilogue.result or job.epilogue.residual)
 
 
-def _emit_gemm(builder: CpuBuilder, job: _Job) -> bool:
+def _emit_gemm(builder: CpuPrimitives, job: _Job) -> bool:
     assert isinstance(job.product, cmd.gemm)
     x = job.x.codes if isinstance(job.x, Coded) else job.x
     axes = ProductAxes(job.product, x, job.w)
@@ -237,7 +235,7 @@ def _emit_gemm(builder: CpuBuilder, job: _Job) -> bool:
     )
 
 
-def _emit_convolution(builder: CpuBuilder, job: _Job) -> bool:
+def _emit_convolution(builder: CpuPrimitives, job: _Job) -> bool:
     command, source = job.product, job.x if isinstance(job.x, Coded) else None
     assert isinstance(command, cmd.convolution)
     x = job.x.codes if isinstance(job.x, Coded) else job.x
@@ -284,7 +282,7 @@ def _emit_convolution(builder: CpuBuilder, job: _Job) -> bool:
 
 
 def _emit_depthwise(
-    builder: CpuBuilder, job: _Job, images: Depthwise, source: Coding | None
+    builder: CpuPrimitives, job: _Job, images: Depthwise, source: Coding | None
 ) -> bool:
     weight, command = job.weight, job.product
     assert isinstance(command, cmd.convolution)
@@ -305,7 +303,7 @@ def _emit_depthwise(
     return code_images.emit_depthwise(builder, images, source, filters, job.bias, job.epilogue)
 
 
-def _emit_from_transpose(builder: CpuBuilder, job: _Job) -> bool:
+def _emit_from_transpose(builder: CpuPrimitives, job: _Job) -> bool:
     """Multiplies by the transpose of a packed matrix, which is decoded a slab at a time."""
     if not isinstance(job.product, cmd.gemm) or job.w.rank != 2 or not isinstance(job.x, Region):
         return False
@@ -329,7 +327,7 @@ def _emit_from_transpose(builder: CpuBuilder, job: _Job) -> bool:
 
 
 def gradient(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     command: quantized_gradient,
     dy: Region,
     w: Region,
@@ -363,7 +361,7 @@ def gradient(
 
 
 def embedding(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     command: quantized_embedding,
     indices: Region,
     w: Region,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nnc.backends.axes import DTYPE_CODES, ceil_div, even_step
 from nnc.backends.cpu.activations import activation_fields
-from nnc.backends.cpu.contraction import packed_panels
+from nnc.backends.cpu.panels import packed_panels
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.primitives import (
     Depthwise,
     Epilogue,
@@ -20,9 +21,6 @@ from nnc.commands.geometry.windows import Slide, channels_last
 from nnc.core.dtypes import DType
 from nnc.core.traced import larger, smaller
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # A block of this many input and output cells just fits the L2 cache.
 BLOCK_CELLS = 2048
@@ -115,7 +113,7 @@ def _launch(
 
 
 def emit_expanded(
-    builder: CpuBuilder, job: Depthwise, expansion: Expansion, epilogue: Epilogue
+    builder: CpuPrimitives, job: Depthwise, expansion: Expansion, epilogue: Epilogue
 ) -> bool:
     x, real, channels = job.x, DType.FLOAT32, lib.NNC_EXPANDED_CHANNELS
     if not (x.size and job.y.size and kernel_fields(job)):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from nnc.backends.axes import (
     DTYPE_CODES,
     axes_of,
@@ -15,16 +13,14 @@ from nnc.backends.axes import (
     single,
 )
 from nnc.backends.cpu import tiling
-from nnc.backends.cpu.contraction import packed_panels
+from nnc.backends.cpu.panels import packed_panels
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.cpu.reduction import WANTED_TASKS
 from nnc.backends.lowering.primitives import compute_dtype
 from nnc.backends.region import Region
 from nnc.commands.fusion import tied_embedding
 from nnc.core.dtypes import DType
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # Each part sums into its own float64 copy of dx, which pays only if each row gets many indices.
 HITS_PER_PARTIAL_ROW = 64
@@ -33,7 +29,7 @@ SHORTEST_RUN = 256
 
 
 def gather(
-    builder: CpuBuilder, y: Region, x: Region, indices: Region, rows: int, row_stride: int
+    builder: CpuPrimitives, y: Region, x: Region, indices: Region, rows: int, row_stride: int
 ) -> None:
     columns, lines, *outer = tiling.loops(y.shape, [y, x, indices])
     fields = {
@@ -47,7 +43,7 @@ def gather(
 
 
 def gather_from_panels(
-    builder: CpuBuilder, command: tied_embedding, x: Region, indices: Region, y: Region
+    builder: CpuPrimitives, command: tied_embedding, x: Region, indices: Region, y: Region
 ) -> None:
     """Gather rows of `x` from the panels that a product with its transpose reads.
 
@@ -72,7 +68,7 @@ def gather_from_panels(
 
 
 def scatter(
-    builder: CpuBuilder, dx: Region, dy: Region, indices: Region, weights: Region | None
+    builder: CpuPrimitives, dx: Region, dy: Region, indices: Region, weights: Region | None
 ) -> None:
     rows, width = dx.shape[0], dx[0].size
     step = min(width, tiling.STAGED_ELEMENTS)

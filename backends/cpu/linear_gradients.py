@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from nnc.backends.cpu import contraction
-from nnc.backends.cpu.contraction import FEW_ROWS, Skip
+from nnc.backends.cpu.blocking import FEW_ROWS, Skip
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.primitives import NO_EPILOGUE, LinearGradients, compute_dtype
 from nnc.core.dtypes import DType
-from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
+from nnc.native import ffi, lib
 
 # With fewer features on either side, looking at a row costs much of what multiplying it would.
 LEAST_FEATURES = 64
+HEADER_WORDS = ffi.sizeof("nnc_row_list") // DType.INT64.itemsize
 
 
-def emit(builder: CpuBuilder, job: LinearGradients) -> bool:
+def emit(builder: CpuPrimitives, job: LinearGradients) -> bool:
     dy, x, w, dx, dw = job
     real, scanned = compute_dtype(dy.dtype), [dy, x] if dw else [dy]
     if dy.shape[0] <= FEW_ROWS or min(w.shape) < LEAST_FEATURES:
         return False
     if any(each.dtype is not real or each.strides[1] != 1 for each in scanned):
         return False
-    header = 2
-    row_list = builder.scratch((header + dy.shape[0],), DType.INT64)
+    # The planner would not keep such products in the form that skipping needs.
+    if builder.is_constant(dy) or any(each.layout.is_broadcast for each in (dy, x, w)):
+        return False
+    row_list = builder.scratch((HEADER_WORDS + dy.shape[0],), DType.INT64)
     fields = {
         "row_count": dy.shape[0],
         "lengths": [each.shape[1] for each in scanned],

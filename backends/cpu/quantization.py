@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from nnc import cmd
 from nnc.backends.axes import ceil_div
 from nnc.backends.base import Implementation
 from nnc.backends.cpu import code_images, code_products
 from nnc.backends.cpu.code_matrices import REAL
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.region import Region
 from nnc.commands import fusion
 from nnc.commands.framework.base import Forward
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # A tensor with a single range is cut into parts of this many elements, for threads to share.
 _PART = 8192
 
 
 def _dynamic_quantize(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     command: cmd.dynamic_quantize,
     x: Region,
     codes: Region,

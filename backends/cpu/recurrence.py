@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from nnc.backends.cpu.contraction import packed_panels
+from nnc.backends.cpu.panels import packed_panels
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.primitives import Recurrence
 from nnc.backends.region import Region
 from nnc.core.dtypes import DType
 from nnc.native import lib
 
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
-
-def emit(builder: CpuBuilder, job: Recurrence, saves: bool) -> bool:
+def emit(builder: CpuPrimitives, job: Recurrence, saves: bool) -> bool:
     if not _suits(builder, job):
         return False
     real, gates, hidden = job.y.dtype, len(job.command.gates), job.h.shape[-1]
@@ -30,7 +26,7 @@ def emit(builder: CpuBuilder, job: Recurrence, saves: bool) -> bool:
     return True
 
 
-def emit_gradient(builder: CpuBuilder, job: Recurrence, dgates: Region) -> bool:
+def emit_gradient(builder: CpuPrimitives, job: Recurrence, dgates: Region) -> bool:
     if not _suits(builder, job):
         return False
     weights = [packed_panels(builder, w, 1, job.y.dtype) for w in _by_gate(job)]
@@ -44,14 +40,14 @@ def _by_gate(job: Recurrence) -> list[Region]:
     return [cell.w_hh.reshape((len(job.command.gates), hidden, hidden)) for cell in job.cells]
 
 
-def _suits(builder: CpuBuilder, job: Recurrence) -> bool:
+def _suits(builder: CpuPrimitives, job: Recurrence) -> bool:
     """Packing weights that change from run to run does not pay for a single step."""
     packing_pays = job.y.shape[0] > 1 or builder.is_constant(job.cells[0].w_hh)
     return job.command.is_standard and not job.command.proj_size and job.y.size > 0 and packing_pays
 
 
 def _launch(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     kernel: str,
     job: Recurrence,
     own_fields: dict[str, object],

@@ -11,11 +11,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nnc.backends.axes import ceil_div, even_step
 from nnc.backends.cpu.activations import activation_fields
-from nnc.backends.cpu.contraction import exceed_cache, packed_panels
+from nnc.backends.cpu.blocking import exceed_cache
+from nnc.backends.cpu.panels import packed_panels
+from nnc.backends.cpu.primitives import CpuPrimitives
 from nnc.backends.lowering.primitives import NO_EPILOGUE, Epilogue, UnitStrideConv
 from nnc.backends.region import Region
 from nnc.commands.geometry.windows import channels_last
@@ -23,9 +25,6 @@ from nnc.core.dtypes import DType
 from nnc.core.layout import Layout
 from nnc.core.traced import cached_unless_traced
 from nnc.native import lib
-
-if TYPE_CHECKING:
-    from nnc.backends.cpu.builder import CpuBuilder
 
 # Winograd loses a little accuracy, so there are no kernels for float64.
 REAL = DType.FLOAT32
@@ -59,7 +58,7 @@ class _Shape(NamedTuple):
     """Cycles to transform one patch for a vector of channels. Fewer registers spill more."""
 
     @staticmethod
-    def of(builder: CpuBuilder, job: UnitStrideConv) -> _Shape:
+    def of(builder: CpuPrimitives, job: UnitStrideConv) -> _Shape:
         (images, filters, planes, *sides), (_, channels, plane_taps, *taps) = (
             _volume(region).shape for region in (job.y, job.w)
         )
@@ -111,7 +110,9 @@ class _Blocks(NamedTuple):
     shares_filters: bool = False
 
 
-def is_faster(builder: CpuBuilder, job: UnitStrideConv, gradient: bool, worth: float = 1) -> bool:
+def is_faster(
+    builder: CpuPrimitives, job: UnitStrideConv, gradient: bool, worth: float = 1
+) -> bool:
     """Return True if Winograd can run the job, and beats `worth` times direct convolution."""
     taps = job.w.shape[2:]
     if (
@@ -201,7 +202,7 @@ def _gradient_blocks(shape: _Shape) -> _Blocks:
     return _Blocks(_cycles(shape, *passes, True) if tiles else math.inf, tiles, channels, panels)
 
 
-def emit(builder: CpuBuilder, job: UnitStrideConv, epilogue: Epilogue) -> None:
+def emit(builder: CpuPrimitives, job: UnitStrideConv, epilogue: Epilogue) -> None:
     y = job.y
     if not all(x.dtype is REAL and x.strides[1] == 1 for x in (y, *epilogue.addends)):
         product = builder.scratch(y.shape, REAL, channels_last(job.y.rank))
@@ -229,7 +230,7 @@ def emit(builder: CpuBuilder, job: UnitStrideConv, epilogue: Epilogue) -> None:
     builder.launch("winograd", REAL, "nnc_winograd", fields, *operands)
 
 
-def emit_gradient(builder: CpuBuilder, job: UnitStrideConv, accumulates: bool) -> None:
+def emit_gradient(builder: CpuPrimitives, job: UnitStrideConv, accumulates: bool) -> None:
     shape = _Shape.of(builder, job)
     blocks = _gradient_blocks(shape)
     filter_blocks = ceil_div(shape.filters, blocks.panels * shape.panel)
@@ -253,7 +254,7 @@ def emit_gradient(builder: CpuBuilder, job: UnitStrideConv, accumulates: bool) -
 
 
 def _fields(
-    builder: CpuBuilder,
+    builder: CpuPrimitives,
     job: UnitStrideConv,
     shape: _Shape,
     blocks: _Blocks,

@@ -80,9 +80,26 @@ static void meet(const void *job, int64_t index) {
     for (arrived++; arrived < expected;) nap(100);
 }
 
+typedef struct {
+    pthread_t caller;
+    atomic_bool *has_worker;
+} pairing;
+
+// Hangs unless `expected` loops have a worker each at the same time. A loop may get two workers if
+// its caller is slow to start, and the second must then stay free for another loop.
+static void pair_up(const void *job, int64_t index) {
+    const pairing *loop = job;
+    if (pthread_equal(pthread_self(), loop->caller)) {
+        while (arrived < expected) nap(100);
+    } else if (!atomic_exchange(loop->has_worker, true)) {
+        meet(NULL, index);
+    }
+}
+
 static int meet_in_pairs(const void *arguments, char *const *operands) {
-    (void)operands;
-    nnc_parallel_for(2, meet, arguments);
+    (void)arguments, (void)operands;
+    atomic_bool has_worker = false;
+    nnc_parallel_for(2, pair_up, &(pairing){pthread_self(), &has_worker});
     return NNC_OK;
 }
 
@@ -113,7 +130,7 @@ int main(void) {
     call_together(CROWD, call_in_a_crowd);
     // Afterwards they return, and every caller gets one of them.
     arrived = 0;
-    expected = 2 * CALLERS;
+    expected = CALLERS;
     call_together(CALLERS, call_with_a_worker);
     printf("%lld\n", (long long)nnc_cache_bytes());
 }

@@ -80,3 +80,18 @@ def test_standard_cells_on_a_device_without_the_kernel(cell, slots, target, monk
 def test_options_that_do_not_go_together(options, message):
     with pytest.raises(nnc.ParameterError, match=message):
         cmd.recurrent(**options)
+
+
+@pytest.mark.parametrize(("cell", "slots"), CELLS[:2])
+def test_large_weights_give_the_same_bits_for_any_threads(cell, slots, set_threads):
+    """These exceed a core's cache, so the threads share one direction after the other."""
+    trial = draw(one_layer(cell, 3, 2, 5, 450, slots, **BOTH), "float32")
+    for each in (trial, trial.backward()):
+        outcomes = set()
+        for threads in (1, 2, 5):
+            set_threads(threads)
+            results = [spec and np.empty(spec.shape, spec.dtype.numpy) for spec in each.outputs]
+            nnc.cmd_exec(each.command, each.inputs, results, backend="cpu")
+            outcomes.add(b"".join(y.tobytes() for y in results if y is not None))
+        each.check(results)
+        assert len(outcomes) == 1

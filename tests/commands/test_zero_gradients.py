@@ -89,3 +89,14 @@ def test_rows_may_be_strided_and_in_batches():
         dx, dw = gradients(dy[:, rows], x[:, rows], w, cpu.available_isas()[-1])
         np.testing.assert_array_equal(dx, dy[:, rows] @ w.T)
         np.testing.assert_array_equal(dw, np.einsum("bri,bro->io", x[:, rows], dy[:, rows]))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("operand", range(3), ids=["dy", "x", "w"])
+def test_operands_may_be_broadcast(operand, axis):
+    arrays = list(operands((90, 80, 70), "the last"))
+    arrays[operand] = np.broadcast_to(arrays[operand].take([0], axis), arrays[operand].shape)
+    dy, x, w = arrays
+    dx, dw = nnc.cmd_exec(cmd.gemm().backward, arrays)[:2]
+    np.testing.assert_array_equal(dx.numpy(), dy @ w.T)
+    np.testing.assert_array_equal(dw.numpy(), x.T @ dy)

@@ -87,7 +87,7 @@ samples(
         ),
         attending((2, 4), 3, 5, key_heads=2, mask=(4, 1, 5), **TOP_LEFT),
         attending((2, 2), 9, 3, mask=(2, 1, 9, 1), guard="nan"),
-        attending((2,), 9, 2, mask=(), guard="none"),
+        attending((2,), 9, 2, mask=(), guard="none", learns_mask=True),
         attending((1, 2), 9, 2, keep=kept(9, 2), fill=-3e38),
         attending((2,), 3, 4, mask=(3, 4), keep=kept(2, 1, 4), fill=-1, **BOTTOM_RIGHT),
         attending((2,), 8, 0, mask=(8, 1), guard="none"),
