@@ -327,10 +327,11 @@ static void run_steps(partition *work) {
     int64_t weights = layer->gate_count * layer->hidden * layer->hidden;
     int64_t step_work = weights * (layer->batch + ROWS_PER_READ);
     int64_t most_blocks = min64(work->panel_count, step_work / MIN_TASK_WORK);
-    // Pages fall unevenly on the cache's sets, so reading slows well before the cache is full.
-    bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes * 2 / 3;
-    // Large weights are shared among all threads, one direction after the other.
-    int64_t at_once = fits_cache || most_blocks < nnc_thread_count() ? layer->directions : 1;
+    // A few sequences are bound by reading the weights. That slows well before the cache is full,
+    // since pages fall unevenly on its sets, so all threads then share one direction at a time.
+    bool is_bound_by_reads = layer->batch <= ROWS_PER_READ && most_blocks >= nnc_thread_count();
+    bool fits_cache = weights * REAL_BYTES <= layer->cache_bytes * (is_bound_by_reads ? 2 : 3) / 3;
+    int64_t at_once = is_bound_by_reads && !fits_cache ? 1 : layer->directions;
     int64_t threads = ceil_div(nnc_thread_count(), at_once);
     int64_t by_sequences = min64(threads, ceil_div(layer->batch, ROWS_PER_READ + 1));
     int64_t by_panels = min64(threads, most_blocks);
