@@ -14,7 +14,7 @@ requirements = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')"
 
 .PHONY: demo classify chat test test-cuda cuda-budget $(OTHER_BUILDS) test-oldest test-package \
-	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark cost-model build clean
+	docs wheels gpu-wheels gpu-check lint soak fuzz benchmark benchmark-table cost-model build clean
 
 demo: build
 	$(BIN)/nnc train examples/digits.yaml --output build/demo --restart
@@ -86,6 +86,12 @@ docs: build .venv/.docs
 
 benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The first table of docs/performance.md, and its chart.
+SEED ?= 2027
+DRAWN := models training convolution gemm reduction index_select
+benchmark-table: build .venv/.benchmark
+	$(BIN)/python -m benchmarks models held_out training $(DRAWN:=:$(SEED)) $(ARGS)
 
 cost-model: build
 	$(BIN)/python -m benchmarks.cost_model $(ARGS)

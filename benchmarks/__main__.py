@@ -24,7 +24,7 @@ AVX2_ONLY = {
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("families", nargs="*", help="default: all")
+    parser.add_argument("families", nargs="*", metavar="FAMILY[:SEED]", help="default: all")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--threads", type=int, help="default: as nnc chooses")
     parser.add_argument("--draw", type=int, metavar="SEED", help="use random shapes from this seed")
@@ -42,18 +42,24 @@ def main() -> int:
     from benchmarks.families import FAMILIES
     from benchmarks.harness import LazyCase
 
-    for name in set(arguments.families) - FAMILIES.keys():
-        parser.error(f"unknown family {name!r}; choose from {', '.join(FAMILIES)}")
+    wanted = [text.partition(":")[::2] for text in arguments.families or FAMILIES]
+    for name, seed in wanted:
+        if name not in FAMILIES:
+            parser.error(f"unknown family {name!r}; choose from {', '.join(FAMILIES)}")
+        if seed and not (seed.isdecimal() and FAMILIES[name].drawn):
+            parser.error(f"cannot draw the family {name!r} from the seed {seed!r}")
     setting = _set_up(arguments.threads)
     print(setting)
 
     done = []
-    for name in arguments.families or FAMILIES:
+    for name, own_seed in wanted:
         listed, drawn, target = FAMILIES[name]
-        if cases := listed() if arguments.draw is None else drawn and drawn(Random(arguments.draw)):
+        draw = int(own_seed) if own_seed else arguments.draw
+        if cases := listed() if draw is None else drawn and drawn(Random(draw)):
             chosen = (case for case in cases if arguments.k in case.name)
             made = (case.make() if isinstance(case, LazyCase) else case for case in chosen)
-            done.append(tables.report(name, made, target, limits.least_seconds))
+            title = name if draw is None else f"{name}:{draw}"
+            done.append(tables.report(title, made, target, limits.least_seconds))
     if done := [table for table in done if table.ratios]:
         tables.summarise(done)
         chart.draw(done, setting, arguments.chart)

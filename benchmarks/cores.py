@@ -19,7 +19,7 @@ import numpy as np
 
 import nnc
 from benchmarks import models
-from benchmarks.harness import ROUNDS, Case, Contender, LazyCase
+from benchmarks.harness import ROUNDS, Case, Contender, LazyCase, Unit
 from nnc.native import ffi, lib
 
 CORES = 8
@@ -56,7 +56,7 @@ def _case(name: str, model: LazyCase) -> Case:
         lambda: timed.seconds_on_cores,
         {"nnc on one core": lambda: alone},
         target=next((least for start, least in TARGETS.items() if name.startswith(start)), None),
-        returns_seconds=True,
+        unit=Unit.SECONDS,
     )
 
 

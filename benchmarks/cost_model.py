@@ -99,6 +99,8 @@ OVERRULINGS = {
     "B packed by blocks": _b_from(lib.NNC_B_BLOCKS),
     "B packed whole": _b_from(lib.NNC_B_PACKED),
     "A copied": Overruling(blocking, "_copies_a", _always(True)),
+    "A packed by blocks": Overruling(blocking, "PACKED_A_COLUMNS", lambda _: (1, math.inf)),
+    "A not packed by blocks": Overruling(blocking, "_packs_a", _always(False)),
     "A in place": Overruling(blocking, "_copies_a", _always(False)),
     "shallower blocks": Overruling(blocking, "BLOCK_DEPTH", lambda depth: depth // 2),
     "wider blocks": Overruling(blocking, "block_bytes", lambda size: lambda b: 2 * size(b)),

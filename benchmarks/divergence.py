@@ -12,7 +12,7 @@ import numpy as np
 import nnc
 from benchmarks import exports, llama_peer
 from benchmarks.generation import LLAMA_CPP_TYPES, smollm2
-from benchmarks.harness import Case
+from benchmarks.harness import Case, Unit
 from nnc.quantization.report import stored_bytes
 
 # Pages of Python's manual, and how much of each is predicted.
@@ -43,14 +43,14 @@ def divergence() -> Iterator[Case]:
             functools.partial(nats, functools.partial(_logits, small)),
             {peer: theirs},
             target=1,
-            returns_nats=True,
+            unit=Unit.NATS,
         )
         yield Case(
             f"SmolLM2 in {weights}: size",
             functools.partial(stored_bytes, small),
             {peer: functools.partial(_tensor_bytes, path)},
             target=1 / 1.15,
-            returns_bytes=True,
+            unit=Unit.BYTES,
         )
 
 

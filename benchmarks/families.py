@@ -47,6 +47,7 @@ FAMILIES = {
         Family(cores.cores),
         Family(modules.modules),
         Family(training.training, training.drawn, 1.9),
+        Family(training.training_memory),
         Family(fine_tuning.fine_tuning),
         Family(eager.eager, eager.drawn, 1),
         Family(products.convolution, products.drawn_convolutions, 1.8),

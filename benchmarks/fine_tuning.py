@@ -15,12 +15,13 @@ from pathlib import Path
 import numpy as np
 
 import nnc
-from benchmarks.harness import Case, Contender, random
+from benchmarks.harness import Case, Contender, Unit, random
 from benchmarks.training import resident_bytes
 from nnc import cmd, nn
 from nnc.core.dtypes import Array
 
 BATCH, TOKENS, RATE, RANK, ALPHA = 16, 64, 1e-5, 8, 16
+SHORTEST = 32
 ADAPTED = ("query", "value")
 METHODS = ("in full", "with LoRA")
 PEERS = {"PyTorch": "plain", "PyTorch, fused AdamW": "fused"}
@@ -37,23 +38,26 @@ def fine_tuning() -> Iterator[Case]:
             nnc.save_weights(weights, _by_module(_classifier(model, method)))
             peers = {peer: their_step(weights, form) for peer, form in PEERS.items()}
             yield Case(name, our_step(model, method), peers, target=1.5)
+            # Padding has no gradient, and nnc skips it. This shows how much of the gain that is.
+            whole = {peer: their_step(weights, form, TOKENS) for peer, form in PEERS.items()}
+            yield Case(f"{name}, no padding", our_step(model, method, TOKENS), whole)
             if sys.platform == "linux":
                 peak = functools.partial(functools.partial, _peak_bytes)
                 peers = {peer: peak("torch", weights, form) for peer, form in PEERS.items()}
                 name += ": peak memory beyond imports"
-                yield Case(name, peak("nnc", model, method), peers, target=1, returns_bytes=True)
+                yield Case(name, peak("nnc", model, method), peers, target=1, unit=Unit.BYTES)
     yield from _recomputation()
 
 
-def our_step(model: str, method: str) -> Contender:
+def our_step(model: str, method: str, shortest: int = SHORTEST) -> Contender:
     trainer = _classifier(model, method).minimize("loss", cmd.adamw(rate=RATE))
-    return functools.partial(trainer.compile(outputs="loss").run, _feed())
+    return functools.partial(trainer.compile(outputs="loss").run, _feed(shortest))
 
 
-def their_step(weights: str, form: str) -> Contender:
+def their_step(weights: str, form: str, shortest: int = SHORTEST) -> Contender:
     from benchmarks import bert_peer
 
-    return bert_peer.step(weights, _feed(), RATE, ALPHA / RANK, is_fused=form == "fused")
+    return bert_peer.step(weights, _feed(shortest), RATE, ALPHA / RANK, is_fused=form == "fused")
 
 
 def _classifier(model: str, method: str) -> nnc.Graph:
@@ -77,9 +81,9 @@ def _by_module(g: nnc.Graph) -> dict[str, nnc.Tensor]:
     return weights
 
 
-def _feed() -> dict[str, Array]:
+def _feed(shortest: int) -> dict[str, Array]:
     ids = np.random.default_rng(0).integers(1000, 30000, (BATCH, TOKENS))
-    mask = np.arange(TOKENS) < np.linspace(TOKENS / 2, TOKENS, BATCH)[:, None]
+    mask = np.arange(TOKENS) < np.linspace(shortest, TOKENS, BATCH)[:, None]
     return {
         "input_ids": ids,
         "attention_mask": mask.astype(np.int64),
@@ -117,9 +121,7 @@ def _recomputation() -> Iterator[Case]:
     ours, theirs = (functools.partial(plan.run, feed) for plan in (again, kept))
     yield Case(name, ours, {peer: theirs}, target=1 / 1.4, tolerance=0)
     arenas = {peer: lambda: kept.arena_bytes}
-    yield Case(
-        f"{name}: arena", lambda: again.arena_bytes, dict(arenas), target=2, returns_bytes=True
-    )
+    yield Case(f"{name}: arena", lambda: again.arena_bytes, dict(arenas), target=2, unit=Unit.BYTES)
 
 
 def _peak_bytes(*arguments: str) -> int:

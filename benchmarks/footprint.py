@@ -15,7 +15,7 @@ import numpy as np
 
 import nnc
 from benchmarks import exports, networks
-from benchmarks.harness import Case
+from benchmarks.harness import Case, Unit
 from benchmarks.runtimes import Feed
 from benchmarks.training import BATCH, SIDE, trainer
 from nnc.compiler import arena
@@ -69,8 +69,7 @@ def _first_answer(name: str, path: Path, tokens: int) -> Iterator[Case]:
             ours,
             {"ONNX Runtime": theirs},
             target=target,
-            returns_bytes=not is_time,
-            returns_seconds=is_time,
+            unit=Unit.SECONDS if is_time else Unit.BYTES,
         )
 
 
@@ -108,4 +107,4 @@ def _arena(name: str, plan: nnc.Plan, sizes: Mapping[str, int]) -> Case:
 
 
 def _case(name: str, ours: float, baseline: str, theirs: float, target: float) -> Case:
-    return Case(name, lambda: ours, {baseline: lambda: theirs}, target=target, returns_bytes=True)
+    return Case(name, lambda: ours, {baseline: lambda: theirs}, target=target, unit=Unit.BYTES)

@@ -12,7 +12,7 @@ import numpy as np
 
 import nnc
 from benchmarks import exports, llama_peer
-from benchmarks.harness import PAUSE_SECONDS, Case, LazyCase
+from benchmarks.harness import PAUSE_SECONDS, Case, LazyCase, Unit
 from benchmarks.runtimes import onnx_runtime
 from nnc.compiler.preparation import prepare
 
@@ -133,7 +133,7 @@ def _case(
 
     timed = {name: functools.partial(seconds, peer) for name, peer in peers.items()}
     own = functools.partial(seconds, ours)
-    return Case(title, own, timed, target=target, returns_seconds=True, rounds=ROUNDS)
+    return Case(title, own, timed, target=target, unit=Unit.SECONDS, rounds=ROUNDS)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import statistics
@@ -25,6 +26,14 @@ ROUND_SECONDS = 0.08
 PAUSE_SECONDS = 0.15
 
 
+class Unit(enum.Enum):
+    SECONDS = enum.auto()
+    BYTES = enum.auto()
+    """Of peak memory."""
+    NATS = enum.auto()
+    """Of a KL divergence."""
+
+
 @dataclass
 class Case:
     name: str
@@ -34,12 +43,8 @@ class Case:
     nbytes: float = 0
     target: float | None = None
     """The lowest acceptable ratio."""
-    returns_bytes: bool = False
-    """Whether contenders return their peak memory in bytes, which is compared instead of time."""
-    returns_nats: bool = False
-    """Whether contenders return a KL divergence, which is compared instead of time."""
-    returns_seconds: bool = False
-    """Whether contenders time themselves, and return the seconds."""
+    unit: Unit | None = None
+    """Set if contenders measure themselves. What they return is then compared instead of time."""
     rounds: int | None = None
     """How many turns each contender takes. By default 1 if it measures itself, and else ROUNDS."""
     tolerance: float | None = 1e-4
@@ -103,7 +108,7 @@ def random_size(rng: Random, low: int, high: int) -> int:
 def measure(case: Case) -> Result:
     """Finds each contender's best round. A round's time is the median of its calls."""
     contenders = {"nnc": case.ours, **case.peers}
-    if case.returns_bytes or case.returns_nats or case.returns_seconds:
+    if case.unit:
         turns = [{name: run() for name, run in contenders.items()} for _ in range(case.rounds or 1)]
         return Result(case, {name: min(turn[name] for turn in turns) for name in contenders})
     if case.tolerance is not None:

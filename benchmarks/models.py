@@ -22,6 +22,7 @@ PICTURES = 64
 CLASSIFIERS = {
     "ResNet-18": "resnet18",
     "ResNet-50": "resnet50",
+    "ResNeXt-50": "resnext50_32x4d",
     "MobileNetV3": "mobilenet_v3_large",
     "EfficientNet-B0": "efficientnet_b0",
     "ConvNeXt-tiny": "convnext_tiny",
@@ -39,6 +40,7 @@ def models() -> Iterator[LazyCase]:
     yield _vision("ResNet-50", "resnet50", 8, 224, 224)
     for title, name in DETECTORS.items():
         yield _detector(title, name, 640, 800)
+    yield _vision("Swin-T", "swin_t", 1, 224, 224)
     yield _dinov2(1)
     yield _text("BERT-base", _BERT, 1, 128)
     yield _minilm(1, 128)
@@ -67,6 +69,7 @@ def drawn(rng: Random) -> Iterator[LazyCase]:
 def held_out() -> Iterator[LazyCase]:
     """Models that are never profiled or tuned on. They show whether the speed carries over."""
     yield _vision("RegNetY-800MF", "regnet_y_800mf", 1, 224, 224)
+    yield _vision("Inception-v3", "inception_v3", 1, 299, 299)
     yield _vision("DenseNet-121", "densenet121", 1, 224, 224)
     yield _text("DistilBERT", partial(exports.pretrained, "distilbert", "script"), 1, 128)
 

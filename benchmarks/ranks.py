@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import nnc
-from benchmarks.harness import Case, Contender
+from benchmarks.harness import Case, Contender, Unit
 from benchmarks.training import BATCH, PEERS, SIDE, our_step, their_step
 
 RANKS, ROUNDS = 2, 7
@@ -39,9 +39,9 @@ def ranks() -> Iterator[Case]:
         ours,
         {"one rank": figure("nnc alone")},
         target=1.7,
-        returns_seconds=True,
+        unit=Unit.SECONDS,
     )
-    yield Case(name, ours, {PEER: figure("PyTorch")}, target=1, returns_seconds=True)
+    yield Case(name, ours, {PEER: figure("PyTorch")}, target=1, unit=Unit.SECONDS)
     print(f"\nPyTorch's own scaling: {_seconds()['PyTorch alone'] / _seconds()['PyTorch']:.2f}")
 
 

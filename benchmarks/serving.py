@@ -16,7 +16,7 @@ import numpy as np
 
 import nnc
 from benchmarks import exports
-from benchmarks.harness import PAUSE_SECONDS, Case
+from benchmarks.harness import PAUSE_SECONDS, Case, Unit
 from benchmarks.models import phonemes, sentences
 from benchmarks.runtimes import Feed, Runner, onnx_runtime
 from nnc.compiler.preparation import prepare
@@ -81,7 +81,7 @@ def _case(
     best = {
         n: functools.partial(min, [float(statistic(each[n])) for each in rounds]) for n in rounds[0]
     }
-    return Case(name, best.pop("nnc"), dict(best), target=target, returns_seconds=True)
+    return Case(name, best.pop("nnc"), dict(best), target=target, unit=Unit.SECONDS)
 
 
 def _serve(run: Runner, first: Feed, feeds: list[Feed], clients: int) -> Served:

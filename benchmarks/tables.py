@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from benchmarks.harness import Case, Result, measure
+from benchmarks.harness import Case, Result, Unit, measure
 
 # Takes FLOPs and bytes, and returns the shortest time in which the machine could process them.
 Limit = Callable[[float, float], float]
@@ -59,7 +59,7 @@ def _cells(result: Result, limit: Limit | None) -> list[str]:
         unit = "GFLOP/s" if case.flops else "GB/s"
         rate = f"{(case.flops or case.nbytes) / ours / 1e9:.0f} {unit}"
         share = f"{limit(case.flops, case.nbytes) / ours:.0%}" if limit else ""
-    as_text = _megabytes if case.returns_bytes else _nats if case.returns_nats else _duration
+    as_text = {Unit.BYTES: _megabytes, Unit.NATS: _nats}.get(case.unit or Unit.SECONDS, _duration)
     peer = f"{result.best_peer} {as_text(result.seconds[result.best_peer])}"
     ratio = f"{result.ratio:.2f}", _target(case.target, result.ratio)
     return [case.name, as_text(ours), rate, share, peer, *ratio]

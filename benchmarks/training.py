@@ -5,6 +5,7 @@ As a script, this prints one contender's peak memory.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import re
@@ -19,7 +20,7 @@ from typing import Any
 import numpy as np
 
 import nnc
-from benchmarks.harness import Case, Contender, LazyCase, random, random_size
+from benchmarks.harness import Case, Contender, LazyCase, Unit, random, random_size
 from nnc import cmd
 
 BATCH, SIDE, RATE, MOMENTUM = 8, 128, 1e-4, 0.9
@@ -28,41 +29,51 @@ PEERS = {"PyTorch": "contiguous_format", "PyTorch channels-last": "channels_last
 
 
 def training() -> Iterator[LazyCase]:
-    yield from _resnet(BATCH, SIDE)
+    yield _resnet(BATCH, SIDE)
     yield _mobilenet(BATCH, SIDE)
     yield _gpt(batch=16, context=64, width=128, heads=4, layers=4)
     yield _lstm(steps=64, batch=32, hidden=256)
 
 
 def drawn(rng: Random) -> Iterator[LazyCase]:
-    yield from _resnet(rng.randint(4, 24), rng.randint(64, 192))
+    yield _resnet(rng.randint(4, 24), rng.randint(64, 192))
     yield _mobilenet(rng.randint(4, 24), rng.randint(64, 192))
     heads, context = rng.randint(2, 6), rng.randint(32, 192)
     yield _gpt(rng.randint(4, 24), context, heads * rng.choice([32, 64]), heads, rng.randint(2, 5))
     yield _lstm(rng.randint(16, 100), rng.randint(8, 64), random_size(rng, 64, 768))
 
 
-def _resnet(batch: int, side: int) -> Iterator[LazyCase]:
+def training_memory() -> Iterator[Case]:
+    if sys.platform != "linux":
+        return
+    with _saved_resnet() as model:
+        peak = functools.partial(functools.partial, _peak_bytes, BATCH, SIDE)
+        peers: dict[str, Contender] = {peer: peak("torch", order) for peer, order in PEERS.items()}
+        name = f"ResNet-18 step, batch {BATCH}, {SIDE}×{SIDE}: peak memory beyond imports"
+        yield Case(name, peak("nnc", model), peers, target=1, unit=Unit.BYTES)
+
+
+@contextlib.contextmanager
+def _saved_resnet() -> Iterator[str]:
     from benchmarks import networks
 
-    name = f"ResNet-18 step, batch {batch}, {side}×{side}"
-    memory = f"{name}: peak memory beyond imports"
     with tempfile.TemporaryDirectory() as folder:
         model = str(Path(folder, "model.yaml"))
         networks.graph_of(networks.resnet(18), "resnet18").save(model)
+        yield model
 
-        def timed() -> Case:
-            peers = _classifier_peers(lambda: networks.resnet(18), batch, side)
+
+def _resnet(batch: int, side: int) -> LazyCase:
+    name = f"ResNet-18 step, batch {batch}, {side}×{side}"
+
+    def make() -> Case:
+        from benchmarks import networks
+
+        peers = _classifier_peers(lambda: networks.resnet(18), batch, side)
+        with _saved_resnet() as model:
             return Case(name, our_step(model, batch, side), peers, target=TARGET)
 
-        yield LazyCase(name, timed)
-        if sys.platform == "linux":
-            peak = functools.partial(functools.partial, _peak_bytes, batch, side)
-            peers: dict[str, Contender] = {
-                peer: peak("torch", order) for peer, order in PEERS.items()
-            }
-            case = Case(memory, peak("nnc", model), peers, target=1, returns_bytes=True)
-            yield LazyCase(memory, lambda: case)
+    return LazyCase(name, make)
 
 
 def _mobilenet(batch: int, side: int) -> LazyCase:

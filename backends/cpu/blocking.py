@@ -41,6 +41,10 @@ STREAMED_DEPTH = 32
 # worth a trip through the L2 cache. A block then has up to L1_DEPTH steps and L1_VECTORS vectors,
 # and fits the L1 cache.
 L1_ROWS, L1_DEPTH, L1_VECTORS = 8, 128, 512
+# From this many bytes on, the steps of A fall into too few sets of the L1 cache to stay there.
+LONG_STRIDE = 256
+# The fewest and the most columns for which tasks pack a transposed A.
+PACKED_A_COLUMNS = 96, 512
 # Operands up to this size may be rearranged whole before the product.
 MAX_COPY_BYTES = 32 << 20
 # With a packed B, prefetching pays for operands larger than FAR_CACHES times the L2 cache, unless
@@ -83,18 +87,21 @@ def launch(
     real, registers = c.dtype, builder.library.registers(c.dtype)
     panel = builder.library.panel_columns(real)
     mapping = mapping._replace(depth=_ordered_depth(mapping, real))
+    are_variable = not (builder.is_constant(a) or builder.is_constant(b))
+    packs_a = are_variable and a.dtype is real and _packs_a(mapping, real, bool(skip))
     if mapping.kind == lib.NNC_INNER and not loop_mapping.shares_dense_depth(
         mapping, real.itemsize
     ):
         b, mapping = _copied(builder, b, B, mapping, real, b.dtype, dense_depth=True)
-    elif _copies_a(mapping, real, panel):
+    elif not packs_a and _copies_a(mapping, real, panel):
         a, mapping = _copied(builder, a, A, mapping, real, real, dense_depth=True)
     if a.dtype is not real:
         a, mapping = _copied(builder, a, A, mapping, real, real)
     is_constant = builder.is_constant(b)
     source = _b_source(mapping, real, registers, is_constant)
-    if source == lib.NNC_B_PACKED and skip and skip.kind == lib.NNC_ZERO_STEPS:
-        source = lib.NNC_B_BLOCKS  # a B that is packed whole can only be read straight through
+    # A B that is packed whole can only be read straight through.
+    if packs_a or (source == lib.NNC_B_PACKED and skip and skip.kind == lib.NNC_ZERO_STEPS):
+        source = lib.NNC_B_BLOCKS
     if source == lib.NNC_B_PACKED:
         b, mapping = _packed(builder, b, mapping, real)
     elif b.dtype is not real and not _has_adjacent_elements(mapping, real):
@@ -107,7 +114,7 @@ def launch(
     elif _is_streamed(mapping, source, panel) and count(mapping.rows) == 1:
         mapping = mapping._replace(kind=lib.NNC_GEMV)
 
-    blocks = _block_fields(builder, mapping, source, real)
+    blocks = _block_fields(builder, mapping, source, real, packs_a)
     prefetches = _prefetch_fields(builder, mapping, source, c, a, b)
     if b.dtype is not real:
         mapping = _with_stored_strides(mapping, real, b.dtype)
@@ -121,6 +128,7 @@ def launch(
         "skips": skip.kind if skip else lib.NNC_NOTHING,
         "b_dtype": DTYPE_CODES[b.dtype],
         **blocks,
+        "packs_a": packs_a,
         **prefetches,
         "activation": activation_fields(builder, epilogue.activation, real),
     }
@@ -142,12 +150,14 @@ def _stays_in_l1(mapping: LoopMapping, source: int, real: DType, registers: CDat
 
 
 def _block_fields(
-    builder: CpuPrimitives, mapping: LoopMapping, source: int, real: DType
+    builder: CpuPrimitives, mapping: LoopMapping, source: int, real: DType, packs_a: bool
 ) -> dict[str, int]:
     registers, panel = builder.library.registers(real), builder.library.panel_columns(real)
     deepest, nbytes = BLOCK_DEPTH, block_bytes(builder)
     if mapping.kind == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
+    elif packs_a:  # which wider blocks repeat less often
+        deepest, nbytes = BLOCK_DEPTH // 2, min(nbytes * 5 // 4, lib.NNC_MAX_BLOCK_BYTES)
     elif _stays_in_l1(mapping, source, real, registers):
         deepest, nbytes = L1_DEPTH, L1_VECTORS * registers.lanes * real.itemsize
     elif _is_streamed(mapping, source, panel):
@@ -161,6 +171,10 @@ def _block_fields(
     # With one block of the depth, C is not read again. Taller blocks then pack B less often.
     is_tall = source == lib.NNC_B_BLOCKS and depth == count(mapping.depth)
     rows = block_rows(builder, 1 if is_tall else smaller(columns, mapping.columns.size), real)
+    if packs_a:
+        room = min(block_bytes(builder), lib.NNC_MAX_A_BYTES) // real.itemsize
+        rows = smaller(room // (depth + lib.NNC_A_PADDING), lib.NNC_MAX_BLOCK_ROWS)
+        rows -= registers.tile_rows  # since tasks take whole tiles
     return {"block_rows": rows, "block_columns": columns, "block_depth": depth}
 
 
@@ -184,11 +198,13 @@ def _prefetch_fields(
     if mapping.kind != lib.NNC_OUTER or _stays_in_l1(mapping, source, c.dtype, registers):
         return {}
     if source == lib.NNC_B_BLOCKS:
+        # Many rows hide the cost of prefetching, so it is worth the chance that B is cached. With
+        # few, the hardware does better for a transposed B, which is packed along its long rows.
+        is_far = _has_adjacent_elements(mapping, c.dtype) and exceed_cache(builder, b, times=1)
+        is_cheap = count(mapping.rows) > MANY_ROWS and b.layout.nbytes > block_bytes(builder)
         return {
             "prefetches_rows": exceed_cache(builder, a, c, times=2),
-            # A transposed B is packed along long rows, which the hardware prefetches.
-            "prefetches_b": _has_adjacent_elements(mapping, c.dtype)
-            and exceed_cache(builder, b, times=1),
+            "prefetches_b": is_far or is_cheap,
         }
     columns, depth = mapping.columns.size, count(mapping.depth)
     reuse = MIN_REUSE * registers.lanes
@@ -218,10 +234,24 @@ def _ordered_depth(mapping: LoopMapping, real: DType) -> list[Axis]:
     return sorted(mapping.depth, key=precedence) or [single(OPERANDS)]
 
 
+def _packs_a(mapping: LoopMapping, real: DType, skips: bool) -> bool:
+    """Return True if A is transposed, and each task should pack its own part of it.
+
+    Each block of columns repeats that, so for many columns one whole copy is faster, unless it
+    would include steps that the product skips.
+    """
+    rows, columns = coalesce(mapping.rows), mapping.columns.size
+    if mapping.kind != lib.NNC_OUTER or len(rows) != 1 or rows[0].strides[A] != real.itemsize:
+        return False
+    is_strided = abs(mapping.depth[0].strides[A]) >= LONG_STRIDE
+    fewest, most = PACKED_A_COLUMNS
+    return is_strided and columns >= fewest and (skips or columns <= most)
+
+
 def _copies_a(mapping: LoopMapping, real: DType, panel: int) -> bool:
     """Return True if A is read so often, and with so long a stride, that a dense copy pays."""
     stride = abs(mapping.depth[0].strides[A])
-    if mapping.kind != lib.NNC_OUTER or stride < 256:
+    if mapping.kind != lib.NNC_OUTER or stride < LONG_STRIDE:
         return False
     elements = count(mapping.depth) * count(
         axis for axis in (*mapping.rows, *mapping.batch) if axis.strides[A]

@@ -8,8 +8,10 @@
 // rows of A and each panel, a microkernel (microkernel.c) sums a tile of C in registers.
 //
 // Packing copies a panel of B into the order in which the microkernel reads it. `nnc_b_source` says
-// whether that happened before the call, happens block by block (contract_packing.c), or is not
-// needed. Unlike in BLIS, A is never packed: the microkernel reads it in place, through a pointer
+// whether that happened before the call, happens block by block, or is not needed. A block with
+// dense rows is packed by the microkernel of the first rows, and any other in contract_packing.c.
+//
+// Unlike in BLIS, A is packed only if it is transposed. The microkernel reads it through a pointer
 // for each row and a list of evenly strided runs of the depth. Rows and depth may thus span several
 // strided axes. A convolution, or its gradient, is then a product with an overlapping view of its
 // input (implicit im2col), and needs no buffer. The same lists let a layer's gradients leave out
@@ -37,7 +39,6 @@
 // The order of each sum depends on the shapes alone, so the work can be partitioned to suit the
 // number of threads without changing a bit of the result.
 #include "cpu/contract_prefetch.h"
-#include "cpu/nonzero_rows.h"
 #include "runtime/run.h"
 
 EXPORTED const nnc_registers VARIANT(registers) = {LANES, TILE_ROWS, TILE_VECTORS};
@@ -100,7 +101,7 @@ static void multiply_block(const partition *work, const block *now, workspace *m
         .rows = memory->rows,
         .runs = memory->runs,
         .runs_end = memory->runs + now->run_count,
-        .a_step = contract->depth.axes[0].strides[A],
+        .a_step = contract->packs_a ? REAL_BYTES : contract->depth.axes[0].strides[A],
         .b_column_stride = contract->columns.strides[B],
         .b_dtype = contract->b_dtype,
         .accumulates = now->depth.first > 0,
@@ -162,16 +163,6 @@ static void bridge_products(const partition *work, int64_t task, block *now) {
     if (ends_range(work, task)) now->next_product = predicted_block(&weight_history);
 }
 
-// Lists the runs of the block's depth in one matrix of the batch, and counts their steps.
-static void list_steps(const partition *work, int64_t matrix, block *now, depth_run *runs) {
-    const nnc_contract *contract = work->contract;
-    now->run_count = contract->skips == NNC_ZERO_STEPS
-                         ? list_nonzero_runs(work, matrix, now->depth, runs)
-                         : list_runs(&contract->depth, now->depth, runs);
-    now->steps = 0;
-    for (int64_t i = 0; i < now->run_count; i++) now->steps += runs[i].length;
-}
-
 static void contract_task(const void *job, int64_t task) {
     const partition *work = job;
     const nnc_contract *contract = work->contract;
@@ -196,6 +187,8 @@ static void contract_task(const void *job, int64_t task) {
     else
         list_rows(work, &batch, rows, memory->rows);
     block now = {
+        .matrix = matrix,
+        .a = memory->rows->a,
         .b = operand_at(work, &batch, B),
         .scales = operand_at(work, &batch, NNC_B_SCALE),
         .offsets = operand_at(work, &batch, NNC_B_OFFSET),
@@ -208,8 +201,10 @@ static void contract_task(const void *job, int64_t task) {
     for (; now.panels.count > 0; now.panels = range_after(now.panels, end_of(panels))) {
         now.depth = piece_of(contract->depth.count, contract->block_depth, 0);
         for (; now.depth.count > 0; now.depth = range_after(now.depth, contract->depth.count)) {
-            list_steps(work, matrix, &now, memory->runs);
+            now.run_count = list_steps(work, &now, now.depth, memory->runs), now.steps = 0;
+            for (int64_t i = 0; i < now.run_count; i++) now.steps += memory->runs[i].length;
             pack_block(work, &now, memory);
+            if (contract->packs_a) pack_a(work, &now, memory);
             multiply_block(work, &now, memory);
         }
     }

@@ -28,6 +28,9 @@ typedef enum {
 
 enum { NNC_MAX_BLOCK_ROWS = 1536, NNC_MAX_BLOCK_DEPTH = 4096, NNC_MAX_BLOCK_BYTES = 1048576 };
 
+// The padding keeps packed rows of A in different sets of the cache.
+enum { NNC_MAX_A_BYTES = 524288, NNC_A_PADDING = 16 };
+
 enum { NNC_MAX_GEMV_COLUMNS = 4096 };
 
 // C[batch, row, column] = activation(addends + sum over depth of A·B). Operands: C, A, B, and
@@ -40,6 +43,9 @@ typedef struct {
     nnc_skipped skips;
     nnc_dtype b_dtype; // the compute type, or under float32 also a 16-bit float
     int64_t block_rows, block_columns, block_depth;
+    // Tasks pack a transposed A, whose rows must be adjacent. A block's rows, with NNC_A_PADDING
+    // elements after each, must fit NNC_MAX_A_BYTES.
+    bool packs_a;
     bool prefetches_rows, prefetches_b; // set where the data is unlikely to be in the L2 cache
     nnc_activation activation;
 } nnc_contract;

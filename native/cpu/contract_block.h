@@ -2,11 +2,12 @@
 #pragma once
 #include "cpu/contract.h"
 #include "cpu/decoding.h"
+#include "cpu/nonzero_rows.h"
 #include "cpu/successors.h"
 #include "runtime/thread_pool.h"
 
 typedef struct {
-    char packed[NNC_MAX_BLOCK_BYTES];
+    char packed[NNC_MAX_BLOCK_BYTES], packed_a[NNC_MAX_A_BYTES];
     row_pointers rows[NNC_MAX_BLOCK_ROWS + 2 * TILE_ROWS];
     depth_run runs[NNC_MAX_BLOCK_DEPTH], next_runs[NNC_MAX_BLOCK_DEPTH];
     prefetch_list prefetches;
@@ -16,6 +17,8 @@ _Static_assert(sizeof(workspace) <= NNC_WORKSPACE_BYTES, "a block must fit a thr
 
 // A task's part of C, and the block of the depth that it is working on.
 typedef struct {
+    int64_t matrix; // of the batch
+    const char *a;  // the first row, before packing
     const char *b, *scales, *offsets;
     range panels, depth;
     int64_t row_count, run_count;
@@ -24,6 +27,14 @@ typedef struct {
     const first_block *next_product; // set in a thread's last task, if there is a prediction
     bool has_cold_rows;              // another core may have written them
 } block;
+
+// As list_runs, but without the steps that the product skips.
+INLINE int64_t list_steps(const partition *work, const block *block, range chosen,
+                          depth_run *runs) {
+    if (work->contract->skips == NNC_ZERO_STEPS)
+        return list_nonzero_runs(work, block->matrix, chosen, runs);
+    return list_runs(&work->contract->depth, chosen, runs);
+}
 
 INLINE int64_t columns_of(const partition *work, int64_t panel) {
     return piece_of(work->contract->columns.size, work->panel_columns, panel).count;
@@ -80,3 +91,8 @@ INLINE code_panel codes_of(const partition *work, const block *block, int64_t pa
 
 // Packs those of the block's panels that must be packed before the first microkernel runs.
 void pack_block(const partition *work, const block *block, workspace *memory);
+
+#define pack_a VARIANT(pack_a)
+
+// Packs the block's part of a transposed A, and points the rows and the runs at the copy.
+void pack_a(const partition *work, const block *block, workspace *memory);

@@ -1,5 +1,5 @@
 // Packs a block of B into a task's workspace, for the GEMM driver in contract.c. On the way, 16-bit
-// floats are widened and quantised codes are decoded.
+// floats are widened and quantised codes are decoded. A transposed A is packed here too.
 #include "cpu/contract_block.h"
 #include "cpu/tile.h"
 
@@ -58,4 +58,18 @@ void pack_block(const partition *work, const block *block, workspace *memory) {
         }
         done += run->length;
     }
+}
+
+void pack_a(const partition *work, const block *block, workspace *memory) {
+    const nnc_contract *contract = work->contract;
+    int64_t stride = (contract->block_depth + NNC_A_PADDING) * REAL_BYTES, done = 0;
+    for (depth_run *run = memory->runs; run < memory->runs + block->run_count; run++) {
+        strided_tile from = {(char *)block->a + run->a_offset, REAL_BYTES,
+                             contract->depth.axes[0].strides[A], REAL_DTYPE};
+        run->a_offset = done * REAL_BYTES, done += run->length;
+        load_tile((plain_tile){memory->packed_a + run->a_offset, stride}, &from, block->row_count,
+                  run->length);
+    }
+    for (int64_t r = 0; r < block->row_count + TILE_ROWS; r++)
+        memory->rows[r].a = memory->packed_a + min64(r, block->row_count - 1) * stride;
 }

@@ -37,7 +37,8 @@ static double finishing_time(const partition *work, int64_t row_blocks, int64_t 
     // Packing a panel takes as long as multiplying it by PACKING_TILES tiles of rows. Reading rows
     // adds READING_PANELS of a panel's time. A slow core delays the end by LATENESS of a task.
     const double PACKING_TILES = work->contract->columns.strides[B] == REAL_BYTES ? 1 : 2,
-                 READING_PANELS = 0.1, LATENESS = 0.25, TASK_CYCLES = 2000;
+                 READING_PANELS = work->contract->packs_a ? 0.4 : 0.1, LATENESS = 0.25,
+                 TASK_CYCLES = 2000;
     const nnc_contract *contract = work->contract;
     int64_t tasks = contract->batch.count * row_blocks * column_blocks;
     double tiles = ceil_div(contract->rows.count, row_blocks * TILE_ROWS) + PACKING_TILES;

@@ -14,7 +14,8 @@ static block next_block(const partition *work, block now) {
     return now;
 }
 
-// Queues prefetches for part `index` of `count` equal parts of a block of B.
+// Queues prefetches for part `index` of `count` equal parts of a block of B, and of A if that is
+// packed along with it.
 static void prefetch_b(const partition *work, const block *next, int64_t count, int64_t index,
                        workspace *memory) {
     const nnc_contract *contract = work->contract;
@@ -46,12 +47,16 @@ static void prefetch_b(const partition *work, const block *next, int64_t count, 
     else
         columns = split_evenly(columns, count, index);
     depth_run *run = memory->next_runs;
-    for (int64_t left = list_runs(&contract->depth, depth, run); left > 0; left--, run++) {
+    for (int64_t left = list_steps(work, next, depth, run); left > 0; left--, run++) {
         uintptr_t start = (uintptr_t)next->b + run->b_offset + columns.first * across;
         if (dense_rows)
             queue_rows(&memory->prefetches, start, step, run->length, columns.count * across);
         else
             queue_rows(&memory->prefetches, start, across, columns.count, run->length * step);
+        if (contract->packs_a && dense_rows)
+            queue_rows(&memory->prefetches, (uintptr_t)next->a + run->a_offset,
+                       contract->depth.axes[0].strides[A], run->length,
+                       next->row_count * REAL_BYTES);
     }
 }
 

@@ -19,6 +19,7 @@ SHAPES = {
     "a shallow B that is packed whole": (200, 90, 31),
     "narrow panels and a depth with a remainder": (47, 109, 203),
     "steps of A a page apart": (1024, 130, 70),
+    "several blocks of a transposed A": (700, 100, 530),
     "inner products": (130, 7, 450),
 }
 
