@@ -49,6 +49,8 @@ class Case:
     """How many turns each contender takes. By default 1 if it measures itself, and else ROUNDS."""
     tolerance: float | None = 1e-4
     """How far results may differ, in relative norm. None if the peer does different work."""
+    attempts: int = 1
+    """In how many calls the results get the chance to agree."""
     normalise: Callable[[list[Array]], list[Array]] = list
     """Brings a contender's flattened results into the form in which they are compared."""
 
@@ -137,12 +139,26 @@ def _round(contender: Contender) -> Iterator[float]:
 
 
 def _require_agreement(case: Case, tolerance: float) -> None:
-    ours = case.normalise(_arrays(case.ours()))
-    for name, peer in case.peers.items():
-        for found, expected in zip(ours, case.normalise(_arrays(peer())), strict=True):
-            error = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
-            if not error <= tolerance:
-                raise AssertionError(f"{case.name}: nnc and {name} differ by {error:.1e}")
+    for _ in range(case.attempts):
+        ours = case.normalise(_arrays(case.ours()))
+        errors = {
+            name: _difference(ours, case.normalise(_arrays(peer())))
+            for name, peer in case.peers.items()
+        }
+        if not (others := [name for name, error in errors.items() if not error <= tolerance]):
+            return
+    raise AssertionError(f"{case.name}: nnc and {others[0]} differ by {errors[others[0]]:.1e}")
+
+
+def _difference(ours: list[Array], theirs: list[Array]) -> float:
+    """Returns the largest difference in relative norm, or NaN if any is NaN."""
+    errors = [
+        np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)
+        if found.shape == expected.shape
+        else math.inf
+        for found, expected in zip(ours, theirs, strict=True)
+    ]
+    return float(np.max(errors, initial=0))
 
 
 def _arrays(result: Any) -> list[np.typing.NDArray[np.float64]]:

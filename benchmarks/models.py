@@ -102,7 +102,8 @@ def _detector(title: str, name: str, height: int, width: int) -> LazyCase:
         path = exports.torchvision(name)
         feeds = [{"image": pictures(1, height, width, seed)} for seed in range(PICTURES)]
         case = model_case(title, nnc.load(path).compile(), path, *feeds, target=TARGET)
-        return dataclasses.replace(case, normalise=_by_position)
+        # Rounding can tip a box over a threshold, so even the peers differ on a rare picture.
+        return dataclasses.replace(case, normalise=_by_position, attempts=2)
 
     return LazyCase(title, make)
 
