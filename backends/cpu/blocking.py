@@ -325,7 +325,10 @@ def _b_source(mapping: LoopMapping, real: DType, registers: CData, is_constant: 
         source = lib.NNC_B_IN_PLACE
     else:
         scattered = not dense_rows and mapping.depth[0].strides[B] != real.itemsize
-        is_shallow = count(mapping.depth) <= SHALLOW_DEPTH and not mapping.batch
+        panel = registers.tile_vectors * registers.lanes
+        # The first tile packs whole panels of dense rows for nothing.
+        is_free = dense_rows and mapping.columns.size % panel == 0
+        is_shallow = count(mapping.depth) <= SHALLOW_DEPTH and not (mapping.batch or is_free)
         worth_it = rows > (MANY_ROWS if scattered or is_shallow else lib.NNC_MAX_BLOCK_ROWS)
         fits = count(mapping.batch) * matrix_bytes <= MAX_COPY_BYTES
         source = lib.NNC_B_PACKED if worth_it and fits else lib.NNC_B_BLOCKS

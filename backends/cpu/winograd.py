@@ -31,6 +31,8 @@ REAL = DType.FLOAT32
 POINTS, LINE_BYTES = lib.NNC_POINTS, 64
 # With fewer channels, the sums are too short to average out the transforms' rounding errors.
 MIN_CHANNELS = 12
+# With fewer filters, direct inner products are faster, since they leave no lanes empty.
+MIN_FILTERS = 6
 # Transforming the filters once and sharing them between cores costs as much as this many passes.
 SHARING_PASSES = 2.5
 # Split-K for the gradient: each split has at least SPLIT_TILES tiles, and the aim is WANTED_TASKS.
@@ -120,13 +122,16 @@ def is_faster(
         or len(taps) < 2
         or not all(2 <= count < lib.NNC_SIDE for count in taps[-2:])
         or not 1 <= taps[0] <= lib.NNC_MAX_PLANE_TAPS
-        or min(job.w.shape[:2]) < MIN_CHANNELS
+        or job.w.shape[0] < MIN_FILTERS
+        or job.w.shape[1] < MIN_CHANNELS
     ):
         return False
     shape, w = _Shape.of(builder, job), job.w
     cycles = (_gradient_blocks if gradient else _forward_blocks)(shape).cycles
     vectors = job.y.size // shape.filters * ceil_div(shape.filters, shape.lanes)
-    direct = vectors * shape.channels * math.prod(w.shape[2:]) / 2 / 0.85
+    # A tile of one vector needs a broadcast for each multiply-add, which halves its rate.
+    efficiency = 0.85 if shape.filters > shape.lanes else 0.45
+    direct = vectors * shape.channels * math.prod(w.shape[2:]) / 2 / efficiency
     if not builder.is_constant(w):
         # Both algorithms must transpose the filters, but Winograd does so within the cache.
         cycles += 0.5 * w.size

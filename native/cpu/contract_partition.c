@@ -55,7 +55,7 @@ static void partition_evenly(partition *work) {
     const nnc_contract *contract = work->contract;
     int64_t threads = nnc_thread_count(), row_tiles = ceil_div(contract->rows.count, TILE_ROWS);
     int64_t fewest_rows = work->row_blocks, fewest_columns = work->column_blocks;
-    int64_t most_columns = min64(work->panel_count, fewest_columns + 2 * threads);
+    int64_t most_columns = min64(work->panel_count, 2 * (fewest_columns + threads));
     double least = finishing_time(work, fewest_rows, fewest_columns);
     for (int64_t columns = fewest_columns; threads > 1 && columns <= most_columns; columns++) {
         for (int64_t each = 1; each <= MOST_TASKS_PER_THREAD; each++) {

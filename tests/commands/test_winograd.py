@@ -20,6 +20,7 @@ CASES = {
     "shared filters": (cmd.convolution(padding=1), (4, 136, 40, 41), (72, 136, 3, 3)),
     "smaller than a tile": (cmd.convolution(padding=1), (5, 16, 1, 2), (16, 16, 3, 3)),
     "channels-last": (cmd.convolution(padding=1, layout="nhwc"), (2, 9, 13, 48), (32, 3, 3, 48)),
+    "few filters": (cmd.convolution(padding=1), (2, 29, 14, 15), (7, 29, 3, 3)),
     "five taps": (cmd.convolution(padding=2), (1, 32, 20, 21), (32, 32, 5, 5)),
     "wide padding": (cmd.convolution(padding=[7, [0, 9]]), (1, 32, 10, 11), (17, 32, 2, 4)),
     "volume": (cmd.convolution(padding=1), (2, 17, 7, 9, 10), (33, 17, 3, 3, 3)),
