@@ -174,7 +174,7 @@ def _block_fields(
     if packs_a:
         room = min(block_bytes(builder), lib.NNC_MAX_A_BYTES) // real.itemsize
         rows = smaller(room // (depth + lib.NNC_A_PADDING), lib.NNC_MAX_BLOCK_ROWS)
-        rows -= registers.tile_rows  # since tasks take whole tiles
+        rows = larger(rows - registers.tile_rows, 1)  # since tasks round up to whole tiles
     return {"block_rows": rows, "block_columns": columns, "block_depth": depth}
 
 

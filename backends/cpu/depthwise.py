@@ -81,14 +81,16 @@ def emit_grouped(builder: Primitives, job: Depthwise, epilogue: Epilogue) -> boo
     (groups, group, _, *kernel), across = job.w.shape, job.slides[-1]
     real, cell = compute_dtype(job.y.dtype), lib.NNC_CELL_CHANNELS
     has_row_kernel = across.kernel == 3 and across.dilation == 1 and across.stride <= 2
-    if not (
-        has_row_kernel and real is DType.FLOAT32 and cell % group == groups * group % cell == 0
-    ):
+    fills_cells = cell % group == 0 and groups * group % cell == 0
+    if not (has_row_kernel and fills_cells and real is DType.FLOAT32):
         return False
-    if not (fields := kernel_fields(job._replace(w=job.w[:, 0]))):
+    filters, job = job.w, job._replace(w=job.w[:, 0])  # an output channel has so many taps
+    if not (fields := kernel_fields(job)):
         return False
     # The axes are [cell, group of the cell, output, input, row, column].
-    cells = job.w.reshape((groups * group // cell, cell // group, group, group, *(1, *kernel)[-2:]))
+    cells = filters.reshape(
+        (groups * group // cell, cell // group, group, group, *(1, *kernel)[-2:])
+    )
     w = builder.converted(cells, real, (0, 4, 3, 5, 1, 2))
     _launch(builder, job, w, {**fields, "group": group}, epilogue)
     return True

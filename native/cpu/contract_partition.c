@@ -36,10 +36,10 @@ static bool partition_into_bands(partition *work) {
 static double finishing_time(const partition *work, int64_t row_blocks, int64_t column_blocks) {
     // Packing a panel takes as long as multiplying it by PACKING_TILES tiles of rows. Reading rows
     // adds READING_PANELS of a panel's time. A slow core delays the end by LATENESS of a task.
-    const double PACKING_TILES = work->contract->columns.strides[B] == REAL_BYTES ? 1 : 2,
-                 READING_PANELS = work->contract->packs_a ? 0.4 : 0.1, LATENESS = 0.25,
-                 TASK_CYCLES = 2000;
     const nnc_contract *contract = work->contract;
+    const double PACKING_TILES = contract->columns.strides[B] == REAL_BYTES ? 1 : 2;
+    const double READING_PANELS = contract->packs_a ? 0.4 : 0.1;
+    const double LATENESS = 0.25, TASK_CYCLES = 2000;
     int64_t tasks = contract->batch.count * row_blocks * column_blocks;
     double tiles = ceil_div(contract->rows.count, row_blocks * TILE_ROWS) + PACKING_TILES;
     double panels = ceil_div(work->panel_count, column_blocks) + READING_PANELS;
@@ -104,14 +104,14 @@ static void partition_for_threads(partition *work) {
 // A few panels seldom divide evenly among the threads, least of all if the last one is narrow. If
 // there are rows enough to pay for reading the weights twice, the threads share each panel.
 static void even_out_panels(partition *work) {
-    enum { FEW_TASKS_PER_THREAD = 4, LEAST_ROWS = 2 * TILE_ROWS };
+    enum { FEW_TASKS_PER_THREAD = 4, LEAST_ROWS = 4 * TILE_ROWS };
     const nnc_contract *contract = work->contract;
     int64_t threads = nnc_thread_count(), columns = contract->columns.size;
     int64_t tasks = contract->batch.count * work->column_blocks;
     bool is_even = tasks % threads == 0 && columns % (work->column_blocks * PANEL_COLUMNS) == 0;
     if (threads > 1 && work->row_blocks == 1 && tasks < FEW_TASKS_PER_THREAD * threads &&
         tasks > 1 && !is_even && contract->b_source == NNC_B_PACKED &&
-        contract->rows.count >= 2 * LEAST_ROWS)
+        contract->rows.count >= LEAST_ROWS)
         work->row_blocks = 2;
 }
 

@@ -11,6 +11,13 @@
 // step prefetches a later one into the L1 cache, if it lasts long enough to afford the instruction.
 enum { STEPS_AHEAD = 8, MIN_VECTORS_TO_PREFETCH = 3 };
 
+INLINE void start_tile(const register_tile *tile, sums sum, const char **a, int rows, int vectors) {
+    prefetch_outputs(reread(tile), rows, vectors);
+    EACH_ROW
+        EACH_VECTOR sum[r][v] = splat(0);
+    EACH_ROW a[r] = tile->rows[r].a;
+}
+
 INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const char *b, int rows,
                                int vectors, bool lanewise, int64_t tail, nnc_dtype dtype) {
     __asm__("" : "+r"(*k)); // otherwise the compiler advances a pointer for each row
@@ -28,12 +35,9 @@ INLINE void outer_product_step(sums sum, const char *const *a, int64_t *k, const
 // it reads it, so that the packing hides behind the arithmetic.
 void packing_product(const register_tile *tile) {
     const int rows = TILE_ROWS, vectors = TILE_VECTORS;
-    prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS];
-    EACH_ROW
-        EACH_VECTOR sum[r][v] = splat(0);
-    EACH_ROW a[r] = tile->rows[r].a;
+    start_tile(tile, sum, a, rows, vectors);
 
     char *packed = tile->packed;
     int64_t a_step = tile->a_step, b_step = tile->b_step;
@@ -58,12 +62,10 @@ void packing_product(const register_tile *tile) {
 // The outer-product microkernel, whose vectors run along the columns of B. If `lanewise`, A has
 // columns too, and is loaded instead of broadcast.
 INLINE void outer_product(const register_tile *tile, int rows, int vectors, bool lanewise) {
-    prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS];
-    EACH_ROW
-        EACH_VECTOR sum[r][v] = splat(0);
-    EACH_ROW a[r] = tile->rows[r].a + (lanewise ? tile->first_column * REAL_BYTES : 0);
+    start_tile(tile, sum, a, rows, vectors);
+    if (lanewise) EACH_ROW a[r] += tile->first_column * REAL_BYTES;
 
     const char *b = tile->b;
     prefetcher prefetches = tile->prefetches;
@@ -116,12 +118,9 @@ INLINE void dense_step(sums sum, const char *const *a, int64_t k, const char *b,
 // its loads, and so prefetches nothing.
 INLINE void dense_product(const register_tile *tile, int rows, int vectors) {
     const int b_step = vectors * VECTOR_BYTES;
-    prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS], *b = tile->b;
-    EACH_ROW
-        EACH_VECTOR sum[r][v] = splat(0);
-    EACH_ROW a[r] = tile->rows[r].a;
+    start_tile(tile, sum, a, rows, vectors);
 
     prefetcher prefetches = tile->prefetches;
     prefetches.pace *= DENSE_STEPS_PER_PREFETCH / STEPS_PER_PREFETCH;
@@ -153,12 +152,9 @@ INLINE bool has_dense_version(int rows, int vectors) {
 // are those of `outer_product`, bit for bit.
 INLINE void few_rows_product(const register_tile *tile, int rows, nnc_dtype dtype) {
     const int vectors = TILE_VECTORS, b_step = PANEL_COLUMNS * stored_bytes(dtype);
-    prefetch_outputs(reread(tile), rows, vectors);
     sums sum;
     const char *a[TILE_ROWS];
-    EACH_ROW
-        EACH_VECTOR sum[r][v] = splat(0);
-    EACH_ROW a[r] = tile->rows[r].a;
+    start_tile(tile, sum, a, rows, vectors);
 
     const char *b = tile->b;
     uintptr_t ahead = tile->ahead;

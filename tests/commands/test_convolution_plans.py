@@ -107,3 +107,14 @@ def test_nan_stays_in_its_window_and_group(size, isa):
     expected[1, 17 // size * size :][:size, :2, -2:] = True
     y = command(channels_last(x), w, bias, backend=f"cpu:{isa}").numpy()
     np.testing.assert_array_equal(np.isnan(y), expected)
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_groups_of_halves_with_a_residual(size):
+    command, *operands = sample(in_groups(size, 32, padding=1))
+    x, w, bias = (each.astype("float16") for each in operands)
+    g = nnc.Graph()
+    image = g.input("x", x.shape, "float16")
+    g.output("y", command(image, g.parameter("w", w), g.parameter("bias", bias)) + image)
+    expected = command(x, w, bias, backend="reference").numpy() + x
+    np.testing.assert_array_equal(g.compile().run({"x": x})["y"].numpy(), expected)
