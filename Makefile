@@ -88,7 +88,7 @@ benchmark: build .venv/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The first table of docs/performance.md, and its chart.
-SEED ?= 2027
+SEED ?= 3031
 DRAWN := models training convolution gemm reduction index_select
 benchmark-table: build .venv/.benchmark
 	$(BIN)/python -m benchmarks models held_out training $(DRAWN:=:$(SEED)) $(ARGS)

@@ -36,7 +36,9 @@ def main() -> int:
     # variables were inherited, they could restrict NumPy to older kernels.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path("build/torchinductor").resolve()))
+    # torch.compile would reuse code for the wider vectors under --avx2, and compute nonsense.
+    cache = Path("build/torchinductor", "avx2" if arguments.avx2 else "native")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.resolve()))
     os.environ.update(AVX2_ONLY if arguments.avx2 else {})
     from benchmarks import chart, limits, tables
     from benchmarks.families import FAMILIES
