@@ -75,7 +75,7 @@ def _row(*cells: object) -> None:
 
 
 def _target(target: float | None, ratio: float) -> str:
-    return "" if target is None else f"{target:.2f}{' MISSED' * (ratio < target)}"
+    return "" if target is None else f"{target:.2f}{' MISSED' if ratio < target else ''}"
 
 
 def _nats(divergence: float) -> str:
