@@ -156,7 +156,7 @@ def _block_fields(
     deepest, nbytes = BLOCK_DEPTH, block_bytes(builder)
     if mapping.kind == lib.NNC_INNER:
         deepest = lib.NNC_MAX_BLOCK_DEPTH
-    elif packs_a:  # which wider blocks repeat less often
+    elif packs_a:  # Wider blocks repeat the packing of A less often.
         deepest, nbytes = BLOCK_DEPTH // 2, min(nbytes * 5 // 4, lib.NNC_MAX_BLOCK_BYTES)
     elif _stays_in_l1(mapping, source, real, registers):
         deepest, nbytes = L1_DEPTH, L1_VECTORS * registers.lanes * real.itemsize
